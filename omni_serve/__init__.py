@@ -1,0 +1,1 @@
+"""omni-serve: a server for models that speak."""

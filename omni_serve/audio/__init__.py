@@ -1,0 +1,1 @@
+"""Resampling, encoding and decoding of audio."""

@@ -1,0 +1,1 @@
+"""YAML in, a validated and frozen pipeline description out."""

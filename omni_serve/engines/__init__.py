@@ -1,0 +1,12 @@
+"""The Engine protocol, stage-input processors, and the names of the built-in engines."""
+
+from omni_serve.engines.base import Abilities, Engine, Job, Output, Setup
+from omni_serve.engines.processor import Context, processor
+
+__all__ = ["Abilities", "Context", "Engine", "Job", "Output", "Setup", "processor"]
+
+BUILT_IN = {
+    "transformers": "omni_serve.engines.causal_lm:CausalLM",
+    "piper.talker": "omni_serve.engines.piper.talker:Talker",
+    "piper.vocoder": "omni_serve.engines.piper.vocoder:Vocoder",
+}

@@ -1,0 +1,143 @@
+"""The Engine protocol: a model behind a few calls, with no idea of processes, sockets or HTTP."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from omni_serve.config.schema import Limits, Section, Stage
+from omni_serve.payload import Field, Payload
+from omni_serve.request import Request
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an engine is built from."""
+
+    name: str
+    stage: Stage
+    threads: int = 1
+    """The most cores that a step will ever be given."""
+    voice: str | None = None
+    """The pipeline's default voice, to load before the first request."""
+    limits: Limits = field(default_factory=Limits)
+    wake: Callable[[], None] = lambda: None
+    """Call it, from any thread, when `ready` turns true because of work done outside `step`."""
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a loaded engine offers to callers."""
+
+    prompts: frozenset[str] = frozenset()
+    """For a first stage: the prompt keys and the media (`image`, `audio`, `video`) it takes."""
+    voices: tuple[str, ...] = ()
+    open_voices: bool = False
+    """Whether it can load voices beyond those listed, by name or path."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One request, as one stage runs it."""
+
+    request: Request
+    wanted: frozenset[str]
+    """The output fields that anyone will read. The others need not be computed."""
+    sent: Sequence[Any] = ()
+    """With `resume = "marks"`: the marks of the chunks that an earlier attempt delivered."""
+
+
+@dataclass
+class Output:
+    """What one step made. A stepped request that has nothing to send yet is left out of `ids`."""
+
+    ids: list[str] = field(default_factory=list)
+    fields: dict[str, Any] = field(default_factory=dict)
+    """The declared fields, for the requests in `ids` and in their order."""
+    rows: list[int] | None = None
+    """How many rows of the per-token fields each request in `ids` owns."""
+    finished: dict[str, str] = field(default_factory=dict)
+    """Requests that are over, in `ids` or not, and why: "stop", "length" or "tool_calls"."""
+    failed: dict[str, Exception] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    """How much speech each chunk stands for, where known. It tells the scheduler who is ahead."""
+    marks: dict[str, Any] = field(default_factory=dict)
+    """With `resume = "marks"`: small plain data that lets a new process go on after this chunk."""
+    resting: set[str] = field(default_factory=set)
+    """Requests for which this chunk's mark replaces all earlier marks and all input added so far.
+
+    A resumed job then gets only later input. It takes effect on stages without a processor.
+    """
+
+
+class Engine(ABC):
+    """The front process imports the class for its declarations, so import torch in `__init__`.
+
+    For each request the stage loop calls `open`, then `add` for each input and `end` after the
+    last, `step` whenever it is `ready` and its turn has come, and `drop` exactly once.
+    """
+
+    inputs: ClassVar[tuple[str, ...]] = ()
+    """The fields it reads from its source or its processor. A first stage gets the prompt."""
+    outputs: ClassVar[Mapping[str, Field]] = {}
+    Args: ClassVar[type[Section]] = Section
+    """The schema of its `engine_args`."""
+    settings: ClassVar[frozenset[str]] = frozenset({"model", "devices", "dtype", "sampling"})
+    """Which of `model`, `devices`, `dtype`, `sampling`, `system_prompt` and `max_batch_tokens` it
+    honours. The YAML may set no other."""
+    dtypes: ClassVar[tuple[str, ...]] = ("auto", "float32", "bfloat16", "float16")
+    default_model: ClassVar[str | None] = None
+    model_from_source: ClassVar[bool] = False
+    """Whether a stage that names no `model` uses that of the stage before it."""
+    resume: ClassVar[Literal["replay", "marks", "never"]] = "replay"
+    """How a request goes on in mid-stream after a crash. It always gets its input again.
+
+    replay: it runs from the start; chunks already sent are checked to be the same and left out.
+    marks: `Job.sent` says what was sent, and the engine emits only what follows.
+    never: it fails.
+    """
+
+    abilities = Abilities()
+
+    def __init__(self, setup: Setup) -> None:
+        """Load the model. Raise ConfigError for what the user can mend."""
+        self.setup = setup
+
+    @classmethod
+    def declare(cls, stage: Stage) -> Mapping[str, Field]:
+        """The output fields. Override it where they depend on the configuration."""
+        return cls.outputs
+
+    @abstractmethod
+    def open(self, job: Job) -> None:
+        """Begin a request. Here and in `add`, raise InvalidRequest if the caller is at fault."""
+
+    @abstractmethod
+    def add(self, id: str, payload: Payload) -> None: ...
+
+    @abstractmethod
+    def end(self, id: str) -> None:
+        """No more input will come. The request must now become ready, to say that it finished."""
+
+    @abstractmethod
+    def ready(self, id: str) -> bool:
+        """Whether a step would advance this request. It is called often, so keep it cheap."""
+
+    def hungry(self, id: str) -> bool:
+        """Whether to add more input now. Input left waiting is what slows the stage before."""
+        return not self.ready(id)
+
+    def select(self, ids: list[str], threads: int) -> list[str]:
+        """Choose the next batch among `ids`, which are ready and most urgent first.
+
+        Keep the first. `threads` is how many cores that step may use.
+        """
+        return ids
+
+    @abstractmethod
+    def step(self, ids: list[str]) -> Output:
+        """Advance these requests a little. If it raises, each is dropped and retried alone."""
+
+    @abstractmethod
+    def drop(self, id: str) -> None:
+        """Forget a request, even one whose `open` raised."""

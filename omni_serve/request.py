@@ -1,0 +1,25 @@
+"""What every stage knows about a request. The prompt itself goes only to the first stage."""
+
+from typing import Any
+
+import msgspec
+
+SAMPLE_RATE = 24_000
+"""The rate of all audio that a caller receives."""
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    seed: int = 0
+    """The source of all of this request's randomness: given or drawn, 0 <= seed < 2**63."""
+    live: bool = True
+    """Someone is listening. Batch requests may take larger chunks."""
+    verbatim: bool = False
+    voice: str | None = None
+    """The engine's own name for the voice, after the YAML's `voices` map."""
+    speed: float = 1.0
+    """How fast the listener plays the audio. Engines ignore it; the scheduler's clock does not."""
+    spoken_form: bool = True
+    """Whether a cascade rewrites numbers, Markdown and the like before speaking."""
+    sampling: dict[str, Any] = {}
+    """Overrides of the text stage's `sampling`."""

@@ -1,0 +1,67 @@
+"""What a caller receives: deltas while a request runs, and their sum."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from omni_serve.request import SAMPLE_RATE
+
+
+@dataclass(frozen=True)
+class Word:
+    """A word as it was written, and when it is heard, in seconds from the start of the audio."""
+
+    text: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Delta:
+    """One piece of a reply. Text and audio come in separate deltas, each in its own order."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """Whole calls: `{"name": ..., "arguments": <JSON text>}`."""
+    token_ids: list[int] = field(default_factory=list)
+    audio: np.ndarray | None = None
+    """Mono float32 at 24 kHz."""
+    words: list[Word] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A whole reply."""
+
+    text: str
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    token_ids: list[int]
+    audio: np.ndarray | None
+    """Mono float32. None if no audio was asked for."""
+    words: list[Word]
+    warnings: list[str]
+    finish_reason: str
+    seed: int
+    voice: str | None
+    prompt_tokens: int
+    sample_rate: int = SAMPLE_RATE
+
+    @classmethod
+    def join(cls, deltas: Iterable[Delta], with_audio: bool, **rest: Any) -> "Result":
+        deltas = list(deltas)
+        audio = [delta.audio for delta in deltas if delta.audio is not None]
+        return cls(
+            text="".join(delta.text for delta in deltas),
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=[call for delta in deltas for call in delta.tool_calls],
+            token_ids=[token for delta in deltas for token in delta.token_ids],
+            audio=np.concatenate([np.zeros(0, np.float32), *audio]) if with_audio else None,
+            words=[word for delta in deltas for word in delta.words],
+            warnings=[warning for delta in deltas for warning in delta.warnings],
+            **rest,
+        )

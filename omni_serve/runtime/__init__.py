@@ -1,0 +1,1 @@
+"""Processes, routing, scheduling and supervision. Knows the Engine protocol and no engine."""

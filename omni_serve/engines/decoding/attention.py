@@ -1,0 +1,135 @@
+"""Batching without padding, for any transformers decoder.
+
+All requests' new tokens are packed into one row, so every matrix product serves the whole batch.
+Only attention must tell requests apart, and transformers lets us supply that function. Each
+request owns its keys and values, so joining and leaving move no memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+PACKED = "omni_packed"
+_MOST_AHEAD = 512
+"""Room is made for at most this many positions ahead, since most replies end before their limit."""
+
+
+class Unpackable(Exception):
+    """The model's attention needs something that the packed function does not do."""
+
+
+class KeyValues:
+    """One request's cache, for all layers."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._layers: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
+
+    def extend(
+        self, layer: int, key: torch.Tensor, value: torch.Tensor, window: int | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Store `[1, heads, new, size]` and return all that the new positions can see."""
+        keys, values, used = self._layers.get(layer) or (key[:, :, :0], value[:, :, :0], 0)
+        new = key.shape[2]
+        seen = used if window is None else min(used, window - 1)
+        if used + new > keys.shape[2]:
+            needed = seen + new
+            size = max(needed, min(needed + _MOST_AHEAD, self._capacity))
+            keys, values = (
+                _moved(old.narrow(2, used - seen, seen), size) for old in (keys, values)
+            )
+            used = seen
+        keys.narrow(2, used, new).copy_(key)
+        values.narrow(2, used, new).copy_(value)
+        self._layers[layer] = keys, values, used + new
+        return keys.narrow(2, used - seen, seen + new), values.narrow(2, used - seen, seen + new)
+
+
+def _moved(kept: torch.Tensor, size: int) -> torch.Tensor:
+    room = kept.new_empty(1, kept.shape[1], size, kept.shape[3])
+    room[:, :, : kept.shape[2]] = kept
+    return room
+
+
+@dataclass
+class Pack:
+    caches: Sequence[KeyValues]
+    counts: list[int]
+    layers: int = 0
+    """How many attention calls the pass has made."""
+    windowed: bool = False
+
+
+_pack: ContextVar[Pack] = ContextVar("pack")
+
+
+@contextmanager
+def packed(caches: Sequence[KeyValues], counts: list[int]) -> Iterator[Pack]:
+    """Around one forward pass, whose row holds `counts[i]` new positions of `caches[i]`."""
+    pack = Pack(caches, counts)
+    token = _pack.set(pack)
+    try:
+        yield pack
+    finally:
+        _pack.reset(token)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    for name in ("softcap", "s_aux", "position_bias"):
+        if options.get(name) is not None:
+            raise Unpackable(f"its attention uses {name}")
+    if attention_mask is not None:
+        raise Unpackable("it makes its own attention mask")
+    pack = _pack.get()
+    parts = (states.split_with_sizes(pack.counts, 2) for states in (query, key, value))
+    outputs = [
+        attend(q, *cache.extend(pack.layers, k, v, sliding_window), scaling, sliding_window)
+        for cache, q, k, v in zip(pack.caches, *parts, strict=True)
+    ]
+    pack.layers += 1
+    pack.windowed |= sliding_window is not None
+    output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def attend(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scaling: float | None,
+    window: int | None = None,
+) -> torch.Tensor:
+    """Causal attention of the last positions of `keys`, in `[batch, heads, positions, size]`."""
+    batch, heads, new, size = query.shape
+    total = keys.shape[2]
+    if new == 1:
+        # Heads that share keys become rows of one product, so the cache is read once.
+        grouped = query.reshape(batch, keys.shape[1], -1, size)
+        output = scaled_dot_product_attention(grouped, keys, values, scale=scaling)
+        return output.reshape(batch, heads, 1, -1)
+    mask = None
+    if new < total or (window is not None and window < total):
+        mask = torch.ones(new, total, dtype=torch.bool, device=query.device).tril(total - new)
+        if window is not None:
+            mask = mask.triu(total - new - window + 1)
+    return scaled_dot_product_attention(
+        query, keys, values, mask, is_causal=mask is None, scale=scaling, enable_gqa=True
+    )
+
+
+AttentionInterface.register(PACKED, _attention)

@@ -1,0 +1,41 @@
+"""Finds a transformers checkpoint, and downloads only the files that are needed."""
+
+import json
+from pathlib import Path
+
+from omni_serve.engines import hub
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "spk_dict.pt"]
+_INDEX = "model.safetensors.index.json"
+
+
+def checkpoint_folder(model: str, part: str = "") -> str:
+    """A folder with the model's settings and the weights whose names start with `part`.
+
+    What has been downloaded once is used without the network.
+    """
+    folder = hub.fetch(model, "config.json").parent
+    if Path(model).expanduser().is_dir():
+        return str(folder)
+    from huggingface_hub import snapshot_download
+
+    def download(patterns: list[str]) -> None:
+        # A snapshot's folder is named for its commit, so all files are of one version.
+        with hub.downloading(model):
+            snapshot_download(
+                model, revision=folder.name, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+
+    # The weights come last, so if they are here, the rest is too.
+    if not all((folder / name).is_file() for name in weight_files(folder, part)):
+        download(_SMALL_FILES)
+        download(weight_files(folder, part))
+    return str(folder)
+
+
+def weight_files(folder: Path, part: str) -> list[str]:
+    if not (folder / _INDEX).is_file():
+        return ["model.safetensors"]
+    with hub.reading(folder / _INDEX):
+        files = json.loads((folder / _INDEX).read_bytes())["weight_map"]
+    return sorted({file for name, file in files.items() if name.startswith(part)})

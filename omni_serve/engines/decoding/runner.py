@@ -1,0 +1,52 @@
+"""The model as the decoding loop sees it: token ids in, last-position logits out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One request's share of a forward pass."""
+
+    id: str
+    start: int
+    """How many of its positions the runner has seen."""
+    tokens: list[int]
+    sample: bool
+    """False for a chunk in the middle of a prompt, whose logits nobody needs."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Forward:
+    logits: np.ndarray
+    """Float32 and writable, a row for each feed that samples."""
+    states: Sequence[Any] | None = None
+    """For each feed, its hidden states with a row per token, if the runner exports any."""
+
+
+class Runner(Protocol):
+    vocab_size: int
+    context_length: int
+    batches: bool
+    """False: each pass takes one feed, and a prompt whole."""
+
+    def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
+        """Begin a request that may grow to `capacity` positions.
+
+        Returns how many of the prompt's first tokens a prefix cache holds, which are then not fed.
+        That is less than the whole prompt, and 0 if the request reads `states`.
+        """
+
+    def forward(self, feeds: Sequence[Feed]) -> Forward: ...
+
+    def drop(self, id: str) -> None:
+        """Forget a request, even one that was never opened."""
+
+    def use_threads(self, threads: int) -> None: ...

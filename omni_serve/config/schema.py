@@ -25,19 +25,19 @@ def _as_text(value: Any) -> Any:
 
 
 class Sampling(Section):
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=0)
+    temperature: float = Field(default=1.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=0)
     """0 keeps every token."""
-    repetition_penalty: float = Field(1.0, gt=0)
+    repetition_penalty: float = Field(default=1.0, gt=0)
     max_tokens: Count = 256
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = []
-    seed: int | None = Field(None, ge=0, lt=2**63)
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
     """The seed of requests that bring none."""
 
 
 class Input(Section):
-    source: str | None = Field(None, alias="from")
+    source: str | None = Field(default=None, alias="from")
     """None: the request itself."""
     processor: str | None = None
     """`module:function`, or `file.py:function`. The loader makes the file's path absolute."""
@@ -54,7 +54,7 @@ class Stage(Section):
     max_batch_size: Count = 8
     max_batch_tokens: Count | None = None
     devices: Annotated[str, BeforeValidator(_as_text)] = Field(
-        "auto", pattern=r"^(auto|cpu|mps|(cuda:)?\d+(, ?(cuda:)?\d+)*)$"
+        default="auto", pattern=r"^(auto|cpu|mps|(cuda:)?\d+(, ?(cuda:)?\d+)*)$"
     )
     threads: Count | None = None
     """None: as many cores as more urgent stages leave free."""
@@ -67,6 +67,8 @@ class Stage(Section):
 
 class Limits(Section):
     max_requests: Count = 512
+    max_wait_seconds: float = Field(10.0, ge=0)
+    """A listener who would probably wait longer than this for a turn is refused at once."""
     max_text_chars: Count = 200_000
     max_messages: Count = 2_000
     max_body_bytes: Count = 64 << 20
@@ -77,13 +79,13 @@ class Limits(Section):
 
 
 class Supervision(Section):
-    max_restarts: int = Field(5, ge=0)
+    max_restarts: int = Field(default=5, ge=0)
     """Restarts in a row, with no work done between them, before a replica is given up."""
     hang_seconds: Seconds = 10.0
     """A stage that neither answers nor uses the CPU for this long has hung."""
     step_seconds: Seconds = 300.0
     """A stage that does not answer for this long has hung, however busy it looks."""
-    drain_seconds: float = Field(30.0, ge=0)
+    drain_seconds: float = Field(default=30.0, ge=0)
 
 
 class Pipeline(Section):
@@ -94,5 +96,7 @@ class Pipeline(Section):
     """The default voice. None: the first that an engine offers."""
     voices: dict[str, str | None] = {}
     """Names that clients may use, each for an engine's voice. null stands for the default."""
+    scheduler: Literal["deadline", "fifo"] = "deadline"
+    """fifo ignores the listeners' clocks. It exists to measure what they buy."""
     limits: Limits = Limits()
     supervision: Supervision = Supervision()

@@ -108,6 +108,10 @@ class Engine(ABC):
         """The output fields. Override it where they depend on the configuration."""
         return cls.outputs
 
+    def language(self, request: Request) -> str | None:
+        """The language of the request's voice, such as "de", for the stage's processor."""
+        return None
+
     @abstractmethod
     def open(self, job: Job) -> None:
         """Begin a request. Here and in `add`, raise InvalidRequest if the caller is at fault."""

@@ -16,6 +16,8 @@ class Context:
     request: Request
     args: Any = None
     """The stage's `processor_args`, validated by the processor's `args` schema."""
+    language: str | None = None
+    """The language of the request's voice, such as "de", if the stage's engine knows it."""
     state: dict[str, Any] = field(default_factory=dict)
 
 

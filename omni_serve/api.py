@@ -1,0 +1,285 @@
+"""The Python API. The command line and the HTTP server are built on it."""
+
+import asyncio
+import math
+import numbers
+import os
+import secrets
+import threading
+from collections import deque
+from collections.abc import Collection, Coroutine, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+import pydantic
+
+from omni_serve import prompt as prompts
+from omni_serve.config.loader import load_pipeline
+from omni_serve.config.schema import Pipeline, Sampling
+from omni_serve.engines import Abilities
+from omni_serve.errors import InvalidRequest, Overloaded, PayloadError, Unavailable
+from omni_serve.payload import codec
+from omni_serve.prompt import Prompt
+from omni_serve.request import Request
+from omni_serve.results import Result
+from omni_serve.runtime.orchestrator import Orchestrator
+from omni_serve.runtime.routes import Routes
+from omni_serve.stream import Stream
+
+T = TypeVar("T")
+
+TEXT_PIECE = 1_000
+"""Verbatim text enters in pieces of this many characters, so that speech starts at once."""
+
+
+class AsyncOmni:
+    """A pipeline's processes, from `async with` to its end."""
+
+    def __init__(
+        self,
+        config: str | Path | Pipeline = "default",
+        model: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not isinstance(config, Pipeline):
+            config = load_pipeline(config, model=model, overrides=overrides)
+        elif model or overrides:
+            raise TypeError("model and overrides apply to a name or a path, not to a Pipeline")
+        self.pipeline = config
+        self._routes, self._trace = Routes(config), trace
+        self._orchestrator: Orchestrator | None = None
+        self._abilities: list[Abilities] = [Abilities()]
+        self.outputs: frozenset[str] = frozenset(self._routes.outputs)
+
+    async def start(self) -> None:
+        if self._orchestrator:
+            return
+        orchestrator = Orchestrator(self.pipeline, self._trace)
+        try:
+            await orchestrator.start()
+        except BaseException:
+            await orchestrator.close()
+            raise
+        self._abilities = [group[0].abilities for group in orchestrator.replicas.values()]
+        self._orchestrator = orchestrator
+
+    async def close(self) -> None:
+        orchestrator, self._orchestrator = self._orchestrator, None
+        if orchestrator:
+            await orchestrator.close()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    @property
+    def prompts(self) -> frozenset[str]:
+        """The prompt keys and the media that the first stage takes."""
+        return self._abilities[0].prompts
+
+    @property
+    def voices(self) -> list[str]:
+        """The voices on offer: the YAML's names, what they stand for, and the engines' own."""
+        mapped = self.pipeline.voices
+        named = [voice for voice in (self.pipeline.voice, *mapped.values()) if voice]
+        own = [voice for abilities in self._abilities for voice in abilities.voices]
+        return list(dict.fromkeys([*mapped, *(v for v in named + own if "/" not in v)]))
+
+    def health(self) -> dict[str, Any]:
+        if self._orchestrator is None:
+            return {"status": "stopped", "stages": []}
+        return self._orchestrator.health()
+
+    def metrics(self) -> bytes:
+        return self._running().metrics()
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        voice: str | None = None,
+        seed: int | None = None,
+        verbatim: bool = False,
+        modalities: Collection[str] | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        priority: Literal["live", "batch"] = "live",
+        speed: float = 1.0,
+        spoken_form: bool = True,
+        request_id: str | None = None,
+    ) -> Stream:
+        """Start a request. A prompt's own `voice` and `seed` win over the arguments."""
+        orchestrator, fields = self._running(), prompts.as_fields(prompt)
+        if priority not in ("live", "batch"):
+            raise InvalidRequest(f"priority is 'live' or 'batch', not {priority!r}", "priority")
+        if not 0 < speed < math.inf:
+            raise InvalidRequest(f"speed must be above 0, not {speed}", "speed")
+        outputs = self._outputs(modalities, verbatim)
+        overrides = _checked_sampling(sampling or {})
+        seed = fields.pop("seed", overrides.pop("seed", None) if seed is None else seed)
+        request = Request(
+            id=request_id or f"req-{secrets.token_hex(6)}",
+            seed=self._seed(seed),
+            live=priority == "live",
+            verbatim=verbatim,
+            voice=self._voice(fields.pop("voice", voice)),
+            speed=float(speed),
+            spoken_form=spoken_form,
+            sampling=overrides,
+        )
+        entry, echo, limits = None, "", self.pipeline.limits
+        if not verbatim:
+            payloads = [prompts.first_payload(fields, self.prompts, limits)]
+        else:
+            text, entry = prompts.verbatim_text(fields, limits), self._routes.text_entry()
+            if entry is None and "text" not in self.prompts:
+                raise InvalidRequest("this pipeline cannot read text verbatim", "verbatim")
+            size = TEXT_PIECE if entry else len(text)
+            payloads = [{"text": text[at : at + size]} for at in range(0, len(text), size)]
+            echo, outputs = text if "text" in outputs else "", {"audio"}
+        try:
+            encoded = [codec.encode(payload) for payload in payloads]
+        except PayloadError as error:
+            raise InvalidRequest(f"the prompt's {error}", "messages") from None
+        route = self._routes.route(outputs, entry)
+        try:
+            return Stream(orchestrator.router, request, route, encoded, echo)
+        except Overloaded:
+            orchestrator.monitor.refused.inc()
+            raise
+
+    def _running(self) -> Orchestrator:
+        if self._orchestrator is None:
+            raise Unavailable("the pipeline is not running: use it in a `with` block")
+        return self._orchestrator
+
+    def _outputs(self, modalities: Collection[str] | None, verbatim: bool) -> set[str]:
+        offered = self.outputs | {"text"} if verbatim else self.outputs
+        if isinstance(modalities, str):
+            modalities = [modalities]
+        outputs = set(offered if modalities is None else modalities)
+        if not outputs or not outputs <= offered:
+            message = f"this pipeline gives {sorted(offered)}, not {sorted(outputs)}"
+            raise InvalidRequest(message, "modalities")
+        if verbatim and "audio" not in outputs:
+            raise InvalidRequest("verbatim reading needs audio among the outputs", "modalities")
+        if not verbatim and "text" not in self.outputs and self._routes.text_entry():
+            raise InvalidRequest("this pipeline has no thinker: it only reads verbatim", "verbatim")
+        return outputs
+
+    def _seed(self, seed: Any) -> int:
+        if seed is None:
+            configured = (stage.sampling.seed for stage in self.pipeline.stages.values())
+            return next((s for s in configured if s is not None), secrets.randbelow(2**31))
+        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+            raise InvalidRequest(f"seed must be an integer, not {seed!r}", "seed")
+        return int(seed) % 2**63
+
+    def _voice(self, voice: Any) -> str | None:
+        if voice is not None and not (isinstance(voice, str) and voice.isprintable() and voice):
+            raise InvalidRequest(f"voice must be a name, not {voice!r}", "voice")
+        offered = [name for abilities in self._abilities for name in abilities.voices]
+        mapped = self.pipeline.voices
+        chosen = mapped.get(voice, voice) or mapped.get(self.pipeline.voice or "")
+        chosen = chosen or self.pipeline.voice or next(iter(offered), None)
+        if offered and chosen not in offered and not any(a.open_voices for a in self._abilities):
+            known = ", ".join(self.voices)
+            raise InvalidRequest(f"unknown voice {chosen!r}; the voices are {known}", "voice")
+        return chosen
+
+
+def _checked_sampling(sampling: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return Sampling.model_validate(dict(sampling)).model_dump(exclude_unset=True)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        param = str(problem["loc"][0])
+        raise InvalidRequest(f"{param}: {problem['msg']}", param) from None
+
+
+class Omni:
+    """The blocking twin of AsyncOmni, with the same arguments. Its event loop has its own thread."""
+
+    def __init__(
+        self,
+        config: str | Path | Pipeline = "default",
+        model: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._omni = AsyncOmni(config, model, overrides, trace=trace)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        try:
+            self._submit(self._omni.start()).result()
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(self, prompts: Iterable[Prompt] | Prompt, **options: Any) -> Iterator[Result]:
+        """Run the prompts together, and give their results in order. Options: `AsyncOmni.stream`.
+
+        A prompt that failed raises in its place, and the iterator can be read on past it.
+        """
+        many = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        return map(Future.result, self._futures(many, {"priority": "batch", **options}))
+
+    def close(self) -> None:
+        if self._loop.is_closed():
+            return
+        self._submit(self._wind_down()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _futures(
+        self, prompts: Iterable[Prompt], options: dict[str, Any]
+    ) -> Iterator[Future[Result]]:
+        stages = self._omni.pipeline.stages.values()
+        window = 2 * max(stage.max_batch_size * stage.replicas for stage in stages)
+        running: deque[Future[Result]] = deque()
+        try:
+            for prompt in prompts:
+                running.append(self._submit(self._one(prompt, options)))
+                if len(running) > window:
+                    yield running.popleft()
+            while running:
+                yield running.popleft()
+        finally:
+            for future in running:
+                future.cancel()
+
+    async def _one(self, prompt: Prompt, options: dict[str, Any]) -> Result:
+        while True:
+            try:
+                stream = self._omni.stream(prompt, **options)
+            except Overloaded:
+                await asyncio.sleep(0.05)
+            else:
+                return await stream.result()
+
+    async def _wind_down(self) -> None:
+        await self._omni.close()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        if self._loop.is_closed():
+            coroutine.close()
+            raise Unavailable("the pipeline is closed: read the results inside the `with` block")
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)

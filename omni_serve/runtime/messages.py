@@ -1,0 +1,173 @@
+"""What the front process and a stage say to each other.
+
+A `key` names one attempt of one request at one stage, so nothing from an abandoned attempt can be
+taken for the current one. Times are relative, because clocks differ between machines.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from omni_serve import errors
+from omni_serve.engines import Abilities
+from omni_serve.request import Request
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Failure(msgspec.Struct, array_like=True):
+    """An error that keeps its type on the way."""
+
+    kind: str
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, stage: str, error: BaseException) -> "Failure":
+        text = str(error).encode(errors="backslashreplace").decode()
+        if isinstance(error, errors.InvalidRequest):
+            return cls("InvalidRequest", text, error.param)
+        for known in (errors.PayloadError, errors.ConfigError):
+            if isinstance(error, known):
+                named = text.startswith(f"stage {stage!r}")
+                return cls(known.__name__, text if named else f"stage {stage!r}: {text}")
+        return cls("StageError", f"stage {stage!r} failed: {type(error).__name__}: {text}")
+
+    def error(self) -> errors.OmniError:
+        if self.kind == "InvalidRequest":
+            return errors.InvalidRequest(self.message, self.param)
+        return getattr(errors, self.kind)(self.message)
+
+
+class Configure(Message):
+    name: str
+    pipeline: dict[str, Any]
+    log_level: int
+
+
+class Open(Message):
+    key: int
+    request: Request
+    wanted: frozenset[str]
+    order: int
+    """The request's place among all arrivals."""
+    heard: bool
+    """Whether the request ends in audio."""
+    sent: int = 0
+    """How many chunks earlier attempts delivered; `marks` and `seconds` belong to those."""
+    marks: list[bytes] = []
+    seconds: float = 0.0
+    alone: bool = False
+    """It may be what broke an earlier batch, so it runs alone until it makes progress."""
+
+
+class Feed(Message):
+    key: int
+    seq: int
+    payload: dict[str, bytes]
+    finish_reason: str | None
+    """Set on the last chunk."""
+
+
+class Credit(Message):
+    key: int
+    chunks: int
+    """Every reader has taken this many of the stage's chunks."""
+
+
+class Due(Message):
+    key: int
+    played: float | None
+    """How many seconds of the speech the listener has heard. None before the first."""
+    covered: float
+    """How many seconds of it later stages already have the material for."""
+
+
+class Drop(Message):
+    key: int
+
+
+class Ping(Message):
+    pass
+
+
+class Ready(Message):
+    abilities: Abilities
+
+
+class Refused(Message):
+    """The stage cannot start."""
+
+    failure: Failure
+
+
+class Emit(Message):
+    key: int
+    payload: dict[str, bytes]
+    finish_reason: str | None
+    seconds: float = 0.0
+    mark: bytes = b""
+    rest: int | None = None
+    """The inputs before this sequence number, and all earlier marks, are needed no more."""
+
+
+class Took(Message):
+    key: int
+    chunks: int
+
+
+class Failed(Message):
+    key: int
+    failure: Failure
+    in_batch: bool = False
+    """A step with other requests raised, so this one may be innocent."""
+
+
+class Working(Message):
+    """Sent before work on a request that runs alone, so that a crash can be laid at its door."""
+
+    key: int | None
+
+
+class Stepped(Message):
+    keys: list[int]
+    seconds: float
+    cpu_seconds: float
+    waiting: int
+
+
+class Pong(Message):
+    pass
+
+
+ToStage = Configure | Open | Feed | Credit | Due | Drop | Ping
+FromStage = Ready | Refused | Emit | Took | Failed | Working | Stepped | Pong
+
+_SIZE = struct.Struct("<Q")
+
+
+def frame(messages: Sequence[Message]) -> bytes:
+    body = msgspec.msgpack.encode(messages)
+    return _SIZE.pack(len(body)) + body
+
+
+class Deframer:
+    """Turns a byte stream, however it is cut, back into messages."""
+
+    def __init__(self, kinds: Any) -> None:
+        self._decoder = msgspec.msgpack.Decoder(list[kinds])
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Any]:
+        self._buffer += data
+        while len(self._buffer) >= _SIZE.size:
+            end = _SIZE.size + _SIZE.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                return
+            messages = self._decoder.decode(self._buffer[_SIZE.size : end])
+            del self._buffer[:end]
+            yield from messages

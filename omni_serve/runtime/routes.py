@@ -1,0 +1,74 @@
+"""Which stages a request passes through, and which fields travel between them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from omni_serve.config import plugins
+from omni_serve.config.schema import Pipeline
+from omni_serve.engines.processor import declaration_of
+
+CALLER_READS = {
+    "text": frozenset(
+        {"text", "token_ids", "reasoning", "tool_calls", "prompt_tokens", "warnings"}
+    ),
+    "audio": frozenset({"audio", "sample_rate", "words", "warnings"}),
+}
+
+
+@dataclass(frozen=True)
+class Hop:
+    stage: str
+    source: str | None
+    """None: this is where the prompt enters."""
+    needs: frozenset[str]
+    wanted: frozenset[str]
+    output: str | None
+    resume: str
+
+
+class Routes:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._stages = pipeline.stages
+        self.outputs = {s.output: name for name, s in self._stages.items() if s.output}
+        self._declared: dict[str, frozenset[str]] = {}
+        self._needs: dict[str, frozenset[str]] = {}
+        self._resume: dict[str, str] = {}
+        for name, stage in self._stages.items():
+            engine = plugins.load_engine(stage.engine)
+            self._declared[name] = frozenset(engine.declare(stage))
+            self._resume[name] = engine.resume
+            needs: Collection[str] | None = engine.inputs or None
+            if stage.input.processor:
+                needs = declaration_of(plugins.load_processor(stage.input.processor)).needs
+            everything = self._declared.get(stage.input.source or "", frozenset({"text"}))
+            self._needs[name] = everything if needs is None else frozenset(needs)
+
+    def text_entry(self) -> str | None:
+        """The stage that can be handed verbatim text as though a thinker had written it."""
+        for name in self._ancestry(self.outputs.get("audio")):
+            source = self._stages[name].input.source
+            if source == self.outputs.get("text") and self._needs[name] == {"text"}:
+                return name
+        return None
+
+    def route(self, outputs: Collection[str], entry: str | None = None) -> list[Hop]:
+        """The stages that make `outputs`, sources first, starting at `entry` if one is given."""
+        used = {name for kind in outputs for name in self._ancestry(self.outputs[kind], entry)}
+        hops = []
+        for name, stage in self._stages.items():
+            if name not in used:
+                continue
+            output = stage.output if stage.output in outputs else None
+            wanted = CALLER_READS[output] & self._declared[name] if output else frozenset()
+            readers = [other for other in used if self._stages[other].input.source == name]
+            wanted = wanted.union(*(self._needs[reader] for reader in readers))
+            source = None if name == entry else stage.input.source
+            hops.append(Hop(name, source, self._needs[name], wanted, output, self._resume[name]))
+        return hops
+
+    def _ancestry(self, name: str | None, entry: str | None = None) -> list[str]:
+        names = []
+        while name is not None:
+            names.append(name)
+            name = None if name == entry else self._stages[name].input.source
+        return names

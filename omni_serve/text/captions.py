@@ -1,0 +1,67 @@
+"""Word timings as SubRip or WebVTT captions."""
+
+import html
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from omni_serve.results import Word
+
+_LINE_CHARS = 42
+_CUE_CHARS = 74
+"""Two lines, with room for an uneven break."""
+_CUE_SECONDS = 6.0
+_GAP_SECONDS = 0.2
+_STOP = re.compile(r"[.!?…。！？؟।][\"'”’»)」]*$")
+
+
+def captions(words: Iterable[Word], format: Literal["srt", "vtt"]) -> str:
+    """The text of a caption file. A cue is a sentence, or as much of one as fits two lines."""
+    if format not in ("srt", "vtt"):
+        raise ValueError(f"captions are srt or vtt, not {format!r}")
+    blocks = ["WEBVTT\n\n"] if format == "vtt" else []
+    for number, cue in enumerate(_cues(words), start=1):
+        text = textwrap.fill(
+            " ".join(word.text for word in cue),
+            _LINE_CHARS,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        start = round(cue[0].start * 1000)
+        end = max(round(cue[-1].end * 1000), start + 1)
+        if format == "vtt":
+            text = html.escape(text, quote=False)
+            blocks.append(f"{_time(start, '.')} --> {_time(end, '.')}\n{text}\n\n")
+        else:
+            # SubRip has no escapes, and an arrow would be taken for a line of times.
+            text = text.replace("-->", "→")
+            blocks.append(f"{number}\n{_time(start, ',')} --> {_time(end, ',')}\n{text}\n\n")
+    return "".join(blocks)
+
+
+def _cues(words: Iterable[Word]) -> Iterator[list[Word]]:
+    cue: list[Word] = []
+    for word in words:
+        if cue and word.end > word.start and _is_full(cue, word):
+            yield cue
+            cue = []
+        if word.text.strip():
+            cue.append(word)
+    if cue:
+        yield cue
+
+
+def _is_full(cue: list[Word], word: Word) -> bool:
+    gap = word.start - cue[-1].end
+    return (
+        # No pause follows the full stop of "Dr."
+        gap >= (_GAP_SECONDS if _STOP.search(cue[-1].text) else 2 * _GAP_SECONDS)
+        or sum(len(earlier.text) + 1 for earlier in cue) + len(word.text) > _CUE_CHARS
+        or word.end - cue[0].start > _CUE_SECONDS
+    )
+
+
+def _time(milliseconds: int, separator: str) -> str:
+    minutes, rest = divmod(milliseconds, 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{rest // 1000:02}{separator}{rest % 1000:03}"

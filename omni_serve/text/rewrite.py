@@ -1,0 +1,50 @@
+"""Substitutions that remember which written word each spoken word came from."""
+
+import re
+from collections.abc import Callable, Iterable
+
+Replacement = str | Callable[[re.Match[str]], str | None]
+"""A template, or a function that may decline a match by returning None."""
+Rule = tuple[re.Pattern[str], Replacement]
+
+
+def rewrite(words: list[str], rules: Iterable[Rule]) -> list[tuple[str, str]]:
+    """Each word with what the rules, applied in turn to the whole text, made of it."""
+    text = " ".join(words)
+    owners = [index for index, word in enumerate(words) for _ in range(len(word) + 1)]
+    for rule in rules:
+        text, owners = _apply(rule, text, owners)
+    spoken: list[list[str]] = [[] for _ in words]
+    for match in re.finditer(r"\S+", text):
+        spoken[owners[match.start()]].append(match[0])
+    return [(word, " ".join(said)) for word, said in zip(words, spoken, strict=True)]
+
+
+def _apply(rule: Rule, text: str, owners: list[int]) -> tuple[str, list[int]]:
+    pattern, replacement = rule
+    parts: list[str] = []
+    new_owners: list[int] = []
+    done = 0
+    for match in pattern.finditer(text):
+        said = match.expand(replacement) if isinstance(replacement, str) else replacement(match)
+        if said is None:
+            continue
+        start, end = match.span()
+        # "B12" becomes two words, not "Btwelve".
+        if text[start - 1 : start].isalnum():
+            said = " " + said
+        if text[end : end + 1].isalnum():
+            said += " "
+        parts += [text[done:start], said]
+        new_owners += owners[done:start] + _share(said, owners[start], owners[end - 1])
+        done = end
+    if not parts:
+        return text, owners
+    return "".join(parts) + text[done:], new_owners + owners[done:]
+
+
+def _share(said: str, first: int, last: int) -> list[int]:
+    """An owner for each character. Later written words get one word each, the first the rest."""
+    words = re.findall(r"\s*\S+\s*|\s+", said)
+    surplus = max(0, len(words) - (last - first + 1))
+    return [first + max(0, index - surplus) for index, word in enumerate(words) for _ in word]

@@ -1,0 +1,50 @@
+"""A cascade: any thinker's text, read aloud by any talker that takes sentences."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field
+
+from omni_serve.config.schema import Count, Section
+from omni_serve.engines import Context, processor
+from omni_serve.payload import Chunk, Payload
+from omni_serve.text.reader import Reader
+
+_LONG_SENTENCE_CHARS = 120
+
+
+class Args(Section):
+    pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = {}
+    """Words or phrases as written, and what to say for them."""
+    first_clause_words: Count | None = 3
+    """Speech begins at the first comma, colon or dash after this many words. None: it waits for
+    the whole sentence."""
+    sentence_pause: float = Field(0.25, ge=0, le=10)
+    paragraph_pause: float = Field(0.6, ge=0, le=10)
+
+
+@processor(needs=["text"], gives=["text", "pause", "words"], args=Args)
+def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
+    """One payload for each piece of speech, as soon as the text shows that it is complete."""
+    if "reader" not in context.state:
+        context.state["reader"] = _reader(context)
+    reader: Reader = context.state["reader"]
+    pieces = reader.feed(chunk["text"]) if chunk.payload else []
+    if chunk.last:
+        pieces += reader.close()
+    for piece in pieces:
+        yield {"text": piece.text, "pause": piece.pause, "words": [list(w) for w in piece.words]}
+
+
+def _reader(context: Context) -> Reader:
+    args: Args = context.args or Args()
+    return Reader(
+        context.language,
+        args.pronunciations,
+        as_written=not context.request.spoken_form,
+        first_clause_words=args.first_clause_words,
+        # Verbatim text is there already, so a cut saves only the talker's time.
+        first_sentence_chars=_LONG_SENTENCE_CHARS if context.request.verbatim else 0,
+        sentence_pause=args.sentence_pause,
+        paragraph_pause=args.paragraph_pause,
+    )

@@ -1,0 +1,60 @@
+"""A change of speed without a change of pitch, on a stream."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+
+
+class Stretcher:
+    """Plays mono float32 audio `speed` times as fast, 0.25 to 4, with FFmpeg's atempo filter."""
+
+    def __init__(self, speed: float, sample_rate: int) -> None:
+        self._speed = speed
+        self._rate = sample_rate
+        self._taken = 0
+        self._given = 0
+        # One filter goes no slower than 0.5, and skips samples when faster than 2.
+        factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
+        self._graph = av.filter.Graph()
+        self._graph.link_nodes(
+            self._graph.add_abuffer(
+                sample_rate=sample_rate,
+                format="flt",
+                layout="mono",
+                time_base=Fraction(1, sample_rate),
+            ),
+            *(self._graph.add("atempo", str(factor)) for factor in factors),
+            self._graph.add("abuffersink"),
+        ).configure()
+
+    def feed(self, samples: np.ndarray, last: bool = False) -> np.ndarray:
+        if len(samples):
+            self._push(samples)
+            self._taken += len(samples)
+        if not last:
+            return self._pull()
+        # At the end atempo drops part of its window. Let that be silence, and cut it off here.
+        missing = max(0, round(self._taken / self._speed) - self._given)
+        self._push(np.zeros(self._rate // 2, np.float32))
+        self._graph.push(None)
+        return self._pull()[:missing]
+
+    def _push(self, samples: np.ndarray) -> None:
+        frame = av.AudioFrame.from_ndarray(
+            np.ascontiguousarray(samples[None], np.float32), format="flt", layout="mono"
+        )
+        frame.sample_rate = self._rate
+        frame.pts = self._taken
+        self._graph.push(frame)
+
+    def _pull(self) -> np.ndarray:
+        pieces = [np.zeros(0, np.float32)]
+        while True:
+            try:
+                pieces.append(self._graph.pull().to_ndarray()[0])
+            except (av.BlockingIOError, av.EOFError):
+                break
+        samples = np.concatenate(pieces)
+        self._given += len(samples)
+        return samples

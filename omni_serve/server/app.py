@@ -1,0 +1,89 @@
+"""The routes, and the small ones' handlers."""
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import JSONResponse, Response
+
+from omni_serve.server.chat import create_chat_completion
+from omni_serve.server.errors import explain
+from omni_serve.server.gate import Tracked, WorkRoute
+from omni_serve.server.schemas import ErrorBody
+from omni_serve.server.service import Options, Service
+from omni_serve.server.speech import create_speech
+
+if TYPE_CHECKING:
+    from omni_serve.api import AsyncOmni
+
+
+def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
+    # No /docs: its page loads scripts from the internet.
+    app = FastAPI(title="omni-serve", version="1", docs_url=None, redoc_url=None)
+    service = app.state.service = Service(omni, options)
+    model = {
+        "id": service.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "omni-serve",
+    }
+
+    work: dict[str, Any] = {
+        "/v1/audio/speech": create_speech,
+        "/v1/chat/completions": create_chat_completion,
+    }
+    for path, handler in work.items():
+        app.router.add_api_route(
+            path,
+            handler,
+            methods=["POST"],
+            response_class=Response,
+            responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
+            route_class_override=WorkRoute,
+        )
+
+    @app.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> dict[str, Any]:
+        """Every name stands for the one pipeline."""
+        return model
+
+    @app.get("/v1/audio/models")
+    async def list_audio_models() -> dict[str, Any]:
+        return {"models": [model] if "audio" in omni.outputs else []}
+
+    @app.get("/v1/audio/voices")
+    async def list_voices() -> dict[str, Any]:
+        return {"voices": [{"id": name, "name": name} for name in omni.voices]}
+
+    @app.get("/health")
+    async def health() -> Response:
+        body = omni.health()
+        return JSONResponse(body, 200 if body["status"] == "ok" else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(omni.metrics(), media_type="text/plain; version=0.0.4")
+
+    # FastAPI answers these two itself, in its own shape. All others reach Tracked.
+    async def refuse(request: Request, error: Exception) -> Response:
+        return explain(error, request.scope["request_id"]).response()
+
+    app.add_exception_handler(RequestValidationError, refuse)
+    app.add_exception_handler(HTTPException, refuse)
+    app.add_middleware(Tracked)
+    if options.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
+    return app

@@ -1,0 +1,155 @@
+"""What a request passes before its route: an id, a log line, the API key and the body's limits."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from omni_serve.config.schema import Limits
+from omni_serve.errors import InvalidRequest
+from omni_serve.server.errors import explain, log
+
+MAX_JSON_VALUES = 500_000
+
+
+class Tracked:
+    """Middleware: every request gets an id and a line in the log, and every error a body."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        id = scope["request_id"] = f"req_{secrets.token_hex(12)}"
+        began = time.monotonic()
+        status, outcome = 0, " (cut short)"
+
+        async def tracked(message: Message) -> None:
+            nonlocal status, outcome
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", id.encode())]
+            elif not message.get("more_body"):
+                outcome = ""
+            await send(message)
+
+        try:
+            await self._app(scope, receive, tracked)
+        except ClientDisconnect:
+            outcome = " (the client left)"
+        except Exception as error:
+            failure = explain(error, id)
+            if not status:
+                await failure.response()(scope, receive, tracked)
+        finally:
+            polled = scope["path"] in ("/health", "/metrics")
+            log.log(
+                logging.DEBUG if polled else logging.INFO,
+                "%s %s %.200r %s in %.0f ms%s",
+                *(id, scope["method"], scope["path"], status or "-"),
+                *(1000 * (time.monotonic() - began), outcome),
+            )
+
+
+class WorkRoute(APIRoute):
+    """A route that does work: it needs the key, and only then reads a JSON body, within limits."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            service = request.app.state.service
+            _check_key(request, service.options.api_key)
+            # Any web page may post other types to a server on loopback, unasked.
+            kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+            if kind != "application/json":
+                raise InvalidRequest("send JSON, with the header Content-Type: application/json")
+            limits = service.omni.pipeline.limits
+            body = await _read(request, limits)
+            return await handler(_Parsed(request, body, parse_json(body, limits)))
+
+        return guarded
+
+
+class _Parsed(Request):
+    def __init__(self, request: Request, body: bytes, value: Any) -> None:
+        super().__init__(request.scope, request.receive)
+        self._raw, self._value = body, value
+
+    async def body(self) -> bytes:
+        return self._raw
+
+    async def json(self) -> Any:
+        return self._value
+
+
+def _check_key(request: Request, key: str | None) -> None:
+    if key is None:
+        return
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not secrets.compare_digest(
+        given.strip().encode("latin-1"), key.encode()
+    ):
+        raise HTTPException(
+            401,
+            "wrong or missing API key: send Authorization: Bearer KEY",
+            {"WWW-Authenticate": "Bearer"},
+        )
+
+
+async def _read(request: Request, limits: Limits) -> bytes:
+    def check(size: int) -> None:
+        if size > limits.max_body_bytes:
+            raise HTTPException(
+                413,
+                f"the body is larger than {limits.max_body_bytes} bytes (limits.max_body_bytes)",
+            )
+
+    check(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(limits.slow_client_seconds) as timer:
+            async for piece in request.stream():
+                body += piece
+                check(len(body))
+                timer.reschedule(asyncio.get_running_loop().time() + limits.slow_client_seconds)
+    except TimeoutError:
+        raise HTTPException(
+            408, "the body stopped coming (limits.slow_client_seconds)", {"Connection": "close"}
+        ) from None
+    return bytes(body)
+
+
+def parse_json(data: bytes, limits: Limits) -> Any:
+    """Strict JSON that every stage can be sent: valid Unicode, finite numbers, bounded nesting."""
+    # Counted first, because parsing millions of tiny values would stall every listener.
+    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES + limits.max_text_chars:
+        raise InvalidRequest(f"the JSON has more than {MAX_JSON_VALUES} values")
+    too_deep = f"JSON is nested deeper than {limits.max_json_depth} levels (limits.max_json_depth)"
+    try:
+        value = msgspec.json.decode(data)
+    except RecursionError:
+        raise InvalidRequest(too_deep) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+    for param, part in value.items() if isinstance(value, dict) else [(None, value)]:
+        level, depth = [part], 1
+        while level:
+            if any(type(item) is int and not -(2**63) <= item < 2**64 for item in level):
+                raise InvalidRequest("JSON has an integer of more than 64 bits", param)
+            nests = [item for item in level if isinstance(item, dict | list)]
+            depth += bool(nests)
+            if depth > limits.max_json_depth:
+                raise InvalidRequest(too_deep, param)
+            level = [x for nest in nests for x in (nest.values() if type(nest) is dict else nest)]
+    return value

@@ -1,0 +1,151 @@
+"""The server's life: take the port, serve, drop clients that stall, and drain."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from omni_serve.errors import ConfigError
+from omni_serve.server.app import create_app
+from omni_serve.server.errors import log
+from omni_serve.server.service import Options
+
+if TYPE_CHECKING:
+    from omni_serve.api import AsyncOmni
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Hold the port without listening: until the models are loaded, connections are refused."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+        with contextlib.ExitStack() as undo:
+            listener = undo.enter_context(socket.socket(family, kind, protocol))
+            # On, so that a restart need not wait for old connections to time out. Then off, or a
+            # second server could bind the port too while this one loads.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+            undo.pop_all()
+            return listener
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise ConfigError(
+                f"port {port} on {host} is in use. Stop what uses it, or choose another with --port"
+            ) from None
+        raise ConfigError(
+            f"cannot listen on {host} port {port}: {error}. Check --host and --port"
+        ) from None
+
+
+async def serve(
+    omni: "AsyncOmni", options: Options, listener: socket.socket, stop: asyncio.Event
+) -> None:
+    """Serve until `stop` is set, then give running requests `supervision.drain_seconds` to end."""
+    drain_seconds = omni.pipeline.supervision.drain_seconds
+
+    class Connection(_Connection):
+        patience = omni.pipeline.limits.slow_client_seconds
+
+    config = uvicorn.Config(
+        create_app(omni, options),
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        # Longer than clients keep idle connections, or they would send on one that we just closed.
+        timeout_keep_alive=75,
+    )
+    server = _Server(config)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.listen(config.backlog)
+    host, port = listener.getsockname()[:2]
+    log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    running = asyncio.create_task(server.serve([listener]))
+    stopping = asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)
+        log.info("stopping: running requests have %g s to finish", drain_seconds)
+        server.should_exit = True
+        await asyncio.wait([running], timeout=drain_seconds)
+        if not running.done():
+            await omni.close()  # Fails what still runs, with a cause that reaches the clients.
+            await asyncio.wait([running], timeout=1)
+    finally:
+        stopping.cancel()
+        server.should_exit = True
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await running
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # uvicorn would raise the signal again when done, before the stages are closed.
+        yield
+
+
+class _Connection(HttpToolsProtocol):
+    """Drops a client that sends no request, or reads nothing, for `patience` seconds.
+
+    An application cannot: closing a connection waits until all that was written has been read.
+    """
+
+    patience: float
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)
+        if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+            # The kernel would queue megabytes, and wake us only when a third of them are gone:
+            # minutes of mp3, in which a client that plays as it reads would look stalled.
+            transport.get_extra_info("socket").setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 16
+            )
+        self._wait()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._wait()
+
+    def on_headers_complete(self) -> None:
+        if not self.flow.write_paused:
+            self._relax()
+        super().on_headers_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._wait()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._relax()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._relax()
+        super().connection_lost(exc)
+
+    def _wait(self) -> None:
+        if self._timer is None:
+            self._timer = self.loop.call_later(self.patience, self._drop)
+
+    def _relax(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _drop(self) -> None:
+        if self.flow.write_paused:
+            log.warning("dropped a client that read nothing (limits.slow_client_seconds)")
+        self.transport.abort()

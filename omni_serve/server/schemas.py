@@ -1,0 +1,222 @@
+"""The bodies of requests. A field that is not here is refused by name."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from omni_serve.request import SAMPLE_RATE
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {key: value for key, value in data.items() if value is not None}
+        return data
+
+
+class Echoed(Body):
+    """Clients send our replies back as history, with whatever their SDK has added."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def _only(neutral: Any) -> AfterValidator:
+    """For a standard field that we cannot honour, but that clients send at its default."""
+
+    def check(value: Any) -> Any:
+        if value != neutral:
+            raise ValueError("this server supports only the default of this parameter")
+        return value
+
+    return AfterValidator(check)
+
+
+class Id(Echoed):
+    id: str
+
+
+class Work(Body):
+    model: str = Field(default="", description="Any name: the server has one pipeline.")
+    # OpenAI's seeds are signed.
+    seed: Annotated[int, AfterValidator(lambda seed: seed % 2**63)] | None = None
+    priority: Literal["live", "batch"] = "live"
+    spoken_form: bool = True
+    stream: bool = False
+
+
+class SpeechRequest(Work):
+    input: str
+    voice: str | Id | None = None
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
+    stream_format: Literal["audio", "sse"] | None = None
+    speed: float = Field(default=1.0, ge=0.25, le=4)
+    sample_rate: int = SAMPLE_RATE
+    word_timings: bool = False
+    instructions: str = Field(default="", description="A hint, with no effect.")
+
+
+class TextPart(Echoed):
+    type: Literal["text"]
+    text: str
+
+
+class RefusalPart(Echoed):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class Url(Echoed):
+    url: str
+
+
+class ImagePart(Echoed):
+    type: Literal["image_url"]
+    image_url: Url
+
+
+class VideoPart(Echoed):
+    type: Literal["video_url"]
+    video_url: Url
+
+
+class AudioUrlPart(Echoed):
+    type: Literal["audio_url"]
+    audio_url: Url
+
+
+class InputAudio(Echoed):
+    data: str
+    format: str = Field(default="", description="A hint: the data says what it is.")
+
+
+class AudioPart(Echoed):
+    type: Literal["input_audio"]
+    input_audio: InputAudio
+
+
+Part = Annotated[
+    TextPart | RefusalPart | ImagePart | VideoPart | AudioUrlPart | AudioPart,
+    Field(discriminator="type"),
+]
+
+
+class Called(Echoed):
+    name: str
+    arguments: str
+
+
+class ToolCall(Echoed):
+    id: str = ""
+    function: Called
+
+
+class Message(Echoed):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    audio: Id | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+
+
+class Named(Body):
+    name: str = Field(min_length=1, max_length=256)
+
+
+class Function(Named):
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Echoed):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: Named
+
+
+class JsonSchema(Body):
+    name: str = ""
+    description: str = ""
+    definition: dict[str, Any] = Field(default={}, alias="schema")
+    strict: bool = Field(default=True, description="The schema is always enforced.")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class AudioOptions(Body):
+    voice: str | Id | None = None
+    format: Literal["wav", "aac", "mp3", "flac", "opus", "pcm16"] | None = None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: bool = Field(default=False, description="A hint, with no effect.")
+
+
+Hint = Annotated[Any, Field(description="A hint, with no effect.")]
+Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class ChatRequest(Work):
+    messages: list[Message] = Field(min_length=1)
+    modalities: list[Literal["text", "audio"]] = Field(default=["text"], min_length=1)
+    audio: AudioOptions | None = None
+    stream_options: StreamOptions = StreamOptions()
+
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
+    max_completion_tokens: int | None = Field(default=None, ge=1, lt=2**31)
+    stop: Stop | Annotated[list[Stop], Field(max_length=64)] | None = None
+    skip_special_tokens: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+
+    tools: list[Tool] = Field(default=[], max_length=512)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+    n: Annotated[int, _only(1)] = 1
+    frequency_penalty: Annotated[float, _only(0)] = 0
+    presence_penalty: Annotated[float, _only(0)] = 0
+    logit_bias: Annotated[dict[str, float], _only({})] = {}
+    logprobs: Annotated[bool, _only(False)] = False
+    top_logprobs: Annotated[int, _only(0)] = 0
+    store: Annotated[bool, _only(False)] = False
+
+    metadata: Hint = None
+    prediction: Hint = None
+    prompt_cache_key: Hint = None
+    prompt_cache_options: Hint = None
+    prompt_cache_retention: Hint = None
+    reasoning_effort: Hint = None
+    safety_identifier: Hint = None
+    service_tier: Hint = None
+    user: Hint = None
+    verbosity: Hint = None
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(BaseModel):
+    error: Error

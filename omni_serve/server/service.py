@@ -1,0 +1,46 @@
+"""What the routes share."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from omni_serve.errors import InvalidRequest
+from omni_serve.server.schemas import Id
+from omni_serve.server.turns import Turns
+
+if TYPE_CHECKING:
+    from omni_serve.api import AsyncOmni
+
+
+@dataclass(frozen=True)
+class Options:
+    """The operator's choices: the flags of `omni-serve serve`."""
+
+    model_name: str | None = None
+    api_key: str | None = None
+    cors_origins: tuple[str, ...] = ()
+    media_hosts: tuple[str, ...] = ()
+    media_folder: Path | None = None
+
+
+@dataclass(frozen=True)
+class Service:
+    omni: "AsyncOmni"
+    options: Options
+    turns: Turns = field(default_factory=Turns)
+
+    @property
+    def model_name(self) -> str:
+        stages = self.omni.pipeline.stages.values()
+        model = next((stage.model for stage in stages if stage.output == "text"), None)
+        if model and Path(model).is_absolute():
+            model = Path(model).name
+        return self.options.model_name or model or "omni-serve"
+
+    def voice(self, voice: str | Id | None, param: str) -> str | None:
+        """Engines can load a voice from any path. A client may name only what the config offers."""
+        name = voice.id if isinstance(voice, Id) else voice
+        if name is not None and name not in self.omni.voices:
+            known = ", ".join(self.omni.voices) or "none; leave it out"
+            raise InvalidRequest(f"unknown voice {name[:100]!r}. The voices are: {known}", param)
+        return name

@@ -1,0 +1,87 @@
+import io
+import socket
+
+import av
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from omni_serve.audio.decode import decode_audio
+from omni_serve.errors import InvalidRequest
+
+
+def tone(format="WAV", rate=44_100, channels=2, seconds=1.0):
+    samples = 0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate)
+    file = io.BytesIO()
+    soundfile.write(file, np.tile(samples[:, None], channels), rate, format=format)
+    return file.getvalue()
+
+
+def remuxed(format, codec):
+    file = io.BytesIO()
+    with av.open(io.BytesIO(tone(rate=48_000))) as source, av.open(file, "w", format) as target:
+        track = target.add_stream(codec, 48_000)
+        for frame in [*source.decode(audio=0), None]:
+            target.mux(track.encode(frame))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(tone(format) for format in ("WAV", "FLAC", "OGG", "MP3", "AIFF")),
+        tone(channels=1),
+        tone(channels=8),
+        remuxed("mp4", "aac"),
+        remuxed("webm", "libopus"),
+    ],
+    ids=["wav", "flac", "ogg", "mp3", "aiff", "mono", "8 channels", "m4a", "webm"],
+)
+def test_files_become_mono_at_the_models_rate(data):
+    samples = decode_audio(data, 16_000, 2)
+    assert samples.dtype == np.float32
+    assert samples.shape == pytest.approx((16_000,), abs=800)
+    assert samples.std() == pytest.approx(0.354, abs=0.02)
+
+
+@pytest.mark.parametrize("data", [tone("FLAC", seconds=3), tone(rate=1, seconds=4000)], ids=len)
+def test_long_audio_is_refused_by_the_limits_name(data):
+    with pytest.raises(InvalidRequest, match="max_media_seconds"):
+        decode_audio(data, 16_000, 2)
+
+
+@pytest.mark.parametrize("data", [b"", b"not audio", tone()[:20], tone()[:44]], ids=len)
+def test_what_is_not_audio_is_the_callers_error(data):
+    with pytest.raises(InvalidRequest):
+        decode_audio(data, 16_000, 2)
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 60), st.integers(0, 255), st.sampled_from(["WAV", "FLAC"]))
+def test_a_damaged_header_gives_samples_or_the_callers_error(at, byte, format):
+    data = bytearray(tone(format, seconds=0.05))
+    data[at] = byte
+    try:
+        samples = decode_audio(bytes(data), 16_000, 2)
+    except InvalidRequest as error:
+        assert error.param == "messages"
+    else:
+        assert np.isfinite(samples).all()
+
+
+def test_playlists_open_no_file_and_no_url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.mp3").write_bytes(tone("MP3"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        for target in ["a.mp3", f"http://127.0.0.1:{listener.getsockname()[1]}/a.mp3"]:
+            for playlist in [
+                f"ffconcat version 1.0\nfile {target}\n",
+                f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{target}\n#EXT-X-ENDLIST\n",
+            ]:
+                with pytest.raises(InvalidRequest):
+                    decode_audio(playlist.encode(), 16_000, 2)
+        with pytest.raises(BlockingIOError):
+            listener.accept()

@@ -133,6 +133,11 @@ def _rules(language: str, pronunciations: tuple[tuple[str, str], ...]) -> list[R
         pattern = re.compile(rf"(?<!\w)(?:{'|'.join(keys)})(?!\w)")
         rules.append((pattern, lambda match: exact.get(match[0], exact.get(match[0].lower()))))
 
+    if language == "en":
+        # Compiling them takes a moment that a process which only imports this should not pay.
+        from omni_serve.text.english import RULES
+
+        rules += RULES
     return rules
 
 

@@ -208,14 +208,13 @@ class Segmenter:
             self._cut(self._start + self._clauses[-1], "clause")
             return
         text = self._text[self._start : self._at]
+        if "://" in text and length < _MAX_ADDRESS and len(text.split(maxsplit=1)) == 1:
+            return
         # A number keeps its neighbours if it can: they decide how it is read.
         gap = re.match(r"(?s).{100,}[^\W\d](?=\s+[^\W\d])", text) or re.match(
             r"(?s).*\S(?=\s)", text
         )
-        if gap:
-            self._cut(self._start + gap.end(), "word")
-        elif "://" not in text or length >= _MAX_ADDRESS:
-            self._cut(self._at, "word")
+        self._cut(self._start + gap.end() if gap else self._at, "word")
 
     def _cut(self, at: int, end: End, opening: bool = False) -> None:
         text = self._text[self._start : at]

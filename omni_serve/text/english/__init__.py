@@ -1,0 +1,22 @@
+"""How English readers say what is not written as words.
+
+Order matters: each module takes the digits that are its own, and `numbers` reads those left.
+"""
+
+import re
+
+from omni_serve.text.english import abbreviations, addresses, calendar, numbers, quantities
+from omni_serve.text.rewrite import Rule
+
+RULES: list[Rule] = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        *addresses.RULES,
+        *calendar.RULES,
+        *addresses.CODE_RULES,
+        *abbreviations.RULES,
+        *quantities.RULES,
+        *numbers.RULES,
+        *abbreviations.SYMBOL_RULES,
+    ]
+]

@@ -1,0 +1,110 @@
+"""Fractions, ordinals, powers, years and plain numbers."""
+
+import unicodedata
+
+from omni_serve.text.english.spelling import (
+    END,
+    NUMBER,
+    START,
+    Match,
+    Rules,
+    cardinal,
+    follows,
+    number,
+    ordinal,
+    plural,
+    precedes,
+    two_digits,
+    year,
+)
+
+_IDIOMS = {
+    "24/7": "twenty four seven",
+    "50/50": "fifty fifty",
+    "9/11": "nine eleven",
+    "20/20": "twenty twenty",
+}
+_WHEN = r"(?i:\b(?:in|since|until|till|year|circa|during|early|late|mid|born|copyright|AD)|©)[ -]"
+_PERHAPS_WHEN = r"(?i:\b(?:from|to|by|before|after|between|and|of|around|established)) |\("
+_HOW_MANY = (
+    r"(?i:\b(?:about|over|under|than|nearly|almost|only|exactly|approximately|minus|plus|times"
+    r"|number|page|total|costs?|scored?)|[=+×÷]) "
+)
+_COUNTED = (
+    r"(?: to \d+)?(?: more| other| new)? (?:people|men|women|children|feet|staff|"
+    r"(?!(?:was|is|has|as|this|his|its|us|does|plus|versus|elections|series)\b)[a-z]+[^\Ws]s)\b"
+    r"| ?[-+×÷=] ?\d"
+)
+
+
+def _fraction(match: Match) -> str:
+    whole, top, bottom = match[1], int(match[2]), int(match[3])
+    if match[0] in _IDIOMS:
+        return _IDIOMS[match[0]]
+    is_score = precedes(match, r" (?:stars|points)") or follows(
+        match, r"\b(?:rated|scored?|rating:?) "
+    )
+    if is_score or not 0 < top < bottom or (bottom > 20 and bottom not in (32, 64, 100, 1000)):
+        link = "out of" if is_score or top == bottom else "over"
+        return f"{whole or ''} {cardinal(top)} {link} {cardinal(bottom)}".strip()
+    name = {2: "half", 4: "quarter"}.get(bottom) or ordinal(bottom).removeprefix("one ")
+    if top > 1:
+        part = f"{cardinal(top)} {plural(name)}"
+    else:
+        part = f"{'one' if not whole else 'an' if name[0] == 'e' else 'a'} {name}"
+    return f"{number(whole)} and {part}" if whole else part
+
+
+def _power(match: Match) -> str:
+    exponent = unicodedata.normalize("NFKC", match[0]).strip("^ ").replace("−", "-")
+    said = number(exponent.lstrip("-"))
+    named = {"2": "squared", "3": "cubed"}.get(exponent)
+    return named or f"to the power of {'minus ' if exponent[0] == '-' else ''}{said}"
+
+
+def _year(match: Match) -> str | None:
+    value = int(match[0])
+    if precedes(match, r" ?(?:AD|BC|CE|BCE|A- D|B C)\b"):
+        return year(value)
+    if precedes(match, _COUNTED):
+        is_year = follows(match, _WHEN + r"|\b[Tt]he ") and value % 100 != 0
+    elif value < 1500:
+        is_year = follows(match, f"{_WHEN}|{_PERHAPS_WHEN}")
+    else:
+        is_year = not follows(match, _HOW_MANY)
+    return year(value) if is_year else None
+
+
+def _label(match: Match) -> str | None:
+    """Rooms, flights and houses are read in pairs of digits."""
+    is_house = precedes(
+        match, r"[A-Z]? (?:[A-Z]\w*\.? ){1,3}(?:Street|Avenue|Road|Drive|Lane|Boulevard)"
+    )
+    if not (is_house or follows(match, r"(?i:\b(?:room|flight|suite|apartment|boeing)) ")):
+        return None
+    head, tail = divmod(int(match[0]), 100)
+    return None if int(match[0]) % 1000 == 0 else f"{cardinal(head)} {two_digits(tail)}"
+
+
+RULES: Rules = [
+    (r"[¼-¾⅐-⅞]", lambda m: unicodedata.normalize("NFKC", m[0]).replace("⁄", "/")),
+    (
+        rf"{START}(?<!/)(?:(\d{{1,3}}) +(?=\d\d?[/⁄]))?"
+        rf"(\d{{1,4}})[/⁄](\d{{1,4}})(?:th|rd)?s?{END}(?!/)",
+        _fraction,
+    ),
+    (r"(?<=\d) / (?=\d)", " divided by "),
+    (r"(?<=\d):(?=\d)", "to"),
+    (rf"{START}({NUMBER})[eE]\+?(-?\d{{1,3}})\b", r"\1 times 10^\2"),
+    (r"(?<=[\w)])(?: ?\^ ?-?\d+|⁻?[⁰¹²³⁴-⁹]+)", _power),
+    (r"[₀-₉]+", lambda m: unicodedata.normalize("NFKC", m[0])),
+    (
+        rf"{START}(\d{{1,3}}(?:,\d{{3}}){{1,5}}|\d{{1,15}})(?i:st|nd|rd|th)(s?)\b",
+        lambda m: ordinal(int(m[1].replace(",", ""))) + m[2],
+    ),
+    (rf"{START}({NUMBER})[x×](?!\w)(?! ?[-+=])", r"\1 times"),
+    (rf"{START}[1-9]\d{{2,3}}(?!\d|[.,]\d)", _label),
+    (rf"{START}(?:1\d{{3}}|20\d\d|2100){END}", _year),
+    (r"(?<=[A-Za-z])-(?=\d)", " "),
+    (NUMBER, lambda m: number(m[0])),
+]

@@ -1,0 +1,60 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omni_serve.engines import Context
+from omni_serve.payload import Chunk
+from omni_serve.request import Request
+from stage_processors.cascade import Args, thinker2talker
+
+REPLY = "As you may know, it costs **$5**. Dr. Kim paid.\n\n```py\nx = 1\n```\n# End 🎉"
+
+
+def payloads(parts, args=None, language=None, **options):
+    context = Context(Request(id="a", **options), args or Args(), language=language)
+    chunks = [*(Chunk({"text": part}) for part in parts), Chunk({}, last=True)]
+    return [payload for chunk in chunks for payload in thinker2talker(chunk, context)]
+
+
+def texts(*arguments, **options):
+    return [payload["text"] for payload in payloads(*arguments, **options)]
+
+
+def test_a_reply_is_spoken_from_its_first_clause_with_longer_pauses_at_larger_breaks():
+    found = payloads([REPLY])
+    assert [payload["text"] for payload in found] == [
+        *["As you may know,", "it costs five dollars.", "Doctor Kim paid."],
+        *["", "Code block skipped.", "End."],
+    ]
+    clause, sentence, last, paragraph, *_ = (payload["pause"] for payload in found)
+    assert 0 < clause < sentence < last + paragraph
+    assert found[1]["words"] == [["it", "it"], ["costs", "costs"], ["$5.", "five dollars."]]
+
+
+@given(st.integers(1, 20))
+def test_payloads_do_not_depend_on_the_thinkers_chunks(size):
+    parts = [REPLY[at : at + size] for at in range(0, len(REPLY), size)]
+    assert payloads(parts) == payloads([REPLY])
+
+
+def test_the_early_cut_can_be_switched_off():
+    assert texts([REPLY], Args(first_clause_words=None))[0].endswith("five dollars.")
+
+
+def test_verbatim_text_is_cut_early_only_in_a_long_first_sentence():
+    assert texts([REPLY], verbatim=True)[0].endswith("five dollars.")
+    assert texts(["As you may know, " + "it goes on and " * 9], verbatim=True)[0].endswith("know,")
+
+
+def test_a_request_can_keep_its_text_as_written():
+    assert texts(["It is **$5**. Ok"], spoken_form=False) == ["It is **$5**.", "Ok"]
+
+
+def test_the_voices_language_and_the_yamls_pronunciations_are_used():
+    args = Args(pronunciations={"SQL": "Siquel"})
+    assert texts(["*SQL* kostet 5 €."], args, "de") == ["Siquel kostet 5 €."]
+
+
+@pytest.mark.parametrize("text", ["🎉", "...", "---\n\n**", ""])
+def test_nothing_to_say_gives_a_moment_of_silence(text):
+    assert payloads([text]) == [{"text": "", "pause": 0.3, "words": []}]

@@ -1,0 +1,117 @@
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from omni_serve.text import spoken_form
+from omni_serve.text.reader import MAX_SPOKEN_CHARS, Reader
+
+LINES = Path(__file__).with_name("spoken_forms.txt").read_text(encoding="utf-8").splitlines()
+CASES = [line.replace("\\n", "\n").split(" => ") for line in LINES[1:] if " => " in line]
+FRAGMENTS = [
+    *[
+        "0",
+        "1",
+        "12",
+        "00",
+        "1999",
+        "9" * 30,
+        "٣",
+        "½",
+        "²",
+        "$",
+        "€",
+        "%",
+        "°",
+        "km",
+        "m",
+        "s",
+        "st",
+    ],
+    *[
+        ".",
+        ",",
+        ":",
+        "/",
+        "-",
+        " ",
+        " ",
+        "\n",
+        "'",
+        '"',
+        "^",
+        "+",
+        "x",
+        "e",
+        "v",
+        "pm",
+        "May",
+        "IV",
+    ],
+    *["Dr", "No.", "@", ".com", "http://", "*", "_", "[", "](", ")", "|", "#", "```", "🎉", "ſec."],
+]
+texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=25).map("".join)
+
+
+def words(text):
+    return re.findall(r"[\w']+", text.lower())
+
+
+def read(text, **options):
+    reader = Reader(**options)
+    return reader.feed(text) + reader.close()
+
+
+@pytest.mark.parametrize(("written", "said"), CASES)
+def test_text_is_read_as_a_person_would(written, said):
+    spoken = spoken_form(written)
+    assert words(spoken) == words(said)
+    assert not re.search(r"[^\w\s.,:;!?'\"()-]", spoken)
+
+
+@settings(max_examples=600)
+@given(texts)
+def test_any_text_is_read_and_no_digit_is_left(text):
+    assert not re.search(r"\d", spoken_form(text))
+
+
+def test_an_abbreviation_keeps_its_full_stop_only_at_the_end():
+    assert spoken_form("Dr. Kim ran 5 km. He lives on Elm St.") == (
+        "Doctor Kim ran five kilometers. He lives on Elm Street."
+    )
+
+
+def test_headings_and_items_end_like_sentences():
+    assert spoken_form("# Plan\n- milk\n- eggs") == "Plan. milk. eggs."
+
+
+def test_english_rules_are_not_applied_to_german_but_the_clean_up_is():
+    assert spoken_form("**Dr. Weiß** zahlt 1.200,50 € 🎉", "de_DE") == "Dr. Weiß zahlt 1.200,50 €"
+
+
+def test_pronunciations_match_whole_words_and_come_before_the_rules():
+    said = {"SQL": "sequel", "nginx": "engine x", "C++ 20": "see twenty"}
+    assert spoken_form("SQL, sql, SQLite, Nginx, C++ 20", pronunciations=said) == (
+        "sequel, sql, SQLite, engine x, see twenty"
+    )
+
+
+def test_each_written_word_knows_its_spoken_form():
+    (piece,) = read("**Dr.** Lee paid $40, on March 3.")
+    assert piece.words == [
+        ("Dr.", "Doctor"),
+        ("Lee", "Lee"),
+        ("paid", "paid"),
+        ("$40,", "forty dollars,"),
+        ("on", "on"),
+        ("March", "March"),
+        ("3.", "third."),
+    ]
+
+
+def test_text_that_grows_when_spelt_out_is_split_again():
+    pieces = read("777,777,777 " * 20 + "7" * 200)
+    assert max(len(piece.text) for piece in pieces) <= MAX_SPOKEN_CHARS
+    assert sum(words(piece.text).count("seven") for piece in pieces) == 20 * 6 + 200

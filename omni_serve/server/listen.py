@@ -20,20 +20,23 @@ if TYPE_CHECKING:
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Hold the port without listening: until the models are loaded, connections are refused."""
-    try:
+    """Take the port without listening: until the models are loaded, connections are refused."""
+    with _advice(host, port), contextlib.ExitStack() as undo:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
         )[0]
-        with contextlib.ExitStack() as undo:
-            listener = undo.enter_context(socket.socket(family, kind, protocol))
-            # On, so that a restart need not wait for old connections to time out. Then off, or a
-            # second server could bind the port too while this one loads.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-            undo.pop_all()
-            return listener
+        listener = undo.enter_context(socket.socket(family, kind, protocol))
+        # Or a restart would have to wait for old connections to time out.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        undo.pop_all()
+        return listener
+
+
+@contextlib.contextmanager
+def _advice(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise ConfigError(
@@ -66,9 +69,9 @@ async def serve(
         timeout_keep_alive=75,
     )
     server = _Server(config)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
+    with _advice(host, port):  # Two servers that start together can both bind.
+        listener.listen(config.backlog)
     log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     running = asyncio.create_task(server.serve([listener]))
     stopping = asyncio.create_task(stop.wait())

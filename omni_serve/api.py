@@ -203,7 +203,7 @@ def _checked_sampling(sampling: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Omni:
-    """The blocking twin of AsyncOmni, with the same arguments. Its event loop has its own thread."""
+    """The blocking twin of AsyncOmni. Its event loop runs in a thread of its own."""
 
     def __init__(
         self,

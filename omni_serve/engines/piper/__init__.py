@@ -1,0 +1,1 @@
+"""Piper voices, cut in two after the duration predictor so that the vocoder can stream."""

@@ -1,0 +1,139 @@
+"""What Piper's talker and vocoder share: voices that load in the background, and threads."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from omni_serve.engines import Abilities, Engine, Job, Output, Setup, hub
+from omni_serve.engines.piper import voice as voices
+from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.payload import Payload
+from omni_serve.request import Request
+
+Model = TypeVar("Model")
+
+
+@dataclass
+class Speech(Generic[Model]):
+    """One request. It holds one sentence at a time; the rest waits upstream."""
+
+    job: Job
+    model: "Future[Model]"
+    sentence: Payload | None = None
+    ended: bool = False
+    count: int = 0
+    """The chunks made so far."""
+    skip: int = 0
+    """How many of the next chunks an earlier attempt has sent."""
+    progress: Any = None
+
+
+class PiperEngine(Engine, Generic[Model]):
+    """On a CPU a padded batch is slower than its requests one by one, so a step runs each on a
+    core of its own. That also makes a request's audio independent of its neighbours."""
+
+    settings = frozenset({"model", "devices", "dtype"})
+    dtypes = ("auto", "float32")
+    default_model = "rhasspy/piper-voices"
+    resume = "marks"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if setup.stage.devices not in ("auto", "cpu"):
+            raise ConfigError(f"Piper runs on the CPU, not on devices {setup.stage.devices!r}")
+        self._source = str(setup.stage.model or self.default_model)
+        self._default = setup.voice or voices.DEFAULT
+        self._loader = ThreadPoolExecutor(2, "voice")
+        self._pool = ThreadPoolExecutor(setup.threads, "step")
+        self._threads = 1
+        self._models: dict[str, Future[Model]] = {self._default: Future()}
+        self._models[self._default].set_result(self._load(self._default))
+        self.speeches: dict[str, Speech[Model]] = {}
+        self.abilities = Abilities(voices=(self._default,), open_voices=True)
+
+    @abstractmethod
+    def load(self, files: voices.VoiceFiles) -> Model: ...
+
+    @abstractmethod
+    def advance(self, speech: Speech[Model], model: Model) -> Payload | None:
+        """Work on the sentence, and set it to None once it is done. Runs on any thread."""
+
+    @abstractmethod
+    def gather(self, output: Output, made: dict[str, Payload]) -> None:
+        """Put what `advance` made into the step's output."""
+
+    def language(self, request: Request) -> str | None:
+        try:
+            return voices.language(self._source, request.voice or self._default)
+        except ConfigError as error:
+            raise InvalidRequest(str(error), "voice") from error
+
+    def open(self, job: Job) -> None:
+        voice = job.request.voice or self._default
+        model = self._models.get(voice)
+        if model is None or (model.done() and model.exception()):
+            model = self._models[voice] = self._loader.submit(self._load, voice)
+            model.add_done_callback(lambda _: self.setup.wake())
+        self.speeches[job.request.id] = Speech(job, model)
+
+    def add(self, id: str, payload: Payload) -> None:
+        self.speeches[id].sentence = payload
+
+    def end(self, id: str) -> None:
+        self.speeches[id].ended = True
+
+    def hungry(self, id: str) -> bool:
+        return self.speeches[id].sentence is None
+
+    def ready(self, id: str) -> bool:
+        speech = self.speeches[id]
+        return (speech.sentence is not None or speech.ended) and speech.model.done()
+
+    def select(self, ids: list[str], threads: int) -> list[str]:
+        """A step lasts as long as its slowest request, so a listener's step takes one a core."""
+        self._threads = threads
+        return ids[:threads] if self.speeches[ids[0]].job.request.live else ids
+
+    def step(self, ids: list[str]) -> Output:
+        output, made = Output(), {}
+
+        def advance(id: str) -> None:
+            speech = self.speeches[id]
+            try:
+                model = speech.model.result()
+                if speech.sentence is not None and (payload := self.advance(speech, model)):
+                    made[id] = payload
+            except ConfigError as error:
+                output.failed[id] = InvalidRequest(str(error), "voice")
+            except Exception as error:
+                output.failed[id] = error
+            if speech.ended and speech.sentence is None:
+                output.finished[id] = "stop"
+
+        self._in_parallel(advance, ids)
+        output.ids = list(made)
+        if made:
+            self.gather(output, made)
+        return output
+
+    def drop(self, id: str) -> None:
+        self.speeches.pop(id, None)
+
+    def _in_parallel(self, work: Callable[[str], None], ids: list[str]) -> None:
+        remaining = iter(ids)
+
+        def drain() -> None:
+            for id in remaining:
+                work(id)
+
+        helpers = [self._pool.submit(drain) for _ in range(min(self._threads, len(ids)) - 1)]
+        drain()
+        for helper in helpers:
+            helper.result()
+
+    def _load(self, voice: str) -> Model:
+        files = voices.find(self._source, voice)
+        with hub.reading(files.graph):
+            return self.load(files)

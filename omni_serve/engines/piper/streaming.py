@@ -1,0 +1,229 @@
+"""Rewrites a voice's flow and decoder into a graph that takes a sentence a few frames at a time.
+
+Each convolution keeps the last columns of its input as state, so nothing is computed twice and the
+pieces join up to exactly the whole. A convolution cannot give its last columns until later input
+arrives, so its output lags; where two paths meet, the one in front waits in a queue, which is state
+too. The call that is marked `last` pads as the original does, and empties the queues.
+
+Tensors are [1, channels, 1, time]: ONNX Runtime's 2-D convolutions are faster than its 1-D ones.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, helper, numpy_helper
+
+from omni_serve.engines.piper.graph import VoiceGraph, attributes, floats
+
+TIME = 3
+END = 2**62
+FLAGS = ("first", "last")
+POINTWISE = {"LeakyRelu", "Relu", "Tanh", "Sigmoid", "Identity"}
+ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
+OF_A_FILL = {"Neg": np.negative, "Exp": np.exp, "Slice": float, "Identity": float}
+
+
+@dataclass(frozen=True)
+class Signal:
+    name: str
+    channels: int
+    lag: int = 0
+    """How many columns it is behind the input."""
+
+
+@dataclass(frozen=True)
+class StreamingGraph:
+    """Inputs: `latents`, `first`, `last`, `sid` if there are speakers, and the states.
+
+    Outputs: the audio, then the new states in the same order.
+    """
+
+    model: onnx.ModelProto
+    states: dict[str, np.ndarray]
+    """Their values at the start of a sentence."""
+    lookahead: int
+    """The first call must bring more frames than this, unless it is also the last."""
+
+
+def make_streaming(graph: VoiceGraph) -> StreamingGraph:
+    return _Rewriter(graph).run()
+
+
+class _Rewriter:
+    def __init__(self, graph: VoiceGraph) -> None:
+        self._graph = graph
+        self._nodes: list[NodeProto] = []
+        self._weights: list[onnx.TensorProto] = []
+        self._states: dict[str, np.ndarray] = {}
+        self._new_states: list[str] = []
+        self._speaker_values: set[str] = set()
+        self._made: dict[Any, Any] = {}
+        # A float stands for a tensor that is filled with it: a mask, or zeros_like.
+        self._values: dict[str, Signal | float] = {}
+
+    def run(self) -> StreamingGraph:
+        graph = self._graph
+        channels = graph.channels
+        self._values[graph.latents] = Signal("latents", channels)
+        for node in graph.needed_for([graph.audio], given={graph.latents}):
+            if any(name in self._values for name in node.input):
+                self._values.update(zip(node.output, self._rewrite(node), strict=True))
+        audio = self._values[graph.audio]
+        assert isinstance(audio, Signal)
+        inputs = [floats("latents", [1, channels, 1, "frames"])]
+        inputs += [helper.make_tensor_value_info(n, onnx.TensorProto.BOOL, [1]) for n in FLAGS]
+        inputs += [value for value in graph.model.graph.input if value.name == "sid"]
+        inputs += [floats(n, [1, s.shape[1], 1, f"{n}_size"]) for n, s in self._states.items()]
+        nodes = graph.needed_for(self._speaker_values) + self._nodes
+        model = graph.assemble(nodes, inputs, [audio.name, *self._new_states], self._weights)
+        return StreamingGraph(model, self._states, math.ceil(audio.lag / graph.samples_per_frame))
+
+    def _rewrite(self, node: NodeProto) -> list[Signal | float]:
+        kind, x = node.op_type, self._values.get(node.input[0])
+        if kind in ARITHMETIC:
+            return [self._arithmetic(kind, *map(self._operand, node.input))]
+        if kind == "Shape":
+            return [math.nan]  # only ConstantOfShape reads it
+        if kind == "ConstantOfShape":
+            return [float(numpy_helper.to_array(attributes(node)["value"]).item())]
+        if isinstance(x, float) and kind in OF_A_FILL:
+            return [float(OF_A_FILL[kind](x))]  # type: ignore[operator]
+        if isinstance(x, Signal):
+            if kind in POINTWISE:
+                return [replace(x, name=self._op(kind, x.name, **attributes(node)))]
+            if kind in ("Conv", "ConvTranspose"):
+                return [self._convolution(node, x)]
+            if kind == "Slice":
+                return [self._channel_slice(node, x)]
+            if kind == "Split":
+                size = x.channels // len(node.output)
+                starts = range(0, x.channels, size)
+                return [Signal(self._slice(x.name, s, s + size, 1), size, x.lag) for s in starts]
+            if kind == "Concat":
+                parts = self._aligned([self._values[name] for name in node.input])
+                joined = self._op("Concat", *(part.name for part in parts), axis=1)
+                return [Signal(joined, sum(part.channels for part in parts), parts[0].lag)]
+            if kind == "Unsqueeze" and node.output[0] == self._graph.audio:
+                return [x]
+        raise ValueError(f"its decoder has a {kind} node that cannot be streamed")
+
+    def _operand(self, name: str) -> Signal | float | str:
+        """A signal, a fill, or the name of a per-speaker vector."""
+        if name in self._values:
+            return self._values[name]
+        if name not in self._made:
+            sources = {n for node in self._graph.needed_for([name]) for n in node.input}
+            if "input_lengths" in sources:
+                self._made[name] = 1.0  # the mask of padding, of which a stream has none
+            elif "sid" in sources:
+                self._speaker_values.add(name)
+                self._made[name] = self._op("Unsqueeze", name, self._ints(TIME))
+            else:
+                self._made[name] = float(self._constant(name).item())
+        return self._made[name]
+
+    def _arithmetic(self, kind: str, a: Any, b: Any) -> Signal | float:
+        if isinstance(a, float) and isinstance(b, float):
+            return float(ARITHMETIC[kind](a, b))
+        if kind in ("Add", "Mul") and not isinstance(a, Signal):
+            a, b = b, a
+        if not isinstance(a, Signal):
+            raise ValueError(f"its decoder has a {kind} node that cannot be streamed")
+        if isinstance(b, Signal):
+            a, b = self._aligned([a, b])
+            b = b.name
+        elif isinstance(b, float):
+            if b == (kind in ("Mul", "Div")):  # adding 0, or multiplying by 1
+                return a
+            b = self._weight(np.array(b, np.float32))
+        return replace(a, name=self._op(kind, a.name, b))
+
+    def _convolution(self, node: NodeProto, x: Signal) -> Signal:
+        options, kernel = attributes(node), self._constant(node.input[1])
+        weights = [self._weight(kernel[:, :, None]), *node.input[2:]]
+        width, pad, stride = kernel.shape[2], options["pads"][0], options["strides"][0]
+        if node.op_type == "Conv":
+            dilation = options["dilations"][0]
+            if stride != 1 or 2 * pad != dilation * (width - 1):
+                raise ValueError("its decoder has a convolution that changes the length")
+            source = self._with_context(x, before=pad, keep=2 * pad, after=pad) if pad else x.name
+            name = self._op("Conv", source, *weights, dilations=[1, dilation])
+            return Signal(name, len(kernel), x.lag + pad)
+        if width != 2 * stride or 2 * pad != stride:
+            raise ValueError("its decoder upsamples in a way that cannot be streamed")
+        source = self._with_context(x, before=1, keep=1, after=1)
+        crop = [0, stride, 0, stride]  # what the columns beyond these would have added to
+        name = self._op("ConvTranspose", source, *weights, strides=[1, stride], pads=crop)
+        start, end = self._if("first", pad, 0), self._if("last", -pad, END)
+        return Signal(self._slice(name, start, end), kernel.shape[1], x.lag * stride + pad)
+
+    def _channel_slice(self, node: NodeProto, x: Signal) -> Signal:
+        start, end, axis, step = [*(int(self._constant(n).item()) for n in node.input[1:]), 1][:4]
+        if axis == 1:
+            channels = len(range(x.channels)[start:end:step])
+            return Signal(self._slice(x.name, start, end, 1, step), channels, x.lag)
+        if (start, step) != (0, 1) or end < 2**31 - 1:
+            raise ValueError("its decoder cuts along time")
+        return x
+
+    def _with_context(self, x: Signal, before: int, keep: int, after: int) -> str:
+        """`x` between its own past, at first `before` zeros, and at last `after` zeros."""
+        key = ("padding", x.channels, after)
+        if key not in self._made:
+            zeros = self._weight(np.zeros((1, x.channels, 1, after), np.float32))
+            self._made[key] = self._slice(zeros, 0, self._if("last", after, 0))
+        return self._queue(x, before, keep, self._made[key])
+
+    def _aligned(self, signals: list[Any]) -> list[Signal]:
+        lag = max(signal.lag for signal in signals)
+        for x in signals:
+            if x.lag < lag and (x, lag) not in self._made:
+                queue, end = self._queue(x, 0, lag - x.lag), self._if("last", END, x.lag - lag)
+                self._made[x, lag] = Signal(self._slice(queue, 0, end), x.channels, lag)
+        return [self._made.get((x, lag), x) for x in signals]
+
+    def _queue(self, x: Signal, zeros: int, keep: int, *tail: str) -> str:
+        state = f"state_{len(self._states)}"
+        self._states[state] = np.zeros((1, x.channels, 1, zeros), np.float32)
+        joined = self._op("Concat", state, x.name, *tail, axis=TIME)
+        self._new_states.append(self._slice(joined, -keep, END))
+        return joined
+
+    def _slice(
+        self, name: str, start: int | str, end: int | str, axis: int = TIME, step: int = 1
+    ) -> str:
+        bounds = [self._ints(n) if isinstance(n, int) else n for n in (start, end, axis, step)]
+        return self._op("Slice", name, *bounds)
+
+    def _if(self, flag: str, yes: int, no: int) -> str:
+        if (flag, yes, no) not in self._made:
+            self._made[flag, yes, no] = self._op("Where", flag, self._ints(yes), self._ints(no))
+        return self._made[flag, yes, no]
+
+    def _ints(self, value: int) -> str:
+        if value not in self._made:
+            self._made[value] = self._weight(np.array([value], np.int64))
+        return self._made[value]
+
+    def _weight(self, array: np.ndarray) -> str:
+        self._weights.append(numpy_helper.from_array(array, f"weight_{len(self._weights)}"))
+        return self._weights[-1].name
+
+    def _op(self, kind: str, *inputs: str, **options: Any) -> str:
+        name = f"value_{len(self._nodes)}"
+        self._nodes.append(helper.make_node(kind, inputs, [name], **options))
+        return name
+
+    def _constant(self, name: str) -> np.ndarray:
+        graph = self._graph
+        if name in graph.weights:
+            return numpy_helper.to_array(graph.weights[name])
+        if graph.makers[name].op_type == "Constant":
+            return numpy_helper.to_array(attributes(graph.makers[name])["value"])
+        from onnx.reference import ReferenceEvaluator
+
+        model = graph.assemble(graph.needed_for([name]), [], [name])
+        return ReferenceEvaluator(model).run(None, {})[0]  # type: ignore[index]

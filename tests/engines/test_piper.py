@@ -1,0 +1,170 @@
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+from omni_serve.audio.level import level
+from omni_serve.config.schema import Stage
+from omni_serve.engines import Job, Setup
+from omni_serve.engines.onnx_session import open_session
+from omni_serve.engines.piper import voice
+from omni_serve.engines.piper.graph import floats
+from omni_serve.engines.piper.phonemes import without_foreign_letters
+from omni_serve.engines.piper.talker import Talker, TalkerModel
+from omni_serve.engines.piper.vocoder import Decoding, Vocoder, VocoderModel
+from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.request import Request
+
+pytestmark = pytest.mark.models
+
+HUB = "rhasspy/piper-voices"
+
+
+def whole(files, ids, frames, channels):
+    """The voice's own uncut graph, given the noise that the two halves draw."""
+    model = onnx.load(files.graph)
+    draws = [node for node in model.graph.node if node.op_type == "RandomNormalLike"]
+    for number, node in enumerate(draws):
+        node.CopyFrom(onnx.helper.make_node("Identity", [f"noise{number}"], node.output))
+        model.graph.input.append(floats(f"noise{number}"))
+    scales = files.settings["inference"]
+    inputs = {
+        "input": np.array([ids]),
+        "input_lengths": np.array([len(ids)]),
+        "scales": np.float32([scales["noise_scale"], scales["length_scale"], scales["noise_w"]]),
+        "noise0": np.random.default_rng(0).standard_normal((1, 2, len(ids)), np.float32),
+        "noise1": np.random.default_rng(1).standard_normal((frames, channels), np.float32).T[None],
+    }
+    return open_session(model.SerializeToString()).run(None, inputs | files.speaker)[0].ravel()
+
+
+def assert_chunks_equal_whole(files, text, sizes):
+    talker, vocoder = TalkerModel(files), VocoderModel(files)
+    for ids in (talker.phonemizer.sounds(words, []).ids for words in (text, "a")):
+        sentence = talker.run(ids, np.random.default_rng(0))
+        expected = whole(files, ids, sentence["durations"].sum(), sentence["means"].shape[1])
+        assert np.abs(expected).max() > 0.01
+        for size in sizes:
+            decoding, pieces = Decoding(vocoder, sentence, np.random.default_rng(1)), []
+            while not decoding.done:
+                pieces.append(decoding.next(size))
+            assert all(len(piece) for piece in pieces)
+            np.testing.assert_allclose(np.concatenate(pieces), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"), [(voice.DEFAULT, (1, 7, 64, 9999)), ("en_GB-cori-high", (16,))]
+)
+def test_chunked_audio_equals_the_uncut_voice(name, sizes):
+    assert_chunks_equal_whole(voice.find(HUB, name), "Red door, and a blue door.", sizes)
+
+
+@pytest.fixture(scope="module")
+def talker():
+    return Talker(Setup("talker", Stage(engine="piper.talker"), threads=2))
+
+
+@pytest.fixture(scope="module")
+def vocoder():
+    return Vocoder(Setup("vocoder", Stage(engine="piper.vocoder"), threads=2))
+
+
+def drive(engine, inputs, sent=(), **request):
+    """One request's outputs, as (fields, mark, inputs added if it rested)."""
+    engine.open(Job(Request(id="a", **request), frozenset(engine.outputs), sent))
+    added, chunks = 0, []
+    try:
+        while True:
+            while added < len(inputs) and engine.hungry("a"):
+                engine.add("a", inputs[added])
+                added += 1
+            if added == len(inputs):
+                engine.end("a")
+            engine.speeches["a"].model.exception()
+            output = engine.step(["a"])
+            if output.failed:
+                raise output.failed["a"]
+            if output.ids:
+                owners = {name: field.owner for name, field in engine.outputs.items()}
+                fields = {n: v if owners[n] == "token" else v[0] for n, v in output.fields.items()}
+                chunks.append((fields, output.marks.get("a"), added if output.resting else None))
+            if output.finished:
+                return chunks
+    finally:
+        engine.drop("a")
+
+
+def sentences(talker, *texts, **options):
+    inputs = [{"text": t, "pause": 0.1, "words": [[w, w] for w in t.split()]} for t in texts]
+    return [fields for fields, _, _ in drive(talker, inputs, **options)]
+
+
+def test_the_first_chunk_is_small_and_later_ones_grow(talker, vocoder):
+    chunks = drive(vocoder, sentences(talker, "We asked over twenty different people today."))
+    sizes = [len(fields["audio"]) / fields["sample_rate"] for fields, _, _ in chunks]
+    assert 0.1 < sizes[0] < 0.25
+    assert sizes[0] < sizes[1] < sizes[2]
+
+
+def test_both_halves_resume_from_any_chunk_without_a_changed_sample(talker, vocoder):
+    texts = ("The first sentence is a longer one.", "Second.")
+    made = sentences(talker, *texts)
+    np.testing.assert_equal(sentences(talker, *texts, sent=[None]), made[1:])
+    chunks, start = drive(vocoder, made), 0
+    for done, (_, mark, rested) in enumerate(chunks, 1):
+        start = rested or start
+        np.testing.assert_equal(
+            [c[0] for c in drive(vocoder, made[start:], [mark])], [c[0] for c in chunks[done:]]
+        )
+
+
+def test_the_seed_decides_the_sound(talker):
+    one, same, other = (sentences(talker, "Good morning to you.", seed=s)[0] for s in (1, 1, 2))
+    assert one["durations"].tolist() == same["durations"].tolist() != other["durations"].tolist()
+
+
+def test_words_are_timed_in_order_within_the_sentence(talker):
+    (made,) = sentences(talker, "One of the extraordinarily red doors.")
+    words, starts, ends = zip(*made["words"], strict=True)
+    assert " ".join(words) == "One of the extraordinarily red doors."
+    assert all(a < b <= c for a, b, c in zip(starts, ends, starts[1:], strict=False))
+    assert words[np.argmax(np.subtract(ends, starts))] == "extraordinarily"
+
+
+def test_text_that_the_voice_cannot_say_is_reported(talker):
+    assert sentences(talker, "Rain is 下雨 here.")[0]["warnings"] == ["the voice cannot say '下雨'"]
+    assert without_foreign_letters("Привет café", "ru") == ("Привет café", "")
+
+
+def test_control_characters_and_brackets_are_only_text(talker):
+    plain, nul, brackets = sentences(talker, "red green", "red\0green", "[[red]] green")
+    assert len(nul["durations"]) == len(plain["durations"]) <= len(brackets["durations"])
+
+
+def test_a_voice_comes_from_a_folder_or_a_file(tmp_path):
+    files = voice.find(HUB, voice.DEFAULT)
+    shutil.copy(files.graph, tmp_path / "mine.onnx")
+    settings = files.settings | {"espeak": {"voice": "de"}}
+    (tmp_path / "mine.onnx.json").write_text(json.dumps(settings))
+    assert voice.find(str(tmp_path), "mine").graph == tmp_path / "mine.onnx"
+    assert voice.language(HUB, str(tmp_path / "mine.onnx")) == "de"
+    with pytest.raises(ConfigError, match="has no speaker 'bob'"):
+        voice.find(str(tmp_path), "mine#bob")
+
+
+def test_a_damaged_or_unknown_voice_fails_with_advice(talker, tmp_path):
+    files = voice.find(HUB, voice.DEFAULT)
+    (tmp_path / "cut.onnx").write_bytes(files.graph.read_bytes()[:100_000])
+    (tmp_path / "cut.onnx.json").write_text(json.dumps(files.settings))
+    with pytest.raises(InvalidRequest, match=r"cut\.onnx.*delete it"):
+        sentences(talker, "Hello.", voice=str(tmp_path / "cut.onnx"))
+    with pytest.raises(InvalidRequest, match="'bob' is no Piper voice"):
+        sentences(talker, "Hello.", voice="bob")
+
+
+def test_the_limiter_keeps_quiet_audio_linear_and_loud_audio_in_range():
+    out = level(np.float32([-0.3, 0.1, 0.45, 0.5, -3]), 2)
+    np.testing.assert_allclose(out[:2], [-0.6, 0.2])
+    assert 0.8 < out[2] < out[3] < 1 and out[4] >= -1

@@ -1,0 +1,1 @@
+"""Listeners who play what a server sends them, and what they would have heard."""

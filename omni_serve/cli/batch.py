@@ -1,0 +1,127 @@
+"""Feeds a run's prompts to the pipeline, a window at a time, and saves each result as it ends."""
+
+import asyncio
+import logging
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from omni_serve.api import AsyncOmni
+from omni_serve.cli.folder import Folder
+from omni_serve.cli.media import with_media
+from omni_serve.cli.plan import Settings, Task
+from omni_serve.errors import ConfigError, InvalidRequest, OmniError, Overloaded, Unavailable
+
+log = logging.getLogger("omni_serve")
+tqdm.set_lock(threading.RLock())  # its default is a semaphore that a killed process would leak
+
+
+class Batch:
+    def __init__(self, tasks: list[Task], settings: Settings, folder: Folder) -> None:
+        self._tasks, self._settings, self._folder = tasks, settings, folder
+        self.done = self.failed = 0
+        self.seconds = 0.0
+        self.stopped_by: signal.Signals | None = None
+        self._grace = 0.0
+        # One thread, so that the disk never holds up the stages and saves never overlap.
+        self._disk = ThreadPoolExecutor(1)
+
+    async def run(self, omni: AsyncOmni) -> None:
+        """Start the pipeline, work through the prompts and stop it."""
+        work = asyncio.create_task(self._run(omni))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop, number, work)
+        try:
+            await work
+        except asyncio.CancelledError:
+            if self.stopped_by is None:
+                raise
+        finally:
+            await omni.close()
+            self._disk.shutdown()
+
+    def _stop(self, number: signal.Signals, work: asyncio.Task) -> None:
+        """SIGTERM lets the prompts that have begun finish; Ctrl-C or a second signal does not."""
+        patient = number == signal.SIGTERM and self.stopped_by is None
+        self.stopped_by = number
+        asyncio.get_running_loop().call_later(self._grace if patient else 0, work.cancel)
+
+    async def _run(self, omni: AsyncOmni) -> None:
+        pipeline, started = omni.pipeline, time.monotonic()
+        print(f"Starting {', '.join(pipeline.stages)}", file=sys.stderr, flush=True)
+        await omni.start()
+        print(f"Ready in {time.monotonic() - started:.1f} s", file=sys.stderr, flush=True)
+        for kind in {part["type"] for part in self._settings.media} - omni.prompts:
+            raise ConfigError(f"--{kind}-path: this pipeline's model does not take {kind} input")
+        self._grace = pipeline.supervision.drain_seconds
+        # Enough to fill every stage's batch at once; more would only hold memory.
+        slots = sum(stage.max_batch_size * stage.replicas for stage in pipeline.stages.values())
+        window = min(2 * slots, pipeline.limits.max_requests, len(self._tasks))
+        waiting = iter(self._tasks)
+        interval = 0.1 if sys.stderr.isatty() else 10
+        bar = tqdm(total=len(self._tasks), unit="prompt", mininterval=interval, miniters=1)
+        with bar, logging_redirect_tqdm():
+            try:
+                async with asyncio.TaskGroup() as group:
+                    for _ in range(window):
+                        group.create_task(self._work(omni, waiting, bar))
+            except* OmniError as errors:
+                raise errors.exceptions[0] from None
+
+    async def _work(self, omni: AsyncOmni, waiting: Iterator[Task], bar: tqdm) -> None:
+        for task in waiting:
+            while True:
+                if self.stopped_by is not None:
+                    return
+                try:
+                    await self._make(omni, task)
+                    break
+                except Overloaded as error:
+                    await asyncio.sleep(error.retry_after)
+            bar.update()
+
+    async def _make(self, omni: AsyncOmni, task: Task) -> None:
+        settings, seed = self._settings, task.seed
+        in_thread = asyncio.get_running_loop().run_in_executor
+        name = f"prompt {task.prompt.index}" + (f" ({task.prompt.id!r})" if task.prompt.id else "")
+        try:
+            async with omni.stream(
+                with_media(task.prompt.body, settings.media),
+                voice=task.voice,
+                seed=task.seed,
+                verbatim=settings.verbatim,
+                modalities=settings.modalities,
+                spoken_form=settings.spoken_form,
+                priority="batch",
+                request_id=task.text_stem,
+            ) as stream:
+                seed = stream.seed
+                result = await stream.result()
+        except (Overloaded, Unavailable):
+            raise
+        except OmniError as error:
+            about_voice = isinstance(error, InvalidRequest) and error.param == "voice"
+            if about_voice and settings.voice is not None and task.prompt.voice is None:
+                raise ConfigError(f"--voice: {error}") from error
+            log.error("%s failed: %s", name, _printable(str(error)))
+            await in_thread(self._disk, self._folder.fail, task, str(error), seed)
+            self.failed += 1
+            return
+        for warning in result.warnings:
+            log.warning("%s: %s", name, _printable(warning))
+        if result.finish_reason == "length":
+            log.warning("%s was cut at a token limit; sampling.max_tokens raises it", name)
+        await in_thread(self._disk, self._folder.save, task, result)
+        self.done += 1
+        self.seconds += 0 if result.audio is None else len(result.audio) / result.sample_rate
+
+
+def _printable(text: str) -> str:
+    """A message may quote a prompt, which must not steer the terminal or forge a log line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,57 @@
+"""`omni-serve check`: the effective configuration, as YAML that can be saved and used."""
+
+import argparse
+from typing import Any
+
+from omni_serve.cli.pipeline_flags import load_from, provenance
+from omni_serve.config.document import dump
+from omni_serve.config.plugins import load_engine, load_processor
+from omni_serve.config.schema import Pipeline, Stage
+from omni_serve.config.wiring import SETTINGS
+from omni_serve.engines.processor import declaration_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has only the flags that choose a pipeline."""
+
+
+def main(args: argparse.Namespace) -> int:
+    loaded = load_from(args)
+    for line in [*provenance(loaded).splitlines(), "", *_graph(loaded.pipeline), ""]:
+        print(f"# {line}".rstrip())
+    print(dump(_effective(loaded.pipeline)), end="")
+    return 0
+
+
+def _graph(pipeline: Pipeline) -> list[str]:
+    lines = []
+    for name, stage in pipeline.stages.items():
+        line = f"{stage.input.source or '(prompt)'} -> {name}"
+        if stage.output:
+            line += f" -> ({stage.output})"
+        fields = ", ".join(load_engine(stage.engine).declare(stage))
+        lines.append(f"  {line:<36} gives {fields}")
+    return lines
+
+
+def _effective(pipeline: Pipeline) -> dict[str, Any]:
+    # The top-level model has gone into its stage.
+    data = pipeline.model_dump(exclude={"model", "stages"}, exclude_none=True)
+    stages = {name: _stage(stage, pipeline) for name, stage in pipeline.stages.items()}
+    return {"stages": stages} | {key: value for key, value in data.items() if value != {}}
+
+
+def _stage(stage: Stage, pipeline: Pipeline) -> dict[str, Any]:
+    engine = load_engine(stage.engine)
+    unused = set(SETTINGS) - engine.settings
+    source = pipeline.stages.get(stage.input.source or "")
+    if engine.model_from_source and source is not None and source.model == stage.model:
+        unused.add("model")  # so that --model still reaches this stage in the saved file
+    data = stage.model_dump(by_alias=True, exclude=unused, exclude_none=True)
+    data["engine_args"] = engine.Args.model_validate(stage.engine_args).model_dump(by_alias=True)
+    if stage.input.processor is not None:
+        schema = declaration_of(load_processor(stage.input.processor)).args
+        args = schema.model_validate(stage.input.processor_args)
+        data["input"]["processor_args"] = args.model_dump(by_alias=True)
+    data["input"] = {key: value for key, value in data["input"].items() if value != {}}
+    return {key: value for key, value in data.items() if value != {}}

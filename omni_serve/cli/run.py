@@ -1,0 +1,150 @@
+"""`omni-serve run`: a file of prompts in, a folder of text and wav files out."""
+
+import argparse
+import asyncio
+import logging
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+from omni_serve.api import AsyncOmni
+from omni_serve.cli import media
+from omni_serve.cli.batch import Batch
+from omni_serve.cli.folder import MANIFEST, Folder
+from omni_serve.cli.plan import Settings, Task, plan
+from omni_serve.cli.prompts import Prompt, read_prompts
+from omni_serve.config.plugins import load_engine
+from omni_serve.config.schema import Pipeline
+from omni_serve.errors import ConfigError
+from omni_serve.runtime.routes import Routes
+
+log = logging.getLogger("omni_serve")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--txt-prompts", type=Path, metavar="FILE", help="a prompt a line, or JSON Lines")
+    add(
+        "--output-wav",
+        "--output-dir",
+        type=Path,
+        default=Path("output_audio"),
+        metavar="DIR",
+        help="the folder for the results (default: %(default)s)",
+    )
+    add("--verbatim", action="store_true", help="read the prompts aloud instead of answering them")
+    add("--voice", help="the voice of every prompt that names none")
+    add("--seed", type=int, metavar="N", help="the seed of every prompt that has none")
+    add("--modalities", metavar="text,audio", help="what to make (default: all the pipeline can)")
+    add(
+        "--num-prompts",
+        type=int,
+        metavar="N",
+        help="run the file's first N prompts; without a file, ask a sample question N times",
+    )
+    add("--captions", choices=("srt", "vtt"), help="write captions beside each wav")
+    add(
+        "--no-spoken-form",
+        dest="spoken_form",
+        action="store_false",
+        help="give the talker numbers, Markdown and the like as they are written",
+    )
+    again = parser.add_mutually_exclusive_group()
+    for mode, summary in {
+        "resume": "keep the folder's results that are done and unchanged, and make the rest",
+        "overwrite": "replace the folder's results",
+    }.items():
+        again.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=summary)
+    media.add_arguments(parser)
+
+
+def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
+    settings = _settings(args, pipeline)
+    tasks = plan(_prompts(args, settings), settings, pipeline)
+    _protect_prompt_file(args, tasks)
+    with closing(Folder(args.output_wav, tasks, settings, args.mode)) as folder:
+        asked = tasks[: args.num_prompts]
+        todo = [task for task in asked if not folder.has(task)]
+        batch, started = Batch(todo, settings, folder), time.monotonic()
+        if not todo:
+            folder.begin()
+        try:
+            if todo:
+                needed = _without_thinker(pipeline) if settings.verbatim else pipeline
+                asyncio.run(batch.run(AsyncOmni(needed, trace=args.trace)))
+        finally:
+            left = sum(not folder.has(task) for task in todo)
+            if left and (left < len(todo) or batch.stopped_by):
+                print(f"Stopped with {left} prompts to go; --resume finishes them", file=sys.stderr)
+
+    done = len(todo) - left - batch.failed
+    counts = {"kept": len(asked) - len(todo), "failed": batch.failed}
+    summary = ", ".join([f"{done} done", *(f"{n} {what}" for what, n in counts.items() if n)])
+    audio = f"{batch.seconds:.1f} s of audio " if batch.seconds else ""
+    print(f"{summary}: {audio}in {time.monotonic() - started:.1f} s. See {folder.path / MANIFEST}")
+    if batch.stopped_by and left:
+        return 128 + batch.stopped_by
+    return 1 if batch.failed else 0
+
+
+def _settings(args: argparse.Namespace, pipeline: Pipeline) -> Settings:
+    stages = {str(stage.output): stage for stage in pipeline.stages.values() if stage.output}
+    asked = set(stages if args.modalities is None else args.modalities.replace(",", " ").split())
+    if not asked or not asked <= stages.keys():
+        offered = ",".join(stages)
+        raise ConfigError(f"--modalities {args.modalities!r}: this pipeline gives {offered}")
+    for flag in ("verbatim", "captions"):
+        if getattr(args, flag) and "audio" not in asked:
+            raise ConfigError(f"--{flag} needs audio, and this run makes only text")
+    if args.captions and "words" not in load_engine(stages["audio"].engine).declare(
+        stages["audio"]
+    ):
+        raise ConfigError(f"--captions: the engine {stages['audio'].engine} gives no word timings")
+    parts = media.read_media(args)
+    # A pipeline that has no thinker can do nothing but read aloud.
+    verbatim = args.verbatim or ("text" not in stages and bool(Routes(pipeline).text_entry()))
+    if parts and verbatim:
+        raise ConfigError("--verbatim reads text aloud, so it takes no media files")
+    seeds = (args.seed, *(stage.sampling.seed for stage in pipeline.stages.values()))
+    return Settings(
+        modalities=tuple(sorted(asked)),
+        voice=args.voice,
+        seed=next((s for s in seeds if s is not None), None),
+        verbatim=verbatim,
+        spoken_form=args.spoken_form,
+        captions=args.captions,
+        media=parts,
+    )
+
+
+def _without_thinker(pipeline: Pipeline) -> Pipeline:
+    """Only the stages that read aloud, so that the rest is neither fetched nor loaded."""
+    routes = Routes(pipeline)
+    if (entry := routes.text_entry()) is None:
+        return pipeline
+    stages = {hop.stage: pipeline.stages[hop.stage] for hop in routes.route(["audio"], entry)}
+    first = stages[entry].input.model_copy(update={"source": None})
+    stages[entry] = stages[entry].model_copy(update={"input": first})
+    return pipeline.model_copy(update={"stages": stages})
+
+
+def _prompts(args: argparse.Namespace, settings: Settings) -> list[Prompt]:
+    if args.num_prompts is not None and args.num_prompts < 1:
+        raise ConfigError("--num-prompts must be 1 or more")
+    if args.txt_prompts is not None:
+        prompts = read_prompts(args.txt_prompts)
+        if (args.num_prompts or 0) > len(prompts):
+            log.warning("--num-prompts: %s holds only %d", args.txt_prompts, len(prompts))
+        return prompts
+    if not (args.query_type or args.num_prompts or settings.media):
+        raise ConfigError("give the prompts with --txt-prompts FILE")
+    body = {"prompt": media.default_question(settings.media)}
+    return [Prompt(index, body) for index in range(args.num_prompts or 1)]
+
+
+def _protect_prompt_file(args: argparse.Namespace, tasks: list[Task]) -> None:
+    file = args.txt_prompts and args.txt_prompts.resolve()
+    beside = file and file.parent == args.output_wav.resolve()
+    if beside and (file.name == MANIFEST or any(file.name in task.files for task in tasks)):
+        raise ConfigError(f"the results would replace {args.txt_prompts}. Choose another folder")

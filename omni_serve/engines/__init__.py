@@ -9,4 +9,10 @@ BUILT_IN = {
     "transformers": "omni_serve.engines.causal_lm:CausalLM",
     "piper.talker": "omni_serve.engines.piper.talker:Talker",
     "piper.vocoder": "omni_serve.engines.piper.vocoder:Vocoder",
+    "qwen3-omni.thinker": "omni_serve.engines.qwen.thinker:Qwen3Thinker",
+    "qwen3-omni.talker": "omni_serve.engines.qwen.talker:Qwen3Talker",
+    "qwen3-omni.vocoder": "omni_serve.engines.qwen.vocoder:Qwen3Vocoder",
+    "qwen2.5-omni.thinker": "omni_serve.engines.qwen.thinker:Qwen25Thinker",
+    "qwen2.5-omni.talker": "omni_serve.engines.qwen.talker:Qwen25Talker",
+    "qwen2.5-omni.vocoder": "omni_serve.engines.qwen.vocoder:Qwen25Vocoder",
 }

@@ -19,8 +19,8 @@ class Args(Section):
     first_clause_words: Count | None = 3
     """Speech begins at the first comma, colon or dash after this many words. None: it waits for
     the whole sentence."""
-    sentence_pause: float = Field(0.25, ge=0, le=10)
-    paragraph_pause: float = Field(0.6, ge=0, le=10)
+    sentence_pause: float = Field(default=0.25, ge=0, le=10)
+    paragraph_pause: float = Field(default=0.6, ge=0, le=10)
 
 
 @processor(needs=["text"], gives=["text", "pause", "words"], args=Args)

@@ -7,6 +7,8 @@ __all__ = ["Abilities", "Context", "Engine", "Job", "Output", "Setup", "processo
 
 BUILT_IN = {
     "transformers": "omni_serve.engines.causal_lm:CausalLM",
+    "kokoro.talker": "omni_serve.engines.kokoro.talker:Talker",
+    "kokoro.vocoder": "omni_serve.engines.kokoro.vocoder:Vocoder",
     "piper.talker": "omni_serve.engines.piper.talker:Talker",
     "piper.vocoder": "omni_serve.engines.piper.vocoder:Vocoder",
     "qwen3-omni.thinker": "omni_serve.engines.qwen.thinker:Qwen3Thinker",

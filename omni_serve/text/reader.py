@@ -138,7 +138,8 @@ def _rules(language: str, pronunciations: tuple[tuple[str, str], ...]) -> list[R
         from omni_serve.text.english import RULES
 
         rules += RULES
-    return rules
+    # espeak gives no sign of an ellipsis, and runs the words around it together.
+    return [*rules, (re.compile(r"(?<=\w)(?:…|\.{2,})(?=(.?))"), lambda m: "," if m[1] else ".")]
 
 
 def _bounded(words: list[tuple[str, str]]) -> list[list[tuple[str, str]]]:

@@ -1,0 +1,1 @@
+"""Kokoro-82M, cut in two before its generator so that the vocoder can stream."""

@@ -127,6 +127,11 @@ class _Connection(HttpToolsProtocol):
             self._relax()
         super().on_headers_complete()
 
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        if self.cycle.response_complete:  # Refused unread, so no route is timing this body.
+            self._wait()
+
     def pause_writing(self) -> None:
         super().pause_writing()
         self._wait()

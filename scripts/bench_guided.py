@@ -1,0 +1,63 @@
+"""Text throughput of a full batch with no, half and only guided requests."""
+
+import argparse
+import statistics
+import time
+from typing import Any
+
+from omni_serve import Omni
+
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "story": {"type": "string"},
+    },
+    "required": ["name", "age", "story"],
+}
+# Neither kind of reply ends before the token limit, so every batch stays full.
+SCHEMA = {"type": "array", "items": PERSON, "minItems": 100}
+MESSAGES = [
+    {"role": "system", "content": "You write long, detailed answers."},
+    {"role": "user", "content": "Write a long story about each of a hundred villagers."},
+]
+
+
+def measure(omni: Omni, batch: int, guided: int, tokens: int) -> float:
+    prompts: list[dict[str, Any]] = [{"messages": MESSAGES, "seed": seed} for seed in range(batch)]
+    for prompt in prompts[:guided]:
+        prompt["json_schema"] = SCHEMA
+    began = time.perf_counter()
+    results = list(omni.generate(prompts, modalities=["text"], sampling={"max_tokens": tokens}))
+    seconds = time.perf_counter() - began
+    if short := sum(len(result.token_ids) < tokens for result in results):
+        print(f"note: {short} replies ended early with {guided} guided; lower --tokens")
+    return sum(len(result.token_ids) for result in results) / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", default="default")
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+
+    rates: dict[int, list[float]] = {0: [], args.batch // 2: [], args.batch: []}
+    with Omni(args.config, overrides={"thinker.max_batch_size": args.batch}) as omni:
+        measure(omni, args.batch, args.batch, 4)  # Warms up, and builds the guide's tokenizer.
+        for _ in range(args.rounds):
+            for guided, found in rates.items():
+                found.append(measure(omni, args.batch, guided, args.tokens))
+    print("| Guided | Tokens/s (median) | Range | Of plain |\n|---|---|---|---|")
+    for guided, found in rates.items():
+        rate = statistics.median(found)
+        print(
+            f"| {guided} of {args.batch} | {rate:.1f} | {min(found):.1f} to {max(found):.1f} "
+            f"| {rate / statistics.median(rates[0]):.0%} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,11 @@
+"""Other people's clients against the default pipeline. scripts/test_clients.sh runs these."""
+
+import pytest
+
+from tests.server.live import serving
+
+
+@pytest.fixture(scope="session")
+def server():
+    with serving(config="default") as server:
+        yield server

@@ -17,6 +17,7 @@ MAX_VALUES = 100_000
 """Counted with every alias expanded."""
 
 Key = tuple[str | int, ...]
+_NO_BREAK = "The text has no-break spaces, as if pasted from a web page: make them plain spaces"
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -73,6 +74,8 @@ def parse(text: str, origin: Origin) -> Document:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "'\\t'" in problem:
             problem = "found a tab; YAML is indented with spaces"
+        elif "\xa0" in text:
+            problem += f". {_NO_BREAK}"
         elif error.context_mark and error.problem_mark and origin.line is not None:
             problem += f" (it began on line {error.context_mark.line + 1})"
         mark = error.problem_mark or error.context_mark
@@ -186,6 +189,8 @@ class _Loader(_Numbers, yaml.SafeLoader):
         for name, value in node.value:
             if not isinstance(name, yaml.ScalarNode):
                 raise self._refuse(name.start_mark, "a key must be plain text")
+            if name.value.startswith("\xa0"):
+                raise self._refuse(name.start_mark, _NO_BREAK)
             if name.value in lines:
                 message = f"duplicate key {name.value!r}, first given on line {lines[name.value]}"
                 raise self._refuse(name.start_mark, message)

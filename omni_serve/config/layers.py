@@ -1,7 +1,7 @@
 """Stacks a file on those that it extends, and the command line on top."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -54,8 +54,9 @@ class Layers(Document):
         """The one asked for, then those that it extends."""
         self._count = 0
 
-    def add_file(self, path: Path, document: Document) -> None:
+    def add_file(self, path: Path, read: Callable[[Path], Document]) -> None:
         self.files.append(path)
+        document = read(path)
         if "extends" in document.data:
             name = document.data.pop("extends")
             if not isinstance(name, str):
@@ -67,7 +68,7 @@ class Layers(Document):
             if any(base.samefile(seen) for seen in self.files):
                 chain = " -> ".join(file.name for file in [*self.files, base])
                 raise document.error(("extends",), f"the files form a cycle: {chain}")
-            self.add_file(base, read(base))
+            self.add_file(base, read)
         self.origins[()] = document.origins[()]
         self._add(document)
 

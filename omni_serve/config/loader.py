@@ -1,6 +1,5 @@
 """From a pipeline's name or file to a description that is ready to start."""
 
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,12 +8,11 @@ from typing import Any
 
 from omni_serve.config import wiring
 from omni_serve.config.document import Document, Key
-from omni_serve.config.layers import Layers, absolute, locate, read
+from omni_serve.config.layers import Layers, absolute, locate
 from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.config.validation import validate
+from omni_serve.config.vllm_omni import read_any
 from omni_serve.engines import Engine
-
-log = logging.getLogger("omni_serve")
 
 
 @dataclass(frozen=True)
@@ -40,10 +38,13 @@ def load(
     model: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Loaded:
-    path = locate(config, Path.cwd())
-    layers = Layers()
-    layers.add_file(path, read(path))
-    for key, value in (overrides or {}).items():
+    layers, overrides = Layers(), overrides or {}
+    checkpoint = model or overrides.get("model") or overrides.get("thinker.model")
+    layers.add_file(
+        locate(config, Path.cwd()),
+        lambda path: read_any(path, None if checkpoint is None else str(checkpoint)),
+    )
+    for key, value in overrides.items():
         layers.set(key, value, f"--set {key}")
     if model is not None:
         layers.set("model", model, "--model")

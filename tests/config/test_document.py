@@ -41,10 +41,12 @@ def bomb():
         ("&a {<<: *a}", "limit of 64 levels"),
         pytest.param(bomb(), "limit of 100,000 values", id="aliases"),
         pytest.param("#" * 2_000_000, "limit of 1,048,576 characters", id="long"),
+        ("a:\n\xa0\xa0b: 1", "no-break spaces"),
+        ("a:\xa0b\nc: d", "no-break spaces"),
         ("!!python/name:os.getcwd", "not allowed"),
     ],
 )
-def test_a_file_past_a_limit_is_refused_by_name(text, says):
+def test_a_refusal_names_the_limit_or_the_cause(text, says):
     with pytest.raises(ConfigError, match=says):
         data(text)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import signal
@@ -23,6 +24,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # `check > file` must not depend on the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         status = _dispatch(argv)
         sys.stdout.flush()

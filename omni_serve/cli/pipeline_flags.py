@@ -47,15 +47,19 @@ def load_from(args: argparse.Namespace) -> Loaded:
     # `my_module:Engine` may live in the current folder. It goes last, where it can hide nothing.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    config = args.stage_configs_path or ("default" if args.config is None else args.config)
+    return load(config, model=args.model, overrides=parse_overrides(args.set))
+
+
+def parse_overrides(items: list[str]) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
-    for item in args.set:
+    for item in items:
         key, equals, text = item.partition("=")
         if not (key := key.strip()) or not equals:
             raise ConfigError(f"--set takes KEY=VALUE, not {item!r}")
         overrides.pop(key, None)  # a repeated key takes the later place
         overrides[key] = parse(text, Origin(f"--set {key}", Path.cwd())).data
-    config = args.stage_configs_path or ("default" if args.config is None else args.config)
-    return load(config, model=args.model, overrides=overrides)
+    return overrides
 
 
 def provenance(loaded: Loaded) -> str:

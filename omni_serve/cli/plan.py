@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import sys
 import unicodedata
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -78,7 +79,8 @@ def _stand_in(value: Any) -> str:
 def _stem(id: str, taken: set[str]) -> str:
     """The id itself where every file system can hold it apart; else what is safe, and a hash."""
     safe = "".join(c if c in "-_. " or unicodedata.category(c)[0] in "LMN" else "_" for c in id)
-    stem = safe.encode()[:150].decode(errors="ignore").strip(".- ")
+    encoding = sys.getfilesystemencoding()
+    stem = safe.encode(encoding, "ignore")[:150].decode(encoding, "ignore").strip(".- ")
     if _WINDOWS_DEVICE.match(stem):
         stem = f"_{stem}"
     if stem != id:

@@ -1,6 +1,7 @@
 """The `transformers` engine: any causal language model, with its chat template."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class CausalLMArgs(Section):
 
 class CausalLM(TextEngine):
     Args = CausalLMArgs
+    dtypes = (*TextEngine.dtypes, "int8")
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
     @classmethod
@@ -42,8 +44,30 @@ class CausalLM(TextEngine):
         folder = checkpoint_folder(setup.stage.model or self.default_model)
         with hub.reading(folder):
             tokenizer = AutoTokenizer.from_pretrained(folder)
-            runner, eos_ids = self._load(setup, folder)
+            runner, eos_ids = self._load_int8(setup, folder) or self._load(setup, folder)
         super().__init__(setup, tokenizer, runner, eos_ids or _ids(tokenizer.eos_token_id))
+
+    def _load_int8(self, setup: Setup, folder: str) -> tuple[Runner, list[int]] | None:
+        """The fastest runner on a CPU, if the model suits it and no other dtype is asked for."""
+        if setup.stage.dtype not in ("auto", "int8"):
+            return None
+        from transformers import AutoConfig, GenerationConfig
+
+        from omni_serve.engines.decoding.placement import Placement
+        from omni_serve.engines.int8.graph import unsupported
+        from omni_serve.engines.int8.runner import Int8Runner
+
+        config = AutoConfig.from_pretrained(folder)
+        obstacle = "it exports no hidden states" if self.layers else unsupported(config)
+        if Placement.of(setup.stage).devices[0].type != "cpu":
+            obstacle = "it runs only with devices: cpu"
+        if obstacle and setup.stage.dtype == "int8":
+            raise ConfigError(f"dtype int8 is not possible here: {obstacle}")
+        if obstacle:
+            return None
+        has_own = Path(folder, "generation_config.json").is_file()
+        eos = (GenerationConfig.from_pretrained(folder) if has_own else config).eos_token_id
+        return Int8Runner(config, folder, setup.stage.max_batch_size, setup.threads), _ids(eos)
 
     def _load(self, setup: Setup, folder: str) -> tuple[Runner, list[int]]:
         """The runner, and the tokens that end a reply."""

@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
+from omni_serve.engines.onnx_builder import Builder
 from omni_serve.engines.piper.graph import VoiceGraph, attributes, floats
 
 TIME = 3
@@ -52,11 +53,10 @@ def make_streaming(graph: VoiceGraph) -> StreamingGraph:
     return _Rewriter(graph).run()
 
 
-class _Rewriter:
+class _Rewriter(Builder):
     def __init__(self, graph: VoiceGraph) -> None:
+        super().__init__()
         self._graph = graph
-        self._nodes: list[NodeProto] = []
-        self._weights: list[onnx.TensorProto] = []
         self._states: dict[str, np.ndarray] = {}
         self._new_states: list[str] = []
         self._speaker_values: set[str] = set()
@@ -77,8 +77,8 @@ class _Rewriter:
         inputs += [helper.make_tensor_value_info(n, onnx.TensorProto.BOOL, [1]) for n in FLAGS]
         inputs += [value for value in graph.model.graph.input if value.name == "sid"]
         inputs += [floats(n, [1, s.shape[1], 1, f"{n}_size"]) for n, s in self._states.items()]
-        nodes = graph.needed_for(self._speaker_values) + self._nodes
-        model = graph.assemble(nodes, inputs, [audio.name, *self._new_states], self._weights)
+        nodes = graph.needed_for(self._speaker_values) + self.nodes
+        model = graph.assemble(nodes, inputs, [audio.name, *self._new_states], self.weights)
         return StreamingGraph(model, self._states, math.ceil(audio.lag / graph.samples_per_frame))
 
     def _rewrite(self, node: NodeProto) -> list[Signal | float]:
@@ -93,7 +93,7 @@ class _Rewriter:
             return [float(OF_A_FILL[kind](x))]  # type: ignore[operator]
         if isinstance(x, Signal):
             if kind in POINTWISE:
-                return [replace(x, name=self._op(kind, x.name, **attributes(node)))]
+                return [replace(x, name=self.op(kind, x.name, **attributes(node)))]
             if kind in ("Conv", "ConvTranspose"):
                 return [self._convolution(node, x)]
             if kind == "Slice":
@@ -104,7 +104,7 @@ class _Rewriter:
                 return [Signal(self._slice(x.name, s, s + size, 1), size, x.lag) for s in starts]
             if kind == "Concat":
                 parts = self._aligned([self._values[name] for name in node.input])
-                joined = self._op("Concat", *(part.name for part in parts), axis=1)
+                joined = self.op("Concat", *(part.name for part in parts), axis=1)
                 return [Signal(joined, sum(part.channels for part in parts), parts[0].lag)]
             if kind == "Unsqueeze" and node.output[0] == self._graph.audio:
                 return [x]
@@ -120,7 +120,7 @@ class _Rewriter:
                 self._made[name] = 1.0  # the mask of padding, of which a stream has none
             elif "sid" in sources:
                 self._speaker_values.add(name)
-                self._made[name] = self._op("Unsqueeze", name, self._ints(TIME))
+                self._made[name] = self.op("Unsqueeze", name, self.ints(TIME))
             else:
                 self._made[name] = float(self._constant(name).item())
         return self._made[name]
@@ -138,25 +138,25 @@ class _Rewriter:
         elif isinstance(b, float):
             if b == (kind in ("Mul", "Div")):  # adding 0, or multiplying by 1
                 return a
-            b = self._weight(np.array(b, np.float32))
-        return replace(a, name=self._op(kind, a.name, b))
+            b = self.weight(np.array(b, np.float32))
+        return replace(a, name=self.op(kind, a.name, b))
 
     def _convolution(self, node: NodeProto, x: Signal) -> Signal:
         options, kernel = attributes(node), self._constant(node.input[1])
-        weights = [self._weight(kernel[:, :, None]), *node.input[2:]]
+        weights = [self.weight(kernel[:, :, None]), *node.input[2:]]
         width, pad, stride = kernel.shape[2], options["pads"][0], options["strides"][0]
         if node.op_type == "Conv":
             dilation = options["dilations"][0]
             if stride != 1 or 2 * pad != dilation * (width - 1):
                 raise ValueError("its decoder has a convolution that changes the length")
             source = self._with_context(x, before=pad, keep=2 * pad, after=pad) if pad else x.name
-            name = self._op("Conv", source, *weights, dilations=[1, dilation])
+            name = self.op("Conv", source, *weights, dilations=[1, dilation])
             return Signal(name, len(kernel), x.lag + pad)
         if width != 2 * stride or 2 * pad != stride:
             raise ValueError("its decoder upsamples in a way that cannot be streamed")
         source = self._with_context(x, before=1, keep=1, after=1)
         crop = [0, stride, 0, stride]  # what the columns beyond these would have added to
-        name = self._op("ConvTranspose", source, *weights, strides=[1, stride], pads=crop)
+        name = self.op("ConvTranspose", source, *weights, strides=[1, stride], pads=crop)
         start, end = self._if("first", pad, 0), self._if("last", -pad, END)
         return Signal(self._slice(name, start, end), kernel.shape[1], x.lag * stride + pad)
 
@@ -173,7 +173,7 @@ class _Rewriter:
         """`x` between its own past, at first `before` zeros, and at last `after` zeros."""
         key = ("padding", x.channels, after)
         if key not in self._made:
-            zeros = self._weight(np.zeros((1, x.channels, 1, after), np.float32))
+            zeros = self.weight(np.zeros((1, x.channels, 1, after), np.float32))
             self._made[key] = self._slice(zeros, 0, self._if("last", after, 0))
         return self._queue(x, before, keep, self._made[key])
 
@@ -188,34 +188,20 @@ class _Rewriter:
     def _queue(self, x: Signal, zeros: int, keep: int, *tail: str) -> str:
         state = f"state_{len(self._states)}"
         self._states[state] = np.zeros((1, x.channels, 1, zeros), np.float32)
-        joined = self._op("Concat", state, x.name, *tail, axis=TIME)
+        joined = self.op("Concat", state, x.name, *tail, axis=TIME)
         self._new_states.append(self._slice(joined, -keep, END))
         return joined
 
     def _slice(
         self, name: str, start: int | str, end: int | str, axis: int = TIME, step: int = 1
     ) -> str:
-        bounds = [self._ints(n) if isinstance(n, int) else n for n in (start, end, axis, step)]
-        return self._op("Slice", name, *bounds)
+        bounds = [self.ints(n) if isinstance(n, int) else n for n in (start, end, axis, step)]
+        return self.op("Slice", name, *bounds)
 
     def _if(self, flag: str, yes: int, no: int) -> str:
         if (flag, yes, no) not in self._made:
-            self._made[flag, yes, no] = self._op("Where", flag, self._ints(yes), self._ints(no))
+            self._made[flag, yes, no] = self.op("Where", flag, self.ints(yes), self.ints(no))
         return self._made[flag, yes, no]
-
-    def _ints(self, value: int) -> str:
-        if value not in self._made:
-            self._made[value] = self._weight(np.array([value], np.int64))
-        return self._made[value]
-
-    def _weight(self, array: np.ndarray) -> str:
-        self._weights.append(numpy_helper.from_array(array, f"weight_{len(self._weights)}"))
-        return self._weights[-1].name
-
-    def _op(self, kind: str, *inputs: str, **options: Any) -> str:
-        name = f"value_{len(self._nodes)}"
-        self._nodes.append(helper.make_node(kind, inputs, [name], **options))
-        return name
 
     def _constant(self, name: str) -> np.ndarray:
         graph = self._graph

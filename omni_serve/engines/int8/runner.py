@@ -1,0 +1,98 @@
+"""The decoding loop's Runner, on the int8 graph."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (lets safetensors read bfloat16)
+import numpy as np
+from safetensors import safe_open
+
+from omni_serve.engines.decoding.runner import Feed, Forward
+from omni_serve.engines.int8 import graph
+from omni_serve.engines.int8.cache import Prefixes, Rows
+from omni_serve.engines.onnx_session import Sessions
+
+
+class Int8Runner:
+    batches = True
+
+    def __init__(self, config: Any, folder: str, max_batch_size: int, threads: int) -> None:
+        files = [safe_open(path, "np") for path in sorted(Path(folder).glob("model*.safetensors"))]
+        homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+
+        def weight(name: str) -> np.ndarray | None:
+            return homes[name].get_tensor(name) if name in homes else None
+
+        model = graph.build(config, weight).SerializeToString()
+        self._sessions = Sessions(model, threads, optimize=False)
+        self._embeddings = homes["model.embed_tokens.weight"].get_tensor(
+            "model.embed_tokens.weight"
+        )
+        self.vocab_size, self.context_length = config.vocab_size, config.max_position_embeddings
+        heads, size = config.num_key_value_heads, graph.head_size(config)
+        tensors = 2 * config.num_hidden_layers
+        self._rows = Rows(tensors, max_batch_size, heads, self.context_length, size)
+        self._prefixes = Prefixes()
+        self._prompts: dict[str, Sequence[int]] = {}
+        self._bindings: dict[tuple[Any, int, int], Any] = {}
+        self._threads = 1
+
+    def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
+        self._rows.open(id, self._prefixes.find(prompt[:-1]))
+        self._prompts[id] = list(prompt)
+        return self._rows.lengths[id]
+
+    def forward(self, feeds: Sequence[Feed]) -> Forward:
+        """One pass for all the feeds of a single token, and one for each longer feed."""
+        single = {feed.id: feed for feed in feeds if len(feed.tokens) == 1}
+        longer = [feed for feed in feeds if feed.id not in single]
+        logits: dict[str, np.ndarray] = {}
+        if single:
+            ids = self._rows.place(list(single))
+            logits.update(zip(ids, self._pass([single[id] for id in ids], 0), strict=True))
+        for row, feed in enumerate(longer, len(single)):
+            self._rows.place([feed.id], row)
+            (logits[feed.id],) = self._pass([feed], row)
+        for feed in feeds:
+            if feed.sample and feed.id in self._prompts:
+                self._prefixes.keep(self._prompts.pop(feed.id), self._rows.read(feed.id))
+        sampled = [logits[feed.id] for feed in feeds if feed.sample]
+        return Forward(np.array(sampled, np.float32))
+
+    def drop(self, id: str) -> None:
+        self._prompts.pop(id, None)
+        self._rows.drop(id)
+
+    def use_threads(self, threads: int) -> None:
+        self._threads = threads
+
+    def _pass(self, feeds: Sequence[Feed], first_row: int) -> np.ndarray:
+        session, each = self._sessions.using(self._threads), len(feeds[0].tokens)
+        binding = self._binding(session, first_row, len(feeds))
+        ends = np.array([feed.end for feed in feeds], np.int32)
+        inputs = {
+            "embeddings": self._embeddings[[t for f in feeds for t in f.tokens]].astype(np.float32),
+            "shape": np.array([len(feeds), each, -1], np.int64),
+            "last": np.arange(1, len(feeds) + 1, dtype=np.int64) * each - 1,
+            "lengths": ends - 1,
+            "longest": ends.max(keepdims=True),
+        }
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        logits = np.empty((len(feeds), self.vocab_size), np.float32)
+        binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        session.run_with_iobinding(binding)
+        self._rows.lengths.update((feed.id, feed.end) for feed in feeds)
+        return logits
+
+    def _binding(self, session: Any, first_row: int, count: int) -> Any:
+        """Past and present are the same memory, so attention appends in place."""
+        key = session, first_row, count
+        if key not in self._bindings:
+            binding = self._bindings[key] = session.io_binding()
+            for n, rows in enumerate(self._rows.buffer[:, first_row : first_row + count]):
+                memory = "cpu", 0, np.float32, rows.shape, rows.ctypes.data
+                binding.bind_input(f"past_{n}", *memory)
+                binding.bind_output(f"present_{n}", *memory)
+        return self._bindings[key]

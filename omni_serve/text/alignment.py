@@ -1,7 +1,6 @@
 """Finds the written words in a sentence's phonemes."""
 
 from collections.abc import Callable, Sequence
-from difflib import SequenceMatcher
 from itertools import accumulate
 
 _NOT_SOUNDS = frozenset('ˈˌː ,.;:!?¡¿—…"“”()')
@@ -42,6 +41,20 @@ def align(
 def _places(ours: str, theirs: str) -> list[int]:
     """For each offset into `ours`, and for its end, the corresponding offset into `theirs`."""
     places: list[int] = []
-    for _, a, a_end, b, b_end in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
-        places += (b + step * (b_end - b) // (a_end - a) for step in range(a_end - a))
+    there = 0
+    while (here := len(places)) < len(ours):
+        if ours[here] == theirs[there : there + 1]:
+            a = b = 1
+        else:
+            a, b = _until_they_agree(ours[here : here + 32], theirs[there : there + 32])
+        places += (there + step * b // a for step in range(a))
+        there += b
     return [*places, len(theirs)]
+
+
+def _until_they_agree(ours: str, theirs: str) -> tuple[int, int]:
+    """The nearest way back. The longest match, as in a diff, goes astray in repetitive text."""
+    for a, b in _SKIPS:
+        if a <= len(ours) and b <= len(theirs) and ours[a : a + _ANCHOR] == theirs[b : b + _ANCHOR]:
+            return a, b
+    return 1, min(1, len(theirs))

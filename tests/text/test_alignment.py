@@ -19,3 +19,9 @@ def test_every_word_gets_a_span_in_order(words, groups):
     assert [word for word, _, _ in spans] == words
     edges = [0, *(edge for _, *span in spans for edge in span), len(" ".join(groups))]
     assert edges == sorted(edges)
+
+
+def test_repeated_words_each_keep_their_own_place():
+    groups = ["ðɪ", "fˈɔːɹɾi", "dˈɑːlɚz"] + ["ðə", "fˈɔːɹɾi", "dˈɑːlɚz"] * 9
+    spans = align([[word, word] for word in ["the", "forty", "dollars"] * 10], groups, ALONE.get)
+    assert [" ".join(groups)[a:b] for _, a, b in spans] == groups

@@ -38,7 +38,7 @@ class Phonemizer:
         warnings = [f"the voice cannot say {foreign!r}"] if foreign else []
         warnings += [f"the voice lacks the sounds {unknown!r} in {text!r}"] if unknown else []
         spans = align(words, [phonemes], functools.partial(self._word, dialect))
-        parts = []
+        parts: list[Sounds] = []
         for start, end in _parts(phonemes):
             own = [span for span in spans if span[1] < end or end == len(phonemes)]
             spans = spans[len(own) :]

@@ -1,0 +1,132 @@
+"""How much of 200 sentences Whisper recovers from each pipeline, and from Piper alone.
+
+    python scripts/intelligibility.py [piper-alone] [default] [kokoro] [--set KEY=VALUE]...
+
+The reference is the sentence as written, never our own spoken form of it.
+"""
+
+import argparse
+import asyncio
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+import soxr
+import yaml
+
+from omni_serve import AsyncOmni
+from omni_serve.engines.piper import voice as piper_voices
+
+RATE = 16_000
+PER_WINDOW = 4
+"""Whisper's cost is per 30 s window, so sentences share one, in the same groups for all systems."""
+
+
+def piper_alone(sentences: list[str]) -> list[np.ndarray]:
+    from piper import PiperVoice
+
+    voice = PiperVoice.load(piper_voices.find("rhasspy/piper-voices", piper_voices.DEFAULT).graph)
+    clips = ([chunk.audio_float_array for chunk in voice.synthesize(text)] for text in sentences)
+    return [soxr.resample(np.concatenate(clip), voice.config.sample_rate, RATE) for clip in clips]
+
+
+async def pipeline(
+    config: str, sentences: list[str], options: argparse.Namespace
+) -> list[np.ndarray]:
+    overrides = {k: yaml.safe_load(v) for k, v in (item.split("=", 1) for item in options.set)}
+    clips = []
+    async with AsyncOmni(config, overrides=overrides) as omni:
+        for text in sentences:
+            async with omni.stream(
+                text, verbatim=True, seed=0, priority=options.priority
+            ) as stream:
+                result = await stream.result()
+            clips.append(soxr.resample(result.audio, result.sample_rate, RATE))
+    return clips
+
+
+class Judge:
+    def __init__(self, name: str) -> None:
+        from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+        self._processor = WhisperProcessor.from_pretrained(name)
+        self._model = WhisperForConditionalGeneration.from_pretrained(name)
+
+    def word_error_rate(self, sentences: list[str], clips: list[np.ndarray], show: bool) -> float:
+        starts = range(0, len(sentences), PER_WINDOW)
+        padded = [np.pad(clip, (0, RATE // 2)) for clip in clips]
+        heard = self._transcribe([np.concatenate(padded[at : at + PER_WINDOW]) for at in starts])
+        errors = total = 0
+        for at, transcript in zip(starts, heard, strict=True):
+            wanted, got = (
+                self._words(" ".join(sentences[at : at + PER_WINDOW])),
+                self._words(transcript),
+            )
+            errors, total = errors + edit_distance(wanted, got), total + len(wanted)
+            if show and wanted != got:
+                print(f"  wanted: {' '.join(wanted)}\n  heard:  {' '.join(got)}")
+        return errors / total
+
+    def _transcribe(self, windows: list[np.ndarray]) -> list[str]:
+        if max(map(len, windows)) > 30 * RATE:
+            raise SystemExit(
+                f"{PER_WINDOW} of the sentences last over 30 s, which Whisper would cut"
+            )
+        texts = []
+        for at in range(0, len(windows), 10):
+            inputs = self._processor(
+                windows[at : at + 10],
+                sampling_rate=RATE,
+                return_tensors="pt",
+                return_attention_mask=True,
+            )
+            ids = self._model.generate(
+                **inputs, language="en", task="transcribe", max_new_tokens=160
+            )
+            texts += self._processor.batch_decode(ids, skip_special_tokens=True)
+        return texts
+
+    def _words(self, text: str) -> list[str]:
+        # The normaliser deletes what stands in brackets, but we want it heard.
+        return self._processor.tokenizer.normalize(re.sub("[()]", " ", text)).split()
+
+
+def edit_distance(wanted: list[str], got: list[str]) -> int:
+    row = list(range(len(got) + 1))
+    for i, word in enumerate(wanted, 1):
+        previous, row = row, [i]
+        for j, other in enumerate(got, 1):
+            row.append(min(previous[j] + 1, row[-1] + 1, previous[j - 1] + (word != other)))
+    return row[-1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("systems", nargs="*", default=["piper-alone", "default", "kokoro"])
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--priority", choices=["live", "batch"], default="live")
+    parser.add_argument("--whisper", default="openai/whisper-base")
+    parser.add_argument("--every", type=int, default=1, help="take only every Nth sentence")
+    parser.add_argument("--show", action="store_true", help="print what was misheard")
+    options = parser.parse_args()
+    lines = Path(__file__).with_name("sentences.txt").read_text(encoding="utf-8").splitlines()
+    # The file has plain prose first, then numbers, abbreviations and Markdown.
+    kinds = {"prose": lines[: 120 : options.every], "written forms": lines[120 :: options.every]}
+    sentences = [text for kind in kinds.values() for text in kind]
+    judge = Judge(options.whisper)
+    for system in options.systems:
+        began = time.monotonic()
+        if system == "piper-alone":
+            clips = piper_alone(sentences)
+        else:
+            clips = asyncio.run(pipeline(system, sentences, options))
+        spoken = dict(zip(sentences, clips, strict=True))
+        for kind, texts in kinds.items():
+            rate = judge.word_error_rate(texts, [spoken[text] for text in texts], options.show)
+            print(f"{system}: {kind}, {len(texts)} sentences: {rate:.1%} word errors", flush=True)
+        print(f"{system}: took {time.monotonic() - began:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -4,6 +4,12 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 _NOT_SOUNDS = frozenset('ˈˌː ,.;:!?¡¿—…"“”()')
+_ANCHOR = 3
+"""This many equal sounds in a row show that two spellings agree again."""
+_SKIPS = sorted(
+    ((a, b) for a in range(24) for b in range(24)),
+    key=lambda skip: sum(skip) + abs(skip[0] - skip[1]),
+)
 
 
 def align(

@@ -97,10 +97,10 @@ def _attention(
         raise Unpackable("it makes its own attention mask")
     pack = _pack.get()
     parts = (states.split_with_sizes(pack.counts, 2) for states in (query, key, value))
-    outputs = [
-        attend(q, *cache.extend(pack.layers, k, v, sliding_window), scaling, sliding_window)
-        for cache, q, k, v in zip(pack.caches, *parts, strict=True)
-    ]
+    outputs = []
+    for cache, own_query, own_key, own_value in zip(pack.caches, *parts, strict=True):
+        keys, values = cache.extend(pack.layers, own_key, own_value, sliding_window)
+        outputs.append(attend(own_query, keys, values, scaling, sliding_window))
     pack.layers += 1
     pack.windowed |= sliding_window is not None
     output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
@@ -130,6 +130,13 @@ def attend(
     return scaled_dot_product_attention(
         query, keys, values, mask, is_causal=mask is None, scale=scaling, enable_gqa=True
     )
+
+
+def use_attention(model: torch.nn.Module, name: str = PACKED) -> None:
+    """Switch one part of a composite model, and leave its encoders as they are."""
+    for module in model.modules():
+        if hasattr(module, "config"):
+            module.config._attn_implementation = name
 
 
 AttentionInterface.register(PACKED, _attention)

@@ -9,11 +9,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "spk_dict
 _INDEX = "model.safetensors.index.json"
 
 
-def checkpoint_folder(model: str, part: str = "") -> str:
-    """A folder with the model's settings and the weights whose names start with `part`.
-
-    What has been downloaded once is used without the network.
-    """
+def checkpoint_folder(model: str) -> str:
+    """What has been downloaded once is used without the network."""
     folder = hub.fetch(model, "config.json").parent
     if Path(model).expanduser().is_dir():
         return str(folder)
@@ -27,15 +24,15 @@ def checkpoint_folder(model: str, part: str = "") -> str:
             )
 
     # The weights come last, so if they are here, the rest is too.
-    if not all((folder / name).is_file() for name in weight_files(folder, part)):
+    if not all((folder / name).is_file() for name in _weight_files(folder)):
         download(_SMALL_FILES)
-        download(weight_files(folder, part))
+        download(_weight_files(folder))
     return str(folder)
 
 
-def weight_files(folder: Path, part: str) -> list[str]:
+def _weight_files(folder: Path) -> list[str]:
     if not (folder / _INDEX).is_file():
         return ["model.safetensors"]
     with hub.reading(folder / _INDEX):
         files = json.loads((folder / _INDEX).read_bytes())["weight_map"]
-    return sorted({file for name, file in files.items() if name.startswith(part)})
+    return sorted(set(files.values()))

@@ -54,6 +54,9 @@ class Loop:
         slot.fed = self._runner.open(id, slot.tokens, capacity, slot.keep_states)
         self._slots[id] = slot
 
+    def __contains__(self, id: str) -> bool:
+        return id in self._slots
+
     def select(self, ids: list[str], threads: int) -> list[str]:
         self._runner.use_threads(threads)
         return ids[: self._budget if self._runner.batches else 1]

@@ -106,7 +106,9 @@ class TextEngine(Engine):
         tokens = [*prompt, *job.sent]
         sampler = Sampler(sampling, (job.request.seed,), tokens)
         slot = Slot(tokens, sampler, guide.mask if guide else None, self.keeps_states(id))
-        self.loop.open(id, slot, len(prompt) + limit)
+        # A resumed request may have sent its last token already.
+        if not writer.finish_reason:
+            self.loop.open(id, slot, len(prompt) + limit)
         self.replies[id] = Reply(prompt, writer)
 
     def check_length(self, tokens: int, param: str) -> None:
@@ -130,16 +132,25 @@ class TextEngine(Engine):
         return self.loop.select(ids, threads)
 
     def step(self, ids: list[str]) -> Output:
-        output, chunks = Output(), {}
-        # A resumed request may have sent its last token already.
-        running = [id for id in ids if not self.replies[id].writer.finish_reason]
-        for id, sampled in self.loop.step(running).items():
-            if isinstance(sampled, Exception):
-                output.failed[id] = sampled
-                continue
+        output = Output()
+        return self.write(ids, self.advance(ids, output), output)
+
+    def advance(self, ids: list[str], output: Output) -> dict[str, Sampled]:
+        """One pass of the loop, for those of `ids` that are in it."""
+        sampled = {}
+        for id, result in self.loop.step([id for id in ids if id in self.loop]).items():
+            if isinstance(result, Exception):
+                output.failed[id] = result
+            else:
+                sampled[id] = result
+        return sampled
+
+    def write(self, ids: list[str], sampled: Mapping[str, Sampled], output: Output) -> Output:
+        chunks = {}
+        for id, result in sampled.items():
             try:
-                chunks[id] = self._chunk(id, sampled)
-                output.marks[id] = sampled.token
+                chunks[id] = self._chunk(id, result)
+                output.marks[id] = result.token
             except InvalidRequest as error:
                 output.failed[id] = error
         for id in ids:
@@ -156,7 +167,7 @@ class TextEngine(Engine):
             "token_ids": [sampled.token],
             "reasoning": parts.reasoning or None,
             "tool_calls": parts.tool_calls or None,
-            "prompt_tokens": len(reply.prompt) if reply.writer.count == 1 else None,
+            "prompt_tokens": len(reply.prompt) if len(reply.writer.tokens) == 1 else None,
             **self.more_fields(id, sampled),
         }
 

@@ -107,7 +107,7 @@ class SoloRunner(TorchRunner):
         super().__init__(model, layers)
         takes = inspect.signature(model.forward).parameters
         names = ("cache", "past_key_values", "cache_params", "state")
-        self._cache_name = next((name for name in names if name in takes), None)
+        self._cache_name = next((name for name in names if name in takes), "cache")
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         self._seen: dict[str, list[int]] = {}
 
@@ -125,7 +125,7 @@ class SoloRunner(TorchRunner):
             **({} if cache is None else {self._cache_name: cache}),
             **self._options,
         )
-        self.caches[feed.id] = getattr(output, self._cache_name or "cache", None)
+        self.caches[feed.id] = getattr(output, self._cache_name, None)
         hidden = [states[:, -len(feed.tokens) :] for states in output.hidden_states or ()]
         return self.result(feeds, output.logits[:, -1], hidden)
 

@@ -25,17 +25,17 @@ class Writer:
         self._parser = parser
         self._guide = guide
         self._called = False
-        self.count = 0
+        self.tokens: list[int] = []
         self.finish_reason: str | None = None
 
     def write(self, token: int) -> Parts:
-        self.count += 1
+        self.tokens.append(token)
         ended = token in self._eos_ids
         text = "" if ended else self._detokenizer.feed(token)
         if self._guide is not None and not ended:
             self._guide.advance(token)
             ended = self._guide.done
-        last = ended or self.count >= self._limit
+        last = ended or len(self.tokens) >= self._limit
         text = self._stops.feed(text + self._detokenizer.flush() if last else text, last)
         ended |= self._stops.stopped
         parts = self._parser.feed(text, last or ended)

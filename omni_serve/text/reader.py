@@ -11,6 +11,10 @@ from omni_serve.text.segmenter import Segment, Segmenter
 
 MAX_SPOKEN_CHARS = 400
 """Numbers and addresses grow when spelt out, so a segment may need several pieces."""
+_DIGIT_CHARS = 8
+"""espeak spells out the digits that we leave, and silently drops the end of too long a clause."""
+_FEW_DIGITS = re.compile(r"(?:\D*\d){1,40}\D*|\D+")
+_FEW_CHARS = re.compile(rf"\S.{{0,{MAX_SPOKEN_CHARS - 1}}}(?!\S)|\S{{1,{MAX_SPOKEN_CHARS}}}")
 
 _CODE_NOTES = {
     "en": "Code block skipped.",
@@ -144,15 +148,15 @@ def _rules(language: str, pronunciations: tuple[tuple[str, str], ...]) -> list[R
 
 def _bounded(words: list[tuple[str, str]]) -> list[list[tuple[str, str]]]:
     parts: list[list[tuple[str, str]]] = [[]]
-    size = 0
+    total = 0
     for written, spoken in words:
-        for said in re.findall(
-            rf"\S.{{0,{MAX_SPOKEN_CHARS - 1}}}(?!\S)|\S{{1,{MAX_SPOKEN_CHARS}}}", spoken
-        ) or [""]:
-            if size and size + len(said) > MAX_SPOKEN_CHARS:
+        chunks = [chunk for run in _FEW_DIGITS.findall(spoken) for chunk in _FEW_CHARS.findall(run)]
+        for said in chunks or [""]:
+            size = len(said) + _DIGIT_CHARS * sum(map(str.isdigit, said))
+            if total and total + size > MAX_SPOKEN_CHARS:
                 parts.append([])
-                size = 0
+                total = 0
             parts[-1].append((written, said))
-            size += len(said) + 1
+            total += size + 1
             written = ""
     return parts

@@ -17,6 +17,7 @@ from omni_serve.engines.kokoro.voices import Voices, dialect
 from omni_serve.engines.onnx_session import open_session
 from omni_serve.errors import InvalidRequest
 from omni_serve.request import Request
+from omni_serve.text.reader import Reader
 from tests.listening import transcribe, word_error_rate
 
 pytestmark = pytest.mark.models
@@ -117,11 +118,20 @@ def test_words_are_timed_where_they_are_heard(spoken):
 
 
 def test_text_beyond_the_models_limit_is_split_and_every_word_kept(phonemizer):
-    words = ["777,777"] * 30 + ["lantern"]
+    words = ["777,777"] * 14 + ["lantern"]
     parts = phonemizer.sounds(" ".join(words), [[word, word] for word in words], "en-us")
     assert len(parts) > 2 and all(len(part.ids) <= MAX_PHONEMES for part in parts)
     assert [word for part in parts for word, _, _ in part.words] == words
     assert all(0 <= a < b <= len(part.ids) for part in parts for _, a, b in part.words)
+
+
+@pytest.mark.parametrize("text", ["777,777 " * 35, "7" * 280 + " "])
+def test_digits_left_to_espeak_do_not_crowd_out_the_last_word(phonemizer, text):
+    reader = Reader(as_written=True)
+    pieces = reader.feed(text + "lantern") + reader.close()
+    parts = [part for p in pieces for part in phonemizer.sounds(p.text, p.words, "en-us")]
+    (lantern,) = phonemizer.sounds("lantern", [], "en-us")
+    assert parts[-1].ids[-len(lantern.ids) :] == lantern.ids
 
 
 def test_every_voice_on_offer_loads_and_speaks_its_language(overrides, phonemizer):

@@ -4,22 +4,18 @@ import asyncio
 import logging
 import signal
 import sys
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-
-from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 from omni_serve.api import AsyncOmni
 from omni_serve.cli.folder import Folder
 from omni_serve.cli.media import with_media
 from omni_serve.cli.plan import Settings, Task
+from omni_serve.cli.progress import progress
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError, Overloaded, Unavailable
 
 log = logging.getLogger("omni_serve")
-tqdm.set_lock(threading.RLock())  # its default is a semaphore that a killed process would leak
 
 
 class Batch:
@@ -64,17 +60,17 @@ class Batch:
         slots = sum(stage.max_batch_size * stage.replicas for stage in pipeline.stages.values())
         window = min(2 * slots, pipeline.limits.max_requests, len(self._tasks))
         waiting = iter(self._tasks)
-        interval = 0.1 if sys.stderr.isatty() else 10
-        bar = tqdm(total=len(self._tasks), unit="prompt", mininterval=interval, miniters=1)
-        with bar, logging_redirect_tqdm():
+        with progress(len(self._tasks)) as advance:
             try:
                 async with asyncio.TaskGroup() as group:
                     for _ in range(window):
-                        group.create_task(self._work(omni, waiting, bar))
+                        group.create_task(self._work(omni, waiting, advance))
             except* OmniError as errors:
                 raise errors.exceptions[0] from None
 
-    async def _work(self, omni: AsyncOmni, waiting: Iterator[Task], bar: tqdm) -> None:
+    async def _work(
+        self, omni: AsyncOmni, waiting: Iterator[Task], advance: Callable[[], object]
+    ) -> None:
         for task in waiting:
             while True:
                 if self.stopped_by is not None:
@@ -84,7 +80,7 @@ class Batch:
                     break
                 except Overloaded as error:
                     await asyncio.sleep(error.retry_after)
-            bar.update()
+            advance()
 
     async def _make(self, omni: AsyncOmni, task: Task) -> None:
         settings, seed = self._settings, task.seed

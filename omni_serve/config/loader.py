@@ -88,6 +88,11 @@ def _anchor_paths(document: Document) -> None:
             if found or value.startswith(("./", "../", "~/")):
                 section[key] = str(path)
 
+    def arguments(section: dict[str, Any], at: Key, key: str) -> None:
+        for name, value in section.get(key, {}).items():
+            if isinstance(value, str) and value.startswith(("./", "../")):
+                section[key][name] = str(absolute(value, document.origin((*at, key, name)).folder))
+
     data = document.data
     weights(data, (), "model")
     weights(data, (), "voice", is_voice=True)
@@ -97,6 +102,8 @@ def _anchor_paths(document: Document) -> None:
         weights(stage, ("stages", name), "model")
         code(stage, ("stages", name), "engine")
         code(stage.get("input", {}), ("stages", name, "input"), "processor")
+        arguments(stage, ("stages", name), "engine_args")
+        arguments(stage.get("input", {}), ("stages", name, "input"), "processor_args")
 
 
 def _wire(pipeline: Pipeline, document: Document) -> Pipeline:

@@ -93,6 +93,15 @@ def test_paths_are_relative_to_the_file_that_names_them(base):
     assert pipeline.voices == {"a": a, "b": "b.onnx", "c": "weights", "d": None}
 
 
+def test_an_argument_is_a_path_only_if_it_says_so(base):
+    def vocabulary(value):
+        path = child(base, f"stages: {{thinker: {{engine_args: {{vocabulary: {value}}}}}}}")
+        return load_pipeline(path).stages["thinker"].engine_args["vocabulary"]
+
+    assert vocabulary("../tiny.py") == str(base.parent / "tiny.py")
+    assert vocabulary("child.yaml") == "child.yaml"
+
+
 def test_a_speech_only_pipeline_feeds_its_processor_the_text(base):
     overrides = {"thinker": None, "talker.input.from": None}
     assert load_pipeline(base, model="a/b", overrides=overrides).stages["talker"].model == "a/b"

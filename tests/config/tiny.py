@@ -7,7 +7,7 @@ from omni_serve.payload import per_request
 
 class WriterArgs(Section):
     hidden: bool = False
-    epsilon: float = 0.1
+    vocabulary: str = ""
 
 
 class Writer(Engine):

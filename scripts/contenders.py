@@ -1,0 +1,123 @@
+"""Starts and watches the servers that compare.py measures: ours, and the peer in each layout."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+import psutil
+
+PEER = Path(__file__).parent / "peer"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOP_K = 40
+"""llama.cpp's default, which spares it a sort of the vocabulary. Both sides use it."""
+
+
+@dataclass
+class Contender:
+    name: str
+    url: str = ""
+    text_url: str = ""
+    """Where chat without audio goes."""
+    roots: list[psutil.Process] = field(default_factory=list)
+
+    def processes(self) -> list[psutil.Process]:
+        return [one for root in self.roots for one in (root, *root.children(recursive=True))]
+
+    def memory(self) -> dict[str, int]:
+        """Bytes in all processes: rss counts a shared library in each, pss only once."""
+        sizes = [process.memory_full_info() for process in self.processes()]
+        return {kind: sum(getattr(s, kind, s.rss) for s in sizes) for kind in ("rss", "pss")}
+
+
+def settle(contenders: Sequence[Contender]) -> None:
+    """Wait until work left over from the last measurement has stopped."""
+    processes = [process for one in contenders for process in one.processes()]
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(0.2)
+        if sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.025:
+            return
+    sys.exit("a server still uses the CPU a minute after its last request")
+
+
+@contextmanager
+def ours(flags: Sequence[str], work: Path) -> Iterator[Contender]:
+    command = [sys.executable, "-m", "omni_serve", "serve", *flags]
+    with _server(command, work / "omni-serve.log") as (url, process):
+        yield Contender("ours", url, url, [process])
+
+
+@contextmanager
+def peer(threads: int, binaries: Path, work: Path, thinker: bool) -> Iterator[Contender]:
+    """`threads` for llama.cpp and for each sentence, and as many sentences at once as fit."""
+    contender = Contender(f"peer-t{threads}")
+    glue = [sys.executable, str(PEER / "glued_server.py")]
+    glue += ["--workers", str(cores() // threads), "--threads", str(threads)]
+    with ExitStack() as stack:
+        if thinker:
+            llama = [str(binaries / "llama-server"), "-m", str(_gguf(binaries, work))]
+            llama += f"--host 127.0.0.1 -np 16 -c 16384 -t {threads}".split()
+            llama += f"--top-k {TOP_K} --min-p 0".split()
+            log = work / f"llama-t{threads}.log"
+            contender.text_url, process = stack.enter_context(_server(llama, log))
+            contender.roots.append(process)
+            glue += ["--llm", contender.text_url]
+        contender.url, process = stack.enter_context(_server(glue, work / f"glue-t{threads}.log"))
+        contender.roots.append(process)
+        yield contender
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _gguf(binaries: Path, work: Path) -> Path:
+    quantised = work / "smol-q8.gguf"
+    if not quantised.exists():
+        whole, partial = work / "smol-f16.gguf", work / "smol-q8.partial"
+        subprocess.run([sys.executable, PEER / "make_gguf.py", MODEL, whole], check=True)
+        with (work / "quantize.log").open("w") as log:
+            command = [binaries / "llama-quantize", whole, partial, Path("Q8_0")]
+            subprocess.run(command, check=True, stdout=log, stderr=log)
+        partial.replace(quantised)
+        whole.unlink()
+    return quantised
+
+
+@contextmanager
+def _server(command: list[str], log: Path) -> Iterator[tuple[str, psutil.Process]]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with log.open("w") as output:
+        process = subprocess.Popen([*command, "--port", str(port)], stdout=output, stderr=output)
+    try:
+        with httpx.Client(trust_env=False) as client:
+            while not _healthy(client, url):
+                if process.poll() is not None:
+                    sys.exit(
+                        f"{' '.join(command)} ended with status {process.returncode}: see {log}"
+                    )
+                time.sleep(0.1)
+        yield url, psutil.Process(process.pid)
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(15)
+        process.kill()
+        process.wait()
+
+
+def _healthy(client: httpx.Client, url: str) -> bool:
+    try:
+        return client.get(f"{url}/health").status_code == 200
+    except httpx.TransportError:
+        return False

@@ -2,7 +2,8 @@
 
 The writer repeats its prompt a word a step. The beeper turns each word into a run of samples whose
 value is the word's checksum, so a test can tell exactly what reached whom. Some words are orders:
-`raise@STAGE`, `crash@STAGE`, `hang@STAGE`, `spin@STAGE`, `drift@STAGE` and `sleep@STAGE`.
+`raise@STAGE`, `crash@STAGE`, `hang@STAGE`, `spin@STAGE`, `work@STAGE`,
+`drift@STAGE` and `sleep@STAGE`.
 """
 
 import os
@@ -24,10 +25,6 @@ SAMPLES_PER_WORD = 2400
 def beeps(text):
     codes = [zlib.crc32(word.encode()) % 1000 / 2000 for word in text.split()]
     return np.repeat(np.float32(codes), SAMPLES_PER_WORD)
-
-
-def crash():
-    os._exit(13)
 
 
 class WordEngine(Engine):
@@ -64,6 +61,9 @@ class WordEngine(Engine):
         finished = {id: "stop" for id in ids if id in self.ended and not self.words[id]}
         return Output(list(words), self.fields(list(words.values())), finished=finished)
 
+    def crash(self):
+        os._exit(13)
+
     def obey(self, word):
         order, _, stage = word.partition("@")
         if stage != self.setup.name:
@@ -71,10 +71,11 @@ class WordEngine(Engine):
         if order == "raise":
             raise ValueError("told to raise")
         if order == "crash":
-            crash()
+            self.crash()
         if order in ("hang", "sleep"):
             time.sleep(1000 if order == "hang" else 0.3)
-        while order == "spin":
+        until = time.monotonic() + {"spin": 1000, "work": 2}.get(order, 0)
+        while time.monotonic() < until:
             pass
         return str(random.random()) if order == "drift" else word
 
@@ -122,6 +123,11 @@ class Beeper(Relay):
 
 class Talker(Relay):
     resume = "replay"
+
+    def step(self, ids):
+        output = super().step(ids)
+        output.seconds = dict.fromkeys(output.ids, SAMPLES_PER_WORD / 24_000)
+        return output
 
 
 @processor(needs=["text"], gives=["word"])

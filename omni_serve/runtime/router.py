@@ -17,9 +17,6 @@ from omni_serve.runtime.flight import Caller, Flight, Leg, Station
 from omni_serve.runtime.monitor import Monitor
 from omni_serve.runtime.routes import CALLER_READS, Hop
 
-MAX_STRIKES = 8
-"""A request that sees this many deaths without progress fails, whoever is to blame."""
-
 
 class Router:
     def __init__(
@@ -151,7 +148,7 @@ class Router:
         for leg in self._legs_at(station.name):
             if leg.station is not None:
                 continue
-            if (guilty and leg is culprit) or leg.strikes >= MAX_STRIKES:
+            if guilty and leg is culprit:
                 cause = f"{station.error} each time that it ran this request"
                 self.end(leg.flight, error=StageError(cause))
             elif not _can_resume(leg) or self._gone(station.name):

@@ -203,8 +203,8 @@ class Worker:
             return scheduler.BATCH
         if not task.opened.heard:
             return scheduler.READER if task.sent else scheduler.NEWCOMER
-        if self._stage.output == "audio":
-            lead = 0.0
+        if self._stage.output == "audio" or len(task.unread) > 2:
+            lead = 0.0  # with a backlog, it is the next stage that has to hurry
         else:
             lead = scheduler.TALKING_LEAD if task.seconds else scheduler.WRITING_LEAD
         played = task.played

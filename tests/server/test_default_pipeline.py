@@ -113,6 +113,14 @@ def test_each_request_of_a_mixed_batch_has_its_own_guide(client):
         assert Weather.model_validate_json(choice.message.tool_calls[0].function.arguments).city
 
 
+def test_json_that_runs_out_of_tokens_is_closed_and_says_so(client):
+    story = {"type": "object", "properties": {"story": {"type": "string"}}, "required": ["story"]}
+    format = {"type": "json_schema", "json_schema": {"name": "story", "schema": story}}
+    reply = ask(client, "Tell a long story.", temperature=0, max_tokens=12, response_format=format)
+    assert reply.choices[0].finish_reason == "length"
+    assert json.loads(reply.choices[0].message.content)["story"]
+
+
 def test_what_the_model_cannot_take_is_a_400(client):
     schema = {"name": "a", "schema": {"type": "colour"}}
     with pytest.raises(openai.BadRequestError, match="colour") as caught:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from omni_serve.engines.decoding.ending import Endings
 from omni_serve.engines.decoding.reply import CALL, END_CALL, END_THINK, THINK
 from omni_serve.errors import InvalidRequest
 
@@ -16,14 +17,28 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 
 
 class Guide:
-    """One request's place in its grammar."""
+    """One request's place in its grammar.
 
-    def __init__(self, matcher: LLMatcher, param: str) -> None:
+    A small model often repeats an item until its tokens run out. Given a `limit`, the guide spends
+    the last of them on closing the JSON, and says so in `cut`.
+    """
+
+    def __init__(self, matcher: LLMatcher, param: str, endings: Endings, limit: int | None) -> None:
         self._matcher = matcher
         self._param = param
+        self._endings = endings
+        self._limit = limit
+        self._count = 0
+        self._ending: list[int] = []
+        self._reserve = 1
+        self.cut = False
 
     def mask(self, logits: np.ndarray) -> None:
         """Rule out, in place, every token that may not come next."""
+        if self.cut:
+            logits[:] = -np.inf
+            logits[self._ending[0]] = 0
+            return
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         self.check()
         np.putmask(logits, allowed[: len(logits)] == 0, -np.inf)
@@ -31,11 +46,27 @@ class Guide:
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         self.check()
+        self._count += 1
+        if self.cut:
+            del self._ending[0]
+        elif self._limit and 2 * self._count >= self._limit and not self.done:
+            self._plan(self._limit - self._count)
 
     @property
     def done(self) -> bool:
         """Whether nothing but the end may follow."""
-        return self._matcher.is_stopped()
+        return not self._ending if self.cut else self._matcher.is_stopped()
+
+    def _plan(self, left: int) -> None:
+        ending = self._endings.find(self._matcher, left)
+        if ending is None:
+            self._limit = None  # It cannot be closed in time, and a failed search is the dearest.
+            return
+        # One token can open an item that takes many to close. Keep room for the worst seen so far.
+        if self._ending:
+            self._reserve = max(self._reserve, len(ending) - len(self._ending))
+        self._ending = ending
+        self.cut = bool(ending) and left <= len(ending) + self._reserve
 
     def check(self) -> None:
         if self._matcher.is_error():
@@ -51,8 +82,11 @@ class Guides:
         self._vocab_size = vocab_size
         self._eos_ids = sorted(eos_ids)
 
-    def for_prompt(self, payload: Mapping[str, Any], in_reasoning: bool = False) -> Guide | None:
-        """`in_reasoning`: the chat template has opened the reasoning, so the guide waits it out."""
+    def for_prompt(
+        self, payload: Mapping[str, Any], in_reasoning: bool = False, limit: int | None = None
+    ) -> Guide | None:
+        """`in_reasoning`: the chat template has opened the reasoning, so the guide waits it out.
+        `limit`: the most tokens that the reply may have."""
         tools, schema = _functions(payload), payload.get("json_schema")
         if not tools and schema is None:
             return None
@@ -67,7 +101,7 @@ class Guides:
             )
             if not matcher.is_error():
                 break
-        guide = Guide(matcher, "tools" if tools else "response_format")
+        guide = Guide(matcher, "tools" if tools else "response_format", self._endings, limit)
         if matcher.is_error() and tools and schema is not None:
             self.for_prompt({"json_schema": schema})  # Raises if it is the one to blame.
         guide.check()
@@ -86,11 +120,18 @@ class Guides:
         except ValueError as error:
             raise InvalidRequest(f"this model's tokenizer cannot be guided: {error}") from error
 
-    def _token(self, tag: str) -> str | None:
-        """The grammar's name for a tag that is a token of its own, which no text can match."""
+    @cached_property
+    def _endings(self) -> Endings:
+        return Endings(self._tokenizer, self._special(END_CALL))
+
+    def _special(self, tag: str) -> int | None:
+        """The id of a tag that is a token of its own, which no text in a grammar can match."""
         ids = self._hf.encode(tag, add_special_tokens=False)
-        special = len(ids) == 1 and self._tokenizer.is_special_token(ids[0])
-        return f"<[{ids[0]}]>" if special else None
+        return ids[0] if len(ids) == 1 and self._tokenizer.is_special_token(ids[0]) else None
+
+    def _token(self, tag: str) -> str | None:
+        id = self._special(tag)
+        return None if id is None else f"<[{id}]>"
 
     def _until(self, rule: str, tag: str) -> str:
         token = self._token(tag)

@@ -91,7 +91,7 @@ class TextEngine(Engine):
         limit = min(sampling.max_tokens, self.runner.context_length - len(prompt))
 
         in_reasoning = self.tokenizer.decode(prompt[-8:]).rstrip().endswith(THINK)
-        guide = self._guides.for_prompt(payload, in_reasoning)
+        guide = self._guides.for_prompt(payload, in_reasoning, limit)
         structured = payload.get("json_schema") is not None
         parser = ReplyParser(bool(payload.get("tools")), in_reasoning, structured)
         decode = partial(

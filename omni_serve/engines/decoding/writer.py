@@ -40,8 +40,8 @@ class Writer:
         ended |= self._stops.stopped
         parts = self._parser.feed(text, last or ended)
         self._called |= bool(parts.tool_calls)
-        if ended:
+        if ended and not (self._guide and self._guide.cut):
             self.finish_reason = "tool_calls" if self._called else "stop"
-        elif last:
+        elif last or ended:
             self.finish_reason = "length"
         return parts

@@ -78,6 +78,61 @@ def test_noise_becomes_json_with_only_the_named_keys(model, seed):
     assert value["unit"] in ("C", "F")
 
 
+ITEM = {
+    "type": "object",
+    "properties": {"id": {"type": "integer"}, "note": {"type": "string", "minLength": 2}},
+    "required": ["id", "note"],
+}
+
+
+def follow(model, payload, wish, limit):
+    """What a model that wants to write `wish` gets to write."""
+    guide, tokens = model.guides.for_prompt(payload, limit=limit), []
+    for token in model.encode(wish)[:limit]:
+        logits = np.zeros(len(model) + 3, np.float32)
+        logits[token] = 1
+        guide.mask(logits)
+        tokens.append(int(logits.argmax()))
+        guide.advance(tokens[-1])
+        if guide.done:
+            break
+    return model.backend_tokenizer.decode(tokens), guide.cut
+
+
+@pytest.mark.parametrize("limit", range(130, 160, 3))
+def test_a_model_that_repeats_itself_still_ends_with_valid_json(model, limit):
+    wish = "[" + '{"id": 12, "note": "é\\"}"}, ' * 20
+    text, cut = follow(model, {"json_schema": {"type": "array", "items": ITEM}}, wish, limit)
+    items = json.loads(text)
+    assert cut
+    assert items[:3] == [{"id": 12, "note": 'é"}'}] * 3
+    assert type(items[-1]["id"]) is int
+    assert len(items[-1]["note"]) >= 2
+
+
+def test_a_call_that_runs_on_is_closed_with_its_required_arguments(model):
+    tools = [{"function": {"name": "f", "parameters": ITEM}}]
+    wish = '<tool_call>{"name": "f", "arguments": {"id": ' + "1" * 200
+    text, cut = follow(model, {"tools": tools}, wish, 120)
+    (call,) = ReplyParser(True, False).feed(text).tool_calls
+    assert cut
+    assert json.loads(call["arguments"]).keys() == {"id", "note"}
+
+
+def test_required_strings_with_a_format_can_be_closed(model):
+    formats = {name: {"type": "string", "format": name} for name in ("email", "date", "uuid")}
+    schema = {"type": "object", "properties": {"a": {}, **formats}, "required": ["a", *formats]}
+    text, _ = follow(model, {"json_schema": schema}, '{"a": "' + "la" * 200, 300)
+    assert "@" in json.loads(text)["email"]
+
+
+def test_a_reply_that_fits_or_is_plain_text_is_left_alone(model):
+    wish = '{"id": 12, "note": "hello"}'
+    assert follow(model, {"json_schema": ITEM}, wish, len(wish) + 2) == (wish, False)
+    assert follow(model, {"json_schema": ITEM}, wish, 6) == (wish[:6], False)
+    assert follow(model, {"tools": TOOLS}, "la " * 20, 30) == ("la " * 10, False)
+
+
 def test_a_required_key_need_not_be_described(model):
     schema = {"type": "object", "properties": {}, "required": ["a"]}
     assert model.allows({"json_schema": schema}, '{"a": 1}')

@@ -1,0 +1,43 @@
+"""A short way to finish a guided reply, for when its tokens are running out."""
+
+from llguidance import LLMatcher, LLTokenizer
+
+_BYTES_PER_TOKEN = 8
+"""More than JSON has: it bounds the search."""
+_FILLERS = tuple(dict.fromkeys([*b"0[{nx@.", *range(256)]))
+
+
+class Endings:
+    def __init__(self, tokenizer: LLTokenizer, closing_token: int | None) -> None:
+        """`closing_token` ends a tool call, where that is a token of its own."""
+        self._tokenizer = tokenizer
+        self._closing = [] if closing_token is None else [closing_token]
+        self._tokens = [tokenizer.tokenize_bytes(bytes([byte])) for byte in range(256)]
+
+    def find(self, matcher: LLMatcher, most: int) -> list[int] | None:
+        """At most `most` tokens after which the grammar is satisfied, if a greedy walk has them."""
+        walker, text, tail = matcher.deep_copy(), b"", []
+        others = list(_FILLERS)
+
+        def allows(tokens: list[int]) -> bool:
+            return bool(tokens) and walker.validate_tokens(tokens) == len(tokens)
+
+        while not walker.is_accepting():
+            if allows(self._closing):
+                tail = self._closing
+                break
+            in_string = allows(self._tokens[ord("x")])
+            choices = [*(b'"' if in_string else b'}]<,"'), *others]
+            byte = next((byte for byte in choices if allows(self._tokens[byte])), None)
+            if byte is None or len(text) > _BYTES_PER_TOKEN * most:
+                return None
+            # A pattern such as an e-mail address may repeat one character for ever: try another.
+            if byte == ord('"'):
+                others = list(_FILLERS)
+            else:
+                others.append(others.pop(others.index(byte)))
+            walker.consume_tokens(self._tokens[byte])
+            text += bytes([byte])
+        tokens = self._tokenizer.tokenize_bytes(text) + tail
+        fits = len(tokens) <= most and matcher.validate_tokens(tokens) == len(tokens)
+        return tokens if fits else None

@@ -100,6 +100,9 @@ def _anchor_paths(document: Document) -> None:
         weights(data["voices"], ("voices",), name, is_voice=True)
     for name, stage in data["stages"].items():
         weights(stage, ("stages", name), "model")
+        if "/" in stage.get("python", ""):  # a bare name is looked up on the PATH
+            folder = document.origin(("stages", name, "python")).folder
+            stage["python"] = str(absolute(stage["python"], folder))
         code(stage, ("stages", name), "engine")
         code(stage.get("input", {}), ("stages", name, "input"), "processor")
         arguments(stage, ("stages", name), "engine_args")

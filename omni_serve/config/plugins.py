@@ -8,11 +8,22 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from omni_serve.config.schema import Stage
 from omni_serve.engines import BUILT_IN, Engine
 from omni_serve.engines.processor import Processor
 from omni_serve.errors import ConfigError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
+
+SOURCES: dict[str, bytes] = {}
+"""In a stage: the contents of users' files as the front read them, which stand in for the disk."""
+
+
+def sources_of(stage: Stage) -> dict[str, bytes]:
+    files = [
+        reference.rpartition(":")[0] for reference in (stage.engine, stage.input.processor or "")
+    ]
+    return {file: Path(file).read_bytes() for file in files if file.endswith(".py")}
 
 
 def shipped(folder: str) -> Path:
@@ -62,10 +73,11 @@ def _from_file(path: Path) -> ModuleType:
     name = f"omni_serve_plugin_{path.stem}_{zlib.crc32(bytes(path.resolve())):x}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
+        assert spec is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(sys.modules[name])
+            source = SOURCES.get(str(path)) or path.read_bytes()
+            exec(compile(source, path, "exec"), vars(sys.modules[name]))
         except BaseException:
             del sys.modules[name]
             raise

@@ -60,6 +60,10 @@ class Stage(Section):
     """None: as many cores as more urgent stages leave free."""
     dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
     env: dict[str, Annotated[str, BeforeValidator(_as_text)]] = {}
+    python: str | None = None
+    """Another interpreter to run the stage in."""
+    resources: dict[str, Annotated[float, Field(ge=0)]] = {}
+    """What Ray reserves for each replica: CPU, GPU, memory, or a custom resource."""
     system_prompt: str | None = None
     sampling: Sampling = Sampling()
     engine_args: dict[str, Any] = {}
@@ -85,6 +89,8 @@ class Supervision(Section):
     """A stage that neither answers nor uses the CPU for this long has hung."""
     step_seconds: Seconds = 300.0
     """A stage that does not answer for this long has hung, however busy it looks."""
+    restart_seconds: Seconds = 120.0
+    """A live request fails once it has waited this long for a stage to come back."""
     drain_seconds: float = Field(default=30.0, ge=0)
 
 
@@ -96,6 +102,9 @@ class Pipeline(Section):
     """The default voice. None: the first that an engine offers."""
     voices: dict[str, str | None] = {}
     """Names that clients may use, each for an engine's voice. null stands for the default."""
+    launcher: Literal["local", "ray"] = "local"
+    ray_address: str | None = None
+    """None: $RAY_ADDRESS, or else a cluster of its own on this machine."""
     scheduler: Literal["deadline", "fifo"] = "deadline"
     """fifo ignores the listeners' clocks. It exists to measure what they buy."""
     limits: Limits = Limits()

@@ -53,6 +53,8 @@ class Leg:
     strikes: int = 0
     """Deaths of its stage since it last made progress."""
     alone: bool = False
+    parked_at: float | None = None
+    """Since when it has waited for a replica to become ready."""
 
     def covered(self) -> float:
         """The seconds of speech that later stages have made or have the material for."""

@@ -1,149 +1,37 @@
-"""Starts stage processes on this machine."""
+"""What the supervisor needs from a way of starting stage processes."""
 
-import asyncio
-import contextlib
-import os
-import signal
-import socket
-import subprocess
-import sys
 from collections.abc import Callable
-from pathlib import Path
-
-import psutil
+from typing import Protocol
 
 from omni_serve.config.schema import Stage
-from omni_serve.runtime.cores import Board, usable_cores
-
-QUIET_THREADS = {
-    # Stages share cores, so a thread that waits must sleep.
-    "OMP_WAIT_POLICY": "PASSIVE",
-    "GOMP_SPINCOUNT": "2000",
-    "KMP_BLOCKTIME": "0",
-    "OPENBLAS_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "MALLOC_ARENA_MAX": "2",
-}
 
 
-class Process(asyncio.Protocol):
-    """One stage process and the byte stream to it."""
+class Process(Protocol):
+    pid: int
 
-    def __init__(
-        self, child: subprocess.Popen[bytes], lifeline: int, receive: Callable[[bytes], None]
-    ) -> None:
-        self._child, self._lifeline, self._receive = child, lifeline, receive
-        self._transport: asyncio.Transport | None = None
-        self._lost = asyncio.Event()
-        self.pid = child.pid
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._transport = transport
-
-    def data_received(self, data: bytes) -> None:
-        self._receive(data)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._lost.set()
-
-    def send(self, data: bytes) -> None:
-        if self._transport is not None and not self._transport.is_closing():
-            self._transport.write(data)
+    def send(self, data: bytes) -> None: ...
 
     async def activity(self) -> float:
         """A number that grows, in rough CPU seconds, while it or its children compute or load."""
-        total = 0.0
-        with contextlib.suppress(psutil.Error):  # one that has gone adds nothing
-            root = psutil.Process(self.pid)
-            for process in (root, *root.children(recursive=True)):
-                total += sum(process.cpu_times()[:2])
-                if hasattr(process, "io_counters"):
-                    total += process.io_counters().write_bytes / 1e6
-        return total
 
     async def wait(self) -> str:
         """Return how it ended, once it has."""
-        while not self._lost.is_set() and self._child.poll() is None:
-            # A forked child of the stage can keep the socket open after the stage has died.
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._lost.wait(), 0.5)
-        for _ in range(50):
-            if (status := self._child.poll()) is not None:
-                if status < 0:
-                    return f"was killed by {signal.Signals(-status).name}"
-                return f"exited with status {status}"
-            await asyncio.sleep(0.01)
-        return "closed its connection"
 
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # the group is gone
-            os.killpg(self.pid, signal.SIGKILL)
+    def kill(self) -> None: ...
 
     async def close(self) -> None:
-        self.kill()
-        if self._transport is not None:
-            self._transport.abort()
-        os.close(self._lifeline)
-        while self._child.poll() is None:
-            await asyncio.sleep(0.005)
+        """End it, if need be, and free all that it held."""
 
 
-class LocalLauncher:
-    """Each stage gets a socket pair, so there is no address to find, guard or clean up."""
+class Launcher(Protocol):
+    cores: int | None
+    """How many cores all the stages share. None if they may be on different machines."""
 
-    def __init__(self, slots: int, cores: int | None = None) -> None:
-        self.cores = cores or usable_cores()
-        self._board_file = Board.create(slots)
-        self._board = Board(self._board_file.fileno(), self.cores)
+    async def open(self) -> None: ...
 
     async def start(
         self, name: str, stage: Stage, slot: int, receive: Callable[[bytes], None]
     ) -> Process:
-        ours, theirs = socket.socketpair()
-        watched, lifeline = os.pipe()
-        fds = {"socket": theirs.fileno(), "lifeline": watched, "board": self._board_file.fileno()}
-        numbers = {**fds, "slot": slot, "cores": self.cores}
-        paths = [*map(os.path.abspath, sys.path), os.getcwd()]
-        command = [sys.executable, "-P", "-m", "omni_serve.runtime.stage"]
-        command += [f"--{key}={value}" for key, value in numbers.items()]
-        command += [*(f"--path={path}" for path in paths), "--", name]
-        try:
-            child = subprocess.Popen(
-                command,
-                env=self._environment(stage),
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # the front's standard output may be someone's data
-                pass_fds=tuple(fds.values()),
-                start_new_session=True,  # Ctrl-C is the front's to handle
-            )
-        except OSError:
-            ours.close()
-            os.close(lifeline)
-            raise
-        finally:
-            theirs.close()
-            os.close(watched)
-        process = Process(child, lifeline, receive)
-        try:
-            await asyncio.get_running_loop().create_unix_connection(lambda: process, sock=ours)
-        except BaseException:
-            await process.close()
-            raise
-        return process
+        """Raises OSError if there is no way to start it now."""
 
-    def release(self, slot: int) -> None:
-        """A dead process cannot withdraw its claim on the cores."""
-        self._board.release(slot)
-
-    def close(self) -> None:
-        self._board_file.close()
-        del self._board
-
-    def _environment(self, stage: Stage) -> dict[str, str]:
-        threads = {"OMP_NUM_THREADS": str(stage.threads or self.cores)}
-        environment = {**QUIET_THREADS, **threads, **os.environ, **stage.env}
-        root = Path(__file__).parents[2]
-        if (root / "pyproject.toml").is_file():  # a clone, which may not be installed
-            paths = [str(root), environment.get("PYTHONPATH", "")]
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        return environment
+    async def close(self) -> None: ...

@@ -47,6 +47,8 @@ class Configure(Message):
     name: str
     pipeline: dict[str, Any]
     log_level: int
+    sources: dict[str, bytes]
+    """The user's Python files that the stage names, since its machine may not have them."""
 
 
 class Open(Message):

@@ -1,6 +1,7 @@
 """A running pipeline: its replicas, the router between them, and their start and stop."""
 
 import asyncio
+import logging
 import os
 from typing import Any
 
@@ -8,17 +9,28 @@ from prometheus_client import generate_latest
 
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import Unavailable
-from omni_serve.runtime.launcher import LocalLauncher
+from omni_serve.runtime.cluster import RayLauncher
+from omni_serve.runtime.launcher import Launcher
+from omni_serve.runtime.local import LocalLauncher
 from omni_serve.runtime.monitor import Monitor
 from omni_serve.runtime.replica import Replica
 from omni_serve.runtime.router import Router
 
 
+def _launcher(pipeline: Pipeline, slots: int) -> Launcher:
+    if pipeline.launcher == "ray":
+        return RayLauncher(pipeline)
+    if pipeline.ray_address or any(stage.resources for stage in pipeline.stages.values()):
+        notice = "resources and ray_address take effect only with launcher: ray"
+        logging.getLogger("omni_serve").warning(notice)
+    return LocalLauncher(slots)
+
+
 class Orchestrator:
     def __init__(self, pipeline: Pipeline, trace: str | os.PathLike[str] | None = None) -> None:
         names = [name for name, stage in pipeline.stages.items() for _ in range(stage.replicas)]
+        self._launcher = _launcher(pipeline, len(names))
         self.monitor = Monitor(list(pipeline.stages), trace)
-        self._launcher = LocalLauncher(len(names))
         self.router = Router(pipeline, self.monitor, self._launcher.cores)
         self.replicas: dict[str, list[Replica]] = {name: [] for name in pipeline.stages}
         for slot, name in enumerate(names):
@@ -29,6 +41,7 @@ class Orchestrator:
 
     async def start(self) -> None:
         """Start every process at once, and raise the first error that any of them meets."""
+        await self._launcher.open()
         replicas = [replica for group in self.replicas.values() for replica in group]
         self._tasks = [asyncio.create_task(replica.run()) for replica in replicas]
         self._tasks.append(asyncio.create_task(self._tick()))
@@ -40,7 +53,7 @@ class Orchestrator:
         for task in self._tasks:
             task.cancel()
         outcomes = await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._launcher.close()
+        await self._launcher.close()
         self.monitor.close()
         for outcome in outcomes:
             if isinstance(outcome, Exception):

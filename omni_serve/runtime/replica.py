@@ -3,11 +3,12 @@
 import asyncio
 import logging
 
+from omni_serve.config import plugins
 from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Abilities
 from omni_serve.errors import OmniError, StageError
 from omni_serve.runtime import messages as m
-from omni_serve.runtime.launcher import LocalLauncher, Process
+from omni_serve.runtime.launcher import Launcher, Process
 from omni_serve.runtime.router import Router
 
 log = logging.getLogger("omni_serve")
@@ -18,10 +19,11 @@ ACTIVE_CPU_SECONDS = 0.03
 
 class Replica:
     def __init__(
-        self, name: str, slot: int, pipeline: Pipeline, launcher: LocalLauncher, router: Router
+        self, name: str, slot: int, pipeline: Pipeline, launcher: Launcher, router: Router
     ) -> None:
         self.name, self.slot = name, slot
         self._pipeline, self._launcher, self._router = pipeline, launcher, router
+        self._sources = plugins.sources_of(pipeline.stages[name])
         self.state = "starting"
         self.restarts = 0
         self.error: str | None = None
@@ -87,7 +89,7 @@ class Replica:
         watchdog = asyncio.create_task(self._watch(process))
         try:
             description = self._pipeline.model_dump(by_alias=True, exclude_unset=True)
-            self.send(m.Configure(self.name, description, log.getEffectiveLevel()))
+            self.send(m.Configure(self.name, description, log.getEffectiveLevel(), self._sources))
             cause = await process.wait()
         finally:
             watchdog.cancel()
@@ -95,7 +97,6 @@ class Replica:
             if self.state == "ready":
                 self.state = "restarting"
             await process.close()
-            self._launcher.release(self.slot)
         return f"could not start ({self._refusal})" if self._refusal else self._hang or cause
 
     def _handle(self, message: m.FromStage) -> None:
@@ -137,7 +138,9 @@ class Replica:
             silent += period
             idle = idle + period if activity - before < ACTIVE_CPU_SECONDS * period else 0.0
             # Loading may take hours, and wait long for a download to begin.
-            if idle >= (rules.hang_seconds if ready else max(rules.step_seconds, 600)):
+            if self._heard:
+                silent = idle = 0.0
+            elif idle >= (rules.hang_seconds if ready else max(rules.step_seconds, 600)):
                 self._hang = f"hung: it did nothing for {idle:.0f} s"
             elif ready and silent >= rules.step_seconds:
                 self._hang = f"hung: one step ran for {silent:.0f} s"

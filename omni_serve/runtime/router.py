@@ -101,9 +101,14 @@ class Router:
 
     def tick(self) -> None:
         """Call it a few times a second."""
-        limit = self._pipeline.limits.slow_client_seconds
-        for flight in list(self.flights.values()):
-            if flight.request.live and flight.unread and self._clock() - flight.read_at > limit:
+        now, limit = self._clock(), self._pipeline.limits.slow_client_seconds
+        patience = self._pipeline.supervision.restart_seconds
+        for flight in [flight for flight in self.flights.values() if flight.request.live]:
+            for leg in flight.legs:
+                if leg.parked_at is not None and now - leg.parked_at > patience:
+                    reason = f"{self._why(leg.hop.stage)}, and is not back after {patience:g} s"
+                    self.end(flight, error=Unavailable(reason))
+            if flight.unread and now - flight.read_at > limit:
                 reason = f"nothing was read for {limit:g} s (limits.slow_client_seconds)"
                 self.end(flight, error=Overloaded(reason))
         self._let_in()
@@ -162,7 +167,7 @@ class Router:
             raise InvalidRequest(f"request {flight.request.id} is already running", "request_id")
         for hop in route:
             if self._gone(hop.stage):
-                raise Unavailable(str(self.stations[hop.stage][0].error))
+                raise Unavailable(self._why(hop.stage))
         limit = self._pipeline.limits.max_requests
         if len(self.flights) >= limit:
             raise Overloaded(f"{limit} requests are running already (limits.max_requests)")
@@ -181,7 +186,7 @@ class Router:
         flight.began = True
         for leg in flight.legs:
             if self._gone(leg.hop.stage):
-                self.end(flight, error=StageError(str(self.stations[leg.hop.stage][0].error)))
+                self.end(flight, error=StageError(self._why(leg.hop.stage)))
                 return
             self._place(leg)
 
@@ -189,7 +194,9 @@ class Router:
         """Open a new attempt at the least loaded replica. If none is ready, `arrived` will."""
         ready = [s for s in self.stations[leg.hop.stage] if s.state == "ready"]
         if not ready:
+            leg.parked_at = self._clock() if leg.parked_at is None else leg.parked_at
             return
+        leg.parked_at = None
         station = leg.station = min(ready, key=lambda s: self._load[s.slot])
         key, flight = next(self._numbers), leg.flight
         leg.key, self._legs[key] = key, leg
@@ -259,6 +266,9 @@ class Router:
     def _legs_at(self, stage: str) -> list[Leg]:
         legs = (leg for flight in self.flights.values() if flight.began for leg in flight.legs)
         return [leg for leg in legs if leg.hop.stage == stage and leg.finish_reason is None]
+
+    def _why(self, stage: str) -> str:
+        return str(self.stations[stage][0].error)
 
     def _gone(self, stage: str) -> bool:
         return all(station.state == "failed" for station in self.stations[stage])

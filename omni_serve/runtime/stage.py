@@ -97,6 +97,7 @@ def load(channel: Channel, cores: int) -> tuple[Worker, Pipeline, int] | None:
     threads = stage.threads or cores
     try:
         setup = Setup(name, stage, threads, pipeline.voice, pipeline.limits, channel.wake)
+        plugins.SOURCES.update(configure.sources)
         engine = plugins.load_engine(stage.engine)(setup)
         processor = plugins.load_processor(stage.input.processor) if stage.input.processor else None
         worker = Worker(name, pipeline, engine, processor, channel.send)

@@ -192,3 +192,14 @@ IMAGE = {"role": "user", "content": [{"type": "image", "data": b"..."}]}
 def test_a_bad_request_names_its_cause(omni, prompt, options, message):
     with pytest.raises(InvalidRequest, match=message):
         next(omni.generate([prompt], **options))
+
+
+def test_a_stage_runs_in_the_python_that_it_names(words, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\ntouch "{tmp_path}/used"\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    with Omni(words, overrides={"talker.python": python}) as omni:
+        assert next(omni.generate("a")).text == "a "
+    assert (tmp_path / "used").exists()
+    with pytest.raises(StageError, match=r"stage 'talker' could not be launched.*nowhere"):
+        Omni(words, overrides={"talker.python": tmp_path / "nowhere"})

@@ -204,3 +204,14 @@ def test_the_hard_bound_refuses_at_once(words):
         sim.submit("c", live=False)
     sim.settle()
     sim.submit("c")
+
+
+def test_a_listener_does_not_wait_for_ever_for_a_restart(words):
+    sim = Simulation(words)
+    listener, batch = sim.submit("a b"), sim.submit("c d", live=False)
+    sim.stations[1].kill()
+    sim.now += 121
+    sim.router.tick()
+    assert "'talker' was killed, and is not back after 120 s" in str(listener.endings[0])
+    sim.settle()
+    assert_whole(batch)

@@ -7,6 +7,7 @@ __all__ = ["Abilities", "Context", "Engine", "Job", "Output", "Setup", "processo
 
 BUILT_IN = {
     "transformers": "omni_serve.engines.causal_lm:CausalLM",
+    "openai": "omni_serve.engines.remote.engine:Remote",
     "kokoro.talker": "omni_serve.engines.kokoro.talker:Talker",
     "kokoro.vocoder": "omni_serve.engines.kokoro.vocoder:Vocoder",
     "piper.talker": "omni_serve.engines.piper.talker:Talker",

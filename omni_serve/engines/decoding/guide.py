@@ -23,7 +23,10 @@ class Guide:
     the last of them on closing the JSON, and says so in `cut`.
     """
 
-    def __init__(self, matcher: LLMatcher, param: str, endings: Endings, limit: int | None) -> None:
+    def __init__(
+        self, grammar: str, matcher: LLMatcher, param: str, endings: Endings, limit: int | None
+    ) -> None:
+        self.grammar = grammar
         self._matcher = matcher
         self._param = param
         self._endings = endings
@@ -101,7 +104,8 @@ class Guides:
             )
             if not matcher.is_error():
                 break
-        guide = Guide(matcher, "tools" if tools else "response_format", self._endings, limit)
+        param = "tools" if tools else "response_format"
+        guide = Guide(grammar, matcher, param, self._endings, limit)
         if matcher.is_error() and tools and schema is not None:
             self.for_prompt({"json_schema": schema})  # Raises if it is the one to blame.
         guide.check()

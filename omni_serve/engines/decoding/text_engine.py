@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+from omni_serve.config.schema import Sampling
 from omni_serve.engines.base import Abilities, Engine, Job, Output, Setup
 from omni_serve.engines.decoding.chat import Chat
-from omni_serve.engines.decoding.guide import Guides
+from omni_serve.engines.decoding.guide import Guide, Guides
 from omni_serve.engines.decoding.loop import Loop, Sampled, Slot
 from omni_serve.engines.decoding.reply import THINK, ReplyParser
 from omni_serve.engines.decoding.runner import Runner
@@ -103,13 +104,20 @@ class TextEngine(Engine):
         for token in job.sent:
             writer.write(token)
 
+        # A resumed request may have sent its last token already.
+        if not writer.finish_reason:
+            self.begin(id, prompt, sampling, guide, limit)
+        self.replies[id] = Reply(prompt, writer)
+
+    def begin(
+        self, id: str, prompt: list[int], sampling: Sampling, guide: Guide | None, limit: int
+    ) -> None:
+        """Start to choose tokens. `limit` includes those that the job has already sent."""
+        job = self.jobs[id]
         tokens = [*prompt, *job.sent]
         sampler = Sampler(sampling, (job.request.seed,), tokens)
         slot = Slot(tokens, sampler, guide.mask if guide else None, self.keeps_states(id))
-        # A resumed request may have sent its last token already.
-        if not writer.finish_reason:
-            self.loop.open(id, slot, len(prompt) + limit)
-        self.replies[id] = Reply(prompt, writer)
+        self.loop.open(id, slot, len(prompt) + limit)
 
     def check_length(self, tokens: int, param: str) -> None:
         if not tokens:

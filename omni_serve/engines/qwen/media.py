@@ -15,7 +15,7 @@ from omni_serve.audio.decode import decode_audio
 from omni_serve.engines.qwen import pictures
 from omni_serve.errors import InvalidRequest
 
-_FRAME_TOKENS = 128, 768
+FRAME_TOKENS = 128, 768
 """The range that Qwen's processors scale a video's frames to."""
 
 
@@ -110,7 +110,7 @@ class Encoders:
         if kind == "image":
             return self._see([pictures.decode_image(data)], None, before)
         return self._see(
-            pictures.decode_video(data, self.fps, self.max_seconds), _FRAME_TOKENS, before
+            pictures.decode_video(data, self.fps, self.max_seconds), FRAME_TOKENS, before
         )
 
     def _hear(self, data: bytes) -> Item:

@@ -81,7 +81,10 @@ class Thinker(TextEngine):
             fixed_audio_length=self.model_type == "qwen2_5_omni",
             check_length=lambda tokens: self.check_length(tokens, "messages"),
         )
-        added = tokenizer.get_added_vocab()
+        self.prepare_to_speak()
+
+    def prepare_to_speak(self) -> None:
+        added = self.tokenizer.get_added_vocab()
         tags = {THINK: True, CALL: True, END_THINK: False, END_CALL: False}
         self._tags = {added[tag]: opens for tag, opens in tags.items() if tag in added}
         self._readings: dict[str, _Reading] = {}

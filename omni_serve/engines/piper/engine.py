@@ -48,6 +48,8 @@ class PiperEngine(Engine, Generic[Model]):
         self._loader = ThreadPoolExecutor(2, "voice")
         self._pool = ThreadPoolExecutor(setup.threads, "step")
         self._threads = 1
+        self.threads_each = 1
+        """The cores for each request of this step: several if it has fewer requests than cores."""
         self._models: dict[str, Future[Model]] = {self._default: Future()}
         self._models[self._default].set_result(self._load(self._default))
         self.speeches: dict[str, Speech[Model]] = {}
@@ -112,6 +114,7 @@ class PiperEngine(Engine, Generic[Model]):
             if speech.ended and speech.sentence is None:
                 output.finished[id] = "stop"
 
+        self.threads_each = max(1, self._threads // len(ids))
         self._in_parallel(advance, ids)
         output.ids = list(made)
         if made:

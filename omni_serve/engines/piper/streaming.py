@@ -143,22 +143,31 @@ class _Rewriter(Builder):
 
     def _convolution(self, node: NodeProto, x: Signal) -> Signal:
         options, kernel = attributes(node), self._constant(node.input[1])
-        weights = [self.weight(kernel[:, :, None]), *node.input[2:]]
         width, pad, stride = kernel.shape[2], options["pads"][0], options["strides"][0]
         if node.op_type == "Conv":
             dilation = options["dilations"][0]
             if stride != 1 or 2 * pad != dilation * (width - 1):
                 raise ValueError("its decoder has a convolution that changes the length")
             source = self._with_context(x, before=pad, keep=2 * pad, after=pad) if pad else x.name
+            weights = [self.weight(kernel[:, :, None]), *node.input[2:]]
             name = self.op("Conv", source, *weights, dilations=[1, dilation])
             return Signal(name, len(kernel), x.lag + pad)
         if width != 2 * stride or 2 * pad != stride:
             raise ValueError("its decoder upsamples in a way that cannot be streamed")
         source = self._with_context(x, before=1, keep=1, after=1)
-        crop = [0, stride, 0, stride]  # what the columns beyond these would have added to
-        name = self.op("ConvTranspose", source, *weights, strides=[1, stride], pads=crop)
+        # Each of the `stride` phases of the output is a plain convolution of two columns, and
+        # interleaving those is faster than ONNX Runtime's transposed convolution.
+        channels = kernel.shape[1]
+        phases = kernel.reshape(x.channels, channels, 2, stride)[:, :, ::-1].transpose(1, 3, 0, 2)
+        weights = [self.weight(phases.reshape(channels * stride, x.channels, 1, 2))]
+        weights += [self.weight(np.repeat(self._constant(bias), stride)) for bias in node.input[2:]]
+        name = self.op(
+            "Reshape", self.op("Conv", source, *weights), self.ints(channels, stride, -1)
+        )
+        name = self.op("Transpose", name, perm=[0, 2, 1])
+        name = self.op("Reshape", name, self.ints(1, channels, 1, -1))
         start, end = self._if("first", pad, 0), self._if("last", -pad, END)
-        return Signal(self._slice(name, start, end), kernel.shape[1], x.lag * stride + pad)
+        return Signal(self._slice(name, start, end), channels, x.lag * stride + pad)
 
     def _channel_slice(self, node: NodeProto, x: Signal) -> Signal:
         start, end, axis, step = [*(int(self._constant(n).item()) for n in node.input[1:]), 1][:4]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from omni_serve.engines import Job, Output
-from omni_serve.engines.onnx_session import open_session
+from omni_serve.engines.onnx_session import Sessions
 from omni_serve.engines.piper.engine import PiperEngine, Speech
 from omni_serve.engines.piper.phonemes import Phonemizer
 from omni_serve.engines.piper.voice import VoiceFiles
@@ -11,7 +11,7 @@ from omni_serve.payload import Payload, per_request, per_token
 
 
 class TalkerModel:
-    def __init__(self, files: VoiceFiles) -> None:
+    def __init__(self, files: VoiceFiles, threads: int = 1) -> None:
         from omni_serve.engines.piper.graph import VoiceGraph
 
         graph = VoiceGraph(files.graph)
@@ -19,11 +19,11 @@ class TalkerModel:
         config = self.phonemizer.config
         self.frame_seconds = graph.samples_per_frame / config.sample_rate
         self._channels = graph.channels
-        self._session = open_session(graph.talker().SerializeToString(), optimize=False)
+        self._sessions = Sessions(graph.talker().SerializeToString(), threads, optimize=False)
         scales = [config.noise_scale, config.length_scale, config.noise_w_scale]
         self._fixed = {"scales": np.array(scales, np.float32), **files.speaker}
 
-    def run(self, ids: list[int], random: np.random.Generator) -> Payload:
+    def run(self, ids: list[int], random: np.random.Generator, threads: int = 1) -> Payload:
         if not ids:
             nothing = np.zeros((0, self._channels), np.float32)
             return {"means": nothing, "log_scales": nothing, "durations": np.zeros(0, np.int32)}
@@ -32,7 +32,7 @@ class TalkerModel:
             "input_lengths": np.array([len(ids)], np.int64),
             "noise": random.standard_normal((1, 2, len(ids)), np.float32),
         }
-        means, log_scales, durations = self._session.run(None, inputs | self._fixed)
+        means, log_scales, durations = self._sessions.using(threads).run(None, inputs | self._fixed)
         durations = durations.ravel().astype(np.int32)
         return {"means": means[0], "log_scales": log_scales[0], "durations": durations}
 
@@ -50,7 +50,7 @@ class Talker(PiperEngine[TalkerModel]):
     }
 
     def load(self, files: VoiceFiles) -> TalkerModel:
-        return TalkerModel(files)
+        return TalkerModel(files, self.setup.threads)
 
     def open(self, job: Job) -> None:
         super().open(job)
@@ -68,7 +68,8 @@ class Talker(PiperEngine[TalkerModel]):
         sentence, number = speech.sentence, speech.count
         speech.sentence, speech.count = None, number + 1
         sounds = model.phonemizer.sounds(sentence["text"], sentence.get("words", []))
-        made = model.run(sounds.ids, np.random.default_rng([speech.job.request.seed, number, 0]))
+        random = np.random.default_rng([speech.job.request.seed, number, 0])
+        made = model.run(sounds.ids, random, self.threads_each)
         times = [0.0, *(np.cumsum(made["durations"]) * model.frame_seconds).tolist()]
         pause = sentence.get("pause", 0.0)
         return made | {

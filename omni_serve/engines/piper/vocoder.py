@@ -6,19 +6,19 @@ from pydantic import Field
 from omni_serve.audio.level import level
 from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Job, Output, Setup
-from omni_serve.engines.onnx_session import open_session
+from omni_serve.engines.onnx_session import Sessions
 from omni_serve.engines.piper.engine import PiperEngine, Speech
 from omni_serve.engines.piper.voice import VoiceFiles
 from omni_serve.payload import Payload, per_request
 
 
 class VocoderModel:
-    def __init__(self, files: VoiceFiles) -> None:
+    def __init__(self, files: VoiceFiles, threads: int = 1) -> None:
         from omni_serve.engines.piper.graph import VoiceGraph
         from omni_serve.engines.piper.streaming import make_streaming
 
         streaming = make_streaming(VoiceGraph(files.graph))
-        self.session = open_session(streaming.model.SerializeToString())
+        self.sessions = Sessions(streaming.model.SerializeToString(), threads)
         self.states, self.lookahead = streaming.states, streaming.lookahead
         self.speaker = files.speaker
         self.sample_rate: int = files.settings["audio"]["sample_rate"]
@@ -38,7 +38,7 @@ class Decoding:
     def done(self) -> bool:
         return self._at == len(self._phonemes)
 
-    def next(self, frames: int) -> np.ndarray:
+    def next(self, frames: int, threads: int = 1) -> np.ndarray:
         """The samples of about this many more frames."""
         if self.done:
             return np.zeros(0, np.float32)
@@ -54,7 +54,9 @@ class Decoding:
             "first": np.array([first]),
             "last": np.array([self.done]),
         }
-        audio, *states = model.session.run(None, inputs | self._states | model.speaker)
+        audio, *states = model.sessions.using(threads).run(
+            None, inputs | self._states | model.speaker
+        )
         self._states = dict(zip(self._states, states, strict=True))
         return audio.ravel()
 
@@ -80,7 +82,7 @@ class Vocoder(PiperEngine[VocoderModel]):
         self._args = self.Args.model_validate(setup.stage.engine_args)
 
     def load(self, files: VoiceFiles) -> VocoderModel:
-        return VocoderModel(files)
+        return VocoderModel(files, self.setup.threads)
 
     def open(self, job: Job) -> None:
         """A mark is the count of chunks at the start of the sentence that comes next or goes on,
@@ -100,7 +102,7 @@ class Vocoder(PiperEngine[VocoderModel]):
         decoding, began = speech.progress
         growing = self._args.first_chunk_frames << min(speech.count, 16)
         frames = min(growing, self._args.chunk_frames) if request.live else self._args.chunk_frames
-        made["audio"] = level(decoding.next(frames), self._args.gain)
+        made["audio"] = level(decoding.next(frames, self.threads_each), self._args.gain)
         speech.count += 1
         made["mark"] = began, speech.count - began
         if decoding.done:

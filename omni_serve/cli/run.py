@@ -81,8 +81,10 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     done = len(todo) - left - batch.failed
     counts = {"kept": len(asked) - len(todo), "failed": batch.failed}
     summary = ", ".join([f"{done} done", *(f"{n} {what}" for what, n in counts.items() if n)])
-    audio = f"{batch.seconds:.1f} s of audio " if batch.seconds else ""
-    print(f"{summary}: {audio}in {time.monotonic() - started:.1f} s. See {folder.path / MANIFEST}")
+    if batch.seconds:
+        summary += f": {batch.seconds:.1f} s of audio in {time.monotonic() - started:.1f} s"
+    if left < len(asked):
+        print(f"{summary}. See {folder.path / MANIFEST}")
     if batch.stopped_by and left:
         return 128 + batch.stopped_by
     return 1 if batch.failed else 0

@@ -64,7 +64,7 @@ class Row:
         peer = self.best_peer()
         ours, theirs = self.median("ours"), self.median(peer)
         more, less = (theirs, ours) if self.lower_is_better else (ours, theirs)
-        ratio = more / less if less else math.nan
+        ratio = more / less if less else math.inf if more else math.nan
         cells = [self.title, f"{ours:.3f}", f"{theirs:.3f} ({peer})", f"{ratio:.2f}"]
         stalls = [sum(run.get("stalls", 0) for run in self.runs[name]) for name in ("ours", peer)]
         met = self.target is not None and ratio >= self.target and not stalls[0]

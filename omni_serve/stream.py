@@ -31,7 +31,7 @@ class Stream:
         """`echo` is verbatim text that no stage will return."""
         self.id, self.seed, self.voice = request.id, request.seed, request.voice
         self.finish_reason: str | None = None
-        self.prompt_tokens = 0
+        self.prompt_tokens = self.completion_tokens = 0
         self._router, self._echo = router, echo
         self._chunks: deque[tuple[str, dict[str, bytes]]] = deque()
         self._changed = asyncio.Event()
@@ -104,6 +104,9 @@ class Stream:
     def _text(self, payload: Payload) -> Delta:
         self.prompt_tokens = payload.pop("prompt_tokens", self.prompt_tokens)
         payload["token_ids"] = [int(token) for token in payload.get("token_ids", ())]
+        # An engine that does not know its tokens may still report how many there were.
+        counted = self.completion_tokens + len(payload["token_ids"])
+        self.completion_tokens = payload.pop("completion_tokens", counted)
         return Delta(**payload)
 
     def _audio(self, payload: Payload) -> Delta:

@@ -9,7 +9,8 @@ from omni_serve.engines.processor import declaration_of
 
 CALLER_READS = {
     "text": frozenset(
-        {"text", "token_ids", "reasoning", "tool_calls", "prompt_tokens", "warnings"}
+        {"text", "token_ids", "reasoning", "tool_calls", "warnings"}
+        | {"prompt_tokens", "completion_tokens"}
     ),
     "audio": frozenset({"audio", "sample_rate", "words", "warnings"}),
 }
@@ -29,7 +30,7 @@ class Hop:
 class Routes:
     def __init__(self, pipeline: Pipeline) -> None:
         self._stages = pipeline.stages
-        self.outputs = {s.output: name for name, s in self._stages.items() if s.output}
+        self.outputs: dict[str, str] = {s.output: n for n, s in self._stages.items() if s.output}
         self._declared: dict[str, frozenset[str]] = {}
         self._needs: dict[str, frozenset[str]] = {}
         self._resume: dict[str, str] = {}

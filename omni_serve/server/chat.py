@@ -116,7 +116,7 @@ class _Chat:
 
     async def _deltas(self, file: IO[bytes] | None = None) -> AsyncGenerator[dict[str, Any], None]:
         """Runs the request: yields its deltas and keeps their sum. Audio goes to any `file`."""
-        body, tokens = self._body, 0
+        body = self._body
         with closing(Sound(self._format, file=file)) as sound:
             try:
                 stream = self._service.omni.stream(
@@ -132,7 +132,6 @@ class _Chat:
                 async with stream:
                     self.headers["x-omni-seed"] = str(stream.seed)
                     async for delta in stream:
-                        tokens += len(delta.token_ids)
                         if written := self._written(delta):
                             yield written
                         if delta.audio is not None and (data := await sound.feed(delta.audio)):
@@ -148,8 +147,8 @@ class _Chat:
             self._finish_reason = "tool_calls"
         self._usage = {
             "prompt_tokens": stream.prompt_tokens,
-            "completion_tokens": tokens,
-            "total_tokens": stream.prompt_tokens + tokens,
+            "completion_tokens": stream.completion_tokens,
+            "total_tokens": stream.prompt_tokens + stream.completion_tokens,
         }
 
     def _written(self, delta: Delta) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from omni_serve.cli.prompts import Prompt
 from omni_serve.config.schema import Pipeline
 
 # Changing these after a crash, say to fit in memory, must not throw finished work away.
-_SPEED_ONLY = {"replicas", "max_batch_size", "max_batch_tokens", "devices", "threads"}
+_SPEED_ONLY = {"replicas", "max_batch_size", "max_batch_tokens", "devices", "threads", "resources"}
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 

@@ -21,6 +21,33 @@ from omni_serve.engines.piper import voice as piper_voices
 RATE = 16_000
 PER_WINDOW = 4
 """Whisper's cost is per 30 s window, so sentences share one, in the same groups for all systems."""
+SAME = {
+    r"kilomet(?:er|re)s per hour|km/h": "kph",
+    r"kilomet(?:er|re)s": "km",
+    r"centimet(?:er|re)s": "cm",
+    r"millilit(?:er|re)s": "ml",
+    r"kilograms": "kg",
+    r"milligrams": "mg",
+    r"gigabytes": "gb",
+    r"miles per hour": "mph",
+    r"feet": "ft",
+    r"lbs": "pounds",
+    r"et cetera": "etc",
+    r"versus": "vs",
+    r"\bstreet\b": "st",
+    r"\bmount\b": "mt",
+    r"1/2": "one half",
+    r"3/4": "three quarters",
+    r"°C": " degrees Celsius",
+    r"°F": " degrees Fahrenheit",
+    r"(?<=\d)-(?=\d)": " to ",
+    r"(?<=\d):(?=\d\d)": ".",
+    r"(?<= )-(?=\d)|negative ": "minus ",
+    r"(?<=[\d ])([ap])\.?m\b": r" \1m",
+    r"&": "and",
+    r"[()]": " ",  # the normaliser would delete what stands between them
+}
+"""Spellings of the same speech that Whisper's normaliser does not unify."""
 
 
 def piper_alone(sentences: list[str]) -> list[np.ndarray]:
@@ -55,7 +82,7 @@ class Judge:
 
     def word_error_rate(self, sentences: list[str], clips: list[np.ndarray], show: bool) -> float:
         starts = range(0, len(sentences), PER_WINDOW)
-        padded = [np.pad(clip, (0, RATE // 2)) for clip in clips]
+        padded = [np.pad(clip, RATE // 4) for clip in clips]
         heard = self._transcribe([np.concatenate(padded[at : at + PER_WINDOW]) for at in starts])
         errors = total = 0
         for at, transcript in zip(starts, heard, strict=True):
@@ -88,8 +115,9 @@ class Judge:
         return texts
 
     def _words(self, text: str) -> list[str]:
-        # The normaliser deletes what stands in brackets, but we want it heard.
-        return self._processor.tokenizer.normalize(re.sub("[()]", " ", text)).split()
+        for pattern, spelling in SAME.items():
+            text = re.sub(pattern, spelling, text, flags=re.IGNORECASE)
+        return self._processor.tokenizer.normalize(text).split()
 
 
 def edit_distance(wanted: list[str], got: list[str]) -> int:

@@ -31,7 +31,7 @@ def _apply(rule: Rule, text: str, owners: list[int]) -> tuple[str, list[int]]:
             continue
         start, end = match.span()
         # "B12" becomes two words, not "Btwelve".
-        if text[start - 1 : start].isalnum():
+        if text[start - 1 : start].isalnum() and said[:1].isalnum():
             said = " " + said
         if text[end : end + 1].isalnum():
             said += " "

@@ -115,3 +115,7 @@ def test_text_that_grows_when_spelt_out_is_split_again():
     pieces = read("777,777,777 " * 20 + "7" * 200)
     assert max(len(piece.text) for piece in pieces) <= MAX_SPOKEN_CHARS
     assert sum(words(piece.text).count("seven") for piece in pieces) == 20 * 6 + 200
+
+
+def test_an_ellipsis_becomes_a_pause_that_espeak_makes():
+    assert spoken_form("Wait... no…well...") == "Wait, no, well."

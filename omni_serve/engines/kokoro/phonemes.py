@@ -11,7 +11,7 @@ MAX_PHONEMES = 400
 """The model takes 510, but rushes near its limit."""
 
 _UNSAFE = re.compile(r"[\x00-\x1f]")
-# Kokoro was trained with one symbol for each English diphthong and affricate.
+# Kokoro's vocabulary has one symbol for each English diphthong and affricate.
 _ENGLISH = {"eɪ": "A", "aɪ": "I", "aʊ": "W", "ɔɪ": "Y", "dʒ": "ʤ", "tʃ": "ʧ", "n\u0329": "ᵊn"}
 _ENGLISH |= {"ɚ": "əɹ", "r": "ɹ", "x": "k", "ɬ": "l", "ʲ": ""}
 _SPELLINGS = {
@@ -52,7 +52,8 @@ class Phonemizer:
         phonemes = " ".join(map("".join, self._espeak.phonemize(dialect, text)))
         for theirs, ours in {"c\u0327": "ç", "-": "", **_SPELLINGS.get(dialect, {})}.items():
             phonemes = phonemes.replace(theirs, ours)
-        return " ".join(phonemes.split())
+        # espeak leaves the pronoun "I" unstressed, and then the model swallows it.
+        return re.sub(r"(?<!\S)I(?=(?:m|l|d|v)?\b)", "ˌI", " ".join(phonemes.split()))
 
 
 def _parts(phonemes: str) -> Iterator[tuple[int, int]]:

@@ -93,6 +93,7 @@ RULES: Rules = [
         rf"(\d{{1,4}})[/⁄](\d{{1,4}})(?:th|rd)?s?{END}(?!/)",
         _fraction,
     ),
+    (r"(?<=\d\.\d)/(?=(?:5|10)\b)", "out of"),
     (r"(?<=\d) / (?=\d)", " divided by "),
     (r"(?<=\d):(?=\d)", "to"),
     (rf"{START}({NUMBER})[eE]\+?(-?\d{{1,3}})\b", r"\1 times 10^\2"),

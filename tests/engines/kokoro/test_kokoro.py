@@ -145,11 +145,11 @@ def test_every_voice_on_offer_loads_and_speaks_its_language(overrides, phonemize
 
 def test_the_pipeline_reads_written_text_in_a_blend_and_reports_what_it_cannot_say(overrides):
     with Omni("kokoro", overrides=overrides) as omni:
-        prompts = ["**Dr. Lee** paid $40. 今天", "🎉"]
+        prompts = ["I can't pay **Dr. Lee** $40. 今天", "🎉"]
         said, nothing = omni.generate(prompts, verbatim=True, voice="af_bella(2)+af_sky")
         with pytest.raises(InvalidRequest, match="unknown voice 'af_nobody'"):
             list(omni.generate(["Hello."], verbatim=True, voice="af_nobody"))
-    assert word_error_rate("Doctor Lee paid forty dollars.", transcribe(said.audio)) == 0
-    assert [word.text for word in said.words] == ["Dr.", "Lee", "paid", "$40.", "今天"]
+    assert word_error_rate("I can't pay Doctor Lee forty dollars.", transcribe(said.audio)) == 0
+    assert [word.text for word in said.words] == ["I", "can't", "pay", "Dr.", "Lee", "$40.", "今天"]
     assert re.search("cannot say '今天'", said.warnings[0])
     assert len(nothing.audio) > 0 and not nothing.audio.any()

@@ -87,7 +87,7 @@ class AsyncOmni:
     def voices(self) -> list[str]:
         """The voices on offer: the YAML's names, what they stand for, and the engines' own."""
         mapped = self.pipeline.voices
-        named = [voice for voice in (self.pipeline.voice, *mapped.values()) if voice]
+        named = [voice for voice in (self.pipeline.default_voice, *mapped.values()) if voice]
         own = [voice for abilities in self._abilities for voice in abilities.voices]
         return list(dict.fromkeys([*mapped, *(v for v in named + own if "/" not in v)]))
 
@@ -185,8 +185,8 @@ class AsyncOmni:
             raise InvalidRequest(f"voice must be a name, not {voice!r}", "voice")
         offered = [name for abilities in self._abilities for name in abilities.voices]
         mapped = self.pipeline.voices
-        chosen = mapped.get(voice, voice) or mapped.get(self.pipeline.voice or "")
-        chosen = chosen or self.pipeline.voice or next(iter(offered), None)
+        chosen = (voice and mapped.get(voice, voice)) or self.pipeline.default_voice
+        chosen = chosen or next(iter(offered), None)
         if offered and chosen not in offered and not any(a.open_voices for a in self._abilities):
             known = ", ".join(self.voices)
             raise InvalidRequest(f"unknown voice {chosen!r}; the voices are {known}", "voice")

@@ -109,3 +109,8 @@ class Pipeline(Section):
     """fifo ignores the listeners' clocks. It exists to measure what they buy."""
     limits: Limits = Limits()
     supervision: Supervision = Supervision()
+
+    @property
+    def default_voice(self) -> str | None:
+        """`voice` may be one of the names in `voices`; this is the engine's name for it."""
+        return self.voice and self.voices.get(self.voice, self.voice)

@@ -10,9 +10,13 @@ import logging
 import math
 import os
 import secrets
+import subprocess
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import psutil
 
 from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.errors import ConfigError
@@ -106,6 +110,7 @@ class RayLauncher:
         self._pipeline = pipeline
         self._ray: Any = None
         self._owns_connection = False
+        self._janitor: subprocess.Popen[bytes] | None = None
         # A local cluster's processes die with the thread that started them, so it has to last.
         self._thread = ThreadPoolExecutor(1, "ray")
 
@@ -116,9 +121,9 @@ class RayLauncher:
         self, name: str, stage: Stage, slot: int, receive: Callable[[bytes], None]
     ) -> RayProcess:
         ray, wanted = self._ray, stage.resources
-        options = {option: wanted[key] for key, option in _OWN_OPTIONS.items() if key in wanted}
+        own = {option: wanted[key] for key, option in _OWN_OPTIONS.items() if key in wanted}
         custom = {key: amount for key, amount in wanted.items() if key not in _OWN_OPTIONS}
-        options = {"num_cpus": 0, **options, "resources": custom, "scheduling_strategy": "SPREAD"}
+        options = {"num_cpus": 0, **own, "resources": custom, "scheduling_strategy": "SPREAD"}
         actor = ray.remote(Relay).options(**options).remote()
         patience = self._pipeline.supervision.step_seconds
         waiting = "%s: waiting for a Ray node with %s"
@@ -152,6 +157,7 @@ class RayLauncher:
         self._ray = ray
         if ray.is_initialized():
             return
+        before = set(psutil.Process().children())
         small = {"include_dashboard": False, "object_store_memory": 256 << 20}
         try:
             ray.init(address or "local", logging_level="warning", **({} if address else small))
@@ -159,6 +165,9 @@ class RayLauncher:
             raise ConfigError(f"cannot use Ray at {address or 'this machine'}: {error}") from error
         self._owns_connection = True
         if not address:
+            pids = [str(child.pid) for child in set(psutil.Process().children()) - before]
+            command = [sys.executable, "-P", "-m", "omni_serve.runtime.janitor", *pids]
+            self._janitor = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
             self._check_fit(ray.cluster_resources())
 
     def _check_fit(self, present: dict[str, float]) -> None:
@@ -175,3 +184,5 @@ class RayLauncher:
     def _disconnect(self) -> None:
         if self._owns_connection:
             self._ray.shutdown()
+        if self._janitor:
+            self._janitor.communicate()

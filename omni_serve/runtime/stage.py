@@ -96,7 +96,7 @@ def load(channel: Channel, cores: int) -> tuple[Worker, Pipeline, int] | None:
     stage = pipeline.stages[name]
     threads = stage.threads or cores
     try:
-        setup = Setup(name, stage, threads, pipeline.voice, pipeline.limits, channel.wake)
+        setup = Setup(name, stage, threads, pipeline.default_voice, pipeline.limits, channel.wake)
         plugins.SOURCES.update(configure.sources)
         engine = plugins.load_engine(stage.engine)(setup)
         processor = plugins.load_processor(stage.input.processor) if stage.input.processor else None

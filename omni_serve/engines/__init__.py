@@ -8,6 +8,8 @@ __all__ = ["Abilities", "Context", "Engine", "Job", "Output", "Setup", "processo
 BUILT_IN = {
     "transformers": "omni_serve.engines.causal_lm:CausalLM",
     "openai": "omni_serve.engines.remote.engine:Remote",
+    "vllm": "omni_serve.engines.vllm.engine:Vllm",
+    "vllm.qwen3-omni": "omni_serve.engines.vllm.qwen3_omni:Thinker",
     "kokoro.talker": "omni_serve.engines.kokoro.talker:Talker",
     "kokoro.vocoder": "omni_serve.engines.kokoro.vocoder:Vocoder",
     "piper.talker": "omni_serve.engines.piper.talker:Talker",

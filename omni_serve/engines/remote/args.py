@@ -35,8 +35,6 @@ class RemoteArgs(Section):
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("expected an address such as http://127.0.0.1:8080/v1")
-        if "@" in parts.netloc or parts.query or parts.fragment:
-            raise ValueError("it may hold no password and no query; a key goes in api_key_env")
         return url.rstrip("/")
 
     @field_validator("rename")
@@ -54,6 +52,10 @@ class RemoteArgs(Section):
         return body
 
     def key(self) -> str | None:
+        # Not in the validator, whose errors repeat the value.
+        url = urlsplit(self.base_url)
+        if "@" in url.netloc or url.query or url.fragment:
+            raise ConfigError("base_url may hold no password and no query: use api_key_env")
         if self.api_key_env is None:
             return None
         # Neither message repeats the name: it may be a key, pasted in the wrong place.

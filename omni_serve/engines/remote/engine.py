@@ -66,7 +66,9 @@ class Remote(Engine):
         if reply.outcome is not None or "messages" not in payload:
             raise InvalidRequest("the openai engine takes one prompt, with messages")
         body = request_body(self.setup, self._args, reply.request, payload)
-        left_out = [name for name in reply.request.sampling if not self._args.rename.get(name, name)]
+        left_out = [
+            name for name in reply.request.sampling if not self._args.rename.get(name, name)
+        ]
 
         async def deliver(chunk: Payload) -> None:
             await reply.room.acquire()

@@ -1,6 +1,7 @@
-"""The `transformers` engine: any causal language model, with its chat template."""
+"""The `transformers` engine: any causal language or image-text model, with its chat template."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,12 @@ import numpy as np
 
 from omni_serve.config.schema import Section, Stage
 from omni_serve.engines import hub
-from omni_serve.engines.base import Setup
+from omni_serve.engines.base import Abilities, Setup
 from omni_serve.engines.decoding.checkpoint import checkpoint_folder
 from omni_serve.engines.decoding.loop import Sampled
 from omni_serve.engines.decoding.runner import Runner
-from omni_serve.engines.decoding.text_engine import TextEngine
-from omni_serve.errors import ConfigError
+from omni_serve.engines.decoding.text_engine import PROMPTS, TextEngine
+from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Field, Payload, per_request
 
 
@@ -41,10 +42,11 @@ class CausalLM(TextEngine):
         from transformers import AutoTokenizer
 
         self.layers = CausalLMArgs.model_validate(setup.stage.engine_args).hidden_states
+        self._images: Any = None
         folder = checkpoint_folder(setup.stage.model or self.default_model)
         with hub.reading(folder):
             tokenizer = AutoTokenizer.from_pretrained(folder)
-            runner, eos_ids = self._load_int8(setup, folder) or self._load(setup, folder)
+            runner, eos_ids = self._load_int8(setup, folder) or self._load(setup, folder, tokenizer)
         super().__init__(setup, tokenizer, runner, eos_ids or _ids(tokenizer.eos_token_id))
 
     def _load_int8(self, setup: Setup, folder: str) -> tuple[Runner, list[int]] | None:
@@ -69,19 +71,38 @@ class CausalLM(TextEngine):
         eos = (GenerationConfig.from_pretrained(folder) if has_own else config).eos_token_id
         return Int8Runner(config, folder, setup.stage.max_batch_size, setup.threads), _ids(eos)
 
-    def _load(self, setup: Setup, folder: str) -> tuple[Runner, list[int]]:
+    def _load(self, setup: Setup, folder: str, tokenizer: Any) -> tuple[Runner, list[int]]:
         """The runner, and the tokens that end a reply."""
-        from transformers import AutoModelForCausalLM
-
         from omni_serve.engines.decoding.placement import Placement, use_threads
         from omni_serve.engines.decoding.torch_runner import runner_for
+        from omni_serve.engines.vision.reader import adopt_template, model_class, reader_for
+        from omni_serve.engines.vision.runner import ImageRunner
 
         use_threads(setup.threads)
-        model = Placement.of(setup.stage).load(AutoModelForCausalLM, folder)
+        model = Placement.of(setup.stage).load(model_class(folder), folder)
         depth = model.config.get_text_config().num_hidden_layers
         if any(not -depth - 1 <= layer <= depth for layer in self.layers):
             raise ConfigError(f"engine_args.hidden_states: the model has only {depth} layers")
-        return runner_for(model, self.layers), _ids(model.generation_config.eos_token_id)
+        eos_ids = _ids(model.generation_config.eos_token_id)
+        adopt_template(tokenizer, folder)
+        self._images = reader_for(model, folder, tokenizer, bool(self.layers))
+        if self._images is None:
+            return runner_for(model, self.layers), eos_ids
+        self.abilities = Abilities(prompts=PROMPTS | {"image"})
+        self._image_runner = ImageRunner(model)
+        return self._image_runner, eos_ids
+
+    def encode(self, id: str, payload: Payload) -> list[int]:
+        contents = (message.get("content") for message in payload.get("messages", ()))
+        parts = [part for own in contents if own and not isinstance(own, str) for part in own]
+        if not (files := [part["data"] for part in parts if part["type"] == "image"]):
+            return super().encode(id, payload)
+        if not self.tokenizer.chat_template:
+            raise InvalidRequest("the model has no chat template to place images", "messages")
+        check_length = partial(self.check_length, param="messages")
+        inputs = self._images.read(self.chat.render(payload), files, check_length)
+        self._image_runner.inputs[id] = inputs
+        return inputs["input_ids"][0].tolist()
 
     def keeps_states(self, id: str) -> bool:
         return bool(self.layers) and "hidden_states" in self.jobs[id].wanted

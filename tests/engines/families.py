@@ -112,6 +112,8 @@ def _ernie(folder, tokenizer, changes):
     for name, weight in model.named_parameters():
         if name.endswith(("gate.weight", "e_score_correction_bias")):
             torch.nn.init.normal_(weight, std=0.1)
+        elif "vision_moe.experts" in name:  # or a picture's large features would drown them
+            torch.nn.init.normal_(weight, std=0.3)
     size = {"shortest_edge": 56 * 56, "longest_edge": 168 * 168}
     transformers.Ernie4_5_VLMoeImageProcessorPil(size=size).save_pretrained(folder)
     return model

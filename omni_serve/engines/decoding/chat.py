@@ -22,6 +22,7 @@ class Chat:
     def __init__(self, tokenizer: Any, system_prompt: str | None) -> None:
         self._tokenizer = tokenizer
         self._system_prompt = system_prompt
+        self._needs_parts = _needs_parts(tokenizer)
 
     def render(self, payload: Mapping[str, Any]) -> str:
         """Media become the template's placeholders, one each."""
@@ -31,6 +32,8 @@ class Chat:
         template, tools = self._tokenizer.chat_template, payload.get("tools") or None
         if not knows_tools(template):
             messages, tools = describe_tools(messages, tools), None
+        if self._needs_parts:
+            messages = [_in_parts(message) for message in messages]
         variables = payload.get("chat_template_kwargs") or {}
         if refused := sorted(_NOT_VARIABLES & set(variables)):
             raise InvalidRequest(
@@ -53,8 +56,27 @@ class Chat:
         return self._tokenizer.encode(text, add_special_tokens=not self._tokenizer.chat_template)
 
 
+def _needs_parts(tokenizer: Any) -> bool:
+    """The templates of some image-text models silently leave out content that is a string."""
+
+    def shows(message: dict[str, Any]) -> bool:
+        try:
+            return "a probe" in tokenizer.apply_chat_template([message], tokenize=False)
+        except (TemplateError, TypeError, ValueError):
+            return False  # a real request will report it
+
+    message = {"role": "user", "content": "a probe"}
+    return bool(tokenizer.chat_template) and not shows(message) and shows(_in_parts(message))
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(message["content"], str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
 def _plain(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Text-only content as one string, the only form that every template takes."""
+    """Text-only content as one string, the only form that text models' templates take."""
     content = message.get("content") or ""
     if not isinstance(content, str) and all(part["type"] == "text" for part in content):
         content = "\n".join(part["text"] for part in content)

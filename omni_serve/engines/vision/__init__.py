@@ -1,0 +1,1 @@
+"""Images for the `transformers` engine, through each model's own processor and forward pass."""

@@ -179,9 +179,11 @@ def _fill(model: Any) -> None:
             weight *= 0.4 / weight[0].numel() ** 0.5
         elif not isinstance(owner, torch.nn.Embedding):
             weight /= weight.shape[-1] ** 0.5
-        # Sharper attention, so that the speaker and the positions change what is said.
+        # Sharp and strong attention, so that the speaker and the positions change what is said.
         if name.endswith(("self_attn.q_norm.weight", "self_attn.q_proj.weight")):
             weight *= 2
+        elif name.startswith("talker.model") and name.endswith("o_proj.weight"):
+            weight *= 3
 
 
 def _tame(model: Any, project: Any, eos: int, codes: int, pad_weight: float) -> None:
@@ -194,7 +196,7 @@ def _tame(model: Any, project: Any, eos: int, codes: int, pad_weight: float) -> 
     pad *= pad_weight
     head = model.talker.codec_head.weight
     head[codes:] = 0
-    head[eos] = 0.6 * torch.nn.functional.normalize(project(pad), dim=0)
+    head[eos] = 0.42 * torch.nn.functional.normalize(project(pad), dim=0)
 
 
 def _write_processor(folder: Path, name: str, patch_size: int) -> None:
@@ -224,7 +226,7 @@ def _write_processor(folder: Path, name: str, patch_size: int) -> None:
 
 
 @torch.no_grad()
-def random_qwen3(settings: dict[str, Any], pad_weight: float = 4.0) -> Any:
+def random_qwen3(settings: dict[str, Any], pad_weight: float = 5.0) -> Any:
     """The larger `pad_weight`, the sooner after the text the talker stops."""
     config = transformers.Qwen3OmniMoeConfig(**settings)
     with torch.device("meta"):
@@ -232,6 +234,8 @@ def random_qwen3(settings: dict[str, Any], pad_weight: float = 4.0) -> Any:
     _fill(model.to_empty(device="cpu"))
     talker, codes = config.talker_config, config.code2wav_config.codebook_size
     _tame(model, model.talker.text_projection, talker.codec_eos_token_id, codes, pad_weight)
+    # A speaker shares its position with tts_pad, which would otherwise drown it.
+    model.talker.get_input_embeddings().weight[list(talker.speaker_id.values())] *= 2 * pad_weight
     return model
 
 
@@ -245,7 +249,7 @@ def write_qwen25(folder: Path) -> None:
     config = transformers.Qwen2_5OmniConfig(**qwen25_settings())
     model = transformers.Qwen2_5OmniForConditionalGeneration(config)
     _fill(model)
-    _tame(model, model.talker.thinker_to_talker_proj, model.talker.codec_eos_token, CODES, 1.5)
+    _tame(model, model.talker.thinker_to_talker_proj, model.talker.codec_eos_token, CODES, 1.8)
     model.save_pretrained(folder, max_shard_size="1MB")
     _write_processor(folder, "Qwen2_5OmniProcessor", 14)
     random = torch.Generator().manual_seed(0)

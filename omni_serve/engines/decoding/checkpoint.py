@@ -23,8 +23,10 @@ def checkpoint_folder(model: str) -> str:
                 model, revision=folder.name, allow_patterns=patterns, ignore_patterns="*/*"
             )
 
-    # The weights come last, so if they are here, the rest is too.
-    if not all((folder / name).is_file() for name in _weight_files(folder)):
+    # The weights come last, but another program may have fetched them without the tokenizer.
+    if not all(
+        (folder / name).is_file() for name in ["tokenizer_config.json", *_weight_files(folder)]
+    ):
         download(_SMALL_FILES)
         download(_weight_files(folder))
     return str(folder)

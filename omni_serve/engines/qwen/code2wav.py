@@ -37,15 +37,15 @@ class _Streaming(torch.nn.Module):
         self.conv, self._batch = causal.conv, batch
         (kernel,), (self._stride,) = self.conv.kernel_size, self.conv.stride
         if self.conv.transposed:
-            self._tail, self._trim = kernel // self._stride - 1, kernel - self._stride
+            self._tail = kernel // self._stride - 1
         else:
-            self._tail, self._trim = (kernel - 1) * self.conv.dilation[0], 0
+            self._tail = (kernel - 1) * self.conv.dilation[0]
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         batch = self._batch
         if not self._tail:
             batch.lengths = [length * self._stride for length in batch.lengths]
-            return self.conv(hidden)
+            return self._convolve(hidden)
         # A plain convolution starts from silence. A transposed one starts from nothing, and the
         # model drops its first outputs: that is where the missing 555 samples go.
         start = hidden.new_zeros(*hidden.shape[:2], 0 if self.conv.transposed else self._tail)
@@ -54,14 +54,27 @@ class _Streaming(torch.nn.Module):
             pieces += [stream.tails.get(self, start), own]
         joined = torch.cat(pieces, -1)
         sizes = [tail.shape[-1] + own for tail, own in zip(pieces[::2], batch.lengths, strict=True)]
-        output = self.conv(joined)
+        output = self._convolve(joined)
         batch.lengths = [(size - self._tail) * self._stride for size in sizes]
         outputs = []
         for stream, size, end in zip(batch.streams, sizes, accumulate(sizes), strict=True):
             stream.tails[self] = joined[..., end - self._tail : end].clone()
-            first = (end - size) * self._stride + self._trim
+            first = (end - size) * self._stride
             outputs.append(output[..., first : first + (size - self._tail) * self._stride])
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+
+    def _convolve(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Only the outputs whose inputs are all there."""
+        conv = self.conv
+        if not conv.transposed:
+            return conv(hidden)
+        # For the few steps of a chunk, one product is up to ten times faster than torch's kernel.
+        spread = hidden[0].T @ conv.weight.flatten(1)
+        spread = spread.view(len(spread), conv.out_channels, -1, self._stride)
+        taps = (
+            spread[self._tail - tap : len(spread) - tap, :, tap] for tap in range(self._tail + 1)
+        )
+        return sum(taps, conv.bias[:, None]).transpose(0, 1).reshape(1, conv.out_channels, -1)
 
 
 class Code2Wav:

@@ -14,6 +14,7 @@ from omni_serve.engines.decoding.sampling import uniform
 from omni_serve.engines.decoding.torch_runner import PackedRunner
 from omni_serve.engines.qwen.code_predictor import CodePredictor
 from omni_serve.engines.qwen.parts import Checkpoint
+from omni_serve.engines.qwen.prepack import prepack
 from omni_serve.engines.qwen.thinker_runner import position_ids
 from omni_serve.payload import Payload
 from omni_serve.payload.tensors import to_torch
@@ -105,6 +106,7 @@ class Qwen3Runner(TalkerRunner):
         codes = config.text_config.vocab_size - 1024
         super().__init__(checkpoint.load("talker"), codes, [config.codec_eos_token_id])
         self.predictor = CodePredictor(self.talker.code_predictor)
+        prepack(self.talker)
         self._greedy = greedy
         vocoder = checkpoint.config.code2wav_config
         self.frame_seconds = (

@@ -76,10 +76,13 @@ class Qwen3Vocoder(Vocoder):
     default_budget = 64
 
     def __init__(self, setup: Setup) -> None:
-        from omni_serve.engines.qwen.code2wav import Code2Wav
+        from omni_serve.engines.qwen.code2wav import Code2Wav, Stream
 
         super().__init__(setup)
-        self._model = Code2Wav(self.checkpoint("qwen3_omni_moe").load("code2wav"))
+        model = self.checkpoint("qwen3_omni_moe").load("code2wav")
+        self._model = Code2Wav(model)
+        # The first pass reads the weights from disk, which no listener should wait for.
+        self._model.decode([Stream()], [np.zeros((1, model.config.num_quantizers), np.int64)])
         self._requests: dict[str, _Chunks] = {}
 
     def open(self, job: Job) -> None:

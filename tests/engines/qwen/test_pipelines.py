@@ -48,6 +48,8 @@ def batches(omni, stage):
 def test_staggered_requests_equal_generate(reference, served, at_once):
     omni, run = served
     before = batches(omni, "talker")
+    # On a busy machine, listeners would be let in one at a time.
+    priority = "live" if at_once == 1 else "batch"
 
     async def crowd():
         room = asyncio.Semaphore(at_once)
@@ -55,7 +57,7 @@ def test_staggered_requests_equal_generate(reference, served, at_once):
         async def one(index):
             await asyncio.sleep(0.005 * index)
             async with room:
-                return await ask(omni, index)
+                return await ask(omni, index, priority=priority)
 
         return await asyncio.gather(*map(one, range(len(CASES))))
 
@@ -80,7 +82,8 @@ def test_a_fault_costs_only_its_own_request(reference, served, id, error, messag
     omni, run = served
 
     async def three():
-        asks = ask(omni, 0), ask(omni, 7, request_id=id), ask(omni, 3)
+        names = {0: None, 7: id, 3: None}
+        asks = (ask(omni, case, request_id=name, priority="batch") for case, name in names.items())
         return await asyncio.gather(*asks, return_exceptions=True)
 
     first, failure, third = run(three())

@@ -1,6 +1,8 @@
 """A regression may break one variant of a family and leave the other, so each is compared."""
 
 import io
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import transformers
 from PIL import Image
 
 from omni_serve.engines.causal_lm import CausalLM
+from omni_serve.engines.decoding.checkpoint import checkpoint_folder
 from omni_serve.engines.vision.reader import load_processor
 from omni_serve.errors import InvalidRequest
 from tests.engines import families
@@ -206,3 +209,21 @@ def test_other_ways_to_take_images_equal_generate(config_of, batched, tmp_path):
             torch.nn.init.normal_(weight, std=0.3)
     model.save_pretrained(tmp_path)
     check_mixed_batch(model, tmp_path, SEEING, batched)
+
+
+@pytest.mark.models
+def test_a_released_model_sees_the_picture(tmp_path):
+    for file in Path(checkpoint_folder("HuggingFaceTB/SmolVLM-256M-Instruct")).iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    # One tile instead of seventeen, to keep the test short.
+    path = tmp_path / "preprocessor_config.json"
+    settings = {**json.loads(path.read_bytes()), "do_image_splitting": False}
+    path.unlink()
+    path.write_text(json.dumps(settings))
+    prompts = [ask("What is the capital of France?")]
+    for colour in ("red", "blue"):
+        Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")
+        prompts.append(ask(file.getvalue(), "What colour is this? Answer in one word."))
+    runs = drive(build(CausalLM, tmp_path), [[prompt] for prompt in prompts], sampling=GREEDY)
+    for run, word in zip(runs, ("paris", "red", "blue"), strict=True):
+        assert word in run.text.lower()

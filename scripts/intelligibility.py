@@ -64,9 +64,10 @@ async def pipeline(
     overrides = {k: yaml.safe_load(v) for k, v in (item.split("=", 1) for item in options.set)}
     clips = []
     async with AsyncOmni(config, overrides=overrides) as omni:
-        for text in sentences:
+        # One seed for all would repeat one draw of the noise 200 times.
+        for seed, text in enumerate(sentences):
             async with omni.stream(
-                text, verbatim=True, seed=0, priority=options.priority
+                text, verbatim=True, seed=seed, priority=options.priority
             ) as stream:
                 result = await stream.result()
             clips.append(soxr.resample(result.audio, result.sample_rate, RATE))

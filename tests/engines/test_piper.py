@@ -168,3 +168,37 @@ def test_the_limiter_keeps_quiet_audio_linear_and_loud_audio_in_range():
     out = level(np.float32([-0.3, 0.1, 0.45, 0.5, -3]), 2)
     np.testing.assert_allclose(out[:2], [-0.6, 0.2])
     assert 0.8 < out[2] < out[3] < 1 and out[4] >= -1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_voice_with_several_speakers_and_other_sizes_streams_too(tmp_path):
+    """No such voice is small enough to download, so Piper's own model code makes a random one."""
+    import torch
+    from piper.train.vits.models import SynthesizerTrn
+
+    class Voice(SynthesizerTrn):
+        def forward(self, ids, lengths, scales, sid):
+            noises = {"noise_scale": scales[0], "noise_scale_w": scales[2]}
+            return self.infer(ids, lengths, sid, length_scale=scales[1], **noises)[0].unsqueeze(1)
+
+    torch.manual_seed(0)
+    encoder, decoder = (256, 9, 8, 16, 16, 32, 2, 1, 3, 0.0), ("1", (3,), ((1, 3, 5),), (4, 2), 32)
+    model = Voice(*encoder, *decoder, (8, 4), n_speakers=3, gin_channels=8).eval()
+    for weight in (*model.flow.parameters(), *model.dec.parameters()):
+        weight.data = torch.randn_like(weight) * 0.2
+    example = torch.arange(30)[None], torch.tensor([30]), torch.ones(3), torch.tensor([0])
+    torch.onnx.export(
+        model,
+        example,
+        tmp_path / "choir.onnx",
+        input_names=["input", "input_lengths", "scales", "sid"],
+        dynamic_axes={"input": {0: "batch", 1: "phonemes"}, "input_lengths": {0: "batch"}},
+        opset_version=15,
+        dynamo=False,
+    )
+    speakers = {"num_speakers": 3, "speaker_id_map": {"ann": 2}}
+    settings = voice.find(HUB, voice.DEFAULT).settings | speakers
+    (tmp_path / "choir.onnx.json").write_text(json.dumps(settings))
+    files = voice.find(str(tmp_path), "choir#ann")
+    assert files.speaker["sid"] == [2]
+    assert_chunks_equal_whole(files, "Red door, and a blue door, and one more door.", (5,))

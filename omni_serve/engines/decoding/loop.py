@@ -47,7 +47,7 @@ def share(waiting: Sequence[int], budget: int) -> list[int]:
 class Loop:
     def __init__(self, runner: Runner, budget: int | None) -> None:
         self._runner = runner
-        self._budget = budget or DEFAULT_BUDGET
+        self._budget = budget or getattr(runner, "budget", DEFAULT_BUDGET)
         self._slots: dict[str, Slot] = {}
 
     def open(self, id: str, slot: Slot, capacity: int) -> None:

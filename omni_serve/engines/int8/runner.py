@@ -16,6 +16,8 @@ from omni_serve.engines.onnx_session import Sessions
 
 class Int8Runner:
     batches = True
+    budget = 96
+    """Tokens a step, by default. On a CPU, more would hold up the replies under way."""
 
     def __init__(self, config: Any, folder: str, max_batch_size: int, threads: int) -> None:
         files = [safe_open(path, "np") for path in sorted(Path(folder).glob("model*.safetensors"))]

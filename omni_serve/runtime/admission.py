@@ -11,6 +11,8 @@ MEMORY_SECONDS = 120.0
 """A measurement counts half after this much newer audio."""
 COMFORT_SECONDS = 4.0
 """If every listener has this much in hand, there is room, whatever the estimate says."""
+ABSENT_SECONDS = 10.0
+"""A listener who has read nothing for this long makes no demand. Players read in bursts."""
 
 
 class Admission:
@@ -40,8 +42,7 @@ class Admission:
     def has_room(self, listeners: Collection[Flight], now: float) -> bool:
         if len(listeners) < self.capacity:
             return True
-        # One who leaves chunks unread makes no demand.
-        active = [f for f in listeners if not (f.unread and now - f.read_at > 1)]
+        active = [f for f in listeners if not (f.unread and now - f.read_at > ABSENT_SECONDS)]
         return sum(f.request.speed for f in active) < self.capacity or all(
             f.dry_at - now > COMFORT_SECONDS for f in active
         )

@@ -19,8 +19,8 @@ def require_pillow() -> None:
         import PIL  # noqa: F401
     except ImportError:
         raise InvalidRequest(
-            "images and video need the vision extra on the server: "
-            "pip install 'omni-serve[vision]'",
+            "images and video need the vision extra on the server. In omni-serve's clone, run: "
+            "pip install '.[vision]'",
             "messages",
         ) from None
 

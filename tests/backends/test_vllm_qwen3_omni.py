@@ -1,5 +1,7 @@
 """vLLM as the thinker of a tiny Qwen3-Omni, against transformers' generate()."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -33,8 +35,10 @@ def reference(tmp_path_factory):
 def served(reference):
     overrides = {
         **on_cpu(max_model_len=512, max_picture_tokens=PICTURE_TOKENS, skip_mm_profiling=True),
-        # Prompts are read in pieces, so media positions are spread over several steps.
+        # The worker has a process of its own, as with several GPUs.
+        "thinker.env.VLLM_ENABLE_V1_MULTIPROCESSING": "1",
         "thinker.max_batch_size": 8,
+        # Prompts are read in pieces, so media positions are spread over several steps.
         "thinker.max_batch_tokens": 23,
         "thinker.sampling": {"temperature": 0.0, "max_tokens": TEXT_TOKENS},
         "talker.sampling": {"temperature": 0.0, "max_tokens": TALKER_TOKENS},
@@ -88,3 +92,9 @@ def test_a_damaged_image_fails_only_its_request(reference, served):
 def test_a_placeholder_in_the_text_is_refused(served):
     with pytest.raises(InvalidRequest, match="placeholders do not match"):
         served.ask({"messages": [user("<|image_pad|>", image(64, 64))]})
+
+
+def test_no_shared_memory_can_outlive_the_stage(served):
+    mapped = {area.path for child in served.children() for area in child.memory_maps()}
+    queues = [path for path in mapped if path.startswith("/dev/shm/psm_")]
+    assert queues and not any(Path(path).exists() for path in queues)

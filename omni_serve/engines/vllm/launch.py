@@ -1,5 +1,6 @@
 """Turns a stage's settings into a running AsyncLLM."""
 
+import contextlib
 import difflib
 import importlib.util
 import logging
@@ -7,8 +8,10 @@ import os
 import sys
 from collections.abc import Mapping, MutableMapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
+import psutil
 from pydantic import ConfigDict, model_validator
 
 from omni_serve.config.schema import Count, Seconds, Section, Stage
@@ -107,12 +110,28 @@ def start(stage: Stage, given: Mapping[str, Any]) -> Any:
             mm_processor_cache_gb=0,
             **options,
         )
-        return AsyncLLM.from_engine_args(arguments)
+        llm = AsyncLLM.from_engine_args(arguments)
     except Exception as error:
         cause = " ".join(str(error).split())[:600]
         raise ConfigError(
             f"vLLM cannot start {stage.model}: {type(error).__name__}: {cause}"
         ) from error
+    _unlink_shared_memory()
+    return llm
+
+
+def _unlink_shared_memory() -> None:
+    """A stage ends by being killed, which would leave vLLM's queues, of up to 240 MB, for good.
+
+    Its processes have all opened them by now, and memory without a name goes with its last user.
+    """
+    if sys.platform != "linux":
+        return
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for mapped in child.memory_maps():
+                if mapped.path.startswith("/dev/shm/psm_"):
+                    Path(mapped.path).unlink(missing_ok=True)
 
 
 def _set_environment(stage: Stage, given: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ from omni_serve.config.schema import Limits
 from omni_serve.server.gate import parse_json
 from omni_serve.text import spoken_form
 
-PROSE = Path(__file__).with_name("sentences.txt").read_text().replace("\n", " ")
+PROSE = Path(__file__).with_name("sentences.txt").read_text().replace("\n", " ") * 20
 Cost = tuple[float, float]
 """Seconds, and bytes at the peak above the level before."""
 
@@ -52,7 +52,7 @@ def in_process(work: Callable[[], object]) -> Cost:
 
 
 def text(characters: int) -> Cost:
-    sample = (PROSE * 20)[:characters]
+    sample = PROSE[:characters]
     return in_process(lambda: spoken_form(sample))
 
 

@@ -94,9 +94,13 @@ class PiperEngine(Engine, Generic[Model]):
         return (speech.sentence is not None or speech.ended) and speech.model.done()
 
     def select(self, ids: list[str], threads: int) -> list[str]:
-        """A step lasts as long as its slowest request, so a listener's step takes one a core."""
+        """A step lasts as long as its slowest request, and keeps the cores that it began with.
+
+        So it takes one request a core, unless no one is listening and it has every core already.
+        """
         self._threads = threads
-        return ids[:threads] if self.speeches[ids[0]].job.request.live else ids
+        hurried = self.speeches[ids[0]].job.request.live or threads < self.setup.threads
+        return ids[:threads] if hurried else ids
 
     def step(self, ids: list[str]) -> Output:
         output, made = Output(), {}

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from omni_serve.config import plugins
 from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Setup
+from omni_serve.engines.memory import release_freed_memory
 from omni_serve.errors import OmniError
 from omni_serve.runtime import messages as m
 from omni_serve.runtime.cores import Board
@@ -107,6 +108,7 @@ def load(channel: Channel, cores: int) -> tuple[Worker, Pipeline, int] | None:
         channel.send(m.Refused(m.Failure.of(name, error)))
         channel.flush()
         return None
+    release_freed_memory()
     gc.freeze()  # or a full collection would walk the model's objects in the middle of a reply
     channel.send(m.Ready(engine.abilities))
     return worker, pipeline, stage.threads or 0

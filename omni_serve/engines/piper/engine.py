@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from omni_serve.engines import Abilities, Engine, Job, Output, Setup, hub
+from omni_serve.engines.memory import release_freed_memory
 from omni_serve.engines.piper import voice as voices
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Payload
@@ -143,4 +144,6 @@ class PiperEngine(Engine, Generic[Model]):
     def _load(self, voice: str) -> Model:
         files = voices.find(self._source, voice)
         with hub.reading(files.graph):
-            return self.load(files)
+            model = self.load(files)
+        release_freed_memory()
+        return model

@@ -5,6 +5,7 @@
 voice: en_US-ljspeech-medium
 
 # The names that HTTP clients may ask for. null is the voice above. Each loads on first use.
+# A `high` voice takes several times the CPU of a `medium` one.
 voices:
   alloy: null
   coral: null
@@ -12,11 +13,11 @@ voices:
   nova: null
   sage: null
   shimmer: null
-  fable: en_GB-cori-high
   ash: en_US-john-medium
   ballad: en_US-john-medium
   cedar: en_US-john-medium
   echo: en_US-john-medium
+  fable: en_US-john-medium
   onyx: en_US-john-medium
   verse: en_US-john-medium
 

@@ -108,6 +108,7 @@ def load(channel: Channel, cores: int) -> tuple[Worker, Pipeline, int] | None:
         channel.send(m.Refused(m.Failure.of(name, error)))
         channel.flush()
         return None
+    sys.setswitchinterval(0.001)  # so that a step waits little for an engine's other threads
     release_freed_memory()
     gc.freeze()  # or a full collection would walk the model's objects in the middle of a reply
     channel.send(m.Ready(engine.abilities))

@@ -57,7 +57,7 @@ class PiperEngine(Engine, Generic[Model]):
         self.abilities = Abilities(voices=(self._default,), open_voices=True)
 
     @abstractmethod
-    def load(self, files: voices.VoiceFiles) -> Model: ...
+    def load(self, files: voices.VoiceFiles, threads: int) -> Model: ...
 
     @abstractmethod
     def advance(self, speech: Speech[Model], model: Model) -> Payload | None:
@@ -144,6 +144,7 @@ class PiperEngine(Engine, Generic[Model]):
     def _load(self, voice: str) -> Model:
         files = voices.find(self._source, voice)
         with hub.reading(files.graph):
-            model = self.load(files)
+            # Opening a session holds the GIL, so beside running requests open just the one.
+            model = self.load(files, self.setup.threads if voice == self._default else 1)
         release_freed_memory()
         return model

@@ -49,8 +49,8 @@ class Talker(PiperEngine[TalkerModel]):
         "warnings": per_request(),
     }
 
-    def load(self, files: VoiceFiles) -> TalkerModel:
-        return TalkerModel(files, self.setup.threads)
+    def load(self, files: VoiceFiles, threads: int) -> TalkerModel:
+        return TalkerModel(files, threads)
 
     def open(self, job: Job) -> None:
         super().open(job)

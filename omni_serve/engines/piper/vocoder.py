@@ -81,8 +81,8 @@ class Vocoder(PiperEngine[VocoderModel]):
         super().__init__(setup)
         self._args = self.Args.model_validate(setup.stage.engine_args)
 
-    def load(self, files: VoiceFiles) -> VocoderModel:
-        return VocoderModel(files, self.setup.threads)
+    def load(self, files: VoiceFiles, threads: int) -> VocoderModel:
+        return VocoderModel(files, threads)
 
     def open(self, job: Job) -> None:
         """A mark is the count of chunks at the start of the sentence that comes next or goes on,

@@ -91,9 +91,17 @@ def test_the_request_holds_the_model_the_system_prompt_and_the_sampling(server):
     assert sent(server, stage=stage, request=request, extra_body={"min_p": 0.1}) == {
         "model": "m",
         "messages": [{"role": "system", "content": "Be brief."}, *HELLO["messages"]],
-        "stream": True, "stream_options": {"include_usage": True}, "seed": 7, "min_p": 0.1,
-        "temperature": 1.0, "top_p": 1.0, "max_tokens": 256, "top_k": 5, "stop": ["END"],
-        "repetition_penalty": 1.5, "repeat_penalty": 1.5,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "seed": 7,
+        "min_p": 0.1,
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "max_tokens": 256,
+        "top_k": 5,
+        "stop": ["END"],
+        "repetition_penalty": 1.5,
+        "repeat_penalty": 1.5,
     }
     assert not sent(server).keys() & {"model", "top_k", "repetition_penalty", "stop"}
 

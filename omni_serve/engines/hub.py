@@ -14,6 +14,8 @@ def fetch(model: str, filename: str) -> Path:
         if not path.is_file():
             raise ConfigError(f"the folder {model} has no {filename}")
         return path
+    if model.startswith(("/", ".", "~")):
+        raise ConfigError(f"there is no folder {model}")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     with downloading(f"{filename} of {model}"):

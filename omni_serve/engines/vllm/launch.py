@@ -51,8 +51,8 @@ def require_vllm() -> None:
     if importlib.util.find_spec("vllm") is None:
         raise ConfigError(
             f"vLLM is not installed for {sys.executable}. Install it with "
-            "pip install 'omni-serve[vllm]', or set the stage's `python` to an environment that "
-            "has it"
+            "pip install '.[vllm]' in the clone, or set the stage's `python` to an environment "
+            "that has it"
         )
 
 

@@ -159,7 +159,7 @@ def test_replies_go_on_after_vllm_dies(served):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"thinker.python": sys.executable}, r"pip install 'omni-serve\[vllm\]'"),
+        ({"thinker.python": sys.executable}, r"pip install '\.\[vllm\]'"),
         ({"thinker.engine_args.max_model_length": 9}, "Did you mean max_model_len"),
     ],
 )

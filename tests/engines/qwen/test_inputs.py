@@ -45,7 +45,7 @@ def test_an_image_is_turned_upright_and_laid_on_white():
 
 def test_without_the_vision_extra_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(InvalidRequest, match=r"omni-serve\[vision\]"):
+    with pytest.raises(InvalidRequest, match=r"\.\[vision\]"):
         pictures.require_pillow()
 
 

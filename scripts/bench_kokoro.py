@@ -1,7 +1,7 @@
 """Times `--config kokoro` against kokoro-onnx, on the same graph, voice and cores.
 
-python -m venv /tmp/peer && /tmp/peer/bin/pip install kokoro-onnx
-python scripts/bench_kokoro.py --peer-python /tmp/peer/bin/python [--voices FOLDER]
+python -m venv .venv-peer && .venv-peer/bin/pip install kokoro-onnx
+python scripts/bench_kokoro.py --peer-python .venv-peer/bin/python [--voices FOLDER]
 """
 
 import argparse

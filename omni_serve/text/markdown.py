@@ -5,6 +5,7 @@ Opening and closing marks are removed each for itself, so a pair may span segmen
 
 import html
 import re
+import unicodedata
 
 _RULE = re.compile(r"[\s|:=*_+-]*|\s*\[[^\]^]+\]:\s+\S+(?:\s+[\"'(].*)?\s*")
 _LINE_MARKS = re.compile(r"\s*(?:>\s*|#{1,6}\s+|[-*+•◦▪‣–]\s+(?:\[[ xX]\]\s+)?)*")
@@ -16,6 +17,7 @@ _EMOJI = re.compile(
 )
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufe0e\ufe0f\ufeff®™]")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _TAGS = (
     "a|b|i|u|s|p|br|hr|em|strong|code|pre|kbd|sub|sup|span|div|ul|ol|li|h[1-6]|img|table|thead|"
     "tbody|tr|td|th|details|summary|blockquote|mark|small|del|ins|center"
@@ -44,6 +46,7 @@ _INLINE = [
 
 def plain_text(text: str, starts_line: bool = True) -> str:
     """What a reader would see, on one line."""
+    text = unicodedata.normalize("NFC", _TERMINAL_COLOUR.sub("", text))
     text = _INVISIBLE.sub("", _CONTROL.sub(" ", text))
     text = _EMOJI.sub(lambda match: match[0][0] + " " if match[0][0].isdigit() else " ", text)
     if _RULE.fullmatch(text):

@@ -119,3 +119,7 @@ def test_text_that_grows_when_spelt_out_is_split_again():
 
 def test_an_ellipsis_becomes_a_pause_that_espeak_makes():
     assert spoken_form("Wait... no…well...") == "Wait, no, well."
+
+
+def test_terminal_colours_are_not_read_and_accents_are_composed():
+    assert spoken_form("A \x1b[1;32mgreen\x1b[0m cafe\u0301.") == "A green caf\u00e9."

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from omni_serve.errors import Overloaded
 from omni_serve.runtime.flight import Flight
 
-HEADROOM = 0.85
+HEADROOM = 0.75
+"""Starting a listener costs more than keeping one going, and crowds start together."""
 MEMORY_SECONDS = 120.0
 """A measurement counts half after this much newer audio."""
 COMFORT_SECONDS = 4.0

@@ -13,6 +13,8 @@ READER = 1.0
 """The slack of a live reply in text alone, once it has begun."""
 BATCH = 5.0
 """The slack of batch work: it yields to any listener with less than this in hand."""
+WELL_AHEAD = 1.5
+"""With this much slack, a stage gives up even its one core to a listener who is running dry."""
 STARVING_AFTER = 2.0
 """After this long without a step, a stage's oldest batch request ranks as a reader, once."""
 WRITING_LEAD = 2.0
@@ -56,8 +58,13 @@ def share_of_cores(slacks: Sequence[float | None], me: int, cores: int) -> int:
     """How many cores stage `me` gets, given each stage's most urgent work (None: idle).
 
     The most urgent get one each, and any more are spread evenly. Later stages win ties, since
-    finishing work frees memory.
+    finishing work frees memory. While a listener is running dry, stages that are well ahead wait.
     """
     busy = sorted((slack, -index) for index, slack in enumerate(slacks) if slack is not None)
-    rank = [-index for _, index in busy].index(me)
+    if busy[0][0] < NEWCOMER * 0.9:
+        busy = [claim for claim in busy if claim[0] < WELL_AHEAD]
+    ranking = [-index for _, index in busy]
+    if me not in ranking:
+        return 0
+    rank = ranking.index(me)
     return cores // len(busy) + (rank < cores % len(busy))

@@ -119,3 +119,8 @@ def test_under_overload_newcomers_wait_or_are_refused_and_no_listener_stalls(wor
     assert 25 < len(flights) < 60
     assert not any(flight.stalls for flight in flights)
     assert worst_wait(flights) < 12
+
+
+def test_a_stage_that_is_well_ahead_gives_its_core_to_a_listener_running_dry():
+    assert [share_of_cores([4.0, 0.1], stage, 2) for stage in (0, 1)] == [0, 2]
+    assert [share_of_cores([4.0, 1.0], stage, 2) for stage in (0, 1)] == [1, 1]

@@ -19,12 +19,12 @@ from omni_serve.config.loader import load_pipeline
 from omni_serve.config.schema import Pipeline, Sampling
 from omni_serve.engines import Abilities
 from omni_serve.errors import InvalidRequest, Overloaded, PayloadError, Unavailable
-from omni_serve.payload import codec
+from omni_serve.payload import Payload, codec
 from omni_serve.prompt import Prompt
 from omni_serve.request import Request
-from omni_serve.results import Result
+from omni_serve.results import Result, Transcript
 from omni_serve.runtime.orchestrator import Orchestrator
-from omni_serve.runtime.routes import Routes
+from omni_serve.runtime.routes import Hop, Routes
 from omni_serve.stream import Stream
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class AsyncOmni:
         self.pipeline = config
         self._routes, self._trace = Routes(config), trace
         self._orchestrator: Orchestrator | None = None
-        self._abilities: list[Abilities] = [Abilities()]
+        self._abilities: dict[str | None, Abilities] = {}
         self.outputs: frozenset[str] = frozenset(self._routes.outputs)
 
     async def start(self) -> None:
@@ -63,7 +63,7 @@ class AsyncOmni:
         except BaseException:
             await orchestrator.close()
             raise
-        self._abilities = [group[0].abilities for group in orchestrator.replicas.values()]
+        self._abilities = {n: group[0].abilities for n, group in orchestrator.replicas.items()}
         self._orchestrator = orchestrator
 
     async def close(self) -> None:
@@ -80,15 +80,19 @@ class AsyncOmni:
 
     @property
     def prompts(self) -> frozenset[str]:
-        """The prompt keys and the media that the first stage takes."""
-        return self._abilities[0].prompts
+        """The prompt keys and the media that the pipeline takes."""
+        return self._takes | {"audio"} if self._routes.transcribes_prompts else self._takes
+
+    @property
+    def _takes(self) -> frozenset[str]:
+        return self._abilities.get(self._routes.prompt_entry, Abilities()).prompts
 
     @property
     def voices(self) -> list[str]:
         """The voices on offer: the YAML's names, what they stand for, and the engines' own."""
         mapped = self.pipeline.voices
         named = [voice for voice in (self.pipeline.default_voice, *mapped.values()) if voice]
-        own = [voice for abilities in self._abilities for voice in abilities.voices]
+        own = [voice for abilities in self._abilities.values() for voice in abilities.voices]
         return list(dict.fromkeys([*mapped, *(v for v in named + own if "/" not in v)]))
 
     def health(self) -> dict[str, Any]:
@@ -114,18 +118,17 @@ class AsyncOmni:
         request_id: str | None = None,
     ) -> Stream:
         """Start a request. A prompt's own `voice` and `seed` win over the arguments."""
-        orchestrator, fields = self._running(), prompts.as_fields(prompt)
-        if priority not in ("live", "batch"):
-            raise InvalidRequest(f"priority is 'live' or 'batch', not {priority!r}", "priority")
+        self._running()
+        fields, live = prompts.as_fields(prompt), _is_live(priority)
         if not 0 < speed < math.inf:
             raise InvalidRequest(f"speed must be above 0, not {speed}", "speed")
         outputs = self._outputs(modalities, verbatim)
         overrides = _checked_sampling(sampling or {})
         seed = fields.pop("seed", overrides.pop("seed", None) if seed is None else seed)
         request = Request(
-            id=request_id or f"req-{secrets.token_hex(6)}",
+            id=request_id or _new_id(),
             seed=self._seed(seed),
-            live=priority == "live",
+            live=live,
             verbatim=verbatim,
             voice=self._voice(fields.pop("voice", voice)),
             speed=float(speed),
@@ -134,7 +137,12 @@ class AsyncOmni:
         )
         entry, echo, limits = None, "", self.pipeline.limits
         if not verbatim:
-            payloads = [prompts.first_payload(fields, self.prompts, limits)]
+            listener = self._routes.transcribes_prompts
+            payloads = [prompts.first_payload(fields, self._takes, limits, listener)]
+            if listener and prompts.has_audio(payloads[0]):
+                outputs.add("transcript")
+            else:
+                entry = self._routes.prompt_entry
         else:
             text, entry = prompts.verbatim_text(fields, limits), self._routes.text_entry()
             if entry is None and "text" not in self.prompts:
@@ -142,11 +150,45 @@ class AsyncOmni:
             size = TEXT_PIECE if entry else len(text)
             payloads = [{"text": text[at : at + size]} for at in range(0, len(text), size)]
             echo, outputs = text if "text" in outputs else "", {"audio"}
+            entry = entry or self._routes.prompt_entry
+        return self._begin(request, self._routes.route(outputs, entry), payloads, echo)
+
+    async def transcribe(self, data: bytes, **options: Any) -> Transcript:
+        """What the listener hears in an audio file's bytes. Options: `transcription`."""
+        result = await self.transcription(data, **options).result()
+        return result.transcript or Transcript.join([])
+
+    def transcription(
+        self,
+        data: bytes,
+        *,
+        language: str | None = None,
+        prompt: str | None = None,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        priority: Literal["live", "batch"] = "live",
+        request_id: str | None = None,
+    ) -> Stream:
+        """Start to transcribe. Each delta's `transcript` is the next piece."""
+        if "transcript" not in self.outputs:
+            raise InvalidRequest(
+                "this pipeline has no listener, so it cannot transcribe; --config voice has one",
+                "model",
+            )
+        payload = prompts.recording(data, language, prompt, temperature, self.pipeline.limits)
+        request = Request(
+            id=request_id or _new_id(), seed=self._seed(seed), live=_is_live(priority)
+        )
+        return self._begin(request, self._routes.route(["transcript"]), [payload])
+
+    def _begin(
+        self, request: Request, route: list[Hop], payloads: list[Payload], echo: str = ""
+    ) -> Stream:
+        orchestrator = self._running()
         try:
             encoded = [codec.encode(payload) for payload in payloads]
         except PayloadError as error:
             raise InvalidRequest(f"the prompt's {error}", "messages") from None
-        route = self._routes.route(outputs, entry)
         try:
             return Stream(orchestrator.router, request, route, encoded, echo)
         except Overloaded:
@@ -159,7 +201,9 @@ class AsyncOmni:
         return self._orchestrator
 
     def _outputs(self, modalities: Collection[str] | None, verbatim: bool) -> set[str]:
-        offered = self.outputs | {"text"} if verbatim else self.outputs
+        if self._routes.prompt_entry is None:
+            raise InvalidRequest("this pipeline has only a listener: it only transcribes", "model")
+        offered = (self.outputs | {"text"} if verbatim else self.outputs) - {"transcript"}
         if isinstance(modalities, str):
             modalities = [modalities]
         outputs = set(offered if modalities is None else modalities)
@@ -183,14 +227,25 @@ class AsyncOmni:
     def _voice(self, voice: Any) -> str | None:
         if voice is not None and not (isinstance(voice, str) and voice.isprintable() and voice):
             raise InvalidRequest(f"voice must be a name, not {voice!r}", "voice")
-        offered = [name for abilities in self._abilities for name in abilities.voices]
+        stages = self._abilities.values()
+        offered = [name for abilities in stages for name in abilities.voices]
         mapped = self.pipeline.voices
         chosen = (voice and mapped.get(voice, voice)) or self.pipeline.default_voice
         chosen = chosen or next(iter(offered), None)
-        if offered and chosen not in offered and not any(a.open_voices for a in self._abilities):
+        if offered and chosen not in offered and not any(a.open_voices for a in stages):
             known = ", ".join(self.voices)
             raise InvalidRequest(f"unknown voice {chosen!r}; the voices are {known}", "voice")
         return chosen
+
+
+def _new_id() -> str:
+    return f"req-{secrets.token_hex(6)}"
+
+
+def _is_live(priority: str) -> bool:
+    if priority not in ("live", "batch"):
+        raise InvalidRequest(f"priority is 'live' or 'batch', not {priority!r}", "priority")
+    return priority == "live"
 
 
 def _checked_sampling(sampling: Mapping[str, Any]) -> dict[str, Any]:
@@ -230,6 +285,12 @@ class Omni:
         """
         many = [prompts] if isinstance(prompts, str | Mapping) else prompts
         return map(Future.result, self._futures(many, {"priority": "batch", **options}))
+
+    def transcribe(self, data: bytes, **options: Any) -> Transcript:
+        """What the listener hears in an audio file's bytes. Options: `AsyncOmni.transcription`."""
+        return self._submit(
+            self._omni.transcribe(data, **{"priority": "batch", **options})
+        ).result()
 
     def close(self) -> None:
         if self._loop.is_closed():

@@ -35,8 +35,13 @@ def verbatim_text(fields: Mapping[str, Any], limits: Limits) -> str:
     return _checked_text(fields["prompt"], limits, "input")
 
 
-def first_payload(fields: Mapping[str, Any], takes: Collection[str], limits: Limits) -> Payload:
-    """`takes` is the first stage's `Abilities.prompts`. If it is empty, only media is refused."""
+def first_payload(
+    fields: Mapping[str, Any], takes: Collection[str], limits: Limits, listener: bool = False
+) -> Payload:
+    """`takes` is the first stage's `Abilities.prompts`. If it is empty, only media is refused.
+
+    With a `listener` before that stage, it takes audio too.
+    """
     payload = dict(fields)
     if "prompt" in payload:
         text = _checked_text(payload.pop("prompt"), limits, "prompt")
@@ -45,13 +50,38 @@ def first_payload(fields: Mapping[str, Any], takes: Collection[str], limits: Lim
         if takes and key not in takes:
             raise InvalidRequest(f"this pipeline's model does not take {key}", key)
     if "messages" in payload:
-        _check_messages(payload["messages"], takes, limits)
+        _check_messages(payload["messages"], {*takes, "audio"} if listener else takes, limits)
     else:
         ids = payload["prompt_token_ids"]
         ids = payload["prompt_token_ids"] = ids.tolist() if hasattr(ids, "tolist") else ids
         if not (isinstance(ids, list | tuple) and ids and all(type(id) is int for id in ids)):
             message = "prompt_token_ids must be a list of one or more integers"
             raise InvalidRequest(message, "prompt_token_ids")
+    return payload
+
+
+def has_audio(payload: Payload) -> bool:
+    messages = payload.get("messages", ())
+    return any(part["type"] == "audio" for message in messages for part in _parts(message))
+
+
+def recording(data: Any, language: Any, prompt: Any, temperature: Any, limits: Limits) -> Payload:
+    """What a listener receives for a transcription."""
+    if not isinstance(data, bytes | bytearray | memoryview):
+        message = f"the audio must be the bytes of a file, not {type(data).__name__}"
+        raise InvalidRequest(message, "file")
+    if not (data := bytes(data)):
+        raise InvalidRequest("the file is empty", "file")
+    if len(data) > limits.max_media_bytes:
+        limit = f"the limit is {limits.max_media_bytes} (limits.max_media_bytes)"
+        raise InvalidRequest(f"the file has {len(data)} bytes; {limit}", "file")
+    if not (isinstance(temperature, int | float) and 0 <= temperature <= 1):
+        raise InvalidRequest(f"temperature must be from 0 to 1, not {temperature!r}", "temperature")
+    payload = {"file": data, "temperature": float(temperature)}
+    for name, hint in {"language": language, "prompt": prompt}.items():
+        # Forms send their empty fields.
+        if hint is not None and (not isinstance(hint, str) or hint.strip()):
+            payload[name] = _checked_text(hint, limits, name).strip()
     return payload
 
 

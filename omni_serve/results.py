@@ -1,6 +1,6 @@
 """What a caller receives: deltas while a request runs, and their sum."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,42 @@ class Word:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """A phrase that a listener heard, with its times in seconds and how sure the model was."""
+
+    text: str
+    """As it joins the others: with a space before it, in languages that have them."""
+    start: float
+    end: float
+    tokens: list[int] = field(default_factory=list)
+    temperature: float = 0.0
+    avg_logprob: float = 0.0
+    compression_ratio: float = 1.0
+    no_speech_prob: float = 0.0
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What a listener heard in some audio."""
+
+    segments: list[Segment]
+    language: str | None
+    """A code such as "en". None if none was given and there is no speech."""
+    seconds: float
+    """The length of the audio."""
+
+    @property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self.segments).strip()
+
+    @classmethod
+    def join(cls, pieces: Sequence["Transcript"]) -> "Transcript":
+        segments = [segment for piece in pieces for segment in piece.segments]
+        language = next((piece.language for piece in pieces if piece.language), None)
+        return cls(segments, language, max((piece.seconds for piece in pieces), default=0.0))
+
+
+@dataclass(frozen=True)
 class Delta:
     """One piece of a reply. Text and audio come in separate deltas, each in its own order."""
 
@@ -31,6 +67,8 @@ class Delta:
     """Mono float32 at 24 kHz."""
     words: list[Word] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    transcript: Transcript | None = None
+    """The next piece of what a listener heard in the prompt."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +88,16 @@ class Result:
     voice: str | None
     prompt_tokens: int
     sample_rate: int = SAMPLE_RATE
+    transcript: Transcript | None = None
+    """What a listener heard in the prompt's audio, one clip after another."""
 
     @classmethod
     def join(cls, deltas: Iterable[Delta], with_audio: bool, **rest: Any) -> "Result":
         deltas = list(deltas)
         audio = [delta.audio for delta in deltas if delta.audio is not None]
+        heard = [delta.transcript for delta in deltas if delta.transcript]
         return cls(
+            transcript=Transcript.join(heard) if heard else None,
             text="".join(delta.text for delta in deltas),
             reasoning="".join(delta.reasoning for delta in deltas),
             tool_calls=[call for delta in deltas for call in delta.tool_calls],

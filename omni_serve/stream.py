@@ -9,7 +9,7 @@ from omni_serve.audio.resample import Resampler
 from omni_serve.errors import OmniError, PayloadError
 from omni_serve.payload import Payload, codec
 from omni_serve.request import SAMPLE_RATE, Request
-from omni_serve.results import Delta, Result, Word
+from omni_serve.results import Delta, Result, Segment, Transcript, Word
 from omni_serve.runtime.router import Router
 from omni_serve.runtime.routes import Hop
 
@@ -92,7 +92,8 @@ class Stream:
             self._router.read(self._flight, output)
             payload = codec.decode(encoded)
             if payload:
-                return self._audio(payload) if output == "audio" else self._text(payload)
+                read = {"text": self._text, "audio": self._audio, "transcript": _transcript}
+                return read[output](payload)
         if self._error:
             raise self._error
         if self._resampler:
@@ -120,3 +121,9 @@ class Stream:
             self._seconds += len(audio) / rate
             audio = self._resampler.feed(audio)
         return Delta(audio=audio, words=words, warnings=payload.get("warnings", []))
+
+
+def _transcript(payload: Payload) -> Delta:
+    segments = [Segment(**segment) for segment in payload.get("segments", ())]
+    heard = Transcript(segments, payload.get("language"), payload.get("seconds", 0.0))
+    return Delta(transcript=heard, warnings=payload.get("warnings", []))

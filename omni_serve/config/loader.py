@@ -112,7 +112,8 @@ def _anchor_paths(document: Document) -> None:
 def _wire(pipeline: Pipeline, document: Document) -> Pipeline:
     stages = {name: pipeline.stages[name] for name in wiring.flow_order(pipeline.stages, document)}
     engines = {name: wiring.checked_engine(name, stages[name], document) for name in stages}
-    main = next((name for name in stages if stages[name].output == "text"), next(iter(stages)))
+    # The stage that writes, or else the first. A listener only if it is alone.
+    main = min(stages, key=lambda n: {"text": 0, "transcript": 2}.get(stages[n].output or "", 1))
     for name, stage in stages.items():
         model, engine = stage.model, engines[name]
         if name == main:

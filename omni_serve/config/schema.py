@@ -49,7 +49,7 @@ class Stage(Section):
     """A built-in name, `module:Class`, or `file.py:Class`. The loader makes the path absolute."""
     model: str | None = None
     input: Input = Input()
-    output: Literal["text", "audio"] | None = None
+    output: Literal["text", "audio", "transcript"] | None = None
     replicas: Count = 1
     max_batch_size: Count = 8
     max_batch_tokens: Count | None = None

@@ -14,7 +14,7 @@ from omni_serve.errors import ConfigError
 SETTINGS = ("model", "devices", "dtype", "sampling", "system_prompt", "max_batch_tokens")
 """The keys that mean something only to the engines that list them in `settings`."""
 
-_OUTPUT_FIELDS = {"text": ("text",), "audio": ("audio", "sample_rate")}
+_OUTPUT_FIELDS = {"text": ("text",), "audio": ("audio", "sample_rate"), "transcript": ("segments",)}
 
 
 def flow_order(stages: dict[str, Stage], document: Document) -> list[str]:
@@ -29,11 +29,19 @@ def flow_order(stages: dict[str, Stage], document: Document) -> list[str]:
 
     paths = {name: _path_to(name, stages, document) for name in stages}
     order = sorted(stages, key=lambda name: len(paths[name]))
-    if order[1:] and stages[order[1]].input.source is None:
+    listeners = [name for name in order if stages[name].output == "transcript"]
+    for name in listeners:
+        if stages[name].input.source is not None:
+            raise document.error(_from(name), "a listener hears the request, not another stage")
+    # A prompt with nothing to hear passes the listener by.
+    first = [
+        n for n in order if n not in listeners and stages[n].input.source in (None, *listeners)
+    ]
+    if first[1:]:
         message = (
-            f"needs `input: {{from: ...}}`: only one stage gets the prompt, and {order[0]} does"
+            f"needs `input: {{from: ...}}`: only one stage gets the prompt, and {first[0]} does"
         )
-        raise document.error(("stages", order[1]), message)
+        raise document.error(("stages", first[1]), message)
 
     outputs: dict[str, str] = {}
     for name in order:
@@ -99,7 +107,10 @@ def check_fields(
         if stage.output is not None:
             needs = _OUTPUT_FIELDS[stage.output]
             _require(document, (*at, "output"), needs, declared[name], f"the engine {stage.engine}")
-        _check_input(name, stage, engines[name], declared[stage.input.source], document)
+        source = stage.input.source
+        if source is not None and stages[source].output == "transcript":
+            _require(document, _from(name), ["messages"], declared[source], f"the stage {source}")
+        _check_input(name, stage, engines[name], declared[source], document)
 
 
 def _check_input(

@@ -10,6 +10,7 @@ BUILT_IN = {
     "openai": "omni_serve.engines.remote.engine:Remote",
     "vllm": "omni_serve.engines.vllm.engine:Vllm",
     "vllm.qwen3-omni": "omni_serve.engines.vllm.qwen3_omni:Thinker",
+    "whisper": "omni_serve.engines.whisper.engine:Whisper",
     "kokoro.talker": "omni_serve.engines.kokoro.talker:Talker",
     "kokoro.vocoder": "omni_serve.engines.kokoro.vocoder:Vocoder",
     "piper.talker": "omni_serve.engines.piper.talker:Talker",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from omni_serve.config import plugins
 from omni_serve.config.schema import Pipeline
 from omni_serve.engines.processor import declaration_of
+from omni_serve.prompt import OPTIONS
 
 CALLER_READS = {
     "text": frozenset(
@@ -13,6 +14,7 @@ CALLER_READS = {
         | {"prompt_tokens", "completion_tokens"}
     ),
     "audio": frozenset({"audio", "sample_rate", "words", "warnings"}),
+    "transcript": frozenset({"segments", "language", "seconds", "warnings"}),
 }
 
 
@@ -31,6 +33,12 @@ class Routes:
     def __init__(self, pipeline: Pipeline) -> None:
         self._stages = pipeline.stages
         self.outputs: dict[str, str] = {s.output: n for n, s in self._stages.items() if s.output}
+        listener = self.outputs.get("transcript")
+        self.prompt_entry = next((name for name in self._stages if name != listener), None)
+        """Where a prompt with nothing to transcribe enters. None: there is only a listener."""
+        self.transcribes_prompts = listener is not None and any(
+            stage.input.source == listener for stage in self._stages.values()
+        )
         self._declared: dict[str, frozenset[str]] = {}
         self._needs: dict[str, frozenset[str]] = {}
         self._resume: dict[str, str] = {}
@@ -42,11 +50,13 @@ class Routes:
             if stage.input.processor:
                 needs = declaration_of(plugins.load_processor(stage.input.processor)).needs
             everything = self._declared.get(stage.input.source or "", frozenset({"text"}))
+            if listener is not None and stage.input.source == listener:
+                everything &= {"messages", *OPTIONS}  # the prompt, as if it had come directly
             self._needs[name] = everything if needs is None else frozenset(needs)
 
     def text_entry(self) -> str | None:
         """The stage that can be handed verbatim text as though a thinker had written it."""
-        for name in self._ancestry(self.outputs.get("audio")):
+        for name in self._ancestry(self.outputs.get("audio"), self.prompt_entry):
             source = self._stages[name].input.source
             if source == self.outputs.get("text") and self._needs[name] == {"text"}:
                 return name

@@ -6,14 +6,20 @@ MAX_USEFUL_THREADS = 4
 """These models are small; past this, threads wait more than they work."""
 
 
-def open_session(model: bytes | str, threads: int = 1, optimize: bool = True) -> Any:
-    """Opening holds the GIL, so skip `optimize` for a large graph that gains nothing from it."""
+def open_session(
+    model: bytes | str, threads: int = 1, optimize: bool = True, arena: bool = True
+) -> Any:
+    """Opening holds the GIL, so skip `optimize` for a large graph that gains nothing from it.
+
+    An `arena` keeps the most memory that a run has needed, which adds up over many sessions.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # sleep between runs
     options.enable_mem_pattern = False  # it would keep a plan for every input length it meets
+    options.enable_cpu_mem_arena = arena
     options.log_severity_level = 3
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -8,10 +9,10 @@ import pytest
 from omni_serve.audio.level import level
 from omni_serve.config.schema import Stage
 from omni_serve.engines import Job, Setup
+from omni_serve.engines.espeak import without_foreign_letters
 from omni_serve.engines.onnx_session import open_session
 from omni_serve.engines.piper import voice
-from omni_serve.engines.piper.graph import floats
-from omni_serve.engines.piper.phonemes import without_foreign_letters
+from omni_serve.engines.piper.graph import VoiceGraph, floats
 from omni_serve.engines.piper.talker import Talker, TalkerModel
 from omni_serve.engines.piper.vocoder import Decoding, Vocoder, VocoderModel
 from omni_serve.errors import ConfigError, InvalidRequest
@@ -59,6 +60,20 @@ def assert_chunks_equal_whole(files, text, sizes):
 )
 def test_chunked_audio_equals_the_uncut_voice(name, sizes):
     assert_chunks_equal_whole(voice.find(HUB, name), "Red door, and a blue door.", sizes)
+
+
+def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_encoder(tmp_path):
+    files = voice.find(HUB, voice.DEFAULT)
+    renamed = replace(files, graph=tmp_path / "renamed.onnx")
+    renamed.graph.write_bytes(files.graph.read_bytes().replace(b".emb_rel_k", b".relative0"))
+    rebuilt, exported = (len(VoiceGraph(f.graph).talker().graph.node) for f in (files, renamed))
+    assert rebuilt < exported
+    fast, slow = TalkerModel(files), TalkerModel(renamed)
+    for length in (1, 4, 5, 9, 10, 120):  # around the width of the band of relative positions
+        ids = np.random.default_rng(length).integers(1, 100, length).tolist()
+        made, expected = (model.run(ids, np.random.default_rng(0)) for model in (fast, slow))
+        for name, value in expected.items():
+            np.testing.assert_allclose(made[name], value, atol=1e-4)
 
 
 @pytest.fixture(scope="module")

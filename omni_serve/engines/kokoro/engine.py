@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from omni_serve.engines import Engine, Job, Output, Setup, hub
+from omni_serve.engines import Job, Output, Setup, hub
+from omni_serve.engines.onnx_engine import OnnxEngine
 from omni_serve.engines.onnx_session import open_session
-from omni_serve.errors import ConfigError
 from omni_serve.payload import Payload
 
 SAMPLE_RATE = 24_000
@@ -25,19 +25,13 @@ class Speech:
     state: Any = None
 
 
-class KokoroEngine(Engine):
+class KokoroEngine(OnnxEngine):
     """The graph takes one sentence at a time, so a step gives all its cores to one request."""
 
-    settings = frozenset({"model", "devices", "dtype"})
-    dtypes = ("auto", "float32")
     default_model = "onnx-community/Kokoro-82M-v1.0-ONNX"
-    resume = "marks"
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if setup.stage.devices not in ("auto", "cpu"):
-            raise ConfigError(f"Kokoro runs on the CPU, not on devices {setup.stage.devices!r}")
-        self.model = str(setup.stage.model or self.default_model)
         self.speeches: dict[str, Speech] = {}
 
     def load(self, half: Callable[[Path], bytes]) -> Any:

@@ -4,13 +4,12 @@ import functools
 import re
 from collections.abc import Iterator
 
-from omni_serve.engines.piper.phonemes import Sounds, without_foreign_letters
+from omni_serve.engines.espeak import Sounds, harmless, warnings_about, without_foreign_letters
 from omni_serve.text.alignment import align
 
 MAX_PHONEMES = 400
 """The model takes 510, but rushes near its limit."""
 
-_UNSAFE = re.compile(r"[\x00-\x1f]")
 # Kokoro's vocabulary has one symbol for each English diphthong and affricate.
 _ENGLISH = {"eɪ": "A", "aɪ": "I", "aʊ": "W", "ɔɪ": "Y", "dʒ": "ʤ", "tʃ": "ʧ", "n\u0329": "ᵊn"}
 _ENGLISH |= {"ɚ": "əɹ", "r": "ɹ", "x": "k", "ɬ": "l", "ʲ": ""}
@@ -33,10 +32,9 @@ class Phonemizer:
         """One item, unless the text is too long for the model."""
         text, foreign = without_foreign_letters(text, dialect.partition("-")[0])
         phonemes = self._phonemes(dialect, text) if any(map(str.isalnum, text)) else ""
-        unknown = "".join(sorted(set(phonemes) - self._vocabulary.keys()))
+        unknown = set(phonemes) - self._vocabulary.keys()
         phonemes = "".join(symbol for symbol in phonemes if symbol not in unknown)
-        warnings = [f"the voice cannot say {foreign!r}"] if foreign else []
-        warnings += [f"the voice lacks the sounds {unknown!r} in {text!r}"] if unknown else []
+        warnings = warnings_about(text, foreign, unknown)
         spans = align(words, [phonemes], functools.partial(self._word, dialect))
         parts: list[Sounds] = []
         for start, end in _parts(phonemes):
@@ -48,8 +46,7 @@ class Phonemizer:
         return parts
 
     def _phonemes(self, dialect: str, text: str) -> str:
-        text = _UNSAFE.sub(" ", text).replace("[[", "[ [")  # espeak's commands and raw phonemes
-        phonemes = " ".join(map("".join, self._espeak.phonemize(dialect, text)))
+        phonemes = " ".join(map("".join, self._espeak.phonemize(dialect, harmless(text))))
         for theirs, ours in {"c\u0327": "ç", "-": "", **_SPELLINGS.get(dialect, {})}.items():
             phonemes = phonemes.replace(theirs, ours)
         # espeak leaves the pronoun "I" unstressed, and then the model swallows it.

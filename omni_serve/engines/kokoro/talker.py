@@ -9,10 +9,10 @@ import numpy as np
 
 from omni_serve.config.schema import Section
 from omni_serve.engines import Abilities, Job, Output, Setup, hub
+from omni_serve.engines.espeak import Sounds
 from omni_serve.engines.kokoro import voices
 from omni_serve.engines.kokoro.engine import FRAME, SAMPLE_RATE, KokoroEngine, Speech
 from omni_serve.engines.kokoro.phonemes import Phonemizer
-from omni_serve.engines.piper.phonemes import Sounds
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Payload, per_request
 from omni_serve.request import Request

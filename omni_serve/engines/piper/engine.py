@@ -6,8 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from omni_serve.engines import Abilities, Engine, Job, Output, Setup, hub
+from omni_serve.engines import Abilities, Job, Output, Setup, hub
 from omni_serve.engines.memory import release_freed_memory
+from omni_serve.engines.onnx_engine import OnnxEngine
 from omni_serve.engines.piper import voice as voices
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Payload
@@ -31,20 +32,14 @@ class Speech(Generic[Model]):
     progress: Any = None
 
 
-class PiperEngine(Engine, Generic[Model]):
+class PiperEngine(OnnxEngine, Generic[Model]):
     """On a CPU a padded batch is slower than its requests one by one, so a step runs each on a
     core of its own. That also makes a request's audio independent of its neighbours."""
 
-    settings = frozenset({"model", "devices", "dtype"})
-    dtypes = ("auto", "float32")
     default_model = "rhasspy/piper-voices"
-    resume = "marks"
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if setup.stage.devices not in ("auto", "cpu"):
-            raise ConfigError(f"Piper runs on the CPU, not on devices {setup.stage.devices!r}")
-        self._source = str(setup.stage.model or self.default_model)
         self._default = setup.voice or voices.DEFAULT
         self._loader = ThreadPoolExecutor(2, "voice")
         self._pool = ThreadPoolExecutor(setup.threads, "step")
@@ -69,7 +64,7 @@ class PiperEngine(Engine, Generic[Model]):
 
     def language(self, request: Request) -> str | None:
         try:
-            return voices.language(self._source, request.voice or self._default)
+            return voices.language(self.model, request.voice or self._default)
         except ConfigError as error:
             raise InvalidRequest(str(error), "voice") from error
 
@@ -142,7 +137,7 @@ class PiperEngine(Engine, Generic[Model]):
             helper.result()
 
     def _load(self, voice: str) -> Model:
-        files = voices.find(self._source, voice)
+        files = voices.find(self.model, voice)
         with hub.reading(files.graph):
             # Opening a session holds the GIL, so beside running requests open just the one.
             model = self.load(files, self.setup.threads if voice == self._default else 1)

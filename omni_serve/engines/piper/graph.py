@@ -1,11 +1,16 @@
 """Finds the parts of a Piper voice's ONNX graph by their structure, since names vary by export."""
 
+import logging
 import math
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import onnx
 from onnx import NodeProto, TensorProto, helper
+
+from omni_serve.engines.piper.encoder import Encoder
+
+log = logging.getLogger("omni_serve.piper")
 
 
 class VoiceGraph:
@@ -35,6 +40,7 @@ class VoiceGraph:
         scales = next(name for name in scaled.input if name != noise)
         self.log_scales = self._first_back(scales, "MatMul").input[1]
         projection = self._first_back(self.means, "Conv")  # it gives the means and the scales
+        self._encoded = projection.input[0]
         self.channels = self.weights[projection.input[1]].dims[0] // 2
         self.samples_per_frame = math.prod(
             attributes(node)["strides"][0] for node in self.nodes if node.op_type == "ConvTranspose"
@@ -44,9 +50,16 @@ class VoiceGraph:
         """Phoneme ids and seeded `noise` in; each phoneme's means, log scales and frames out."""
         outputs = [self.means, self.log_scales, self.durations]
         nodes = [helper.make_node("Identity", ["noise"], [self.duration_noise])]
-        nodes += self.needed_for(outputs, given={self.duration_noise})
+        weights = []
+        if encoder := self._encoder():
+            nodes += [
+                *encoder.nodes,
+                helper.make_node("Identity", [encoder.output], [self._encoded]),
+            ]
+            weights = encoder.weights
+        nodes += self.needed_for(outputs, given={name for node in nodes for name in node.output})
         inputs = [*self.model.graph.input, floats("noise", [1, 2, "phonemes"])]
-        return self.assemble(nodes, inputs, outputs)
+        return self.assemble(nodes, inputs, outputs, weights)
 
     def needed_for(self, outputs: Iterable[str], given: Collection[str] = ()) -> list[NodeProto]:
         """The nodes that `outputs` depend on, in running order."""
@@ -70,6 +83,14 @@ class VoiceGraph:
         graph = helper.make_graph(nodes, "part", inputs, [floats(n) for n in outputs], weights)
         opsets, version = self.model.opset_import, self.model.ir_version
         return helper.make_model(graph, opset_imports=opsets, ir_version=version)
+
+    def _encoder(self) -> Encoder | None:
+        lookup = next(n for n in self.nodes if n.op_type == "Gather" and n.input[1] == "input")
+        try:
+            return Encoder(self.weights, lookup.input[0])
+        except KeyError as missing:
+            log.info("the voice has no weight %s, so its slower, exported encoder runs", missing)
+            return None
 
     def _reader(self, name: str, kind: str) -> NodeProto:
         for node in self.nodes:

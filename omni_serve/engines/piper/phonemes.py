@@ -1,43 +1,11 @@
 """Text to a Piper voice's phoneme ids, with where each written word lies among them."""
 
 import functools
-import re
-import unicodedata
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from omni_serve.engines.espeak import Sounds, harmless, warnings_about, without_foreign_letters
 from omni_serve.text.alignment import align
-
-_UNSAFE = re.compile(r"[\x00-\x1f]|(?<=\[)(?=\[)")
-"""espeak stops at a NUL, takes \\x01 for a command, and reads [[this]] as phonemes."""
-_ALWAYS_READ = ("LATIN", "GREEK", "MODIFIER", "MICRO", "OHM", "FEMININE", "MASCULINE")
-_SCRIPTS = {
-    "ARABIC": "ar fa ur ku",
-    "ARMENIAN": "hy",
-    "BENGALI": "bn",
-    "CJK": "zh cmn ja",
-    "CYRILLIC": "ru uk bg sr kk mk be",
-    "DEVANAGARI": "hi ne mr",
-    "GEORGIAN": "ka",
-    "HANGUL": "ko",
-    "HEBREW": "he",
-    "HIRAGANA": "ja",
-    "KATAKANA": "ja",
-    "MALAYALAM": "ml",
-    "TAMIL": "ta",
-    "TELUGU": "te",
-    "THAI": "th",
-}
-
-
-@dataclass(frozen=True)
-class Sounds:
-    ids: list[int]
-    """Empty if there is nothing to say."""
-    words: list[tuple[str, int, int]]
-    """Each written word, with its first and one-past-last index in `ids`."""
-    warnings: list[str]
 
 
 class Phonemizer:
@@ -54,10 +22,8 @@ class Phonemizer:
         text, foreign = without_foreign_letters(text, self._language)
         id_map = self.config.phoneme_id_map
         phonemes = self._phonemes(text) if any(map(str.isalnum, text)) else []
-        unknown = "".join(sorted({phoneme for phoneme in phonemes if phoneme not in id_map}))
+        warnings = warnings_about(text, foreign, set(phonemes) - id_map.keys())
         phonemes = [phoneme for phoneme in phonemes if phoneme in id_map]
-        warnings = [f"the voice cannot say {foreign!r}"] if foreign else []
-        warnings += [f"the voice lacks the sounds {unknown!r} in {text!r}"] if unknown else []
         if not phonemes:
             return Sounds([], [(written, 0, 0) for written, _ in words if written], warnings)
         # Piper puts a pad after the start mark and after every phoneme.
@@ -68,21 +34,5 @@ class Phonemizer:
         return Sounds(ids, [(word, at[a], at[b]) for word, a, b in spans], warnings)
 
     def _phonemes(self, text: str) -> list[str]:
-        sentences = self._voice.phonemize(_UNSAFE.sub(" ", text))
+        sentences = self._voice.phonemize(harmless(text))
         return [phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:]
-
-
-def without_foreign_letters(text: str, language: str) -> tuple[str, str]:
-    """The text less the letters of scripts that the language does not use, and those letters.
-
-    espeak would name each of them ("Chinese letter, Chinese letter") or pass over it unheard.
-    """
-    own = [script for script, languages in _SCRIPTS.items() if language in languages.split()]
-    readable = (*_ALWAYS_READ, *own)
-
-    def is_foreign(letter: str) -> bool:
-        name = unicodedata.name(unicodedata.normalize("NFKC", letter)[0], "")
-        return letter.isalpha() and not name.startswith(readable)
-
-    foreign = "" if text.isascii() else "".join(filter(is_foreign, text))
-    return text.translate(dict.fromkeys(map(ord, foreign), " ")), foreign

@@ -5,10 +5,15 @@ pieces join up to exactly the whole. A convolution cannot give its last columns 
 arrives, so its output lags; where two paths meet, the one in front waits in a queue, which is state
 too. The call that is marked `last` pads as the original does, and empties the queues.
 
+Late in the decoder a frame is hundreds of columns, and copying them into and out of a queue at each
+convolution costs more than computing a few twice. There, all the layers between two upsamplings
+share one window: they pad as the original does, and the margins that this spoils are cut off.
+
 Tensors are [1, channels, 1, time]: ONNX Runtime's 2-D convolutions are faster than its 1-D ones.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,6 +38,10 @@ class Signal:
     channels: int
     lag: int = 0
     """How many columns it is behind the input."""
+    rate: int = 1
+    """Its columns for each frame."""
+    margin: int = 0
+    """In a window: how many columns at each inner edge are there only as context."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +62,23 @@ def make_streaming(graph: VoiceGraph) -> StreamingGraph:
     return _Rewriter(graph).run()
 
 
+def _reach(layers: list[NodeProto]) -> Counter[str]:
+    """How many columns to each side a value affects, up to the next upsampling."""
+    reach: Counter[str] = Counter()
+    for node in reversed(layers):
+        if node.op_type != "ConvTranspose":
+            pad = attributes(node)["pads"][0] if node.op_type == "Conv" else 0
+            for name in node.input:
+                reach[name] = max(reach[name], pad + max(reach[made] for made in node.output))
+    return reach
+
+
 class _Rewriter(Builder):
     def __init__(self, graph: VoiceGraph) -> None:
         super().__init__()
         self._graph = graph
+        self._layers = graph.needed_for([graph.audio], given={graph.latents})
+        self._reach = _reach(self._layers)
         self._states: dict[str, np.ndarray] = {}
         self._new_states: list[str] = []
         self._speaker_values: set[str] = set()
@@ -68,11 +90,12 @@ class _Rewriter(Builder):
         graph = self._graph
         channels = graph.channels
         self._values[graph.latents] = Signal("latents", channels)
-        for node in graph.needed_for([graph.audio], given={graph.latents}):
+        for node in self._layers:
             if any(name in self._values for name in node.input):
                 self._values.update(zip(node.output, self._rewrite(node), strict=True))
         audio = self._values[graph.audio]
         assert isinstance(audio, Signal)
+        audio = self._trimmed(audio)
         inputs = [floats("latents", [1, channels, 1, "frames"])]
         inputs += [helper.make_tensor_value_info(n, onnx.TensorProto.BOOL, [1]) for n in FLAGS]
         inputs += [value for value in graph.model.graph.input if value.name == "sid"]
@@ -92,6 +115,8 @@ class _Rewriter(Builder):
         if isinstance(x, float) and kind in OF_A_FILL:
             return [float(OF_A_FILL[kind](x))]  # type: ignore[operator]
         if isinstance(x, Signal):
+            if kind == "LeakyRelu" and x.margin:
+                return [self._leaky(x, **attributes(node))]
             if kind in POINTWISE:
                 return [replace(x, name=self.op(kind, x.name, **attributes(node)))]
             if kind in ("Conv", "ConvTranspose"):
@@ -101,11 +126,12 @@ class _Rewriter(Builder):
             if kind == "Split":
                 size = x.channels // len(node.output)
                 starts = range(0, x.channels, size)
-                return [Signal(self._slice(x.name, s, s + size, 1), size, x.lag) for s in starts]
+                names = [self._slice(x.name, start, start + size, 1) for start in starts]
+                return [replace(x, name=name, channels=size) for name in names]
             if kind == "Concat":
                 parts = self._aligned([self._values[name] for name in node.input])
                 joined = self.op("Concat", *(part.name for part in parts), axis=1)
-                return [Signal(joined, sum(part.channels for part in parts), parts[0].lag)]
+                return [replace(parts[0], name=joined, channels=sum(p.channels for p in parts))]
             if kind == "Unsqueeze" and node.output[0] == self._graph.audio:
                 return [x]
         raise ValueError(f"its decoder has a {kind} node that cannot be streamed")
@@ -148,12 +174,16 @@ class _Rewriter(Builder):
             dilation = options["dilations"][0]
             if stride != 1 or 2 * pad != dilation * (width - 1):
                 raise ValueError("its decoder has a convolution that changes the length")
-            source = self._with_context(x, before=pad, keep=2 * pad, after=pad) if pad else x.name
             weights = [self.weight(kernel[:, :, None]), *node.input[2:]]
+            if x.margin or not pad:
+                name = self.op("Conv", x.name, *weights, dilations=[1, dilation], pads=[0, pad] * 2)
+                return replace(x, name=name, channels=len(kernel))
+            source = self._with_context(x, before=pad, keep=2 * pad, after=pad)
             name = self.op("Conv", source, *weights, dilations=[1, dilation])
-            return Signal(name, len(kernel), x.lag + pad)
+            return Signal(name, len(kernel), x.lag + pad, x.rate)
         if width != 2 * stride or 2 * pad != stride:
             raise ValueError("its decoder upsamples in a way that cannot be streamed")
+        x = self._trimmed(x)
         source = self._with_context(x, before=1, keep=1, after=1)
         # Each of the `stride` phases of the output is a plain convolution of two columns, and
         # interleaving those is faster than ONNX Runtime's transposed convolution.
@@ -167,13 +197,35 @@ class _Rewriter(Builder):
         name = self.op("Transpose", name, perm=[0, 2, 1])
         name = self.op("Reshape", name, self.ints(1, channels, 1, -1))
         start, end = self._if("first", pad, 0), self._if("last", -pad, END)
-        return Signal(self._slice(name, start, end), channels, x.lag * stride + pad)
+        x = Signal(self._slice(name, start, end), channels, x.lag * stride + pad, x.rate * stride)
+        margin = self._reach[node.output[0]]
+        if not 0 < margin <= x.rate:  # or a first call might not fill the window
+            return x
+        return self._blocked(replace(x, name=self._queue(x, 0, 2 * margin), margin=margin))
+
+    def _trimmed(self, x: Signal) -> Signal:
+        if not x.margin:
+            return x
+        start, end = self._if("first", 0, x.margin), self._if("last", END, -x.margin)
+        return Signal(self._slice(x.name, start, end), x.channels, x.lag + x.margin, x.rate)
+
+    def _leaky(self, x: Signal, alpha: float) -> Signal:
+        if (x, alpha) not in self._made:
+            name = self.op("LeakyRelu", self._blocked(x).name, alpha=alpha)
+            self._made[x, alpha] = replace(x, name=name)
+        return self._made[x, alpha]
+
+    def _blocked(self, x: Signal) -> Signal:
+        """A convolution that changes nothing. ONNX Runtime keeps its fast memory layout through
+        an Add or a LeakyRelu only if their inputs come from convolutions."""
+        ones = self.weight(np.ones((x.channels, 1, 1, 1), np.float32))
+        return replace(x, name=self.op("Conv", x.name, ones, group=x.channels))
 
     def _channel_slice(self, node: NodeProto, x: Signal) -> Signal:
         start, end, axis, step = [*(int(self._constant(n).item()) for n in node.input[1:]), 1][:4]
         if axis == 1:
             channels = len(range(x.channels)[start:end:step])
-            return Signal(self._slice(x.name, start, end, 1, step), channels, x.lag)
+            return replace(x, name=self._slice(x.name, start, end, 1, step), channels=channels)
         if (start, step) != (0, 1) or end < 2**31 - 1:
             raise ValueError("its decoder cuts along time")
         return x
@@ -191,7 +243,7 @@ class _Rewriter(Builder):
         for x in signals:
             if x.lag < lag and (x, lag) not in self._made:
                 queue, end = self._queue(x, 0, lag - x.lag), self._if("last", END, x.lag - lag)
-                self._made[x, lag] = Signal(self._slice(queue, 0, end), x.channels, lag)
+                self._made[x, lag] = replace(x, name=self._slice(queue, 0, end), lag=lag)
         return [self._made.get((x, lag), x) for x in signals]
 
     def _queue(self, x: Signal, zeros: int, keep: int, *tail: str) -> str:

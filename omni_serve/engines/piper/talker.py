@@ -19,7 +19,7 @@ class TalkerModel:
         config = self.phonemizer.config
         self.frame_seconds = graph.samples_per_frame / config.sample_rate
         self._channels = graph.channels
-        self._sessions = Sessions(graph.talker().SerializeToString(), threads, optimize=False)
+        self._sessions = Sessions(graph.talker().SerializeToString(), threads)
         scales = [config.noise_scale, config.length_scale, config.noise_w_scale]
         self._fixed = {"scales": np.array(scales, np.float32), **files.speaker}
 

@@ -1,4 +1,4 @@
-"""What operators see: Prometheus metrics, and a timeline that Perfetto opens."""
+"""What operators see: Prometheus metrics, recent activity, and a timeline that Perfetto opens."""
 
 import os
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from omni_serve.runtime import messages as m
+from omni_serve.runtime.activity import Activity
 from omni_serve.runtime.flight import Flight, Station
 from omni_serve.runtime.trace import Trace
 
@@ -38,6 +39,7 @@ class Monitor:
         for stage in stages:
             for metric in (self._size, self._time, self.depth):
                 metric.labels(stage)
+        self.activity = Activity(stages)
         self._trace = Trace(trace) if trace else None
 
     def stepped(
@@ -46,6 +48,7 @@ class Monitor:
         self._size.labels(station.name).observe(len(step.keys))
         self._time.labels(station.name).observe(step.seconds)
         self.depth.labels(station.name).set(step.waiting)
+        self.activity.stepped(station.name, len(step.keys), flights, now - step.seconds, now)
         if self._trace:
             self._trace.step(station, flights, now - step.seconds, now)
 
@@ -55,6 +58,7 @@ class Monitor:
         if flight.listening and flight.first_audio_at is not None:
             self._first.observe(flight.first_audio_at - flight.arrived_at)
             self._stalls.observe(flight.stalls)
+        self.activity.ended(flight, outcome, now)
         if self._trace:
             self._trace.request(flight, outcome, now)
 

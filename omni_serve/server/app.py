@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
+from omni_serve.server import playground
 from omni_serve.server.chat import create_chat_completion
 from omni_serve.server.errors import explain
 from omni_serve.server.gate import Tracked, WorkRoute
@@ -70,6 +71,8 @@ def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(omni.metrics(), media_type="text/plain; version=0.0.4")
+
+    app.include_router(playground.router)
 
     # FastAPI answers these two itself, in its own shape. All others reach Tracked.
     async def refuse(request: Request, error: Exception) -> Response:

@@ -1,0 +1,194 @@
+// The chat, typed or spoken, over /v1/realtime. The server holds the history; a new socket is
+// given the page's copy of it, so a conversation outlives its connection.
+
+import { RATE, fromBase64, toBase64 } from "./pcm.js";
+import { Socket } from "./socket.js";
+import { Turn, turns } from "./turns.js";
+
+/** Marks a cancel that may cross the response's own end on the way, which is no error. */
+const CANCEL = "cancel";
+
+export class Conversation {
+  pipeline = null;
+  #voice;
+  #socket = null;
+  #replies;
+  #page;
+  #count = 0;
+  #asked = new Map(); // our tag -> a reply that the server has not begun
+  #running = new Map(); // response id -> reply
+  #cut = new Map(); // item id -> the turn, until the server says what is left of it
+  #spoken = new Map(); // item id -> a user's turn that awaits its transcript
+  #heard = null;
+  #speaking = false;
+
+  /** `page` has `changed()`, `problem(text)` and `unreachable()`. */
+  constructor(replies, page) {
+    this.#replies = replies;
+    this.#page = page;
+  }
+
+  get userIsSpeaking() {
+    return this.#speaking;
+  }
+
+  set voice(voice) {
+    this.#voice = voice;
+    if (voice) this.#socket?.send("session.update", { session: { type: "realtime", audio: { output: { voice } } } });
+  }
+
+  ask(text) {
+    this.#replies.stop();
+    this.connect();
+    const turn = new Turn("user");
+    turn.write((turn.remembered = text));
+    turn.finish();
+    const tag = `ask-${++this.#count}`;
+    this.#asked.set(tag, this.#begin());
+    this.#socket.send("conversation.item.create", { item: message(turn) });
+    this.#socket?.send("response.create", { event_id: tag, response: { metadata: { tag } } });
+  }
+
+  listen(pcm) {
+    this.#socket?.send("input_audio_buffer.append", { audio: toBase64(pcm) });
+  }
+
+  /** The microphone has closed. Silence lets the server end a turn that was still going on. */
+  fallSilent() {
+    for (let quarter = 0; quarter < 6; quarter++) this.listen(new Int16Array(RATE / 4).buffer);
+  }
+
+  connect() {
+    if (this.#socket) return;
+    this.#socket = new Socket(this.#handle.bind(this), this.#lost.bind(this));
+    const { speaks, transcribes } = this.pipeline;
+    const audio = {};
+    if (transcribes) audio.input = { transcription: { model: "whisper-1" } };
+    if (this.#voice) audio.output = { voice: this.#voice };
+    const session = { type: "realtime", output_modalities: [speaks ? "audio" : "text"], audio };
+    this.#socket.send("session.update", { session });
+    for (const turn of turns) {
+      if (turn.remembered?.trim()) this.#socket?.send("conversation.item.create", { item: message(turn) });
+    }
+  }
+
+  disconnect() {
+    this.#socket?.close();
+    this.#socket = this.#heard = null;
+    this.#speaking = false;
+    for (const reply of [...this.#asked.values(), ...this.#running.values()]) this.#replies.end(reply, "Cut off");
+    for (const turn of this.#spoken.values()) turn.remove();
+    for (const held of [this.#asked, this.#running, this.#cut, this.#spoken]) held.clear();
+  }
+
+  #lost(reason, opened) {
+    const interrupted = this.#asked.size + this.#running.size + this.#spoken.size > 0;
+    this.disconnect();
+    if (!opened) {
+      this.#page.unreachable();
+    } else if (interrupted) {
+      const cause = reason ? `: ${reason}` : "";
+      this.#page.problem(`The connection was lost${cause}. The conversation is kept, so you can go on.`);
+    }
+    this.#page.changed();
+  }
+
+  #begin() {
+    const [reply, socket] = [this.#replies.begin(), this.#socket];
+    reply.onStop = (seconds) => {
+      if (socket !== this.#socket) return;
+      if (!reply.done) socket.send("response.cancel", { event_id: CANCEL, response_id: reply.id ?? undefined });
+      reply.playedMs = Math.floor(1000 * seconds);
+      this.#truncate(reply);
+    };
+    return reply;
+  }
+
+  /** Only the page knows how much was really played. The server knows which words those were. */
+  #truncate({ turn, item: item_id, playedMs }) {
+    if (!this.pipeline.speaks || !item_id || playedMs === undefined) return;
+    this.#cut.set(item_id, turn);
+    this.#socket?.send("conversation.item.truncate", { item_id, content_index: 0, audio_end_ms: playedMs });
+    this.#socket?.send("conversation.item.retrieve", { item_id });
+  }
+
+  #handle(event) {
+    const reply = this.#running.get(event.response_id ?? event.response?.id);
+    switch (event.type) {
+      case "response.created":
+        return this.#created(event.response);
+      case "response.output_item.added":
+        reply.item ??= event.item.id;
+        return this.#truncate(reply);
+      case "response.output_audio.delta":
+        return this.#replies.hear(reply, fromBase64(event.delta));
+      case "response.output_audio_transcript.delta":
+      case "response.output_text.delta":
+        if (reply.done) return;
+        reply.turn.write(event.delta);
+        reply.turn.remembered = reply.turn.text;
+        return;
+      case "response.done":
+        return this.#done(reply, event.response);
+      case "conversation.item.retrieved":
+        this.#cut.get(event.item.id)?.cut(event.item.content[0]?.transcript ?? "");
+        return this.#cut.delete(event.item.id);
+      case "input_audio_buffer.speech_started":
+        this.#speaking = true;
+        this.#replies.stop("Interrupted");
+        return this.#spoken.set(event.item_id, new Turn("user", { spoken: true }));
+      case "input_audio_buffer.speech_stopped":
+        this.#speaking = false;
+        return this.#page.changed();
+      case "input_audio_buffer.committed":
+        this.#heard = event.item_id;
+        return this.pipeline.transcribes || this.#transcribed(event.item_id, null);
+      case "conversation.item.input_audio_transcription.completed":
+        return this.#transcribed(event.item_id, event.transcript.trim());
+      case "conversation.item.input_audio_transcription.failed":
+        this.#transcribed(event.item_id, "");
+        return this.#page.problem(`What you said could not be transcribed: ${event.error.message}`);
+      case "error":
+        return this.#refused(event.error);
+    }
+  }
+
+  #created({ id, metadata }) {
+    const asked = this.#asked.get(metadata?.tag);
+    this.#asked.delete(metadata?.tag);
+    const reply = asked ?? this.#begin();
+    Object.assign(reply, { id, heard: asked ? null : this.#heard });
+    this.#running.set(id, reply);
+  }
+
+  #done(reply, { id, status, status_details: details }) {
+    this.#running.delete(id);
+    const remarks = { cancelled: "Interrupted", incomplete: "Cut at the token limit", failed: "Failed" };
+    this.#replies.end(reply, remarks[status]);
+    if (status === "failed") this.#page.problem(details?.error?.message ?? "The reply failed.");
+    // A spoken turn that was only noise, or whose speaker went on, has no reply to show.
+    if (reply.heard && !reply.turn.text && status !== "failed") reply.turn.remove();
+  }
+
+  /** `text` is null from a model that hears for itself: it gives no transcript. */
+  #transcribed(id, text) {
+    const turn = this.#spoken.get(id);
+    this.#spoken.delete(id);
+    if (text === "") return turn?.remove();
+    if (!turn) return;
+    turn.write(text ?? "Spoken message");
+    turn.remembered = text;
+    turn.finish();
+  }
+
+  #refused({ event_id: tag, message: text }) {
+    if (tag === CANCEL) return;
+    if (this.#asked.has(tag)) this.#replies.end(this.#asked.get(tag), "Failed");
+    this.#asked.delete(tag);
+    this.#page.problem(text);
+  }
+}
+
+function message({ role, remembered: text }) {
+  return { type: "message", role, content: [{ type: role === "user" ? "input_text" : "output_text", text }] };
+}

@@ -1,0 +1,203 @@
+// The controls: what each does, and which of them the pipeline and the browser allow.
+
+import { Conversation } from "./conversation.js";
+import { byId, element, setText, styled } from "./dom.js";
+import { obstacle, openMicrophone } from "./microphone.js";
+import { Replies } from "./replies.js";
+import { clearTimeline } from "./timeline.js";
+import { turns } from "./turns.js";
+import { watch } from "./watch.js";
+
+/** The page holds a reply's audio in memory, and this is about ten minutes of it. */
+const MAX_CHARACTERS = 10_000;
+const EXAMPLES = {
+  chat: ["Why is the sky blue?", "Tell me a very short story.", "How do I make tea?"],
+  read: ["Dr. Lee paid $42.50 on March 3rd.", "The quick brown fox jumps over the lazy dog."],
+};
+
+const [form, text, voice] = ["composer", "text", "voice"].map(byId);
+const [chatMode, readMode] = form.elements.mode;
+let pipeline = null;
+let online = false;
+/** Null, or an object that has `close` once the browser has granted it. */
+let microphone = null;
+
+const replies = new Replies(refresh);
+const conversation = new Conversation(replies, {
+  changed: refresh,
+  problem,
+  unreachable() {
+    stopTalking();
+    problem("Cannot open the socket to /v1/realtime. Check that the server runs and that any proxy passes WebSockets, then try again.");
+  },
+});
+
+function problem(message) {
+  byId("problem").hidden = !message;
+  byId("problem-text").textContent = message;
+}
+
+/** Why one cannot talk to this pipeline from this page, if that is so. */
+function noTalk() {
+  if (!pipeline.thinks) return "This pipeline has no thinker, so it cannot chat or be talked to. For that, start the server with --config voice.";
+  if (!pipeline.hears) return "This pipeline has no listener. To talk, start the server with --config voice.";
+  return obstacle();
+}
+
+function described(description) {
+  pipeline = conversation.pipeline = description;
+  // A server that comes back as another pipeline needs a session that suits it.
+  conversation.disconnect();
+  if (noTalk()) stopTalking();
+  const { thinks, speaks, voices } = pipeline;
+  const chosen = voice.value;
+  voice.replaceChildren(...voices.map((name) => new Option(name, name, false, name === chosen)));
+  conversation.voice = voice.value || undefined;
+  byId("voice-field").hidden = !voices.length;
+  chatMode.disabled = !thinks;
+  readMode.disabled = !speaks;
+  if (thinks !== speaks) (thinks ? chatMode : readMode).checked = true;
+  const silent = speaks ? "" : "This pipeline makes no audio, so replies are text. For speech, give it a talker and a vocoder, as --config default has.";
+  const advice = [silent, noTalk()].filter(Boolean).join(" ");
+  byId("missing").replaceChildren(...advice.split(/(--config \w+|ssh -L)/).map((part, at) => (at % 2 ? element("code", "", part) : part)));
+  modeChanged();
+}
+
+function modeChanged() {
+  const mode = form.elements.mode.value;
+  const ways = noTalk() ? "Type a message" : "Type a message or press Talk,";
+  const outcome = pipeline.speaks ? "hear the reply while it is being written" : "read the reply as it is written";
+  byId("invitation").textContent = mode === "read" ? "Type or paste a text, and hear it word for word." : `${ways} and ${outcome}.`;
+  text.placeholder = mode === "read" ? "Text to read aloud" : "Type a message";
+  byId("examples").replaceChildren(
+    ...EXAMPLES[mode].map((example) => {
+      const button = element("button", "", example);
+      button.addEventListener("click", () => {
+        submit(example);
+        byId("stop").focus(); // this button is gone, and the text box would raise a phone's keyboard
+      });
+      return button;
+    }),
+  );
+  refresh();
+}
+
+function refresh() {
+  const allow = (id, allowed) => byId(id).setAttribute("aria-disabled", String(!allowed));
+  allow("send", pipeline && text.value.trim());
+  allow("stop", replies.busy);
+  allow("talk", pipeline && !noTalk());
+  byId("talk").setAttribute("aria-pressed", String(Boolean(microphone?.close)));
+  const states = [
+    [microphone && !microphone.close, "Waiting for the microphone"],
+    [microphone && !online, "Waiting for the server"],
+    [conversation.userIsSpeaking, "Hearing you"],
+    [replies.playing, microphone ? "Speaking. Talk to interrupt" : "Speaking"],
+    [replies.busy, "Thinking"],
+    [microphone, "Listening"],
+  ];
+  setText(byId("activity"), states.find(([applies]) => applies)?.[1] ?? "");
+}
+
+/** Returns whether the message was taken. */
+function submit(message) {
+  if (!message) return false;
+  if (!online) {
+    problem("The server does not answer. Your text is kept: send it again when the page has reconnected.");
+  } else if (!pipeline.thinks && !pipeline.speaks) {
+    problem(noTalk());
+  } else if (message.length > MAX_CHARACTERS) {
+    problem(`That is ${message.length} characters, and this page takes ${MAX_CHARACTERS}. For long texts, use omni-serve run --verbatim.`);
+  } else {
+    problem("");
+    replies.unlock();
+    if (chatMode.checked) conversation.ask(message);
+    else replies.readAloud(message, voice.value || undefined).catch((error) => problem(error.message));
+    return true;
+  }
+  return false;
+}
+
+async function startTalking() {
+  const mine = (microphone = {});
+  problem("");
+  replies.unlock();
+  refresh();
+  try {
+    const close = await openMicrophone(
+      ({ pcm, peak }) => {
+        conversation.listen(pcm);
+        styled(byId("level"), { level: Math.min(1, 1.4 * Math.sqrt(peak)).toFixed(1) });
+      },
+      () => {
+        stopTalking();
+        problem("The microphone was disconnected. Press Talk to open it again.");
+      },
+    );
+    // Talk was pressed again while the browser asked for permission.
+    if (microphone !== mine) return close();
+    mine.close = close;
+    if (online) conversation.connect();
+  } catch (error) {
+    if (microphone === mine) microphone = null;
+    problem(error.message);
+  }
+  refresh();
+}
+
+function stopTalking() {
+  if (microphone?.close) {
+    microphone.close();
+    conversation.fallSilent();
+  }
+  microphone = null;
+  refresh();
+}
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (submit(text.value.trim())) text.value = "";
+  refresh();
+});
+text.addEventListener("input", refresh);
+text.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  form.requestSubmit();
+});
+for (const mode of form.elements.mode) mode.addEventListener("change", () => pipeline && modeChanged());
+voice.addEventListener("change", () => (conversation.voice = voice.value));
+byId("stop").addEventListener("click", () => replies.stop());
+document.addEventListener("keydown", (event) => event.key === "Escape" && replies.stop());
+byId("talk").addEventListener("click", () => {
+  if (microphone) stopTalking();
+  else if (pipeline && noTalk()) problem(noTalk());
+  else if (pipeline) startTalking();
+});
+byId("dismiss").addEventListener("click", () => {
+  problem("");
+  text.focus();
+});
+byId("new").addEventListener("click", () => {
+  replies.stop();
+  replies.last = null;
+  conversation.disconnect();
+  for (const turn of [...turns]) turn.remove();
+  if (online && microphone?.close) conversation.connect();
+  clearTimeline();
+  problem("");
+  byId("announcer").textContent = "Started a new conversation.";
+  text.focus();
+  refresh();
+});
+
+watch({
+  described,
+  reached(reached) {
+    online = reached;
+    if (online && microphone?.close) conversation.connect();
+    refresh();
+  },
+  lastReply: () => replies.last,
+  listening: () => microphone !== null,
+});

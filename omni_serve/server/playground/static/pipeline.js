@@ -1,0 +1,48 @@
+// The stages, as the server describes them, each with its state and its batch sizes.
+
+import { byId, element, setText, stageColour, styled, unseen } from "./dom.js";
+
+const rows = new Map();
+
+export function drawPipeline(stages) {
+  rows.clear();
+  const items = stages.map((stage, index) => {
+    const row = { state: element("span", "state"), size: element("b"), history: element("div", "history") };
+    const chained = stage.source !== null && stage.source === stages[index - 1]?.name;
+    const facts = [stage.source && !chained && `from ${stage.source}`, stage.model?.split("/").at(-1), stage.engine];
+    const about = element("p", "about note", facts.filter(Boolean).join(" · "));
+    about.title = [stage.engine, stage.model].filter(Boolean).join(": ");
+    row.item = element(
+      "li",
+      chained ? "stage chained" : "stage",
+      element("div", "", element("h3", "", stage.name), row.state, about),
+      row.history,
+      element("p", "batch", unseen("Batch size "), row.size, ` / ${stage.max_batch_size}`),
+    );
+    rows.set(stage.name, row);
+    return styled(row.item, { stage: stageColour(index) });
+  });
+  byId("pipeline").replaceChildren(...items);
+}
+
+/** `live` is null while the server is out of reach. */
+export function updatePipeline(live) {
+  // One scale for all stages, with room above a lone request.
+  const top = Math.max(2, ...Object.values(live ?? {}).flatMap((stage) => stage.batches));
+  for (const [name, row] of rows) {
+    const { replicas = ["unknown"], batches = [] } = live?.[name] ?? {};
+    // The newest tick has only just begun, so the one before it counts too.
+    const size = Math.max(0, ...batches.slice(-2));
+    const ready = replicas.filter((state) => state === "ready").length;
+    const coming = replicas.find((state) => state !== "failed");
+    const state = ready ? (size ? "working" : "ready") : (coming ?? "failed");
+    row.state.dataset.state = state;
+    setText(row.state, replicas.length > 1 ? `${state}, ${ready} of ${replicas.length} up` : state);
+    setText(row.size, live ? String(size) : "–");
+    row.item.classList.toggle("working", state === "working");
+    if (row.history.children.length !== batches.length) {
+      row.history.replaceChildren(...batches.map(() => element("i")));
+    }
+    batches.forEach((batch, at) => styled(row.history.children[at], { size: batch / top }));
+  }
+}

@@ -1,0 +1,96 @@
+// The messages on the page.
+
+import { byId, element, icon, unseen } from "./dom.js";
+
+const MAX_TURNS = 200;
+const MAX_AUDIO_SECONDS = 1800;
+
+/** Oldest first. */
+export const turns = [];
+
+export class Turn {
+  text = "";
+  /** What the thinker is to remember of it: a reply that was cut off is shorter than `text`. */
+  remembered = null;
+  recording = null;
+  #words = element("p", "words");
+  #tools = element("div", "tools");
+
+  constructor(role, { spoken = false } = {}) {
+    this.role = role;
+    const speaker = role === "assistant" ? "Reply: " : spoken ? "You said: " : "You: ";
+    this.#words.dir = "auto";
+    this.item = element("li", `turn ${role}`, unseen(speaker), spoken ? icon("mic") : "", this.#words);
+    this.item.setAttribute("aria-busy", "true");
+    turns.push(this);
+    byId("welcome").hidden = true;
+    following(() => byId("turns").append(this.item), role === "user");
+    if (turns.length > MAX_TURNS) turns[0].remove();
+  }
+
+  write(text) {
+    this.text += text;
+    following(() => this.#words.append(text));
+  }
+
+  finish() {
+    this.item.removeAttribute("aria-busy");
+  }
+
+  remark(text) {
+    following(() => this.#words.after(element("p", "remark", text)));
+  }
+
+  /** Dims what follows the part that was heard. */
+  cut(heard) {
+    this.remembered = heard;
+    const rest = this.text.slice(heard.length);
+    if (!this.text.startsWith(heard) || !rest.trim()) return;
+    this.#words.replaceChildren(heard, unseen(" (not heard:) "), element("span", "unheard", rest));
+  }
+
+  offer(recording, replay) {
+    this.recording = recording;
+    this.#tools.append(
+      tool("play", "Play", replay),
+      tool("save", "Download", () => download(recording)),
+      element("span", "note", `${recording.seconds.toFixed(1)} s`),
+    );
+    following(() => this.item.append(this.#tools));
+    let seconds = recording.seconds;
+    for (const turn of turns.toReversed()) {
+      if (turn !== this && (seconds += turn.recording?.seconds ?? 0) > MAX_AUDIO_SECONDS) {
+        turn.recording = null;
+        turn.#tools.replaceChildren();
+      }
+    }
+  }
+
+  remove() {
+    if (turns.includes(this)) turns.splice(turns.indexOf(this), 1);
+    this.item.remove();
+    byId("welcome").hidden = turns.length > 0;
+  }
+}
+
+function tool(name, label, action) {
+  const button = element("button", "quiet", icon(name), label);
+  button.addEventListener("click", action);
+  return button;
+}
+
+function download(recording) {
+  const link = element("a");
+  link.href = URL.createObjectURL(recording.wav());
+  link.download = "reply.wav";
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+}
+
+/** Makes a change and keeps the end in view, unless the reader has scrolled away from it. */
+function following(change, always = false) {
+  const view = byId("scroller");
+  const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 60;
+  change();
+  if (atEnd || always) view.scrollTop = view.scrollHeight;
+}

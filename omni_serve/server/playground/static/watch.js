@@ -1,0 +1,86 @@
+// Polls the server for the pipeline and the last request. It is also how the page notices that
+// the server has gone, has come back, or wants a key.
+
+import { byId, setText } from "./dom.js";
+import { drawPipeline, updatePipeline } from "./pipeline.js";
+import { get, hasKey, setKey } from "./server.js";
+import { clearTimeline, drawTimeline } from "./timeline.js";
+
+const BUSY_MS = 250;
+const IDLE_MS = 1000;
+
+/** `page` has `described(pipeline)`, `reached(online)`, `lastReply()` and `listening()`. */
+export async function watch(page) {
+  let described, settled;
+  clearTimeline();
+  for (;;) {
+    let busy = false;
+    try {
+      const { pipeline, live } = await get("playground/state");
+      byId("key-dialog").close();
+      if (described !== (described = JSON.stringify(pipeline))) {
+        drawPipeline(pipeline.stages);
+        page.described(pipeline);
+      }
+      updatePipeline(live);
+      const down = Object.keys(live).find((name) => !live[name].replicas.includes("ready"));
+      showConnection(...(down ? ["failed", "A stage is down"] : ["ready", "Connected"]));
+      page.reached(true);
+
+      const reply = page.lastReply();
+      if (reply && reply !== settled && (await follow(reply, pipeline, page))) settled = reply;
+      busy = (reply && reply !== settled) || Object.values(live).some(({ batches }) => batches.slice(-3).some(Boolean));
+    } catch (error) {
+      updatePipeline(null);
+      page.reached(false);
+      if (error.status === 401) {
+        showConnection("starting", "Needs a key");
+        await askForKey();
+        continue;
+      }
+      console.warn(error);
+      showConnection("failed", "Reconnecting");
+    }
+    await new Promise((resolve) => setTimeout(resolve, busy ? BUSY_MS : IDLE_MS));
+    if (document.hidden && !page.listening()) {
+      await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+    }
+  }
+}
+
+/** Draws the reply's timeline, and says whether that is the last of it. */
+async function follow(reply, pipeline, page) {
+  const { id, heard, done } = reply;
+  const timeline = id && (await get(`playground/timeline?${new URLSearchParams({ id, ...(heard && { heard }) })}`));
+  if (reply !== page.lastReply()) return true;
+  if (timeline) {
+    const names = pipeline.stages.map((stage) => stage.name);
+    drawTimeline(timeline, names, Boolean(heard) && pipeline.transcribes);
+    return timeline.outcome !== "running";
+  }
+  if (done) clearTimeline("The server has no record of the last request.");
+  return done;
+}
+
+function showConnection(state, text) {
+  byId("connection").dataset.state = state;
+  setText(byId("connection"), text);
+}
+
+function askForKey() {
+  const [dialog, field] = [byId("key-dialog"), byId("key")];
+  byId("key-problem").textContent = hasKey() ? "The server refused that key." : "";
+  if (!dialog.open) dialog.showModal();
+  field.select();
+  return new Promise((resolve) => {
+    // Escape closes any dialog, and nothing works without the key.
+    dialog.onclose = () => dialog.showModal();
+    byId("key-form").onsubmit = (event) => {
+      event.preventDefault();
+      dialog.onclose = null;
+      byId("key-problem").textContent = "";
+      setKey(field.value.trim());
+      resolve();
+    };
+  });
+}

@@ -13,20 +13,20 @@ import asyncio
 import json
 import math
 import platform
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import contenders
 import httpx
 import soundfile
+from compare_report import FIFO, Figures, Row, Runs, heading, plot
 from contenders import Contender
 
 from omni_serve.bench import workload
@@ -35,50 +35,15 @@ from omni_serve.bench.summary import summarise
 from omni_serve.bench.workload import Ask
 
 GROUPS = ("speech", "chat", "speech-rate", "chat-rate", "batch", "thinker", "own")
-Figures = dict[str, Any]
-Runs = dict[str, list[Figures]]
-"""Each contender's runs."""
-
-
-@dataclass
-class Row:
-    title: str
-    runs: Runs
-    key: str
-    target: float | None = None
-    lower_is_better: bool = False
-
-    def median(self, name: str) -> float:
-        """A run that refused or failed a listener counts as the worst there can be."""
-        worst = math.inf if self.lower_is_better else 0.0
-        return statistics.median(
-            worst if run.get("refused") or run.get("errors") else run[self.key]
-            for run in self.runs[name]
-        )
-
-    def best_peer(self) -> str:
-        peers = [name for name in self.runs if name != "ours"]
-        return (min if self.lower_is_better else max)(peers, key=self.median)
-
-    def line(self) -> str:
-        peer = self.best_peer()
-        ours, theirs = self.median("ours"), self.median(peer)
-        more, less = (theirs, ours) if self.lower_is_better else (ours, theirs)
-        ratio = more / less if less else math.inf if more else math.nan
-        cells = [self.title, f"{ours:.3f}", f"{theirs:.3f} ({peer})", f"{ratio:.2f}"]
-        stalls = [sum(run.get("stalls", 0) for run in self.runs[name]) for name in ("ours", peer)]
-        met = self.target is not None and ratio >= self.target and not stalls[0]
-        cells.append(
-            "" if self.target is None else f"{self.target:g}: {'met' if met else 'missed'}"
-        )
-        cells.append("{} / {}".format(*stalls) if self.lower_is_better else "")
-        return f"| {' | '.join(cells)} |"
+RUNG = 1.1
+"""Arrival rates are tried on a ladder of powers of this."""
 
 
 class Comparison:
     def __init__(self, args: argparse.Namespace, sides: list[Contender]) -> None:
         self.args, self.sides = args, sides
         self.memory: dict[str, dict[str, int]] = {}
+        self._searches: dict[tuple[str, str], tuple[int, int]] = {}
         self._seed = args.seed * 1000
 
     def rows(self, group: str) -> Iterator[Row]:
@@ -142,22 +107,38 @@ class Comparison:
         )
 
     def _highest_rate(self, side: Contender, ask: Ask, seed: int) -> Figures:
-        """Double or halve the rate until it is bracketed, then bisect to within 12%."""
+        """Stride along the ladder from the side's last result until it is bracketed; bisect."""
+        first = round(math.log(self.args.first_rate, RUNG)), 4
+        rung, stride = self._searches.get((side.name, ask.route), first)
+        lowest = math.ceil(math.log(2 / self.args.seconds, RUNG))  # two arrivals in a trial
+        held, lost, trials = None, None, []
+        while (held is None or lost is None or lost - held > 1) and rung >= lowest:
+            trials.append(self._trial(side, ask, RUNG**rung, seed))
+            held, lost = (rung, lost) if trials[-1]["held"] else (held, rung)
+            if held is None or lost is None:
+                rung = rung + stride if lost is None else max(rung - stride, min(lowest, rung - 1))
+                stride *= 2
+            else:
+                rung = (held + lost) // 2
+        if held is not None:
+            self._searches[side.name, ask.route] = held, 1
+        return {"rate": 0.0 if held is None else RUNG**held, "trials": trials}
+
+    def _trial(self, side: Contender, ask: Ask, rate: float, seed: int) -> Figures:
+        arrivals, late = workload.poisson(rate, self.args.seconds, seed), 0
 
         def spoilt(listener: Listener) -> bool:
-            return bool(listener.refused or listener.error or listener.player.stalls)
+            nonlocal late
+            late += (listener.player.first_audio or 0) >= 1.5
+            hopeless = late > 1 + len(arrivals) / 10  # whatever the rest do, p90 is among them
+            return bool(listener.refused or listener.error or listener.player.stalls or hopeless)
 
-        held, lost, rate, trials = 0.0, math.inf, self.args.first_rate, []
-        while lost > 1.12 * held and rate * self.args.seconds >= 2:
-            arrivals = workload.poisson(rate, self.args.seconds, seed)
-            trial = self.hear(side, ask, arrivals, seed, give_up=spoilt)
-            whole = trial["served"] == len(arrivals) and not trial["stalls"]
-            good = whole and trial["first_audio_p90"] < 1.5
-            trials.append(trial | {"rate": rate, "held": good})
-            print(f"  {side.name} {'held' if good else 'lost'} {rate:.2f}/s", file=sys.stderr)
-            held, lost = (rate, lost) if good else (held, rate)
-            rate = 2 * held if lost == math.inf else math.sqrt(held * lost) or lost / 2
-        return {"rate": held, "trials": trials}
+        trial = self.hear(side, ask, arrivals, seed, give_up=spoilt)
+        whole = trial["served"] == len(arrivals) and not trial["stalls"]
+        held = whole and trial["first_audio_p90"] < 1.5
+        seen = ", ".join(f"{key} {trial[key]}" for key in ("served", "stalls", "first_audio_p90"))
+        print(f"  {side.name} {'held' if held else 'lost'} {rate:.2f}/s: {seen}", file=sys.stderr)
+        return trial | {"rate": rate, "held": held}
 
     def _batch(self, side: Contender, seed: int) -> Figures:
         """Both sides are timed from ready to the last wav on disk."""
@@ -167,8 +148,8 @@ class Comparison:
         contenders.settle(self.sides)
         with tempfile.TemporaryDirectory(dir=self.args.work_dir) as name:
             folder = Path(name)
-            if side.name == "ours":
-                wall = _our_batch(texts, folder, our_flags(self.args))
+            if side.name in ("ours", FIFO):
+                wall = _our_batch(texts, folder, our_flags(self.args, side.name))
             else:
                 wall = asyncio.run(_peer_batch(texts, folder, side.url))
             audio = sum(soundfile.info(wav).duration for wav in folder.glob("*.wav"))
@@ -207,8 +188,9 @@ async def _peer_batch(texts: list[str], folder: Path, url: str) -> float:
         return time.perf_counter() - start
 
 
-def our_flags(args: argparse.Namespace) -> list[str]:
-    return [f"--set={item}" for item in (f"thinker.sampling.top_k={contenders.TOP_K}", *args.set)]
+def our_flags(args: argparse.Namespace, name: str) -> list[str]:
+    items = [f"thinker.sampling.top_k={contenders.TOP_K}", *args.set]
+    return [f"--set={item}" for item in items + ["scheduler=fifo"] * (name == FIFO)]
 
 
 def compare(args: argparse.Namespace, groups: list[str], report: Figures) -> None:
@@ -216,9 +198,10 @@ def compare(args: argparse.Namespace, groups: list[str], report: Figures) -> Non
         "text" if g == "thinker" else "speech" if g == "batch" else g.split("-")[0] for g in groups
     }
     with ExitStack() as stack:
-        sides = [Contender("ours")]
-        if groups != ["batch"]:
-            sides = [stack.enter_context(contenders.ours(our_flags(args), args.work_dir))]
+        sides = []
+        for name in ["ours", *[FIFO] * args.fifo]:
+            started = contenders.ours(name, our_flags(args, name), args.work_dir)
+            sides.append(Contender(name) if groups == ["batch"] else stack.enter_context(started))
         for threads in sorted(set(args.peer_threads)):
             started = contenders.peer(threads, args.llama_bin, args.work_dir, routes != {"speech"})
             sides.append(stack.enter_context(started))
@@ -228,17 +211,11 @@ def compare(args: argparse.Namespace, groups: list[str], report: Figures) -> Non
                 if comparison.hear(side, Ask(route), [0.0, 0.0], 999)["errors"]:
                     sys.exit(f"{side.name} failed its warm-up")
 
-        print(
-            "| Figure | Ours | Peer | Times better | Target | Stalls, ours / peer |\n"
-            + "|---" * 6
-            + "|"
-        )
+        print(heading(args.fifo))
         for group in groups:
             for row in comparison.rows(group):
                 print(row.line(), flush=True)
-                medians = {"ours": row.median("ours"), "peer": row.median(row.best_peer())}
-                finite = {name: v if math.isfinite(v) else None for name, v in medians.items()}
-                report["rows"].append({"group": group, **finite, **asdict(row)})
+                report["rows"].append({"group": group, **row.medians(), **asdict(row)})
                 report["memory_bytes"] = comparison.memory
                 save(args, report)
         print()
@@ -249,21 +226,6 @@ def compare(args: argparse.Namespace, groups: list[str], report: Figures) -> Non
 
 def save(args: argparse.Namespace, report: Figures) -> None:
     (args.json or args.work_dir / "compare.json").write_text(json.dumps(report, indent=1) + "\n")
-
-
-def plot(report: Figures, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    for axes, group in zip(figure.subplots(1, 2), ("speech", "chat"), strict=True):
-        rows = [row for row in report["rows"] if row["group"] == group]
-        sizes = [row["runs"]["ours"][0]["listeners"] for row in rows]
-        for key, label in (("ours", "omni-serve"), ("peer", "llama.cpp and Piper")):
-            axes.plot(sizes, [row[key] for row in rows], marker="o", label=label)
-        axes.set(title=group.title(), xlabel="listeners within 4 s", ylabel="p90 first audio (s)")
-        axes.set(xticks=sizes, ylim=(0, None))
-        axes.legend()
-    figure.savefig(path)
 
 
 def main() -> None:
@@ -280,6 +242,7 @@ def main() -> None:
     add("--prompts", type=int, default=200, help="the size of the batch")
     add("--peer-threads", type=int, nargs="+", default=[1, contenders.cores()], help="its layouts")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to omni-serve")
+    add("--fifo", action="store_true", help="also measure omni-serve with scheduler: fifo")
     add("--seed", type=int, default=0)
     add("--json", type=Path, help="every run's figures (default: compare.json in the work folder)")
     add("--plot", type=Path, help="draw first audio against listeners, as .svg or .png")

@@ -49,10 +49,10 @@ def settle(contenders: Sequence[Contender]) -> None:
 
 
 @contextmanager
-def ours(flags: Sequence[str], work: Path) -> Iterator[Contender]:
+def ours(name: str, flags: Sequence[str], work: Path) -> Iterator[Contender]:
     command = [sys.executable, "-m", "omni_serve", "serve", *flags]
-    with _server(command, work / "omni-serve.log") as (url, process):
-        yield Contender("ours", url, url, [process])
+    with _server(command, work / f"{name}.log") as (url, process):
+        yield Contender(name, url, url, [process])
 
 
 @contextmanager

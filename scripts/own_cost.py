@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
-"""What omni-serve itself costs: a hop, many open streams, and the wait from start to ready."""
+"""What omni-serve itself costs: a hop, many streams, the wait to be ready, a batch job nearby."""
 
 import asyncio
+import itertools
+import math
 import statistics
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from omni_serve.bench.playback import Player
 from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Engine, Job, Output
 from omni_serve.payload import Payload, per_request, shared
@@ -84,9 +87,20 @@ class Hum(Relay):
         return {"audio": [np.full(n, 0.1, np.float32) for n in sizes], "sample_rate": 24_000}
 
 
+async def _play(stream: Any) -> Player:
+    """Reads as a player does, a second ahead, so that the stream stays open to its end."""
+    player, sent = Player(), time.perf_counter()
+    async with stream:
+        async for delta in stream:
+            if delta.audio is not None:
+                pcm = (delta.audio * 32767).astype("<i2").tobytes()
+                player.receive(time.perf_counter() - sent, pcm)
+                await asyncio.sleep(player.seconds - 1 - (time.perf_counter() - sent))
+    return player
+
+
 async def _idle_engines() -> dict[str, float]:
     from omni_serve import AsyncOmni
-    from omni_serve.bench.playback import Player
     from omni_serve.errors import Overloaded
 
     here = Path(__file__).resolve()
@@ -99,18 +113,10 @@ async def _idle_engines() -> dict[str, float]:
 
     async def listener(delay: float) -> Player | None:
         await asyncio.sleep(delay)
-        player, sent = Player(), time.perf_counter()
         try:
-            async with omni.stream("word " * CHUNKS, modalities=["audio"]) as stream:
-                async for delta in stream:
-                    if delta.audio is not None:
-                        pcm = (delta.audio * 32767).astype("<i2").tobytes()
-                        player.receive(time.perf_counter() - sent, pcm)
-                        # Read as a player does, so that every stream stays open to its end.
-                        await asyncio.sleep(player.seconds - 1 - (time.perf_counter() - sent))
+            return await _play(omni.stream("word " * CHUNKS, modalities=["audio"]))
         except Overloaded:
             return None
-        return player
 
     async with AsyncOmni(Pipeline.model_validate({"stages": wide})) as omni:
         await listener(0)  # admission follows what it has measured
@@ -123,6 +129,35 @@ async def _idle_engines() -> dict[str, float]:
         players = await asyncio.gather(*(listener(4 * n / STREAMS) for n in range(STREAMS)))
     held = [p for p in players if p and not p.stalls and (p.first_audio or 0) < 1.5]
     return {"hop_ms": 1000 * statistics.median(trips) / HOPS, "streams_held": len(held)}
+
+
+async def _beside_a_batch(pipeline: Pipeline) -> dict[str, float]:
+    """One listener after another, on an idle pipeline and while 16 batch requests keep it full."""
+    from omni_serve import AsyncOmni
+    from omni_serve.bench import workload
+
+    async def listeners() -> tuple[float, int]:
+        players = [await _play(omni.stream(text, verbatim=True)) for text in texts[:5]]
+        firsts = [player.first_audio or math.inf for player in players]
+        return statistics.median(firsts), sum(player.stalls for player in players)
+
+    async def batch() -> None:
+        for text in itertools.cycle(texts):
+            async with omni.stream(text, verbatim=True, priority="batch") as stream:
+                async for delta in stream:
+                    made.append(0 if delta.audio is None else len(delta.audio) / 24_000)
+
+    texts = [text.partition(". ")[0] + "." for text in workload.texts("speech", 50, 0)]
+    made: list[float] = []
+    async with AsyncOmni(pipeline) as omni:
+        idle, _ = await listeners()
+        start, jobs = time.perf_counter(), [asyncio.create_task(batch()) for _ in range(16)]
+        await asyncio.sleep(1)
+        busy, stalls = await listeners()
+        rate = sum(made) / (time.perf_counter() - start)
+        for job in jobs:
+            job.cancel()
+    return {"first_idle": idle, "first_busy": busy, "busy_stalls": stalls, "batch_rate": rate}
 
 
 def _seconds_to_ready(code: str, *arguments: str) -> float:
@@ -146,7 +181,9 @@ def measure(runs: int, overrides: list[str]) -> dict[str, Any]:
     for _ in range(runs):
         alone = [_seconds_to_ready(_ONE_STAGE, described, name) for name in pipeline.stages]
         start = {"ready": _seconds_to_ready(_ALL_STAGES, described), "slowest_alone": max(alone)}
-        results.append(start | asyncio.run(_idle_engines()))
+        results.append(
+            start | asyncio.run(_idle_engines()) | asyncio.run(_beside_a_batch(pipeline))
+        )
     median = {key: statistics.median(run[key] for run in results) for key in results[0]}
     ready, alone_seconds = median["ready"], median["slowest_alone"]
     print("\n| Our own cost | Measured | Target |\n|---|---|---|")
@@ -154,6 +191,11 @@ def measure(runs: int, overrides: list[str]) -> dict[str, Any]:
     print(f"| Live streams held, of {STREAMS} | {median['streams_held']:g} | {STREAMS} |")
     times = f"{ready / alone_seconds:.2f} times ({ready:.1f} s, {alone_seconds:.1f} s)"
     print(f"| Start to ready, against the slowest stage alone | {times} | 1.2 times |")
+    beside = (
+        "{first_busy:.3f} s ({first_idle:.3f} s idle), {busy_stalls:g} stalls; "
+        "the batch made {batch_rate:.1f} s of audio a second"
+    )
+    print(f"| First audio beside a batch job | {beside.format(**median)} | |")
     return {"median": median, "runs": results}
 
 

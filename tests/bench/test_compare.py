@@ -29,7 +29,7 @@ def test_speed_bought_with_a_stall_or_a_refusal_misses_the_target(compare, flaw)
     assert "3: missed" in compare.Row("x", sides, "p90", 3, True).line()
 
 
-@pytest.mark.parametrize("capacity", [0.3, 1.7, 9])
+@pytest.mark.parametrize("capacity", [0.036, 0.3, 1.7, 9])
 def test_the_search_finds_the_highest_rate_held(compare, monkeypatch, capacity):
     monkeypatch.setattr(compare.workload, "poisson", lambda rate, *rest: [rate])
     comparison = compare.Comparison(argparse.Namespace(seed=0, first_rate=1, seconds=60), [])
@@ -38,5 +38,13 @@ def test_the_search_finds_the_highest_rate_held(compare, monkeypatch, capacity):
         return {"served": 1, "stalls": 0, "first_audio_p90": 1 if arrivals[0] <= capacity else 2}
 
     monkeypatch.setattr(comparison, "hear", hear)
-    found = comparison._highest_rate(compare.Contender("ours"), Ask(), 0)["rate"]
-    assert capacity / 1.12 <= found <= capacity
+    for _ in range(2):  # the second search begins where the first ended
+        search = comparison._highest_rate(compare.Contender("ours"), Ask(), 0)
+        assert capacity / 1.1 <= search["rate"] <= capacity
+    assert len(search["trials"]) == 2
+
+
+def test_our_own_fifo_run_is_shown_but_never_taken_for_the_peer(compare):
+    sides = {"ours": runs(0.1), compare.FIFO: runs(0.2, stalls=3), "t1": runs(1)}
+    line = compare.Row("x", sides, "p90", lower_is_better=True).line()
+    assert line == "| x | 0.100 | 1.000 (t1) | 10.00 |  | 0 / 0 | 0.200, 3 stalls |"

@@ -84,6 +84,14 @@ def test_shipped_and_own_processors_are_both_found(installed, project):
     assert "mine:loud" in call(command, "check", *own, cwd=project)
 
 
+def test_the_playground_is_installed_whole(installed):
+    static = "omni_serve/server/playground/static"
+    (theirs,) = installed.glob(f"lib/python*/site-packages/{static}")
+    files = {path.name: path.read_bytes() for path in (ROOT / static).iterdir()}
+    assert "index.html" in files
+    assert {path.name: path.read_bytes() for path in theirs.iterdir()} == files
+
+
 @pytest.mark.models
 def test_the_main_job_runs(installed, project):
     (project / "prompts.txt").write_text("Why is the sky blue?\n")

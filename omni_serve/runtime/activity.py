@@ -53,7 +53,7 @@ class _Timeline:
 
 class Activity:
     def __init__(self, stages: Sequence[str]) -> None:
-        self._peaks: dict[str, deque[list[int]]] = {name: deque(maxlen=TICKS) for name in stages}
+        self._peaks = {name: deque[tuple[int, int]](maxlen=TICKS) for name in stages}
         self._running: dict[Flight, _Timeline] = {}
         self._ended: deque[_Timeline] = deque(maxlen=MAX_ENDED)
 
@@ -62,9 +62,9 @@ class Activity:
     ) -> None:
         peaks, tick = self._peaks[stage], int(end / TICK_SECONDS)
         if not peaks or peaks[-1][0] != tick:
-            peaks.append([tick, batch])
+            peaks.append((tick, batch))
         elif batch > peaks[-1][1]:
-            peaks[-1][1] = batch
+            peaks[-1] = tick, batch
         for flight in flights:
             if (timeline := self._running.get(flight)) is None:
                 timeline = self._running[flight] = _Timeline(flight.request.id, flight.arrived_at)
@@ -77,14 +77,14 @@ class Activity:
 
     def batches(self, stage: str, now: float) -> list[int]:
         """The largest batch of each recent tick, oldest first."""
-        peaks, last = {tick: size for tick, size in self._peaks[stage]}, int(now / TICK_SECONDS)
+        peaks, last = dict(self._peaks[stage]), int(now / TICK_SECONDS)
         return [peaks.get(tick, 0) for tick in range(last - TICKS + 1, last + 1)]
 
     def timeline(self, id: str, heard: str | None, now: float) -> dict[str, Any] | None:
         """Request `id` in seconds from its start, or None if it is forgotten or has had no step.
 
-        A spoken turn is transcribed by requests of its own, whose ids start with `heard`. They
-        come first, and the turn starts with the last of them.
+        A spoken turn is transcribed by requests of its own, whose ids start with `heard`. The last
+        of them is the one that counted, so the turn starts with it.
         """
         for flight, timeline in self._running.items():
             timeline.first_audio = flight.first_audio_at
@@ -92,7 +92,8 @@ class Activity:
         reply = next((timeline for timeline in reversed(known) if timeline.id == id), None)
         if reply is None:
             return None
-        parts = [part for part in known if heard and part.id.startswith(heard)][-1:] + [reply]
+        transcriptions = [part for part in known if heard and part.id.startswith(heard)]
+        parts = [*transcriptions[-1:], reply]
         zero = min(part.start for part in parts)
 
         def since(moment: float) -> float:

@@ -6,7 +6,7 @@ import { obstacle, openMicrophone } from "./microphone.js";
 import { Replies } from "./replies.js";
 import { clearTimeline } from "./timeline.js";
 import { turns } from "./turns.js";
-import { watch } from "./watch.js";
+import { wake, watch } from "./watch.js";
 
 /** The page holds a reply's audio in memory, and this is about ten minutes of it. */
 const MAX_CHARACTERS = 10_000;
@@ -22,7 +22,10 @@ let online = false;
 /** Null, or an object that has `close` once the browser has granted it. */
 let microphone = null;
 
-const replies = new Replies(refresh);
+const replies = new Replies(() => {
+  refresh();
+  wake();
+});
 const conversation = new Conversation(replies, {
   changed: refresh,
   problem,

@@ -39,10 +39,12 @@ export function drawTimeline({ outcome, seconds, first_audio: first, stages }, n
   byId("timeline").replaceChildren(
     axis(first === null ? "" : at(first, "flag", "first audio")),
     element("ol", "", ...lanes),
-    axis(...ticks(total).map((tick) => at(tick, "", tick ? `${tick} s` : "0"))),
+    axis(...ticks(total).map((tick) => at(tick, "", label(tick)))),
     element("p", "note", `${ending} ${duration(seconds)}, ${origin}. On the right: each stage's time at work.`),
   );
 }
+
+const label = (tick) => (tick === 0 ? "0" : tick < 0.1 ? duration(tick) : `${tick} s`);
 
 /** At most five round moments. */
 function ticks(total) {

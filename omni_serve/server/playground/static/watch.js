@@ -9,6 +9,9 @@ import { clearTimeline, drawTimeline } from "./timeline.js";
 const BUSY_MS = 250;
 const IDLE_MS = 1000;
 
+/** Ends the pause between two polls. */
+export let wake = () => {};
+
 /** `page` has `described(pipeline)`, `reached(online)`, `lastReply()` and `listening()`. */
 export async function watch(page) {
   let described, settled;
@@ -41,7 +44,10 @@ export async function watch(page) {
       console.warn(error);
       showConnection("failed", "Reconnecting");
     }
-    await new Promise((resolve) => setTimeout(resolve, busy ? BUSY_MS : IDLE_MS));
+    await new Promise((resolve) => {
+      wake = busy ? () => {} : resolve;
+      setTimeout(resolve, busy ? BUSY_MS : IDLE_MS);
+    });
     if (document.hidden && !page.listening()) {
       await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
     }

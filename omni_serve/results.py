@@ -42,6 +42,8 @@ class Transcript:
     """A code such as "en". None if none was given and there is no speech."""
     seconds: float
     """The length of the audio."""
+    language_name: str | None = None
+    """Such as "english"."""
 
     @property
     def text(self) -> str:
@@ -50,8 +52,9 @@ class Transcript:
     @classmethod
     def join(cls, pieces: Sequence["Transcript"]) -> "Transcript":
         segments = [segment for piece in pieces for segment in piece.segments]
-        language = next((piece.language for piece in pieces if piece.language), None)
-        return cls(segments, language, max((piece.seconds for piece in pieces), default=0.0))
+        seconds = max((piece.seconds for piece in pieces), default=0.0)
+        first = next((piece for piece in pieces if piece.language), cls([], None, 0.0))
+        return cls(segments, first.language, seconds, first.language_name)
 
 
 @dataclass(frozen=True)

@@ -125,5 +125,6 @@ class Stream:
 
 def _transcript(payload: Payload) -> Delta:
     segments = [Segment(**segment) for segment in payload.get("segments", ())]
-    heard = Transcript(segments, payload.get("language"), payload.get("seconds", 0.0))
+    language, name = payload.get("language"), payload.get("language_name")
+    heard = Transcript(segments, language, payload.get("seconds", 0.0), name)
     return Delta(transcript=heard, warnings=payload.get("warnings", []))

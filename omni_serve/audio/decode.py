@@ -1,6 +1,8 @@
 """Audio files that clients send, as samples."""
 
 import io
+from collections.abc import Iterator
+from itertools import chain, groupby
 from typing import Any, NoReturn
 
 import av
@@ -10,6 +12,7 @@ from omni_serve.errors import InvalidRequest
 
 # Formats that hold their own data. Playlists (hls, concat, dash, sdp) name other files and URLs.
 _CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,amr,mov,matroska,avi"
+_PIECE_SECONDS = 5
 
 
 def open_container(data: bytes) -> av.container.InputContainer:
@@ -29,33 +32,21 @@ def open_container(data: bytes) -> av.container.InputContainer:
 
 def decode_audio(data: bytes, sample_rate: int, max_seconds: float) -> np.ndarray:
     """The first audio track of a file, as mono float32 at `sample_rate`."""
-    pieces: list[np.ndarray] = []
-    length = 0
-    # Packed, not planar: PyAV mishandles frames of eight planes or more.
-    resampler = av.AudioResampler(format="flt", rate=sample_rate)
+    return np.concatenate(list(decode_pieces(data, sample_rate, max_seconds)))
 
-    def take(frame: av.AudioFrame | None) -> None:
-        nonlocal length
-        for piece in resampler.resample(frame):
-            pieces.append(piece.to_ndarray().reshape(piece.samples, -1).mean(axis=1))
-            length += piece.samples
-        # Counted while decoding: a header can lie, and hours of silence compress to nothing.
-        if length > max_seconds * sample_rate:
-            raise too_long
 
-    too_long = InvalidRequest(
-        f"the audio is longer than {max_seconds:g} seconds (limits.max_media_seconds)", "messages"
-    )
+def decode_pieces(data: bytes, sample_rate: int, max_seconds: float) -> Iterator[np.ndarray]:
+    """The same, a few seconds at a time."""
+    held: list[np.ndarray] = []
+    length = given = 0
     try:
-        with open_container(data) as container:
-            if not container.streams.audio:
-                raise InvalidRequest("the file has no audio track", "messages")
-            for frame in container.decode(audio=0):
-                # One frame at a rate of 1 Hz would be gigabytes once resampled.
-                if frame.samples > max_seconds * frame.sample_rate:
-                    raise too_long
-                take(frame)
-            take(None)
+        for frame in _resampled(_frames(data, max_seconds), sample_rate):
+            mono = frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
+            held.append(np.nan_to_num(mono, posinf=1.0, neginf=-1.0))
+            length += frame.samples
+            if length - given >= _PIECE_SECONDS * sample_rate:
+                yield np.concatenate(held)
+                held, given = [], length
     except InvalidRequest:
         raise
     except (av.FFmpegError, ValueError, OSError) as error:
@@ -66,4 +57,29 @@ def decode_audio(data: bytes, sample_rate: int, max_seconds: float) -> np.ndarra
         ) from error
     if not length:
         raise InvalidRequest("the audio has no samples", "messages")
-    return np.nan_to_num(np.concatenate(pieces), posinf=1.0, neginf=-1.0)
+    if held:
+        yield np.concatenate(held)
+
+
+def _frames(data: bytes, max_seconds: float) -> Iterator[av.AudioFrame]:
+    seconds = 0.0
+    with open_container(data) as container:
+        if not container.streams.audio:
+            raise InvalidRequest("the file has no audio track", "messages")
+        for frame in container.decode(audio=0):
+            # Counted while decoding: a header can lie, and hours of silence compress to nothing.
+            # And before resampling: one frame at a rate of 1 Hz would become gigabytes.
+            seconds += frame.samples / (frame.sample_rate or 1)
+            if seconds > max_seconds + 1e-6:
+                limit = f"{max_seconds:g} seconds (limits.max_media_seconds)"
+                raise InvalidRequest(f"the audio is longer than {limit}", "messages")
+            yield frame
+
+
+def _resampled(frames: Iterator[av.AudioFrame], sample_rate: int) -> Iterator[av.AudioFrame]:
+    """Rate and channels may change in mid-stream, as where files were joined."""
+    for _, alike in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
+        # Packed, not planar: PyAV mishandles frames of eight planes or more.
+        resampler = av.AudioResampler(format="flt", rate=sample_rate)
+        for frame in chain(alike, [None]):
+            yield from resampler.resample(frame)

@@ -14,7 +14,7 @@ CALLER_READS = {
         | {"prompt_tokens", "completion_tokens"}
     ),
     "audio": frozenset({"audio", "sample_rate", "words", "warnings"}),
-    "transcript": frozenset({"segments", "language", "seconds", "warnings"}),
+    "transcript": frozenset({"segments", "language", "language_name", "seconds", "warnings"}),
 }
 
 

@@ -201,6 +201,9 @@ class Worker:
             return scheduler.READER
         if not request.live:
             return scheduler.BATCH
+        if self._stage.output == "transcript":
+            # An utterance is answered in one chunk, so whoever has had one brought a long file.
+            return scheduler.WELL_AHEAD if task.sent else scheduler.NEWCOMER
         if not task.opened.heard:
             return scheduler.READER if task.sent else scheduler.NEWCOMER
         if self._stage.output == "audio" or len(task.unread) > 2:

@@ -1,0 +1,1 @@
+"""The `whisper` engine: a listener that turns speech into text."""

@@ -1,0 +1,41 @@
+"""Where a recording is quiet and where it is not. Pure; times are in samples."""
+
+import numpy as np
+
+RATE = 16_000
+FRAME = 320
+"""20 ms: the step of Whisper's timestamps, and one row of its encoder."""
+LONGEST = 28 * RATE
+"""Whisper leaves out a phrase that ends near its 30th second, taking it to be cut off."""
+_SILENT = 1e-9
+"""The power of 16-bit audio that is one step from zero."""
+
+
+def window_length(samples: np.ndarray) -> int:
+    """How much to hear at once: all, or up to a pause, so that no word is split."""
+    if len(samples) <= LONGEST:
+        return len(samples)
+    return quietest(samples, LONGEST - 10 * RATE, LONGEST)
+
+
+def quietest(samples: np.ndarray, start: int, end: int) -> int:
+    """The middle of the quietest fifth of a second: longer than the gaps inside a word."""
+    power = _power(samples[start:end])
+    if not len(power):
+        return start
+    width = min(10, len(power))
+    sums = np.convolve(power, np.ones(width), "valid")
+    return start + int(sums.argmin()) * FRAME + width * FRAME // 2
+
+
+def sounding(samples: np.ndarray) -> np.ndarray:
+    """For each frame, whether it stands out from the background. Steady noise never does."""
+    power = _power(samples)
+    if not len(power):
+        return np.zeros(0, bool)
+    return power > max(2.5 * np.percentile(power, 10), power.max() / 10_000, _SILENT)
+
+
+def _power(samples: np.ndarray) -> np.ndarray:
+    frames = samples[: len(samples) // FRAME * FRAME].reshape(-1, FRAME)
+    return frames.var(axis=1, dtype=np.float64)

@@ -34,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-media-folder", type=Path, metavar="DIR", help="open file:// URLs in this folder"
     )
+    parser.add_argument(
+        "--no-head-start",
+        action="store_true",
+        help="in Realtime sessions, do no work on a spoken turn until it is sure to be over",
+    )
 
 
 def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
@@ -61,6 +66,7 @@ async def _serve(args: argparse.Namespace, pipeline: Pipeline) -> None:
         cors_origins=tuple(origin.rstrip("/") for origin in args.cors_origin),
         media_hosts=tuple(host.lower() for host in args.allow_media_host),
         media_folder=args.allow_media_folder,
+        head_start=not args.no_head_start,
     )
     task, stop, serving = asyncio.current_task(), asyncio.Event(), False
 

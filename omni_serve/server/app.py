@@ -13,6 +13,7 @@ from omni_serve.server import playground
 from omni_serve.server.chat import create_chat_completion
 from omni_serve.server.errors import explain
 from omni_serve.server.gate import Tracked, WorkRoute
+from omni_serve.server.realtime.route import realtime
 from omni_serve.server.schemas import ErrorBody
 from omni_serve.server.service import Options, Service
 from omni_serve.server.speech import create_speech
@@ -45,6 +46,8 @@ def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
             responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
             route_class_override=WorkRoute,
         )
+
+    app.router.add_websocket_route("/v1/realtime", realtime)
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:

@@ -16,6 +16,7 @@ log = logging.getLogger("omni_serve.server")
 
 _CODES = {
     401: "invalid_api_key",
+    403: "forbidden",
     404: "not_found",
     405: "method_not_allowed",
     408: "request_timeout",

@@ -69,7 +69,7 @@ class WorkRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             service = request.app.state.service
-            _check_key(request, service.options.api_key)
+            check_key(request.headers.get("authorization", ""), service.options.api_key)
             # Any web page may post other types to a server on loopback, unasked.
             kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
             if kind != "application/json":
@@ -93,10 +93,10 @@ class _Parsed(Request):
         return self._value
 
 
-def _check_key(request: Request, key: str | None) -> None:
+def check_key(authorization: str, key: str | None) -> None:
     if key is None:
         return
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    scheme, _, given = authorization.partition(" ")
     if scheme.lower() != "bearer" or not secrets.compare_digest(
         given.strip().encode("latin-1"), key.encode()
     ):

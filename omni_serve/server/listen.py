@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from omni_serve.errors import ConfigError
 from omni_serve.server.app import create_app
@@ -52,14 +53,22 @@ async def serve(
 ) -> None:
     """Serve until `stop` is set, then give running requests `supervision.drain_seconds` to end."""
     drain_seconds = omni.pipeline.supervision.drain_seconds
+    limits = omni.pipeline.limits
 
     class Connection(_Connection):
-        patience = omni.pipeline.limits.slow_client_seconds
+        patience = limits.slow_client_seconds
 
+    class WebSocket(_WebSocket):
+        patience = limits.slow_client_seconds
+
+    app = create_app(omni, options)
     config = uvicorn.Config(
-        create_app(omni, options),
+        app,
         http=Connection,
-        ws="none",
+        ws=WebSocket,
+        ws_max_size=limits.max_body_bytes,
+        ws_ping_timeout=limits.slow_client_seconds,
+        ws_per_message_deflate=False,  # It would cost the event loop more than all the rest.
         lifespan="off",
         log_config=None,
         log_level="warning",
@@ -79,6 +88,7 @@ async def serve(
         await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)
         log.info("stopping: running requests have %g s to finish", drain_seconds)
         server.should_exit = True
+        app.state.service.stopping.set()
         await asyncio.wait([running], timeout=drain_seconds)
         if not running.done():
             await omni.close()  # Fails what still runs, with a cause that reaches the clients.
@@ -98,14 +108,18 @@ class _Server(uvicorn.Server):
         yield
 
 
-class _Connection(HttpToolsProtocol):
-    """Drops a client that sends no request, or reads nothing, for `patience` seconds.
+class _Patient(asyncio.Protocol):
+    """Drops a client that reads nothing for `patience` seconds.
 
     An application cannot: closing a connection waits until all that was written has been read.
     """
 
     patience: float
+    unsent_bytes: int
+    """What the kernel may queue beyond what is on its way."""
+    transport: asyncio.Transport
     _timer: asyncio.TimerHandle | None = None
+    _blocked = False
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -114,30 +128,17 @@ class _Connection(HttpToolsProtocol):
             # The kernel would queue megabytes, and wake us only when a third of them are gone:
             # minutes of mp3, in which a client that plays as it reads would look stalled.
             transport.get_extra_info("socket").setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 16
+                socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, self.unsent_bytes
             )
-        self._wait()
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._wait()
-
-    def on_headers_complete(self) -> None:
-        if not self.flow.write_paused:
-            self._relax()
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        super().on_body(body)
-        if self.cycle.response_complete:  # Refused unread, so no route is timing this body.
-            self._wait()
 
     def pause_writing(self) -> None:
         super().pause_writing()
+        self._blocked = True
         self._wait()
 
     def resume_writing(self) -> None:
         super().resume_writing()
+        self._blocked = False
         self._relax()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -146,7 +147,7 @@ class _Connection(HttpToolsProtocol):
 
     def _wait(self) -> None:
         if self._timer is None:
-            self._timer = self.loop.call_later(self.patience, self._drop)
+            self._timer = asyncio.get_running_loop().call_later(self.patience, self._drop)
 
     def _relax(self) -> None:
         if self._timer is not None:
@@ -154,6 +155,38 @@ class _Connection(HttpToolsProtocol):
             self._timer = None
 
     def _drop(self) -> None:
-        if self.flow.write_paused:
+        if self._blocked:
             log.warning("dropped a client that read nothing (limits.slow_client_seconds)")
         self.transport.abort()
+
+
+class _Connection(_Patient, HttpToolsProtocol):
+    """Also drops a client that sends no request."""
+
+    unsent_bytes = 1 << 16
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._wait()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._wait()
+
+    def on_headers_complete(self) -> None:
+        if not self._blocked:
+            self._relax()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        if self.cycle.response_complete:  # Refused unread, so no route is timing this body.
+            self._wait()
+
+
+class _WebSocket(_Patient, WebSocketsSansIOProtocol):
+    # Audio that the kernel holds cannot be cancelled.
+    unsent_bytes = 1 << 12
+
+    def shutdown(self) -> None:
+        """uvicorn would hang up at once. A session closes itself when its responses are done."""

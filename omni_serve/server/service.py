@@ -1,5 +1,6 @@
 """What the routes share."""
 
+import asyncio
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ class Options:
     cors_origins: tuple[str, ...] = ()
     media_hosts: tuple[str, ...] = ()
     media_folder: Path | None = None
+    head_start: bool = True
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Service:
     omni: "AsyncOmni"
     options: Options
     turns: Turns = field(default_factory=Turns)
+    sessions: set[str] = field(default_factory=set)
+    """The ids of the open Realtime sessions."""
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def model_name(self) -> str:

@@ -92,7 +92,7 @@ async def timeline(request: Request, id: str, heard: str | None = None) -> Respo
 
 def _open(request: Request) -> tuple[Service, Activity]:
     service: Service = request.app.state.service
-    gate._check_key(request, service.options.api_key)
+    gate.check_key(request.headers.get("authorization", ""), service.options.api_key)
     return service, service.omni._running().monitor.activity
 
 

@@ -1,0 +1,1 @@
+"""The WebSocket /v1/realtime. Start with `session.py`."""

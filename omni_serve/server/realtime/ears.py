@@ -1,0 +1,159 @@
+"""The events of the input audio buffer: from appended audio to the user's turns."""
+
+import asyncio
+from typing import Protocol
+
+from omni_serve.audio.vad import Vad
+from omni_serve.server.realtime import microphone
+from omni_serve.server.realtime.conversation import Item, Part
+from omni_serve.server.realtime.events import Refused, new_id
+from omni_serve.server.realtime.head_start import HeadStart
+from omni_serve.server.realtime.history import History
+from omni_serve.server.realtime.items import audio_bytes, too_long
+from omni_serve.server.realtime.outbox import Outbox
+from omni_serve.server.realtime.settings import ServerVad, Settings
+from omni_serve.server.realtime.turns import FRAME_MS, Mark, TurnDetector
+from omni_serve.server.service import Service
+
+IDLE_MS = 10_000
+"""Turn detection keeps this much audio without speech, for padding or a commit by the client."""
+
+
+class Conversant(Protocol):
+    """What the ears need of their session."""
+
+    settings: Settings
+
+    @property
+    def answering(self) -> bool: ...
+
+    def interrupt(self) -> None: ...
+
+    def answer(self, head_start: HeadStart | None = None) -> None: ...
+
+    def report(self, error: Exception) -> None: ...
+
+
+class Ears:
+    def __init__(
+        self, service: Service, session: Conversant, history: History, outbox: Outbox
+    ) -> None:
+        self._service, self._session = service, session
+        self._history, self._outbox = history, outbox
+        self._longest = microphone.longest_ms(service.omni.pipeline.limits)
+        self._buffer = microphone.Buffer()
+        self._decoder = microphone.Decoder(session.settings.audio.input.format)
+        self._detection: tuple[Vad, TurnDetector] | None = None
+        self._item_id: str | None = None
+        """Of the turn that is being spoken."""
+        self._paused_at = 0
+        self._head_start: HeadStart | None = None
+
+    def retune(self) -> None:
+        """The session's settings have changed."""
+        settings = self._session.settings
+        self.close()
+        if self._decoder.format != settings.audio.input.format:
+            self._decoder = microphone.Decoder(settings.audio.input.format)
+        if settings.vad is None:
+            self._detection = None
+
+    async def append(self, audio: str) -> None:
+        data, vad = audio_bytes(audio, "audio", self._service), self._session.settings.vad
+        buffer, second = self._buffer, self._decoder.bytes_per_second
+        if vad is None and buffer.end - buffer.start + 1000 * len(data) / second > self._longest:
+            raise too_long(self._service, "audio")
+        if vad and not self._detection:
+            room = self._longest - FRAME_MS - vad.prefix_padding_ms
+            self._detection = Vad(), TurnDetector(room, buffer.end)
+        for at in range(0, len(data), second):
+            likelihoods = await asyncio.to_thread(self._take, data[at : at + second])
+            if vad and self._detection:
+                detector = self._detection[1]
+                for speech in likelihoods:
+                    for mark in detector.step(speech, vad.threshold, vad.silence_duration_ms):
+                        self._follow(mark, vad)
+                if self._item_id is None:
+                    buffer.drop_before(buffer.end - min(IDLE_MS, self._longest))
+            await self._outbox.room()
+
+    def commit(self) -> None:
+        # A little under OpenAI's 100 ms, since the resampler holds some samples back.
+        if (length := self._buffer.end - self._buffer.start) < 95:
+            message = f"the input audio buffer has {length} ms of audio; a turn needs 100 ms"
+            raise Refused("input_audio_buffer_commit_empty", message)
+        self._commit(self._buffer.wav_until(self._buffer.end), None)
+        self._restart()
+
+    def clear(self) -> None:
+        self._restart()
+        self._outbox.put("input_audio_buffer.cleared")
+
+    def close(self) -> None:
+        head_start, self._head_start = self._head_start, None
+        if head_start:
+            head_start.discard()
+
+    def _take(self, data: bytes) -> list[float]:
+        samples = self._decoder.feed(data)
+        self._buffer.add(samples)
+        return self._detection[0].feed(samples) if self._detection else []
+
+    def _restart(self) -> None:
+        self.close()
+        self._buffer.drop_before(self._buffer.end)
+        self._item_id = None
+        if self._detection:
+            self._detection[1].forget()
+
+    def _follow(self, mark: Mark, vad: ServerVad) -> None:
+        session, buffer = self._session, self._buffer
+        if mark.kind == "start":
+            buffer.drop_before(mark.ms - vad.prefix_padding_ms)
+            self._item_id = new_id("item")
+            self._outbox.put(
+                "input_audio_buffer.speech_started",
+                audio_start_ms=buffer.start,
+                item_id=self._item_id,
+            )
+            if vad.interrupt_response:
+                session.interrupt()
+        elif mark.kind == "pause":
+            self._paused_at = mark.ms
+            if self._service.options.head_start and self._item_id:
+                self._head_start = HeadStart(
+                    *(self._service, self._history, session.settings),
+                    *(self._item_id, buffer.wav_until(mark.ms)),
+                    answer=vad.create_response and not session.answering,
+                )
+        elif mark.kind == "resume":
+            self.close()
+        else:
+            self._outbox.put(
+                "input_audio_buffer.speech_stopped", audio_end_ms=mark.ms, item_id=self._item_id
+            )
+            wav = buffer.wav_until(self._paused_at)
+            buffer.drop_before(mark.ms)
+            try:
+                self._commit(wav, self._head_start)
+            except Refused as error:
+                session.report(error)  # The rest of the appended audio is still to be heard.
+            else:
+                if vad.create_response:
+                    session.answer(self._head_start)
+                    self._head_start = None
+            self.close()
+            self._item_id = None
+
+    def _commit(self, wav: bytes, head_start: HeadStart | None) -> None:
+        history, settings = self._history, self._session.settings
+        item = Item(self._item_id or new_id("item"), role="user")
+        item.parts = [Part("input_audio", data=wav)]
+        history.add(item, settings)
+        self._outbox.put(
+            "input_audio_buffer.committed",
+            item_id=item.id,
+            previous_item_id=history.conversation.before(item),
+        )
+        history.announce(item, "added", "done")
+        history.listen(item, settings, head_start.transcription() if head_start else None)

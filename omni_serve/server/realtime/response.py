@@ -1,0 +1,165 @@
+"""One response: a request to the pipeline, from `response.created` to `response.done`."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, closing
+from typing import Any
+
+from omni_serve.errors import InvalidRequest
+from omni_serve.results import Delta
+from omni_serve.server.errors import log
+from omni_serve.server.realtime.conversation import Item, shortened
+from omni_serve.server.realtime.events import ResponseOptions, new_id
+from omni_serve.server.realtime.head_start import HeadStart
+from omni_serve.server.realtime.history import History
+from omni_serve.server.realtime.outbox import Outbox, described
+from omni_serve.server.realtime.output import Output
+from omni_serve.server.realtime.settings import Settings, reads_verbatim, request
+from omni_serve.server.service import Service
+from omni_serve.server.sound import Sound
+from omni_serve.stream import Stream
+
+_MAX_WARNINGS = 100
+
+
+class Response:
+    def __init__(
+        self,
+        service: Service,
+        history: History,
+        outbox: Outbox,
+        settings: Settings,
+        options: ResponseOptions,
+        head_start: HeadStart | None,
+    ) -> None:
+        self.id = head_start.response_id if head_start else new_id("resp")
+        self.in_conversation = options.conversation == "auto"
+        self.output = Output(self.id, settings, outbox, history if self.in_conversation else None)
+        self._service, self._history, self._outbox = service, history, outbox
+        self._settings, self._options, self._head_start = settings, options, head_start
+        self._stream: Stream | None = None
+        self._warnings: list[str] = []
+        self._began = time.monotonic()
+
+    def start(
+        self,
+        items: list[Item],
+        turn: AbstractAsyncContextManager[Any],
+        ended: Callable[["Response"], None],
+    ) -> None:
+        """It runs once it holds `turn`. `ended` is called exactly once."""
+        self._ended = ended
+        self._outbox.put("response.created", response=self._wire("in_progress"))
+        self._task = asyncio.create_task(self._run(items, turn))
+
+    def cancel(self, reason: str) -> None:
+        """When this returns, the stages have been told, and no further delta will be queued."""
+        self._task.cancel()
+        self._end("cancelled", reason=reason)
+
+    async def _run(self, items: list[Item], turn: AbstractAsyncContextManager[Any]) -> None:
+        try:
+            async with turn:
+                await self._history.settled(items)
+                if not _only_noise(items):
+                    await self._relay(*await self._begin(items))
+        except Exception as error:
+            failure = described(error, self.id)
+            self._end("failed", error={key: failure[key] for key in ("type", "code", "message")})
+        else:
+            if self._stream and self._stream.finish_reason == "length":
+                self._end("incomplete", reason="max_output_tokens")
+            else:
+                self._end("completed")
+
+    async def _begin(self, items: list[Item]) -> tuple[Stream, Delta | None]:
+        """Start the request, with as much of the conversation as the model takes.
+
+        Only the stage knows its tokenizer and its context, so the way to find out is to ask.
+        """
+        service, settings, kept = self._service, self._settings, items
+        whole = self._options.input is None and not reads_verbatim(settings, service)
+        retention = settings.retention if whole else None
+        while True:
+            arguments = request(settings, kept, service)
+            try:
+                begun = self._head_start and self._head_start.reply(arguments)
+                self._stream = begun or service.omni.stream(**arguments, request_id=self.id)
+                first = await anext(self._stream, None)
+            except InvalidRequest as error:
+                if retention is None or error.param not in (None, "messages"):
+                    raise
+                if (fewer := shortened(kept, retention)) is None:
+                    raise
+                kept = fewer
+            else:
+                if self.in_conversation:
+                    self._history.delete(set(items) - set(kept))
+                return self._stream, first
+
+    async def _relay(self, stream: Stream, delta: Delta | None) -> None:
+        output, audio = self.output, self._settings.audio.output
+        with closing(Sound("pcm", audio.format.sample_rate, audio.speed)) as sound:
+            while delta is not None:
+                self._warnings += delta.warnings[: _MAX_WARNINGS - len(self._warnings)]
+                if delta.text:
+                    await self._outbox.empty()
+                    output.text(delta.text)
+                for call in delta.tool_calls:
+                    output.call(call["name"], call["arguments"])
+                pcm = b"" if delta.audio is None else await sound.feed(delta.audio)
+                await output.audio(pcm, delta.words)
+                delta = await anext(stream, None)
+            if self._settings.speaks:
+                await output.audio(await sound.finish(), ())
+
+    def _end(self, status: str, **details: Any) -> None:
+        if self._stream:
+            self._stream.cancel()
+        if self._head_start:
+            self._head_start.discard()
+        self.output.close(status)
+        taken = self._stream.prompt_tokens if self._stream else 0
+        given = self._stream.completion_tokens if self._stream else 0
+        response = self._wire(status)
+        response["status_details"] = {"type": status, **details} if details else None
+        response["usage"] = {
+            "input_tokens": taken,
+            "output_tokens": given,
+            "total_tokens": taken + given,
+            "input_token_details": {"text_tokens": taken},
+            "output_token_details": {"text_tokens": given},
+        }
+        if self._warnings:
+            response["warnings"] = list(dict.fromkeys(self._warnings))
+        self._outbox.put("response.done", response=response)
+        log.info("%s %s in %.0f ms", self.id, status, 1000 * (time.monotonic() - self._began))
+        self._ended(self)
+
+    def _wire(self, status: str) -> dict[str, Any]:
+        settings = self._settings
+        output = settings.audio.output.model_dump(exclude={"speed"}, exclude_none=True)
+        return {
+            "id": self.id,
+            "object": "realtime.response",
+            "status": status,
+            "output": [item.wire() for item in self.output.items],
+            "conversation_id": self._history.id if self.in_conversation else None,
+            "output_modalities": settings.output_modalities,
+            "max_output_tokens": settings.max_output_tokens,
+            "audio": {"output": output},
+            "metadata": self._options.metadata,
+        }
+
+
+def _only_noise(items: list[Item]) -> bool:
+    """Whether all that came since the last reply is audio without words. Raises if it was lost."""
+    parts = []
+    for item in reversed(items):
+        if item.role != "user":
+            break
+        parts += item.parts
+    if parts and parts[0].error:
+        raise parts[0].error
+    return bool(parts) and all(p.type == "input_audio" and not (p.text or p.data) for p in parts)

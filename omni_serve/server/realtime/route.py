@@ -1,0 +1,78 @@
+"""A connection's life: who may connect, and how it ends."""
+
+import asyncio
+import contextlib
+import time
+
+from starlette.exceptions import HTTPException
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from omni_serve.errors import Overloaded
+from omni_serve.server.errors import explain, log
+from omni_serve.server.gate import check_key
+from omni_serve.server.realtime.events import new_id
+from omni_serve.server.realtime.session import Session
+from omni_serve.server.service import Service
+
+_KEY_PROTOCOL = "openai-insecure-api-key."
+_SERVICE_RESTART = 1012
+
+
+async def realtime(socket: WebSocket) -> None:
+    service: Service = socket.app.state.service
+    id, began = new_id("sess"), time.monotonic()
+    try:
+        _admit(socket, service)
+        session = Session(service, id, socket.query_params.get("model"))
+    except Exception as error:
+        failure = explain(error, id)
+        log.info("%s WebSocket '/v1/realtime' %d", id, failure.status)
+        return await socket.send_denial_response(failure.response())
+    service.sessions.add(id)
+    try:
+        with contextlib.suppress(WebSocketDisconnect, OSError):  # The client left.
+            await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
+            await _converse(socket, session, service)
+    finally:
+        service.sessions.discard(id)
+        session.close()
+        log.info("%s WebSocket '/v1/realtime' closed after %.0f s", id, time.monotonic() - began)
+
+
+def _admit(socket: WebSocket, service: Service) -> None:
+    # Browsers let any page open a WebSocket anywhere: CORS does not apply, so the check is ours.
+    origin, allowed = socket.headers.get("origin"), service.options.cors_origins
+    if origin is not None and origin not in allowed and "*" not in allowed:
+        host = socket.headers.get("host", "").lower()
+        if origin.lower() not in (f"http://{host}", f"https://{host}"):
+            raise HTTPException(403, "pages of this origin may not connect (--cors-origin)")
+    # A page cannot set headers.
+    offered = (name for name in socket.scope["subprotocols"] if name.startswith(_KEY_PROTOCOL))
+    bearer = next((f"Bearer {name.removeprefix(_KEY_PROTOCOL)}" for name in offered), "")
+    check_key(socket.headers.get("authorization", bearer), service.options.api_key)
+    if len(service.sessions) >= (limit := service.omni.pipeline.limits.max_requests):
+        raise Overloaded(f"{limit} sessions are open already (limits.max_requests)")
+
+
+async def _converse(socket: WebSocket, session: Session, service: Service) -> None:
+    async def read() -> None:
+        while (message := await socket.receive())["type"] == "websocket.receive":
+            await session.handle(message.get("text"))
+            await session.outbox.room()
+            await asyncio.sleep(0)  # Or a burst of events would hold up every other listener.
+
+    async def drain() -> None:
+        await service.stopping.wait()
+        await session.finish()
+        await socket.close(_SERVICE_RESTART, "the server is stopping")
+
+    jobs = (read(), session.outbox.run(socket.send_text), drain())
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()

@@ -1,0 +1,212 @@
+"""A session's settings: their defaults, their changes, and the request that they amount to."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from omni_serve.errors import InvalidRequest
+from omni_serve.server.realtime import conversation
+from omni_serve.server.realtime.conversation import Item
+from omni_serve.server.realtime.events import (
+    Answering,
+    Format,
+    Name,
+    NamedTool,
+    ResponseOptions,
+    checked,
+)
+from omni_serve.server.schemas import Body, Id
+from omni_serve.server.service import Service
+
+_SPEECH_ONLY = re.compile(r"(?<![a-z])tts(?![a-z])", re.IGNORECASE)
+_SILENCE_BY_EAGERNESS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}
+
+
+class ServerVad(Body):
+    type: Literal["server_vad"]
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(default=300, ge=0, le=5_000)
+    silence_duration_ms: int = Field(default=500, ge=0, le=60_000)
+    create_response: bool = True
+    interrupt_response: bool = True
+
+
+class SemanticVad(Body):
+    """LiveKit's default. It becomes a ServerVad, and `session.updated` says so."""
+
+    type: Literal["semantic_vad"]
+    eagerness: Literal["low", "medium", "high", "auto"] = "auto"
+    create_response: bool = True
+    interrupt_response: bool = True
+
+
+class Transcription(Body):
+    model: Name | None = None
+    language: Annotated[str, Field(max_length=64)] | None = None
+    prompt: str | None = None
+
+
+class Input(Body):
+    format: Format = Format()
+    transcription: Transcription | None = None
+    turn_detection: Annotated[ServerVad | SemanticVad, Field(discriminator="type")] | None = None
+
+
+class Output(Body):
+    format: Format = Format()
+    voice: str | Id | None = None
+    speed: float = Field(default=1.0, ge=0.25, le=4)
+
+
+class Audio(Body):
+    input: Input = Input()
+    output: Output = Output()
+
+
+class Retention(Body):
+    type: Literal["retention_ratio"]
+    retention_ratio: float = Field(ge=0, le=1)
+
+
+class Settings(Answering):
+    type: Literal["realtime"] = "realtime"
+    model: Name
+    audio: Audio = Audio()
+    truncation: Literal["auto", "disabled"] | Retention = "auto"
+    include: list[str] = Field(default=[], max_length=0, exclude=True)
+
+    @property
+    def vad(self) -> ServerVad | None:
+        detection = self.audio.input.turn_detection
+        return detection if isinstance(detection, ServerVad) else None
+
+    @property
+    def speaks(self) -> bool:
+        return "audio" in self.output_modalities
+
+    @property
+    def retention(self) -> float | None:
+        """The share of a conversation that stays when it has outgrown the model."""
+        if isinstance(self.truncation, Retention):
+            return self.truncation.retention_ratio
+        return 0.5 if self.truncation == "auto" else None
+
+
+class _Update(Body):
+    """Only so that an error's `param` starts at the event."""
+
+    session: Settings
+
+
+def initial(service: Service, model: str | None) -> Settings:
+    omni = service.omni
+    listener = next((s for s in omni.pipeline.stages.values() if s.output == "transcript"), None)
+    voice = omni.pipeline.voice if omni.pipeline.voice in omni.voices else None
+    hearing = {
+        "transcription": {} if listener else None,
+        "turn_detection": {"type": "server_vad"} if hears(service) else None,
+    }
+    fields = {
+        "model": model or service.model_name,
+        "output_modalities": ["audio" if "audio" in omni.outputs else "text"],
+        "audio": {"input": hearing, "output": {"voice": voice}},
+    }
+    return checked(_Update, {"session": fields}).session
+
+
+def hears(service: Service) -> bool:
+    return "audio" in service.omni.prompts or "transcript" in service.omni.outputs
+
+
+def updated(settings: Settings, changes: dict[str, Any], service: Service) -> Settings:
+    """All of the changes, or an error and none."""
+    # Clients send back the session that they were given, with these in it.
+    changes = {key: value for key, value in changes.items() if key not in ("id", "object")}
+    new = checked(_Update, {"session": _merged(settings.model_dump(), changes)}).session
+    if isinstance(semantic := new.audio.input.turn_detection, SemanticVad):
+        new.audio.input.turn_detection = ServerVad(
+            type="server_vad",
+            silence_duration_ms=_SILENCE_BY_EAGERNESS[semantic.eagerness],
+            create_response=semantic.create_response,
+            interrupt_response=semantic.interrupt_response,
+        )
+    return _settled(new, service, "session")
+
+
+def for_response(settings: Settings, options: ResponseOptions, service: Service) -> Settings:
+    own = options.model_fields_set & Answering.model_fields.keys()
+    output = settings.audio.output.model_copy(
+        update={key: value for key, value in options.audio.output if value is not None}
+    )
+    audio = settings.audio.model_copy(update={"output": output})
+    new = settings.model_copy(update={"audio": audio, **{k: getattr(options, k) for k in own}})
+    _settled(new, service, "response")
+    # Not asked of a session, whose tools and choice may come in two updates.
+    choice = new.tool_choice
+    if isinstance(choice, NamedTool) and choice.name not in [tool.name for tool in new.tools]:
+        raise InvalidRequest(f"tool_choice: no tool is named {choice.name!r}", "tool_choice")
+    if choice == "required" and not new.tools:
+        raise InvalidRequest("tool_choice needs tools", "tool_choice")
+    return new
+
+
+def _merged(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(old)
+    for key, value in changes.items():
+        before = old.get(key)
+        alike = isinstance(before, dict) and isinstance(value, dict)
+        if alike and value.get("type") in (None, old[key].get("type")):
+            value = _merged(old[key], value)
+        merged[key] = value
+    return merged
+
+
+def _settled(settings: Settings, service: Service, where: str) -> Settings:
+    """Checks what depends on the pipeline, and leaves one spelling of each setting."""
+    omni = service.omni
+    modality: Literal["text", "audio"] = "audio" if settings.speaks else "text"
+    if modality not in omni.outputs:
+        message = f"this server's pipeline makes no {modality}"
+        raise InvalidRequest(message, f"{where}.output_modalities")
+    settings.output_modalities = [modality]
+    output = settings.audio.output
+    # Clients name a voice even when they ask for text alone.
+    speaking = "audio" in omni.outputs
+    output.voice = service.voice(output.voice, f"{where}.audio.output.voice") if speaking else None
+    if len({tool.name for tool in settings.tools}) < len(settings.tools):
+        raise InvalidRequest("two tools have the same name", f"{where}.tools")
+    if len(settings.instructions) > (limit := omni.pipeline.limits.max_text_chars):
+        message = f"instructions has more than {limit} characters (limits.max_text_chars)"
+        raise InvalidRequest(message, f"{where}.instructions")
+    return settings
+
+
+def reads_verbatim(settings: Settings, service: Service) -> bool:
+    return bool(_SPEECH_ONLY.search(settings.model)) or "text" not in service.omni.outputs
+
+
+def request(settings: Settings, items: Sequence[Item], service: Service) -> dict[str, Any]:
+    """The arguments of `AsyncOmni.stream` for a response to `items`."""
+    arguments: dict[str, Any] = {
+        "modalities": ("text", "audio") if settings.speaks else ("text",),
+        "voice": settings.audio.output.voice,
+        "speed": settings.audio.output.speed,
+    }
+    if reads_verbatim(settings, service):
+        return {**arguments, "prompt": conversation.to_read(items), "verbatim": True}
+    limits = service.omni.pipeline.limits
+    prompt: dict[str, Any] = {
+        "messages": conversation.messages(settings.instructions, items, limits)
+    }
+    if settings.tools and (choice := settings.tool_choice) != "none":
+        prompt["tools"] = [
+            {"type": "function", "function": tool.model_dump(exclude={"type"}, exclude_none=True)}
+            for tool in settings.tools
+        ]
+        if choice != "auto":
+            prompt["tool_choice"] = choice if isinstance(choice, str) else {"name": choice.name}
+    if settings.max_output_tokens != "inf":
+        arguments["sampling"] = {"max_tokens": settings.max_output_tokens}
+    return {**arguments, "prompt": prompt}

@@ -52,11 +52,12 @@ class Tracked:
             if not status:
                 await failure.response()(scope, receive, tracked)
         finally:
-            polled = scope["path"] in ("/health", "/metrics")
+            path = scope["path"]
+            polled = path in ("/health", "/metrics") or path.startswith("/playground/")
             log.log(
                 logging.DEBUG if polled else logging.INFO,
                 "%s %s %.200r %s in %.0f ms%s",
-                *(id, scope["method"], scope["path"], status or "-"),
+                *(id, scope["method"], path, status or "-"),
                 *(1000 * (time.monotonic() - began), outcome),
             )
 

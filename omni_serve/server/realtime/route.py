@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from urllib.parse import unquote
 
 from starlette.exceptions import HTTPException
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -46,10 +47,11 @@ def _admit(socket: WebSocket, service: Service) -> None:
         host = socket.headers.get("host", "").lower()
         if origin.lower() not in (f"http://{host}", f"https://{host}"):
             raise HTTPException(403, "pages of this origin may not connect (--cors-origin)")
-    # A page cannot set headers.
+    # A page cannot set headers, and must percent-encode a "/" or "=" in a subprotocol.
     offered = (name for name in socket.scope["subprotocols"] if name.startswith(_KEY_PROTOCOL))
     bearer = next((f"Bearer {name.removeprefix(_KEY_PROTOCOL)}" for name in offered), "")
-    check_key(socket.headers.get("authorization", bearer), service.options.api_key)
+    given = socket.headers.get("authorization", unquote(bearer, "latin-1"))
+    check_key(given, service.options.api_key)
     if len(service.sessions) >= (limit := service.omni.pipeline.limits.max_requests):
         raise Overloaded(f"{limit} sessions are open already (limits.max_requests)")
 

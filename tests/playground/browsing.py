@@ -1,0 +1,109 @@
+"""Chromium, and the page as a user meets it."""
+
+import io
+import json
+import wave
+from urllib.parse import urlsplit
+
+import numpy as np
+from playwright.sync_api import expect
+
+INSECURE_HOST = "playground.test"
+"""A name for this machine that the browser does not take for localhost."""
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-proxy-server",
+    f"--host-resolver-rules=MAP {INSECURE_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--use-fake-device-for-media-stream",
+]
+
+
+class Browsers:
+    def __init__(self, playwright, chromium):
+        self._playwright, self._chromium = playwright, chromium
+        self._browsers, self._tabs = {}, []
+
+    def visit(self, url, microphone=None, prepare=None, **options):
+        """`microphone` is a wav, which plays once each time that the page opens the microphone."""
+        if microphone not in self._browsers:
+            wav = [f"--use-file-for-fake-audio-capture={microphone}%noloop"] if microphone else []
+            self._browsers[microphone] = self._playwright.chromium.launch(
+                executable_path=self._chromium, args=FLAGS + wav
+            )
+        context = self._browsers[microphone].new_context(
+            permissions=["microphone"] if microphone else [], **options
+        )
+        self._tabs.append(Tab(context.new_page(), url, prepare))
+        return self._tabs[-1]
+
+    def check_and_close(self):
+        tabs, self._tabs = self._tabs, []
+        for tab in tabs:
+            tab.page.context.close()
+        for tab in tabs:
+            assert not tab.faults
+            hosts = {urlsplit(url.removeprefix("blob:")).netloc for url in tab.requested}
+            assert hosts == {urlsplit(tab.url).netloc}
+
+
+class Tab:
+    def __init__(self, page, url, prepare):
+        self.page, self.url = page, url
+        self.faults, self.requested, self.sent, self.received = [], [], [], []
+        page.on("pageerror", lambda error: self.faults.append(error.stack))
+        page.on("console", self._logged)
+        page.on("request", lambda request: self.requested.append(request.url))
+        page.on("websocket", self._opened)
+        if prepare:
+            prepare(page)
+        page.goto(url)
+        self.text = page.get_by_role("textbox", name="Message")
+        self.asked = page.locator(".turn.user .words")
+        self.replies = page.locator(".turn.assistant")
+        self.problem = page.locator("#problem")
+        self.lanes = page.locator(".lane .name")
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def connected(self):
+        expect(self.page.locator("#connection")).to_have_text("Connected")
+        return self
+
+    def type(self, text):
+        """Returns the reply, which has only begun."""
+        self.connected()
+        reply = self.replies.nth(self.replies.count())
+        self.text.fill(text)
+        self.text.press("Enter")
+        return reply
+
+    def ask(self, text):
+        """Returns the reply's text, once it has been played to its end."""
+        reply = self.type(text)
+        expect(reply).to_be_visible()
+        expect(self.button("Stop")).to_be_disabled(timeout=120_000)
+        return reply.locator(".words").text_content()
+
+    def download(self, reply):
+        with self.page.expect_download() as download:
+            reply.get_by_role("button", name="Download").click()
+        data = download.value.path().read_bytes()
+        assert int.from_bytes(data[4:8], "little") == len(data) - 8
+        with wave.open(io.BytesIO(data)) as file:
+            assert file.getparams()[:4] == (1, 2, 24_000, (len(data) - 44) / 2)
+            return np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768
+
+    def events(self, kind):
+        return [event for event in self.sent + self.received if event["type"] == kind]
+
+    def _logged(self, message):
+        if any(sign in message.text for sign in ("Content Security Policy", "TypeError")):
+            self.faults.append(message.text)
+
+    def _opened(self, socket):
+        self.requested.append(socket.url)
+        socket.on("framesent", lambda text: self.sent.append(json.loads(text)))
+        socket.on("framereceived", lambda text: self.received.append(json.loads(text)))

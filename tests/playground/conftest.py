@@ -1,0 +1,42 @@
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.playground.browsing import Browsers
+from tests.server.live import serving
+
+NAMES = ["chromium", "chromium-browser", "google-chrome"]
+SETTING = "OMNI_SERVE_CHROMIUM"
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """A browser that is asked for by name must be there, so CI cannot skip these tests."""
+    if asked := os.environ.get(SETTING):
+        return shutil.which(asked) or pytest.fail(f"{SETTING}={asked} is not a program")
+    found = next(filter(None, map(shutil.which, NAMES)), None)
+    return found or pytest.skip(f"no Chromium on the PATH: install it, or set {SETTING}")
+
+
+# Per module, because Playwright's event loop is in the way of any other while it is open.
+@pytest.fixture(scope="module")
+def browsers(chromium):
+    with sync_playwright() as playwright:
+        yield Browsers(playwright, chromium)
+
+
+@pytest.fixture
+def visit(browsers):
+    """Opens the page. Whatever a test does there, it must raise nothing and call nobody else."""
+    yield browsers.visit
+    browsers.check_and_close()
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving() as server:
+        yield server

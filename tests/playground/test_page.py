@@ -1,0 +1,220 @@
+"""The page in Chromium, on test engines: the parrot repeats a message, and each word is a tone."""
+
+import json
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+import yaml
+from playwright.sync_api import expect
+
+from tests.playground.browsing import INSECURE_HOST
+from tests.server.engines import PITCH
+from tests.server.live import serving
+
+WORD_SECONDS = 0.2
+LONG = " ".join(f"word{number}" for number in range(200))
+
+
+def history(tab):
+    """The messages that the thinker is given before the next one."""
+    words = tab.type("inspect").locator(".words")
+    expect(words).to_contain_text('"messages"')
+    tab.page.keyboard.press("Escape")
+    seen = json.loads(words.text_content().replace(" (not heard:) ", ""))
+    return [(message["role"], message["content"]) for message in seen["messages"][:-1]]
+
+
+def pipeline(folder, **stages):
+    (folder / "pipeline.yaml").write_text(yaml.safe_dump({"stages": stages}))
+    return str(folder / "pipeline.yaml")
+
+
+def test_markup_in_a_reply_stays_text(visit, server):
+    tab = visit(server.url)
+    markup = '<img src=x onerror="alert(1)"><b>bold</b> &amp; <script>x</script>'
+    assert tab.ask(markup) == markup
+    expect(tab.asked).to_have_text(markup)
+    expect(tab.page.locator("#turns").locator("img, b, script")).to_have_count(0)
+
+
+@pytest.mark.parametrize(("mode", "lanes"), [("Chat", ["thinker"]), ("Read aloud", [])])
+def test_a_reply_downloads_in_the_chosen_voice_and_has_a_timeline(visit, server, mode, lanes):
+    tab = visit(server.url).connected()
+    tab.page.get_by_role("radio", name=mode).check()
+    for voice in ("low", "high"):
+        tab.page.get_by_label("Voice").select_option(voice)
+        assert tab.ask("one two three") == "one two three"
+        audio = tab.download(tab.replies.last)
+        assert len(audio) == round(3 * WORD_SECONDS * 24_000)
+        assert np.abs(np.fft.rfft(audio)).argmax() * 24_000 / len(audio) == PITCH[voice]
+    expect(tab.lanes).to_have_text([*lanes, "vocoder"])
+    expect(tab.page.locator("#first-audio")).to_have_text(re.compile(r"First audio [\d.]+ m?s"))
+    tab.replies.first.get_by_role("button", name="Play").click()
+    expect(tab.replies.first).to_have_class(re.compile("playing"))
+
+
+def test_stopping_cuts_the_history_to_what_was_played(visit, server):
+    tab = visit(server.url)
+    reply = tab.type(LONG)
+    expect(reply).to_have_class(re.compile("playing"))
+    tab.page.wait_for_timeout(1000)
+    tab.button("Stop").click()
+    expect(reply).not_to_have_class(re.compile("playing"))
+    expect(reply.locator(".unheard")).to_be_visible()
+    (cut,) = tab.events("conversation.item.truncate")
+    played = cut["audio_end_ms"] / 1000 / WORD_SECONDS
+    assert 1 < played < 100
+    _, (role, heard) = history(tab)
+    assert role == "assistant" and LONG.startswith(heard)
+    assert abs(len(heard.split()) - played) <= 1
+    expect(tab.problem).to_be_hidden()
+
+
+def test_a_message_sent_over_a_reply_takes_its_place(visit, server):
+    tab = visit(server.url)
+    first = tab.type(f"sleep@vocoder {LONG}")
+    assert tab.ask("second") == "second"
+    expect(first).to_contain_text("Stopped")
+    expect(tab.problem).to_be_hidden()
+
+
+def test_everything_works_by_keyboard(visit, server):
+    tab = visit(server.url).connected()
+    keys = tab.page.keyboard
+
+    def reach(target, key):
+        for _ in range(15):
+            keys.press(key)
+            if target.evaluate("target => target === document.activeElement"):
+                return
+        pytest.fail(f"{key} never reaches {target}")
+
+    expect(tab.text).to_be_focused()
+    keys.type("two")
+    keys.press("Shift+Enter")
+    keys.insert_text(LONG)
+    keys.press("Enter")
+    assert tab.asked.text_content() == f"two\n{LONG}"
+    expect(tab.replies).to_have_class(re.compile("playing"))
+    keys.press("Escape")
+    expect(tab.replies).to_contain_text("Stopped")
+    reach(tab.page.get_by_label("Voice"), "Shift+Tab")
+    keys.press("ArrowDown")
+    expect(tab.page.get_by_label("Voice")).to_have_value("high")
+    keys.press("Shift+Tab")
+    keys.press("ArrowRight")
+    expect(tab.page.get_by_role("radio", name="Read aloud")).to_be_checked()
+    reach(tab.button("Download"), "Shift+Tab")
+    with tab.page.expect_download():
+        keys.press("Enter")
+    reach(tab.button("Talk"), "Tab")
+    reach(tab.button("New conversation"), "Shift+Tab")
+    keys.press("Space")
+    expect(tab.replies).to_have_count(0)
+    expect(tab.text).to_be_focused()
+    tab.page.get_by_role("radio", name="Chat").check()
+    assert history(tab) == []
+
+
+def test_a_phone_needs_no_sideways_scrolling(visit, server):
+    tab = visit(server.url, viewport={"width": 360, "height": 640}, has_touch=True)
+    tab.ask("w" * 300)
+    expect(tab.lanes).to_have_count(2)
+    for box in ("html", "#scroller", ".side", ".options", ".actions"):
+        assert tab.page.locator(box).evaluate("box => box.scrollWidth <= box.clientWidth"), box
+    expect(tab.button("Send")).to_be_in_viewport(ratio=1)
+
+
+def test_the_pipeline_shows_other_clients_batches_and_a_stage_that_is_down(visit):
+    flags = ["--set", "thinker.engine_args.delay=0.02", "--set", "supervision.max_restarts=0"]
+    body = {"messages": [{"role": "user", "content": LONG * 10}]}
+    with ThreadPoolExecutor(3) as clients, serving(*flags) as server:
+        tab = visit(server.url)
+        thinker, vocoder = (tab.page.locator(".stage").nth(at) for at in range(2))
+        expect(thinker).to_contain_text("thinkerready")
+        for _ in range(3):
+            clients.submit(httpx.post, f"{server.url}/v1/chat/completions", json=body, timeout=60)
+        expect(thinker.locator(".batch")).to_have_text("Batch size 3 / 8")
+        expect(thinker.locator(".state")).to_have_text("working")
+        expect(vocoder.locator(".batch")).to_have_text("Batch size 0 / 8")
+        tab.type("refuse")
+        expect(tab.problem).to_contain_text("told to refuse")
+        expect(tab.replies).to_contain_text("Failed")
+        tab.page.get_by_role("radio", name="Read aloud").check()
+        tab.type("one crash@vocoder")
+        expect(vocoder.locator(".state")).to_have_text("failed")
+        expect(tab.problem).to_contain_text(re.compile("broke off|'vocoder'"))
+        expect(tab.page.locator("#connection")).to_have_text("A stage is down")
+        server.process.terminate()
+        server.process.send_signal(signal.SIGINT)  # a second signal does not wait for the clients
+
+
+def test_the_conversation_outlives_the_server_and_a_key_is_asked_for(visit):
+    with serving() as server:
+        tab = visit(server.url)
+        tab.ask("hello")
+    expect(tab.page.locator("#connection")).to_have_text("Reconnecting")
+    tab.text.fill("anyone there?")
+    tab.text.press("Enter")
+    expect(tab.problem).to_contain_text("does not answer")
+    expect(tab.text).to_have_value("anyone there?")
+
+    key = "b64/like+key=(é)"
+    with serving("--port", str(server.port), "--api-key", key):
+        field = tab.page.get_by_label("API key")
+        expect(field).to_be_focused()
+        field.fill("wrong")
+        field.press("Enter")
+        expect(tab.page.get_by_role("dialog")).to_contain_text("refused that key")
+        field.fill(key)
+        field.press("Enter")
+        assert history(tab) == [("user", "hello"), ("assistant", "hello")]
+        tab.page.reload()
+        assert tab.ask("again") == "again"
+        assert not any("like" in url for url in tab.requested)
+
+
+def test_a_denied_microphone_is_explained(visit, server):
+    tab = visit(server.url).connected()
+    tab.button("Talk").click()
+    expect(tab.problem).to_contain_text("The microphone is blocked. Allow it")
+    expect(tab.button("Talk")).to_have_attribute("aria-pressed", "false")
+
+
+def test_an_insecure_origin_can_type_and_is_told_how_to_talk(visit, server):
+    tab = visit(f"http://{INSECURE_HOST}:{server.port}")
+    assert tab.ask("hello") == "hello"
+    expect(tab.button("Talk")).to_be_disabled()
+    expect(tab.button("Talk")).to_have_accessible_description(re.compile("https .* localhost"))
+
+
+def test_a_pipeline_without_audio_or_listener_chats_in_text(visit, tmp_path):
+    thinker = {"engine": "tests.engines_for_tests:Writer", "output": "text"}
+    with serving(config=pipeline(tmp_path, thinker=thinker)) as server:
+        tab = visit(server.url)
+        assert tab.ask("only text").split() == ["only", "text"]
+        expect(tab.page.locator("#announcer")).to_have_text("only text")
+        expect(tab.page.locator("#missing")).to_contain_text("makes no audio")
+        expect(tab.page.locator("#missing")).to_contain_text("has no listener. To talk, start")
+        expect(tab.page.get_by_role("radio", name="Read aloud")).to_be_disabled()
+        expect(tab.button("Talk")).to_be_disabled()
+        expect(tab.button("Download")).to_have_count(0)
+        expect(tab.lanes).to_have_text(["thinker"])
+
+
+def test_a_pipeline_without_a_thinker_reads_aloud(visit, tmp_path):
+    vocoder = {
+        "engine": "tests.server.engines:Whistler",
+        "input": {"processor": "tests.engines_for_tests:split_words"},
+        "output": "audio",
+    }
+    with serving(config=pipeline(tmp_path, vocoder=vocoder)) as server:
+        tab = visit(server.url)
+        assert tab.ask("one two") == "one two"
+        assert len(tab.download(tab.replies)) == 2 * WORD_SECONDS * 24_000
+        expect(tab.page.locator("#missing")).to_contain_text("has no thinker")
+        expect(tab.page.get_by_role("radio", name="Chat")).to_be_disabled()

@@ -60,6 +60,11 @@ def first_payload(
     return payload
 
 
+def not_taken(kind: str) -> str:
+    advice = "; --config voice has a listener for it" if kind == "audio" else ""
+    return f"this pipeline's model does not take {kind} input{advice}"
+
+
 def has_audio(payload: Payload) -> bool:
     messages = payload.get("messages", ())
     return any(part["type"] == "audio" for message in messages for part in _parts(message))
@@ -119,7 +124,7 @@ def _check_messages(messages: Any, takes: Collection[str], limits: Limits) -> No
                 "messages",
             )
         elif kind not in takes:
-            raise InvalidRequest(f"this pipeline's model does not take {kind} input", "messages")
+            raise InvalidRequest(not_taken(kind), "messages")
         elif len(data) > limits.max_media_bytes:
             limit = f"the limit is {limits.max_media_bytes} (limits.max_media_bytes)"
             raise InvalidRequest(f"the {kind} has {len(data)} bytes; {limit}", "messages")

@@ -14,6 +14,7 @@ from omni_serve.cli.media import with_media
 from omni_serve.cli.plan import Settings, Task
 from omni_serve.cli.progress import progress
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError, Overloaded, Unavailable
+from omni_serve.prompt import not_taken
 
 log = logging.getLogger("omni_serve")
 
@@ -54,7 +55,7 @@ class Batch:
         await omni.start()
         print(f"Ready in {time.monotonic() - started:.1f} s", file=sys.stderr, flush=True)
         for kind in {part["type"] for part in self._settings.media} - omni.prompts:
-            raise ConfigError(f"--{kind}-path: this pipeline's model does not take {kind} input")
+            raise ConfigError(f"--{kind}-path: {not_taken(kind)}")
         self._grace = pipeline.supervision.drain_seconds
         # Enough to fill every stage's batch at once; more would only hold memory.
         slots = sum(stage.max_batch_size * stage.replicas for stage in pipeline.stages.values())

@@ -9,6 +9,7 @@ from omni_serve.config.plugins import load_engine, load_processor
 from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.config.wiring import SETTINGS
 from omni_serve.engines.processor import declaration_of
+from omni_serve.runtime.routes import Routes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,13 +26,16 @@ def main(args: argparse.Namespace) -> int:
 
 def _graph(pipeline: Pipeline) -> list[str]:
     lines = []
+    entry = Routes(pipeline).prompt_entry
     for name, stage in pipeline.stages.items():
-        line = f"{stage.input.source or '(prompt)'} -> {name}"
+        source = stage.input.source or ("(prompt)" if name == entry else "(audio)")
+        line = f"{'(prompt) or ' if name == entry and stage.input.source else ''}{source} -> {name}"
         if stage.output:
             line += f" -> ({stage.output})"
         fields = ", ".join(load_engine(stage.engine).declare(stage))
-        lines.append(f"  {line:<36} gives {fields}")
-    return lines
+        lines.append((line, fields))
+    width = max(36, *(len(line) for line, _ in lines))
+    return [f"  {line:<{width}} gives {fields}" for line, fields in lines]
 
 
 def _effective(pipeline: Pipeline) -> dict[str, Any]:

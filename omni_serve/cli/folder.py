@@ -69,6 +69,7 @@ class Folder:
                 finish_reason=result.finish_reason,
                 warnings=result.warnings,
                 files=list(files),
+                **({"transcript": result.transcript.text} if result.transcript else {}),
             )
         except OmniError:
             for name in files:
@@ -169,6 +170,8 @@ class Folder:
         if "text" in self._settings.modalities or self._settings.verbatim:
             prompt = task.prompt.content
             shown = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+            if result.transcript:
+                shown = "\n".join(filter(None, [result.transcript.text, shown]))
             lines = f"Prompt:\n{shown}\nvllm_text_output:\n{text.strip()}\n"
             files[task.file("txt")] = lines.encode()
         if result.audio is not None:

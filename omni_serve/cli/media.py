@@ -65,9 +65,11 @@ def read_media(args: argparse.Namespace) -> list[dict[str, Any]]:
         raise ConfigError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def default_question(media: list[dict[str, Any]]) -> str:
-    """What a run without a prompt file asks."""
+def default_question(media: list[dict[str, Any]], listener: bool = False) -> str:
+    """What a run without a prompt file asks. To a `listener`, the audio is the question."""
     kinds = list(dict.fromkeys(part["type"] for part in media))
+    if listener and "audio" in kinds:
+        return ""
     return f"Describe the {' and the '.join(kinds)}." if kinds else "Why is the sky blue?"
 
 
@@ -77,5 +79,5 @@ def with_media(body: dict[str, Any], media: list[dict[str, Any]]) -> dict[str, A
     if "prompt" not in body:
         raise InvalidRequest("media files go only with a `prompt`, not with messages or token ids")
     rest = {key: value for key, value in body.items() if key != "prompt"}
-    content = [*media, {"type": "text", "text": body["prompt"]}]
+    content = [*media, {"type": "text", "text": body["prompt"]}] if body["prompt"] else media
     return {"messages": [{"role": "user", "content": content}], **rest}

@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     settings = _settings(args, pipeline)
-    tasks = plan(_prompts(args, settings), settings, pipeline)
+    tasks = plan(_prompts(args, settings, pipeline), settings, pipeline)
     _protect_prompt_file(args, tasks)
     with closing(Folder(args.output_wav, tasks, settings, args.mode)) as folder:
         asked = tasks[: args.num_prompts]
@@ -71,8 +71,7 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
             folder.begin()
         try:
             if todo:
-                needed = _without_thinker(pipeline) if settings.verbatim else pipeline
-                asyncio.run(batch.run(AsyncOmni(needed, trace=args.trace)))
+                asyncio.run(batch.run(AsyncOmni(_needed(pipeline, settings), trace=args.trace)))
         finally:
             left = sum(not folder.has(task) for task in todo)
             if left and (left < len(todo) or batch.stopped_by):
@@ -92,6 +91,9 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
 
 def _settings(args: argparse.Namespace, pipeline: Pipeline) -> Settings:
     stages = {str(stage.output): stage for stage in pipeline.stages.values() if stage.output}
+    stages.pop("transcript", None)
+    if not stages:
+        raise ConfigError("this pipeline has only a listener, which answers no prompts")
     asked = set(stages if args.modalities is None else args.modalities.replace(",", " ").split())
     if not asked or not asked <= stages.keys():
         offered = ",".join(stages)
@@ -120,18 +122,23 @@ def _settings(args: argparse.Namespace, pipeline: Pipeline) -> Settings:
     )
 
 
-def _without_thinker(pipeline: Pipeline) -> Pipeline:
-    """Only the stages that read aloud, so that the rest is neither fetched nor loaded."""
+def _needed(pipeline: Pipeline, settings: Settings) -> Pipeline:
+    """Without the stages that the prompts pass by, so that those are neither fetched nor loaded."""
     routes = Routes(pipeline)
-    if (entry := routes.text_entry()) is None:
+    if routes.transcribes_prompts and any(part["type"] == "audio" for part in settings.media):
         return pipeline
-    stages = {hop.stage: pipeline.stages[hop.stage] for hop in routes.route(["audio"], entry)}
+    if settings.verbatim and (entry := routes.text_entry()):
+        route = routes.route(["audio"], entry)
+    else:
+        route = routes.route(routes.outputs.keys() - {"transcript"}, routes.prompt_entry)
+    stages = {hop.stage: pipeline.stages[hop.stage] for hop in route}
+    entry = route[0].stage
     first = stages[entry].input.model_copy(update={"source": None})
     stages[entry] = stages[entry].model_copy(update={"input": first})
     return pipeline.model_copy(update={"stages": stages})
 
 
-def _prompts(args: argparse.Namespace, settings: Settings) -> list[Prompt]:
+def _prompts(args: argparse.Namespace, settings: Settings, pipeline: Pipeline) -> list[Prompt]:
     if args.num_prompts is not None and args.num_prompts < 1:
         raise ConfigError("--num-prompts must be 1 or more")
     if args.txt_prompts is not None:
@@ -141,7 +148,7 @@ def _prompts(args: argparse.Namespace, settings: Settings) -> list[Prompt]:
         return prompts
     if not (args.query_type or args.num_prompts or settings.media):
         raise ConfigError("give the prompts with --txt-prompts FILE")
-    body = {"prompt": media.default_question(settings.media)}
+    body = {"prompt": media.default_question(settings.media, Routes(pipeline).transcribes_prompts)}
     return [Prompt(index, body) for index in range(args.num_prompts or 1)]
 
 

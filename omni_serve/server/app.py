@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
-from omni_serve.server import playground
+from omni_serve.server import playground, transcriptions
 from omni_serve.server.chat import create_chat_completion
 from omni_serve.server.errors import explain
 from omni_serve.server.gate import Tracked, WorkRoute
@@ -47,6 +47,14 @@ def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
             route_class_override=WorkRoute,
         )
 
+    app.router.add_api_route(
+        "/v1/audio/transcriptions",
+        transcriptions.create_transcription,
+        methods=["POST"],
+        response_class=Response,
+        responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
+        openapi_extra=transcriptions.OPENAPI,
+    )
     app.router.add_websocket_route("/v1/realtime", realtime)
 
     @app.get("/v1/models")

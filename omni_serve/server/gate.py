@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any
 
 import msgspec
@@ -76,7 +76,7 @@ class WorkRoute(APIRoute):
             if kind != "application/json":
                 raise InvalidRequest("send JSON, with the header Content-Type: application/json")
             limits = service.omni.pipeline.limits
-            body = await _read(request, limits)
+            body = await read_body(request, limits)
             return await handler(_Parsed(request, body, parse_json(body, limits)))
 
         return guarded
@@ -108,7 +108,16 @@ def check_key(authorization: str, key: str | None) -> None:
         )
 
 
-async def _read(request: Request, limits: Limits) -> bytes:
+def check_origin(headers: Mapping[str, str], allowed: Collection[str]) -> None:
+    """For what browsers let any page do unasked: open a WebSocket, or post a form."""
+    origin, host = headers.get("origin"), headers.get("host", "").lower()
+    if origin is None or origin in allowed or "*" in allowed:
+        return
+    if origin.lower() not in (f"http://{host}", f"https://{host}"):
+        raise HTTPException(403, "pages of this origin may not connect (--cors-origin)")
+
+
+async def read_body(request: Request, limits: Limits) -> bytes:
     def check(size: int) -> None:
         if size > limits.max_body_bytes:
             raise HTTPException(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from omni_serve.errors import InvalidRequest
+from omni_serve.prompt import not_taken
 from omni_serve.server import schemas
 from omni_serve.server.gate import parse_json
 from omni_serve.server.media import Media
@@ -109,7 +110,7 @@ async def _part(part: schemas.Part, param: str, service: Service, media: Media) 
         return {"type": "text", "text": getattr(part, part.type)}
     kind = _MEDIA[part.type]
     if kind not in service.omni.prompts:
-        raise InvalidRequest(f"{param}: this model does not take {kind} input", param)
+        raise InvalidRequest(f"{param}: {not_taken(kind)}", param)
     if isinstance(part, schemas.AudioPart):
         data = await media.from_base64(part.input_audio.data, f"{param}.input_audio.data")
     else:

@@ -59,6 +59,24 @@ class SpeechRequest(Work):
     instructions: str = Field(default="", description="A hint, with no effect.")
 
 
+class TranscriptionRequest(Body):
+    """A form, whose values all come as text."""
+
+    model_config = ConfigDict(strict=False)
+
+    file: bytes
+    model: str = Field(default="", description="Any name: the server has one pipeline.")
+    language: str | None = None
+    prompt: str | None = None
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    temperature: float = Field(default=0.0, ge=0, le=1)
+    timestamp_granularities: list[Literal["segment", "word"]] = []
+    chunking_strategy: Literal["auto"] = Field(default="auto", description="Cut at pauses.")
+    stream: bool = False
+    seed: int | None = None
+    priority: Literal["live", "batch"] = "live"
+
+
 class TextPart(Echoed):
     type: Literal["text"]
     text: str

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from omni_serve.results import Word
+from omni_serve.results import Segment, Word
 
 _LINE_CHARS = 42
 _CUE_CHARS = 74
@@ -18,18 +18,24 @@ _STOP = re.compile(r"[.!?…。！？؟।][\"'”’»)」]*$")
 
 def captions(words: Iterable[Word], format: Literal["srt", "vtt"]) -> str:
     """The text of a caption file. A cue is a sentence, or as much of one as fits two lines."""
+    cues = (Word(" ".join(w.text for w in cue), cue[0].start, cue[-1].end) for cue in _cues(words))
+    return segment_captions(cues, format)
+
+
+def segment_captions(segments: Iterable[Segment | Word], format: Literal["srt", "vtt"]) -> str:
+    """The same, with a cue for each segment."""
     if format not in ("srt", "vtt"):
         raise ValueError(f"captions are srt or vtt, not {format!r}")
     blocks = ["WEBVTT\n\n"] if format == "vtt" else []
-    for number, cue in enumerate(_cues(words), start=1):
+    for number, cue in enumerate(segments, start=1):
         text = textwrap.fill(
-            " ".join(word.text for word in cue),
+            cue.text.strip(),
             _LINE_CHARS,
             break_long_words=False,
             break_on_hyphens=False,
         )
-        start = round(cue[0].start * 1000)
-        end = max(round(cue[-1].end * 1000), start + 1)
+        start = round(cue.start * 1000)
+        end = max(round(cue.end * 1000), start + 1)
         if format == "vtt":
             text = html.escape(text, quote=False)
             blocks.append(f"{_time(start, '.')} --> {_time(end, '.')}\n{text}\n\n")

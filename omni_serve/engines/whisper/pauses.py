@@ -1,12 +1,15 @@
-"""Where a recording is quiet and where it is not. Pure; times are in samples."""
+"""Where a recording is quiet and where it is not. Times are in samples."""
 
 import numpy as np
+
+from omni_serve.audio.vad import Vad
 
 RATE = 16_000
 FRAME = 320
 """20 ms: the step of Whisper's timestamps, and one row of its encoder."""
 LONGEST = 28 * RATE
 """Whisper leaves out a phrase that ends near its 30th second, taking it to be cut off."""
+_VOICE = 0.3
 _SILENT = 1e-9
 """The power of 16-bit audio that is one step from zero."""
 
@@ -33,7 +36,12 @@ def sounding(samples: np.ndarray) -> np.ndarray:
     power = _power(samples)
     if not len(power):
         return np.zeros(0, bool)
-    return power > max(2.5 * np.percentile(power, 10), power.max() / 10_000, _SILENT)
+    return power > max(2.5 * np.percentile(power, 10), power.max() / 100_000, _SILENT)
+
+
+def has_voice(samples: np.ndarray) -> bool:
+    """Whisper finds words in any noise, so it is asked only if another model thinks it may be."""
+    return max(Vad().feed(samples * (16_000 / np.abs(samples).max())), default=0) > _VOICE
 
 
 def _power(samples: np.ndarray) -> np.ndarray:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
+from omni_serve.audio.vad import RATE, Vad
 from omni_serve.config.schema import Stage
 from omni_serve.engines import hub
 from omni_serve.engines.base import Job, Setup
@@ -42,6 +44,7 @@ class Steps:
     def __init__(self, setup: Setup, model: str, args: WhisperArgs) -> None:
         use_threads(setup.threads)
         self._network, self._vocabulary = _load(setup.stage, model)
+        Vad().feed(np.zeros(RATE))  # loads its model, or says now that it cannot
         if args.short_windows:
             self._network.remember_padding()
         try:

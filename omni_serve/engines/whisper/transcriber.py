@@ -18,8 +18,8 @@ from omni_serve.results import Segment
 MARGIN = 50
 """Frames of padding that are encoded with the audio."""
 NO_SPEECH = 0.6
-SURE, DOUBTFUL = -0.4, -1.0
-"""Mean log probabilities of a draft's tokens."""
+UNSURE, LOST = -1.0, -1.5
+"""Mean log probabilities of a draft's tokens. A lone word that is right comes near the first."""
 RETRY_TEMPERATURES = (0.4, 0.8)
 
 
@@ -70,7 +70,7 @@ class Transcriber:
     def _window(self, samples: np.ndarray, at: int) -> Generator[Need, Any, Heard]:
         nothing = Heard(at + len(samples), [], [])
         sound = np.flatnonzero(pauses.sounding(samples))
-        if len(sound) < 3:
+        if len(sound) < 3 or not pauses.has_voice(samples):
             return nothing
         # Whisper misplaces, and at times skips, speech that follows a long silence.
         if sound[0] > MARGIN:
@@ -85,11 +85,11 @@ class Transcriber:
         detected, no_speech = self.vocabulary.first_impression(logits)
         language, frames = self.language or detected, int(sound[-1])
         draft = yield from self._draft(reading, language, frames, self.temperature)
-        if no_speech > NO_SPEECH and (draft.logprob < SURE or _runs_on(draft, frames)):
+        if no_speech > NO_SPEECH and (draft.logprob < UNSURE or _runs_on(draft, frames)):
             return nothing
 
         drafts = [draft]
-        if window.bias is not None and (_runs_on(draft, frames) or draft.logprob < DOUBTFUL):
+        if window.bias is not None and (_runs_on(draft, frames) or draft.logprob < LOST):
             window = self.network.window(samples, self.network.rows)
             yield window
             again = self._draft(Reading(window), language, frames, self.temperature)

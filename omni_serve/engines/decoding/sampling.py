@@ -9,6 +9,10 @@ from pydantic import ValidationError
 from omni_serve.config.schema import Sampling
 from omni_serve.errors import InvalidRequest
 
+_FLOORS = (-5.0, -9.0, -14.0, -25.0)
+"""How far below the best score to look, in turn: a sort of the whole vocabulary is slow, and
+seldom needed. No draw lifts a token from below the last."""
+
 
 def override(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling:
     try:
@@ -51,22 +55,31 @@ class Sampler:
         # Lower temperatures would overflow, and could choose nothing else.
         if sampling.temperature < 1e-5 or sampling.top_k == 1:
             return best
-        scores = (logits - logits[best]) / np.float32(sampling.temperature)
-        kept = np.flatnonzero(scores >= _cutoff(scores, sampling.top_k, sampling.top_p))
+        scores = logits
+        scores -= logits[best]
+        scores /= np.float32(sampling.temperature)
+        kept = _candidates(scores, sampling.top_k, sampling.top_p)
+        if len(kept) == 1:
+            return best
         # Gumbel-max: rounding changes the choice only when two tokens all but tie. With one draw
         # against the cumulative distribution, it would at the edge of every unlikely token.
-        noise = uniform((*self._key, position), len(scores))[kept]
+        noise = uniform((*self._key, position), kept[-1] + 1)[kept]
         return int(kept[np.argmax(scores[kept] - np.log(-np.log(noise)))])
 
 
-def _cutoff(scores: np.ndarray, top_k: int, top_p: float) -> float:
-    """The lowest score that may be chosen, where the best is 0."""
-    # No draw lifts a token from further down, and leaving those out makes the sort short.
-    floor = -25.0
+def _candidates(scores: np.ndarray, top_k: int, top_p: float) -> np.ndarray:
+    """The tokens that may be chosen, in order of id. The best score is 0."""
     if not top_k and top_p == 1:
-        return floor
-    top = np.sort(scores[scores >= floor])[::-1][: top_k or None]
-    if top_p == 1:
-        return top[-1]
-    mass = np.cumsum(np.exp(top), dtype=np.float64)
-    return top[np.searchsorted(mass, top_p * mass[-1])]
+        return np.flatnonzero(scores >= _FLOORS[-1])
+    whole = 0.0 if top_k else float(np.exp(np.maximum(scores, np.float32(-60))).sum())
+    for floor in _FLOORS:
+        near = np.flatnonzero(scores >= floor)
+        if len(near) < top_k and floor != _FLOORS[-1]:
+            continue
+        top = np.sort(scores[near])[::-1][: top_k or None]
+        mass = np.cumsum(np.exp(top), dtype=np.float64)
+        wanted = top_p * (whole or mass[-1])
+        if mass[-1] >= wanted:
+            break
+    last = len(top) if top_p == 1 else int(np.searchsorted(mass, wanted))
+    return near[scores[near] >= top[min(last, len(top) - 1)]]

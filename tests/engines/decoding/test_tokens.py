@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from omni_serve.config.schema import Sampling
 from omni_serve.engines.decoding.detokenize import Detokenizer, StopStrings
 from omni_serve.engines.decoding.loop import share
-from omni_serve.engines.decoding.sampling import Sampler
+from omni_serve.engines.decoding.sampling import Sampler, uniform
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,24 @@ def test_draws_follow_the_distribution(settings, weights):
     shares = np.bincount(draws, minlength=4) / len(draws)
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.03)
     assert not shares[np.equal(weights, 0)].any()
+
+
+@given(
+    st.integers(0, 999),
+    st.sampled_from([0.5, 3, 12]),
+    st.sampled_from([0, 2, 40, 5000]),
+    st.sampled_from([0.1, 0.9, 0.999, 1]),
+)
+def test_a_draw_is_that_of_a_search_of_the_whole_vocabulary(seed, spread, top_k, top_p):
+    logits = np.random.default_rng(seed).normal(0, spread, 3000).astype(np.float32)
+    logits[::7] = -np.inf
+    order = np.argsort(-logits)[: top_k or None]
+    mass = np.cumsum(np.exp(logits[order].astype(float)))
+    kept = order[: np.searchsorted(mass, top_p * mass[-1]) + 1]
+    sampler = Sampler(Sampling(temperature=1, top_k=top_k, top_p=top_p), (seed,))
+    for at in range(8):
+        lifted = logits - np.log(-np.log(uniform((seed, at), len(logits))))
+        assert sampler.choose(logits.copy(), at) == kept[lifted[kept].argmax()]
 
 
 def test_broken_logits_are_an_error_and_not_token_zero():

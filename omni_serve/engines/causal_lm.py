@@ -1,5 +1,6 @@
 """The `transformers` engine: any causal language or image-text model, with its chat template."""
 
+import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,10 @@ from omni_serve.engines.decoding.runner import Runner
 from omni_serve.engines.decoding.text_engine import PROMPTS, TextEngine
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Field, Payload, per_request
+
+Loaded = tuple[Any, Runner, list[int]]
+"""The tokenizer, the runner, and the tokens that end a reply."""
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
 
 
 class CausalLMArgs(Section):
@@ -39,45 +44,43 @@ class CausalLM(TextEngine):
         return cls.outputs
 
     def __init__(self, setup: Setup) -> None:
-        from transformers import AutoTokenizer
-
         self.layers = CausalLMArgs.model_validate(setup.stage.engine_args).hidden_states
         self._images: Any = None
         folder = checkpoint_folder(setup.stage.model or self.default_model)
         with hub.reading(folder):
-            tokenizer = AutoTokenizer.from_pretrained(folder)
-            runner, eos_ids = self._load_int8(setup, folder) or self._load(setup, folder, tokenizer)
+            tokenizer, runner, eos_ids = self._load_int8(setup, folder) or self._load(setup, folder)
         super().__init__(setup, tokenizer, runner, eos_ids or _ids(tokenizer.eos_token_id))
 
-    def _load_int8(self, setup: Setup, folder: str) -> tuple[Runner, list[int]] | None:
+    def _load_int8(self, setup: Setup, folder: str) -> Loaded | None:
         """The fastest runner on a CPU, if the model suits it and no other dtype is asked for."""
         if setup.stage.dtype not in ("auto", "int8"):
             return None
-        from transformers import AutoConfig, GenerationConfig
-
-        from omni_serve.engines.decoding.placement import Placement
-        from omni_serve.engines.int8.graph import unsupported
+        from omni_serve.engines.int8 import checkpoint
         from omni_serve.engines.int8.runner import Int8Runner
 
-        config = AutoConfig.from_pretrained(folder)
-        obstacle = "it exports no hidden states" if self.layers else unsupported(config)
-        if Placement.of(setup.stage).devices[0].type != "cpu":
-            obstacle = "it runs only with devices: cpu"
-        if obstacle and setup.stage.dtype == "int8":
-            raise ConfigError(f"dtype int8 is not possible here: {obstacle}")
-        if obstacle:
+        try:
+            if self.layers:
+                raise checkpoint.Unsupported("it exports no hidden states")
+            if not _on_cpu(setup.stage):
+                raise checkpoint.Unsupported("it runs only with devices: cpu")
+            model = checkpoint.Architecture.read(folder)
+        except checkpoint.Unsupported as obstacle:
+            if setup.stage.dtype == "int8":
+                raise ConfigError(f"dtype int8 is not possible here: {obstacle}") from None
             return None
-        has_own = Path(folder, "generation_config.json").is_file()
-        eos = (GenerationConfig.from_pretrained(folder) if has_own else config).eos_token_id
-        return Int8Runner(config, folder, setup.stage.max_batch_size, setup.threads), _ids(eos)
+        tokenizer = checkpoint.read_tokenizer(folder, model.kind)
+        runner = Int8Runner(model, folder, setup.stage.max_batch_size, setup.threads)
+        return tokenizer, runner, _ids(checkpoint.end_tokens(folder))
 
-    def _load(self, setup: Setup, folder: str, tokenizer: Any) -> tuple[Runner, list[int]]:
-        """The runner, and the tokens that end a reply."""
+    def _load(self, setup: Setup, folder: str) -> Loaded:
+        from transformers import AutoTokenizer
+
         from omni_serve.engines.decoding.placement import Placement, use_threads
         from omni_serve.engines.decoding.torch_runner import runner_for
         from omni_serve.engines.vision.reader import adopt_template, model_class, reader_for
         from omni_serve.engines.vision.runner import ImageRunner
 
+        tokenizer = AutoTokenizer.from_pretrained(folder)
         use_threads(setup.threads)
         model = Placement.of(setup.stage).load(model_class(folder), folder)
         depth = model.config.get_text_config().num_hidden_layers
@@ -87,10 +90,10 @@ class CausalLM(TextEngine):
         adopt_template(tokenizer, folder)
         self._images = reader_for(model, folder, tokenizer, bool(self.layers))
         if self._images is None:
-            return runner_for(model, self.layers), eos_ids
+            return tokenizer, runner_for(model, self.layers), eos_ids
         self.abilities = Abilities(prompts=PROMPTS | {"image"})
         self._image_runner = ImageRunner(model)
-        return self._image_runner, eos_ids
+        return tokenizer, self._image_runner, eos_ids
 
     def encode(self, id: str, payload: Payload) -> list[int]:
         contents = (message.get("content") for message in payload.get("messages", ()))
@@ -113,6 +116,16 @@ class CausalLM(TextEngine):
         states = np.concatenate(sampled.states)
         # A resumed request has computed again what it had already sent.
         return {"hidden_states": states[-1:] if self.jobs[id].sent else states}
+
+
+def _on_cpu(stage: Stage) -> bool:
+    """Torch takes seconds to import, so it is asked only where it might find a GPU."""
+    no_gpu = sys.platform == "linux" and not any(Path(driver).exists() for driver in _GPU_DRIVERS)
+    if stage.devices == "cpu" or (stage.devices == "auto" and no_gpu):
+        return True
+    from omni_serve.engines.decoding.placement import Placement
+
+    return Placement.of(stage).devices[0].type == "cpu"
 
 
 def _ids(value: Any) -> list[int]:

@@ -1,4 +1,8 @@
+import json
+import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,12 +11,18 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import TensorProto, helper
 
+from omni_serve.engines.causal_lm import CausalLM
 from omni_serve.engines.decoding.checkpoint import checkpoint_folder
 from omni_serve.engines.decoding.runner import Feed
+from omni_serve.engines.int8 import graph, store
 from omni_serve.engines.int8.cache import Prefixes, Rows
-from omni_serve.engines.int8.graph import unsupported
+from omni_serve.engines.int8.checkpoint import Architecture, Unsupported, read_tokenizer
+from omni_serve.engines.int8.quantise import LARGEST_ACTIVATION, codes
 from omni_serve.engines.int8.runner import Int8Runner
+from omni_serve.engines.onnx_builder import Builder
+from omni_serve.engines.onnx_session import open_session
 
 TINY = {
     "vocab_size": 200,
@@ -25,15 +35,25 @@ TINY = {
 }
 
 
-def tiny(kind, folder):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **TINY)
+@pytest.fixture(autouse=True)
+def graphs(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "MIN_BYTES", 0)
+    monkeypatch.setattr(store, "_folder", lambda: tmp_path / "cache/int8")
+    return tmp_path / "cache/int8"
+
+
+def load(folder, rows=3, threads=2):
+    return Int8Runner(Architecture.read(str(folder)), str(folder), rows, threads)
+
+
+def tiny(kind, folder, seed=0, **changes):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **{**TINY, **changes})
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         weight.data = torch.randn_like(weight) * 0.1 + ("norm" in name)
     model.save_pretrained(folder)
-    assert unsupported(config) is None
-    return model, Int8Runner(config, str(folder), 3, 2)
+    return model, load(folder)
 
 
 def logits_alone(runner, tokens):
@@ -43,9 +63,17 @@ def logits_alone(runner, tokens):
     return np.array(rows)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
-def test_logits_follow_transformers(kind, tmp_path):
-    model, runner = tiny(kind, tmp_path)
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("qwen2", {"intermediate_size": 127}),
+        ("qwen3", {}),
+    ],
+)
+def test_logits_follow_transformers(kind, changes, tmp_path):
+    model, runner = tiny(kind, tmp_path, **changes)
     tokens = random.Random(0).choices(range(200), k=20)
     expected = model(torch.tensor([tokens])).logits[0].detach().numpy()
     assert np.linalg.norm(logits_alone(runner, tokens) - expected) < 0.05 * np.linalg.norm(expected)
@@ -71,6 +99,135 @@ def test_a_request_is_untouched_by_batches_chunks_and_cached_prefixes(tmp_path):
             if feed.end == len(texts[feed.id]):
                 runner.drop(feed.id)
                 del at[feed.id]
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_the_largest_activations_saturate_no_sum(tokens):
+    matrix = np.random.default_rng(0).normal(size=(48, 128)).astype(np.float32)
+    matrix[0], matrix[1] = 1, -1
+    weights, _ = codes(matrix)
+    pairs = weights[0::2].astype(int) + weights[1::2]
+    top = 2 * LARGEST_ACTIVATION
+    assert top * np.abs(pairs).max() < 2**15  # what follows cannot fail on a CPU with VNNI
+    probe, value = Builder(), helper.make_tensor_value_info
+    total = probe.op("MatMulInteger", "x", probe.weight(weights))
+    model = graph.assemble(
+        probe, [value("x", TensorProto.UINT8, None)], [value(total, TensorProto.INT32, None)]
+    )
+    x = np.full((tokens, 128), top, np.uint8)
+    (sums,) = open_session(model.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_array_equal(sums, x.astype(int) @ weights)
+
+
+def write_config(folder, kind="llama", without=(), **changes):
+    """In the layout of transformers 4, which most released checkpoints have."""
+    config = {**TINY, "hidden_act": "silu", "rms_norm_eps": 1e-5, "rope_theta": 5e5, **changes}
+    config = {key: value for key, value in config.items() if key not in without}
+    (folder / "config.json").write_text(json.dumps({"model_type": kind, **config}))
+    return str(folder)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("without", [(), ("rope_theta",), ("rms_norm_eps",)])
+def test_a_config_means_what_it_means_to_transformers(kind, without, tmp_path):
+    folder = write_config(tmp_path, kind, without)
+    ours, theirs = Architecture.read(folder), transformers.AutoConfig.from_pretrained(folder)
+    assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert (ours.epsilon, ours.tied) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
+    assert ours.head_size == getattr(theirs, "head_dim", 16)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"kind": "gpt2"}, "gpt2 model"),
+        ({"hidden_act": "gelu"}, "not silu"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "scales its positions"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "scales its positions"),
+        ({"kind": "qwen2", "sliding_window": 8, "use_sliding_window": True}, "sliding window"),
+        ({"quantization_config": {"bits": 4}}, "quantised already"),
+        ({"head_dim": 8}, "multiple of 16"),
+        ({"num_hidden_layers": 10**6}, "more than"),
+    ],
+)
+def test_a_model_that_would_run_wrongly_is_declined(changes, cause, tmp_path):
+    with pytest.raises(Unsupported, match=cause):
+        Architecture.read(write_config(tmp_path, **changes))
+
+
+def test_a_checkpoint_is_quantised_once_and_again_when_it_changes(tmp_path, monkeypatch):
+    first = logits_alone(tiny("llama", tmp_path)[1], [1, 2])
+    with monkeypatch.context() as patch:
+        patch.delattr(graph, "build")
+        np.testing.assert_array_equal(logits_alone(load(tmp_path), [1, 2]), first)
+    weights = tmp_path / "model.safetensors"
+    before = weights.stat()
+    _, other = tiny("llama", tmp_path / "other", seed=1)
+    weights.write_bytes((tmp_path / "other/model.safetensors").read_bytes())
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    np.testing.assert_array_equal(logits_alone(load(tmp_path), [1, 2]), logits_alone(other, [1, 2]))
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b[:-1] + b"?", lambda b: b[:3]])
+def test_a_damaged_graph_is_made_again(damage, graphs, caplog):
+    store.remembered("a", lambda: b"whole")
+    (path,) = graphs.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert store.remembered("a", lambda: b"again") == b"again"
+    assert "damaged" in caplog.text
+    assert store.remembered("a", lambda: b"never") == b"again"
+
+
+def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file, so that even root cannot write under it")
+    assert store.remembered("a", lambda: b"graph") == b"graph"
+    assert "cannot be kept" in caplog.text
+
+
+def test_the_least_recently_used_graphs_make_room(graphs, monkeypatch):
+    monkeypatch.setattr(store, "MAX_BYTES", 250)
+    for age, key in enumerate("ab"):
+        store.remembered(key, lambda: bytes(100))
+        os.utime(graphs / f"{key}.graph", (age, age))
+    for key in "ac":
+        store.remembered(key, lambda: bytes(100))
+    assert sorted(path.stem for path in graphs.iterdir()) == ["a", "c"]
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("llama", "GPT2Tokenizer"),
+        ("llama", "PreTrainedTokenizerFast"),
+        ("llama", "TokenizersBackend"),
+        ("llama", "LlamaTokenizer"),
+        ("qwen2", "Qwen2Tokenizer"),
+        ("qwen3", "Qwen2Tokenizer"),
+    ],
+)
+def test_the_tokenizer_is_the_one_that_transformers_chooses(kind, name, tmp_path):
+    source = Path(checkpoint_folder(CausalLM.default_model))
+    (tmp_path / "tokenizer.json").symlink_to(source / "tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
+    folder = write_config(tmp_path, kind)
+    expected = transformers.AutoTokenizer.from_pretrained(folder)
+    assert type(read_tokenizer(folder, kind)) is type(expected)
+
+
+@pytest.mark.models
+def test_the_default_thinker_answers_without_importing_torch():
+    code = """
+import sys
+from omni_serve.engines.causal_lm import CausalLM
+from tests.engines.driving import build, drive
+greedy = {"temperature": 0, "max_tokens": 12}
+engine = build(CausalLM, CausalLM.default_model, dtype="auto", devices="cpu", sampling=greedy)
+messages = [{"role": "user", "content": "What is the capital of France?"}]
+print(drive(engine, [[{"messages": messages}]])[0].text, "torch" in sys.modules)
+"""
+    said = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
+    assert b"Paris" in said and said.split()[-1] == b"False"
 
 
 @given(st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=3, unique=True)))
@@ -99,7 +256,7 @@ def test_the_prefix_cache_forgets_the_least_recently_used():
 def test_perplexity_is_within_two_percent_of_float32():
     folder = checkpoint_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    runner = Int8Runner(model.config, folder, 1, 1)
+    runner = load(folder, 1, 1)
     text = " ".join((Path(__file__).parents[2] / "scripts/sentences.txt").read_text().split())
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids[:1000]
     with torch.no_grad():

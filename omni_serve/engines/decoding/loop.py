@@ -9,8 +9,6 @@ import numpy as np
 from omni_serve.engines.decoding.runner import Feed, Runner
 from omni_serve.engines.decoding.sampling import Sampler
 
-DEFAULT_BUDGET = 512
-
 
 @dataclass
 class Slot:
@@ -47,7 +45,7 @@ def share(waiting: Sequence[int], budget: int) -> list[int]:
 class Loop:
     def __init__(self, runner: Runner, budget: int | None) -> None:
         self._runner = runner
-        self._budget = budget or getattr(runner, "budget", DEFAULT_BUDGET)
+        self._budget = budget or runner.budget
         self._slots: dict[str, Slot] = {}
 
     def open(self, id: str, slot: Slot, capacity: int) -> None:

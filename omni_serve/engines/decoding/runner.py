@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+DEFAULT_BUDGET = 512
+
 
 @dataclass(frozen=True)
 class Feed:
@@ -25,7 +27,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class Forward:
-    logits: np.ndarray
+    logits: np.ndarray | Sequence[np.ndarray]
     """Float32 and writable, a row for each feed that samples."""
     states: Sequence[Any] | None = None
     """For each feed, its hidden states with a row per token, if the runner exports any."""
@@ -36,6 +38,8 @@ class Runner(Protocol):
     context_length: int
     batches: bool
     """False: each pass takes one feed, and a prompt whole."""
+    budget: int
+    """The most tokens in one pass, unless the stage sets `max_batch_tokens`."""
 
     def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
         """Begin a request that may grow to `capacity` positions.

@@ -11,7 +11,7 @@ import torch
 
 from omni_serve.engines.decoding.attention import PACKED, KeyValues, Unpackable, packed
 from omni_serve.engines.decoding.placement import use_threads
-from omni_serve.engines.decoding.runner import Feed, Forward, Runner
+from omni_serve.engines.decoding.runner import DEFAULT_BUDGET, Feed, Forward, Runner
 from omni_serve.payload.tensors import to_numpy
 
 log = logging.getLogger("omni_serve")
@@ -35,6 +35,8 @@ def runner_for(model: Any, layers: Sequence[int] = ()) -> Runner:
 
 class TorchRunner:
     """`layers` are the hidden states to export, numbered as in transformers' `hidden_states`."""
+
+    budget = DEFAULT_BUDGET
 
     def __init__(self, model: Any, layers: Sequence[int] = ()) -> None:
         self.model = model

@@ -1,40 +1,37 @@
 """The decoding loop's Runner, on the int8 graph."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (lets safetensors read bfloat16)
 import numpy as np
-from safetensors import safe_open
 
 from omni_serve.engines.decoding.runner import Feed, Forward
-from omni_serve.engines.int8 import graph
+from omni_serve.engines.int8 import store
 from omni_serve.engines.int8.cache import Prefixes, Rows
+from omni_serve.engines.int8.checkpoint import Architecture, Weights
 from omni_serve.engines.onnx_session import Sessions
 
 
 class Int8Runner:
     batches = True
     budget = 96
-    """Tokens a step, by default. On a CPU, more would hold up the replies under way."""
+    """On a CPU, more would hold up the replies under way."""
 
-    def __init__(self, config: Any, folder: str, max_batch_size: int, threads: int) -> None:
-        files = [safe_open(path, "np") for path in sorted(Path(folder).glob("model*.safetensors"))]
-        homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+    def __init__(self, model: Architecture, folder: str, max_batch_size: int, threads: int) -> None:
+        weights = Weights(folder)
 
-        def weight(name: str) -> np.ndarray | None:
-            return homes[name].get_tensor(name) if name in homes else None
+        def build() -> bytes:
+            from omni_serve.engines.int8 import graph
 
-        model = graph.build(config, weight).SerializeToString()
-        self._sessions = Sessions(model, threads, optimize=False)
-        self._embeddings = homes["model.embed_tokens.weight"].get_tensor(
-            "model.embed_tokens.weight"
+            return graph.build(model, weights)
+
+        graph = store.remembered(store.key(repr(model), weights.paths), build)
+        self._sessions = Sessions(graph, threads, optimize=False)
+        self._embeddings = weights.stored("model.embed_tokens.weight")
+        self.vocab_size, self.context_length = model.vocab_size, model.positions
+        self._rows = Rows(
+            2 * model.layers, max_batch_size, model.kv_heads, model.positions, model.head_size
         )
-        self.vocab_size, self.context_length = config.vocab_size, config.max_position_embeddings
-        heads, size = config.num_key_value_heads, graph.head_size(config)
-        tensors = 2 * config.num_hidden_layers
-        self._rows = Rows(tensors, max_batch_size, heads, self.context_length, size)
         self._prefixes = Prefixes()
         self._prompts: dict[str, Sequence[int]] = {}
         self._bindings: dict[tuple[Any, int, int], Any] = {}
@@ -59,8 +56,7 @@ class Int8Runner:
         for feed in feeds:
             if feed.sample and feed.id in self._prompts:
                 self._prefixes.keep(self._prompts.pop(feed.id), self._rows.read(feed.id))
-        sampled = [logits[feed.id] for feed in feeds if feed.sample]
-        return Forward(np.array(sampled, np.float32))
+        return Forward([logits[feed.id] for feed in feeds if feed.sample])
 
     def drop(self, id: str) -> None:
         self._prompts.pop(id, None)

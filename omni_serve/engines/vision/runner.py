@@ -29,6 +29,7 @@ class ImageRunner:
         self.vocab_size: int = self._inner.vocab_size
         self.context_length: int = self._inner.context_length
         self.batches: bool = self._inner.batches
+        self.budget: int = self._inner.budget
         self.inputs: dict[str, Mapping[str, Any]] = {}
         """The processor's output for a request with images, to be set before `open`."""
         self._offsets: dict[str, torch.Tensor | None] = {}

@@ -1,0 +1,132 @@
+"""What the int8 runner needs of a checkpoint, read without torch, which is slow to import."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (lets safetensors read bfloat16)
+import numpy as np
+from safetensors import safe_open
+
+MAX_WEIGHTS = 1_800_000_000
+"""An ONNX graph holds 2 GB."""
+_STATED = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "hidden_act"),
+    *("num_attention_heads", "num_key_value_heads", "max_position_embeddings", "rms_norm_eps"),
+)
+_TOKENIZERS = {
+    "llama": ("GPT2Tokenizer", "PreTrainedTokenizerFast", "TokenizersBackend"),
+    "qwen2": ("Qwen2Tokenizer",),
+    "qwen3": ("Qwen2Tokenizer",),
+}
+"""By model type, the classes that AutoTokenizer takes a checkpoint's word for. It mends others."""
+
+
+class Unsupported(Exception):
+    """Says why a model cannot run in int8."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    kind: str
+    vocab_size: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    positions: int
+    rope_theta: float
+    epsilon: float
+    tied: bool
+
+    @classmethod
+    def read(cls, folder: str) -> "Architecture":
+        config = _config(folder)
+        width, heads = config["hidden_size"], config["num_attention_heads"]
+        own = cls(
+            config["model_type"],
+            config["vocab_size"],
+            width,
+            config["num_hidden_layers"],
+            heads,
+            config["num_key_value_heads"],
+            config.get("head_dim") or width // heads,
+            config["max_position_embeddings"],
+            _rope(config)["rope_theta"],
+            config["rms_norm_eps"],
+            config.get("tie_word_embeddings", False),
+        )
+        if config["hidden_act"] != "silu":
+            raise Unsupported(f"its activation is {config['hidden_act']}, not silu")
+        window = config.get("sliding_window") and config.get("use_sliding_window", True)
+        if _rope(config).get("rope_type", _rope(config).get("type")) not in (None, "default"):
+            raise Unsupported("it scales its positions")
+        if window:
+            raise Unsupported("it has a sliding window")
+        if config.get("quantization_config"):
+            raise Unsupported("it is quantised already")
+        if own.head_size % 16:
+            raise Unsupported("the size of its heads is not a multiple of 16")
+        layer = 3 * config["intermediate_size"] + 2 * (heads + own.kv_heads) * own.head_size
+        if width * (own.layers * layer + own.vocab_size) > MAX_WEIGHTS:
+            raise Unsupported(f"it has more than {MAX_WEIGHTS:,} weights")
+        return own
+
+
+class Weights:
+    def __init__(self, folder: str) -> None:
+        self.paths = sorted(Path(folder).glob("model*.safetensors"))
+        files = [safe_open(path, "np") for path in self.paths]
+        self._homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._homes
+
+    def stored(self, name: str) -> np.ndarray:
+        if name not in self:
+            raise ValueError(f"the checkpoint lacks the weight {name}")
+        return self._homes[name].get_tensor(name)
+
+    def floats(self, name: str) -> np.ndarray:
+        return self.stored(name).astype(np.float32)
+
+
+def read_tokenizer(folder: str, kind: str) -> Any:
+    """The tokenizer that AutoTokenizer would give. Importing that class imports torch."""
+    import transformers
+
+    settings = _json(folder, "tokenizer_config.json")
+    name = settings.get("tokenizer_class")
+    if name not in _TOKENIZERS[kind] or "auto_map" in settings:
+        name = "AutoTokenizer"
+    return getattr(transformers, name).from_pretrained(folder)
+
+
+def end_tokens(folder: str) -> int | list[int] | None:
+    settings = _json(folder, "generation_config.json") or _json(folder, "config.json")
+    return settings.get("eos_token_id")
+
+
+def _config(folder: str) -> dict[str, Any]:
+    config = _json(folder, "config.json")
+    if (kind := config.get("model_type")) not in _TOKENIZERS:
+        raise Unsupported(f"it is a {kind} model, not llama, qwen2 or qwen3")
+    stated = [*_STATED, "head_dim"] if kind == "qwen3" else _STATED
+    if all(config.get(key) for key in stated) and _rope(config)["rope_theta"]:
+        return config
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(folder).to_dict()  # which knows each model's defaults
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    """Checkpoints from before transformers 5 have the other two keys."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return {"rope_theta": config.get("rope_theta"), **given}
+
+
+def _json(folder: str, name: str) -> dict[str, Any]:
+    path = Path(folder, name)
+    return json.loads(path.read_bytes()) if path.is_file() else {}

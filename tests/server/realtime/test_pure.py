@@ -1,0 +1,145 @@
+"""Turn detection, the playback clock and the conversation, without a socket or a clock."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omni_serve.config.schema import Limits
+from omni_serve.results import Word
+from omni_serve.server.realtime.conversation import Conversation, Item, Part, messages, shortened
+from omni_serve.server.realtime.events import Format, Refused
+from omni_serve.server.realtime.microphone import Decoder
+from omni_serve.server.realtime.playback import Playback
+from omni_serve.server.realtime.turns import FRAME_MS, TurnDetector
+
+RUNS = st.lists(st.tuples(st.sampled_from([0.0, 0.4, 0.9]), st.integers(1, 25)), max_size=20)
+ROLES = st.sampled_from(["user", "assistant", "system"])
+
+
+def marks(runs, silence_ms=500, longest_ms=10**6):
+    detector = TurnDetector(longest_ms)
+    frames = [speech for speech, count in runs for _ in range(count)]
+    return frames, [mark for speech in frames for mark in detector.step(speech, 0.5, silence_ms)]
+
+
+def said(id, role, text="x"):
+    return Item(str(id), role=role, parts=[Part("input_text", text)])
+
+
+@given(RUNS, st.integers(0, 700), st.integers(200, 3000))
+def test_turns_are_well_formed_and_bounded(runs, silence_ms, longest_ms):
+    _, found = marks([*runs, (0.0, 30)], silence_ms, longest_ms)
+    assert re.fullmatch("(start (pause resume )*pause stop )*", "".join(f"{k} " for k, _ in found))
+    times = [mark.ms for mark in found]
+    assert times == sorted(times)
+    ends = [mark.ms for mark in found if mark.kind in ("start", "stop")]
+    assert all(b - a < longest_ms + FRAME_MS for a, b in zip(ends[::2], ends[1::2], strict=True))
+
+
+@given(RUNS, st.integers(0, 700))
+def test_a_turn_ends_only_after_its_silence_and_its_audio_holds_all_the_speech(runs, silence_ms):
+    frames, found = marks(runs, silence_ms)
+    for pause, stop in itertools.pairwise(found):
+        if stop.kind == "stop":
+            quiet_from = min(pause.ms, stop.ms - silence_ms)
+            assert max(frames[quiet_from // FRAME_MS : stop.ms // FRAME_MS], default=0) < 0.5
+
+
+def test_a_click_is_no_turn_and_a_breath_does_not_end_one():
+    assert marks([(0.0, 5), (0.9, 2), (0.0, 30)])[1] == []
+    found = marks([(0.0, 10), (0.9, 10), (0.0, 10), (0.9, 5), (0.4, 5), (0.0, 30)])[1]
+    assert found == [
+        *(("start", 320), ("pause", 736), ("resume", 992), ("pause", 1376), ("stop", 1792))
+    ]
+
+
+@given(st.lists(st.tuples(st.floats(0, 2), st.floats(0.01, 1)), min_size=1), st.floats(0, 5))
+def test_the_clock_matches_a_player_that_waits_for_late_audio(deltas, later):
+    playback, now, spans = Playback(), 100.0, []
+    for wait, seconds in deltas:
+        now += wait
+        playback.sent(seconds, now)
+        spans.append((max(now, sum(spans[-1]) if spans else 0), seconds))
+    played = sum(min(seconds, max(0, now + later - start)) for start, seconds in spans)
+    assert playback.position(now + later) == pytest.approx(played, abs=1e-6)
+
+
+@given(
+    st.lists(st.text("ab.é字", min_size=1, max_size=4), min_size=1, max_size=12),
+    st.lists(st.floats(0, 13), min_size=2, max_size=2).map(sorted),
+    st.booleans(),
+    st.booleans(),
+)
+def test_what_was_heard_is_a_beginning_that_grows_with_time(words, times, timed, whole):
+    spans = [Word(word, at, at + 1) for at, word in enumerate(words)] if timed else []
+    playback = Playback(text=" ".join(words), words=spans, seconds=len(words), whole=whole)
+    less, more = map(playback.heard, times)
+    assert more.startswith(less) and playback.text.startswith(more)
+    assert playback.heard(0) == ""
+    if timed:
+        assert less.split() == [word for at, word in enumerate(words) if at + 0.5 < times[0]]
+
+
+def test_without_word_times_the_cut_is_in_proportion_and_between_words():
+    playback = Playback(text="one two three four five six", seconds=6, whole=True)
+    assert [playback.heard(at) for at in (2, 3.5, 6)] == ["one two", "one two three", playback.text]
+    assert Playback(text="今天天气很好", seconds=2, whole=True).heard(1) == "今天天"
+    # The text runs ahead of the audio: one second is not all of it just because no more was made.
+    assert Playback(text="word " * 100, seconds=1).heard(1) == "word word word"
+
+
+def test_text_that_was_not_read_out_is_not_taken_for_heard():
+    words = [Word(word, at, at + 1) for at, word in enumerate(["See", "this", "Code", "end"])]
+    assert Playback(text="See **this** x", words=words, seconds=4).heard(2) == "See **this"
+    text = "See this\n```\nx = 1\n```\nNever said. Code"
+    assert Playback(text=text, words=words, seconds=4).heard(3) == "See this Code"
+
+
+@given(st.lists(st.tuples(ROLES, st.integers(0, 60), st.booleans()), max_size=30))
+def test_a_conversation_stays_in_bounds_and_loses_only_what_it_reports(additions):
+    conversation, expected = Conversation(Limits(max_messages=5, max_text_chars=100)), []
+    for id, (role, size, first) in enumerate(additions):
+        item = said(id, role, "x" * size)
+        try:
+            dropped = conversation.add(item, "root" if first else None)
+        except Refused:
+            kept = [old for old in expected if old.role == "system"]
+            assert len(kept) == 5 or size + sum(old.chars for old in kept) > 100
+        else:
+            assert dropped == [old for old in expected if old.role != "system"][: len(dropped)]
+            expected = [old for old in expected if old not in dropped]
+            expected.insert(0 if first else len(expected), item)
+        assert conversation.items == expected
+        assert len(expected) <= 5 and sum(old.chars for old in expected) <= 100
+
+
+@given(st.lists(ROLES, max_size=20), st.floats(0, 1))
+def test_shortening_ends_and_keeps_the_system_and_the_last_turn(roles, retention):
+    items = [said(id, role) for id, role in enumerate([*roles, "user"])]
+    needed = {items[-1], *(item for item in items if item.role == "system")}
+    while (fewer := shortened(items, retention)) is not None:
+        assert len(fewer) < len(items) and needed <= set(fewer)
+        assert next(item.role for item in fewer if item.role != "system") == "user"
+        items = fewer
+    assert set(items) == needed
+
+
+@given(st.lists(st.tuples(ROLES, st.sampled_from(["", "a", "b"]))))
+def test_messages_alternate_and_keep_every_text_in_order(turns):
+    found = messages("i", [said(id, *turn) for id, turn in enumerate(turns)], Limits())
+    assert all(a["role"] != b["role"] for a, b in itertools.pairwise(found))
+    flat = [(turn["role"], text) for turn in found for text in turn["content"].split("\n")]
+    assert flat == [("system", "i"), *(turn for turn in turns if turn[1])]
+
+
+@given(st.sampled_from(["pcm", "pcmu", "pcma"]), st.lists(st.integers(0, 4000), max_size=6))
+def test_audio_may_be_appended_in_pieces_cut_anywhere(name, cuts):
+    data, format = np.random.default_rng(0).bytes(4000), Format(type=f"audio/{name}")
+    decoder, edges = Decoder(format), [0, *sorted(cuts), 4000]
+    pieces = np.concatenate([decoder.feed(data[a:b]) for a, b in itertools.pairwise(edges)])
+    assert np.array_equal(pieces, Decoder(format).feed(data))
+    assert len(pieces) / 16_000 == pytest.approx(4000 / decoder.bytes_per_second, abs=0.003)

@@ -3,6 +3,7 @@ import os
 import random
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -256,15 +257,19 @@ def test_the_prefix_cache_forgets_the_least_recently_used():
 def test_perplexity_is_within_two_percent_of_float32():
     folder = checkpoint_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    runner = load(folder, 1, 1)
+    runner = load(folder, 16, 1)
     text = " ".join((Path(__file__).parents[2] / "scripts/sentences.txt").read_text().split())
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids[:1000]
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
+    passages = torch.tensor(tokens[: len(tokens) // 16 * 16]).reshape(16, -1)
+    loss = partial(torch.nn.functional.cross_entropy, reduction="sum")
     with torch.no_grad():
-        exact = model(torch.tensor([tokens[:-1]])).logits[0]
-    quantised = torch.tensor(logits_alone(runner, tokens[:-1]))
-    perplexity = [
-        torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[1:])).exp().item()
-        for logits in (exact, quantised)
-    ]
-    print("perplexity in float32 and int8:", perplexity)
+        exact = sum(loss(model(one[None, :-1]).logits[0], one[1:]) for one in passages)
+    quantised = 0
+    for row, one in enumerate(passages.tolist()):
+        runner.open(str(row), one[:1], 0, False)
+    for at, column in enumerate(passages.T[:-1].tolist()):
+        feeds = [Feed(str(row), at, [token], True) for row, token in enumerate(column)]
+        quantised += loss(torch.tensor(np.array(runner.forward(feeds).logits)), passages[:, at + 1])
+    perplexity = [(total / passages[:, 1:].numel()).exp().item() for total in (exact, quantised)]
+    print(f"perplexity of {passages.numel()} tokens in float32 and int8:", perplexity)
     assert perplexity[1] < 1.02 * perplexity[0]

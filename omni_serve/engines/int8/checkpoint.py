@@ -60,10 +60,9 @@ class Architecture:
         )
         if config["hidden_act"] != "silu":
             raise Unsupported(f"its activation is {config['hidden_act']}, not silu")
-        window = config.get("sliding_window") and config.get("use_sliding_window", True)
         if _rope(config).get("rope_type", _rope(config).get("type")) not in (None, "default"):
             raise Unsupported("it scales its positions")
-        if window:
+        if config.get("sliding_window") and config.get("use_sliding_window", own.kind == "llama"):
             raise Unsupported("it has a sliding window")
         if config.get("quantization_config"):
             raise Unsupported("it is quantised already")

@@ -18,6 +18,14 @@ from tests.server.live import serving
 WORD_SECONDS = 0.2
 LONG = " ".join(f"word{number}" for number in range(200))
 
+SPY_ON_PLAYBACK = """{
+  const start = AudioBufferSourceNode.prototype.start;
+  AudioBufferSourceNode.prototype.start = function (when) {
+    window.first ??= { context: this.context, elapsed: () => this.context.currentTime - when };
+    start.call(this, when);
+  };
+}"""
+
 
 def history(tab):
     """The messages that the thinker is given before the next one."""
@@ -26,6 +34,12 @@ def history(tab):
     tab.page.keyboard.press("Escape")
     seen = json.loads(words.text_content().replace(" (not heard:) ", ""))
     return [(message["role"], message["content"]) for message in seen["messages"][:-1]]
+
+
+def stop_at_once(server):
+    """After a second signal, it does not wait for its clients."""
+    server.process.terminate()
+    server.process.send_signal(signal.SIGINT)
 
 
 def pipeline(folder, **stages):
@@ -58,16 +72,19 @@ def test_a_reply_downloads_in_the_chosen_voice_and_has_a_timeline(visit, server,
 
 
 def test_stopping_cuts_the_history_to_what_was_played(visit, server):
-    tab = visit(server.url)
+    tab = visit(server.url, prepare=lambda page: page.add_init_script(SPY_ON_PLAYBACK))
     reply = tab.type(LONG)
     expect(reply).to_have_class(re.compile("playing"))
-    tab.page.wait_for_timeout(1000)
+    tab.page.wait_for_timeout(700)
+    # The speakers fall behind the server's guess, which assumes that they play without a pause.
+    seconds = tab.page.evaluate("first.context.suspend().then(() => first.elapsed())")
+    tab.page.wait_for_timeout(700)
     tab.button("Stop").click()
     expect(reply).not_to_have_class(re.compile("playing"))
     expect(reply.locator(".unheard")).to_be_visible()
     (cut,) = tab.events("conversation.item.truncate")
     played = cut["audio_end_ms"] / 1000 / WORD_SECONDS
-    assert 1 < played < 100
+    assert 0 < cut["audio_end_ms"] <= 1000 * seconds
     _, (role, heard) = history(tab)
     assert role == "assistant" and LONG.startswith(heard)
     assert abs(len(heard.split()) - played) <= 1
@@ -149,14 +166,18 @@ def test_the_pipeline_shows_other_clients_batches_and_a_stage_that_is_down(visit
         expect(vocoder.locator(".state")).to_have_text("failed")
         expect(tab.problem).to_contain_text(re.compile("broke off|'vocoder'"))
         expect(tab.page.locator("#connection")).to_have_text("A stage is down")
-        server.process.terminate()
-        server.process.send_signal(signal.SIGINT)  # a second signal does not wait for the clients
+        stop_at_once(server)
 
 
 def test_the_conversation_outlives_the_server_and_a_key_is_asked_for(visit):
     with serving() as server:
         tab = visit(server.url)
         tab.ask("hello")
+        reply = tab.type(slow := "sleep@vocoder " * 99 + "end")
+        expect(reply.locator(".words")).to_have_text(slow)
+        stop_at_once(server)
+    expect(reply).to_contain_text("Cut off")
+    expect(tab.problem).to_contain_text("The connection was lost")
     expect(tab.page.locator("#connection")).to_have_text("Reconnecting")
     tab.text.fill("anyone there?")
     tab.text.press("Enter")
@@ -172,7 +193,8 @@ def test_the_conversation_outlives_the_server_and_a_key_is_asked_for(visit):
         expect(tab.page.get_by_role("dialog")).to_contain_text("refused that key")
         field.fill(key)
         field.press("Enter")
-        assert history(tab) == [("user", "hello"), ("assistant", "hello")]
+        said = [(role, text) for text in ("hello", slow) for role in ("user", "assistant")]
+        assert history(tab) == said
         tab.page.reload()
         assert tab.ask("again") == "again"
         assert not any("like" in url for url in tab.requested)

@@ -30,8 +30,8 @@ def server(chromium):
         yield server
 
 
-@pytest.fixture
-def microphone(server, tmp_path):
+@pytest.fixture(scope="module")
+def microphone(server, tmp_path_factory):
     """Both questions in one take, in another voice than the replies'."""
     parts = []
     for pause, question in zip([0.5, 5], QUESTIONS, strict=True):
@@ -39,8 +39,9 @@ def microphone(server, tmp_path):
         speech = httpx.post(f"{server.url}/v1/audio/speech", json=body, timeout=120)
         pcm = np.frombuffer(speech.raise_for_status().content, "<i2")
         parts += [np.zeros(int(pause * 24_000), "<i2"), pcm]
-    soundfile.write(tmp_path / "questions.wav", np.concatenate(parts), 24_000)
-    return tmp_path / "questions.wav"
+    path = tmp_path_factory.mktemp("microphone") / "questions.wav"
+    soundfile.write(path, np.concatenate(parts), 24_000)
+    return path
 
 
 def likeness(*texts):
@@ -49,9 +50,9 @@ def likeness(*texts):
 
 
 def test_talking_interrupts_a_reply_and_goes_on_hands_free(visit, server, microphone):
-    tab = visit(server.url, microphone, viewport={"width": 1200, "height": 740})
+    tab = visit(server.url, microphone, viewport={"width": 1200, "height": 780})
     expect(tab.page.locator(".stage h3")).to_have_text(STAGES)
-    story = tab.type("Describe the ocean in three sentences.")
+    story = tab.type("Describe the ocean in one sentence.")
     expect(story).to_have_class(re.compile("playing"), timeout=PATIENCE)
     tab.page.wait_for_timeout(1500)
     tab.button("Talk").click()
@@ -83,4 +84,19 @@ def test_talking_interrupts_a_reply_and_goes_on_hands_free(visit, server, microp
     soundfile.write(wav, tab.download(answer), 24_000, format="wav")
     files = {"file": ("reply.wav", wav.getvalue())}
     judged = httpx.post(f"{server.url}/v1/audio/transcriptions", files=files, timeout=120)
-    assert likeness(judged.json()["text"], answer.locator(".words").text_content()) > 0.7
+    heard = judged.raise_for_status().json()["text"]
+    assert likeness(heard, answer.locator(".words").text_content()) > 0.7
+
+
+def test_a_model_that_hears_for_itself_gets_a_turn_that_talk_cut_short(visit, microphone):
+    with serving("--set", "thinker.engine_args.delay=0.01") as parrot:
+        tab = visit(parrot.url, microphone).connected()
+        tab.button("Talk").click()
+        expect(tab.page.locator("#activity")).to_have_text("Hearing you")
+        tab.button("Talk").click()
+        expect(tab.asked).to_have_text("Spoken message")
+        expect(tab.replies).to_contain_text("RIFF")
+        # The parrot pours out the whole wav as text, and the page must still answer.
+        tab.button("Stop").click()
+        expect(tab.replies).to_contain_text("Stopped")
+        expect(tab.problem).to_be_hidden()

@@ -161,10 +161,10 @@ export class Conversation {
     this.#running.set(id, reply);
   }
 
-  #done(reply, { id, status, status_details: details }) {
+  #done(reply, { id, status, status_details: details, warnings = [] }) {
     this.#running.delete(id);
     const remarks = { cancelled: "Interrupted", incomplete: "Cut at the token limit", failed: "Failed" };
-    this.#replies.end(reply, remarks[status]);
+    this.#replies.end(reply, [remarks[status], ...warnings].filter(Boolean).join("; "));
     if (status === "failed") this.#page.problem(details?.error?.message ?? "The reply failed.");
     // A spoken turn that was only noise, or whose speaker went on, has no reply to show.
     if (reply.heard && !reply.turn.text && status !== "failed") reply.turn.remove();

@@ -5,7 +5,7 @@ import { byId, element, setText, styled } from "./dom.js";
 import { obstacle, openMicrophone } from "./microphone.js";
 import { Replies } from "./replies.js";
 import { clearTimeline } from "./timeline.js";
-import { turns } from "./turns.js";
+import { following, turns } from "./turns.js";
 import { wake, watch } from "./watch.js";
 
 /** The page holds a reply's audio in memory, and this is about ten minutes of it. */
@@ -35,9 +35,17 @@ const conversation = new Conversation(replies, {
   },
 });
 
+/** Shows a message with its commands as code, so that no line breaks inside one. */
+function advise(target, message) {
+  const parts = message.split(/(--config \w+|--verbatim|ssh -L)/);
+  target.replaceChildren(...parts.map((part, at) => (at % 2 ? element("code", "", part) : part)));
+}
+
 function problem(message) {
-  byId("problem").hidden = !message;
-  byId("problem-text").textContent = message;
+  following(() => {
+    byId("problem").hidden = !message;
+    advise(byId("problem-text"), message);
+  });
 }
 
 /** Why one cannot talk to this pipeline from this page, if that is so. */
@@ -61,8 +69,7 @@ function described(description) {
   readMode.disabled = !speaks;
   if (thinks !== speaks) (thinks ? chatMode : readMode).checked = true;
   const silent = speaks ? "" : "This pipeline makes no audio, so replies are text. For speech, give it a talker and a vocoder, as --config default has.";
-  const advice = [silent, noTalk()].filter(Boolean).join(" ");
-  byId("missing").replaceChildren(...advice.split(/(--config \w+|ssh -L)/).map((part, at) => (at % 2 ? element("code", "", part) : part)));
+  advise(byId("missing"), [silent, noTalk()].filter(Boolean).join(" "));
   modeChanged();
 }
 

@@ -6,8 +6,7 @@ import { Player } from "./player.js";
 import { request } from "./server.js";
 import { Turn } from "./turns.js";
 
-export class Reply {
-  turn = new Turn("assistant");
+class Reply {
   recording = new Recording();
   done = false;
   /** The pipeline's request, and for a spoken turn the item that was transcribed for it. */
@@ -15,6 +14,10 @@ export class Reply {
   heard = null;
   /** Told how many seconds were played, if it is cut short. */
   onStop = () => {};
+
+  constructor(options) {
+    this.turn = new Turn("assistant", options);
+  }
 }
 
 export class Replies {
@@ -41,9 +44,9 @@ export class Replies {
     this.#player.unlock();
   }
 
-  begin() {
+  begin(options) {
     this.stop();
-    this.last = this.#current = new Reply();
+    this.last = this.#current = new Reply(options);
     this.#sound(this.last.turn);
     return this.last;
   }
@@ -78,7 +81,7 @@ export class Replies {
 
   /** Word for word, and outside the conversation. */
   async readAloud(text, voice) {
-    const [reply, abort] = [this.begin(), new AbortController()];
+    const [reply, abort] = [this.begin({ verbatim: true }), new AbortController()];
     reply.onStop = () => abort.abort();
     reply.turn.write(text);
     try {
@@ -87,8 +90,7 @@ export class Replies {
       reply.id = response.headers.get("x-request-id");
       const reader = response.body.getReader();
       for (let piece; !(piece = await reader.read()).done; ) this.hear(reply, piece.value);
-      const warnings = JSON.parse(response.headers.get("x-omni-warnings") ?? "[]").join("; ");
-      this.end(reply, warnings || (reply.recording.samples ? "" : "There was nothing to say"));
+      this.end(reply, JSON.parse(response.headers.get("x-omni-warnings") ?? "[]").join("; "));
     } catch (error) {
       if (abort.signal.aborted) return;
       this.end(reply, "Failed");

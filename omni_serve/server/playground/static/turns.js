@@ -4,6 +4,7 @@ import { byId, element, icon, unseen } from "./dom.js";
 
 const MAX_TURNS = 200;
 const MAX_AUDIO_SECONDS = 1800;
+const SHOW_MS = 50;
 
 /** Oldest first. */
 export const turns = [];
@@ -13,12 +14,13 @@ export class Turn {
   /** What the thinker is to remember of it: a reply that was cut off is shorter than `text`. */
   remembered = null;
   recording = null;
+  #timer = null;
   #words = element("p", "words");
   #tools = element("div", "tools");
 
-  constructor(role, { spoken = false } = {}) {
+  constructor(role, { spoken = false, verbatim = false } = {}) {
     this.role = role;
-    const speaker = role === "assistant" ? "Reply: " : spoken ? "You said: " : "You: ";
+    const speaker = verbatim ? "Read aloud: " : spoken ? "You said: " : role === "user" ? "You: " : "Reply: ";
     this.#words.dir = "auto";
     this.item = element("li", `turn ${role}`, unseen(speaker), spoken ? icon("mic") : "", this.#words);
     this.item.setAttribute("aria-busy", "true");
@@ -30,10 +32,18 @@ export class Turn {
 
   write(text) {
     this.text += text;
-    following(() => this.#words.append(text));
+    // A layout for each token of a fast thinker would freeze the page, and its audio with it.
+    this.#timer ??= setTimeout(() => this.#show(), SHOW_MS);
+  }
+
+  #show() {
+    clearTimeout(this.#timer);
+    following(() => this.#words.replaceChildren(this.text));
+    this.#timer = null;
   }
 
   finish() {
+    this.#show();
     this.item.removeAttribute("aria-busy");
   }
 
@@ -88,7 +98,7 @@ function download(recording) {
 }
 
 /** Makes a change and keeps the end in view, unless the reader has scrolled away from it. */
-function following(change, always = false) {
+export function following(change, always = false) {
   const view = byId("scroller");
   const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 60;
   change();

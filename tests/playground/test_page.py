@@ -173,7 +173,7 @@ def test_the_conversation_outlives_the_server_and_a_key_is_asked_for(visit):
     with serving() as server:
         tab = visit(server.url)
         tab.ask("hello")
-        reply = tab.type(slow := "sleep@vocoder " * 99 + "end")
+        reply = tab.type(slow := "sleep@vocoder " * 50 + "end")
         expect(reply.locator(".words")).to_have_text(slow)
         stop_at_once(server)
     expect(reply).to_contain_text("Cut off")

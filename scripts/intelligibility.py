@@ -88,8 +88,8 @@ class Judge:
         errors = total = 0
         for at, transcript in zip(starts, heard, strict=True):
             wanted, got = (
-                self._words(" ".join(sentences[at : at + PER_WINDOW])),
-                self._words(transcript),
+                self.words(" ".join(sentences[at : at + PER_WINDOW])),
+                self.words(transcript),
             )
             errors, total = errors + edit_distance(wanted, got), total + len(wanted)
             if show and wanted != got:
@@ -115,7 +115,7 @@ class Judge:
             texts += self._processor.batch_decode(ids, skip_special_tokens=True)
         return texts
 
-    def _words(self, text: str) -> list[str]:
+    def words(self, text: str) -> list[str]:
         for pattern, spelling in SAME.items():
             text = re.sub(pattern, spelling, text, flags=re.IGNORECASE)
         return self._processor.tokenizer.normalize(text).split()

@@ -91,6 +91,26 @@ class Writer(WordEngine):
         return {"text": [word + " " for word in words]}
 
 
+class Reader(WordEngine):
+    """Stands where a listener would: its "audio" is text, of which it hears a word a step."""
+
+    outputs = {"segments": per_request(), "messages": per_request("sometimes")}
+
+    def add(self, id, payload):
+        data = payload.get("file") or payload["messages"][-1]["content"][0]["data"]
+        self.words[id] += data.decode().split()
+        self.messages = [{"role": "user", "content": data.decode()}]
+
+    def step(self, ids):
+        output = super().step(ids)
+        last = [id in output.finished for id in output.ids]
+        output.fields["messages"] = [self.messages if is_last else None for is_last in last]
+        return output
+
+    def fields(self, words):
+        return {"segments": [[{"text": f" {word}", "start": 0, "end": 0}] for word in words]}
+
+
 class ForgetfulWriter(Writer):
     resume = "never"
 

@@ -11,8 +11,10 @@ import numpy as np
 from omni_serve.errors import InvalidRequest
 
 # Formats that hold their own data. Playlists (hls, concat, dash, sdp) name other files and URLs.
-_CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,amr,mov,matroska,avi"
+_CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,amr,mov,matroska,avi,mpeg"
 _PIECE_SECONDS = 5
+_BAD_PACKETS = 8
+"""So many are passed over, and one more for each hundred: tags between joined files, a torn end."""
 
 
 def open_container(data: bytes) -> av.container.InputContainer:
@@ -41,8 +43,7 @@ def decode_pieces(data: bytes, sample_rate: int, max_seconds: float) -> Iterator
     length = given = 0
     try:
         for frame in _resampled(_frames(data, max_seconds), sample_rate):
-            mono = frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
-            held.append(np.nan_to_num(mono, posinf=1.0, neginf=-1.0))
+            held.append(_mono(frame))
             length += frame.samples
             if length - given >= _PIECE_SECONDS * sample_rate:
                 yield np.concatenate(held)
@@ -66,7 +67,7 @@ def _frames(data: bytes, max_seconds: float) -> Iterator[av.AudioFrame]:
     with open_container(data) as container:
         if not container.streams.audio:
             raise InvalidRequest("the file has no audio track", "messages")
-        for frame in container.decode(audio=0):
+        for frame in _decoded(container):
             # Counted while decoding: a header can lie, and hours of silence compress to nothing.
             # And before resampling: one frame at a rate of 1 Hz would become gigabytes.
             seconds += frame.samples / (frame.sample_rate or 1)
@@ -74,6 +75,27 @@ def _frames(data: bytes, max_seconds: float) -> Iterator[av.AudioFrame]:
                 limit = f"{max_seconds:g} seconds (limits.max_media_seconds)"
                 raise InvalidRequest(f"the audio is longer than {limit}", "messages")
             yield frame
+
+
+def _decoded(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+    bad = 0
+    for count, packet in enumerate(container.demux(container.streams.audio[0])):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            bad += 1
+            if bad > _BAD_PACKETS + count // 100:
+                raise
+
+
+def _mono(frame: av.AudioFrame) -> np.ndarray:
+    channels = np.nan_to_num(frame.to_ndarray().reshape(frame.samples, -1), posinf=1, neginf=-1)
+    first = channels[:, 0]
+    if channels.shape[1] == 1:
+        return first
+    mixed = channels.mean(axis=1)
+    # A balanced microphone in a stereo socket gives two channels that cancel.
+    return first if 50 * np.abs(mixed).max() < np.abs(first).max() else mixed
 
 
 def _resampled(frames: Iterator[av.AudioFrame], sample_rate: int) -> Iterator[av.AudioFrame]:

@@ -46,6 +46,26 @@ def test_files_become_mono_at_the_models_rate(data):
     assert samples.std() == pytest.approx(0.354, abs=0.02)
 
 
+@pytest.mark.parametrize(
+    ("data", "seconds"),
+    [
+        (remuxed("mp3", "mp3") + tone("MP3", rate=22_050, channels=1), 2),
+        (remuxed("mp3", "mp3") * 2, 2),
+        (tone("FLAC")[:-100], 1),
+        (remuxed("adts", "aac")[:-50], 1),
+    ],
+    ids=["two rates", "tags inside", "torn flac", "torn aac"],
+)
+def test_joined_and_torn_files_give_what_they_hold(data, seconds):
+    assert len(decode_audio(data, 16_000, 3)) / 16_000 == pytest.approx(seconds, abs=0.15)
+
+
+def test_channels_of_opposite_sign_do_not_cancel():
+    samples, rate = soundfile.read(io.BytesIO(tone(channels=1)))
+    soundfile.write(file := io.BytesIO(), np.stack([samples, -samples], 1), rate, format="WAV")
+    assert decode_audio(file.getvalue(), 16_000, 2).std() == pytest.approx(0.354, abs=0.02)
+
+
 @pytest.mark.parametrize("data", [tone("FLAC", seconds=3), tone(rate=1, seconds=4000)], ids=len)
 def test_long_audio_is_refused_by_the_limits_name(data):
     with pytest.raises(InvalidRequest, match="max_media_seconds"):

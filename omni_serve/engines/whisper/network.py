@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from omni_serve.engines.whisper.int8 import Int8Linear
 from omni_serve.engines.whisper.pauses import FRAME
 
-LOUDEST = 1.5
+LOUDEST = 1.2
 """Every spectrogram is scaled to this peak, that of ordinary speech, so padding is one value."""
 STRIDE = 7
 """One row of the remembered padding stands for this many."""

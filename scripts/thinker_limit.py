@@ -76,9 +76,8 @@ def thinker() -> None:
         reading = (body + head + position_bytes * sum(feed.start for feed in feeds)) / bandwidth
         multiplying = sum(body * len(feed.tokens) + head for feed in feeds) / rate
         limit, took = max(reading, multiplying), _fastest(partial(runner.forward, feeds))
-        print(
-            f"| Thinker, {name} | {1000 * took:.1f} ms | {1000 * limit:.1f} ms | {limit / took:.0%} |"
-        )
+        times = f"{1000 * took:.1f} ms | {1000 * limit:.1f} ms"
+        print(f"| Thinker, {name} | {times} | {limit / took:.0%} |")
 
 
 if __name__ == "__main__":

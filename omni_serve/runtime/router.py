@@ -256,12 +256,14 @@ class Router:
             leg.station.send(m.Due(leg.key, leg.flight.played(self._clock()), leg.covered()))
 
     def _stepped(self, station: Station, step: m.Stepped) -> None:
-        flights = [self._legs[key].flight for key in step.keys if key in self._legs]
+        legs = [self._legs[key] for key in step.keys if key in self._legs]
         seat = step.seconds / self._pipeline.stages[station.name].max_batch_size
-        for flight in flights:
+        # A long upload yields to every listener, so its cost says nothing of how many fit.
+        counted = [leg.flight for leg in legs if leg.hop.output != "transcript" or not leg.sent]
+        for flight in counted:
             flight.cpu_seconds += step.cpu_seconds / len(step.keys)
             flight.busy[station.name] = flight.busy.get(station.name, 0) + seat
-        self._monitor.stepped(station, step, flights, self._clock())
+        self._monitor.stepped(station, step, [leg.flight for leg in legs], self._clock())
 
     def _legs_at(self, stage: str) -> list[Leg]:
         legs = (leg for flight in self.flights.values() if flight.began for leg in flight.legs)

@@ -73,7 +73,8 @@ class LocalProcess(asyncio.Protocol):
         for _ in range(50):
             if (status := self._child.poll()) is not None:
                 if status < 0:
-                    return f"was killed by {signal.Signals(-status).name}"
+                    names = {number.value: number.name for number in signal.Signals}
+                    return f"was killed by {names.get(-status, f'signal {-status}')}"
                 return f"exited with status {status}"
             await asyncio.sleep(0.01)
         return "closed its connection"
@@ -129,7 +130,7 @@ class LocalLauncher:
                 pass_fds=tuple(fds.values()),
                 start_new_session=True,  # Ctrl-C is the front's to handle
             )
-        except OSError:
+        except Exception:
             ours.close()
             os.close(lifeline)
             raise
@@ -149,8 +150,10 @@ class LocalLauncher:
         del self._board
 
     def _environment(self, stage: Stage) -> dict[str, str]:
-        threads = {"OMP_NUM_THREADS": str(stage.threads or self.cores)}
-        environment = {**QUIET_THREADS, **threads, **os.environ, **stage.env}
+        environment = {**QUIET_THREADS, "OMP_NUM_THREADS": str(self.cores), **os.environ}
+        if stage.threads:  # over an inherited number, such as the one that Ray gives each actor
+            environment["OMP_NUM_THREADS"] = str(stage.threads)
+        environment |= stage.env
         root = Path(__file__).parents[2]
         if (root / "pyproject.toml").is_file():  # a clone, which may not be installed
             paths = [str(root), environment.get("PYTHONPATH", "")]

@@ -6,7 +6,7 @@ import logging
 from omni_serve.config import plugins
 from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Abilities
-from omni_serve.errors import OmniError, StageError
+from omni_serve.errors import ConfigError, OmniError, StageError
 from omni_serve.runtime import messages as m
 from omni_serve.runtime.launcher import Launcher, Process
 from omni_serve.runtime.router import Router
@@ -23,7 +23,7 @@ class Replica:
     ) -> None:
         self.name, self.slot = name, slot
         self._pipeline, self._launcher, self._router = pipeline, launcher, router
-        self._sources = plugins.sources_of(pipeline.stages[name])
+        self._configure = _configuration(name, pipeline)
         self.state = "starting"
         self.restarts = 0
         self.error: str | None = None
@@ -49,7 +49,11 @@ class Replica:
     async def run(self) -> None:
         """Returns only when the replica is given up."""
         while True:
-            cause = await self._live()
+            try:
+                cause = await self._live()
+            except Exception as error:  # were this task to end, its requests would wait for ever
+                log.info("%s: could not be run", self.name, exc_info=error)
+                cause = f"could not be run ({type(error).__name__}: {error})"
             self.error = f"stage {self.name!r} {cause}"
             if not self.started.done():
                 self.state = "failed"
@@ -88,8 +92,7 @@ class Replica:
         self._process = process
         watchdog = asyncio.create_task(self._watch(process))
         try:
-            description = self._pipeline.model_dump(by_alias=True, exclude_unset=True)
-            self.send(m.Configure(self.name, description, log.getEffectiveLevel(), self._sources))
+            process.send(self._configure)
             cause = await process.wait()
         finally:
             watchdog.cancel()
@@ -152,3 +155,13 @@ class Replica:
         if self._process and self._outbox:
             self._process.send(m.frame(self._outbox))
         self._outbox = []
+
+
+def _configuration(name: str, pipeline: Pipeline) -> bytes:
+    """The first message to each of the stage's processes."""
+    description = pipeline.model_dump(by_alias=True, exclude_unset=True)
+    sources = plugins.sources_of(pipeline.stages[name])
+    try:
+        return m.frame([m.Configure(name, description, log.getEffectiveLevel(), sources)])
+    except (TypeError, OverflowError, UnicodeError) as error:
+        raise ConfigError(f"a value of the pipeline cannot be sent to a stage: {error}") from None

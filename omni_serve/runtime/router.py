@@ -8,6 +8,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+import msgspec
+
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import InvalidRequest, OmniError, Overloaded, StageError, Unavailable
 from omni_serve.request import Request
@@ -16,6 +18,8 @@ from omni_serve.runtime.admission import Admission
 from omni_serve.runtime.flight import Caller, Flight, Leg, Station
 from omni_serve.runtime.monitor import Monitor
 from omni_serve.runtime.routes import CALLER_READS, Hop
+
+_REQUEST_FIELDS = msgspec.structs.fields(Request)
 
 
 class Router:
@@ -89,6 +93,7 @@ class Router:
             leg.inputs.clear()
             leg.readers.clear()
         flight.legs = []
+        makes_room = flight in self._listeners
         self._listeners.discard(flight)
         if flight.listening and not flight.began:
             self._waiting.remove(flight)
@@ -97,7 +102,8 @@ class Router:
         outcome = "done" if finish_reason else "failed" if error else "cancelled"
         self._monitor.ended(flight, outcome, self._clock())
         flight.caller.end(finish_reason, error)
-        self._let_in()
+        if makes_room:
+            self._let_in()
 
     def tick(self) -> None:
         """Call it a few times a second."""
@@ -163,6 +169,7 @@ class Router:
         return guilty
 
     def _admit(self, flight: Flight, route: Sequence[Hop]) -> None:
+        _check_sendable(flight.request)
         if flight.request.id in self.flights:
             raise InvalidRequest(f"request {flight.request.id} is already running", "request_id")
         for hop in route:
@@ -179,8 +186,9 @@ class Router:
     def _let_in(self) -> None:
         while self._waiting and self.admission.has_room(self._listeners, self._clock()):
             flight = self._waiting.pop(0)
-            self._listeners.add(flight)
             self._begin(flight)
+            if flight.legs:  # or a queue that fails as it begins would recurse through `end`
+                self._listeners.add(flight)
 
     def _begin(self, flight: Flight) -> None:
         flight.began = True
@@ -274,6 +282,17 @@ class Router:
 
     def _gone(self, stage: str) -> bool:
         return all(station.state == "failed" for station in self.stations[stage])
+
+
+def _check_sendable(request: Request) -> None:
+    """A message that cannot be written or read breaks a stage's connection for every request."""
+    for field in _REQUEST_FIELDS:
+        try:
+            data = msgspec.msgpack.encode(getattr(request, field.name))
+            msgspec.msgpack.decode(data, type=field.type)
+        except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError) as error:
+            name = "request_id" if field.name == "id" else field.name
+            raise InvalidRequest(f"{name}: {error}", name) from None
 
 
 def _can_resume(leg: Leg) -> bool:

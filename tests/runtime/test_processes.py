@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from omni_serve import AsyncOmni, Omni
-from omni_serve.errors import InvalidRequest, StageError, Unavailable
+from omni_serve.errors import ConfigError, InvalidRequest, StageError, Unavailable
 from tests.engines_for_tests import beeps
 
 LONG = " ".join(f"w{n}" for n in range(60))
@@ -104,6 +104,26 @@ def test_a_stage_that_cannot_start_says_why_and_leaves_nothing(words):
     assert psutil.Process().children() == before
 
 
+@pytest.mark.timeout(60)
+def test_a_setting_that_no_process_can_be_given_ends_the_start(words):
+    with pytest.raises(ConfigError, match="cannot be sent to a stage"):
+        Omni(words, overrides={"thinker.sampling.max_tokens": 10**20})
+    with pytest.raises(StageError, match=r"stage 'thinker' .*illegal environment variable"):
+        Omni(words, overrides={"thinker.env": {"A=B": "c"}})
+
+
+def test_threads_win_over_an_inherited_number_and_any_signal_is_reported(words, monkeypatch):
+    async def scenario(omni):
+        stages = [psutil.Process(replica(omni, name)["pid"]) for name in ("thinker", "talker")]
+        assert [stage.environ()["OMP_NUM_THREADS"] for stage in stages] == ["3", "1"]
+        stages[0].send_signal(nameless := signal.SIGRTMIN + 6)
+        with pytest.raises(StageError, match=f"was killed by signal {nameless}"):
+            await omni.stream("a").result()
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    running(words, {"thinker.threads": 3, "supervision.max_restarts": 0}, scenario)
+
+
 def test_no_stage_outlives_a_killed_front_even_in_mid_step(words):
     script = f"""if True:
         import sys, omni_serve
@@ -187,6 +207,10 @@ IMAGE = {"role": "user", "content": [{"type": "image", "data": b"..."}]}
         ("a", {"seed": 1.5}, "seed must be an integer"),
         ("a", {"sampling": {"top_p": 2}}, "top_p"),
         ("a", {"modalities": ["video"]}, "this pipeline gives"),
+        ("a", {"request_id": 5}, "request_id: Expected `str`"),
+        ("a", {"spoken_form": None}, "spoken_form: Expected `bool`"),
+        ("a", {"sampling": {"max_tokens": 10**20}}, "sampling: "),
+        ("a", {"request_id": "\ud800"}, "request_id: .*surrogate"),
     ],
 )
 def test_a_bad_request_names_its_cause(omni, prompt, options, message):

@@ -215,3 +215,12 @@ def test_a_listener_does_not_wait_for_ever_for_a_restart(words):
     assert "'talker' was killed, and is not back after 120 s" in str(listener.endings[0])
     sim.settle()
     assert_whole(batch)
+
+
+def test_a_long_queue_of_listeners_is_failed_to_the_last_when_a_stage_is_given_up(words):
+    sim = Simulation(words, {"limits.max_wait_seconds": 3600}, cores=1)
+    callers = [sim.submit("a") for _ in range(sim.pipeline.limits.max_requests)]
+    sim.stations[2].kill(for_good=True)
+    assert all([type(ending) for ending in caller.endings] == [StageError] for caller in callers)
+    sim.settle()
+    sim.assert_nothing_is_left()

@@ -17,7 +17,7 @@ _CONTEXT = 64
 
 
 @functools.cache
-def _session() -> Any:
+def model() -> Any:
     # The package is found but not imported: importing it would load torch.
     package = importlib.util.find_spec("silero_vad")
     if package and package.origin:
@@ -28,7 +28,7 @@ def _session() -> Any:
 
 
 class Vad:
-    """One stream's state. `feed` computes, and at first loads the model: call it in a thread."""
+    """One stream's state. `feed` computes: call it in a thread."""
 
     def __init__(self) -> None:
         self._waiting = np.zeros(_CONTEXT, np.float32)
@@ -42,7 +42,7 @@ class Vad:
         if not starts:
             return []
         frames = np.stack([audio[at : at + _CONTEXT + FRAME] for at in starts])
-        speech, self._hidden, self._cell = _session().run(
+        speech, self._hidden, self._cell = model().run(
             ["speech_probs", "hn", "cn"], {"input": frames, "h": self._hidden, "c": self._cell}
         )
         return speech.tolist()

@@ -11,6 +11,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from omni_serve.audio import vad
 from omni_serve.errors import ConfigError
 from omni_serve.server.app import create_app
 from omni_serve.server.errors import log
@@ -61,6 +62,11 @@ async def serve(
     class WebSocket(_WebSocket):
         patience = limits.slow_client_seconds
 
+    if "audio" in omni.prompts:
+        try:
+            vad.model()  # Now, because loading holds the GIL, and every listener with it.
+        except ConfigError as error:
+            log.warning("%s", error)
     app = create_app(omni, options)
     config = uvicorn.Config(
         app,

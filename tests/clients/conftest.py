@@ -7,5 +7,5 @@ from tests.server.live import serving
 
 @pytest.fixture(scope="session")
 def server():
-    with serving(config="default") as server:
+    with serving("--set", "thinker.sampling.temperature=0", config="default") as server:
         yield server

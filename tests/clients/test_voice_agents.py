@@ -10,6 +10,7 @@ pytest.importorskip("pipecat", reason="run scripts/test_clients.sh")
 pytestmark = pytest.mark.models
 
 TEXT = "The red door is open, and the garden is full of yellow flowers."
+QUESTION = "What is the capital of France?"
 
 # Whisper needs torch, which only the server's environment has.
 JUDGE = """
@@ -56,3 +57,64 @@ def test_livekit_is_understood(server, model):
     frame = asyncio.run(speak())
     assert frame.sample_rate == 24_000
     assert_intelligible(bytes(frame.data))
+
+
+def test_pipecats_realtime_tts_is_understood(server):
+    from pipecat.frames.frames import ErrorFrame, TTSAudioRawFrame, TTSSpeakFrame
+    from pipecat.services.openai import tts as services
+    from pipecat.tests.utils import run_test
+
+    if not hasattr(services, "OpenAIRealtimeTTSService"):
+        pytest.skip("needs pipecat-ai 1.19; tests/server/realtime replays that version's events")
+    service = services.OpenAIRealtimeTTSService
+
+    async def speak():
+        url = f"ws://127.0.0.1:{server.port}/v1/realtime"
+        tts = service(base_url=url, api_key="unused", settings=service.Settings(model="tts-1"))
+        halves = [TTSSpeakFrame(half) for half in TEXT.split(", ")]
+        return await run_test(tts, frames_to_send=halves, start_timeout=60)
+
+    down, up = asyncio.run(speak())
+    assert not [frame for frame in up if isinstance(frame, ErrorFrame)]
+    assert_intelligible(b"".join(f.audio for f in down if isinstance(f, TTSAudioRawFrame)))
+
+
+def test_pipecats_realtime_model_answers_aloud(server):
+    from pipecat.frames.frames import ErrorFrame, LLMContextFrame, TTSAudioRawFrame, TTSTextFrame
+    from pipecat.processors.aggregators.llm_context import LLMContext
+    from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
+    from pipecat.tests.utils import SleepFrame, run_test
+
+    async def ask():
+        url = f"ws://127.0.0.1:{server.port}/v1/realtime"
+        model = OpenAIRealtimeLLMService(base_url=url, api_key="unused")
+        context = LLMContext([{"role": "user", "content": QUESTION}])
+        frames = [LLMContextFrame(context), SleepFrame(10)]
+        return await run_test(model, frames_to_send=frames, start_timeout=60)
+
+    down, up = asyncio.run(ask())
+    assert not [frame for frame in up if isinstance(frame, ErrorFrame)]
+    assert "Paris" in "".join(frame.text for frame in down if isinstance(frame, TTSTextFrame))
+    assert sum(len(frame.audio) for frame in down if isinstance(frame, TTSAudioRawFrame)) > 24_000
+
+
+def test_livekits_realtime_model_answers_aloud(server):
+    import aiohttp
+    from livekit.agents.llm import ChatContext
+    from livekit.plugins.openai.realtime import RealtimeModel
+
+    async def ask():
+        async with aiohttp.ClientSession() as http:
+            model = RealtimeModel(base_url=f"{server.url}/v1", api_key="unused", http_session=http)
+            session, errors, context = model.session(), [], ChatContext()
+            session.on("error", errors.append)
+            context.add_message(role="user", content=QUESTION)
+            await session.update_chat_ctx(context)
+            message = await anext(aiter((await session.generate_reply()).message_stream))
+            text = "".join([piece async for piece in message.text_stream])
+            seconds = sum([frame.duration async for frame in message.audio_stream])
+            await session.aclose()
+            return errors, text, seconds
+
+    errors, text, seconds = asyncio.run(ask())
+    assert not errors and "Paris" in text and seconds > 0.5

@@ -160,12 +160,14 @@ def _call(call: dict[str, str], limits: Limits) -> dict[str, Any]:
     return {"id": call["call_id"], "type": "function", "function": function}
 
 
-def to_read(items: Sequence[Item]) -> str:
-    """What a speech-only model reads aloud: the messages since its own last reply."""
+def since_last_spoken(items: Sequence[Item]) -> list[Item]:
     start = max((at + 1 for at, item in enumerate(items) if item.playback), default=0)
-    # A lone reference to an earlier reply asks to hear it again.
-    unread = items[start:] if len(items) > 1 else items
-    parts = [part for item in unread if item.role != "system" for part in item.parts]
+    return list(items[start:])
+
+
+def to_read(items: Sequence[Item]) -> str:
+    """What a speech-only model reads aloud."""
+    parts = [part for item in items if item.role != "system" for part in item.parts]
     if any(part.data for part in parts):
         raise InvalidRequest("a speech-only model reads text, not audio or images", "input")
     return "\n".join(part.text for part in parts if part.text)

@@ -56,7 +56,7 @@ class Ears:
         if self._decoder.format != settings.audio.input.format:
             self._decoder = microphone.Decoder(settings.audio.input.format)
         if settings.vad is None:
-            self._detection = None
+            self._detection = self._item_id = None
 
     async def append(self, audio: str) -> None:
         data, vad = audio_bytes(audio, "audio", self._service), self._session.settings.vad

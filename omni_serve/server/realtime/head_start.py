@@ -8,12 +8,14 @@ from omni_serve.errors import OmniError
 from omni_serve.server.realtime.conversation import Item, Part
 from omni_serve.server.realtime.events import new_id
 from omni_serve.server.realtime.history import History
-from omni_serve.server.realtime.settings import Settings, request
+from omni_serve.server.realtime.settings import Settings, request, to_answer
 from omni_serve.server.service import Service
 from omni_serve.stream import Stream
 
 if TYPE_CHECKING:
     from omni_serve.server.realtime.history import Transcribing
+
+_HOLD_SECONDS = 10.0
 
 
 class HeadStart:
@@ -69,6 +71,12 @@ class HeadStart:
                     return
                 turn.parts = [Part("input_audio", text)]
             items = [*self._history.conversation.items, turn]
+            items = to_answer(self._settings, items, self._service)
             await self._history.settled(items)
             self._request = request(self._settings, items, self._service)
             self._stream = self._service.omni.stream(**self._request, request_id=self.response_id)
+            # If the client's audio stops in the pause, the reply must not keep a listener's place.
+            patience = self._service.omni.pipeline.limits.slow_client_seconds
+            await asyncio.sleep(min(_HOLD_SECONDS, patience / 2))
+            self._stream.cancel()
+            self._stream = None

@@ -192,10 +192,12 @@ class Session:
         if len(self._responses) >= MAX_RESPONSES:
             raise Overloaded(f"this session has {MAX_RESPONSES} responses in progress already")
         own = settings.for_response(self.settings, options, self._service)
+        if items is None:
+            items = settings.to_answer(own, self._history.conversation.items, self._service)
         response = Response(self._service, self._history, self.outbox, own, options, head_start)
         self._responses[response.id] = response
         response.start(
-            list(self._history.conversation.items) if items is None else items,
+            items,
             contextlib.nullcontext() if response.in_conversation else self._turns,
             self._ended,
         )

@@ -187,6 +187,12 @@ def reads_verbatim(settings: Settings, service: Service) -> bool:
     return bool(_SPEECH_ONLY.search(settings.model)) or "text" not in service.omni.outputs
 
 
+def to_answer(settings: Settings, items: Sequence[Item], service: Service) -> list[Item]:
+    """The part of the conversation that a response without `input` is given."""
+    verbatim = reads_verbatim(settings, service)
+    return conversation.since_last_spoken(items) if verbatim else list(items)
+
+
 def request(settings: Settings, items: Sequence[Item], service: Service) -> dict[str, Any]:
     """The arguments of `AsyncOmni.stream` for a response to `items`."""
     arguments: dict[str, Any] = {

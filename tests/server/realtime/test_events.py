@@ -163,6 +163,8 @@ def test_a_speech_only_model_reads_what_is_new_and_asks_no_thinker(server):
         for text, words in [("inspect", 1), ("refuse this", 2)]:
             events = client.ask(text)
             assert joined(events) == text and len(audio(events)) == words * 9600
+        again = {"type": "item_reference", "id": events[-1]["response"]["output"][0]["id"]}
+        assert joined(client.respond(input=[again, message("too")])) == "refuse this\ntoo"
 
 
 def test_a_cancel_stops_every_stage_and_history_keeps_only_what_was_played(server, client):

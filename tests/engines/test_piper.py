@@ -62,6 +62,23 @@ def test_chunked_audio_equals_the_uncut_voice(name, sizes):
     assert_chunks_equal_whole(voice.find(HUB, name), "Red door, and a blue door.", sizes)
 
 
+def test_a_sentence_that_ends_at_the_edge_of_the_first_chunk_equals_its_whole():
+    model = VocoderModel(voice.find(HUB, voice.DEFAULT))
+    rows = np.random.default_rng(0).standard_normal((1, 192), np.float32)
+
+    def decoded(frames, size):
+        sentence = {"means": rows, "log_scales": rows * 0, "durations": np.int32([frames])}
+        decoding, pieces = Decoding(model, sentence, np.random.default_rng(1)), []
+        while not decoding.done:
+            pieces.append(decoding.next(size))
+        return np.concatenate(pieces)
+
+    for frames in (1, 2, *range(model.lookahead, model.lookahead + 4)):
+        at_once = decoded(frames, 9999)
+        assert len(at_once) == 256 * frames
+        np.testing.assert_allclose(decoded(frames, 1), at_once, atol=1e-4)
+
+
 def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_encoder(tmp_path):
     files = voice.find(HUB, voice.DEFAULT)
     renamed = replace(files, graph=tmp_path / "renamed.onnx")

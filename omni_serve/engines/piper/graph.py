@@ -22,7 +22,6 @@ class VoiceGraph:
         self.weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
         self.makers = {name: node for node in self.nodes for name in node.output}
         self.audio = self.model.graph.output[0].name
-        self.has_speakers = any(value.name == "sid" for value in self.model.graph.input)
 
         draws = [node for node in self.nodes if node.op_type.startswith("RandomNormal")]
         ceilings = [node for node in self.nodes if node.op_type == "Ceil"]

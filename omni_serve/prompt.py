@@ -65,9 +65,13 @@ def not_taken(kind: str) -> str:
     return f"this pipeline's model does not take {kind} input{advice}"
 
 
+def media_parts(payload: Mapping[str, Any]) -> list[Any]:
+    parts = (part for message in payload.get("messages", ()) for part in _parts(message))
+    return [part for part in parts if part["type"] != "text"]
+
+
 def has_audio(payload: Payload) -> bool:
-    messages = payload.get("messages", ())
-    return any(part["type"] == "audio" for message in messages for part in _parts(message))
+    return any(part["type"] == "audio" for part in media_parts(payload))
 
 
 def recording(data: Any, language: Any, prompt: Any, temperature: Any, limits: Limits) -> Payload:

@@ -138,7 +138,7 @@ class Beeper(Relay):
         return output
 
     def fields(self, words):
-        return {"audio": [beeps(word) for word in words], "sample_rate": 24_000}
+        return {"audio": [beeps(word) for word in words], "sample_rate": np.int64(24_000)}
 
 
 class Talker(Relay):
@@ -146,7 +146,7 @@ class Talker(Relay):
 
     def step(self, ids):
         output = super().step(ids)
-        output.seconds = dict.fromkeys(output.ids, SAMPLES_PER_WORD / 24_000)
+        output.seconds = dict.fromkeys(output.ids, np.float64(SAMPLES_PER_WORD / 24_000))
         return output
 
 

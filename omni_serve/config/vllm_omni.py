@@ -77,6 +77,9 @@ class _Import:
         if named := self._take_everywhere("model"):
             self._put(("model",), named[0])
             model = model or str(named[0].value)
+            for other in (item for item in named if item.value != named[0].value):
+                message = "%s: model %s is not used: every stage reads one checkpoint, %s"
+                log.warning(message, other.origin, other.value, model)
         family = self._family(path, model)
         self.result.data["extends"] = family
         ours = read(locate(family, path.parent)).data["stages"]

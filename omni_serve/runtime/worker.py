@@ -239,7 +239,7 @@ class Worker:
     def _emit(self, task: _Task, payload: Payload | None, output: Output) -> None:
         reason = output.finished.get(task.id)
         emit = m.Emit(task.opened.key, codec.encode(payload or {}), reason)
-        emit.seconds = output.seconds.get(task.id, 0.0)
+        emit.seconds = float(output.seconds.get(task.id, 0.0))  # the wire takes no NumPy scalar
         if payload and self._stage.output == "audio":
             emit.seconds = _duration(payload)
         if self._engine.resume == "replay":
@@ -301,4 +301,4 @@ def _duration(payload: Payload) -> float:
     if getattr(audio, "ndim", None) != 1 or audio.dtype.kind in "biuc" or not rate or rate < 0:
         found = f"{getattr(audio, 'dtype', type(audio))} {getattr(audio, 'shape', '')} at {rate}"
         raise PayloadError(f"field 'audio' must be 1-D floats with a sample_rate, got {found}")
-    return len(audio) / rate
+    return float(len(audio) / rate)

@@ -118,3 +118,10 @@ def test_check_prints_it_in_our_format(tmp_path, capsys):
 def test_a_mistake_is_refused_at_its_line_in_their_file(tmp_path, text, says):
     with pytest.raises(ConfigError, match=says):
         load_pipeline(write(tmp_path, text))
+
+
+def test_a_second_model_among_the_stages_is_reported(tmp_path, caplog):
+    text = STAGE_ARGS.replace("model_stage: thinker", "model_stage: thinker\n      model: a/one")
+    path = write(tmp_path, text.replace("dtype: half", "model: b/two"))
+    assert {stage.model for stage in load_pipeline(path).stages.values()} == {"a/one"}
+    assert "model b/two is not used" in caplog.text

@@ -19,6 +19,7 @@ from omni_serve.engines.decoding.sampling import Sampler
 from omni_serve.engines.decoding.text_engine import PROMPTS, TextEngine, add_chunks
 from omni_serve.engines.qwen.verbatim import split
 from omni_serve.payload import Field, Payload, per_request
+from omni_serve.prompt import media_parts
 
 if TYPE_CHECKING:
     from omni_serve.engines.qwen.parts import Checkpoint
@@ -111,15 +112,8 @@ class Thinker(TextEngine):
         return bool(reply) and (tag is None or not (self._tags[tag] or tag == reply[-1]))
 
     def encode(self, id: str, payload: Payload) -> list[int]:
-        parts = [
-            part
-            for message in payload.get("messages", ())
-            if isinstance(message.get("content"), list)
-            for part in message["content"]
-            if part["type"] != "text"
-        ]
         tokens = super().encode(id, payload)
-        self.thinker.prompts[id] = self._encoders.prompt(tokens, parts)
+        self.thinker.prompts[id] = self._encoders.prompt(tokens, media_parts(payload))
         return self.thinker.prompts[id].tokens
 
     def keeps_states(self, id: str) -> bool:

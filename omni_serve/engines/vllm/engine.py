@@ -15,10 +15,11 @@ from omni_serve.engines.decoding.guide import Guide
 from omni_serve.engines.decoding.loop import Sampled
 from omni_serve.engines.decoding.text_engine import PROMPTS, TextEngine
 from omni_serve.engines.vllm import launch
-from omni_serve.engines.vllm.media import Media, media_parts
+from omni_serve.engines.vllm.media import Media
 from omni_serve.engines.vllm.streams import Streams
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Payload
+from omni_serve.prompt import media_parts
 
 
 class Model:

@@ -17,16 +17,6 @@ _FRAME_SIDE = 1280
 """Frames are held all at once, and no model looks at one more closely than this."""
 
 
-def media_parts(payload: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [
-        part
-        for message in payload.get("messages", ())
-        if isinstance(message.get("content"), list)
-        for part in message["content"]
-        if part["type"] != "text"
-    ]
-
-
 class Media:
     def __init__(
         self, llm: Any, args: VllmArgs, max_seconds: float, options: Mapping[str, Any]

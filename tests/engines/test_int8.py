@@ -3,7 +3,9 @@ import os
 import random
 import subprocess
 import sys
+import threading
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,7 @@ from onnx import TensorProto, helper
 from omni_serve.engines.causal_lm import CausalLM
 from omni_serve.engines.decoding.checkpoint import checkpoint_folder
 from omni_serve.engines.decoding.runner import Feed
-from omni_serve.engines.int8 import graph, store
+from omni_serve.engines.int8 import graph, passes, store
 from omni_serve.engines.int8.cache import Prefixes, Rows
 from omni_serve.engines.int8.checkpoint import Architecture, Unsupported, read_tokenizer
 from omni_serve.engines.int8.quantise import LARGEST_ACTIVATION, codes
@@ -100,6 +102,33 @@ def test_a_request_is_untouched_by_batches_chunks_and_cached_prefixes(tmp_path):
             if feed.end == len(texts[feed.id]):
                 runner.drop(feed.id)
                 del at[feed.id]
+
+
+def test_passes_side_by_side_give_each_request_its_own_logits(tmp_path):
+    tiny("llama", tmp_path)
+    runners, rng = [load(tmp_path, 16), load(tmp_path, 16)], random.Random(2)
+    runners[1].use_threads(2)
+    at = {str(n): 0 for n in range(18)}
+    for runner, id in product(runners, at):
+        runner.open(id, [int(id)], 0, False)
+    for _ in range(12):
+        sizes = zip(rng.sample(sorted(at), 16), [1] * 13 + [3, 4, 5], strict=True)
+        feeds = [Feed(id, at[id], rng.choices(range(200), k=size), True) for id, size in sizes]
+        in_turn, at_once = (runner.forward(feeds).logits for runner in runners)
+        np.testing.assert_allclose(at_once, in_turn, atol=0.08)
+        at.update((feed.id, feed.end) for feed in feeds)
+    assert any(thread.name.startswith("int8") for thread in threading.enumerate())
+
+
+@given(st.integers(0, 64), st.integers(1, 4))
+def test_every_row_is_in_one_pass(requests, threads):
+    groups = passes.groups(requests, threads)
+    assert all(groups) and [row for rows in groups for row in rows] == list(range(requests))
+
+
+def test_a_long_prompt_beside_a_short_step_gets_every_core():
+    assert passes.side_by_side([8, 8], 2)
+    assert not passes.side_by_side([1, 80], 2)
 
 
 @pytest.mark.parametrize("tokens", [1, 7])

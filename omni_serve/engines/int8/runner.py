@@ -1,15 +1,16 @@
 """The decoding loop's Runner, on the int8 graph."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
 
 from omni_serve.engines.decoding.runner import Feed, Forward
-from omni_serve.engines.int8 import store
+from omni_serve.engines.int8 import passes, store
 from omni_serve.engines.int8.cache import Prefixes, Rows
 from omni_serve.engines.int8.checkpoint import Architecture, Weights
-from omni_serve.engines.onnx_session import Sessions
+from omni_serve.engines.onnx_session import MAX_USEFUL_THREADS, Sessions
 
 
 class Int8Runner:
@@ -36,6 +37,8 @@ class Int8Runner:
         self._prompts: dict[str, Sequence[int]] = {}
         self._bindings: dict[tuple[Any, int, int], Any] = {}
         self._threads = 1
+        self._most_threads = min(threads, MAX_USEFUL_THREADS)
+        self._pool = ThreadPoolExecutor(self._most_threads, "int8")
 
     def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
         self._rows.open(id, self._prefixes.find(prompt[:-1]))
@@ -43,16 +46,20 @@ class Int8Runner:
         return self._rows.lengths[id]
 
     def forward(self, feeds: Sequence[Feed]) -> Forward:
-        """One pass for all the feeds of a single token, and one for each longer feed."""
+        """The feeds of a single token share passes, and each longer feed has its own."""
         single = {feed.id: feed for feed in feeds if len(feed.tokens) == 1}
         longer = [feed for feed in feeds if feed.id not in single]
-        logits: dict[str, np.ndarray] = {}
-        if single:
-            ids = self._rows.place(list(single))
-            logits.update(zip(ids, self._pass([single[id] for id in ids], 0), strict=True))
+        placed = [single[id] for id in self._rows.place(list(single))]
+        by_first_row = {
+            rows.start: placed[rows.start : rows.stop]
+            for rows in passes.groups(len(placed), self._threads)
+        }
         for row, feed in enumerate(longer, len(single)):
             self._rows.place([feed.id], row)
-            (logits[feed.id],) = self._pass([feed], row)
+            by_first_row[row] = [feed]
+        rows = (row for result in self._run(by_first_row) for row in result)
+        logits = dict(zip((feed.id for feed in [*placed, *longer]), rows, strict=True))
+        self._rows.lengths.update((feed.id, feed.end) for feed in feeds)
         for feed in feeds:
             if feed.sample and feed.id in self._prompts:
                 self._prefixes.keep(self._prompts.pop(feed.id), self._rows.read(feed.id))
@@ -63,10 +70,18 @@ class Int8Runner:
         self._rows.drop(id)
 
     def use_threads(self, threads: int) -> None:
-        self._threads = threads
+        self._threads = self._most_threads if threads >= self._most_threads else 1
 
-    def _pass(self, feeds: Sequence[Feed], first_row: int) -> np.ndarray:
-        session, each = self._sessions.using(self._threads), len(feeds[0].tokens)
+    def _run(self, by_first_row: dict[int, list[Feed]]) -> list[np.ndarray]:
+        sizes = [len(feeds) * len(feeds[0].tokens) for feeds in by_first_row.values()]
+        if not passes.side_by_side(sizes, self._threads):
+            return [self._pass(*each, self._threads) for each in by_first_row.items()]
+        running = [self._pool.submit(self._pass, *each, 1) for each in by_first_row.items()]
+        wait(running)  # even if one fails: the others are writing to rows
+        return [one.result() for one in running]
+
+    def _pass(self, first_row: int, feeds: Sequence[Feed], threads: int) -> np.ndarray:
+        session, each = self._sessions.using(threads), len(feeds[0].tokens)
         binding = self._binding(session, first_row, len(feeds))
         ends = np.array([feed.end for feed in feeds], np.int32)
         inputs = {
@@ -81,7 +96,6 @@ class Int8Runner:
         logits = np.empty((len(feeds), self.vocab_size), np.float32)
         binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
         session.run_with_iobinding(binding)
-        self._rows.lengths.update((feed.id, feed.end) for feed in feeds)
         return logits
 
     def _binding(self, session: Any, first_row: int, count: int) -> Any:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from omni_serve.audio.vad import Vad
+from omni_serve.audio import vad
 
 RATE = 16_000
 FRAME = 320
@@ -39,9 +39,11 @@ def sounding(samples: np.ndarray) -> np.ndarray:
     return power > max(2.5 * np.percentile(power, 10), power.max() / 100_000, _SILENT)
 
 
-def has_voice(samples: np.ndarray) -> bool:
-    """Whisper finds words in any noise, so it is asked only if another model thinks it may be."""
-    return max(Vad().feed(samples * (16_000 / np.abs(samples).max())), default=0) > _VOICE
+def voiced(samples: np.ndarray) -> np.ndarray:
+    """The frames in which Silero thinks that someone may be speaking, however faintly."""
+    chances = np.array(vad.Vad().feed(samples * (16_000 / np.abs(samples).max())))
+    frames = np.arange(len(chances) * vad.FRAME // FRAME)
+    return frames[chances[frames * FRAME // vad.FRAME] > _VOICE]
 
 
 def _power(samples: np.ndarray) -> np.ndarray:

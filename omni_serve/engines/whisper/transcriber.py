@@ -20,6 +20,8 @@ MARGIN = 50
 NO_SPEECH = 0.6
 UNSURE, LOST = -1.0, -1.5
 """Mean log probabilities of a draft's tokens. A lone word that is right comes near the first."""
+SLOWEST = 22
+"""Frames of voice a token. Ordinary speech has about 13."""
 RETRY_TEMPERATURES = (0.4, 0.8)
 
 
@@ -70,7 +72,8 @@ class Transcriber:
     def _window(self, samples: np.ndarray, at: int) -> Generator[Need, Any, Heard]:
         nothing = Heard(at + len(samples), [], [])
         sound = np.flatnonzero(pauses.sounding(samples))
-        if len(sound) < 3 or not pauses.has_voice(samples):
+        # Whisper finds words in any noise, so it is not asked unless there is a voice.
+        if len(sound) < 3 or not len(voiced := pauses.voiced(samples)):
             return nothing
         # Whisper misplaces, and at times skips, speech that follows a long silence.
         if sound[0] > MARGIN:
@@ -101,6 +104,10 @@ class Transcriber:
                 )
         draft = max(drafts, key=lambda draft: (not _runs_on(draft, frames), draft.logprob))
 
+        if _too_few_words(draft, voiced):
+            cut = pauses.quietest(samples, len(samples) // 3, 2 * len(samples) // 3)
+            return (yield from self._halves(samples, cut, at))
+
         stop = _unheard_from(draft, sound)
         segments = self._segments(draft, stop, sound, at, no_speech)
         if segments:
@@ -113,6 +120,16 @@ class Transcriber:
             where = f"between {at / RATE:.0f} and {heard.until / RATE:.0f} s"
             heard.warnings.append(f"the listener lost its way {where}; words may be missing")
         return heard
+
+    def _halves(self, samples: np.ndarray, cut: int, at: int) -> Generator[Need, Any, Heard]:
+        whole = Heard(at, [], [])
+        for end in (cut, len(samples)):
+            while (start := whole.until - at) < end:
+                heard = yield from self._window(samples[start:end], whole.until)
+                whole.until = heard.until
+                whole.segments += heard.segments
+                whole.warnings += heard.warnings
+        return whole
 
     def _draft(
         self, reading: Reading, language: str, frames: int, temperature: float
@@ -152,6 +169,15 @@ class Transcriber:
 def _runs_on(draft: Draft, frames: int) -> bool:
     """Whether it repeats itself, and not because the speaker did: nobody talks that fast."""
     return draft.looped or (draft.compression > 2.4 and len(draft.text) > frames / 2)
+
+
+def _too_few_words(draft: Draft, voiced: np.ndarray) -> bool:
+    """Whisper may write one sentence for several, above all if they are alike."""
+    for phrase in draft.phrases:
+        frames = ((voiced >= phrase.start) & (voiced < (phrase.end or np.inf))).sum()
+        if not draft.looped and frames > max(4 * RATE / FRAME, SLOWEST * len(phrase.tokens)):
+            return True
+    return False
 
 
 def _unheard_from(draft: Draft, sound: np.ndarray) -> int | None:

@@ -93,6 +93,11 @@ def test_a_long_file_loses_and_doubles_no_word_and_resumes_after_any_chunk(engin
     assert whole.chunks[1]["segments"] and rest.chunks == whole.chunks[2:]
 
 
+def test_a_sentence_that_is_said_four_times_is_written_four_times(engine):
+    once = np.pad(speak("Why do cats always sit on the one book you need?", MAN), RATE // 5)
+    assert text_of(hear(engine, np.tile(once, 4))).count("one book you need") == 4
+
+
 def test_an_utterance_does_not_share_a_step_with_a_long_file(engine, lecture):
     for id, audio in {"long": lecture[0], "short": speak("Yes.")}.items():
         engine.open(Job(Request(id=id), frozenset()))

@@ -26,6 +26,7 @@ from omni_serve.engines.int8.quantise import LARGEST_ACTIVATION, codes
 from omni_serve.engines.int8.runner import Int8Runner
 from omni_serve.engines.onnx_builder import Builder
 from omni_serve.engines.onnx_session import open_session
+from tests.engines.driving import build, drive
 
 TINY = {
     "vocab_size": 200,
@@ -243,6 +244,24 @@ def test_the_tokenizer_is_the_one_that_transformers_chooses(kind, name, tmp_path
     folder = write_config(tmp_path, kind)
     expected = transformers.AutoTokenizer.from_pretrained(folder)
     assert type(read_tokenizer(folder, kind)) is type(expected)
+
+
+@pytest.mark.models
+def test_a_reply_is_the_same_alone_and_when_a_crowd_cuts_its_prompt():
+    settings = {"dtype": "int8", "max_batch_tokens": 16, "sampling": {"max_tokens": 16}}
+    engine = build(CausalLM, CausalLM.default_model, devices="cpu", **settings)
+    topics = (
+        "rain",
+        "old ships",
+        "the moon",
+        "how bread is made",
+        "bees",
+        "why owls hunt at night",
+    )
+    inputs = [[{"messages": [{"role": "user", "content": f"Tell me of {t}."}]}] for t in topics]
+    together = [run.text for run in drive(engine, inputs, seed=3)]
+    assert all(together)
+    assert [drive(engine, [one], seed=3)[0].text for one in inputs] == together
 
 
 @pytest.mark.models

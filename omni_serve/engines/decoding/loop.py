@@ -70,10 +70,14 @@ class Loop:
             Feed(id, slot.fed, slot.tokens[slot.fed : slot.fed + count], count == left)
             for id, slot, count, left in zip(ids, slots, counts, waiting, strict=True)
         ]
+        if max(counts) > 1:
+            # A prompt that is next in line gains nothing from one token, which can cost a pass.
+            feeds = [feed for feed in feeds if feed.sample or len(feed.tokens) > 1]
         forward = self._runner.forward(feeds)
         logits = iter(forward.logits)
         results: dict[str, Sampled | Exception] = {}
-        for index, (feed, slot) in enumerate(zip(feeds, slots, strict=True)):
+        for index, feed in enumerate(feeds):
+            slot = self._slots[feed.id]
             slot.fed = feed.end
             if slot.keep_states and forward.states is not None:
                 slot.states.append(forward.states[index])

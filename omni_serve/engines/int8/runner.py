@@ -47,6 +47,7 @@ class Int8Runner:
 
     def forward(self, feeds: Sequence[Feed]) -> Forward:
         """The feeds of a single token share passes, and each longer feed has its own."""
+        feeds = [self._as_prompt(feed) for feed in feeds]
         single = {feed.id: feed for feed in feeds if len(feed.tokens) == 1}
         longer = [feed for feed in feeds if feed.id not in single]
         placed = [single[id] for id in self._rows.place(list(single))]
@@ -71,6 +72,17 @@ class Int8Runner:
 
     def use_threads(self, threads: int) -> None:
         self._threads = self._most_threads if threads >= self._most_threads else 1
+
+    def _as_prompt(self, feed: Feed) -> Feed:
+        """A prompt's lone token is read with the one before it.
+
+        Attention has another kernel for a single token. It rounds differently, 8 bits magnify
+        that, and the reply would depend on where other requests caused the prompt to be cut.
+        """
+        prompt = self._prompts.get(feed.id, ())
+        if len(feed.tokens) > 1 or not 0 < feed.start < len(prompt):
+            return feed
+        return Feed(feed.id, feed.start - 1, [prompt[feed.start - 1], *feed.tokens], feed.sample)
 
     def _run(self, by_first_row: dict[int, list[Feed]]) -> list[np.ndarray]:
         sizes = [len(feeds) * len(feeds[0].tokens) for feeds in by_first_row.values()]

@@ -5,12 +5,11 @@ import contextlib
 import time
 from urllib.parse import unquote
 
-from starlette.exceptions import HTTPException
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni_serve.errors import Overloaded
 from omni_serve.server.errors import explain, log
-from omni_serve.server.gate import check_key
+from omni_serve.server.gate import check_key, check_origin
 from omni_serve.server.realtime.events import new_id
 from omni_serve.server.realtime.session import Session
 from omni_serve.server.service import Service
@@ -41,12 +40,7 @@ async def realtime(socket: WebSocket) -> None:
 
 
 def _admit(socket: WebSocket, service: Service) -> None:
-    # Browsers let any page open a WebSocket anywhere: CORS does not apply, so the check is ours.
-    origin, allowed = socket.headers.get("origin"), service.options.cors_origins
-    if origin is not None and origin not in allowed and "*" not in allowed:
-        host = socket.headers.get("host", "").lower()
-        if origin.lower() not in (f"http://{host}", f"https://{host}"):
-            raise HTTPException(403, "pages of this origin may not connect (--cors-origin)")
+    check_origin(socket.headers, service.options.cors_origins)
     # A page cannot set headers, and must percent-encode a "/" or "=" in a subprotocol.
     offered = (name for name in socket.scope["subprotocols"] if name.startswith(_KEY_PROTOCOL))
     bearer = next((f"Bearer {name.removeprefix(_KEY_PROTOCOL)}" for name in offered), "")

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""How far the int8 thinker is from this machine's limit, on one core."""
+"""How far each default stage is from this machine's limit, on one core."""
 
 import time
 from collections.abc import Callable
@@ -16,12 +16,19 @@ from omni_serve.engines.int8.graph import assemble
 from omni_serve.engines.int8.runner import Int8Runner
 from omni_serve.engines.onnx_builder import Builder
 from omni_serve.engines.onnx_session import open_session
+from omni_serve.engines.piper import voice
+from omni_serve.engines.piper.graph import VoiceGraph, attributes, floats
+from omni_serve.engines.piper.talker import TalkerModel
+from omni_serve.engines.piper.vocoder import Decoding, Vocoder, VocoderModel
 
+SENTENCE = "After a week of steady rain the river had risen almost to the old stone bridge."
+    "The morning train left the station so quietly that nobody on the platform noticed it go."
+)
 CONTEXT = 80
 """The positions that each stream has behind it: the mean in compare.py's thinker rows."""
 
 
-def _fastest(work: Callable[[], object], times: int = 20) -> float:
+def fastest(work: Callable[[], object], times: int = 20) -> float:
     def once() -> float:
         start = time.process_time()
         work()
@@ -30,10 +37,56 @@ def _fastest(work: Callable[[], object], times: int = 20) -> float:
     return min(once() for _ in range(times))
 
 
+def row(name: str, took: float, limit: float) -> None:
+    print(f"| {name} | {1000 * took:.1f} ms | {1000 * limit:.1f} ms | {limit / took:.0%} |")
+
+
+def peak_flops(size: int = 1024) -> float:
+    """The rate of one large float32 product with weights packed ahead of time."""
+    builder, square = Builder(), np.ones((size, size), np.float32)
+    product = builder.op("MatMul", "x", builder.weight(square))
+    session = open_session(assemble(builder, [floats("x")], [floats(product)]).SerializeToString())
+    return 2 * size**3 / fastest(lambda: session.run(None, {"x": square}), 30)
+
+
+def flops_a_column(graph: VoiceGraph, outputs: list[str], given: set[str]) -> float:
+    """What the voice's own convolutions need for one phoneme, or one frame."""
+    total, columns = 0, 1
+    for node in graph.needed_for(outputs, given):
+        if node.op_type in ("Conv", "ConvTranspose"):
+            total += 2 * columns * int(np.prod(graph.weights[node.input[1]].dims))
+            columns *= attributes(node)["strides"][0]
+    return total
+
+
+def piper() -> None:
+    files = voice.find(str(Vocoder.default_model), voice.DEFAULT)
+    graph, talker, vocoder = VoiceGraph(files.graph), TalkerModel(files), VocoderModel(files)
+    ids, random = talker.phonemizer.sounds(SENTENCE, []).ids, np.random.default_rng(0)
+    sentence = talker.run(ids, random)
+    frames = int(sentence["durations"].sum())
+
+    def decode() -> None:
+        decoding = Decoding(vocoder, sentence, random)
+        while not decoding.done:
+            decoding.next(Vocoder.Args().chunk_frames)
+
+    first_half = [graph.means, graph.durations]
+    needs = {
+        "Talker": len(ids) * flops_a_column(graph, first_half, set()),
+        "Vocoder": frames * flops_a_column(graph, [graph.audio], {graph.latents, *first_half}),
+    }
+    took = {"Talker": fastest(lambda: talker.run(ids, random)), "Vocoder": fastest(decode)}
+    peak, seconds = peak_flops(), frames * talker.frame_seconds
+    print(f"float32 products: {peak / 1e9:.0f} GFLOP/s")
+    for name, flops in needs.items():
+        row(f"{name}, a second of audio", took[name] / seconds, flops / peak / seconds)
+
+
 def bytes_a_second() -> float:
     """The rate of reading an array far larger than any cache."""
     array = np.ones(1 << 27, np.int32)
-    return array.nbytes / _fastest(array.max, 5)
+    return array.nbytes / fastest(array.max, 5)
 
 
 def products_a_second(size: int = 1024) -> float:
@@ -43,7 +96,7 @@ def products_a_second(size: int = 1024) -> float:
     ends = [value("x", TensorProto.UINT8, None)], [value(sums, TensorProto.INT32, None)]
     session = open_session(assemble(builder, *ends).SerializeToString())
     x = np.ones((size, size), np.uint8)
-    return size**3 / _fastest(lambda: session.run(None, {"x": x}))
+    return size**3 / fastest(lambda: session.run(None, {"x": x}))
 
 
 def thinker() -> None:
@@ -75,10 +128,10 @@ def thinker() -> None:
     for name, feeds in passes.items():
         reading = (body + head + position_bytes * sum(feed.start for feed in feeds)) / bandwidth
         multiplying = sum(body * len(feed.tokens) + head for feed in feeds) / rate
-        limit, took = max(reading, multiplying), _fastest(partial(runner.forward, feeds))
-        times = f"{1000 * took:.1f} ms | {1000 * limit:.1f} ms"
-        print(f"| Thinker, {name} | {times} | {limit / took:.0%} |")
+        limit, took = max(reading, multiplying), fastest(partial(runner.forward, feeds))
+        row(f"Thinker, {name}", took, limit)
 
 
 if __name__ == "__main__":
     thinker()
+    piper()

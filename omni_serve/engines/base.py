@@ -23,6 +23,8 @@ class Setup:
     limits: Limits = field(default_factory=Limits)
     wake: Callable[[], None] = lambda: None
     """Call it, from any thread, when `ready` turns true because of work done outside `step`."""
+    has_newcomer: Callable[[], bool] = lambda: False
+    """Ask it in a long `step`, on that thread. If true, a live request waits for the step's end."""
 
 
 @dataclass(frozen=True)

@@ -164,6 +164,10 @@ class Deframer:
         self._decoder = msgspec.msgpack.Decoder(list[kinds])
         self._buffer = bytearray()
 
+    @property
+    def mid_frame(self) -> bool:
+        return bool(self._buffer)
+
     def feed(self, data: bytes) -> Iterator[Any]:
         self._buffer += data
         while len(self._buffer) >= _SIZE.size:

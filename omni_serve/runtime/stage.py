@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 
 from omni_serve.config import plugins
@@ -29,6 +30,9 @@ RECHECK_SECONDS = 0.002
 """How often a stage with work asks again while more urgent stages hold every core."""
 YIELD_SECONDS = 0.5
 """The longest that it waits so: a stage that hangs must not hold the others."""
+BACKLOG_SECONDS = 0.05
+"""How long it waits for the rest of a message. A socket holds little, so the front has more to
+write; stepping between pieces would leave a listener's input queued behind other requests'."""
 
 
 class Channel:
@@ -43,6 +47,8 @@ class Channel:
         for source in (fd, self._woken):
             self._poll.register(source, select.POLLIN)
         self._deframer = m.Deframer(m.ToStage)
+        self._inbox: deque[m.ToStage] = deque()
+        self._has_newcomer = False
         self._outbox: list[m.Message] = []
 
     def wake(self) -> None:
@@ -61,15 +67,28 @@ class Channel:
 
     def receive(self, timeout: float | None) -> Iterator[m.ToStage]:
         self.flush()
+        self._read(0 if self._inbox else timeout)
+        self._has_newcomer = False
+        while self._inbox:
+            yield self._inbox.popleft()
+
+    def has_newcomer(self) -> bool:
+        """Whether a live request has arrived during this step."""
+        self._read(0)
+        return self._has_newcomer
+
+    def _read(self, timeout: float | None) -> None:
         while events := self._poll.poll(None if timeout is None else timeout * 1000):
-            timeout = 0
             for source, _ in events:
                 if source == self._woken:
                     os.read(source, 4096)
                 elif data := self._socket.recv(1 << 18):
-                    yield from self._deframer.feed(data)
+                    for message in self._deframer.feed(data):
+                        self._inbox.append(message)
+                        self._has_newcomer |= isinstance(message, m.Open) and message.request.live
                 else:
                     raise ConnectionResetError
+            timeout = BACKLOG_SECONDS if self._deframer.mid_frame else 0
 
 
 def die_with_front(lifeline: int) -> None:
@@ -97,7 +116,8 @@ def load(channel: Channel, cores: int) -> tuple[Worker, Pipeline, int] | None:
     stage = pipeline.stages[name]
     threads = stage.threads or cores
     try:
-        setup = Setup(name, stage, threads, pipeline.default_voice, pipeline.limits, channel.wake)
+        calls = channel.wake, channel.has_newcomer
+        setup = Setup(name, stage, threads, pipeline.default_voice, pipeline.limits, *calls)
         plugins.SOURCES.update(configure.sources)
         engine = plugins.load_engine(stage.engine)(setup)
         processor = plugins.load_processor(stage.input.processor) if stage.input.processor else None

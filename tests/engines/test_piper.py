@@ -140,6 +140,23 @@ def test_the_first_chunk_is_small_and_later_ones_grow(talker, vocoder):
     assert sizes[0] < sizes[1] < sizes[2]
 
 
+def test_a_batch_step_makes_way_for_a_listener(talker, monkeypatch):
+    ids = [f"batch{n}" for n in range(5)]
+    for n, id in enumerate(ids):
+        talker.open(Job(Request(id=id, live=False), frozenset(talker.outputs)))
+        talker.add(id, {"text": "Go on. " * (n + 1)})
+    assert talker.select(ids, 2) == ids[::-1]
+    talker.open(Job(Request(id="live"), frozenset(talker.outputs)))
+    assert talker.select(ids, 2) == ids[:2]
+    talker.select(ids, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(talker, "setup", replace(talker.setup, has_newcomer=lambda: True))
+        assert talker.step(ids).ids == ids[:1]
+    assert talker.step(ids).ids == ids[1:]
+    for id in (*ids, "live"):
+        talker.drop(id)
+
+
 def test_both_halves_resume_from_any_chunk_without_a_changed_sample(talker, vocoder):
     texts = ("The first sentence is a longer one.", "Second.")
     made = sentences(talker, *texts)

@@ -59,6 +59,10 @@ class PiperEngine(OnnxEngine, Generic[Model]):
         """Work on the sentence, and set it to None once it is done. Runs on any thread."""
 
     @abstractmethod
+    def work(self, speech: Speech[Model]) -> int:
+        """How much the next `advance` has to do, in any unit."""
+
+    @abstractmethod
     def gather(self, output: Output, made: dict[str, Payload]) -> None:
         """Put what `advance` made into the step's output."""
 
@@ -93,10 +97,12 @@ class PiperEngine(OnnxEngine, Generic[Model]):
         """A step lasts as long as its slowest request, and keeps the cores that it began with.
 
         So it takes one request a core, unless no one is listening and it has every core already.
+        Then the longest go first, so that the cores finish together.
         """
         self._threads = threads
-        hurried = self.speeches[ids[0]].job.request.live or threads < self.setup.threads
-        return ids[:threads] if hurried else ids
+        if threads < self.setup.threads or any(s.job.request.live for s in self.speeches.values()):
+            return ids[:threads]
+        return sorted(ids, key=lambda id: self.work(self.speeches[id]), reverse=True)
 
     def step(self, ids: list[str]) -> Output:
         output, made = Output(), {}
@@ -125,14 +131,20 @@ class PiperEngine(OnnxEngine, Generic[Model]):
         self.speeches.pop(id, None)
 
     def _in_parallel(self, work: Callable[[str], None], ids: list[str]) -> None:
+        """It leaves the rest for a later step if a listener arrives."""
         remaining = iter(ids)
 
         def drain() -> None:
             for id in remaining:
                 work(id)
 
+        own = next(remaining)
         helpers = [self._pool.submit(drain) for _ in range(min(self._threads, len(ids)) - 1)]
-        drain()
+        work(own)
+        if len(ids) > self._threads:
+            while not self.setup.has_newcomer() and (id := next(remaining, None)) is not None:
+                work(id)
+            list(remaining)
         for helper in helpers:
             helper.result()
 

@@ -63,6 +63,9 @@ class Talker(PiperEngine[TalkerModel]):
         else:
             speech.sentence = payload
 
+    def work(self, speech: Speech[TalkerModel]) -> int:
+        return len(speech.sentence["text"]) if speech.sentence else 0
+
     def advance(self, speech: Speech[TalkerModel], model: TalkerModel) -> Payload:
         assert speech.sentence is not None
         sentence, number = speech.sentence, speech.count

@@ -35,8 +35,12 @@ class Decoding:
         self._at = 0
 
     @property
+    def frames_left(self) -> int:
+        return len(self._phonemes) - self._at
+
+    @property
     def done(self) -> bool:
-        return self._at == len(self._phonemes)
+        return not self.frames_left
 
     def next(self, frames: int, threads: int = 1) -> np.ndarray:
         """The samples of about this many more frames."""
@@ -90,6 +94,11 @@ class Vocoder(PiperEngine[VocoderModel]):
         super().open(job)
         speech = self.speeches[job.request.id]
         speech.count, speech.skip = job.sent[-1] if job.sent else (0, 0)
+
+    def work(self, speech: Speech[VocoderModel]) -> int:
+        if speech.progress is None:  # a sentence's first chunk includes the lookahead
+            return self._args.chunk_frames + 1 if speech.sentence else 0
+        return min(speech.progress[0].frames_left, self._args.chunk_frames)
 
     def advance(self, speech: Speech[VocoderModel], model: VocoderModel) -> Payload | None:
         sentence, request = speech.sentence, speech.job.request

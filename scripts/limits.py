@@ -22,8 +22,6 @@ from omni_serve.engines.piper.talker import TalkerModel
 from omni_serve.engines.piper.vocoder import Decoding, Vocoder, VocoderModel
 
 SENTENCE = "After a week of steady rain the river had risen almost to the old stone bridge."
-    "The morning train left the station so quietly that nobody on the platform noticed it go."
-)
 CONTEXT = 80
 """The positions that each stream has behind it: the mean in compare.py's thinker rows."""
 

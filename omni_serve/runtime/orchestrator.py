@@ -40,12 +40,27 @@ class Orchestrator:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        """Start every process at once, and raise the first error that any of them meets."""
+        """Start the processes, and raise the first error that any of them meets.
+
+        They load one a core at a time. Early stages tend to be the slow ones, and sharing a core
+        would only delay them.
+        """
         await self._launcher.open()
         replicas = [replica for group in self.replicas.values() for replica in group]
-        self._tasks = [asyncio.create_task(replica.run()) for replica in replicas]
+        waiting = iter(replicas)
+
+        async def load() -> None:
+            for replica in waiting:
+                self._tasks.append(asyncio.create_task(replica.run()))
+                await replica.started
+
+        loaders = [asyncio.create_task(load()) for _ in replicas[: self._launcher.cores]]
+        try:
+            await asyncio.gather(*loaders)
+        finally:
+            for loader in loaders:
+                loader.cancel()
         self._tasks.append(asyncio.create_task(self._tick()))
-        await asyncio.gather(*(replica.started for replica in replicas))
 
     async def close(self) -> None:
         for flight in reversed(list(self.router.flights.values())):

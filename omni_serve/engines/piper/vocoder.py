@@ -70,7 +70,7 @@ class Vocoder(PiperEngine[VocoderModel]):
         first_chunk_frames: Count = 16
         """A frame is about 12 ms. Each chunk is twice the last, up to `chunk_frames`."""
         chunk_frames: Count = 64
-        gain: float = Field(2.0, gt=0)
+        gain: float = Field(default=2.0, gt=0)
 
     inputs = ("means", "log_scales", "durations", "sentence", "pause", "words", "warnings")
     outputs = {

@@ -102,9 +102,11 @@ async def serve(
     finally:
         stopping.cancel()
         server.should_exit = True
-        for connection in list(server.server_state.connections):
-            connection.transport.abort()
-        await running
+        while not running.done():  # The port stays open a moment longer, and pages reconnect.
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await asyncio.wait([running], timeout=0.05)
+        running.result()
 
 
 class _Server(uvicorn.Server):

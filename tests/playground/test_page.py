@@ -92,8 +92,11 @@ def test_stopping_cuts_the_history_to_what_was_played(visit, server):
 
 
 def test_a_message_sent_over_a_reply_takes_its_place(visit, server):
-    tab = visit(server.url)
+    tab = visit(server.url, prepare=lambda page: page.add_init_script(SPY_ON_PLAYBACK))
     first = tab.type(f"sleep@vocoder {LONG}")
+    # Had no word been heard, the two messages would be neighbours, and be joined.
+    while not tab.page.evaluate("window.first?.elapsed() > 1"):
+        tab.page.wait_for_timeout(100)
     assert tab.ask("second") == "second"
     expect(first).to_contain_text("Stopped")
     expect(tab.problem).to_be_hidden()

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import signal
 import socket
+import time
 
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -160,3 +162,20 @@ def test_stopping_lets_a_reply_finish_and_then_closes(guarded, client):
     with pytest.raises(ConnectionClosed):
         client.receive()
     assert guarded.process.wait(15) == 0 and "Traceback" not in guarded.log
+
+
+def test_a_client_that_connects_during_a_hard_stop_does_not_keep_the_server_alive():
+    handshake = (
+        b"GET /v1/realtime HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+        b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+    )
+    with serving() as server, contextlib.ExitStack() as clients:
+        server.wait_for_requests(0)
+        for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGINT, signal.SIGCONT):
+            server.process.send_signal(number)
+        with contextlib.suppress(ConnectionError):
+            for _ in range(20):
+                address = "127.0.0.1", server.port
+                clients.enter_context(socket.create_connection(address)).sendall(handshake)
+                time.sleep(0.01)
+        assert server.process.wait(10) is not None

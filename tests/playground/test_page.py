@@ -84,7 +84,7 @@ def test_stopping_cuts_the_history_to_what_was_played(visit, server):
     expect(reply.locator(".unheard")).to_be_visible()
     (cut,) = tab.events("conversation.item.truncate")
     played = cut["audio_end_ms"] / 1000 / WORD_SECONDS
-    assert 0 < cut["audio_end_ms"] <= 1000 * seconds
+    assert 0 < cut["audio_end_ms"] <= round(1000 * seconds, 6)
     _, (role, heard) = history(tab)
     assert role == "assistant" and LONG.startswith(heard)
     assert abs(len(heard.split()) - played) <= 1

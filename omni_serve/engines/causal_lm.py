@@ -17,6 +17,7 @@ from omni_serve.engines.decoding.runner import Runner
 from omni_serve.engines.decoding.text_engine import PROMPTS, TextEngine
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Field, Payload, per_request
+from omni_serve.prompt import media_parts
 
 Loaded = tuple[Any, Runner, list[int]]
 """The tokenizer, the runner, and the tokens that end a reply."""
@@ -96,8 +97,7 @@ class CausalLM(TextEngine):
         return tokenizer, self._image_runner, eos_ids
 
     def encode(self, id: str, payload: Payload) -> list[int]:
-        contents = (message.get("content") for message in payload.get("messages", ()))
-        parts = [part for own in contents if own and not isinstance(own, str) for part in own]
+        parts = media_parts(payload)
         if not (files := [part["data"] for part in parts if part["type"] == "image"]):
             return super().encode(id, payload)
         if not self.tokenizer.chat_template:

@@ -13,6 +13,7 @@ from omni_serve.engines import hub
 from omni_serve.engines.base import Abilities, Output, Setup
 from omni_serve.engines.decoding.guide import Guide
 from omni_serve.engines.decoding.loop import Sampled
+from omni_serve.engines.decoding.runner import DEFAULT_BUDGET, Feed, Forward
 from omni_serve.engines.decoding.text_engine import PROMPTS, TextEngine
 from omni_serve.engines.vllm import launch
 from omni_serve.engines.vllm.media import Media
@@ -23,14 +24,26 @@ from omni_serve.prompt import media_parts
 
 
 class Model:
-    """Stands where other text engines have a runner. vLLM runs the model, so it has only sizes."""
+    """A runner that has only sizes: vLLM runs the model, so no request enters our own loop."""
+
+    batches = True
+    budget = DEFAULT_BUDGET
 
     def __init__(self, model_config: Any) -> None:
         self.vocab_size: int = model_config.get_vocab_size()
         self.context_length: int = model_config.max_model_len
 
+    def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
+        raise TypeError("vLLM opens its own requests")
+
+    def forward(self, feeds: Sequence[Feed]) -> Forward:
+        raise TypeError("vLLM runs its own passes")
+
     def drop(self, id: str) -> None:
         pass
+
+    def use_threads(self, threads: int) -> None:
+        raise TypeError("vLLM sets its own threads")
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,7 @@ class Vllm(TextEngine):
         """What goes to AsyncEngineArgs."""
         return dict(launch.VllmArgs.model_validate(setup.stage.engine_args).model_extra or {})
 
-    def describe_model(self) -> Any:
+    def describe_model(self) -> Model:
         return Model(self.llm.model_config)
 
     def processor_options(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from omni_serve.server.respond import EVENT_STREAM, Reply, event
 from omni_serve.server.schemas import AudioOptions, ChatRequest
 from omni_serve.server.service import Service
 from omni_serve.server.sound import Sound
+from omni_serve.server.warnings import Warnings
 
 # The pipeline's names for what OpenAI calls otherwise.
 _PARAMS = {"prompt": "messages", "json_schema": "response_format", "voice": "audio.voice"}
@@ -57,7 +58,7 @@ class _Chat:
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[dict[str, Any]] = []
-        self._warnings: list[str] = []
+        self._warnings = Warnings()
         self._usage: dict[str, int] = {}
         self._finish_reason = "stop"
 
@@ -153,7 +154,7 @@ class _Chat:
 
     def _written(self, delta: Delta) -> dict[str, Any]:
         written: dict[str, Any] = {}
-        self._warnings += delta.warnings
+        self._warnings.add(delta.warnings)
         if delta.reasoning:
             self._reasoning.append(delta.reasoning)
             written["reasoning_content"] = delta.reasoning
@@ -175,7 +176,7 @@ class _Chat:
         return self._service.turns.put(self._audio_id, "".join(self._text))
 
     def _noted(self) -> dict[str, Any]:
-        return {"warnings": list(dict.fromkeys(self._warnings))} if self._warnings else {}
+        return {"warnings": self._warnings.all} if self._warnings.all else {}
 
     def _chunk(self, choices: list[dict[str, Any]], **rest: Any) -> bytes:
         return event({**self._head, "object": "chat.completion.chunk", "choices": choices, **rest})

@@ -1,7 +1,6 @@
 """POST /v1/audio/speech: text read aloud word for word."""
 
 import asyncio
-import json
 import math
 import os
 from base64 import b64encode
@@ -20,10 +19,10 @@ from omni_serve.server.respond import EVENT_STREAM, Reply, event
 from omni_serve.server.schemas import SpeechRequest
 from omni_serve.server.service import Service
 from omni_serve.server.sound import Sound
+from omni_serve.server.warnings import Warnings
 
 _PIECE_BYTES = 1 << 16
 _SECONDS_PER_TOKEN = 0.05
-_MAX_WARNINGS = 100
 
 
 async def create_speech(body: SpeechRequest, request: Request) -> Reply:
@@ -47,10 +46,10 @@ class _Speech:
         self._omni = service.omni
         self._id = id
         self._voice = service.voice(body.voice, "voice")
-        self._warnings: list[str] = []
         self._finish_reason = "stop"
         self._seconds = 0.0
         self.headers: dict[str, str] = {}
+        self._warnings = Warnings(self.headers)
 
     async def streamed(self) -> AsyncGenerator[bytes, None]:
         async with aclosing(self._encoded()) as pieces:
@@ -89,7 +88,7 @@ class _Speech:
                 if data or "words" in delta:
                     yield event(delta)
         if self._body.word_timings and not timed:
-            self._warnings.append("the pipeline gave no word timings")
+            self._warnings.add(["the pipeline gave no word timings"])
         taken, given = len(self._body.input), math.ceil(self._seconds / _SECONDS_PER_TOKEN)
         yield event(
             {
@@ -100,7 +99,7 @@ class _Speech:
                     "total_tokens": taken + given,
                 },
                 "finish_reason": self._finish_reason,
-                "warnings": self._warnings,
+                "warnings": self._warnings.all,
             }
         )
 
@@ -124,7 +123,7 @@ class _Speech:
                 async with stream:
                     self.headers["x-omni-seed"] = str(stream.seed)
                     async for delta in stream:
-                        self._warn(delta.warnings)
+                        self._warnings.add(delta.warnings)
                         data = b"" if delta.audio is None else await sound.feed(delta.audio)
                         yield data, delta.words
             except InvalidRequest as error:
@@ -133,21 +132,12 @@ class _Speech:
                 raise
             if stream.finish_reason == "length":
                 self._finish_reason = "length"
-                self._warn(["the speech was cut at the model's token limit"])
+                self._warnings.add(["the speech was cut at the model's token limit"])
             yield await sound.finish(), []
             self._seconds = sound.seconds
-        if self._warnings:
+        if self._warnings.all:
             # Their text may quote the input.
             log.warning(
                 "%s had %d warnings, finish_reason %s",
-                *(self._id, len(self._warnings), self._finish_reason),
+                *(self._id, len(self._warnings.all), self._finish_reason),
             )
-
-    def _warn(self, warnings: list[str]) -> None:
-        if warnings:
-            self._warnings = list(dict.fromkeys([*self._warnings, *warnings]))[:_MAX_WARNINGS]
-            # Escaped, since they quote the input; and short, since proxies cap headers at 4 KB.
-            shown = [warning[:200] for warning in self._warnings]
-            while len(json.dumps(shown)) > 3000:
-                shown.pop()
-            self.headers["x-omni-warnings"] = json.dumps(shown)

@@ -1,7 +1,6 @@
 """POST /v1/audio/transcriptions: an audio file as text or captions."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
@@ -19,6 +18,7 @@ from omni_serve.server.gate import check_key, check_origin, read_body
 from omni_serve.server.respond import EVENT_STREAM, Reply, event
 from omni_serve.server.schemas import TranscriptionRequest
 from omni_serve.server.service import Service
+from omni_serve.server.warnings import Warnings
 from omni_serve.text.captions import segment_captions
 
 FORM = "multipart/form-data"
@@ -36,7 +36,6 @@ _MEDIA_TYPES = {
     "vtt": "text/vtt; charset=utf-8",
 }
 _PIECE_BYTES = 1 << 16
-_MAX_WARNINGS = 20
 
 
 async def create_transcription(request: Request) -> Reply:
@@ -100,8 +99,8 @@ class _Transcription:
             message = "timestamp_granularities needs response_format verbose_json"
             raise InvalidRequest(message, "timestamp_granularities")
         self._body, self._omni, self._id = body, service.omni, id
-        self._warnings: list[str] = []
         self.headers: dict[str, str] = {}
+        self._warnings = Warnings(self.headers)
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
         heard = Transcript.join([piece async for piece in self._pieces()])
@@ -115,8 +114,6 @@ class _Transcription:
                 details = _details(heard) if format == "verbose_json" else {}
                 data = msgspec.json.encode({"text": heard.text, **details, "usage": usage})
         self.headers["content-length"] = str(len(data))
-        if self._warnings:
-            self.headers["x-omni-warnings"] = json.dumps(self._warnings)
         yield data
 
     async def events(self) -> AsyncGenerator[bytes, None]:
@@ -127,7 +124,7 @@ class _Transcription:
                     delta = segment.text if text else segment.text.lstrip()
                     text += delta
                     yield event({"type": "transcript.text.delta", "delta": delta})
-        yield event({"type": "transcript.text.done", "text": text, "warnings": self._warnings})
+        yield event({"type": "transcript.text.done", "text": text, "warnings": self._warnings.all})
 
     async def _pieces(self) -> AsyncGenerator[Transcript, None]:
         body = self._body
@@ -142,7 +139,7 @@ class _Transcription:
         ) as stream:
             self.headers["x-omni-seed"] = str(stream.seed)
             async for delta in stream:
-                self._warnings = [*self._warnings, *delta.warnings][:_MAX_WARNINGS]
+                self._warnings.add(delta.warnings)
                 if delta.transcript:
                     yield delta.transcript
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from omni_serve import text
-    from omni_serve.api import AsyncOmni, Omni
+    from omni_serve.api import AsyncOmni
+    from omni_serve.blocking import Omni
 
 __all__ = ["AsyncOmni", "Omni", "text"]
 
@@ -14,6 +15,6 @@ def __getattr__(name: str) -> Any:
     """Every stage imports this package, and none should pay for the front's imports."""
     if name == "text":
         return importlib.import_module("omni_serve.text")
-    if name in __all__:
-        return getattr(importlib.import_module("omni_serve.api"), name)
+    if module := {"AsyncOmni": "api", "Omni": "blocking"}.get(name):
+        return getattr(importlib.import_module(f"omni_serve.{module}"), name)
     raise AttributeError(f"module 'omni_serve' has no attribute {name!r}")

@@ -1,16 +1,12 @@
 """The Python API. The command line and the HTTP server are built on it."""
 
-import asyncio
 import math
 import numbers
 import os
 import secrets
-import threading
-from collections import deque
-from collections.abc import Collection, Coroutine, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import pydantic
 
@@ -22,12 +18,11 @@ from omni_serve.errors import InvalidRequest, Overloaded, PayloadError, Unavaila
 from omni_serve.payload import Payload, codec
 from omni_serve.prompt import Prompt
 from omni_serve.request import Request
-from omni_serve.results import Result, Transcript
+from omni_serve.results import Transcript
+from omni_serve.runtime.activity import Activity
 from omni_serve.runtime.orchestrator import Orchestrator
 from omni_serve.runtime.routes import Hop, Routes
 from omni_serve.stream import Stream
-
-T = TypeVar("T")
 
 TEXT_PIECE = 1_000
 """Verbatim text enters in pieces of this many characters, so that speech starts at once."""
@@ -102,6 +97,10 @@ class AsyncOmni:
 
     def metrics(self) -> bytes:
         return self._running().metrics()
+
+    def activity(self) -> Activity:
+        """Recent steps and requests, which the playground draws. Its shape may change."""
+        return self._running().monitor.activity
 
     def stream(
         self,
@@ -255,92 +254,3 @@ def _checked_sampling(sampling: Mapping[str, Any]) -> dict[str, Any]:
         problem = error.errors()[0]
         param = str(problem["loc"][0])
         raise InvalidRequest(f"{param}: {problem['msg']}", param) from None
-
-
-class Omni:
-    """The blocking twin of AsyncOmni. Its event loop runs in a thread of its own."""
-
-    def __init__(
-        self,
-        config: str | Path | Pipeline = "default",
-        model: str | None = None,
-        overrides: Mapping[str, Any] | None = None,
-        *,
-        trace: str | os.PathLike[str] | None = None,
-    ) -> None:
-        self._omni = AsyncOmni(config, model, overrides, trace=trace)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
-        try:
-            self._submit(self._omni.start()).result()
-        except BaseException:
-            self.close()
-            raise
-
-    def generate(self, prompts: Iterable[Prompt] | Prompt, **options: Any) -> Iterator[Result]:
-        """Run the prompts together, and give their results in order. Options: `AsyncOmni.stream`.
-
-        A prompt that failed raises in its place, and the iterator can be read on past it.
-        """
-        many = [prompts] if isinstance(prompts, str | Mapping) else prompts
-        return map(Future.result, self._futures(many, {"priority": "batch", **options}))
-
-    def transcribe(self, data: bytes, **options: Any) -> Transcript:
-        """What the listener hears in an audio file's bytes. Options: `AsyncOmni.transcription`."""
-        return self._submit(
-            self._omni.transcribe(data, **{"priority": "batch", **options})
-        ).result()
-
-    def close(self) -> None:
-        if self._loop.is_closed():
-            return
-        self._submit(self._wind_down()).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _futures(
-        self, prompts: Iterable[Prompt], options: dict[str, Any]
-    ) -> Iterator[Future[Result]]:
-        stages = self._omni.pipeline.stages.values()
-        window = 2 * max(stage.max_batch_size * stage.replicas for stage in stages)
-        running: deque[Future[Result]] = deque()
-        try:
-            for prompt in prompts:
-                running.append(self._submit(self._one(prompt, options)))
-                if len(running) > window:
-                    yield running.popleft()
-            while running:
-                yield running.popleft()
-        finally:
-            for future in running:
-                future.cancel()
-
-    async def _one(self, prompt: Prompt, options: dict[str, Any]) -> Result:
-        while True:
-            try:
-                stream = self._omni.stream(prompt, **options)
-            except Overloaded:
-                await asyncio.sleep(0.05)
-            else:
-                return await stream.result()
-
-    async def _wind_down(self) -> None:
-        await self._omni.close()
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-
-    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        if self._loop.is_closed():
-            coroutine.close()
-            raise Unavailable("the pipeline is closed: read the results inside the `with` block")
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)

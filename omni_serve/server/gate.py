@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import re
 import secrets
 import time
-from collections.abc import Callable, Collection, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 import msgspec
@@ -17,8 +18,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.errors import explain, log
+from omni_serve.server.service import Options
 
 MAX_JSON_VALUES = 500_000
+_NO_DNS = re.compile(r"(([a-z0-9-]+\.)*localhost|[0-9]+(\.[0-9]+){3}|\[[0-9a-f:.]+\])(:[0-9]+)?")
 
 
 class Tracked:
@@ -108,13 +111,38 @@ def check_key(authorization: str, key: str | None) -> None:
         )
 
 
-def check_origin(headers: Mapping[str, str], allowed: Collection[str]) -> None:
+def check_origin(headers: Mapping[str, str], options: Options) -> None:
     """For what browsers let any page do unasked: open a WebSocket, or post a form."""
     origin, host = headers.get("origin"), headers.get("host", "").lower()
-    if origin is None or origin in allowed or "*" in allowed:
+    if origin is None or _allowed(origin, options):
         return
     if origin.lower() not in (f"http://{host}", f"https://{host}"):
         raise HTTPException(403, "pages of this origin may not connect (--cors-origin)")
+    _check_name(host, options)
+
+
+def check_host(headers: Mapping[str, str], options: Options) -> None:
+    """For what a page reads from its own server: browsers send no Origin with that."""
+    host = headers.get("host", "").lower()
+    if not any(_allowed(f"{scheme}://{host}", options) for scheme in ("http", "https")):
+        _check_name(host, options)
+
+
+def _allowed(origin: str, options: Options) -> bool:
+    return origin in options.cors_origins or "*" in options.cors_origins
+
+
+def _check_name(host: str, options: Options) -> None:
+    """A site can point its name at this machine (DNS rebinding), and its pages then pass for ours.
+
+    It cannot do that with an address or with localhost, and it does not have the key.
+    """
+    if options.api_key is None and not _NO_DNS.fullmatch(host):
+        raise HTTPException(
+            403,
+            f"a server without a key takes pages only at localhost or an IP address, not at "
+            f"{host[:100]!r}. Start it with --api-key, or name the page with --cors-origin",
+        )
 
 
 async def read_body(request: Request, limits: Limits) -> bytes:

@@ -42,7 +42,7 @@ async def create_transcription(request: Request) -> Reply:
     """Transcribe `file`."""
     service: Service = request.app.state.service
     check_key(request.headers.get("authorization", ""), service.options.api_key)
-    check_origin(request.headers, service.options.cors_origins)
+    check_origin(request.headers, service.options)
     body = await _form(request, service)
     job = _Transcription(body, service, request.scope["request_id"])
     if body.stream:

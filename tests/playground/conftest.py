@@ -38,5 +38,5 @@ def visit(browsers):
 
 @pytest.fixture(scope="module")
 def server():
-    with serving() as server:
+    with serving("--cors-origin", "*") as server:  # One test visits it under a name.
         yield server

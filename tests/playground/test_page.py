@@ -217,6 +217,17 @@ def test_an_insecure_origin_can_type_and_is_told_how_to_talk(visit, server):
     expect(tab.button("Talk")).to_have_accessible_description(re.compile("https .* localhost"))
 
 
+def test_a_page_that_the_server_refuses_says_why(visit, server):
+    def refuse(route):
+        route.fulfill(status=403, json={"error": {"message": "not under <this> name"}})
+
+    tab = visit(server.url, prepare=lambda page: page.route("**/playground/state", refuse))
+    expect(tab.page.locator("#connection")).to_have_text("Not allowed")
+    expect(tab.problem).to_contain_text("not under <this> name")
+    tab.page.unroute("**/playground/state")
+    expect(tab.connected().problem).to_be_hidden()
+
+
 def test_a_pipeline_without_audio_or_listener_chats_in_text(visit, tmp_path):
     thinker = {"engine": "tests.engines_for_tests:Writer", "output": "text"}
     with serving(config=pipeline(tmp_path, thinker=thinker)) as server:

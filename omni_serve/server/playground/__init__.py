@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from omni_serve.runtime.activity import Activity
-from omni_serve.server.gate import check_key
+from omni_serve.server.gate import check_host, check_key
 from omni_serve.server.service import Service
 
 STATIC = Path(__file__).with_name("static")
@@ -92,8 +92,9 @@ async def timeline(request: Request, id: str, heard: str | None = None) -> Respo
 
 def _open(request: Request) -> tuple[Service, Activity]:
     service: Service = request.app.state.service
+    check_host(request.headers, service.options)
     check_key(request.headers.get("authorization", ""), service.options.api_key)
-    return service, service.omni._running().monitor.activity
+    return service, service.omni.activity()
 
 
 def _fresh(body: Any) -> Response:

@@ -40,7 +40,7 @@ async def realtime(socket: WebSocket) -> None:
 
 
 def _admit(socket: WebSocket, service: Service) -> None:
-    check_origin(socket.headers, service.options.cors_origins)
+    check_origin(socket.headers, service.options)
     # A page cannot set headers, and must percent-encode a "/" or "=" in a subprotocol.
     offered = (name for name in socket.scope["subprotocols"] if name.startswith(_KEY_PROTOCOL))
     bearer = next((f"Bearer {name.removeprefix(_KEY_PROTOCOL)}" for name in offered), "")

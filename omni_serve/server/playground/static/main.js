@@ -19,6 +19,8 @@ const [form, text, voice] = ["composer", "text", "voice"].map(byId);
 const [chatMode, readMode] = form.elements.mode;
 let pipeline = null;
 let online = false;
+/** Why a server that answers will have nothing to do with this page. */
+let refusal = "";
 /** Null, or an object that has `close` once the browser has granted it. */
 let microphone = null;
 
@@ -31,13 +33,13 @@ const conversation = new Conversation(replies, {
   problem,
   unreachable() {
     stopTalking();
-    problem("Cannot open the socket to /v1/realtime. Check that the server runs and that any proxy passes WebSockets, then try again.");
+    problem("Cannot open the socket to /v1/realtime. Check that the server runs and that any proxy passes WebSockets and the Host header, then try again.");
   },
 });
 
 /** Shows a message with its commands as code, so that no line breaks inside one. */
 function advise(target, message) {
-  const parts = message.split(/(--config \w+|--verbatim|ssh -L)/);
+  const parts = message.split(/(--config \w+|--verbatim|--api-key|--cors-origin|ssh -L)/);
   target.replaceChildren(...parts.map((part, at) => (at % 2 ? element("code", "", part) : part)));
 }
 
@@ -113,7 +115,7 @@ function refresh() {
 function submit(message) {
   if (!message) return false;
   if (!online) {
-    problem("The server does not answer. Your text is kept: send it again when the page has reconnected.");
+    problem(refusal || "The server does not answer. Your text is kept: send it again when the page has reconnected.");
   } else if (!pipeline.thinks && !pipeline.speaks) {
     problem(noTalk());
   } else if (message.length > MAX_CHARACTERS) {
@@ -203,7 +205,8 @@ byId("new").addEventListener("click", () => {
 
 watch({
   described,
-  reached(reached) {
+  reached(reached, why = "") {
+    if (why !== refusal) problem((refusal = why));
     online = reached;
     if (online && microphone?.close) conversation.connect();
     refresh();

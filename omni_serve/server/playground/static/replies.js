@@ -101,6 +101,7 @@ export class Replies {
 
   #replay(turn) {
     this.stop();
+    this.unlock(); // a phone suspends the sound of a page that was left
     this.#sound(turn);
     for (const chunk of turn.recording.chunks) this.#player.add(chunk);
   }

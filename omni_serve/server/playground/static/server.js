@@ -48,7 +48,10 @@ export async function request(path, { body, signal } = {}) {
 }
 
 export async function get(path) {
-  return (await request(path, { signal: AbortSignal.timeout(10_000) })).json();
+  const response = await request(path, { signal: AbortSignal.timeout(10_000) });
+  return response.json().catch(() => {
+    throw new ServerError("The server's answer broke off.");
+  });
 }
 
 export function openSocket() {

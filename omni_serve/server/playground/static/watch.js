@@ -12,7 +12,7 @@ const IDLE_MS = 1000;
 /** Ends the pause between two polls. */
 export let wake = () => {};
 
-/** `page` has `described(pipeline)`, `reached(online)`, `lastReply()` and `listening()`. */
+/** `page` has `described(pipeline)`, `reached(online, refusal)`, `lastReply()` and `listening()`. */
 export async function watch(page) {
   let described, settled;
   clearTimeline();
@@ -35,14 +35,15 @@ export async function watch(page) {
       busy = (reply && reply !== settled) || Object.values(live).some(({ batches }) => batches.slice(-3).some(Boolean));
     } catch (error) {
       updatePipeline(null);
-      page.reached(false);
+      const refusal = error.status === 403 ? `The server refuses this page: ${error.message}.` : "";
+      page.reached(false, refusal);
       if (error.status === 401) {
         showConnection("starting", "Needs a key");
         await askForKey();
         continue;
       }
       console.warn(error);
-      showConnection("failed", "Reconnecting");
+      showConnection("failed", refusal ? "Not allowed" : "Reconnecting");
     }
     await new Promise((resolve) => {
       wake = busy ? () => {} : resolve;

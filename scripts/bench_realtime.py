@@ -7,21 +7,17 @@ Arguments that it does not know, such as --set, go to the server.
 
 import argparse
 import asyncio
-import contextlib
 import json
 import random
-import re
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from base64 import b64encode
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import contenders
 import httpx
 import numpy as np
 from websockets.asyncio.client import ClientConnection, connect
@@ -42,21 +38,6 @@ PIECE_SECONDS, BYTES_PER_SECOND = 0.02, 48_000
 
 Event = dict[str, Any]
 Spans = dict[str, list[tuple[float, float]]]
-
-
-@contextlib.contextmanager
-def serving(flags: list[str], folder: Path) -> Iterator[str]:
-    log = folder / "log"
-    command = [sys.executable, "-m", "omni_serve", "serve", "--port", "0", *flags]
-    with log.open("w") as file, subprocess.Popen(command, stderr=file) as process:
-        try:
-            while not (found := re.search(r"serving on http://(\S+)", log.read_text())):
-                if process.poll() is not None:
-                    sys.exit(log.read_text())
-                time.sleep(0.1)
-            yield found[1]
-        finally:
-            process.terminate()
 
 
 def spoken(address: str, text: str) -> bytes:
@@ -140,7 +121,8 @@ def milestones(events: list[Event], requests: dict[str, Spans]) -> dict[str, flo
 def measure(flags: list[str], turns: int, cancels: int) -> tuple[dict[str, list[float]], ...]:
     with tempfile.TemporaryDirectory() as name:
         trace, draw = Path(name) / "trace.json", random.Random(0)
-        with serving([*flags, "--trace", str(trace)], Path(name)) as address:
+        with contenders.ours("server", [*flags, "--trace", str(trace)], Path(name)) as server:
+            address = server.url.removeprefix("http://")
             speech = [spoken(address, text) for text in QUESTIONS]
             asyncio.run(turn(address, speech[-1]))  # warms up
             said = [asyncio.run(turn(address, speech[n % len(speech)])) for n in range(turns)]

@@ -1,4 +1,4 @@
-"""Starts and watches the servers that compare.py measures: ours, and the peer in each layout."""
+"""Starts and watches the servers that benchmarks measure: ours, and the peer in each layout."""
 
 import os
 import socket
@@ -103,9 +103,8 @@ def _server(command: list[str], log: Path) -> Iterator[tuple[str, psutil.Process
         with httpx.Client(trust_env=False) as client:
             while not _healthy(client, url):
                 if process.poll() is not None:
-                    sys.exit(
-                        f"{' '.join(command)} ended with status {process.returncode}: see {log}"
-                    )
+                    ended = f"{' '.join(command)} ended with status {process.returncode}"
+                    sys.exit(f"{ended}. {log} ends:\n{log.read_text(errors='replace')[-2000:]}")
                 time.sleep(0.1)
         yield url, psutil.Process(process.pid)
     finally:

@@ -87,11 +87,7 @@ class Conversation:
         if after not in (None, "root"):
             at = self.items.index(self.find(str(after), "previous_item_id")) + 1
         items = [*self.items[:at], item, *self.items[at:]]
-        room = {
-            "max_messages": self._limits.max_messages - len(items),
-            "max_text_chars": self._limits.max_text_chars - sum(i.chars for i in items),
-            "max_media_bytes": self._limits.max_media_bytes - sum(i.media_bytes for i in items),
-        }
+        room = _room(items, self._limits)
         dropped = []
         spare = (old for old in self.items if old.role != "system" and old.status != "in_progress")
         while passed := next((limit for limit, left in room.items() if left < 0), None):
@@ -105,6 +101,34 @@ class Conversation:
         gone = set(dropped)
         self.items = [kept for kept in items if kept not in gone]
         return dropped
+
+
+def _room(items: Sequence[Item], limits: Limits) -> dict[str, int]:
+    return {
+        "max_messages": limits.max_messages - len(items),
+        "max_text_chars": limits.max_text_chars - sum(item.chars for item in items),
+        "max_media_bytes": limits.max_media_bytes - sum(item.media_bytes for item in items),
+    }
+
+
+def check_input(items: Sequence[Item], limits: Limits) -> None:
+    """A response's own items have a conversation's bounds: references can repeat a large one."""
+    for limit, left in _room(items, limits).items():
+        if left < 0:
+            raise InvalidRequest(f"the items add up to more than limits.{limit}", "response.input")
+
+
+def only_noise(items: Sequence[Item]) -> bool:
+    """Whether the last turn is audio without words, and all before it has had its answer."""
+    if not items or items[-1].role != "user" or not items[-1].parts:
+        return False
+    if any(part.type != "input_audio" for part in items[-1].parts):
+        return False
+    for item in reversed(items):
+        # A reply that was cut before its first word has answered nothing.
+        if item.call or any(part.data or part.text for part in item.parts):
+            return item.role != "user" and item.type != "function_call_output"
+    return True
 
 
 def shortened(items: Sequence[Item], retention: float) -> list[Item] | None:

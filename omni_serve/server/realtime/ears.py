@@ -63,9 +63,10 @@ class Ears:
         buffer, second = self._buffer, self._decoder.bytes_per_second
         if vad is None and buffer.end - buffer.start + 1000 * len(data) / second > self._longest:
             raise too_long(self._service, "audio")
-        if vad and not self._detection:
+        if vad:
             room = self._longest - FRAME_MS - vad.prefix_padding_ms
-            self._detection = Vad(), TurnDetector(room, buffer.end)
+            self._detection = self._detection or (Vad(), TurnDetector(room, buffer.end))
+            self._detection[1].longest_ms = room  # The padding may have changed.
         for at in range(0, len(data), second):
             likelihoods = await asyncio.to_thread(self._take, data[at : at + second])
             if vad and self._detection:
@@ -87,6 +88,7 @@ class Ears:
 
     def clear(self) -> None:
         self._restart()
+        self._decoder = microphone.Decoder(self._decoder.format)  # It may hold half a sample.
         self._outbox.put("input_audio_buffer.cleared")
 
     def close(self) -> None:

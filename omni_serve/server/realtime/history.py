@@ -14,13 +14,17 @@ from omni_serve.server.realtime.settings import Settings, Transcription
 
 if TYPE_CHECKING:
     from omni_serve.api import AsyncOmni
-    from omni_serve.results import Transcript
+    from omni_serve.results import Result
 
-    Transcribing = asyncio.Task[Transcript]
+    Transcribing = asyncio.Task[Result]
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 _numbers = itertools.count(1)
 """Clients choose the ids of items, and those of requests must differ across sessions."""
+
+
+def said(result: "Result") -> str:
+    return result.transcript.text.strip() if result.transcript else ""
 
 
 class History:
@@ -67,14 +71,12 @@ class History:
         options = settings.audio.input.transcription or Transcription()
         # The id is for logs and traces, which a client's text does not enter.
         name = item_id if item_id.isascii() and item_id.isidentifier() else "item"
-        task = asyncio.create_task(
-            self._omni.transcribe(
-                wav,
-                language=options.language or None,
-                prompt=options.prompt or None,
-                request_id=f"{name}-{next(_numbers)}",
-            )
-        )
+        id, hints = f"{name}-{next(_numbers)}", options.model_dump(exclude={"model"})
+
+        async def hear() -> "Result":
+            return await self._omni.transcription(wav, **hints, request_id=id).result()
+
+        task = asyncio.create_task(hear())
         # The failure of a head start that is thrown away concerns no one.
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
         return task
@@ -107,6 +109,7 @@ class History:
             del self._pending[part]
             part.data = None
             if task.cancelled():
+                part.error = InvalidRequest("the item was deleted before it was transcribed")
                 return
             if isinstance(error := task.exception(), Exception):
                 part.error = error
@@ -114,13 +117,18 @@ class History:
                     failure = described(error, "a transcription")
                     self._outbox.put(f"{_TRANSCRIPTION}.failed", **where, error=failure)
                 return
-            part.text = text = task.result().text.strip()
+            result = task.result()
+            part.text = text = said(result)
             if where:
-                usage = {"type": "duration", "seconds": task.result().seconds}
+                seconds = result.transcript.seconds if result.transcript else 0.0
                 if text:
                     self._outbox.put(f"{_TRANSCRIPTION}.delta", **where, delta=text)
                 self._outbox.put(
-                    f"{_TRANSCRIPTION}.completed", **where, transcript=text, usage=usage
+                    f"{_TRANSCRIPTION}.completed",
+                    **where,
+                    transcript=text,
+                    usage={"type": "duration", "seconds": seconds},
+                    **({"warnings": result.warnings} if result.warnings else {}),
                 )
 
         self._pending[part] = task

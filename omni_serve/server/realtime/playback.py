@@ -32,7 +32,7 @@ class Playback:
     def heard(self, seconds: float) -> str:
         """The text of the first `seconds` of audio."""
         seconds = min(seconds, self.seconds)
-        if self.whole and seconds == self.seconds:
+        if self.whole and seconds > self.seconds - 0.001:  # Clients count whole milliseconds.
             return self.text
         if self.words:
             return self._as_written([w.text for w in self.words if w.start + w.end < 2 * seconds])

@@ -9,7 +9,7 @@ from typing import Any
 from omni_serve.errors import InvalidRequest
 from omni_serve.results import Delta
 from omni_serve.server.errors import log
-from omni_serve.server.realtime.conversation import Item, shortened
+from omni_serve.server.realtime.conversation import Item, only_noise, shortened
 from omni_serve.server.realtime.events import ResponseOptions, new_id
 from omni_serve.server.realtime.head_start import HeadStart
 from omni_serve.server.realtime.history import History
@@ -18,9 +18,8 @@ from omni_serve.server.realtime.output import Output
 from omni_serve.server.realtime.settings import Settings, reads_verbatim, request
 from omni_serve.server.service import Service
 from omni_serve.server.sound import Sound
+from omni_serve.server.warnings import Warnings
 from omni_serve.stream import Stream
-
-_MAX_WARNINGS = 100
 
 
 class Response:
@@ -39,7 +38,7 @@ class Response:
         self._service, self._history, self._outbox = service, history, outbox
         self._settings, self._options, self._head_start = settings, options, head_start
         self._stream: Stream | None = None
-        self._warnings: list[str] = []
+        self._warnings = Warnings()
         self._began = time.monotonic()
 
     def start(
@@ -62,7 +61,7 @@ class Response:
         try:
             async with turn:
                 await self._history.settled(items)
-                if not _only_noise(items):
+                if self._has_work(items):
                     await self._relay(*await self._begin(items))
         except Exception as error:
             failure = described(error, self.id)
@@ -73,6 +72,18 @@ class Response:
             else:
                 self._end("completed")
 
+    def _has_work(self, items: list[Item]) -> bool:
+        """Instructions of its own are work whatever the user last said. A cough is none."""
+        lost = next((part.error for item in items[-1:] for part in item.parts if part.error), None)
+        if self._options.instructions:
+            if lost:
+                cause = described(lost, self.id)["message"]
+                self._warnings.add([f"the last turn was not transcribed: {cause}"])
+            return True
+        if lost:
+            raise lost
+        return not only_noise(items)
+
     async def _begin(self, items: list[Item]) -> tuple[Stream, Delta | None]:
         """Start the request, with as much of the conversation as the model takes.
 
@@ -80,7 +91,7 @@ class Response:
         """
         service, settings, kept = self._service, self._settings, items
         whole = self._options.input is None and not reads_verbatim(settings, service)
-        retention = settings.retention if whole else None
+        retention, refusal = settings.retention if whole else None, ""
         while True:
             arguments = request(settings, kept, service)
             try:
@@ -92,8 +103,10 @@ class Response:
                     raise
                 if (fewer := shortened(kept, retention)) is None:
                     raise
-                kept = fewer
+                kept, refusal = fewer, str(error)
             else:
+                if refusal:
+                    self._warnings.add([f"the oldest turns were left out, because {refusal}"])
                 if self.in_conversation:
                     self._history.delete(set(items) - set(kept))
                 return self._stream, first
@@ -102,7 +115,7 @@ class Response:
         output, audio = self.output, self._settings.audio.output
         with closing(Sound("pcm", audio.format.sample_rate, audio.speed)) as sound:
             while delta is not None:
-                self._warnings += delta.warnings[: _MAX_WARNINGS - len(self._warnings)]
+                self._warnings.add(delta.warnings)
                 if delta.text:
                     await self._outbox.empty()
                     output.text(delta.text)
@@ -131,8 +144,8 @@ class Response:
             "input_token_details": {"text_tokens": taken},
             "output_token_details": {"text_tokens": given},
         }
-        if self._warnings:
-            response["warnings"] = list(dict.fromkeys(self._warnings))
+        if self._warnings.all:
+            response["warnings"] = self._warnings.all
         self._outbox.put("response.done", response=response)
         log.info("%s %s in %.0f ms", self.id, status, 1000 * (time.monotonic() - self._began))
         self._ended(self)
@@ -151,15 +164,3 @@ class Response:
             "audio": {"output": output},
             "metadata": self._options.metadata,
         }
-
-
-def _only_noise(items: list[Item]) -> bool:
-    """Whether all that came since the last reply is audio without words. Raises if it was lost."""
-    parts = []
-    for item in reversed(items):
-        if item.role != "user":
-            break
-        parts += item.parts
-    if parts and parts[0].error:
-        raise parts[0].error
-    return bool(parts) and all(p.type == "input_audio" and not (p.text or p.data) for p in parts)

@@ -7,7 +7,7 @@ from typing import Any
 from omni_serve.errors import InvalidRequest, Overloaded, Unavailable
 from omni_serve.server.gate import parse_json
 from omni_serve.server.realtime import events, settings
-from omni_serve.server.realtime.conversation import Item
+from omni_serve.server.realtime.conversation import Item, check_input
 from omni_serve.server.realtime.ears import Ears
 from omni_serve.server.realtime.events import Refused, ResponseOptions, checked
 from omni_serve.server.realtime.head_start import HeadStart
@@ -168,8 +168,9 @@ class Session:
     async def _input(self, options: ResponseOptions) -> list[Item] | None:
         if options.input is None:
             return None
-        if len(options.input) > (limit := self._service.omni.pipeline.limits.max_messages):
-            message = f"input has more than {limit} items (limits.max_messages)"
+        limits = self._service.omni.pipeline.limits
+        if len(options.input) > limits.max_messages:
+            message = f"input has more than {limits.max_messages} items (limits.max_messages)"
             raise InvalidRequest(message, "response.input")
         reader = Reader(self._service, self.settings.audio.input.format)
         items: list[Item] = []
@@ -179,6 +180,7 @@ class Session:
                 items.append(self._history.conversation.find(given.id, f"{param}.id"))
             else:
                 items.append(await reader.item(given, param, items))
+        check_input(items, limits)
         return items
 
     def _respond(

@@ -21,6 +21,8 @@ from omni_serve.server.schemas import Body, Id
 from omni_serve.server.service import Service
 
 _SPEECH_ONLY = re.compile(r"(?<![a-z])tts(?![a-z])", re.IGNORECASE)
+_NULL_CLEARS = ("turn_detection", "transcription", "language", "prompt")
+"""Elsewhere, null is how a client writes a field that it did not set."""
 _SILENCE_BY_EAGERNESS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}
 
 
@@ -102,11 +104,11 @@ class _Update(Body):
 
 def initial(service: Service, model: str | None) -> Settings:
     omni = service.omni
-    listener = next((s for s in omni.pipeline.stages.values() if s.output == "transcript"), None)
+    detection = {"type": "server_vad", "create_response": _answers(service)}
     voice = omni.pipeline.voice if omni.pipeline.voice in omni.voices else None
     hearing = {
-        "transcription": {} if listener else None,
-        "turn_detection": {"type": "server_vad"} if hears(service) else None,
+        "transcription": {} if "transcript" in omni.outputs else None,
+        "turn_detection": detection if hears(service) else None,
     }
     fields = {
         "model": model or service.model_name,
@@ -118,6 +120,10 @@ def initial(service: Service, model: str | None) -> Settings:
 
 def hears(service: Service) -> bool:
     return "audio" in service.omni.prompts or "transcript" in service.omni.outputs
+
+
+def _answers(service: Service) -> bool:
+    return service.omni.outputs != {"transcript"}
 
 
 def updated(settings: Settings, changes: dict[str, Any], service: Service) -> Settings:
@@ -155,6 +161,8 @@ def for_response(settings: Settings, options: ResponseOptions, service: Service)
 def _merged(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     merged = dict(old)
     for key, value in changes.items():
+        if value is None and key not in _NULL_CLEARS:
+            continue
         before = old.get(key)
         alike = isinstance(before, dict) and isinstance(value, dict)
         if alike and value.get("type") in (None, old[key].get("type")):
@@ -167,7 +175,7 @@ def _settled(settings: Settings, service: Service, where: str) -> Settings:
     """Checks what depends on the pipeline, and leaves one spelling of each setting."""
     omni = service.omni
     modality: Literal["text", "audio"] = "audio" if settings.speaks else "text"
-    if modality not in omni.outputs:
+    if modality not in omni.outputs and _answers(service):
         message = f"this server's pipeline makes no {modality}"
         raise InvalidRequest(message, f"{where}.output_modalities")
     settings.output_modalities = [modality]

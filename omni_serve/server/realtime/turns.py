@@ -21,7 +21,7 @@ class Mark(NamedTuple):
 class TurnDetector:
     def __init__(self, longest_ms: int, now_ms: int = 0) -> None:
         """A turn that reaches `longest_ms` is ended, so that its audio stays bounded."""
-        self._longest = longest_ms
+        self.longest_ms = longest_ms
         self._now = now_ms
         self._start: int | None = None
         self._loud = self._quiet = 0
@@ -43,7 +43,7 @@ class TurnDetector:
         elif self._quiet or speech < threshold * _HYSTERESIS:
             self._quiet += 1
         over = self._quiet >= max(1, math.ceil(silence_ms / FRAME_MS))
-        over = over or self._now - self._start >= self._longest
+        over = over or self._now - self._start >= self.longest_ms
         if (over or self._quiet >= PAUSE) and not self._paused:
             self._paused = True
             marks.append(Mark("pause", self._now))

@@ -8,6 +8,8 @@ import pydantic
 from openai.types.realtime import RealtimeServerEvent
 from websockets.sync.client import connect
 
+from tests.server.live import eventually
+
 EVENT = pydantic.TypeAdapter(RealtimeServerEvent)
 OUR_OWN = {"words", "warnings"}
 # The SDK gives the server's session the type of the client's, which lacks these.
@@ -90,7 +92,9 @@ class Client:
 def session(server, model="gpt-realtime", **options):
     url = f"ws://127.0.0.1:{server.port}/v1/realtime?model={model}"
     with connect(url, proxy=None, max_size=None, close_timeout=1, **options) as socket:
-        yield Client(socket)
+        yield (client := Client(socket))
+    # So that the next test finds its place free and its requests gone.
+    eventually(lambda: f"{client.session['id']} WebSocket" in server.log)
 
 
 def message(text, role="user"):

@@ -1,6 +1,8 @@
 from omni_serve.engines import Abilities
 from omni_serve.engines.decoding.text_engine import PROMPTS
 from omni_serve.errors import InvalidRequest
+from omni_serve.payload import per_request
+from tests.engines_for_tests import WordEngine
 from tests.server.engines import Parrot
 
 
@@ -13,3 +15,30 @@ class CrampedParrot(Parrot):
         if str(payload["messages"]).count("filler") > 5:
             raise InvalidRequest("the prompt is longer than the context", "messages")
         super().add(id, payload)
+
+
+class Ear(WordEngine):
+    """Stands where a listener would. A recording's level is a code for what it does."""
+
+    LEVELS = {"nothing": 0, "hello": 0x1010, "never": 0x2020, "failure": 0x3030}
+    outputs = {
+        "segments": per_request(),
+        "warnings": per_request(),
+        "messages": per_request("sometimes"),
+    }
+
+    def add(self, id, payload):
+        # The resampler may be off by one in the low byte.
+        level = payload["file"][1001] * 0x101
+        self.words[id] += {
+            "nothing": [""],
+            "hello": ["hello"],
+            "never": ["sleep@listener"] * 1000,
+            "failure": ["raise@listener"],
+        }[next(name for name, known in self.LEVELS.items() if known == level)]
+
+    def fields(self, words):
+        return {
+            "segments": [[{"text": word, "start": 0, "end": 0}] if word else [] for word in words],
+            "warnings": [["a guess"] if word else [] for word in words],
+        }

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from openai.types.realtime import RealtimeSessionCreateRequest
 
 from omni_serve.audio import g711
 from tests.server.realtime.client import audio, joined, message, of, session
@@ -62,6 +63,18 @@ def test_settings_add_up_and_reach_the_pipeline_and_a_response_overrides_them(cl
     assert (request["voice"], request["speed"]) == ("high", 1.5)
     assert request["sampling"] == {"max_tokens": 9} and request["id"].startswith("resp_")
     assert client.inspect()["messages"][0]["content"] == "Be brief."
+
+
+def test_null_turns_a_feature_off_and_otherwise_changes_nothing(client):
+    hearing = {"transcription": {"language": "en"}, "turn_detection": {"threshold": 0.7}}
+    shown = client.update(instructions="Hi.", audio={"input": hearing, "output": {"voice": "onyx"}})
+    # As the SDK's own model is dumped, with every field that was not set.
+    assert client.update(**RealtimeSessionCreateRequest(type="realtime").model_dump()) == shown
+    assert client.update(audio={"input": None, "output": {"voice": None}}) == shown
+    shown = client.update(audio={"input": {"transcription": {"language": None}}})
+    assert shown["audio"]["input"]["transcription"] == {}
+    off = client.update(audio={"input": dict.fromkeys(hearing)})["audio"]["input"]
+    assert off["transcription"] is off["turn_detection"] is None
 
 
 def test_semantic_vad_is_reported_as_what_it_becomes(client):
@@ -157,6 +170,17 @@ def test_responses_outside_the_conversation_run_beside_it_and_leave_no_trace(ser
     assert client.inspect()["messages"] == [{"role": "user", "content": "known"}]
 
 
+def test_references_cannot_multiply_an_item_beyond_the_limits(client):
+    url = "data:image/png;base64," + "A" * 1_000_000
+    picture = {"type": "message", "role": "user", "content": [{"type": "input_image"}]}
+    picture["content"][0]["image_url"] = url
+    for item, limit in [("x" * 5000, "max_text_chars"), (picture, "max_media_bytes")]:
+        reference = {"type": "item_reference", "id": client.add(item)}
+        client.send("response.create", response={"input": [reference] * 50})
+        error = client.receive("error")["error"]
+        assert error["param"] == "response.input" and limit in error["message"]
+
+
 def test_a_speech_only_model_reads_what_is_new_and_asks_no_thinker(server):
     with session(server, "gpt-4o-mini-tts") as client:
         client.update(instructions="Not to be read.")
@@ -168,19 +192,22 @@ def test_a_speech_only_model_reads_what_is_new_and_asks_no_thinker(server):
 
 
 def test_a_cancel_stops_every_stage_and_history_keeps_only_what_was_played(server, client):
+    server.wait_for_requests(0)
     client.add(ENDLESS)
     client.send("response.create")
-    client.until("response.output_audio.delta")
+    events = client.until("response.output_audio.delta")
     client.send("response.create")
-    error = client.until("error")[-1]["error"]
-    assert error["code"] == "conversation_already_has_active_response"
+    events += client.until("error")
+    assert events[-1]["error"]["code"] == "conversation_already_has_active_response"
     client.send("response.cancel")
-    response = client.until("response.done")[-1]["response"]
+    events += client.until("response.done")
+    response = events[-1]["response"]
     assert server.metric("omni_requests_in_flight") == 0 and client.sync() == []
     assert response["status_details"] == {"type": "cancelled", "reason": "client_cancelled"}
     (item,) = response["output"]
     kept = item["content"][0]["transcript"]
-    assert item["status"] == "incomplete" and ENDLESS.startswith(kept) and len(kept) < 200
+    assert item["status"] == "incomplete" and ENDLESS.startswith(kept)
+    assert len(kept.split()) <= len(audio(events)) / 9600 + 0.5 and kept != joined(events)
 
 
 def test_a_truncate_cuts_at_the_word_and_a_later_one_replaces_it(client):

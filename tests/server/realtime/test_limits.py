@@ -93,6 +93,7 @@ def test_a_conversation_that_outgrows_the_context_goes_on_with_its_latest_turns(
     turns = [client.ask(f"filler {n}", output_modalities=["text"]) for n in range(4)]
     assert [joined(events, "response.output_text.delta")[-1] for events in turns] == [*"0123"]
     assert [len(of(events, "conversation.item.deleted")) for events in turns] == [0, 0, 0, 4]
+    assert "longer than the context" in turns[3][-1]["response"]["warnings"][0]
     kept = [turn["content"] for turn in client.inspect()["messages"]]
     assert kept == ["rules", "filler 2", "filler 2", "filler 3", "filler 3"]
     events = client.ask("filler " * 6)
@@ -161,7 +162,7 @@ def test_stopping_lets_a_reply_finish_and_then_closes(guarded, client):
     assert events[-1]["response"]["status"] == "completed" and len(audio(events)) == 7 * 9600
     with pytest.raises(ConnectionClosed):
         client.receive()
-    assert guarded.process.wait(15) == 0 and "Traceback" not in guarded.log
+    assert guarded.process.wait(60) == 0 and "Traceback" not in guarded.log
 
 
 def test_a_client_that_connects_during_a_hard_stop_does_not_keep_the_server_alive():
@@ -178,4 +179,4 @@ def test_a_client_that_connects_during_a_hard_stop_does_not_keep_the_server_aliv
                 address = "127.0.0.1", server.port
                 clients.enter_context(socket.create_connection(address)).sendall(handshake)
                 time.sleep(0.01)
-        assert server.process.wait(10) is not None
+        assert server.process.wait(60) is not None

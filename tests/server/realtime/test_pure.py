@@ -87,6 +87,8 @@ def test_what_was_heard_is_a_beginning_that_grows_with_time(words, times, timed,
 def test_without_word_times_the_cut_is_in_proportion_and_between_words():
     playback = Playback(text="one two three four five six", seconds=6, whole=True)
     assert [playback.heard(at) for at in (2, 3.5, 6)] == ["one two", "one two three", playback.text]
+    # Clients count whole milliseconds.
+    assert Playback(text="one two", seconds=1.0009, whole=True).heard(1) == "one two"
     assert Playback(text="今天天气很好", seconds=2, whole=True).heard(1) == "今天天"
     # The text runs ahead of the audio: one second is not all of it just because no more was made.
     assert Playback(text="word " * 100, seconds=1).heard(1) == "word word word"

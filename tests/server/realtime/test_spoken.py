@@ -36,7 +36,9 @@ def words(text):
 
 @pytest.fixture(scope="module")
 def voice():
-    with serving("--set", "thinker.sampling.temperature=0", config="voice") as server:
+    # The seed is the voice's too, so the listener judges the same audio every time.
+    flags = ["--set=thinker.sampling.temperature=0", "--set=thinker.sampling.seed=1"]
+    with serving(*flags, config="voice") as server:
         yield server
 
 

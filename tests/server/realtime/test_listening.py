@@ -1,0 +1,104 @@
+"""Turns that a listener transcribes, and which of them get an answer."""
+
+import numpy as np
+import pytest
+
+from omni_serve.api import AsyncOmni
+from omni_serve.config.loader import load_pipeline
+from omni_serve.server.realtime import settings
+from omni_serve.server.service import Options, Service
+from tests.server.live import serving
+from tests.server.realtime.client import message, of, session
+from tests.server.realtime.engines import Ear
+
+EAR = "{engine: 'tests.server.realtime.engines:Ear', output: transcript}"
+HEARD = "conversation.item.input_audio_transcription"
+
+
+@pytest.fixture(scope="module")
+def listening():
+    with serving(f"--set=stages.listener={EAR}", "--set=thinker.input.from=listener") as server:
+        yield server
+
+
+@pytest.fixture
+def client(listening):
+    with session(listening) as client:
+        client.update(output_modalities=["text"], audio={"input": {"turn_detection": None}})
+        yield client
+
+
+def say(client, what):
+    client.append(np.full(4800, Ear.LEVELS[what], "<i2").tobytes())
+    client.send("input_audio_buffer.commit")
+    return client.until("conversation.item.done")[-1]["item"]["id"]
+
+
+def answer(client, **options):
+    response = client.respond(**options)[-1]["response"]
+    assert response["status"] == "completed", response
+    return "".join(item["content"][0]["text"] for item in response["output"])
+
+
+def test_a_turn_is_transcribed_with_the_listeners_warnings_and_answered(client):
+    say(client, "hello")
+    (heard,) = of(events := client.respond(), f"{HEARD}.completed")
+    assert (heard["transcript"], heard["warnings"]) == ("hello", ["a guess"])
+    assert events[-1]["response"]["output"][0]["content"][0]["text"] == "hello"
+
+
+def test_a_cough_gets_no_answer_but_does_not_silence_a_responses_own_instructions(client):
+    client.add(message("Anything else?", "assistant"))
+    say(client, "nothing")
+    assert answer(client) == ""
+    assert answer(client, instructions="Sum up.", conversation="none")
+    assert answer(client, instructions="Ask whether they are still there.")
+
+
+def test_a_question_is_answered_after_a_cough_that_cut_off_all_of_its_reply(client):
+    id = client.ask("Why?", output_modalities=["audio"])[-1]["response"]["output"][0]["id"]
+    client.send("conversation.item.truncate", item_id=id, content_index=0, audio_end_ms=0)
+    say(client, "nothing")
+    assert answer(client) == "Why?"
+
+
+def test_a_functions_output_is_answered_after_a_cough(client):
+    client.add({"type": "function_call", "call_id": "c", "name": "weather", "arguments": "{}"})
+    client.add({"type": "function_call_output", "call_id": "c", "output": "rain"})
+    say(client, "nothing")
+    assert answer(client) == "rain"
+
+
+def test_a_turn_that_was_lost_fails_its_answer_and_leaves_room_for_an_apology(client):
+    say(client, "failure")
+    response = client.respond()[-1]["response"]
+    assert "told to raise" in response["status_details"]["error"]["message"]
+    response = client.respond(instructions="Say sorry.")[-1]["response"]
+    assert response["output"] and "told to raise" in response["warnings"][0]
+
+
+def test_deleting_a_turn_stops_its_transcription_and_fails_what_waited_for_it(listening, client):
+    id = say(client, "never")
+    client.send("response.create")
+    client.send("conversation.item.delete", item_id=id)
+    response = client.until("response.done")[-1]["response"]
+    assert response["status"] == "failed"
+    assert "deleted" in response["status_details"]["error"]["message"]
+    listening.wait_for_requests(0)
+
+
+def test_half_a_sample_does_not_outlast_a_clear(client):
+    client.append(b"\0")
+    client.send("input_audio_buffer.clear")
+    # Read a byte out of step, this would be the level of a failure.
+    client.append(np.full(4800, 0x1030, "<i2").tobytes())
+    client.send("input_audio_buffer.commit")
+    assert answer(client) == "hello"
+
+
+def test_a_pipeline_that_only_listens_takes_settings_and_does_not_try_to_answer(tmp_path):
+    (path := tmp_path / "ear.yaml").write_text(f"stages: {{listener: {EAR}}}")
+    service = Service(AsyncOmni(load_pipeline(path)), Options())
+    changes = {"audio": {"input": {"transcription": {"language": "en"}}}}
+    updated = settings.updated(settings.initial(service, None), changes, service)
+    assert updated.audio.input.transcription.language == "en" and not updated.vad.create_response

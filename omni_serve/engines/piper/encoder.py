@@ -10,12 +10,12 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from omni_serve.engines.onnx_builder import Builder
+from omni_serve.engines.piper.convolution import Convolutions
 
 _LAYERS = "enc_p.encoder"
 
 
-class Encoder(Builder):
+class Encoder(Convolutions):
     """Raises KeyError for an export that has renamed or merged the weights."""
 
     def __init__(self, weights: Mapping[str, TensorProto], table: str) -> None:
@@ -73,11 +73,8 @@ class Encoder(Builder):
     def _convolution(self, x: str, layer: str) -> str:
         kernel = self._array(f"{layer}.weight")
         if (width := kernel.shape[2]) > 1:
-            padded = self.op("Pad", x, self.ints((width - 1) // 2, 0, width // 2, 0))
-            bounds = [(self.ints(n), self.ints(n + 1 - width or 2**62)) for n in range(width)]
-            x = self.op("Concat", *(self.op("Slice", padded, *rows) for rows in bounds), axis=1)
-        matrix = self.weight(kernel.transpose(2, 1, 0).reshape(-1, len(kernel)))
-        return self.op("Gemm", x, matrix, self.weight(self._array(f"{layer}.bias")))
+            x = self.op("Pad", x, self.ints((width - 1) // 2, 0, width // 2, 0))
+        return self.convolve(x, kernel, self._array(f"{layer}.bias"))
 
     def _norm(self, x: str, added: str, layer: str) -> str:
         scale, shift = (self.weight(self._array(f"{layer}.{name}")) for name in ("gamma", "beta"))

@@ -1,15 +1,15 @@
 """Rewrites a voice's flow and decoder into a graph that takes a sentence a few frames at a time.
 
-Each convolution keeps the last columns of its input as state, so nothing is computed twice and the
-pieces join up to exactly the whole. A convolution cannot give its last columns until later input
+Each convolution keeps the last rows of its input as state, so nothing is computed twice and the
+pieces join up to exactly the whole. A convolution cannot give its last rows until later input
 arrives, so its output lags; where two paths meet, the one in front waits in a queue, which is state
 too. The call that is marked `last` pads as the original does, and empties the queues.
 
-Late in the decoder a frame is hundreds of columns, and copying them into and out of a queue at each
+Late in the decoder a frame is hundreds of rows, and copying them into and out of a queue at each
 convolution costs more than computing a few twice. There, all the layers between two upsamplings
 share one window: they pad as the original does, and the margins that this spoils are cut off.
 
-Tensors are [1, channels, 1, time]: ONNX Runtime's 2-D convolutions are faster than its 1-D ones.
+Tensors are [time, channels], but for windows of few channels, which are images: see `images.py`.
 """
 
 import math
@@ -21,10 +21,9 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from omni_serve.engines.onnx_builder import Builder
 from omni_serve.engines.piper.graph import VoiceGraph, attributes, floats
+from omni_serve.engines.piper.images import MOST_CHANNELS, Images
 
-TIME = 3
 END = 2**62
 FLAGS = ("first", "last")
 POINTWISE = {"LeakyRelu", "Relu", "Tanh", "Sigmoid", "Identity"}
@@ -37,11 +36,12 @@ class Signal:
     name: str
     channels: int
     lag: int = 0
-    """How many columns it is behind the input."""
+    """How many rows it is behind the input."""
     rate: int = 1
-    """Its columns for each frame."""
+    """Its rows for each frame."""
     margin: int = 0
-    """In a window: how many columns at each inner edge are there only as context."""
+    """In a window: how many rows at each inner edge are there only as context."""
+    image: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def make_streaming(graph: VoiceGraph) -> StreamingGraph:
 
 
 def _reach(layers: list[NodeProto]) -> Counter[str]:
-    """How many columns to each side a value affects, up to the next upsampling."""
+    """How many rows to each side a value affects, up to the next upsampling."""
     reach: Counter[str] = Counter()
     for node in reversed(layers):
         if node.op_type != "ConvTranspose":
@@ -73,7 +73,7 @@ def _reach(layers: list[NodeProto]) -> Counter[str]:
     return reach
 
 
-class _Rewriter(Builder):
+class _Rewriter(Images):
     def __init__(self, graph: VoiceGraph) -> None:
         super().__init__()
         self._graph = graph
@@ -96,12 +96,13 @@ class _Rewriter(Builder):
         audio = self._values[graph.audio]
         assert isinstance(audio, Signal)
         audio = self._trimmed(audio)
-        inputs = [floats("latents", [1, channels, 1, "frames"])]
+        inputs = [floats("latents", ["frames", channels])]
         inputs += [helper.make_tensor_value_info(n, onnx.TensorProto.BOOL, [1]) for n in FLAGS]
         inputs += [value for value in graph.model.graph.input if value.name == "sid"]
-        inputs += [floats(n, [1, s.shape[1], 1, f"{n}_size"]) for n, s in self._states.items()]
+        inputs += [floats(n, [f"{n}_size", s.shape[1]]) for n, s in self._states.items()]
         nodes = graph.needed_for(self._speaker_values) + self.nodes
         model = graph.assemble(nodes, inputs, [audio.name, *self._new_states], self.weights)
+        model.graph.value_info.extend(self.shapes)
         return StreamingGraph(model, self._states, math.ceil(audio.lag / graph.samples_per_frame))
 
     def _rewrite(self, node: NodeProto) -> list[Signal | float]:
@@ -115,12 +116,15 @@ class _Rewriter(Builder):
         if isinstance(x, float) and kind in OF_A_FILL:
             return [float(OF_A_FILL[kind](x))]  # type: ignore[operator]
         if isinstance(x, Signal):
-            if kind == "LeakyRelu" and x.margin:
-                return [self._leaky(x, **attributes(node))]
+            if kind == "LeakyRelu" and x.image:
+                return [replace(x, name=self.leaky(x.name, **attributes(node)))]
+            x = x if kind == "Conv" else self._rows(x)
             if kind in POINTWISE:
                 return [replace(x, name=self.op(kind, x.name, **attributes(node)))]
-            if kind in ("Conv", "ConvTranspose"):
+            if kind == "Conv":
                 return [self._convolution(node, x)]
+            if kind == "ConvTranspose":
+                return [self._upsampling(node, x)]
             if kind == "Slice":
                 return [self._channel_slice(node, x)]
             if kind == "Split":
@@ -129,7 +133,7 @@ class _Rewriter(Builder):
                 names = [self._slice(x.name, start, start + size, 1) for start in starts]
                 return [replace(x, name=name, channels=size) for name in names]
             if kind == "Concat":
-                parts = self._aligned([self._values[name] for name in node.input])
+                parts = self._aligned([self._rows(self._values[name]) for name in node.input])
                 joined = self.op("Concat", *(part.name for part in parts), axis=1)
                 return [replace(parts[0], name=joined, channels=sum(p.channels for p in parts))]
             if kind == "Unsqueeze" and node.output[0] == self._graph.audio:
@@ -146,7 +150,7 @@ class _Rewriter(Builder):
                 self._made[name] = 1.0  # the mask of padding, of which a stream has none
             elif "sid" in sources:
                 self._speaker_values.add(name)
-                self._made[name] = self.op("Unsqueeze", name, self.ints(TIME))
+                self._made[name] = self.op("Reshape", name, self.ints(1, -1))
             else:
                 self._made[name] = float(self._constant(name).item())
         return self._made[name]
@@ -158,50 +162,66 @@ class _Rewriter(Builder):
             a, b = b, a
         if not isinstance(a, Signal):
             raise ValueError(f"its decoder has a {kind} node that cannot be streamed")
+        if isinstance(b, float) and b == (kind in ("Mul", "Div")):  # adding 0, or multiplying by 1
+            return a
+        if a.image and kind == "Div" and isinstance(b, float):
+            return replace(a, name=self.scaled(a.name, 1 / b))
+        if a.image and kind == "Add" and isinstance(b, Signal) and b.image:
+            return replace(a, name=self.sum(a.name, b.name))
+        a = self._rows(a)
         if isinstance(b, Signal):
-            a, b = self._aligned([a, b])
+            a, b = self._aligned([a, self._rows(b)])
             b = b.name
         elif isinstance(b, float):
-            if b == (kind in ("Mul", "Div")):  # adding 0, or multiplying by 1
-                return a
             b = self.weight(np.array(b, np.float32))
         return replace(a, name=self.op(kind, a.name, b))
 
+    def _layer(self, node: NodeProto, outputs: int) -> tuple[np.ndarray, np.ndarray]:
+        """The kernel and the bias. `outputs` is the kernel's axis of output channels."""
+        kernel, *bias = map(self._constant, node.input[1:])
+        return kernel, bias[0] if bias else np.zeros(kernel.shape[outputs], np.float32)
+
     def _convolution(self, node: NodeProto, x: Signal) -> Signal:
-        options, kernel = attributes(node), self._constant(node.input[1])
-        width, pad, stride = kernel.shape[2], options["pads"][0], options["strides"][0]
-        if node.op_type == "Conv":
-            dilation = options["dilations"][0]
-            if stride != 1 or 2 * pad != dilation * (width - 1):
-                raise ValueError("its decoder has a convolution that changes the length")
-            weights = [self.weight(kernel[:, :, None]), *node.input[2:]]
-            if x.margin or not pad:
-                name = self.op("Conv", x.name, *weights, dilations=[1, dilation], pads=[0, pad] * 2)
-                return replace(x, name=name, channels=len(kernel))
+        options, (kernel, bias) = attributes(node), self._layer(node, 0)
+        pad, dilation = options["pads"][0], options["dilations"][0]
+        if options["strides"][0] != 1 or 2 * pad != dilation * (kernel.shape[2] - 1):
+            raise ValueError("its decoder has a convolution that changes the length")
+        made = replace(x, channels=len(kernel))
+        if x.image and len(kernel) == dilation == 1:
+            return replace(made, name=self.to_samples(x.name, kernel, bias), image=False)
+        if x.image:
+            return replace(made, name=self.convolve_image(x.name, kernel, bias, dilation))
+        if not pad:
+            source = x.name
+        elif x.margin:
+            zeros = self.weight(np.zeros((pad, x.channels), np.float32))
+            source = self.op("Concat", zeros, x.name, zeros, axis=0)
+        else:
             source = self._with_context(x, before=pad, keep=2 * pad, after=pad)
-            name = self.op("Conv", source, *weights, dilations=[1, dilation])
-            return Signal(name, len(kernel), x.lag + pad, x.rate)
+            made = replace(made, lag=x.lag + pad)
+        return replace(made, name=self.convolve(source, kernel, bias, dilation, long=x.rate > 1))
+
+    def _upsampling(self, node: NodeProto, x: Signal) -> Signal:
+        options, (kernel, bias) = attributes(node), self._layer(node, 1)
+        (_, channels, width), pad, stride = kernel.shape, options["pads"][0], options["strides"][0]
         if width != 2 * stride or 2 * pad != stride:
             raise ValueError("its decoder upsamples in a way that cannot be streamed")
         x = self._trimmed(x)
         source = self._with_context(x, before=1, keep=1, after=1)
-        # Each of the `stride` phases of the output is a plain convolution of two columns, and
-        # interleaving those is faster than ONNX Runtime's transposed convolution.
-        channels = kernel.shape[1]
-        phases = kernel.reshape(x.channels, channels, 2, stride)[:, :, ::-1].transpose(1, 3, 0, 2)
-        weights = [self.weight(phases.reshape(channels * stride, x.channels, 1, 2))]
-        weights += [self.weight(np.repeat(self._constant(bias), stride)) for bias in node.input[2:]]
-        name = self.op(
-            "Reshape", self.op("Conv", source, *weights), self.ints(channels, stride, -1)
-        )
-        name = self.op("Transpose", name, perm=[0, 2, 1])
-        name = self.op("Reshape", name, self.ints(1, channels, 1, -1))
+        # Each of the `stride` phases of the output is a plain convolution of two rows, and with
+        # the phases side by side the output is already in order.
+        phases = kernel.reshape(x.channels, channels, 2, stride)[:, :, ::-1].transpose(3, 1, 0, 2)
+        name = self.product(source, phases.reshape(-1, x.channels, 2), np.tile(bias, stride))
+        name = self.op("Reshape", name, self.ints(-1, channels))
         start, end = self._if("first", pad, 0), self._if("last", -pad, END)
         x = Signal(self._slice(name, start, end), channels, x.lag * stride + pad, x.rate * stride)
         margin = self._reach[node.output[0]]
         if not 0 < margin <= x.rate:  # or a first call might not fill the window
             return x
-        return self._blocked(replace(x, name=self._queue(x, 0, 2 * margin), margin=margin))
+        x = replace(x, name=self._queue(x, 0, 2 * margin), margin=margin)
+        if channels > MOST_CHANNELS:
+            return x
+        return replace(x, name=self.to_image(x.name, channels), image=True)
 
     def _trimmed(self, x: Signal) -> Signal:
         if not x.margin:
@@ -209,17 +229,8 @@ class _Rewriter(Builder):
         start, end = self._if("first", 0, x.margin), self._if("last", END, -x.margin)
         return Signal(self._slice(x.name, start, end), x.channels, x.lag + x.margin, x.rate)
 
-    def _leaky(self, x: Signal, alpha: float) -> Signal:
-        if (x, alpha) not in self._made:
-            name = self.op("LeakyRelu", self._blocked(x).name, alpha=alpha)
-            self._made[x, alpha] = replace(x, name=name)
-        return self._made[x, alpha]
-
-    def _blocked(self, x: Signal) -> Signal:
-        """A convolution that changes nothing. ONNX Runtime keeps its fast memory layout through
-        an Add or a LeakyRelu only if their inputs come from convolutions."""
-        ones = self.weight(np.ones((x.channels, 1, 1, 1), np.float32))
-        return replace(x, name=self.op("Conv", x.name, ones, group=x.channels))
+    def _rows(self, x: Any) -> Signal:
+        return replace(x, name=self.to_rows(x.name), image=False) if x.image else x
 
     def _channel_slice(self, node: NodeProto, x: Signal) -> Signal:
         start, end, axis, step = [*(int(self._constant(n).item()) for n in node.input[1:]), 1][:4]
@@ -234,7 +245,7 @@ class _Rewriter(Builder):
         """`x` between its own past, at first `before` zeros, and at last `after` zeros."""
         key = ("padding", x.channels, after)
         if key not in self._made:
-            zeros = self.weight(np.zeros((1, x.channels, 1, after), np.float32))
+            zeros = self.weight(np.zeros((after, x.channels), np.float32))
             self._made[key] = self._slice(zeros, 0, self._if("last", after, 0))
         return self._queue(x, before, keep, self._made[key])
 
@@ -248,13 +259,13 @@ class _Rewriter(Builder):
 
     def _queue(self, x: Signal, zeros: int, keep: int, *tail: str) -> str:
         state = f"state_{len(self._states)}"
-        self._states[state] = np.zeros((1, x.channels, 1, zeros), np.float32)
-        joined = self.op("Concat", state, x.name, *tail, axis=TIME)
+        self._states[state] = np.zeros((zeros, x.channels), np.float32)
+        joined = self.op("Concat", state, x.name, *tail, axis=0)
         self._new_states.append(self._slice(joined, -keep, END))
         return joined
 
     def _slice(
-        self, name: str, start: int | str, end: int | str, axis: int = TIME, step: int = 1
+        self, name: str, start: int | str, end: int | str, axis: int = 0, step: int = 1
     ) -> str:
         bounds = [self.ints(n) if isinstance(n, int) else n for n in (start, end, axis, step)]
         return self.op("Slice", name, *bounds)

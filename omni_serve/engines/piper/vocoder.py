@@ -54,7 +54,7 @@ class Decoding:
         noise = self._random.standard_normal(means.shape, np.float32)
         latents = means + noise * np.exp(log_scales) * np.float32(model.noise_scale)
         inputs = {
-            "latents": np.ascontiguousarray(latents.T)[None, :, None],
+            "latents": latents,
             "first": np.array([first]),
             "last": np.array([self.done]),
         }

@@ -57,13 +57,17 @@ async def _converse(socket: WebSocket, session: Session, service: Service) -> No
             await session.outbox.room()
             await asyncio.sleep(0)  # Or a burst of events would hold up every other listener.
 
+    async def write() -> None:
+        # What Starlette and uvicorn raise once a close frame has left, ours or uvicorn's own.
+        with contextlib.suppress(RuntimeError):
+            await session.outbox.run(socket.send_text)
+
     async def drain() -> None:
         await service.stopping.wait()
         await session.finish()
         await socket.close(_SERVICE_RESTART, "the server is stopping")
 
-    jobs = (read(), session.outbox.run(socket.send_text), drain())
-    tasks = [asyncio.create_task(job) for job in jobs]
+    tasks = [asyncio.create_task(job()) for job in (read, write, drain)]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -108,6 +108,17 @@ def test_an_event_beyond_the_limit_of_a_body_closes_the_connection(client):
     assert caught.value.rcvd.code == 1009
 
 
+def test_a_connection_that_closes_with_events_on_their_way_is_no_fault_of_the_servers(guarded):
+    for _ in range(5):
+        with session(guarded, "tts", **KEY) as client, pytest.raises(ConnectionClosed):
+            client.add("word " * 9000)
+            client.send("response.create")
+            client.until("response.output_audio.delta")
+            client.socket.send("x" * 100_001)
+            client.until("response.done")
+    assert "Traceback" not in guarded.log
+
+
 @contextlib.contextmanager
 def behind(server, **options):
     """A client that has stopped reading, in a reply of half an hour."""

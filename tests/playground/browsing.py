@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 import numpy as np
 from playwright.sync_api import expect
 
+from tests.server.live import eventually
+
 INSECURE_HOST = "playground.test"
 """A name for this machine that the browser does not take for localhost."""
 
@@ -18,6 +20,27 @@ FLAGS = [
     f"--host-resolver-rules=MAP {INSECURE_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--use-fake-device-for-media-stream",
 ]
+
+# Tests go by the audio that has been played. On a busy machine, the wall clock says nothing of it.
+SPEAKERS = """{
+  window.speakers = { played: 0, stallAt: Infinity };
+  const { start } = AudioBufferSourceNode.prototype;
+  const { resume } = AudioContext.prototype;
+  const stalled = (context) => context === speakers.context && speakers.played >= speakers.stallAt;
+  AudioBufferSourceNode.prototype.start = function (when) {
+    speakers.context ??= this.context;
+    speakers.began ??= when;
+    this.addEventListener("ended", () => {
+      if (!this.onended) return; // it was stopped
+      speakers.played += this.buffer.duration;
+      if (stalled(this.context)) this.context.suspend();
+    });
+    start.call(this, when);
+  };
+  AudioContext.prototype.resume = function () {
+    return stalled(this) ? Promise.resolve() : resume.call(this);
+  };
+}"""
 
 
 class Browsers:
@@ -56,6 +79,7 @@ class Tab:
         page.on("console", self._logged)
         page.on("request", lambda request: self.requested.append(request.url))
         page.on("websocket", self._opened)
+        page.add_init_script(SPEAKERS)
         if prepare:
             prepare(page)
         page.goto(url)
@@ -86,6 +110,18 @@ class Tab:
         expect(reply).to_be_visible()
         expect(self.button("Stop")).to_be_disabled(timeout=120_000)
         return reply.locator(".words").text_content()
+
+    def wait_until_played(self, seconds):
+        """In all, since the page was opened."""
+        eventually(lambda: self.page.evaluate("speakers.played") > seconds - 1e-6, 120)
+
+    def stall_speakers(self, after=None):
+        """A reply whose speakers have stalled is playing for as long as a test needs.
+
+        Without `after`, in seconds played, they go on.
+        """
+        self.page.evaluate("after => { speakers.stallAt = after ?? Infinity }", after)
+        self.page.evaluate("speakers.context?.resume()")
 
     def download(self, reply):
         with self.page.expect_download() as download:

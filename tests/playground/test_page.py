@@ -17,14 +17,7 @@ from tests.server.live import serving
 
 WORD_SECONDS = 0.2
 LONG = " ".join(f"word{number}" for number in range(200))
-
-SPY_ON_PLAYBACK = """{
-  const start = AudioBufferSourceNode.prototype.start;
-  AudioBufferSourceNode.prototype.start = function (when) {
-    window.first ??= { context: this.context, elapsed: () => this.context.currentTime - when };
-    start.call(this, when);
-  };
-}"""
+ENDLESS = "sleep@vocoder " * 500 + "end"
 
 
 def history(tab):
@@ -68,23 +61,24 @@ def test_a_reply_downloads_in_the_chosen_voice_and_has_a_timeline(visit, server,
     expect(tab.lanes).to_have_text([*lanes, "vocoder"])
     expect(tab.page.locator("#first-audio")).to_have_text(re.compile(r"First audio [\d.]+ m?s"))
     tab.replies.first.get_by_role("button", name="Play").click()
-    expect(tab.replies.first).to_have_class(re.compile("playing"))
+    tab.wait_until_played(3 * 3 * WORD_SECONDS)
 
 
 def test_stopping_cuts_the_history_to_what_was_played(visit, server):
-    tab = visit(server.url, prepare=lambda page: page.add_init_script(SPY_ON_PLAYBACK))
+    tab = visit(server.url)
+    # They fall behind the server's guess, which assumes that they play without a pause.
+    tab.stall_speakers(after=0.5)
     reply = tab.type(LONG)
-    expect(reply).to_have_class(re.compile("playing"))
-    tab.page.wait_for_timeout(700)
-    # The speakers fall behind the server's guess, which assumes that they play without a pause.
-    seconds = tab.page.evaluate("first.context.suspend().then(() => first.elapsed())")
+    expect(reply.locator(".words")).to_have_text(LONG)
+    tab.wait_until_played(0.5)
     tab.page.wait_for_timeout(700)
     tab.button("Stop").click()
     expect(reply).not_to_have_class(re.compile("playing"))
     expect(reply.locator(".unheard")).to_be_visible()
     (cut,) = tab.events("conversation.item.truncate")
     played = cut["audio_end_ms"] / 1000 / WORD_SECONDS
-    assert 0 < cut["audio_end_ms"] <= round(1000 * seconds, 6)
+    seconds = tab.page.evaluate("speakers.context.currentTime - speakers.began")
+    assert 499 <= cut["audio_end_ms"] <= round(1000 * seconds, 6)
     _, (role, heard) = history(tab)
     assert role == "assistant" and LONG.startswith(heard)
     assert abs(len(heard.split()) - played) <= 1
@@ -92,11 +86,10 @@ def test_stopping_cuts_the_history_to_what_was_played(visit, server):
 
 
 def test_a_message_sent_over_a_reply_takes_its_place(visit, server):
-    tab = visit(server.url, prepare=lambda page: page.add_init_script(SPY_ON_PLAYBACK))
-    first = tab.type(f"sleep@vocoder {LONG}")
+    tab = visit(server.url)
+    first = tab.type(ENDLESS)
     # Had no word been heard, the two messages would be neighbours, and be joined.
-    while not tab.page.evaluate("window.first?.elapsed() > 1"):
-        tab.page.wait_for_timeout(100)
+    tab.wait_until_played(WORD_SECONDS)
     assert tab.ask("second") == "second"
     expect(first).to_contain_text("Stopped")
     expect(tab.problem).to_be_hidden()
@@ -113,6 +106,7 @@ def test_everything_works_by_keyboard(visit, server):
                 return
         pytest.fail(f"{key} never reaches {target}")
 
+    tab.stall_speakers(after=WORD_SECONDS)
     expect(tab.text).to_be_focused()
     keys.type("two")
     keys.press("Shift+Enter")
@@ -151,13 +145,13 @@ def test_a_phone_needs_no_sideways_scrolling(visit, server):
 
 def test_the_pipeline_shows_other_clients_batches_and_a_stage_that_is_down(visit):
     flags = ["--set", "thinker.engine_args.delay=0.02", "--set", "supervision.max_restarts=0"]
-    body = {"messages": [{"role": "user", "content": LONG * 10}]}
+    body = {"messages": [{"role": "user", "content": LONG * 100}]}
     with ThreadPoolExecutor(3) as clients, serving(*flags) as server:
         tab = visit(server.url)
         thinker, vocoder = (tab.page.locator(".stage").nth(at) for at in range(2))
         expect(thinker).to_contain_text("thinkerready")
         for _ in range(3):
-            clients.submit(httpx.post, f"{server.url}/v1/chat/completions", json=body, timeout=60)
+            clients.submit(httpx.post, f"{server.url}/v1/chat/completions", json=body, timeout=None)
         expect(thinker.locator(".batch")).to_have_text("Batch size 3 / 8")
         expect(thinker.locator(".state")).to_have_text("working")
         expect(vocoder.locator(".batch")).to_have_text("Batch size 0 / 8")
@@ -176,8 +170,8 @@ def test_the_conversation_outlives_the_server_and_a_key_is_asked_for(visit):
     with serving() as server:
         tab = visit(server.url)
         tab.ask("hello")
-        reply = tab.type(slow := "sleep@vocoder " * 50 + "end")
-        expect(reply.locator(".words")).to_have_text(slow)
+        reply = tab.type(ENDLESS)
+        expect(reply.locator(".words")).to_contain_text("sleep")
         stop_at_once(server)
     expect(reply).to_contain_text("Cut off")
     expect(tab.problem).to_contain_text("The connection was lost")
@@ -196,8 +190,8 @@ def test_the_conversation_outlives_the_server_and_a_key_is_asked_for(visit):
         expect(tab.page.get_by_role("dialog")).to_contain_text("refused that key")
         field.fill(key)
         field.press("Enter")
-        said = [(role, text) for text in ("hello", slow) for role in ("user", "assistant")]
-        assert history(tab) == said
+        said = ["hello", "hello", ENDLESS, reply.locator(".words").text_content()]
+        assert history(tab) == list(zip(["user", "assistant"] * 2, said, strict=True))
         tab.page.reload()
         assert tab.ask("again") == "again"
         assert not any("like" in url for url in tab.requested)

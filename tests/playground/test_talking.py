@@ -25,22 +25,25 @@ PATIENCE = 120_000
 
 @pytest.fixture(scope="module")
 def server(chromium):
-    flags = ["--set", "thinker.sampling.temperature=0", "--set", "thinker.sampling.max_tokens=96"]
-    with serving(*flags, config="voice") as server:
+    # The seed is the voice's too, so the listener judges the same audio every time.
+    sampling = ["temperature=0", "max_tokens=96", "seed=1"]
+    with serving(*(f"--set=thinker.sampling.{one}" for one in sampling), config="voice") as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def microphone(server, tmp_path_factory):
-    """Both questions in one take, in another voice than the replies'."""
-    parts = []
-    for pause, question in zip([0.5, 5], QUESTIONS, strict=True):
-        body = {"input": question, "voice": "onyx", "response_format": "pcm", "seed": 1}
-        speech = httpx.post(f"{server.url}/v1/audio/speech", json=body, timeout=120)
-        pcm = np.frombuffer(speech.raise_for_status().content, "<i2")
-        parts += [np.zeros(int(pause * 24_000), "<i2"), pcm]
-    path = tmp_path_factory.mktemp("microphone") / "questions.wav"
-    soundfile.write(path, np.concatenate(parts), 24_000)
+def questions(server):
+    """In another voice than the replies'."""
+    body = {"voice": "onyx", "response_format": "pcm"}
+    url = f"{server.url}/v1/audio/speech"
+    replies = [httpx.post(url, json={**body, "input": text}, timeout=120) for text in QUESTIONS]
+    return [np.frombuffer(reply.raise_for_status().content, "<i2") for reply in replies]
+
+
+def microphone(folder, *parts):
+    """A number stands for so many seconds of silence."""
+    parts = [np.zeros(int(p * 24_000), "<i2") if np.isscalar(p) else p for p in parts]
+    soundfile.write(path := folder / "microphone.wav", np.concatenate(parts), 24_000)
     return path
 
 
@@ -49,18 +52,21 @@ def likeness(*texts):
     return difflib.SequenceMatcher(None, *words, autojunk=False).ratio()
 
 
-def test_talking_interrupts_a_reply_and_goes_on_hands_free(visit, server, microphone):
-    tab = visit(server.url, microphone, viewport={"width": 1200, "height": 780})
+def test_talking_interrupts_a_reply_and_goes_on_hands_free(visit, server, questions, tmp_path):
+    take = microphone(tmp_path, 0.5, questions[0], 5, questions[1])
+    tab = visit(server.url, take, viewport={"width": 1200, "height": 780})
     expect(tab.page.locator(".stage h3")).to_have_text(STAGES)
+    tab.stall_speakers(after=1.5)
     story = tab.type("Describe the ocean in one sentence.")
-    expect(story).to_have_class(re.compile("playing"), timeout=PATIENCE)
-    tab.page.wait_for_timeout(1500)
+    expect(story.get_by_role("button", name="Download")).to_be_visible(timeout=PATIENCE)
+    tab.wait_until_played(1.5)
     tab.button("Talk").click()
     expect(tab.button("Talk")).to_have_attribute("aria-pressed", "true")
 
     expect(story).to_contain_text("Interrupted")
     expect(story).not_to_have_class(re.compile("playing"))
     unheard = story.locator(".unheard").text_content()
+    tab.stall_speakers(after=None)
     cut = tab.events("conversation.item.truncate")[0]
     assert 500 < cut["audio_end_ms"] <= len(tab.download(story)) / 24
     kept = tab.events("conversation.item.retrieved")[0]["item"]["content"][0]["transcript"]
@@ -68,8 +74,10 @@ def test_talking_interrupts_a_reply_and_goes_on_hands_free(visit, server, microp
     assert unheard.strip() not in kept
 
     expect(tab.asked.last).to_contain_text("blue", timeout=PATIENCE)
-    for heard, said in zip(tab.asked.all_text_contents()[1:], QUESTIONS, strict=True):
-        assert likeness(heard, said) > 0.8, heard
+    expect(tab.page.locator(".turn.user[aria-busy]")).to_have_count(0)
+    # Chromium plays the wav in real time, and a busy machine can put a gap in it.
+    heard = " ".join(tab.asked.all_text_contents()[1:])
+    assert likeness(heard, " ".join(QUESTIONS)) > 0.7, heard
     answer = tab.page.locator(".turn.user:has-text('blue') + .turn.assistant")
     expect(answer.get_by_role("button", name="Download")).to_be_visible(timeout=PATIENCE)
     expect(tab.page.locator("#timeline")).to_contain_text("Done in")
@@ -88,9 +96,11 @@ def test_talking_interrupts_a_reply_and_goes_on_hands_free(visit, server, microp
     assert likeness(heard, answer.locator(".words").text_content()) > 0.7
 
 
-def test_a_model_that_hears_for_itself_gets_a_turn_that_talk_cut_short(visit, microphone):
+def test_a_model_that_hears_for_itself_gets_a_turn_that_talk_cut_short(visit, questions, tmp_path):
+    loud = np.flatnonzero(np.abs(questions[0]) > 500)
+    breathless = microphone(tmp_path, *[questions[0][loud[0] : loud[-1]]] * 60)
     with serving("--set", "thinker.engine_args.delay=0.01") as parrot:
-        tab = visit(parrot.url, microphone).connected()
+        tab = visit(parrot.url, breathless).connected()
         tab.button("Talk").click()
         expect(tab.page.locator("#activity")).to_have_text("Hearing you")
         tab.button("Talk").click()

@@ -17,7 +17,9 @@ from omni_serve.engines.int8.runner import Int8Runner
 from omni_serve.engines.onnx_builder import Builder
 from omni_serve.engines.onnx_session import open_session
 from omni_serve.engines.piper import voice
+from omni_serve.engines.piper.convolution import tiling
 from omni_serve.engines.piper.graph import VoiceGraph, attributes, floats
+from omni_serve.engines.piper.images import MOST_CHANNELS
 from omni_serve.engines.piper.talker import TalkerModel
 from omni_serve.engines.piper.vocoder import Decoding, Vocoder, VocoderModel
 
@@ -48,11 +50,16 @@ def peak_flops(size: int = 1024) -> float:
 
 
 def flops_a_column(graph: VoiceGraph, outputs: list[str], given: set[str]) -> float:
-    """What the voice's own convolutions need for one phoneme, or one frame."""
-    total, columns = 0, 1
+    """The convolutions' products for one phoneme or frame, less those that Winograd saves."""
+    total, columns = 0.0, 1
     for node in graph.needed_for(outputs, given):
         if node.op_type in ("Conv", "ConvTranspose"):
-            total += 2 * columns * int(np.prod(graph.weights[node.input[1]].dims))
+            made, read, width = graph.weights[node.input[1]].dims
+            products: float = width
+            if node.op_type == "Conv" and width > 1 and read > MOST_CHANNELS:
+                parts, taps, tile = tiling(width, long=columns > 1)
+                products = parts * (tile + taps - 1) / tile
+            total += 2 * columns * made * read * products
             columns *= attributes(node)["strides"][0]
     return total
 

@@ -19,7 +19,7 @@ from onnx import TensorProto, helper
 from omni_serve.engines.causal_lm import CausalLM
 from omni_serve.engines.decoding.checkpoint import checkpoint_folder
 from omni_serve.engines.decoding.runner import Feed
-from omni_serve.engines.int8 import graph, passes, store
+from omni_serve.engines.int8 import graph, passes
 from omni_serve.engines.int8.cache import Prefixes, Rows
 from omni_serve.engines.int8.checkpoint import Architecture, Unsupported, read_tokenizer
 from omni_serve.engines.int8.quantise import LARGEST_ACTIVATION, codes
@@ -39,11 +39,7 @@ TINY = {
 }
 
 
-@pytest.fixture(autouse=True)
-def graphs(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "MIN_BYTES", 0)
-    monkeypatch.setattr(store, "_folder", lambda: tmp_path / "cache/int8")
-    return tmp_path / "cache/int8"
+pytestmark = pytest.mark.usefixtures("graphs")
 
 
 def load(folder, rows=3, threads=2):
@@ -197,32 +193,6 @@ def test_a_checkpoint_is_quantised_once_and_again_when_it_changes(tmp_path, monk
     weights.write_bytes((tmp_path / "other/model.safetensors").read_bytes())
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     np.testing.assert_array_equal(logits_alone(load(tmp_path), [1, 2]), logits_alone(other, [1, 2]))
-
-
-@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b[:-1] + b"?", lambda b: b[:3]])
-def test_a_damaged_graph_is_made_again(damage, graphs, caplog):
-    store.remembered("a", lambda: b"whole")
-    (path,) = graphs.iterdir()
-    path.write_bytes(damage(path.read_bytes()))
-    assert store.remembered("a", lambda: b"again") == b"again"
-    assert "damaged" in caplog.text
-    assert store.remembered("a", lambda: b"never") == b"again"
-
-
-def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path, caplog):
-    (tmp_path / "cache").write_text("a file, so that even root cannot write under it")
-    assert store.remembered("a", lambda: b"graph") == b"graph"
-    assert "cannot be kept" in caplog.text
-
-
-def test_the_least_recently_used_graphs_make_room(graphs, monkeypatch):
-    monkeypatch.setattr(store, "MAX_BYTES", 250)
-    for age, key in enumerate("ab"):
-        store.remembered(key, lambda: bytes(100))
-        os.utime(graphs / f"{key}.graph", (age, age))
-    for key in "ac":
-        store.remembered(key, lambda: bytes(100))
-    assert sorted(path.stem for path in graphs.iterdir()) == ["a", "c"]
 
 
 @pytest.mark.models

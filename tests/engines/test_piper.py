@@ -79,7 +79,7 @@ def test_a_sentence_that_ends_at_the_edge_of_the_first_chunk_equals_its_whole():
         np.testing.assert_allclose(decoded(frames, 1), at_once, atol=1e-4)
 
 
-def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_encoder(tmp_path):
+def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_encoder(tmp_path, graphs):
     files = voice.find(HUB, voice.DEFAULT)
     renamed = replace(files, graph=tmp_path / "renamed.onnx")
     renamed.graph.write_bytes(files.graph.read_bytes().replace(b".emb_rel_k", b".relative0"))
@@ -91,6 +91,18 @@ def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_encoder
         made, expected = (model.run(ids, np.random.default_rng(0)) for model in (fast, slow))
         for name, value in expected.items():
             np.testing.assert_allclose(made[name], value, atol=1e-4)
+
+
+def test_a_voice_is_rewritten_once_and_then_says_the_same_from_the_store(graphs, monkeypatch):
+    def audio():
+        files = voice.find(HUB, voice.DEFAULT)
+        sentence = TalkerModel(files).run([1, 0, 14, 0, 2], np.random.default_rng(0))
+        return Decoding(VocoderModel(files), sentence, np.random.default_rng(1)).next(9999)
+
+    first = audio()
+    assert len(list(graphs.iterdir())) == 2
+    monkeypatch.delattr(VoiceGraph, "__init__")
+    np.testing.assert_array_equal(audio(), first)
 
 
 @pytest.fixture(scope="module")
@@ -220,7 +232,7 @@ def test_the_limiter_keeps_quiet_audio_linear_and_loud_audio_in_range():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_voice_with_several_speakers_and_other_sizes_streams_too(tmp_path):
+def test_a_voice_with_several_speakers_and_other_sizes_streams_too(tmp_path, graphs):
     """No such voice is small enough to download, so Piper's own model code makes a random one."""
     import torch
     from piper.train.vits.models import SynthesizerTrn

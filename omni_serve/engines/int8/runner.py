@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from omni_serve.engines import graph_store
 from omni_serve.engines.decoding.runner import Feed, Forward
-from omni_serve.engines.int8 import passes, store
+from omni_serve.engines.int8 import passes
 from omni_serve.engines.int8.cache import Prefixes, Rows
 from omni_serve.engines.int8.checkpoint import Architecture, Weights
 from omni_serve.engines.onnx_session import MAX_USEFUL_THREADS, Sessions
@@ -26,7 +27,7 @@ class Int8Runner:
 
             return graph.build(model, weights)
 
-        graph = store.remembered(store.key(repr(model), weights.paths), build)
+        graph = graph_store.remembered(graph_store.key(repr(model), weights.paths, "int8"), build)
         self._sessions = Sessions(graph, threads, optimize=False)
         self._embeddings = weights.stored("model.embed_tokens.weight")
         self.vocab_size, self.context_length = model.vocab_size, model.positions

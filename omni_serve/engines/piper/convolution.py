@@ -17,6 +17,15 @@ MOST_TAPS = 7
 """A wider kernel is cut into parts, which act as more channels."""
 
 
+def tiling(width: int, long: bool) -> tuple[int, int, int]:
+    """A kernel's parts, the taps of each, and the rows of a tile.
+
+    Larger tiles need more weights, which a short signal would read for too few rows.
+    """
+    parts = math.ceil(width / MOST_TAPS)
+    return parts, math.ceil(width / parts), 6 if long else 4
+
+
 def transforms(tile: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For the input, the kernel and the output: `out @ ((kernel @ g) * (input @ x))` is `g`
     slid along `x`. It is polynomial multiplication by evaluation, transposed."""
@@ -47,8 +56,7 @@ class Convolutions(Builder):
         outputs, inputs, width = kernel.shape
         if width == 1:
             return self.product(x, kernel, bias)
-        parts = math.ceil(width / MOST_TAPS)
-        taps, tile = math.ceil(width / parts), 6 if long else 4
+        parts, taps, tile = tiling(width, long)
         into, for_kernel, back = transforms(tile, taps)
         size = len(into)
         kernel = np.pad(kernel, [(0, 0), (0, 0), (0, parts * taps - width)])

@@ -1,20 +1,40 @@
 """What Piper's talker and vocoder share: voices that load in the background, and threads."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
-from omni_serve.engines import Abilities, Job, Output, Setup, hub
+from omni_serve.engines import Abilities, Job, Output, Setup, graph_store, hub
 from omni_serve.engines.memory import release_freed_memory
 from omni_serve.engines.onnx_engine import OnnxEngine
+from omni_serve.engines.onnx_session import Sessions
 from omni_serve.engines.piper import voice as voices
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Payload
 from omni_serve.request import Request
 
 Model = TypeVar("Model")
+
+
+def open_half(
+    half: Literal["talker", "vocoder"], files: voices.VoiceFiles, threads: int
+) -> tuple[Sessions, dict[str, Any]]:
+    """One half of a voice's graph, and the facts that are kept in it."""
+
+    def build() -> bytes:
+        from omni_serve.engines.piper.graph import VoiceGraph
+        from omni_serve.engines.piper.streaming import make_streaming
+
+        graph = VoiceGraph(files.graph)
+        return (graph.talker() if half == "talker" else make_streaming(graph)).SerializeToString()
+
+    key = graph_store.key(half, [files.graph], "piper")
+    sessions = Sessions(graph_store.remembered(key, build), threads)
+    facts = sessions.using(1).get_modelmeta().custom_metadata_map
+    return sessions, {name: json.loads(value) for name, value in facts.items()}
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Finds the parts of a Piper voice's ONNX graph by their structure, since names vary by export."""
 
+import json
 import logging
 import math
 from collections.abc import Collection, Iterable
@@ -58,7 +59,8 @@ class VoiceGraph:
             weights = encoder.weights
         nodes += self.needed_for(outputs, given={name for node in nodes for name in node.output})
         inputs = [*self.model.graph.input, floats("noise", [1, 2, "phonemes"])]
-        return self.assemble(nodes, inputs, outputs, weights)
+        model = self.assemble(nodes, inputs, outputs, weights)
+        return with_facts(model, channels=self.channels, samples_per_frame=self.samples_per_frame)
 
     def needed_for(self, outputs: Iterable[str], given: Collection[str] = ()) -> list[NodeProto]:
         """The nodes that `outputs` depend on, in running order."""
@@ -101,6 +103,12 @@ class VoiceGraph:
         while (node := self.makers[name]).op_type != kind:
             name = node.input[0]
         return node
+
+
+def with_facts(model: onnx.ModelProto, **facts: object) -> onnx.ModelProto:
+    """What an engine must know to run the graph travels in it, and so is stored with it."""
+    helper.set_model_props(model, {name: json.dumps(value) for name, value in facts.items()})
+    return model
 
 
 def attributes(node: NodeProto) -> dict:

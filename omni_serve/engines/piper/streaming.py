@@ -21,7 +21,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from omni_serve.engines.piper.graph import VoiceGraph, attributes, floats
+from omni_serve.engines.piper.graph import VoiceGraph, attributes, floats, with_facts
 from omni_serve.engines.piper.images import MOST_CHANNELS, Images
 
 END = 2**62
@@ -44,21 +44,13 @@ class Signal:
     image: bool = False
 
 
-@dataclass(frozen=True)
-class StreamingGraph:
+def make_streaming(graph: VoiceGraph) -> onnx.ModelProto:
     """Inputs: `latents`, `first`, `last`, `sid` if there are speakers, and the states.
 
-    Outputs: the audio, then the new states in the same order.
+    Outputs: the audio, then the new states in the same order. Facts: the shapes of the `states` at
+    the start of a sentence, when they are zeros; and the `lookahead`: the first call must bring
+    more frames than that, unless it is also the last.
     """
-
-    model: onnx.ModelProto
-    states: dict[str, np.ndarray]
-    """Their values at the start of a sentence."""
-    lookahead: int
-    """The first call must bring more frames than this, unless it is also the last."""
-
-
-def make_streaming(graph: VoiceGraph) -> StreamingGraph:
     return _Rewriter(graph).run()
 
 
@@ -79,14 +71,14 @@ class _Rewriter(Images):
         self._graph = graph
         self._layers = graph.needed_for([graph.audio], given={graph.latents})
         self._reach = _reach(self._layers)
-        self._states: dict[str, np.ndarray] = {}
+        self._states: dict[str, tuple[int, int]] = {}
         self._new_states: list[str] = []
         self._speaker_values: set[str] = set()
         self._made: dict[Any, Any] = {}
         # A float stands for a tensor that is filled with it: a mask, or zeros_like.
         self._values: dict[str, Signal | float] = {}
 
-    def run(self) -> StreamingGraph:
+    def run(self) -> onnx.ModelProto:
         graph = self._graph
         channels = graph.channels
         self._values[graph.latents] = Signal("latents", channels)
@@ -99,11 +91,12 @@ class _Rewriter(Images):
         inputs = [floats("latents", ["frames", channels])]
         inputs += [helper.make_tensor_value_info(n, onnx.TensorProto.BOOL, [1]) for n in FLAGS]
         inputs += [value for value in graph.model.graph.input if value.name == "sid"]
-        inputs += [floats(n, [f"{n}_size", s.shape[1]]) for n, s in self._states.items()]
+        inputs += [floats(n, [f"{n}_size", s[1]]) for n, s in self._states.items()]
         nodes = graph.needed_for(self._speaker_values) + self.nodes
         model = graph.assemble(nodes, inputs, [audio.name, *self._new_states], self.weights)
         model.graph.value_info.extend(self.shapes)
-        return StreamingGraph(model, self._states, math.ceil(audio.lag / graph.samples_per_frame))
+        lookahead = math.ceil(audio.lag / graph.samples_per_frame)
+        return with_facts(model, states=self._states, lookahead=lookahead)
 
     def _rewrite(self, node: NodeProto) -> list[Signal | float]:
         kind, x = node.op_type, self._values.get(node.input[0])
@@ -259,7 +252,7 @@ class _Rewriter(Images):
 
     def _queue(self, x: Signal, zeros: int, keep: int, *tail: str) -> str:
         state = f"state_{len(self._states)}"
-        self._states[state] = np.zeros((zeros, x.channels), np.float32)
+        self._states[state] = zeros, x.channels
         joined = self.op("Concat", state, x.name, *tail, axis=0)
         self._new_states.append(self._slice(joined, -keep, END))
         return joined

@@ -3,8 +3,7 @@
 import numpy as np
 
 from omni_serve.engines import Job, Output
-from omni_serve.engines.onnx_session import Sessions
-from omni_serve.engines.piper.engine import PiperEngine, Speech
+from omni_serve.engines.piper.engine import PiperEngine, Speech, open_half
 from omni_serve.engines.piper.phonemes import Phonemizer
 from omni_serve.engines.piper.voice import VoiceFiles
 from omni_serve.payload import Payload, per_request, per_token
@@ -12,14 +11,11 @@ from omni_serve.payload import Payload, per_request, per_token
 
 class TalkerModel:
     def __init__(self, files: VoiceFiles, threads: int = 1) -> None:
-        from omni_serve.engines.piper.graph import VoiceGraph
-
-        graph = VoiceGraph(files.graph)
+        self._sessions, facts = open_half("talker", files, threads)
         self.phonemizer = Phonemizer(files.settings)
         config = self.phonemizer.config
-        self.frame_seconds = graph.samples_per_frame / config.sample_rate
-        self._channels = graph.channels
-        self._sessions = Sessions(graph.talker().SerializeToString(), threads)
+        self.frame_seconds = facts["samples_per_frame"] / config.sample_rate
+        self._channels = facts["channels"]
         scales = [config.noise_scale, config.length_scale, config.noise_w_scale]
         self._fixed = {"scales": np.array(scales, np.float32), **files.speaker}
 

@@ -6,20 +6,16 @@ from pydantic import Field
 from omni_serve.audio.level import level
 from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Job, Output, Setup
-from omni_serve.engines.onnx_session import Sessions
-from omni_serve.engines.piper.engine import PiperEngine, Speech
+from omni_serve.engines.piper.engine import PiperEngine, Speech, open_half
 from omni_serve.engines.piper.voice import VoiceFiles
 from omni_serve.payload import Payload, per_request
 
 
 class VocoderModel:
     def __init__(self, files: VoiceFiles, threads: int = 1) -> None:
-        from omni_serve.engines.piper.graph import VoiceGraph
-        from omni_serve.engines.piper.streaming import make_streaming
-
-        streaming = make_streaming(VoiceGraph(files.graph))
-        self.sessions = Sessions(streaming.model.SerializeToString(), threads)
-        self.states, self.lookahead = streaming.states, streaming.lookahead
+        self.sessions, facts = open_half("vocoder", files, threads)
+        self.states = {name: np.zeros(shape, np.float32) for name, shape in facts["states"].items()}
+        self.lookahead: int = facts["lookahead"]
         self.speaker = files.speaker
         self.sample_rate: int = files.settings["audio"]["sample_rate"]
         self.noise_scale: float = files.settings.get("inference", {}).get("noise_scale", 0.667)

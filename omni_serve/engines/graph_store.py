@@ -1,4 +1,4 @@
-"""Quantised graphs on disk, so that a checkpoint is quantised once and not at every start."""
+"""ONNX graphs on disk, so that a model is quantised or rewritten once and not at every start."""
 
 import hashlib
 import logging
@@ -16,8 +16,8 @@ MIN_BYTES = 8 << 20
 """A smaller graph is built in a moment."""
 
 
-def key(description: str, weights: Iterable[Path]) -> str:
-    """Changes with the files of the weights, and with the code that makes a graph of them."""
+def key(description: str, weights: Iterable[Path], package: str) -> str:
+    """Changes with the files of the weights, and with the code of the engine's `package`."""
     digest = hashlib.sha256(description.encode())
     for path in weights:
         found = path.stat()
@@ -25,8 +25,8 @@ def key(description: str, weights: Iterable[Path]) -> str:
         marks = path.resolve(), found.st_size, found.st_mtime_ns, found.st_ctime_ns
         digest.update(repr(marks).encode())
     here = Path(__file__).parent
-    for source in ("checkpoint.py", "graph.py", "quantise.py", "../onnx_builder.py"):
-        digest.update((here / source).read_bytes())
+    for source in (here / "onnx_builder.py", *sorted((here / package).glob("*.py"))):
+        digest.update(source.read_bytes())
     return digest.hexdigest()[:32]
 
 
@@ -35,7 +35,7 @@ def remembered(key: str, build: Callable[[], bytes]) -> bytes:
     try:
         path = _folder() / f"{key}.graph"
     except RuntimeError as error:  # a user with no home
-        log.warning("the int8 model cannot be kept for the next start: %s", error)
+        log.warning("the prepared model cannot be kept for the next start: %s", error)
         return build()
     if (graph := _read(path)) is not None:
         return graph
@@ -44,12 +44,12 @@ def remembered(key: str, build: Callable[[], bytes]) -> bytes:
         if len(graph) >= MIN_BYTES:
             _write(path, graph)
     except OSError as error:
-        log.warning("the int8 model cannot be kept for the next start: %s", error)
+        log.warning("the prepared model cannot be kept for the next start: %s", error)
     return graph
 
 
 def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-serve", "int8")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omni-serve", "graphs")
 
 
 def _checksum(graph: bytes) -> bytes:

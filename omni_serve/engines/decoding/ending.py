@@ -26,10 +26,17 @@ class Endings:
             if allows(self._closing):
                 tail = self._closing
                 break
+            if len(text) > _BYTES_PER_TOKEN * most:
+                return None
+            forced = walker.compute_ff_bytes()  # such as a key: no need to try byte after byte
+            if len(forced) > 1 and allows(tokens := self._tokenizer.tokenize_bytes(forced)):
+                walker.consume_tokens(tokens)
+                text, others = text + forced, list(_FILLERS)
+                continue
             in_string = allows(self._tokens[ord("x")])
             choices = [*(b'"' if in_string else b'}]<,"'), *others]
             byte = next((byte for byte in choices if allows(self._tokens[byte])), None)
-            if byte is None or len(text) > _BYTES_PER_TOKEN * most:
+            if byte is None:
                 return None
             # A pattern such as an e-mail address may repeat one character for ever: try another.
             if byte == ord('"'):

@@ -29,7 +29,7 @@ class Chunk:
     last: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class _Clip:
     data: bytes
     current: bool
@@ -102,7 +102,7 @@ class Listening:
             if not (clip.current or clip.done) and _digest(clip) in self._remembered:
                 clip.text, clip.known = self._remembered[_digest(clip)], True
                 continue
-            for piece in decode_pieces(clip.data, RATE, self._max_seconds):
+            for piece in self._decoded(clip):
                 clip.length, total = clip.length + len(piece), total + len(piece)
                 if total > self._max_seconds * RATE:
                     limit = f"{self._max_seconds:g} seconds (limits.max_media_seconds)"
@@ -114,9 +114,16 @@ class Listening:
                     yield None
                 clip.samples = [] if self.long else [*clip.samples, piece]
 
+    def _decoded(self, clip: _Clip) -> Iterator[np.ndarray]:
+        try:
+            yield from decode_pieces(clip.data, RATE, self._max_seconds)
+        except InvalidRequest as error:
+            which = f"audio {self._clips.index(clip) + 1} of {len(self._clips)}: "
+            raise InvalidRequest(f"{which if self._clips[1:] else ''}{error}") from error
+
     def _pieces(self, clip: _Clip) -> Iterator[np.ndarray]:
         skip = clip.done
-        for piece in clip.samples or decode_pieces(clip.data, RATE, self._max_seconds):
+        for piece in clip.samples or self._decoded(clip):
             if skip < len(piece):
                 yield piece[skip:]
             skip = max(0, skip - len(piece))

@@ -12,6 +12,7 @@ LONGEST = 28 * RATE
 _VOICE = 0.3
 _SILENT = 1e-9
 """The power of 16-bit audio that is one step from zero."""
+_TAPER = np.hanning(FRAME + 1)[:-1]
 
 
 def window_length(samples: np.ndarray) -> int:
@@ -47,5 +48,7 @@ def voiced(samples: np.ndarray) -> np.ndarray:
 
 
 def _power(samples: np.ndarray) -> np.ndarray:
+    """Of each frame, from 200 Hz up. Below, hum, wind or an engine can outweigh clear speech."""
     frames = samples[: len(samples) // FRAME * FRAME].reshape(-1, FRAME)
-    return frames.var(axis=1, dtype=np.float64)
+    spectra = np.fft.rfft(frames * _TAPER)[:, 200 * FRAME // RATE :]
+    return (np.abs(spectra) ** 2).sum(axis=1) * 2 / (FRAME * (_TAPER**2).sum())

@@ -15,6 +15,8 @@ _LATEST_START = 50
 """In frames. Left free, the first timestamp tends to skip the first phrase."""
 _LOOP_TOKENS, _LOOP_TURNS = 24, 4
 """A loop is the same tokens at least so many times in a row, and so many tokens in all."""
+_OWN_CODES = {"nb": "no", "jv": "jw", "fil": "tl"}
+"""Where Whisper departs from the codes that browsers and phones send."""
 
 
 class Vocabulary:
@@ -34,8 +36,9 @@ class Vocabulary:
     def language(self, given: str) -> str:
         """The code of "de", "de-AT" or "German"."""
         known, lower = list(self._languages) or ["en"], given.lower()
+        tag = lower.replace("_", "-").partition("-")[0]
         for code in known:
-            if code == lower.replace("_", "-").partition("-")[0] or self.names.get(code) == lower:
+            if code == _OWN_CODES.get(tag, tag) or self.names.get(code) == lower:
                 return code
         raise InvalidRequest(
             f"the listener knows no language {given[:40]!r}; it knows {', '.join(sorted(known))}",

@@ -5,6 +5,7 @@ It yields what it needs next, so that the engine can do the same work for many a
 
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from omni_serve.engines.whisper import pauses
 from omni_serve.engines.whisper.network import Network, Reading, Window
 from omni_serve.engines.whisper.pauses import FRAME, RATE
-from omni_serve.engines.whisper.tokens import Draft, Vocabulary
+from omni_serve.engines.whisper.tokens import Draft, Phrase, Vocabulary
 from omni_serve.results import Segment
 
 MARGIN = 50
@@ -40,6 +41,10 @@ class Heard:
     until: int
     segments: list[Segment]
     warnings: list[str]
+
+    def add(self, part: "Heard") -> None:
+        self.segments += part.segments
+        self.warnings += part.warnings
 
 
 Need = Window | Feed
@@ -71,6 +76,7 @@ class Transcriber:
 
     def _window(self, samples: np.ndarray, at: int) -> Generator[Need, Any, Heard]:
         nothing = Heard(at + len(samples), [], [])
+        samples = samples - samples.mean()  # an offset would pass for the loudest sound
         sound = np.flatnonzero(pauses.sounding(samples))
         # Whisper finds words in any noise, so it is not asked unless there is a voice.
         if len(sound) < 3 or not len(voiced := pauses.voiced(samples)):
@@ -106,29 +112,46 @@ class Transcriber:
 
         if _too_few_words(draft, voiced):
             cut = pauses.quietest(samples, len(samples) // 3, 2 * len(samples) // 3)
-            return (yield from self._halves(samples, cut, at))
+            return (yield from self._in_parts(samples, [0, cut, len(samples)], at))
 
-        stop = _unheard_from(draft, sound)
-        segments = self._segments(draft, stop, sound, at, no_speech)
-        if segments:
-            self.language = language
-        heard = Heard(nothing.until, segments, [])
+        stop, heard = _unheard_from(draft, sound), Heard(nothing.until, [], [])
         if stop is not None:
             around = max(1, stop - 15) * FRAME, min(len(samples), (stop + 15) * FRAME)
             heard.until = at + pauses.quietest(samples, *around)
         elif draft.looped or draft.cut:
             where = f"between {at / RATE:.0f} and {heard.until / RATE:.0f} s"
             heard.warnings.append(f"the listener lost its way {where}; words may be missing")
+        phrases = [
+            phrase
+            for phrase in draft.phrases
+            if phrase.start <= sound[-1] and (phrase.end is not None or stop is None)
+        ]
+        samples = samples[: heard.until - at]
+        for before, phrase in zip([None, *phrases], phrases, strict=False):
+            # Beside a loud speaker Whisper passes over a faint one, whom it hears well alone.
+            if before and len(_within(voiced, before.end, phrase.start)) > MARGIN:
+                gap = [min(int(f or 0) * FRAME, len(samples)) for f in (before.end, phrase.start)]
+                heard.add((yield from self._in_parts(samples, gap, at)))
+            text = self.vocabulary.text(phrase.tokens)
+            if any(map(str.isalnum, text)):
+                start, end = (
+                    round((at + t) / RATE, 2) for t in _span(phrase, voiced, len(samples))
+                )
+                sureness = draft.temperature, draft.logprob, draft.compression, no_speech
+                heard.segments.append(Segment(text, start, end, phrase.tokens, *sureness))
+                self.language = language
         return heard
 
-    def _halves(self, samples: np.ndarray, cut: int, at: int) -> Generator[Need, Any, Heard]:
-        whole = Heard(at, [], [])
-        for end in (cut, len(samples)):
-            while (start := whole.until - at) < end:
-                heard = yield from self._window(samples[start:end], whole.until)
-                whole.until = heard.until
-                whole.segments += heard.segments
-                whole.warnings += heard.warnings
+    def _in_parts(
+        self, samples: np.ndarray, cuts: list[int], at: int
+    ) -> Generator[Need, Any, Heard]:
+        """Hear what lies between each cut and the next on its own."""
+        whole = Heard(at + cuts[-1], [], [])
+        for start, end in pairwise(cuts):
+            while start < end:
+                heard = yield from self._window(samples[start:end], at + start)
+                whole.add(heard)
+                start = heard.until - at
         return whole
 
     def _draft(
@@ -147,23 +170,19 @@ class Transcriber:
             feed = [draft.write((yield Feed(reading, feed)))]
         return draft
 
-    def _segments(
-        self, draft: Draft, stop: int | None, sound: np.ndarray, at: int, no_speech: float
-    ) -> list[Segment]:
-        segments = []
-        for phrase in draft.phrases:
-            text = self.vocabulary.text(phrase.tokens)
-            if (phrase.end is None and stop is not None) or not any(map(str.isalnum, text)):
-                continue
-            inside = sound[(sound >= phrase.start) & (sound < (phrase.end or sound[-1] + 1))]
-            if phrase.start > sound[-1]:
-                break
-            # Whisper's times take in the silence around a phrase, and may pass the audio's end.
-            frames = (inside[0], inside[-1] + 1) if len(inside) else (phrase.start, phrase.end)
-            start, end = (round((at + int(frame or 0) * FRAME) / RATE, 2) for frame in frames)
-            sureness = draft.temperature, draft.logprob, draft.compression, no_speech
-            segments.append(Segment(text, start, end, phrase.tokens, *sureness))
-        return segments
+
+def _within(frames: np.ndarray, start: int | None, end: int | None) -> np.ndarray:
+    return frames[(frames >= start) & (frames < (np.inf if end is None else end))]
+
+
+def _span(phrase: Phrase, voiced: np.ndarray, length: int) -> list[int]:
+    """In samples. Whisper's own times take in the pauses around a phrase, and may pass the end."""
+    inside = _within(voiced, phrase.start, phrase.end)
+    # A scrap of voice beyond a pause is the edge of the phrase before or after.
+    runs = np.split(inside, np.flatnonzero(np.diff(inside) > MARGIN // 2) + 1)
+    inside = np.concatenate([run for run in runs if len(run) > 10] or runs)
+    frames = (inside[0], inside[-1] + 1) if len(inside) else (phrase.start, phrase.end or length)
+    return [min(int(frame) * FRAME, length) for frame in frames]
 
 
 def _runs_on(draft: Draft, frames: int) -> bool:
@@ -174,7 +193,7 @@ def _runs_on(draft: Draft, frames: int) -> bool:
 def _too_few_words(draft: Draft, voiced: np.ndarray) -> bool:
     """Whisper may write one sentence for several, above all if they are alike."""
     for phrase in draft.phrases:
-        frames = ((voiced >= phrase.start) & (voiced < (phrase.end or np.inf))).sum()
+        frames = len(_within(voiced, phrase.start, phrase.end))
         if not draft.looped and frames > max(4 * RATE / FRAME, SLOWEST * len(phrase.tokens)):
             return True
     return False
@@ -183,10 +202,12 @@ def _too_few_words(draft: Draft, voiced: np.ndarray) -> bool:
 def _unheard_from(draft: Draft, sound: np.ndarray) -> int | None:
     """The frame at which the draft stops short of the speech, if it does."""
     ends = [phrase.end for phrase in draft.phrases if phrase.end is not None]
-    if not ends or ends[-1] < MARGIN:
+    if not ends:
         return None
     last = draft.phrases[-1]
     if last.end is None and last.tokens and not (draft.cut or draft.looped):
         return None  # its last phrase runs to the end
     # A phrase that it opened and left is its way to say that more follows.
-    return ends[-1] if (sound >= ends[-1]).sum() > (15 if last.end is None else 50) else None
+    enough = 15 if last.end is None and ends[-1] >= MARGIN else 50
+    stop = max(ends[-1], MARGIN // 2)  # so that every window gets some way
+    return stop if (sound >= stop).sum() > enough else None

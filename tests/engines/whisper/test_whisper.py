@@ -5,6 +5,7 @@ import torch
 from omni_serve.engines import Job
 from omni_serve.engines.whisper.engine import Whisper
 from omni_serve.engines.whisper.network import LOUDEST, Network, Reading
+from omni_serve.engines.whisper.tokens import Draft
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.request import Request
 from tests.engines.driving import build, drive
@@ -116,6 +117,13 @@ def test_times_are_those_of_the_speech_amid_silence(engine):
     assert times == pytest.approx([7, 7 + one, 47 + one, 47 + one + two], abs=0.5)
 
 
+@pytest.mark.parametrize("gain", [1, 0.05])
+def test_one_word_before_a_pause_neither_hides_what_follows_nor_lasts_until_then(engine, gain):
+    run = hear(engine, np.concatenate([speak("Hello."), silence(8), speak(SENTENCES[4]) * gain]))
+    assert words(text_of(run)) == words(f"Hello. {SENTENCES[4]}")
+    assert run.joined("segments")[0]["end"] < 1
+
+
 def noises():
     time = np.arange(2 * RATE) / RATE
     white = np.random.default_rng(0).normal(0, 0.05, len(time))
@@ -142,6 +150,35 @@ def test_faint_speech_is_heard(engine):
     assert words(text_of(hear(engine, speak(SENTENCES[1]) / 200))) == words(SENTENCES[1])
 
 
+@pytest.mark.parametrize("hertz", [0, 50, 60])
+def test_speech_keeps_its_words_and_its_times_under_a_louder_hum(engine, hertz):
+    speech = speak(SENTENCES[1])
+    audio = np.pad(speech, RATE // 2)
+    hum = 10 * speech.std() * np.cos(2 * np.pi * hertz * np.arange(len(audio)) / RATE)
+    run = hear(engine, (audio + hum) / 4)
+    assert words(text_of(run)) == words(SENTENCES[1])
+    (segment,) = run.joined("segments")
+    times = segment["start"], segment["end"]
+    assert times == pytest.approx((0.5, 0.5 + len(speech) / RATE), abs=0.3)
+
+
+def test_speech_that_the_model_passes_over_is_heard_on_its_own(engine, monkeypatch):
+    audio = np.concatenate([speak(text) for text in SENTENCES[1:4]])
+    write, skipped = Draft.write, []
+
+    def skipping(draft, logits):  # as it does, now and then, with a faint voice among loud ones
+        token = write(draft, logits)
+        if draft.over and not skipped:
+            skipped.append(draft.phrases.pop(1))
+        return token
+
+    monkeypatch.setattr(Draft, "write", skipping)
+    run = hear(engine, audio)
+    assert skipped and words(text_of(run)) == words(" ".join(SENTENCES[1:4]))
+    times = [t for segment in run.joined("segments") for t in (segment["start"], segment["end"])]
+    assert times == sorted(times)
+
+
 def test_the_language_is_the_models_choice_unless_one_is_given(engine, monkeypatch):
     audio, vocabulary, fed = speak("Good morning."), engine._steps._vocabulary, []
     assert hear(engine, audio).chunks[0]["language"] == "en"
@@ -156,6 +193,7 @@ def test_the_language_is_the_models_choice_unless_one_is_given(engine, monkeypat
     monkeypatch.setattr(Network, "decode", hears_german)
     assert hear(engine, audio).chunks[0]["language"] == "de" and german in fed
     assert hear(engine, audio, language="Dutch").chunks[0]["language"] == "nl" and dutch in fed
+    assert vocabulary.language("nb-NO") == "no"
     with pytest.raises(InvalidRequest, match="no language 'xx'"):
         hear(engine, audio, language="xx")
     engine.drop("0")
@@ -188,6 +226,12 @@ def test_earlier_turns_are_not_heard_again(engine, monkeypatch):
     (second,) = drive(engine, [[{"messages": [turn, {"role": "user", "content": "And?"}]}]])
     assert words(first.joined("messages")[0]["content"]) == ["good", "morning"]
     assert second.joined("messages")[0] == first.joined("messages")[0]
+
+
+def test_the_bad_one_among_several_clips_is_named(engine):
+    parts = [{"type": "audio", "data": data} for data in (wav(silence(1)), b"notes")]
+    (run,) = drive(engine, [[{"messages": [{"role": "user", "content": parts}]}]])
+    assert str(run.error).startswith("audio 2 of 2: cannot decode")
 
 
 def test_another_kind_of_model_is_refused_by_name():

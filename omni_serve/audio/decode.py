@@ -23,10 +23,13 @@ def open_container(data: bytes) -> av.container.InputContainer:
     def refuse(*_: Any) -> NoReturn:
         raise InvalidRequest("the media refers to another file; send the data itself", "messages")
 
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    if _outruns_its_header(data):
+        options["ignore_length"] = "1"
     return av.open(
         io.BytesIO(data),
         "r",
-        container_options={"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"},
+        container_options=options,
         metadata_errors="replace",
         io_open=refuse,
     )
@@ -62,11 +65,18 @@ def decode_pieces(data: bytes, sample_rate: int, max_seconds: float) -> Iterator
         yield np.concatenate(held)
 
 
+def _outruns_its_header(data: bytes) -> bool:
+    """As do joined wavs, and one whose recorder died. Tags after the end are not audio."""
+    end = 8 + int.from_bytes(data[4:8], "little")
+    is_wav = data[:4] == b"RIFF" and data[8:12] == b"WAVE"
+    return is_wav and len(data) > end + 4096 and b"ID3" not in data[end : end + 12].upper()
+
+
 def _frames(data: bytes, max_seconds: float) -> Iterator[av.AudioFrame]:
     seconds = 0.0
     with open_container(data) as container:
         if not container.streams.audio:
-            raise InvalidRequest("the file has no audio track", "messages")
+            raise InvalidRequest("the file has no audio track, or is cut short", "messages")
         for frame in _decoded(container):
             # Counted while decoding: a header can lie, and hours of silence compress to nothing.
             # And before resampling: one frame at a rate of 1 Hz would become gigabytes.
@@ -90,6 +100,7 @@ def _decoded(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
 
 def _mono(frame: av.AudioFrame) -> np.ndarray:
     channels = np.nan_to_num(frame.to_ndarray().reshape(frame.samples, -1), posinf=1, neginf=-1)
+    channels = channels.clip(-(2**31), 2**31)  # some floats are scaled as integers; none further
     first = channels[:, 0]
     if channels.shape[1] == 1:
         return first

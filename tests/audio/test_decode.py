@@ -53,11 +53,20 @@ def test_files_become_mono_at_the_models_rate(data):
         (remuxed("mp3", "mp3") * 2, 2),
         (tone("FLAC")[:-100], 1),
         (remuxed("adts", "aac")[:-50], 1),
+        (tone() * 2, 2),
+        (tone(seconds=0.1) + tone()[44:], 1.1),
+        (tone() + b"ID3" + bytes(100_000), 1),
     ],
-    ids=["two rates", "tags inside", "torn flac", "torn aac"],
+    ids=["two rates", "tags inside", "torn flac", "torn aac", "two wavs", "stale", "cover"],
 )
 def test_joined_and_torn_files_give_what_they_hold(data, seconds):
     assert len(decode_audio(data, 16_000, 3)) / 16_000 == pytest.approx(seconds, abs=0.15)
+
+
+def test_floats_of_any_size_cannot_overflow_a_spectrum():
+    samples = np.tile([1e38, -1e38, np.inf, np.nan], 4000)
+    soundfile.write(file := io.BytesIO(), samples, 16_000, "FLOAT", format="WAV")
+    assert np.abs(decode_audio(file.getvalue(), 16_000, 2)).max() <= 2**31
 
 
 def test_channels_of_opposite_sign_do_not_cancel():

@@ -68,8 +68,9 @@ async def _form(request: Request, service: Service) -> TranscriptionRequest:
     try:
         for key, value in form.multi_items():
             name = key.removesuffix("[]")
-            if name != key or name == "timestamp_granularities":
-                fields[name] = [*fields.get(name, ()), value]
+            listed = name != key or name == "timestamp_granularities"
+            if listed and isinstance(fields.setdefault(name, []), list):
+                fields[name].append(value)
             elif name in fields:
                 raise InvalidRequest(f"the form has {name[:100]!r} twice", name[:100])
             elif isinstance(value, UploadFile):

@@ -126,6 +126,8 @@ def test_the_key_the_origin_and_the_form_are_checked(voice):
     assert status(files={"file": bytes(5_000_000)}) == 413
     assert status(json={"file": "a.wav"}) == status(files={"model": (None, "x")}) == 400
     assert status(files={"file": (None, "a.wav")}) == status(files={"prompt[]": b"\xff"}) == 400
+    twice = httpx.post(url, headers=key, files=[*files.items(), ("file[]", (None, "x"))])
+    assert twice.json()["error"]["message"] == "the form has 'file' twice"
     broken = key | {"content-type": "multipart/form-data; boundary=x"}
     assert status(broken, content=b"rubbish") == 400
 
@@ -160,6 +162,18 @@ def test_speech_is_answered_in_speech_and_silence_with_a_warning(sdk):
     audio = ask(speak(SAID)).choices[0].message.audio
     assert audio.transcript == SAID and len(base64.b64decode(audio.data)) == 8 * 2 * 4800
     assert ask(silence(1)).warnings == ["the listener heard no speech in the audio"]
+
+
+@models
+def test_hanging_up_stops_an_upload(voice, sdk):
+    def cancelled():
+        return httpx.get(f"{voice.url}/metrics").text.count('outcome="cancelled"} 1')
+
+    assert not cancelled()
+    audio = np.concatenate([speak(SAID), silence(28), *[speak(SAID, MAN)] * 9])
+    with transcribe(sdk, wav(audio), stream=True) as events:
+        assert next(events).delta == SAID
+    eventually(cancelled)
 
 
 @models

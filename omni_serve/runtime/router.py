@@ -18,6 +18,7 @@ from omni_serve.runtime.admission import Admission
 from omni_serve.runtime.flight import Caller, Flight, Leg, Station
 from omni_serve.runtime.monitor import Monitor
 from omni_serve.runtime.routes import CALLER_READS, Hop
+from omni_serve.runtime.scheduler import is_long_upload
 
 _REQUEST_FIELDS = msgspec.structs.fields(Request)
 
@@ -267,7 +268,7 @@ class Router:
         legs = [self._legs[key] for key in step.keys if key in self._legs]
         seat = step.seconds / self._pipeline.stages[station.name].max_batch_size
         # A long upload yields to every listener, so its cost says nothing of how many fit.
-        counted = [leg.flight for leg in legs if leg.hop.output != "transcript" or not leg.sent]
+        counted = [leg.flight for leg in legs if not is_long_upload(leg.hop.output, leg.sent)]
         for flight in counted:
             flight.cpu_seconds += step.cpu_seconds / len(step.keys)
             flight.busy[station.name] = flight.busy.get(station.name, 0) + seat

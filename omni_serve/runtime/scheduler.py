@@ -31,6 +31,11 @@ class Candidate(NamedTuple):
     live: bool = True
 
 
+def is_long_upload(output: str | None, sent: int) -> bool:
+    """An utterance is transcribed in one chunk, so whoever has had one brought a long file."""
+    return output == "transcript" and sent > 0
+
+
 def listener_slack(played: float | None, covered: float, speed: float, lead: float) -> float:
     """`played` seconds of speech are heard (None: no sound yet), and `covered` are provided for."""
     if played is None:

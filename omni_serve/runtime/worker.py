@@ -201,9 +201,8 @@ class Worker:
             return scheduler.READER
         if not request.live:
             return scheduler.BATCH
-        if self._stage.output == "transcript":
-            # An utterance is answered in one chunk, so whoever has had one brought a long file.
-            return scheduler.WELL_AHEAD if task.sent else scheduler.NEWCOMER
+        if scheduler.is_long_upload(self._stage.output, task.sent):
+            return scheduler.WELL_AHEAD
         if not task.opened.heard:
             return scheduler.READER if task.sent else scheduler.NEWCOMER
         if self._stage.output == "audio" or len(task.unread) > 2:

@@ -4,8 +4,9 @@ import asyncio
 import os
 import threading
 from collections import deque
-from collections.abc import Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -14,6 +15,7 @@ from omni_serve.config.schema import Pipeline
 from omni_serve.errors import Overloaded, Unavailable
 from omni_serve.prompt import Prompt
 from omni_serve.results import Result, Transcript
+from omni_serve.stream import Stream
 
 T = TypeVar("T")
 
@@ -49,9 +51,12 @@ class Omni:
 
     def transcribe(self, data: bytes, **options: Any) -> Transcript:
         """What the listener hears in an audio file's bytes. Options: `AsyncOmni.transcription`."""
-        return self._submit(
-            self._omni.transcribe(data, **{"priority": "batch", **options})
-        ).result()
+        start = partial(self._omni.transcription, data, **{"priority": "batch", **options})
+        future = self._submit(_result(start))
+        try:
+            return future.result().transcript or Transcript.join([])
+        finally:
+            future.cancel()  # after Ctrl-C, half an hour of audio would go on being heard
 
     def close(self) -> None:
         if self._loop.is_closed():
@@ -75,7 +80,7 @@ class Omni:
         running: deque[Future[Result]] = deque()
         try:
             for prompt in prompts:
-                running.append(self._submit(self._one(prompt, options)))
+                running.append(self._submit(_result(partial(self._omni.stream, prompt, **options))))
                 if len(running) > window:
                     yield running.popleft()
             while running:
@@ -83,15 +88,6 @@ class Omni:
         finally:
             for future in running:
                 future.cancel()
-
-    async def _one(self, prompt: Prompt, options: dict[str, Any]) -> Result:
-        while True:
-            try:
-                stream = self._omni.stream(prompt, **options)
-            except Overloaded:
-                await asyncio.sleep(0.05)
-            else:
-                return await stream.result()
 
     async def _wind_down(self) -> None:
         await self._omni.close()
@@ -105,3 +101,14 @@ class Omni:
             coroutine.close()
             raise Unavailable("the pipeline is closed: read the results inside the `with` block")
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+
+async def _result(start: Callable[[], Stream]) -> Result:
+    """Waits for room in a pipeline that is full."""
+    while True:
+        try:
+            stream = start()
+        except Overloaded:
+            await asyncio.sleep(0.05)
+        else:
+            return await stream.result()

@@ -44,6 +44,7 @@ class Transcript:
     """The length of the audio."""
     language_name: str | None = None
     """Such as "english"."""
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -54,7 +55,8 @@ class Transcript:
         segments = [segment for piece in pieces for segment in piece.segments]
         seconds = max((piece.seconds for piece in pieces), default=0.0)
         first = next((piece for piece in pieces if piece.language), cls([], None, 0.0))
-        return cls(segments, first.language, seconds, first.language_name)
+        warnings = [warning for piece in pieces for warning in piece.warnings]
+        return cls(segments, first.language, seconds, first.language_name, warnings)
 
 
 @dataclass(frozen=True)

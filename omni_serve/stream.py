@@ -126,5 +126,6 @@ class Stream:
 def _transcript(payload: Payload) -> Delta:
     segments = [Segment(**segment) for segment in payload.get("segments", ())]
     language, name = payload.get("language"), payload.get("language_name")
-    heard = Transcript(segments, language, payload.get("seconds", 0.0), name)
-    return Delta(transcript=heard, warnings=payload.get("warnings", []))
+    warnings = payload.get("warnings", [])
+    heard = Transcript(segments, language, payload.get("seconds", 0.0), name, warnings)
+    return Delta(transcript=heard, warnings=warnings)

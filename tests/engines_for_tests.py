@@ -94,7 +94,11 @@ class Writer(WordEngine):
 class Reader(WordEngine):
     """Stands where a listener would: its "audio" is text, of which it hears a word a step."""
 
-    outputs = {"segments": per_request(), "messages": per_request("sometimes")}
+    outputs = {
+        "segments": per_request(),
+        "warnings": per_request(),
+        "messages": per_request("sometimes"),
+    }
 
     def add(self, id, payload):
         data = payload.get("file") or payload["messages"][-1]["content"][0]["data"]
@@ -108,7 +112,10 @@ class Reader(WordEngine):
         return output
 
     def fields(self, words):
-        return {"segments": [[{"text": f" {word}", "start": 0, "end": 0}] for word in words]}
+        return {
+            "segments": [[{"text": f" {word}", "start": 0, "end": 0}] for word in words],
+            "warnings": [["a word is unclear"] * (word == "mumble") for word in words],
+        }
 
 
 class ForgetfulWriter(Writer):

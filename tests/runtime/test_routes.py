@@ -4,10 +4,11 @@ import asyncio
 import json
 import os
 import signal
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
-from omni_serve import AsyncOmni
+from omni_serve import AsyncOmni, Omni
 from omni_serve.cli import main
 from omni_serve.config.loader import load_pipeline
 from omni_serve.errors import ConfigError, Unavailable
@@ -17,6 +18,7 @@ from omni_serve.runtime import scheduler
 from omni_serve.runtime.routes import Routes
 from tests.engines_for_tests import write_pipeline
 from tests.runtime.simulation import Caller, Simulation
+from tests.server.live import eventually
 
 LISTENER = {"engine": "whisper", "output": "transcript"}
 
@@ -82,11 +84,25 @@ def test_an_utterance_goes_before_an_upload_that_came_first(tmp_path):
     assert ranked == [("new", scheduler.NEWCOMER), ("long", scheduler.WELL_AHEAD)]
 
 
+def test_an_upload_adds_nothing_to_the_cost_of_a_listener(tmp_path):
+    simulation = Simulation(with_listener(tmp_path))
+    station, file = simulation.stations[0], codec.encode({"file": b"a b c"})
+    route, caller = simulation.routes.route(["transcript"]), Caller(simulation, "")
+    flight = simulation.router.submit(Request(id="long"), route, [file], caller)
+    costs = []
+    for _ in range(2):
+        station.work()
+        station.report()
+        costs.append(flight.cpu_seconds)
+    assert flight.legs[0].sent == 2 and costs[1] == costs[0] > 0
+
+
 def test_text_is_answered_when_the_listener_is_gone_for_good(tmp_path):
     async def scenario():
         overrides = {"supervision.max_restarts": 0}
         async with AsyncOmni(with_listener(tmp_path), overrides=overrides) as omni:
             assert "audio" in omni.prompts and (await omni.transcribe(b"a b")).text == "a b"
+            assert (await omni.transcribe(b"a mumble b")).warnings == ["a word is unclear"]
             os.kill(omni.health()["stages"][0]["replicas"][0]["pid"], signal.SIGKILL)
             while omni.health()["status"] != "failed":
                 await asyncio.sleep(0.02)
@@ -95,6 +111,23 @@ def test_text_is_answered_when_the_listener_is_gone_for_good(tmp_path):
                 await omni.transcribe(b"a b")
 
     asyncio.run(scenario())
+
+
+def test_a_blocking_transcription_waits_for_room_and_stops_at_ctrl_c(tmp_path, monkeypatch):
+    with Omni(with_listener(tmp_path), overrides={"limits.max_requests": 1}) as omni:
+        with ThreadPoolExecutor() as pool:
+            heard = pool.map(omni.transcribe, [b"a " * 50, b"b", b"c"])
+            assert [each.text for each in heard] == [" ".join("a" * 50), "b", "c"]
+
+        def interrupt(future):
+            monkeypatch.undo()
+            eventually(lambda: b"omni_requests_in_flight 1" in omni._omni.metrics())
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(Future, "result", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            omni.transcribe(b"word " * 100_000)
+        eventually(lambda: b'outcome="cancelled"} 1' in omni._omni.metrics())
 
 
 def test_run_answers_the_audio_and_starts_the_listener_only_for_audio(tmp_path, capsys):

@@ -50,9 +50,11 @@ SAME = {
 """Spellings of the same speech that Whisper's normaliser does not unify."""
 
 
-def piper_alone(sentences: list[str]) -> list[np.ndarray]:
+def piper_alone(sentences: list[str], seed: int) -> list[np.ndarray]:
+    import onnxruntime
     from piper import PiperVoice
 
+    onnxruntime.set_seed(seed)
     voice = PiperVoice.load(piper_voices.find("rhasspy/piper-voices", piper_voices.DEFAULT).graph)
     clips = ([chunk.audio_float_array for chunk in voice.synthesize(text)] for text in sentences)
     return [soxr.resample(np.concatenate(clip), voice.config.sample_rate, RATE) for clip in clips]
@@ -65,7 +67,7 @@ async def pipeline(
     clips = []
     async with AsyncOmni(config, overrides=overrides) as omni:
         # One seed for all would repeat one draw of the noise 200 times.
-        for seed, text in enumerate(sentences):
+        for seed, text in enumerate(sentences, 1000 * options.seed):
             async with omni.stream(
                 text, verbatim=True, seed=seed, priority=options.priority
             ) as stream:
@@ -81,7 +83,8 @@ class Judge:
         self._processor = WhisperProcessor.from_pretrained(name)
         self._model = WhisperForConditionalGeneration.from_pretrained(name)
 
-    def word_error_rate(self, sentences: list[str], clips: list[np.ndarray], show: bool) -> float:
+    def errors(self, sentences: list[str], clips: list[np.ndarray], show: bool) -> tuple[int, int]:
+        """The words that are wrong, and all words."""
         starts = range(0, len(sentences), PER_WINDOW)
         padded = [np.pad(clip, RATE // 4) for clip in clips]
         heard = self._transcribe([np.concatenate(padded[at : at + PER_WINDOW]) for at in starts])
@@ -94,7 +97,7 @@ class Judge:
             errors, total = errors + edit_distance(wanted, got), total + len(wanted)
             if show and wanted != got:
                 print(f"  wanted: {' '.join(wanted)}\n  heard:  {' '.join(got)}")
-        return errors / total
+        return errors, total
 
     def _transcribe(self, windows: list[np.ndarray]) -> list[str]:
         if max(map(len, windows)) > 30 * RATE:
@@ -137,6 +140,7 @@ def main() -> None:
     parser.add_argument("--priority", choices=["live", "batch"], default="live")
     parser.add_argument("--whisper", default="openai/whisper-base")
     parser.add_argument("--every", type=int, default=1, help="take only every Nth sentence")
+    parser.add_argument("--seed", type=int, default=0, help="which draw of the voice's noise")
     parser.add_argument("--show", action="store_true", help="print what was misheard")
     options = parser.parse_args()
     lines = Path(__file__).with_name("sentences.txt").read_text(encoding="utf-8").splitlines()
@@ -147,13 +151,17 @@ def main() -> None:
     for system in options.systems:
         began = time.monotonic()
         if system == "piper-alone":
-            clips = piper_alone(sentences)
+            clips = piper_alone(sentences, options.seed)
         else:
             clips = asyncio.run(pipeline(system, sentences, options))
         spoken = dict(zip(sentences, clips, strict=True))
-        for kind, texts in kinds.items():
-            rate = judge.word_error_rate(texts, [spoken[text] for text in texts], options.show)
-            print(f"{system}: {kind}, {len(texts)} sentences: {rate:.1%} word errors", flush=True)
+        counts = {
+            kind: judge.errors(texts, [spoken[text] for text in texts], options.show)
+            for kind, texts in kinds.items()
+        }
+        counts["all"] = sum(c[0] for c in counts.values()), sum(c[1] for c in counts.values())
+        for kind, (wrong, words) in counts.items():
+            print(f"{system}: {kind}: {wrong} of {words} words wrong, {wrong / words:.1%}")
         print(f"{system}: took {time.monotonic() - began:.0f} s")
 
 

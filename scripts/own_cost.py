@@ -179,13 +179,17 @@ def measure(runs: int, overrides: list[str]) -> dict[str, Any]:
     _seconds_to_ready(_ALL_STAGES, described)  # brings the files onto the disk and into its cache
     results = []
     for _ in range(runs):
+        results.append(asyncio.run(_idle_engines()) | asyncio.run(_beside_a_batch(pipeline)))
+    starts = []
+    for _ in range(3 * runs):  # one start is one sample, and cheap
         alone = [_seconds_to_ready(_ONE_STAGE, described, name) for name in pipeline.stages]
-        start = {"ready": _seconds_to_ready(_ALL_STAGES, described), "slowest_alone": max(alone)}
-        results.append(
-            start | asyncio.run(_idle_engines()) | asyncio.run(_beside_a_batch(pipeline))
-        )
-    median = {key: statistics.median(run[key] for run in results) for key in results[0]}
-    ready, alone_seconds = median["ready"], median["slowest_alone"]
+        starts.append({"ready": _seconds_to_ready(_ALL_STAGES, described), "alone": max(alone)})
+    median = {
+        key: statistics.median(run[key] for run in group)
+        for group in (results, starts)
+        for key in group[0]
+    }
+    ready, alone_seconds = median["ready"], median["alone"]
     print("\n| Our own cost | Measured | Target |\n|---|---|---|")
     print(f"| A hop into a stage that does nothing and back | {median['hop_ms']:.2f} ms | 1 ms |")
     print(f"| Live streams held, of {STREAMS} | {median['streams_held']:g} | {STREAMS} |")
@@ -196,7 +200,7 @@ def measure(runs: int, overrides: list[str]) -> dict[str, Any]:
         "the batch made {batch_rate:.1f} s of audio a second"
     )
     print(f"| First audio beside a batch job | {beside.format(**median)} | |")
-    return {"median": median, "runs": results}
+    return {"median": median, "runs": results, "starts": starts}
 
 
 if __name__ == "__main__":

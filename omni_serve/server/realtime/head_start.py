@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from omni_serve.errors import OmniError
 from omni_serve.server.realtime.conversation import Item, Part
 from omni_serve.server.realtime.events import new_id
-from omni_serve.server.realtime.history import History, said
+from omni_serve.server.realtime.history import History
 from omni_serve.server.realtime.settings import Settings, request, to_answer
 from omni_serve.server.service import Service
 from omni_serve.stream import Stream
@@ -66,7 +66,7 @@ class HeadStart:
         # If the turn is over, the real request meets the same error, and reports it.
         with contextlib.suppress(OmniError):
             if task := self._transcribing:
-                if not (text := said(await asyncio.shield(task))):
+                if not (text := (await asyncio.shield(task)).text.strip()):
                     return
                 turn.parts = [Part("input_audio", text)]
             items = [*self._history.conversation.items, turn]

@@ -14,17 +14,13 @@ from omni_serve.server.realtime.settings import Settings, Transcription
 
 if TYPE_CHECKING:
     from omni_serve.api import AsyncOmni
-    from omni_serve.results import Result
+    from omni_serve.results import Transcript
 
-    Transcribing = asyncio.Task[Result]
+    Transcribing = asyncio.Task[Transcript]
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 _numbers = itertools.count(1)
 """Clients choose the ids of items, and those of requests must differ across sessions."""
-
-
-def said(result: "Result") -> str:
-    return result.transcript.text.strip() if result.transcript else ""
 
 
 class History:
@@ -72,11 +68,7 @@ class History:
         # The id is for logs and traces, which a client's text does not enter.
         name = item_id if item_id.isascii() and item_id.isidentifier() else "item"
         id, hints = f"{name}-{next(_numbers)}", options.model_dump(exclude={"model"})
-
-        async def hear() -> "Result":
-            return await self._omni.transcription(wav, **hints, request_id=id).result()
-
-        task = asyncio.create_task(hear())
+        task = asyncio.create_task(self._omni.transcribe(wav, **hints, request_id=id))
         # The failure of a head start that is thrown away concerns no one.
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
         return task
@@ -117,18 +109,17 @@ class History:
                     failure = described(error, "a transcription")
                     self._outbox.put(f"{_TRANSCRIPTION}.failed", **where, error=failure)
                 return
-            result = task.result()
-            part.text = text = said(result)
+            heard = task.result()
+            part.text = text = heard.text.strip()
             if where:
-                seconds = result.transcript.seconds if result.transcript else 0.0
                 if text:
                     self._outbox.put(f"{_TRANSCRIPTION}.delta", **where, delta=text)
                 self._outbox.put(
                     f"{_TRANSCRIPTION}.completed",
                     **where,
                     transcript=text,
-                    usage={"type": "duration", "seconds": seconds},
-                    **({"warnings": result.warnings} if result.warnings else {}),
+                    usage={"type": "duration", "seconds": heard.seconds},
+                    **({"warnings": heard.warnings} if heard.warnings else {}),
                 )
 
         self._pending[part] = task

@@ -11,6 +11,8 @@ import numpy as np
 
 from omni_serve.engines.onnx_builder import Builder
 
+END = 2**62
+"""As the end of a slice: all that there is."""
 POINTS = (0, 1, -1, 2, -2, 1 / 2, -1 / 2, 4 / 3, -4 / 3, 3 / 4, -3 / 4)
 """Where the polynomials are evaluated, with infinity. More of them would round much worse."""
 MOST_TAPS = 7
@@ -44,7 +46,7 @@ class Convolutions(Builder):
     def product(self, x: str, kernel: np.ndarray, bias: np.ndarray) -> str:
         """The plain way, which is the fastest for one or two taps."""
         if (taps := kernel.shape[2]) > 1:
-            bounds = [(self.ints(n), self.ints(n + 1 - taps or 2**62)) for n in range(taps)]
+            bounds = [(self.ints(n), self.ints(n + 1 - taps or END)) for n in range(taps)]
             x = self.op("Concat", *(self.op("Slice", x, *rows) for rows in bounds), axis=1)
         matrix = kernel.transpose(2, 1, 0).reshape(-1, len(kernel))
         return self.op("Gemm", x, self.weight(matrix), self.weight(bias))
@@ -64,7 +66,7 @@ class Convolutions(Builder):
         matrices = (for_kernel @ by_tap.reshape(taps, -1)).astype(np.float32)
         matrices = matrices.reshape(size, parts * inputs, outputs)
 
-        rows = self.op("Slice", self.op("Shape", x), self.ints(0), self.ints(1))
+        rows = self.count_rows(x)
         length = self.op("Sub", rows, self.ints(dilation * (width - 1)))
         # [point, tile, phase, part]: with a dilation, each phase of time has its own tiles.
         point, phase, part = np.ix_(range(size), range(dilation), range(parts))
@@ -82,6 +84,9 @@ class Convolutions(Builder):
         x = self.op("Reshape", self._transform(back, x), self.ints(tile, -1, dilation * outputs))
         x = self.op("Reshape", self.op("Transpose", x, perm=[1, 0, 2]), self.ints(-1, outputs))
         return self.op("Add", self.op("Slice", x, self.ints(0), length), self.weight(bias))
+
+    def count_rows(self, x: str) -> str:
+        return self.op("Slice", self.op("Shape", x), self.ints(0), self.ints(1))
 
     def _transform(self, matrix: np.ndarray, x: str) -> str:
         x = self.op("Reshape", x, self.ints(matrix.shape[1], -1))

@@ -21,12 +21,13 @@ class Images(Convolutions):
         self.shapes: list[ValueInfoProto] = []
         """Told that two images are equally long, the runtime adds one within a convolution."""
         self._sizes: dict[str, tuple[int, str]] = {}
+        """An image's channels, and the rows that it came from, whose name stands for its length."""
         self._scaled: set[str] = set()
         self._leaky: dict[tuple[str, float], str] = {}
 
     def to_image(self, x: str, channels: int) -> str:
         image = self.op("Reshape", x, self.ints(1, 1, -1, channels))
-        image = self._sized(self.op("Transpose", image, perm=[0, 3, 1, 2]), channels, f"{x}_time")
+        image = self._sized(self.op("Transpose", image, perm=[0, 3, 1, 2]), channels, x)
         return self._times(image, 1.0)
 
     def to_rows(self, x: str) -> str:
@@ -44,8 +45,7 @@ class Images(Convolutions):
         shifted = [np.pad(kernel, [(0, 0), (0, 0), (n, BLOCK - 1 - n)]) for n in range(BLOCK)]
         weights = self.weight(np.concatenate(shifted)[:, :, None]), self.weight(bias.repeat(BLOCK))
         made = self.op("Conv", x, *weights, strides=[1, BLOCK], pads=[0, pad, 0, pad + BLOCK - 1])
-        source = self._sizes[x][1].removesuffix("_time")
-        length = self.op("Slice", self.op("Shape", source), self.ints(0), self.ints(1))
+        length = self.count_rows(self._sizes[x][1])
         return self.op("Slice", self._flat(made, 1), self.ints(0), length)
 
     def sum(self, a: str, b: str) -> str:

@@ -21,10 +21,10 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
+from omni_serve.engines.piper.convolution import END
 from omni_serve.engines.piper.graph import VoiceGraph, attributes, floats, with_facts
 from omni_serve.engines.piper.images import MOST_CHANNELS, Images
 
-END = 2**62
 FLAGS = ("first", "last")
 POINTWISE = {"LeakyRelu", "Relu", "Tanh", "Sigmoid", "Identity"}
 ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}

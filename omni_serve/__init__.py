@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from omni_serve import text
-    from omni_serve.api import AsyncOmni
-    from omni_serve.blocking import Omni
+    from omni_serve.client.api import AsyncOmni
+    from omni_serve.client.blocking import Omni
 
 __all__ = ["AsyncOmni", "Omni", "text"]
 
@@ -16,5 +16,5 @@ def __getattr__(name: str) -> Any:
     if name == "text":
         return importlib.import_module("omni_serve.text")
     if module := {"AsyncOmni": "api", "Omni": "blocking"}.get(name):
-        return getattr(importlib.import_module(f"omni_serve.{module}"), name)
+        return getattr(importlib.import_module(f"omni_serve.client.{module}"), name)
     raise AttributeError(f"module 'omni_serve' has no attribute {name!r}")

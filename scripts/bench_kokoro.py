@@ -79,8 +79,8 @@ async def theirs(graph: str, voices: str) -> Figures:
 
 
 def run_peer(python: str, voices: str | None) -> Figures:
-    from omni_serve.engines import hub
-    from omni_serve.engines.kokoro.voices import Voices
+    from omni_serve.backends import hub
+    from omni_serve.models.kokoro.voices import Voices
 
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder, "voices.npz")

@@ -19,10 +19,10 @@ from intelligibility import RATE, Judge, edit_distance
 from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
 
 from omni_serve import Omni
-from omni_serve.config.schema import Stage
 from omni_serve.engines import Job, Setup
-from omni_serve.engines.whisper.engine import Whisper
-from omni_serve.request import Request
+from omni_serve.models.whisper.engine import Whisper
+from omni_serve.types.request import Request
+from omni_serve.types.schema import Stage
 
 VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
 BRIEF = (

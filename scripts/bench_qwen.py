@@ -18,7 +18,7 @@ import torch
 import transformers
 
 from omni_serve import AsyncOmni
-from omni_serve.request import SAMPLE_RATE
+from omni_serve.types.request import SAMPLE_RATE
 
 if TYPE_CHECKING or __package__:
     from scripts import tiny_checkpoint

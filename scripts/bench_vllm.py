@@ -19,7 +19,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from omni_serve import AsyncOmni
-from omni_serve.engines.decoding.checkpoint import checkpoint_folder
+from omni_serve.backends.checkpoint import checkpoint_folder
 
 TARGET = 0.95
 Ask = Callable[[list[int]], Awaitable[list[int]]]

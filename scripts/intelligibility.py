@@ -16,7 +16,7 @@ import soxr
 import yaml
 
 from omni_serve import AsyncOmni
-from omni_serve.engines.piper import voice as piper_voices
+from omni_serve.models.piper import voice as piper_voices
 
 RATE = 16_000
 PER_WINDOW = 4

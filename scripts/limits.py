@@ -8,20 +8,20 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto, helper
 
-from omni_serve.engines.causal_lm import CausalLM
-from omni_serve.engines.decoding.checkpoint import checkpoint_folder
-from omni_serve.engines.decoding.runner import Feed
-from omni_serve.engines.int8.checkpoint import Architecture, Weights
-from omni_serve.engines.int8.graph import assemble
-from omni_serve.engines.int8.runner import Int8Runner
-from omni_serve.engines.onnx_builder import Builder
-from omni_serve.engines.onnx_session import open_session
-from omni_serve.engines.piper import voice
-from omni_serve.engines.piper.convolution import tiling
-from omni_serve.engines.piper.graph import VoiceGraph, attributes, floats
-from omni_serve.engines.piper.images import MOST_CHANNELS
-from omni_serve.engines.piper.talker import TalkerModel
-from omni_serve.engines.piper.vocoder import Decoding, Vocoder, VocoderModel
+from omni_serve.backends.checkpoint import checkpoint_folder
+from omni_serve.backends.decoding.runner import Feed
+from omni_serve.backends.onnx.builder import Builder
+from omni_serve.backends.onnx.session import open_session
+from omni_serve.models.causal_lm.engine import CausalLM
+from omni_serve.models.causal_lm.int8.checkpoint import Architecture, Weights
+from omni_serve.models.causal_lm.int8.graph import assemble
+from omni_serve.models.causal_lm.int8.runner import Int8Runner
+from omni_serve.models.piper import voice
+from omni_serve.models.piper.convolution import tiling
+from omni_serve.models.piper.graph import VoiceGraph, attributes, floats
+from omni_serve.models.piper.images import MOST_CHANNELS
+from omni_serve.models.piper.talker import TalkerModel
+from omni_serve.models.piper.vocoder import Decoding, Vocoder, VocoderModel
 
 SENTENCE = "After a week of steady rain the river had risen almost to the old stone bridge."
 CONTEXT = 80

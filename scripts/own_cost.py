@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from omni_serve.bench.playback import Player
-from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Engine, Job, Output
 from omni_serve.payload import Payload, per_request, shared
+from omni_serve.types.schema import Pipeline
 
 HOPS = 3
 STREAMS = 500
@@ -26,7 +26,7 @@ CHUNK_SECONDS, CHUNKS = 0.5, 20
 _ONE_STAGE = """
 import json, sys
 from omni_serve.config.plugins import load_engine
-from omni_serve.config.schema import Pipeline
+from omni_serve.types.schema import Pipeline
 from omni_serve.engines import Setup
 from omni_serve.runtime.cores import usable_cores
 pipeline = Pipeline.model_validate(json.loads(sys.argv[1]))
@@ -37,7 +37,7 @@ print("ready", flush=True)
 _ALL_STAGES = """
 import json, sys
 from omni_serve import Omni
-from omni_serve.config.schema import Pipeline
+from omni_serve.types.schema import Pipeline
 with Omni(Pipeline.model_validate(json.loads(sys.argv[1]))):
     print("ready", flush=True)
 """

@@ -17,9 +17,9 @@ import soundfile
 from omni_serve import AsyncOmni
 from omni_serve.audio.decode import decode_audio
 from omni_serve.config.loader import load_pipeline
-from omni_serve.config.schema import Limits
 from omni_serve.server.gate import parse_json
 from omni_serve.text import spoken_form
+from omni_serve.types.schema import Limits
 
 PROSE = Path(__file__).with_name("sentences.txt").read_text().replace("\n", " ") * 20
 Cost = tuple[float, float]

@@ -6,10 +6,10 @@ from typing import Annotated
 from pydantic import Field
 
 import omni_serve.text.english  # noqa: F401  (compiled now, not during the first request)
-from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Context, processor
 from omni_serve.payload import Chunk, Payload
 from omni_serve.text.reader import Reader
+from omni_serve.types.schema import Count, Section
 
 _LONG_SENTENCE_CHARS = 120
 

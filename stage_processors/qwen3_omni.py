@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Context, processor
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Chunk, Payload
+from omni_serve.types.schema import Count, Section
 
 _TTS = ("tts_bos_embed", "tts_eos_embed", "tts_pad_embed")
 _HEADER = 3

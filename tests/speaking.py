@@ -15,7 +15,7 @@ WOMAN, MAN = "en_US-ljspeech-medium", "en_US-john-medium"
 def _voice(name):
     from piper import PiperVoice
 
-    from omni_serve.engines.piper import voice
+    from omni_serve.models.piper import voice
 
     return PiperVoice.load(voice.find("rhasspy/piper-voices", name).graph)
 

@@ -9,7 +9,7 @@ import soxr
 
 from omni_serve.audio.stretch import Stretcher
 from omni_serve.errors import InvalidRequest
-from omni_serve.request import SAMPLE_RATE
+from omni_serve.types.request import SAMPLE_RATE
 
 RATES = (8_000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 _UNKNOWN_SIZE = 0xFFFFFFFF

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from omni_serve.request import SAMPLE_RATE
+from omni_serve.types.request import SAMPLE_RATE
 
 START_SECONDS = 0.1
 """Playing begins once this much audio has arrived, so that a token first byte gains nothing."""

@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from omni_serve.api import AsyncOmni
 from omni_serve.cli.folder import Folder
 from omni_serve.cli.media import with_media
 from omni_serve.cli.plan import Settings, Task
 from omni_serve.cli.progress import progress
+from omni_serve.client.api import AsyncOmni
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError, Overloaded, Unavailable
-from omni_serve.prompt import not_taken
+from omni_serve.types.prompt import not_taken
 
 log = logging.getLogger("omni_serve")
 

@@ -6,10 +6,10 @@ from typing import Any
 from omni_serve.cli.pipeline_flags import load_from, provenance
 from omni_serve.config.document import dump
 from omni_serve.config.plugins import load_engine, load_processor
-from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.config.wiring import SETTINGS
 from omni_serve.engines.processor import declaration_of
 from omni_serve.runtime.routes import Routes
+from omni_serve.types.schema import Pipeline, Stage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

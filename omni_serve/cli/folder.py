@@ -16,9 +16,9 @@ import soundfile
 from omni_serve.cli.atomic import PARTIAL, write_file, writing
 from omni_serve.cli.plan import Settings, Task
 from omni_serve.errors import ConfigError, OmniError
-from omni_serve.request import SAMPLE_RATE
-from omni_serve.results import Result
 from omni_serve.text.captions import captions
+from omni_serve.types.request import SAMPLE_RATE
+from omni_serve.types.results import Result
 
 MANIFEST = "manifest.jsonl"
 _NUMBERED = re.compile(r"output_\d+\.wav|\d{5}\.txt")

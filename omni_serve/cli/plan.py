@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from omni_serve.cli.prompts import Prompt
-from omni_serve.config.schema import Pipeline
+from omni_serve.types.schema import Pipeline
 
 # Changing these after a crash, say to fit in memory, must not throw finished work away.
 _SPEED_ONLY = {"replicas", "max_batch_size", "max_batch_tokens", "devices", "threads", "resources"}

@@ -11,7 +11,7 @@ from typing import Any
 
 from omni_serve.config.text_file import read_text
 from omni_serve.errors import ConfigError
-from omni_serve.prompt import OPTIONS
+from omni_serve.types.prompt import OPTIONS
 
 log = logging.getLogger("omni_serve")
 

@@ -8,16 +8,16 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from omni_serve.api import AsyncOmni
 from omni_serve.cli import media
 from omni_serve.cli.batch import Batch
 from omni_serve.cli.folder import MANIFEST, Folder
 from omni_serve.cli.plan import Settings, Task, plan
 from omni_serve.cli.prompts import Prompt, read_prompts
+from omni_serve.client.api import AsyncOmni
 from omni_serve.config.plugins import load_engine
-from omni_serve.config.schema import Pipeline
 from omni_serve.errors import ConfigError
 from omni_serve.runtime.routes import Routes
+from omni_serve.types.schema import Pipeline
 
 log = logging.getLogger("omni_serve")
 

@@ -9,8 +9,8 @@ import os
 import signal
 from pathlib import Path
 
-from omni_serve.config.schema import Pipeline
 from omni_serve.errors import ConfigError
+from omni_serve.types.schema import Pipeline
 
 KEY_VARIABLE = "OMNI_SERVE_API_KEY"
 
@@ -51,7 +51,7 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
 
 async def _serve(args: argparse.Namespace, pipeline: Pipeline) -> None:
     # Imported here so that the other commands start without FastAPI.
-    from omni_serve.api import AsyncOmni
+    from omni_serve.client.api import AsyncOmni
     from omni_serve.server.listen import bind, serve
     from omni_serve.server.service import Options
 

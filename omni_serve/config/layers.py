@@ -8,9 +8,9 @@ from typing import Any
 
 from omni_serve.config.document import Document, Key, Origin, nearest, parse
 from omni_serve.config.plugins import shipped
-from omni_serve.config.schema import Pipeline
 from omni_serve.config.text_file import read_text
 from omni_serve.errors import ConfigError
+from omni_serve.types.schema import Pipeline
 
 
 def shipped_names() -> list[str]:

@@ -9,10 +9,10 @@ from typing import Any
 from omni_serve.config import wiring
 from omni_serve.config.document import Document, Key
 from omni_serve.config.layers import Layers, absolute, locate
-from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.config.validation import validate
 from omni_serve.config.vllm_omni import read_any
 from omni_serve.engines import Engine
+from omni_serve.types.schema import Pipeline, Stage
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from omni_serve.config.schema import Stage
 from omni_serve.engines import BUILT_IN, Engine
 from omni_serve.engines.processor import Processor
 from omni_serve.errors import ConfigError
+from omni_serve.types.schema import Stage
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 

@@ -10,13 +10,13 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from omni_serve.backends import hub
 from omni_serve.config.document import Document, Key, Origin
 from omni_serve.config.layers import absolute, locate, read
 from omni_serve.config.plugins import load_engine
-from omni_serve.config.schema import Sampling
 from omni_serve.config.wiring import SETTINGS
-from omni_serve.engines import hub
 from omni_serve.errors import ConfigError
+from omni_serve.types.schema import Sampling
 
 log = logging.getLogger("omni_serve")
 

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable
 
 from omni_serve.config.document import Document, Key, nearest
 from omni_serve.config.plugins import load_engine, load_processor
-from omni_serve.config.schema import Stage
 from omni_serve.config.validation import validate
 from omni_serve.engines import BUILT_IN, Engine
 from omni_serve.engines.processor import declaration_of
 from omni_serve.errors import ConfigError
+from omni_serve.types.schema import Stage
 
 SETTINGS = ("model", "devices", "dtype", "sampling", "system_prompt", "max_batch_tokens")
 """The keys that mean something only to the engines that list them in `settings`."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from omni_serve.errors import OmniError
-from omni_serve.request import Request
 from omni_serve.runtime import messages as m
 from omni_serve.runtime.routes import Hop
+from omni_serve.types.request import Request
 
 STALL_SECONDS = 0.1
 

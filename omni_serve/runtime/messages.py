@@ -12,7 +12,7 @@ import msgspec
 
 from omni_serve import errors
 from omni_serve.engines import Abilities
-from omni_serve.request import Request
+from omni_serve.types.request import Request
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):

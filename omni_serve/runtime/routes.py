@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from omni_serve.config import plugins
-from omni_serve.config.schema import Pipeline
 from omni_serve.engines.processor import declaration_of
-from omni_serve.prompt import OPTIONS
+from omni_serve.types.prompt import OPTIONS
+from omni_serve.types.schema import Pipeline
 
 CALLER_READS = {
     "text": frozenset(

@@ -9,17 +9,18 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
-from omni_serve.server import playground, transcriptions
-from omni_serve.server.chat import create_chat_completion
+from omni_serve.server import playground
 from omni_serve.server.errors import explain
 from omni_serve.server.gate import Tracked, WorkRoute
+from omni_serve.server.openai import transcriptions
+from omni_serve.server.openai.chat import create_chat_completion
+from omni_serve.server.openai.speech import create_speech
 from omni_serve.server.realtime.route import realtime
 from omni_serve.server.schemas import ErrorBody
 from omni_serve.server.service import Options, Service
-from omni_serve.server.speech import create_speech
 
 if TYPE_CHECKING:
-    from omni_serve.api import AsyncOmni
+    from omni_serve.client.api import AsyncOmni
 
 
 def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:

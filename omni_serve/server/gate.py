@@ -15,10 +15,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.errors import explain, log
 from omni_serve.server.service import Options
+from omni_serve.types.schema import Limits
 
 MAX_JSON_VALUES = 500_000
 _NO_DNS = re.compile(r"(([a-z0-9-]+\.)*localhost|[0-9]+(\.[0-9]+){3}|\[[0-9a-f:.]+\])(:[0-9]+)?")

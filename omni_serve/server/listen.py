@@ -11,14 +11,14 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from omni_serve.audio import vad
+from omni_serve.backends import vad
 from omni_serve.errors import ConfigError
 from omni_serve.server.app import create_app
 from omni_serve.server.errors import log
 from omni_serve.server.service import Options
 
 if TYPE_CHECKING:
-    from omni_serve.api import AsyncOmni
+    from omni_serve.client.api import AsyncOmni
 
 
 def bind(host: str, port: int) -> socket.socket:

@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 import httpx
 
-from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.service import Options
+from omni_serve.types.schema import Limits
 
 
 class Media:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from omni_serve.request import SAMPLE_RATE
+from omni_serve.types.request import SAMPLE_RATE
 
 
 class Body(BaseModel):

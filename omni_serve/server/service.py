@@ -10,7 +10,7 @@ from omni_serve.server.schemas import Id
 from omni_serve.server.turns import Turns
 
 if TYPE_CHECKING:
-    from omni_serve.api import AsyncOmni
+    from omni_serve.client.api import AsyncOmni
 
 
 @dataclass(frozen=True)

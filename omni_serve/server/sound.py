@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 
 from omni_serve.audio.encode import Encoder
-from omni_serve.request import SAMPLE_RATE
+from omni_serve.types.request import SAMPLE_RATE
 
 
 class Sound:

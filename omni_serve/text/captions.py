@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from omni_serve.results import Segment, Word
+from omni_serve.types.results import Segment, Word
 
 _LINE_CHARS = 42
 _CUE_CHARS = 74

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from omni_serve import AsyncOmni
-from omni_serve.engines.decoding.checkpoint import checkpoint_folder
+from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.errors import ConfigError, InvalidRequest
 from tests.backends.vllm_stages import on_cpu, serving, text_only
 

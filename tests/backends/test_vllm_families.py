@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.backends.vllm_stages import on_cpu, serving, text_only
-from tests.engines import families
+from tests.models import families
 
 PROMPTS = [[5, 9, 200], list(range(30, 90)), [7], list(range(120, 100, -1))]
 CONFIG_CODE = """

@@ -8,7 +8,7 @@ import pytest
 from omni_serve.errors import InvalidRequest
 from scripts.tiny_checkpoint import qwen3_settings, random_qwen3, write_qwen3
 from tests.backends.vllm_stages import on_cpu, serving
-from tests.engines.qwen.reference import (
+from tests.models.qwen.reference import (
     CASES,
     PICTURE_TOKENS,
     TALKER_TOKENS,

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from omni_serve.cli.plan import Settings, plan
 from omni_serve.cli.prompts import Prompt
-from omni_serve.config.schema import Pipeline
+from omni_serve.types.schema import Pipeline
 
 SETTINGS = Settings(("audio", "text"))
 HELLO = Prompt(0, {"prompt": "Hello."})

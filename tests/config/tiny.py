@@ -1,8 +1,8 @@
 """Engines and processors that only declare: the loader never runs one."""
 
-from omni_serve.config.schema import Section
 from omni_serve.engines import Engine, processor
 from omni_serve.payload import per_request
+from omni_serve.types.schema import Section
 
 
 class WriterArgs(Section):

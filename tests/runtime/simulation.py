@@ -9,12 +9,12 @@ from omni_serve.config import plugins
 from omni_serve.config.loader import load_pipeline
 from omni_serve.engines import Setup
 from omni_serve.payload import codec
-from omni_serve.request import Request
 from omni_serve.runtime import messages as m
-from omni_serve.runtime.monitor import Monitor
-from omni_serve.runtime.router import Router
+from omni_serve.runtime.front.router import Router
+from omni_serve.runtime.observe.monitor import Monitor
 from omni_serve.runtime.routes import Routes
-from omni_serve.runtime.worker import Worker
+from omni_serve.runtime.stage.worker import Worker
+from omni_serve.types.request import Request
 from tests import engines_for_tests
 
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_serve.request import Request
-from omni_serve.runtime import activity as limits
-from omni_serve.runtime.activity import Activity
 from omni_serve.runtime.flight import Flight
+from omni_serve.runtime.observe import activity as limits
+from omni_serve.runtime.observe.activity import Activity
+from omni_serve.types.request import Request
 
 
 def flight(id, at=100.0):

@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from omni_serve.request import Request
 from omni_serve.runtime import messages as m
-from omni_serve.runtime import stage
+from omni_serve.runtime.stage import process as stage
+from omni_serve.types.request import Request
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from omni_serve.errors import Overloaded, StageError, Unavailable
-from omni_serve.runtime import worker
+from omni_serve.runtime.stage import worker
 from tests.engines_for_tests import beeps
 from tests.runtime.simulation import Simulation, assert_whole
 

@@ -13,9 +13,9 @@ from omni_serve.cli import main
 from omni_serve.config.loader import load_pipeline
 from omni_serve.errors import ConfigError, Unavailable
 from omni_serve.payload import codec
-from omni_serve.request import Request
 from omni_serve.runtime import scheduler
 from omni_serve.runtime.routes import Routes
+from omni_serve.types.request import Request
 from tests.engines_for_tests import write_pipeline
 from tests.runtime.simulation import Caller, Simulation
 from tests.server.live import eventually

@@ -9,9 +9,9 @@ import json
 import msgspec
 import numpy as np
 
+from omni_serve.backends.decoding.reply import ReplyParser
+from omni_serve.backends.decoding.text_engine import PROMPTS
 from omni_serve.engines import Abilities
-from omni_serve.engines.decoding.reply import ReplyParser
-from omni_serve.engines.decoding.text_engine import PROMPTS
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import per_request, shared
 from tests.engines_for_tests import WordEngine

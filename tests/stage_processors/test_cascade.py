@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from omni_serve.engines import Context
 from omni_serve.payload import Chunk
-from omni_serve.request import Request
+from omni_serve.types.request import Request
 from stage_processors.cascade import Args, thinker2talker
 
 REPLY = "As you may know, it costs **$5**. Dr. Kim paid.\n\n```py\nx = 1\n```\n# End 🎉"

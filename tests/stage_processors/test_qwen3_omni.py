@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from omni_serve.engines import Context
 from omni_serve.errors import InvalidRequest, PayloadError
 from omni_serve.payload import Chunk
-from omni_serve.request import Request
+from omni_serve.types.request import Request
 from stage_processors.qwen3_omni import Chunking, talker2code2wav, thinker2talker
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from omni_serve.results import Word
 from omni_serve.text.captions import captions
+from omni_serve.types.results import Word
 
 WORDS = [Word("Dr.", 0.1, 0.5), Word("<Lee>.", 0.52, 1.0), Word("$40", 3661.2, 3661.9996)]
 

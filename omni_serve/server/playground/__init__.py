@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from omni_serve.runtime.activity import Activity
+from omni_serve.runtime.observe.activity import Activity
 from omni_serve.server.gate import check_host, check_key
 from omni_serve.server.service import Service
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Protocol
 
-from omni_serve.audio.vad import Vad
+from omni_serve.backends.vad import Vad
 from omni_serve.server.realtime import microphone
 from omni_serve.server.realtime.conversation import Item, Part
 from omni_serve.server.realtime.events import Refused, new_id

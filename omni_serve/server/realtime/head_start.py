@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 from typing import TYPE_CHECKING, Any
 
+from omni_serve.client.stream import Stream
 from omni_serve.errors import OmniError
 from omni_serve.server.realtime.conversation import Item, Part
 from omni_serve.server.realtime.events import new_id
 from omni_serve.server.realtime.history import History
 from omni_serve.server.realtime.settings import Settings, request, to_answer
 from omni_serve.server.service import Service
-from omni_serve.stream import Stream
 
 if TYPE_CHECKING:
     from omni_serve.server.realtime.history import Transcribing

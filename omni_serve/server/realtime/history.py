@@ -13,8 +13,8 @@ from omni_serve.server.realtime.outbox import Outbox, described
 from omni_serve.server.realtime.settings import Settings, Transcription
 
 if TYPE_CHECKING:
-    from omni_serve.api import AsyncOmni
-    from omni_serve.results import Transcript
+    from omni_serve.client.api import AsyncOmni
+    from omni_serve.types.results import Transcript
 
     Transcribing = asyncio.Task[Transcript]
 

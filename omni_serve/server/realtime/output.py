@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from omni_serve.audio import g711
-from omni_serve.results import Word
 from omni_serve.server.realtime.conversation import Item, Part
 from omni_serve.server.realtime.events import new_id
 from omni_serve.server.realtime.history import History
 from omni_serve.server.realtime.outbox import Outbox
 from omni_serve.server.realtime.playback import Playback
 from omni_serve.server.realtime.settings import Settings
+from omni_serve.types.results import Word
 
 DELTA_SECONDS = 0.1
 """Audio leaves in pieces no longer than this: what has been handed to the socket cannot be

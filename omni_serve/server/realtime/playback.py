@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from omni_serve.results import Word
+from omni_serve.types.results import Word
 
 CHARS_PER_SECOND = 15.0
 """The pace that is assumed of a reply whose audio has no word times, and no end yet."""

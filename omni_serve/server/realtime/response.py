@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, closing
 from typing import Any
 
+from omni_serve.client.stream import Stream
 from omni_serve.errors import InvalidRequest
-from omni_serve.results import Delta
 from omni_serve.server.errors import log
 from omni_serve.server.realtime.conversation import Item, only_noise, shortened
 from omni_serve.server.realtime.events import ResponseOptions, new_id
@@ -19,7 +19,7 @@ from omni_serve.server.realtime.settings import Settings, reads_verbatim, reques
 from omni_serve.server.service import Service
 from omni_serve.server.sound import Sound
 from omni_serve.server.warnings import Warnings
-from omni_serve.stream import Stream
+from omni_serve.types.results import Delta
 
 
 class Response:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from omni_serve.api import AsyncOmni
+from omni_serve.client.api import AsyncOmni
 from omni_serve.config.loader import load_pipeline
 from omni_serve.server.realtime import settings
 from omni_serve.server.service import Options, Service

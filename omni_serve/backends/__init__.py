@@ -1,0 +1,1 @@
+"""What several models share: ways to fetch, load and run a network."""

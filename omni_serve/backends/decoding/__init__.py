@@ -1,0 +1,1 @@
+"""What autoregressive engines share: one decoding loop over a swappable model runner."""

@@ -1,0 +1,83 @@
+"""From a request's messages to the text that the model reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jinja2 import TemplateError
+
+from omni_serve.backends.decoding.guide import describe_tools, knows_tools
+from omni_serve.errors import InvalidRequest
+
+# These steer apply_chat_template itself. `chat_template` would let a client run its own template.
+_NOT_VARIABLES = frozenset(
+    {
+        *("self", "conversation", "messages", "tools", "chat_template", "add_generation_prompt"),
+        *("continue_final_message", "tokenize", "padding", "truncation", "max_length"),
+        *("return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"),
+    }
+)
+
+
+class Chat:
+    def __init__(self, tokenizer: Any, system_prompt: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._system_prompt = system_prompt
+        self._needs_parts = _needs_parts(tokenizer)
+
+    def render(self, payload: Mapping[str, Any]) -> str:
+        """Media become the template's placeholders, one each."""
+        messages = [_plain(message) for message in payload["messages"]]
+        if self._system_prompt and not any(m.get("role") == "system" for m in messages):
+            messages.insert(0, {"role": "system", "content": self._system_prompt})
+        template, tools = self._tokenizer.chat_template, payload.get("tools") or None
+        if not knows_tools(template):
+            messages, tools = describe_tools(messages, tools), None
+        if self._needs_parts:
+            messages = [_in_parts(message) for message in messages]
+        variables = payload.get("chat_template_kwargs") or {}
+        if refused := sorted(_NOT_VARIABLES & set(variables)):
+            raise InvalidRequest(
+                f"chat_template_kwargs cannot set {', '.join(refused)}", "chat_template_kwargs"
+            )
+        if not template:
+            # A base model has no turns: it continues the text.
+            return "\n\n".join(message["content"] for message in messages)
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=True, **variables
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InvalidRequest(
+                f"the model's chat template refuses these messages: {error}", "messages"
+            ) from error
+
+    def encode(self, text: str) -> list[int]:
+        # A template writes its own special tokens.
+        return self._tokenizer.encode(text, add_special_tokens=not self._tokenizer.chat_template)
+
+
+def _needs_parts(tokenizer: Any) -> bool:
+    """The templates of some image-text models silently leave out content that is a string."""
+
+    def shows(message: dict[str, Any]) -> bool:
+        try:
+            return "a probe" in tokenizer.apply_chat_template([message], tokenize=False)
+        except (TemplateError, TypeError, ValueError):
+            return False  # a real request will report it
+
+    message = {"role": "user", "content": "a probe"}
+    return bool(tokenizer.chat_template) and not shows(message) and shows(_in_parts(message))
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(message["content"], str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+def _plain(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Text-only content as one string, the only form that text models' templates take."""
+    content = message.get("content") or ""
+    if not isinstance(content, str) and all(part["type"] == "text" for part in content):
+        content = "\n".join(part["text"] for part in content)
+    return {**message, "content": content}

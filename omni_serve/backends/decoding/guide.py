@@ -1,0 +1,285 @@
+"""Guided decoding: masks that keep a reply within a JSON schema or the tools on offer."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from omni_serve.backends.decoding.ending import Endings
+from omni_serve.backends.decoding.reply import CALL, END_CALL, END_THINK, THINK
+from omni_serve.errors import InvalidRequest
+
+# Given free white space, a small model fills its whole budget with it.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Guide:
+    """One request's place in its grammar.
+
+    A small model often repeats an item until its tokens run out. Given a `limit`, the guide spends
+    the last of them on closing the JSON, and says so in `cut`.
+    """
+
+    def __init__(
+        self, grammar: str, matcher: LLMatcher, param: str, endings: Endings, limit: int | None
+    ) -> None:
+        self.grammar = grammar
+        self._matcher = matcher
+        self._param = param
+        self._endings = endings
+        self._limit = limit
+        self._count = 0
+        self._ending: list[int] = []
+        self._reserve = 1
+        self.cut = False
+
+    def mask(self, logits: np.ndarray) -> None:
+        """Rule out, in place, every token that may not come next."""
+        if self.cut:
+            logits[:] = -np.inf
+            logits[self._ending[0]] = 0
+            return
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        self.check()
+        np.putmask(logits, allowed[: len(logits)] == 0, -np.inf)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self.check()
+        self._count += 1
+        if self.cut:
+            del self._ending[0]
+        elif self._limit and 2 * self._count >= self._limit and not self.done:
+            self._plan(self._limit - self._count)
+
+    @property
+    def done(self) -> bool:
+        """Whether nothing but the end may follow."""
+        return not self._ending if self.cut else self._matcher.is_stopped()
+
+    def _plan(self, left: int) -> None:
+        ending = self._endings.find(self._matcher, left)
+        if ending is None:
+            self._limit = None  # It cannot be closed in time, and a failed search is the dearest.
+            return
+        # One token can open an item that takes many to close. Keep room for the worst seen so far.
+        if self._ending:
+            self._reserve = max(self._reserve, len(ending) - len(self._ending))
+        self._ending = ending
+        self.cut = bool(ending) and left <= len(ending) + self._reserve
+
+    def check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().strip().splitlines()[0][:300]
+            raise InvalidRequest(f"cannot follow the schema in {self._param}: {cause}", self._param)
+
+
+class Guides:
+    """Makes the guides for one tokenizer."""
+
+    def __init__(self, hf_tokenizer: Any, vocab_size: int, eos_ids: Iterable[int]) -> None:
+        self._hf = hf_tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = sorted(eos_ids)
+
+    def for_prompt(
+        self, payload: Mapping[str, Any], in_reasoning: bool = False, limit: int | None = None
+    ) -> Guide | None:
+        """`in_reasoning`: the chat template has opened the reasoning, so the guide waits it out.
+        `limit`: the most tokens that the reply may have."""
+        tools, schema = _functions(payload), payload.get("json_schema")
+        if not tools and schema is None:
+            return None
+        if schema is not None and not isinstance(schema, dict):
+            raise InvalidRequest("json_schema must be an object", "response_format")
+        choice = payload.get("tool_choice") or "auto"
+        # The schema as written is the judge of errors: `_closed` may have made it impossible.
+        for close in (True, False):
+            grammar = self._grammar(tools, choice, schema, in_reasoning, close)
+            matcher = LLMatcher(
+                self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
+            )
+            if not matcher.is_error():
+                break
+        param = "tools" if tools else "response_format"
+        guide = Guide(grammar, matcher, param, self._endings, limit)
+        if matcher.is_error() and tools and schema is not None:
+            self.for_prompt({"json_schema": schema})  # Raises if it is the one to blame.
+        guide.check()
+        return guide
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        # Built on first use: it takes a few tenths of a second, and most servers never need it.
+        if not hasattr(self._hf, "backend_tokenizer"):
+            raise InvalidRequest("tools and JSON schemas need a model with a tokenizer.json")
+        description = json.loads(self._hf.backend_tokenizer.to_str())
+        description.update(padding=None, truncation=None)
+        size = max(self._vocab_size, len(self._hf))
+        try:
+            return LLTokenizer(json.dumps(description), size, self._eos_ids or None)
+        except ValueError as error:
+            raise InvalidRequest(f"this model's tokenizer cannot be guided: {error}") from error
+
+    @cached_property
+    def _endings(self) -> Endings:
+        return Endings(self._tokenizer, self._special(END_CALL))
+
+    def _special(self, tag: str) -> int | None:
+        """The id of a tag that is a token of its own, which no text in a grammar can match."""
+        ids = self._hf.encode(tag, add_special_tokens=False)
+        return ids[0] if len(ids) == 1 and self._tokenizer.is_special_token(ids[0]) else None
+
+    def _token(self, tag: str) -> str | None:
+        id = self._special(tag)
+        return None if id is None else f"<[{id}]>"
+
+    def _until(self, rule: str, tag: str) -> str:
+        token = self._token(tag)
+        return f"{rule}: TEXT {token}" if token else f'{rule}[lazy]: TEXT "{tag}"'
+
+    def _grammar(
+        self,
+        tools: list[dict[str, Any]],
+        choice: Any,
+        schema: dict[str, Any] | None,
+        in_reasoning: bool,
+        close: bool,
+    ) -> str:
+        rules = ["TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,2}/", self._until("thought", END_THINK)]
+        if in_reasoning:
+            rules.append("start: thought GAP? answer")
+        elif think := self._token(THINK):
+            rules.append(f"start: ({think} thought GAP?)? answer")
+        else:
+            rules.append("start: answer")
+        if schema is not None:
+            rules.append(f"value: {_json_rule(schema, close, lenient=False)}")
+        if not tools:
+            return "\n".join([*rules, "answer: value"])
+
+        for index, tool in enumerate(tools):
+            head = json.dumps(f'{{"name": {json.dumps(tool["name"])}, "arguments": ')
+            arguments = {"type": "object", **(tool.get("parameters") or {"properties": {}})}
+            rules.append(f'tool{index}: {head} arguments{index} "}}"')
+            rules.append(
+                f"arguments{index}: {_json_rule(arguments, close, lenient=not tool.get('strict'))}"
+            )
+        any_tool = " | ".join(f"tool{index}" for index in range(len(tools)))
+        rules.append(
+            f"body: GAP? ({any_tool}) GAP? {self._token(END_CALL) or json.dumps(END_CALL)}"
+        )
+        rules.append(f"call: {self._token(CALL) or json.dumps(CALL)} body")
+        if isinstance(choice, dict):
+            rules.append("answer: call")
+        elif choice == "required":
+            rules.append('answer: call ("\\n" call)*')
+        elif schema is not None:
+            rules.append('answer: value | call ("\\n" call)*')
+        else:
+            rules += [self._until("preamble", CALL), "answer: (preamble body)* TEXT"]
+        return "\n".join(rules)
+
+
+def _functions(payload: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The functions that the reply may call."""
+    functions = []
+    for tool in payload.get("tools") or []:
+        function = tool.get("function") if isinstance(tool, dict) else None
+        if (
+            not isinstance(function, dict)
+            or not isinstance(function.get("name"), str)
+            or not isinstance(function.get("parameters") or {}, dict)
+        ):
+            raise InvalidRequest(
+                'each tool must be {"type": "function", "function": {"name", "parameters"}}',
+                "tools",
+            )
+        functions.append(function)
+    choice = payload.get("tool_choice") or "auto"
+    if isinstance(choice, dict):
+        functions = [function for function in functions if function["name"] == choice.get("name")]
+    elif choice not in ("auto", "required"):
+        raise InvalidRequest('tool_choice must be "auto", "required" or {"name"}', "tool_choice")
+    if choice != "auto" and not functions:
+        raise InvalidRequest("tool_choice asks for a tool that is not in tools", "tool_choice")
+    return functions
+
+
+def _json_rule(schema: dict[str, Any], close: bool, lenient: bool) -> str:
+    if close and '"allOf"' not in json.dumps(schema):
+        schema = _closed(schema)
+    return "%json " + json.dumps({**schema, "x-guidance": {**_LAYOUT, "lenient": lenient}})
+
+
+def _closed(schema: Any) -> Any:
+    """Forbid keys that a schema does not name but forgot to forbid: small models invent no end of
+    them. Whatever fits the result fits the original."""
+    if not isinstance(schema, dict):
+        return schema
+    schema = dict(schema)
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(schema.get(key), dict):
+            schema[key] = {name: _closed(value) for name, value in schema[key].items()}
+    if "items" in schema:
+        schema["items"] = _closed(schema["items"])
+    if "properties" in schema and not {"anyOf", "oneOf", "$ref"} & schema.keys():
+        schema.setdefault("additionalProperties", False)
+    elif "properties" not in schema and isinstance(schema.get("anyOf"), list):
+        schema["anyOf"] = [_closed(option) for option in schema["anyOf"]]
+    return schema
+
+
+def knows_tools(chat_template: Any) -> bool:
+    """Whether a chat template presents tools, and asks for calls in the form that we parse."""
+    text = str(chat_template)
+    return "tools" in text and CALL in text and "<function=" not in text
+
+
+def describe_tools(
+    messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None
+) -> list[dict[str, Any]]:
+    """Put tools, earlier calls and their results into plain turns, for a chat template that would
+    ignore them (see `knows_tools`). Messages with none of these pass unchanged."""
+    turns = []
+    for message in messages:
+        turn = dict(message)
+        if turn.get("role") == "tool":
+            content = _joined("<tool_response>", turn.get("content"), "</tool_response>")
+            turn = {"role": "user", "content": content}
+        for call in turn.pop("tool_calls", None) or []:
+            function = call.get("function", call)
+            written = {"name": function.get("name"), "arguments": function.get("arguments", {})}
+            line = f"{CALL}\n{json.dumps(written, ensure_ascii=False)}\n{END_CALL}"
+            turn["content"] = _joined(turn.get("content"), line)
+        turns.append(turn)
+    if not tools:
+        return turns
+    listing = "\n".join(
+        json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools
+    )
+    manual = (
+        f"You can call these functions:\n{listing}\n"
+        f'To call one, reply with:\n{CALL}\n{{"name": <its name>, "arguments": <a JSON object>}}\n'
+        f"{END_CALL}"
+    )
+    if turns and turns[0].get("role") == "system":
+        return [{**turns[0], "content": _joined(turns[0].get("content"), manual)}, *turns[1:]]
+    return [{"role": "system", "content": manual}, *turns]
+
+
+def _joined(*contents: Any) -> Any:
+    """Message contents, each a string or a list of parts, one below the other."""
+    given = [content for content in contents if content]
+    if all(isinstance(content, str) for content in given):
+        return "\n".join(given)
+    return [
+        part
+        for content in given
+        for part in (
+            [{"type": "text", "text": f"\n{content}\n"}] if isinstance(content, str) else content
+        )
+    ]

@@ -1,0 +1,85 @@
+"""Chooses a request's next token, from its own logits, settings and seed alone."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from omni_serve.errors import InvalidRequest
+from omni_serve.types.schema import Sampling
+
+_FLOORS = (-5.0, -9.0, -14.0, -25.0)
+"""How far below the best score to look, in turn: a sort of the whole vocabulary is slow, and
+seldom needed. No draw lifts a token from below the last."""
+
+
+def override(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling:
+    try:
+        return Sampling.model_validate({**sampling.model_dump(), **overrides})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        raise InvalidRequest(f"sampling.{name}: {problem['msg']}", name) from None
+
+
+def uniform(key: Iterable[int], shape: int | tuple[int, ...]) -> np.ndarray:
+    """Numbers in (0, 1) that depend on `key` alone, so that a resumed request draws them again."""
+    draws = np.random.default_rng(list(key)).random(shape, np.float32)
+    return np.maximum(draws, np.float32(1e-10), out=draws)
+
+
+class Sampler:
+    """Penalty, temperature, top-k and top-p, in transformers' order and with its meanings."""
+
+    def __init__(self, sampling: Sampling, key: tuple[int, ...], seen: Iterable[int] = ()) -> None:
+        self._sampling = sampling
+        self._key = key
+        self._seen = set(seen)
+
+    def saw(self, token: int) -> None:
+        self._seen.add(token)
+
+    def choose(self, logits: np.ndarray, position: int) -> int:
+        """`logits` is changed."""
+        sampling = self._sampling
+        if sampling.repetition_penalty != 1 and self._seen:
+            seen = np.fromiter(self._seen, np.intp)
+            scores, penalty = logits[seen], sampling.repetition_penalty
+            logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
+        best = int(logits.argmax())
+        if not np.isfinite(logits[best]):
+            raise FloatingPointError(
+                f"the best token's score is {logits[best]}; if the dtype is float16, try another"
+            )
+        # Lower temperatures would overflow, and could choose nothing else.
+        if sampling.temperature < 1e-5 or sampling.top_k == 1:
+            return best
+        scores = logits
+        scores -= logits[best]
+        scores /= np.float32(sampling.temperature)
+        kept = _candidates(scores, sampling.top_k, sampling.top_p)
+        if len(kept) == 1:
+            return best
+        # Gumbel-max: rounding changes the choice only when two tokens all but tie. With one draw
+        # against the cumulative distribution, it would at the edge of every unlikely token.
+        noise = uniform((*self._key, position), kept[-1] + 1)[kept]
+        return int(kept[np.argmax(scores[kept] - np.log(-np.log(noise)))])
+
+
+def _candidates(scores: np.ndarray, top_k: int, top_p: float) -> np.ndarray:
+    """The tokens that may be chosen, in order of id. The best score is 0."""
+    if not top_k and top_p == 1:
+        return np.flatnonzero(scores >= _FLOORS[-1])
+    whole = 0.0 if top_k else float(np.exp(np.maximum(scores, np.float32(-60))).sum())
+    for floor in _FLOORS:
+        near = np.flatnonzero(scores >= floor)
+        if len(near) < top_k and floor != _FLOORS[-1]:
+            continue
+        top = np.sort(scores[near])[::-1][: top_k or None]
+        mass = np.cumsum(np.exp(top), dtype=np.float64)
+        wanted = top_p * (whole or mass[-1])
+        if mass[-1] >= wanted:
+            break
+    last = len(top) if top_p == 1 else int(np.searchsorted(mass, wanted))
+    return near[scores[near] >= top[min(last, len(top) - 1)]]

@@ -1,0 +1,1 @@
+"""Building, keeping and running ONNX graphs on the CPU."""

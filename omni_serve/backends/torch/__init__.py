@@ -1,0 +1,1 @@
+"""Running transformers' models. Importing any module here imports torch."""

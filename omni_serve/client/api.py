@@ -1,0 +1,256 @@
+"""The Python API. The command line and the HTTP server are built on it."""
+
+import math
+import numbers
+import os
+import secrets
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pydantic
+
+from omni_serve.client.stream import Stream
+from omni_serve.config.loader import load_pipeline
+from omni_serve.engines import Abilities
+from omni_serve.errors import InvalidRequest, Overloaded, PayloadError, Unavailable
+from omni_serve.payload import Payload, codec
+from omni_serve.runtime.front.orchestrator import Orchestrator
+from omni_serve.runtime.observe.activity import Activity
+from omni_serve.runtime.routes import Hop, Routes
+from omni_serve.types import prompt as prompts
+from omni_serve.types.prompt import Prompt
+from omni_serve.types.request import Request
+from omni_serve.types.results import Transcript
+from omni_serve.types.schema import Pipeline, Sampling
+
+TEXT_PIECE = 1_000
+"""Verbatim text enters in pieces of this many characters, so that speech starts at once."""
+
+
+class AsyncOmni:
+    """A pipeline's processes, from `async with` to its end."""
+
+    def __init__(
+        self,
+        config: str | Path | Pipeline = "default",
+        model: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not isinstance(config, Pipeline):
+            config = load_pipeline(config, model=model, overrides=overrides)
+        elif model or overrides:
+            raise TypeError("model and overrides apply to a name or a path, not to a Pipeline")
+        self.pipeline = config
+        self._routes, self._trace = Routes(config), trace
+        self._orchestrator: Orchestrator | None = None
+        self._abilities: dict[str | None, Abilities] = {}
+        self.outputs: frozenset[str] = frozenset(self._routes.outputs)
+
+    async def start(self) -> None:
+        if self._orchestrator:
+            return
+        orchestrator = Orchestrator(self.pipeline, self._trace)
+        try:
+            await orchestrator.start()
+        except BaseException:
+            await orchestrator.close()
+            raise
+        self._abilities = {n: group[0].abilities for n, group in orchestrator.replicas.items()}
+        self._orchestrator = orchestrator
+
+    async def close(self) -> None:
+        orchestrator, self._orchestrator = self._orchestrator, None
+        if orchestrator:
+            await orchestrator.close()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    @property
+    def prompts(self) -> frozenset[str]:
+        """The prompt keys and the media that the pipeline takes."""
+        return self._takes | {"audio"} if self._routes.transcribes_prompts else self._takes
+
+    @property
+    def _takes(self) -> frozenset[str]:
+        return self._abilities.get(self._routes.prompt_entry, Abilities()).prompts
+
+    @property
+    def voices(self) -> list[str]:
+        """The voices on offer: the YAML's names, what they stand for, and the engines' own."""
+        mapped = self.pipeline.voices
+        named = [voice for voice in (self.pipeline.default_voice, *mapped.values()) if voice]
+        own = [voice for abilities in self._abilities.values() for voice in abilities.voices]
+        return list(dict.fromkeys([*mapped, *(v for v in named + own if "/" not in v)]))
+
+    def health(self) -> dict[str, Any]:
+        if self._orchestrator is None:
+            return {"status": "stopped", "stages": []}
+        return self._orchestrator.health()
+
+    def metrics(self) -> bytes:
+        return self._running().metrics()
+
+    def activity(self) -> Activity:
+        """Recent steps and requests, which the playground draws. Its shape may change."""
+        return self._running().monitor.activity
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        voice: str | None = None,
+        seed: int | None = None,
+        verbatim: bool = False,
+        modalities: Collection[str] | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        priority: Literal["live", "batch"] = "live",
+        speed: float = 1.0,
+        spoken_form: bool = True,
+        request_id: str | None = None,
+    ) -> Stream:
+        """Start a request. A prompt's own `voice` and `seed` win over the arguments."""
+        self._running()
+        fields, live = prompts.as_fields(prompt), _is_live(priority)
+        if not 0 < speed < math.inf:
+            raise InvalidRequest(f"speed must be above 0, not {speed}", "speed")
+        outputs = self._outputs(modalities, verbatim)
+        overrides = _checked_sampling(sampling or {})
+        seed = fields.pop("seed", overrides.pop("seed", None) if seed is None else seed)
+        request = Request(
+            id=request_id or _new_id(),
+            seed=self._seed(seed),
+            live=live,
+            verbatim=verbatim,
+            voice=self._voice(fields.pop("voice", voice)),
+            speed=float(speed),
+            spoken_form=spoken_form,
+            sampling=overrides,
+        )
+        entry, echo, limits = None, "", self.pipeline.limits
+        if not verbatim:
+            listener = self._routes.transcribes_prompts
+            payloads = [prompts.first_payload(fields, self._takes, limits, listener)]
+            if listener and prompts.has_audio(payloads[0]):
+                outputs.add("transcript")
+            else:
+                entry = self._routes.prompt_entry
+        else:
+            text, entry = prompts.verbatim_text(fields, limits), self._routes.text_entry()
+            if entry is None and "text" not in self.prompts:
+                raise InvalidRequest("this pipeline cannot read text verbatim", "verbatim")
+            size = TEXT_PIECE if entry else len(text)
+            payloads = [{"text": text[at : at + size]} for at in range(0, len(text), size)]
+            echo, outputs = text if "text" in outputs else "", {"audio"}
+            entry = entry or self._routes.prompt_entry
+        return self._begin(request, self._routes.route(outputs, entry), payloads, echo)
+
+    async def transcribe(self, data: bytes, **options: Any) -> Transcript:
+        """What the listener hears in an audio file's bytes. Options: `transcription`."""
+        result = await self.transcription(data, **options).result()
+        return result.transcript or Transcript.join([])
+
+    def transcription(
+        self,
+        data: bytes,
+        *,
+        language: str | None = None,
+        prompt: str | None = None,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        priority: Literal["live", "batch"] = "live",
+        request_id: str | None = None,
+    ) -> Stream:
+        """Start to transcribe. Each delta's `transcript` is the next piece."""
+        if "transcript" not in self.outputs:
+            raise InvalidRequest(
+                "this pipeline has no listener, so it cannot transcribe; --config voice has one",
+                "model",
+            )
+        payload = prompts.recording(data, language, prompt, temperature, self.pipeline.limits)
+        request = Request(
+            id=request_id or _new_id(), seed=self._seed(seed), live=_is_live(priority)
+        )
+        return self._begin(request, self._routes.route(["transcript"]), [payload])
+
+    def _begin(
+        self, request: Request, route: list[Hop], payloads: list[Payload], echo: str = ""
+    ) -> Stream:
+        orchestrator = self._running()
+        try:
+            encoded = [codec.encode(payload) for payload in payloads]
+        except PayloadError as error:
+            raise InvalidRequest(f"the prompt's {error}", "messages") from None
+        try:
+            return Stream(orchestrator.router, request, route, encoded, echo)
+        except Overloaded:
+            orchestrator.monitor.refused.inc()
+            raise
+
+    def _running(self) -> Orchestrator:
+        if self._orchestrator is None:
+            raise Unavailable("the pipeline is not running: use it in a `with` block")
+        return self._orchestrator
+
+    def _outputs(self, modalities: Collection[str] | None, verbatim: bool) -> set[str]:
+        if self._routes.prompt_entry is None:
+            raise InvalidRequest("this pipeline has only a listener: it only transcribes", "model")
+        offered = (self.outputs | {"text"} if verbatim else self.outputs) - {"transcript"}
+        if isinstance(modalities, str):
+            modalities = [modalities]
+        outputs = set(offered if modalities is None else modalities)
+        if not outputs or not outputs <= offered:
+            message = f"this pipeline gives {sorted(offered)}, not {sorted(outputs)}"
+            raise InvalidRequest(message, "modalities")
+        if verbatim and "audio" not in outputs:
+            raise InvalidRequest("verbatim reading needs audio among the outputs", "modalities")
+        if not verbatim and "text" not in self.outputs and self._routes.text_entry():
+            raise InvalidRequest("this pipeline has no thinker: it only reads verbatim", "verbatim")
+        return outputs
+
+    def _seed(self, seed: Any) -> int:
+        if seed is None:
+            configured = (stage.sampling.seed for stage in self.pipeline.stages.values())
+            return next((s for s in configured if s is not None), secrets.randbelow(2**31))
+        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+            raise InvalidRequest(f"seed must be an integer, not {seed!r}", "seed")
+        return int(seed) % 2**63
+
+    def _voice(self, voice: Any) -> str | None:
+        if voice is not None and not (isinstance(voice, str) and voice.isprintable() and voice):
+            raise InvalidRequest(f"voice must be a name, not {voice!r}", "voice")
+        stages = self._abilities.values()
+        offered = [name for abilities in stages for name in abilities.voices]
+        mapped = self.pipeline.voices
+        chosen = (voice and mapped.get(voice, voice)) or self.pipeline.default_voice
+        chosen = chosen or next(iter(offered), None)
+        if offered and chosen not in offered and not any(a.open_voices for a in stages):
+            known = ", ".join(self.voices)
+            raise InvalidRequest(f"unknown voice {chosen!r}; the voices are {known}", "voice")
+        return chosen
+
+
+def _new_id() -> str:
+    return f"req-{secrets.token_hex(6)}"
+
+
+def _is_live(priority: str) -> bool:
+    if priority not in ("live", "batch"):
+        raise InvalidRequest(f"priority is 'live' or 'batch', not {priority!r}", "priority")
+    return priority == "live"
+
+
+def _checked_sampling(sampling: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return Sampling.model_validate(dict(sampling)).model_dump(exclude_unset=True)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        param = str(problem["loc"][0])
+        raise InvalidRequest(f"{param}: {problem['msg']}", param) from None

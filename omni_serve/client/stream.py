@@ -1,0 +1,131 @@
+"""The caller's end of one running request."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from typing import Self
+
+from omni_serve.audio.resample import Resampler
+from omni_serve.errors import OmniError, PayloadError
+from omni_serve.payload import Payload, codec
+from omni_serve.runtime.front.router import Router
+from omni_serve.runtime.routes import Hop
+from omni_serve.types.request import SAMPLE_RATE, Request
+from omni_serve.types.results import Delta, Result, Segment, Transcript, Word
+
+
+class Stream:
+    """Iterate over it for deltas, or await `result()`. Leaving `async with` cancels what is left.
+
+    Reading is what lets the stages go on, so a stream that is not read holds bounded memory.
+    """
+
+    def __init__(
+        self,
+        router: Router,
+        request: Request,
+        route: Sequence[Hop],
+        prompt: Sequence[dict[str, bytes]],
+        echo: str = "",
+    ) -> None:
+        """`echo` is verbatim text that no stage will return."""
+        self.id, self.seed, self.voice = request.id, request.seed, request.voice
+        self.finish_reason: str | None = None
+        self.prompt_tokens = self.completion_tokens = 0
+        self._router, self._echo = router, echo
+        self._chunks: deque[tuple[str, dict[str, bytes]]] = deque()
+        self._changed = asyncio.Event()
+        self._over = False
+        self._error: OmniError | None = None
+        self._resampler: Resampler | None = None
+        self._seconds = 0.0
+        self._flight = router.submit(request, route, prompt, self)
+
+    def deliver(self, output: str, payload: dict[str, bytes]) -> None:
+        self._chunks.append((output, payload))
+        self._changed.set()
+
+    def end(self, finish_reason: str | None, error: OmniError | None) -> None:
+        self._over, self.finish_reason, self._error = True, finish_reason, error
+        self._changed.set()
+
+    def cancel(self) -> None:
+        """Stop the request in every stage. Iteration ends, and `finish_reason` is "cancelled"."""
+        self._router.end(self._flight)
+        if self._chunks or not (self.finish_reason or self._error):
+            self.finish_reason = "cancelled"
+        self._chunks.clear()
+        self._resampler = None
+
+    async def result(self) -> Result:
+        """Wait for all that has not been read yet, and return it as one."""
+        async with self:
+            deltas = [delta async for delta in self]
+        return Result.join(
+            deltas,
+            self._flight.heard,
+            finish_reason=self.finish_reason,
+            seed=self.seed,
+            voice=self.voice,
+            prompt_tokens=self.prompt_tokens,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        if self._echo:
+            text, self._echo = self._echo, ""
+            return Delta(text=text)
+        while self._chunks or not self._over:
+            if not self._chunks:
+                self._changed.clear()
+                await self._changed.wait()
+                continue
+            output, encoded = self._chunks.popleft()
+            self._router.read(self._flight, output)
+            payload = codec.decode(encoded)
+            if payload:
+                read = {"text": self._text, "audio": self._audio, "transcript": _transcript}
+                return read[output](payload)
+        if self._error:
+            raise self._error
+        if self._resampler:
+            tail, self._resampler = self._resampler.flush(), None
+            if len(tail):
+                return Delta(audio=tail)
+        raise StopAsyncIteration
+
+    def _text(self, payload: Payload) -> Delta:
+        self.prompt_tokens = payload.pop("prompt_tokens", self.prompt_tokens)
+        payload["token_ids"] = [int(token) for token in payload.get("token_ids", ())]
+        # An engine that does not know its tokens may still report how many there were.
+        counted = self.completion_tokens + len(payload["token_ids"])
+        self.completion_tokens = payload.pop("completion_tokens", counted)
+        return Delta(**payload)
+
+    def _audio(self, payload: Payload) -> Delta:
+        start, audio = self._seconds, payload.get("audio")
+        words = [Word(text, start + a, start + b) for text, a, b in payload.get("words", ())]
+        if audio is not None:
+            rate = payload["sample_rate"]
+            self._resampler = self._resampler or Resampler(rate, SAMPLE_RATE)
+            if rate != self._resampler.source:
+                raise PayloadError(f"the sample rate of request {self.id} changed in mid-stream")
+            self._seconds += len(audio) / rate
+            audio = self._resampler.feed(audio)
+        return Delta(audio=audio, words=words, warnings=payload.get("warnings", []))
+
+
+def _transcript(payload: Payload) -> Delta:
+    segments = [Segment(**segment) for segment in payload.get("segments", ())]
+    language, name = payload.get("language"), payload.get("language_name")
+    warnings = payload.get("warnings", [])
+    heard = Transcript(segments, language, payload.get("seconds", 0.0), name, warnings)
+    return Delta(transcript=heard, warnings=warnings)

@@ -1,0 +1,1 @@
+"""The built-in engines, a folder for each family. None imports another, nor the runtime."""

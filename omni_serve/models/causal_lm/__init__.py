@@ -1,0 +1,1 @@
+"""The `transformers` engine: any causal language or image-text model."""

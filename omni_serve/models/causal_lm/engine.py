@@ -1,0 +1,136 @@
+"""The `transformers` engine: any causal language or image-text model, with its chat template."""
+
+import sys
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from omni_serve.backends import hub
+from omni_serve.backends.checkpoint import checkpoint_folder
+from omni_serve.backends.decoding.loop import Sampled
+from omni_serve.backends.decoding.runner import Runner
+from omni_serve.backends.decoding.text_engine import PROMPTS, TextEngine
+from omni_serve.engines.base import Abilities, Setup
+from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.payload import Field, Payload, per_request
+from omni_serve.types.prompt import media_parts
+from omni_serve.types.schema import Section, Stage
+
+Loaded = tuple[Any, Runner, list[int]]
+"""The tokenizer, the runner, and the tokens that end a reply."""
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
+
+
+class CausalLMArgs(Section):
+    hidden_states: list[int] = []
+    """Layers to export: 0 is the embeddings, n the state after n layers, -1 the final state."""
+
+
+class CausalLM(TextEngine):
+    Args = CausalLMArgs
+    dtypes = (*TextEngine.dtypes, "int8")
+    default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+    @classmethod
+    def declare(cls, stage: Stage) -> Mapping[str, Field]:
+        """`hidden_states` is `[positions, layers, width]`.
+
+        The first chunk has the prompt's positions, and each later one that of the token before it.
+        """
+        if stage.engine_args.get("hidden_states"):
+            return {**cls.outputs, "hidden_states": per_request()}
+        return cls.outputs
+
+    def __init__(self, setup: Setup) -> None:
+        self.layers = CausalLMArgs.model_validate(setup.stage.engine_args).hidden_states
+        self._images: Any = None
+        folder = checkpoint_folder(setup.stage.model or self.default_model)
+        with hub.reading(folder):
+            tokenizer, runner, eos_ids = self._load_int8(setup, folder) or self._load(setup, folder)
+        super().__init__(setup, tokenizer, runner, eos_ids or _ids(tokenizer.eos_token_id))
+
+    def _load_int8(self, setup: Setup, folder: str) -> Loaded | None:
+        """The fastest runner on a CPU, if the model suits it and no other dtype is asked for."""
+        if setup.stage.dtype not in ("auto", "int8"):
+            return None
+        from omni_serve.models.causal_lm.int8 import checkpoint
+        from omni_serve.models.causal_lm.int8.runner import Int8Runner
+
+        try:
+            if self.layers:
+                raise checkpoint.Unsupported("it exports no hidden states")
+            if not _on_cpu(setup.stage):
+                raise checkpoint.Unsupported("it runs only with devices: cpu")
+            model = checkpoint.Architecture.read(folder)
+        except checkpoint.Unsupported as obstacle:
+            if setup.stage.dtype == "int8":
+                raise ConfigError(f"dtype int8 is not possible here: {obstacle}") from None
+            return None
+        tokenizer = checkpoint.read_tokenizer(folder, model.kind)
+        runner = Int8Runner(model, folder, setup.stage.max_batch_size, setup.threads)
+        return tokenizer, runner, _ids(checkpoint.end_tokens(folder))
+
+    def _load(self, setup: Setup, folder: str) -> Loaded:
+        from transformers import AutoTokenizer
+
+        from omni_serve.backends.torch.placement import Placement, use_threads
+        from omni_serve.backends.torch.runner import runner_for
+        from omni_serve.models.causal_lm.vision.reader import (
+            adopt_template,
+            model_class,
+            reader_for,
+        )
+        from omni_serve.models.causal_lm.vision.runner import ImageRunner
+
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        use_threads(setup.threads)
+        model = Placement.of(setup.stage).load(model_class(folder), folder)
+        depth = model.config.get_text_config().num_hidden_layers
+        if any(not -depth - 1 <= layer <= depth for layer in self.layers):
+            raise ConfigError(f"engine_args.hidden_states: the model has only {depth} layers")
+        eos_ids = _ids(model.generation_config.eos_token_id)
+        adopt_template(tokenizer, folder)
+        self._images = reader_for(model, folder, tokenizer, bool(self.layers))
+        if self._images is None:
+            return tokenizer, runner_for(model, self.layers), eos_ids
+        self.abilities = Abilities(prompts=PROMPTS | {"image"})
+        self._image_runner = ImageRunner(model)
+        return tokenizer, self._image_runner, eos_ids
+
+    def encode(self, id: str, payload: Payload) -> list[int]:
+        parts = media_parts(payload)
+        if not (files := [part["data"] for part in parts if part["type"] == "image"]):
+            return super().encode(id, payload)
+        if not self.tokenizer.chat_template:
+            raise InvalidRequest("the model has no chat template to place images", "messages")
+        check_length = partial(self.check_length, param="messages")
+        inputs = self._images.read(self.chat.render(payload), files, check_length)
+        self._image_runner.inputs[id] = inputs
+        return inputs["input_ids"][0].tolist()
+
+    def keeps_states(self, id: str) -> bool:
+        return bool(self.layers) and "hidden_states" in self.jobs[id].wanted
+
+    def more_fields(self, id: str, sampled: Sampled) -> Payload:
+        if not sampled.states:
+            return {}
+        states = np.concatenate(sampled.states)
+        # A resumed request has computed again what it had already sent.
+        return {"hidden_states": states[-1:] if self.jobs[id].sent else states}
+
+
+def _on_cpu(stage: Stage) -> bool:
+    """Torch takes seconds to import, so it is asked only where it might find a GPU."""
+    no_gpu = sys.platform == "linux" and not any(Path(driver).exists() for driver in _GPU_DRIVERS)
+    if stage.devices == "cpu" or (stage.devices == "auto" and no_gpu):
+        return True
+    from omni_serve.backends.torch.placement import Placement
+
+    return Placement.of(stage).devices[0].type == "cpu"
+
+
+def _ids(value: Any) -> list[int]:
+    return [] if value is None else [value] if isinstance(value, int) else list(value)

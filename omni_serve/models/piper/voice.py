@@ -1,0 +1,75 @@
+"""Finds a Piper voice's files and reads its settings."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from omni_serve.backends import hub
+from omni_serve.errors import ConfigError
+
+DEFAULT = "en_US-ljspeech-medium"
+_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(\w+)")
+
+
+@dataclass(frozen=True)
+class VoiceFiles:
+    graph: Path
+    settings: dict[str, Any]
+    speaker: dict[str, np.ndarray]
+    """The graph input that chooses the speaker, if the voice has several."""
+
+
+def find(source: str, voice: str) -> VoiceFiles:
+    """`voice` is a name in the folder or hub repository `source`, or a path; then `#speaker`."""
+    name, speaker = _split(voice)
+    if graph := _local(source, name):
+        settings_file = graph.with_name(graph.name + ".json")
+        for path in (graph, settings_file):
+            if not path.is_file():
+                raise ConfigError(f"the voice's file {path} does not exist")
+    elif parts := _NAME.fullmatch(name):
+        locale, language, dataset, quality = parts.groups()
+        stem = f"{language}/{locale}/{dataset}/{quality}/{name}.onnx"
+        settings_file, graph = hub.fetch(source, stem + ".json"), hub.fetch(source, stem)
+    else:
+        raise ConfigError(
+            f"{name!r} is no Piper voice: give a name like {DEFAULT} or an .onnx file"
+        )
+    with hub.reading(settings_file):
+        settings = json.loads(settings_file.read_bytes())
+        return VoiceFiles(graph, settings, _speaker(settings, name, speaker))
+
+
+def language(source: str, voice: str) -> str | None:
+    """Known without a download: from the name, or else from the settings on disk."""
+    name = _split(voice)[0]
+    if parts := _NAME.fullmatch(name):
+        return parts[2]
+    if _local(source, name) is None:
+        return None
+    return find(source, voice).settings["espeak"]["voice"].partition("-")[0]
+
+
+def _split(voice: str) -> tuple[str, str]:
+    name, _, speaker = voice.rpartition("#")
+    return (name, speaker) if name and not voice.endswith(".onnx") else (voice, "")
+
+
+def _local(source: str, name: str) -> Path | None:
+    if name.endswith(".onnx"):
+        return Path(name).expanduser()
+    beside = Path(source).expanduser() / f"{name}.onnx"
+    return beside if beside.is_file() else None
+
+
+def _speaker(settings: dict[str, Any], name: str, speaker: str) -> dict[str, np.ndarray]:
+    count, named = settings.get("num_speakers", 1), settings.get("speaker_id_map", {})
+    number = named.get(speaker, int(speaker) if speaker.isdecimal() else count if speaker else 0)
+    if number >= count:
+        known = ", ".join(list(named)[:20]) or f"0 to {count - 1}"
+        raise ConfigError(f"the voice {name} has no speaker {speaker!r}, only {known}")
+    return {"sid": np.array([number], np.int64)} if count > 1 else {}

@@ -1,0 +1,87 @@
+"""Loads one part of a Qwen-Omni checkpoint, and nothing of the others."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import transformers
+
+from omni_serve.backends import hub
+from omni_serve.backends.checkpoint import checkpoint_folder
+from omni_serve.backends.torch.placement import Placement, use_threads
+from omni_serve.engines.base import Setup
+from omni_serve.errors import ConfigError, InvalidRequest
+
+_CLASSES = {
+    "qwen3_omni_moe": "Qwen3OmniMoeForConditionalGeneration",
+    "qwen2_5_omni": "Qwen2_5OmniForConditionalGeneration",
+}
+_PARTS = {"thinker", "talker", "code2wav", "token2wav"}
+T = TypeVar("T")
+
+
+class Checkpoint:
+    def __init__(self, setup: Setup, model_type: str) -> None:
+        model = setup.stage.model
+        if model is None:
+            raise ConfigError(f"{setup.name} needs a checkpoint: set `model`, or pass --model")
+        self._setup = setup
+        self.placement = Placement.of(setup.stage)
+        self.folder = checkpoint_folder(model)
+        # These configurations draw dozens of false warnings about token ids and rope keys.
+        transformers.logging.get_logger("transformers.configuration_utils").setLevel("ERROR")
+        transformers.logging.get_logger("transformers.modeling_rope_utils").setLevel("ERROR")
+        with hub.reading(self.folder):
+            self.config = transformers.AutoConfig.from_pretrained(self.folder)
+        if self.config.model_type != model_type:
+            raise ConfigError(
+                f"{model} is a {self.config.model_type} model, and the engine "
+                f"{setup.stage.engine} runs {model_type}. Choose the --config that matches it"
+            )
+
+    def load(self, part: str) -> Any:
+        if part != "thinker" and not self.config.enable_audio_output:
+            raise ConfigError(f"{self._setup.stage.model} writes only text: it has no {part}")
+        whole = getattr(transformers, _CLASSES[self.config.model_type])
+
+        def post_init(model: Any) -> None:
+            # No part has memory yet, and weights that have no module are never read.
+            for other in (_PARTS - {part}) & set(model._modules):
+                delattr(model, other)
+            whole.post_init(model)
+
+        # Loading through the whole model's class keeps transformers' renaming and merging of the
+        # released weights, which it looks up by the class's name and module.
+        members = {
+            "__module__": whole.__module__,
+            "post_init": post_init,
+            "from_pretrained": vars(transformers.PreTrainedModel)["from_pretrained"],
+            "_keys_to_ignore_on_load_unexpected": [rf"^{other}\." for other in _PARTS - {part}],
+        }
+        use_threads(self._setup.threads)
+        with hub.reading(self.folder):
+            model = self.placement.load(type(whole.__name__, (whole,), members), self.folder)
+        return getattr(model, part)
+
+    def speakers(self) -> dict[str, Any]:
+        """By lower-case name: Qwen3-Omni's speaker ids, or Qwen2.5-Omni's speaker records."""
+        if self.config.model_type == "qwen3_omni_moe":
+            speakers = self.config.talker_config.speaker_id or {}
+        else:
+            path: Path = hub.fetch(self.folder, "spk_dict.pt")
+            with hub.reading(path):
+                speakers = torch.load(path, map_location="cpu", weights_only=True)
+        speakers = {name.lower(): speaker for name, speaker in speakers.items()}
+        default = (self._setup.voice or next(iter(speakers), "")).lower()
+        if default not in speakers:
+            raise ConfigError(f"voice: the model's speakers are {', '.join(speakers) or 'none'}")
+        return {default: speakers[default], **speakers}
+
+
+def speaker(speakers: Mapping[str, T], voice: str | None) -> T:
+    """The first speaker is the default."""
+    name = voice.lower() if voice else next(iter(speakers))
+    if name not in speakers:
+        raise InvalidRequest(f"no voice {voice!r}: the model has {', '.join(speakers)}", "voice")
+    return speakers[name]

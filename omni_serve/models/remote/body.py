@@ -1,0 +1,146 @@
+"""From a first stage's prompt to the body of a chat completion request."""
+
+import io
+import json
+from base64 import b64encode
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from omni_serve.backends.decoding.sampling import override
+from omni_serve.engines.base import Setup
+from omni_serve.errors import InvalidRequest
+from omni_serve.models.remote.args import RemoteArgs
+from omni_serve.payload import Payload
+from omni_serve.types.request import Request
+
+_SIGNATURES = {
+    "image": (
+        (0, b"\x89PNG", "png"),
+        (0, b"\xff\xd8\xff", "jpeg"),
+        (8, b"WEBP", "webp"),
+        (0, b"GIF8", "gif"),
+        (0, b"BM", "bmp"),
+    ),
+    "video": ((4, b"ftyp", "mp4"), (0, b"\x1a\x45\xdf\xa3", "webm"), (8, b"AVI ", "x-msvideo")),
+}
+_AUDIO_RATE = 16_000
+"""What speech encoders listen at."""
+
+
+def request_body(setup: Setup, args: RemoteArgs, request: Request, prompt: Payload) -> bytes:
+    stage = setup.stage
+    messages = list(_messages(prompt["messages"], setup.limits.max_media_seconds))
+    if stage.system_prompt and not any(message["role"] == "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": stage.system_prompt})
+    body: dict[str, Any] = {"model": stage.model} if stage.model else {}
+    body |= args.extra_body
+    body |= {"messages": messages, "stream": True, **_options(prompt)}
+    if variables := prompt.get("chat_template_kwargs"):
+        body["chat_template_kwargs"] = {**body.get("chat_template_kwargs", {}), **variables}
+    for name, value in _parameters(setup, request).items():
+        # llama.cpp has a name of its own for the penalty, and ignores the usual one.
+        usual = (name, "repeat_penalty") if name == "repetition_penalty" else (name,)
+        for theirs in [args.rename[name]] if name in args.rename else usual:
+            if theirs is not None:
+                body[theirs] = value
+    try:
+        return json.dumps(body, allow_nan=False).encode()
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"the prompt cannot be sent as JSON: {error}") from error
+
+
+def _parameters(setup: Setup, request: Request) -> dict[str, Any]:
+    sampling = override(setup.stage.sampling, request.sampling)
+    return {
+        **sampling.model_dump(include={"temperature", "top_p", "max_tokens"}),
+        # OpenAI refuses some of these, so they go only where they are used.
+        **sampling.model_dump(
+            include={"top_k", "repetition_penalty", "stop"}, exclude_defaults=True
+        ),
+        "seed": request.seed % 2**31,  # some servers keep it in 32 bits
+        "stream_options": {"include_usage": True},
+    }
+
+
+def _options(prompt: Payload) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    tools, choice = prompt.get("tools") or [], prompt.get("tool_choice", "auto")
+    if isinstance(choice, Mapping):
+        # llama.cpp ignores a named choice. One required tool means the same on every server.
+        name = choice.get("name")
+        tools = [tool for tool in tools if tool.get("function", {}).get("name") == name]
+        if not tools:
+            raise InvalidRequest(f"tool_choice: no tool is named {name!r}", "tool_choice")
+        choice = "required"
+    if tools:
+        options["tools"] = tools
+    if choice != "auto":
+        if not tools:
+            raise InvalidRequest("tool_choice needs tools", "tool_choice")
+        options["tool_choice"] = choice
+    schema = prompt.get("json_schema")
+    if schema in ({}, {"type": "object"}):
+        options["response_format"] = {"type": "json_object"}
+    elif schema is not None:
+        named = {"name": "reply", "schema": schema}
+        options["response_format"] = {"type": "json_schema", "json_schema": named}
+    if not prompt.get("skip_special_tokens", True):
+        options["skip_special_tokens"] = False
+    return options
+
+
+def _messages(messages: Sequence[Mapping[str, Any]], max_seconds: float) -> Iterator[Payload]:
+    """Servers pair calls and answers by id, which the calls that a Result holds do not have."""
+    unanswered: list[str] = []
+    for turn, original in enumerate(messages):
+        message = dict(original)
+        if isinstance(message.get("content"), list | tuple):
+            message["content"] = [_part(part, max_seconds) for part in message["content"]]
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [
+                _call(call, f"call_{turn}_{index}") for index, call in enumerate(calls)
+            ]
+            unanswered = [call["id"] for call in message["tool_calls"]]
+        elif message["role"] == "tool" and unanswered:
+            answered = message.setdefault("tool_call_id", unanswered[0])
+            unanswered = [id for id in unanswered if id != answered]
+        yield message
+
+
+def _call(call: Any, id: str) -> Payload:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or "name" not in function:
+        raise InvalidRequest("each of a message's tool_calls needs a name", "messages")
+    arguments = function.get("arguments", {})
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    function = {"name": function["name"], "arguments": arguments}
+    return {"id": call.get("id") or id, "type": "function", "function": function}
+
+
+def _part(part: Mapping[str, Any], max_seconds: float) -> Payload:
+    kind = part["type"]
+    if kind == "text":
+        return dict(part)
+    data = part["data"]
+    if kind == "audio":
+        wav = b64encode(_as_wav(data, max_seconds)).decode()
+        return {"type": "input_audio", "input_audio": {"data": wav, "format": "wav"}}
+    for offset, signature, subtype in _SIGNATURES[kind]:
+        if data.startswith(signature, offset):
+            url = f"data:{kind}/{subtype};base64,{b64encode(data).decode()}"
+            return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+    known = "png, jpeg, webp, gif or bmp" if kind == "image" else "mp4, mov, webm, mkv or avi"
+    raise InvalidRequest(f"the {kind} is of an unknown format; send {known}", "messages")
+
+
+def _as_wav(data: bytes, max_seconds: float) -> bytes:
+    """The one format that every server takes."""
+    import soundfile
+
+    from omni_serve.audio.decode import decode_audio
+
+    file = io.BytesIO()
+    samples = decode_audio(data, _AUDIO_RATE, max_seconds).clip(-1, 1)
+    soundfile.write(file, samples, _AUDIO_RATE, "PCM_16", format="WAV")
+    return file.getvalue()

@@ -1,0 +1,178 @@
+"""One request at the listener: a file to transcribe, or a prompt whose audio becomes text."""
+
+import hashlib
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from omni_serve.audio.decode import decode_pieces
+from omni_serve.engines.base import Job
+from omni_serve.errors import InvalidRequest
+from omni_serve.models.whisper.pauses import RATE
+from omni_serve.models.whisper.transcriber import Heard, Need, Transcriber
+from omni_serve.payload import Payload
+from omni_serve.types.prompt import OPTIONS
+
+UTTERANCE = 15 * RATE
+"""Up to this much audio is answered in one chunk. More is announced by a chunk at once, and the
+scheduler ranks a request that has sent one behind those that have not."""
+REMEMBERED = 256
+
+
+@dataclass
+class Chunk:
+    payload: Payload
+    mark: Any = None
+    """The clip's number, the sample that is reached, the language, and the chunk's text."""
+    last: bool = False
+
+
+@dataclass(eq=False)
+class _Clip:
+    data: bytes
+    current: bool
+    """False in the history of a conversation, of which the caller gets no transcript."""
+    length: int = 0
+    samples: list[np.ndarray] = field(default_factory=list)
+    """Of an utterance. A longer clip is decoded again as it is heard, to hold little memory."""
+    done: int = 0
+    language: str | None = None
+    text: str = ""
+    known: bool = False
+
+
+class Listening:
+    def __init__(
+        self,
+        job: Job,
+        payload: Payload,
+        transcriber: Callable[[], Transcriber],
+        remembered: dict[bytes, str],
+        max_seconds: float,
+    ) -> None:
+        """`remembered` spares a conversation the hearing of its earlier turns with each new one."""
+        self._payload, self._transcriber = payload, transcriber
+        self._remembered, self._max_seconds = remembered, max_seconds
+        self._messages = payload.get("messages", [])
+        self._clips = [_Clip(payload["file"], True)] if "file" in payload else []
+        for message in self._messages:
+            current = message is self._messages[-1]
+            self._clips += [_Clip(part["data"], current) for part in _audio(message)]
+        self.long = bool(job.sent)
+        for number, done, language, text in filter(None, job.sent):
+            clip = self._clips[number]
+            clip.done, clip.language, clip.text = done, language, clip.text + text
+
+    def run(self) -> Generator[Need | Chunk | None, Any, None]:
+        """Yields None where it has done enough for one step."""
+        yield from self._measure()
+        seconds = sum(clip.length for clip in self._clips if clip.current) / RATE
+        held: Payload = {"segments": [], "warnings": [], "seconds": seconds}
+        before = 0.0
+        for number, clip in enumerate(self._clips):
+            if clip.known:
+                continue
+            transcriber = self._transcriber()
+            transcriber.language = clip.language or transcriber.language
+            work, answer = transcriber.run(self._pieces(clip), clip.done), None
+            while (need := _resume(work, answer)) is not None:
+                if not isinstance(need, Heard):
+                    answer = yield need
+                    continue
+                answer, text = None, "".join(segment.text for segment in need.segments)
+                clip.text += text
+                if clip.current:
+                    _report(held, need, before, transcriber)
+                if self.long:
+                    yield Chunk(held, [number, need.until, transcriber.language, text])
+                    held = {"segments": [], "warnings": [], "seconds": seconds}
+            before += clip.length / RATE if clip.current else 0
+            if self._messages:
+                self._remember(clip)
+                if clip.current and not clip.text:
+                    held["warnings"].append("the listener heard no speech in the audio")
+        yield Chunk(held | self._prompt(), last=True)
+
+    def _measure(self) -> Iterator[Chunk | None]:
+        """Read every clip to its end, so that a bad one is refused before any work is spent."""
+        total = 0
+        for clip in self._clips:
+            if not (clip.current or clip.done) and _digest(clip) in self._remembered:
+                clip.text, clip.known = self._remembered[_digest(clip)], True
+                continue
+            for piece in self._decoded(clip):
+                clip.length, total = clip.length + len(piece), total + len(piece)
+                if total > self._max_seconds * RATE:
+                    limit = f"{self._max_seconds:g} seconds (limits.max_media_seconds)"
+                    raise InvalidRequest(f"the audio adds up to more than {limit}", "messages")
+                if total > UTTERANCE and not self.long:
+                    self.long = True
+                    yield Chunk({"segments": []})
+                elif self.long:
+                    yield None
+                clip.samples = [] if self.long else [*clip.samples, piece]
+
+    def _decoded(self, clip: _Clip) -> Iterator[np.ndarray]:
+        try:
+            yield from decode_pieces(clip.data, RATE, self._max_seconds)
+        except InvalidRequest as error:
+            which = f"audio {self._clips.index(clip) + 1} of {len(self._clips)}: "
+            raise InvalidRequest(f"{which if self._clips[1:] else ''}{error}") from error
+
+    def _pieces(self, clip: _Clip) -> Iterator[np.ndarray]:
+        skip = clip.done
+        for piece in clip.samples or self._decoded(clip):
+            if skip < len(piece):
+                yield piece[skip:]
+            skip = max(0, skip - len(piece))
+
+    def _remember(self, clip: _Clip) -> None:
+        self._remembered[_digest(clip)] = clip.text
+        if len(self._remembered) > REMEMBERED:
+            del self._remembered[next(iter(self._remembered))]
+
+    def _prompt(self) -> Payload:
+        if not self._messages:
+            return {}
+        texts = (clip.text.strip() for clip in self._clips)
+        messages = [_written(m, texts) if _audio(m) else m for m in self._messages]
+        return {"messages": messages} | {k: v for k, v in self._payload.items() if k in OPTIONS}
+
+
+def _resume(work: Generator[Need | Heard, Any, None], answer: Any) -> Need | Heard | None:
+    try:
+        return work.send(answer)
+    except StopIteration:
+        return None
+
+
+def _report(payload: Payload, heard: Heard, before: float, transcriber: Transcriber) -> None:
+    for segment in heard.segments:
+        times = {"start": segment.start + before, "end": segment.end + before}
+        payload["segments"].append(asdict(segment) | times)
+    payload["warnings"] += heard.warnings
+    if code := transcriber.language:
+        payload.setdefault("language", code)
+        payload.setdefault("language_name", transcriber.vocabulary.names.get(code, code))
+
+
+def _digest(clip: _Clip) -> bytes:
+    return hashlib.sha256(clip.data).digest()
+
+
+def _audio(message: dict[str, Any]) -> list[dict[str, Any]]:
+    content = message.get("content")
+    return [part for part in content if part["type"] == "audio"] if type(content) is list else []
+
+
+def _written(message: dict[str, Any], texts: Iterator[str]) -> dict[str, Any]:
+    parts = [
+        {"type": "text", "text": next(texts)} if part["type"] == "audio" else part
+        for part in message["content"]
+    ]
+    if any(part["type"] != "text" for part in parts):
+        return {**message, "content": parts}
+    # The templates of text models take only a string.
+    return {**message, "content": "\n".join(part["text"] for part in parts if part["text"])}

@@ -1,0 +1,54 @@
+"""Where a recording is quiet and where it is not. Times are in samples."""
+
+import numpy as np
+
+from omni_serve.backends import vad
+
+RATE = 16_000
+FRAME = 320
+"""20 ms: the step of Whisper's timestamps, and one row of its encoder."""
+LONGEST = 28 * RATE
+"""Whisper leaves out a phrase that ends near its 30th second, taking it to be cut off."""
+_VOICE = 0.3
+_SILENT = 1e-9
+"""The power of 16-bit audio that is one step from zero."""
+_TAPER = np.hanning(FRAME + 1)[:-1]
+
+
+def window_length(samples: np.ndarray) -> int:
+    """How much to hear at once: all, or up to a pause, so that no word is split."""
+    if len(samples) <= LONGEST:
+        return len(samples)
+    return quietest(samples, LONGEST - 10 * RATE, LONGEST)
+
+
+def quietest(samples: np.ndarray, start: int, end: int) -> int:
+    """The middle of the quietest fifth of a second: longer than the gaps inside a word."""
+    power = _power(samples[start:end])
+    if not len(power):
+        return start
+    width = min(10, len(power))
+    sums = np.convolve(power, np.ones(width), "valid")
+    return start + int(sums.argmin()) * FRAME + width * FRAME // 2
+
+
+def sounding(samples: np.ndarray) -> np.ndarray:
+    """For each frame, whether it stands out from the background. Steady noise never does."""
+    power = _power(samples)
+    if not len(power):
+        return np.zeros(0, bool)
+    return power > max(2.5 * np.percentile(power, 10), power.max() / 100_000, _SILENT)
+
+
+def voiced(samples: np.ndarray) -> np.ndarray:
+    """The frames in which Silero thinks that someone may be speaking, however faintly."""
+    chances = np.array(vad.Vad().feed(samples * (16_000 / np.abs(samples).max())))
+    frames = np.arange(len(chances) * vad.FRAME // FRAME)
+    return frames[chances[frames * FRAME // vad.FRAME] > _VOICE]
+
+
+def _power(samples: np.ndarray) -> np.ndarray:
+    """Of each frame, from 200 Hz up. Below, hum, wind or an engine can outweigh clear speech."""
+    frames = samples[: len(samples) // FRAME * FRAME].reshape(-1, FRAME)
+    spectra = np.fft.rfft(frames * _TAPER)[:, 200 * FRAME // RATE :]
+    return (np.abs(spectra) ** 2).sum(axis=1) * 2 / (FRAME * (_TAPER**2).sum())

@@ -1,0 +1,138 @@
+"""Loads Whisper, and in each step does one kind of work for all the requests that need it."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+from omni_serve.backends import hub
+from omni_serve.backends.checkpoint import checkpoint_folder
+from omni_serve.backends.torch.placement import Placement, use_threads
+from omni_serve.backends.vad import RATE, Vad
+from omni_serve.engines.base import Job, Setup
+from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.models.whisper.listening import Chunk, Listening
+from omni_serve.models.whisper.network import Network, Window
+from omni_serve.models.whisper.tokens import Vocabulary
+from omni_serve.models.whisper.transcriber import Feed, Transcriber
+from omni_serve.payload import Payload
+from omni_serve.types.schema import Stage
+
+
+@dataclass
+class _Task:
+    live: bool
+    param: str
+    """What to blame if the audio is bad."""
+    listening: Listening
+    work: Generator[Any, Any, None]
+    need: Window | Feed | None = None
+    """None: it has work of its own to do, such as decoding its file."""
+
+    @property
+    def urgent(self) -> bool:
+        return self.live and not self.listening.long
+
+
+class Steps:
+    def __init__(self, setup: Setup, model: str, language: str | None, short_windows: bool) -> None:
+        use_threads(setup.threads)
+        self._network, self._vocabulary = _load(setup.stage, model)
+        Vad().feed(np.zeros(RATE))  # loads its model, or says now that it cannot
+        if short_windows:
+            self._network.remember_padding()
+        try:
+            self._language = language and self._vocabulary.language(language)
+        except InvalidRequest as error:
+            raise ConfigError(f"engine_language: {error}") from None
+        self._transcriber = partial(Transcriber, self._network, self._vocabulary, short_windows)
+        self._max_seconds = setup.limits.max_media_seconds
+        # On a CPU, a step is worth one layer of one whole window: others wait no longer than that.
+        on_cpu = self._network.device.type == "cpu"
+        self._budget = self._network.rows * (1 if on_cpu else 8 * setup.stage.max_batch_size)
+        self._remembered: dict[bytes, str] = {}
+        self.tasks: dict[str, _Task] = {}
+
+    def begin(self, job: Job, payload: Payload) -> None:
+        given = payload.get("language")
+        transcriber = partial(
+            self._transcriber,
+            self._vocabulary.language(given) if given else self._language or None,
+            payload.get("prompt"),
+            payload.get("temperature", 0.0),
+            job.request.seed,
+        )
+        listening = Listening(job, payload, transcriber, self._remembered, self._max_seconds)
+        param = "file" if "file" in payload else "messages"
+        self.tasks[job.request.id] = _Task(job.request.live, param, listening, listening.run())
+
+    def select(self, ids: list[str], threads: int) -> list[str]:
+        """Someone who has just spoken shares a step only with others who have."""
+        use_threads(threads)
+        if self.tasks[ids[0]].urgent:
+            return [id for id in ids if self.tasks[id].urgent]
+        return ids
+
+    def step(self, ids: list[str]) -> dict[str, Chunk | InvalidRequest]:
+        """Encoding goes before decoding, so that requests catch up and then decode together."""
+        tasks = {id: self.tasks[id] for id in ids}
+        answers: dict[str, Any] = {id: None for id, task in tasks.items() if task.need is None}
+        windows = {id: task.need for id, task in tasks.items() if isinstance(task.need, Window)}
+        feeds = {id: task.need for id, task in tasks.items() if isinstance(task.need, Feed)}
+        if windows:
+            self._encode(list(windows.values()))
+            answers |= {id: None for id, window in windows.items() if window.memories}
+        elif feeds:
+            readings = [feed.reading for feed in feeds.values()]
+            logits = self._network.decode(readings, [feed.tokens for feed in feeds.values()])
+            answers |= dict(zip(feeds, logits, strict=True))
+
+        made: dict[str, Chunk | InvalidRequest] = {}
+        for id, answer in answers.items():
+            task = tasks[id]
+            try:
+                need = task.work.send(answer)
+            except InvalidRequest as error:
+                made[id] = InvalidRequest(str(error), task.param)
+                continue
+            if isinstance(need, Chunk):
+                made[id], need = need, None
+            task.need = need
+        return made
+
+    def _encode(self, windows: list[Window]) -> None:
+        left = self._budget
+        while windows := [window for window in windows if not window.memories]:
+            together = []
+            for window in windows:
+                if window.layer == windows[0].layer and len(window.x) <= left:
+                    together.append(window)
+                    left -= len(window.x)
+            if not together:
+                return
+            self._network.encode(together)
+
+
+def _load(stage: Stage, model: str) -> tuple[Network, Vocabulary]:
+    devices = Placement.of(stage).devices
+    if devices[1:]:
+        raise ConfigError("whisper runs on one device; for more, use replicas")
+    if stage.dtype == "int8" and devices[0].type != "cpu":
+        raise ConfigError("dtype int8 runs only with devices: cpu")
+    int8 = devices[0].type == "cpu" and stage.dtype in ("auto", "int8")
+    placement = Placement(devices, torch.float32) if int8 else Placement.of(stage)
+    folder = checkpoint_folder(model)
+    with hub.reading(folder):
+        kind = transformers.AutoConfig.from_pretrained(folder).model_type
+        if kind != "whisper":
+            raise ConfigError(f"{model} is a {kind} model, not a Whisper")
+        weights = placement.load(transformers.WhisperForConditionalGeneration, folder)
+        filters = transformers.WhisperFeatureExtractor(weights.config.num_mel_bins).mel_filters
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        vocabulary = Vocabulary(tokenizer, weights.generation_config, LANGUAGES)
+    return Network(weights, filters, int8), vocabulary

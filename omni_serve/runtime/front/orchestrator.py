@@ -1,0 +1,112 @@
+"""A running pipeline: its replicas, the router between them, and their start and stop."""
+
+import asyncio
+import logging
+import os
+from typing import Any
+
+from prometheus_client import generate_latest
+
+from omni_serve.errors import Unavailable
+from omni_serve.runtime.front.replica import Replica
+from omni_serve.runtime.front.router import Router
+from omni_serve.runtime.launch.cluster import RayLauncher
+from omni_serve.runtime.launch.launcher import Launcher
+from omni_serve.runtime.launch.local import LocalLauncher
+from omni_serve.runtime.observe.monitor import Monitor
+from omni_serve.types.schema import Pipeline
+
+
+def _launcher(pipeline: Pipeline, slots: int) -> Launcher:
+    if pipeline.launcher == "ray":
+        return RayLauncher(pipeline)
+    if pipeline.ray_address or any(stage.resources for stage in pipeline.stages.values()):
+        notice = "resources and ray_address take effect only with launcher: ray"
+        logging.getLogger("omni_serve").warning(notice)
+    return LocalLauncher(slots)
+
+
+class Orchestrator:
+    def __init__(self, pipeline: Pipeline, trace: str | os.PathLike[str] | None = None) -> None:
+        names = [name for name, stage in pipeline.stages.items() for _ in range(stage.replicas)]
+        self._launcher = _launcher(pipeline, len(names))
+        self.monitor = Monitor(list(pipeline.stages), trace)
+        self.router = Router(pipeline, self.monitor, self._launcher.cores)
+        self.replicas: dict[str, list[Replica]] = {name: [] for name in pipeline.stages}
+        for slot, name in enumerate(names):
+            replica = Replica(name, slot, pipeline, self._launcher, self.router)
+            self.replicas[name].append(replica)
+            self.router.stations[name].append(replica)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """Start the processes, and raise the first error that any of them meets.
+
+        They load one a core at a time. Early stages tend to be the slow ones, and sharing a core
+        would only delay them.
+        """
+        await self._launcher.open()
+        replicas = [replica for group in self.replicas.values() for replica in group]
+        waiting = iter(replicas)
+
+        async def load() -> None:
+            for replica in waiting:
+                self._tasks.append(asyncio.create_task(replica.run()))
+                await replica.started
+
+        loaders = [asyncio.create_task(load()) for _ in replicas[: self._launcher.cores]]
+        try:
+            await asyncio.gather(*loaders)
+        finally:
+            for loader in loaders:
+                loader.cancel()
+        self._tasks.append(asyncio.create_task(self._tick()))
+
+    async def close(self) -> None:
+        for flight in reversed(list(self.router.flights.values())):
+            self.router.end(flight, error=Unavailable("the pipeline was stopped"))
+        for task in self._tasks:
+            task.cancel()
+        outcomes = await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._launcher.close()
+        self.monitor.close()
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+
+    def health(self) -> dict[str, Any]:
+        def describe(replica: Replica) -> dict[str, Any]:
+            error = {"error": replica.error} if replica.error else {}
+            return {
+                "pid": replica.pid,
+                "state": replica.state,
+                "restarts": replica.restarts,
+            } | error
+
+        states = [{replica.state for replica in group} for group in self.replicas.values()]
+        if all("ready" in group for group in states):
+            status = "ok"
+        else:
+            status = "failed" if {"failed"} in states else "starting"
+        stages = [
+            {"name": name, "replicas": [describe(replica) for replica in group]}
+            for name, group in self.replicas.items()
+        ]
+        return {"status": status, "stages": stages}
+
+    def metrics(self) -> bytes:
+        monitor, flights = self.monitor, self.router.flights.values()
+        monitor.in_flight.set(len(flights))
+        monitor.capacity.set(self.router.admission.capacity)
+        for name, group in self.replicas.items():
+            held = sum(leg.station in group for flight in flights for leg in flight.legs)
+            monitor.held.labels(name).set(held)
+            monitor.restarts.labels(name).set(sum(replica.restarts for replica in group))
+            if not held:
+                monitor.depth.labels(name).set(0)
+        return generate_latest(monitor.registry)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            self.router.tick()

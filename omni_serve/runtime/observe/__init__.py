@@ -1,0 +1,1 @@
+"""What operators see: metrics, recent activity and traces."""

@@ -1,0 +1,1 @@
+"""A stage's process: it loads one engine and steps it."""

@@ -1,0 +1,3 @@
+from omni_serve.runtime.stage.process import main
+
+main()

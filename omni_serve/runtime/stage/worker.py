@@ -1,0 +1,303 @@
+"""A stage's logic: messages in, engine calls, messages out. No socket and no process."""
+
+import logging
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from omni_serve.engines import Context, Engine, Job, Output
+from omni_serve.engines.processor import Processor, declaration_of
+from omni_serve.errors import OmniError, PayloadError
+from omni_serve.payload import Chunk, Payload, codec
+from omni_serve.payload.extract import extract
+from omni_serve.runtime import messages as m
+from omni_serve.runtime import scheduler
+from omni_serve.runtime.scheduler import Candidate
+from omni_serve.types.schema import Pipeline
+
+log = logging.getLogger("omni_serve.stage")
+
+WINDOW_CHUNKS = 256
+WINDOW_BYTES = 1 << 20
+"""A request pauses while this much of its output is unread."""
+
+
+@dataclass
+class _Task:
+    opened: m.Open
+    context: Context
+    sent: int
+    seconds: float
+    alone: bool
+    idle_since: float
+    to_replay: deque[bytes]
+    inbox: deque[m.Feed] = field(default_factory=deque)
+    feeding: m.Feed | None = None
+    payloads: Iterator[Payload] = field(default_factory=lambda: iter(()))
+    upcoming: Payload | None = None
+    taken: int = 0
+    ended: bool = False
+    unread: deque[int] = field(default_factory=deque)
+    unread_bytes: int = 0
+    played: float | None = None
+    played_at: float = 0.0
+    covered: float = 0.0
+
+    @property
+    def id(self) -> str:
+        return self.opened.request.id
+
+    @property
+    def has_credit(self) -> bool:
+        return len(self.unread) < WINDOW_CHUNKS and self.unread_bytes < WINDOW_BYTES
+
+
+class Worker:
+    def __init__(
+        self,
+        name: str,
+        pipeline: Pipeline,
+        engine: Engine,
+        processor: Processor | None,
+        send: Callable[[m.Message], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._name, self._pipeline, self._stage = name, pipeline, pipeline.stages[name]
+        self._engine, self._processor, self._send, self._clock = engine, processor, send, clock
+        self._declared = engine.declare(self._stage)
+        self._args = processor and declaration_of(processor).args.model_validate(
+            self._stage.input.processor_args
+        )
+        self._tasks: dict[int, _Task] = {}
+        self._ready = 0
+        self._batch_served_at = clock()
+
+    def handle(self, message: m.ToStage) -> None:
+        if isinstance(message, m.Open):
+            self._open(message)
+        elif isinstance(message, m.Ping):
+            self._fail_stuck()
+            self._send(m.Pong())
+        elif isinstance(message, m.Configure) or (task := self._tasks.get(message.key)) is None:
+            return  # it ended here while the message was on its way
+        elif isinstance(message, m.Feed):
+            task.inbox.append(message)
+        elif isinstance(message, m.Credit):
+            while task.unread and task.sent - len(task.unread) < message.chunks:
+                task.unread_bytes -= task.unread.popleft()
+        elif isinstance(message, m.Due):
+            task.played, task.covered = message.played, message.covered
+            task.played_at = self._clock()
+        else:
+            self._close(task)
+
+    def plan(self) -> list[Candidate]:
+        """Feed the engine what it can take, and return the next batch: empty if there is none."""
+        now, ready = self._clock(), []
+        for key, task in list(self._tasks.items()):
+            if not task.has_credit:
+                task.idle_since = now
+                continue
+            try:
+                if task.inbox or task.feeding:
+                    with self._accountable(task):
+                        self._feed(task)
+                    task.idle_since = now
+                if self._engine.ready(task.id):
+                    task.idle_since = now
+                    slack, live = self._slack(task, now), task.opened.request.live
+                    ready.append(Candidate(slack, task.opened.order, key, task.alone, live))
+            except Exception as error:
+                self._fail(task, error)
+        self._ready = len(ready)
+        starving = now - self._batch_served_at > scheduler.STARVING_AFTER
+        return scheduler.choose(ready, self._stage.max_batch_size, starving) if ready else []
+
+    def step(self, batch: list[Candidate], threads: int) -> None:
+        tasks = {self._tasks[c.key].id: self._tasks[c.key] for c in batch}
+        started, cpu = self._clock(), time.process_time()
+        try:
+            with self._accountable(self._tasks[batch[0].key]):
+                tasks = {id: tasks[id] for id in self._engine.select(list(tasks), threads)}
+                log.info("%s: batch of %d: %s", self._name, len(tasks), " ".join(tasks))
+                output = self._engine.step(list(tasks))
+            payloads = self._extract(output, tasks)
+        except Exception as error:
+            # The engine's state is now unknown, so each request starts over, alone.
+            for task in tasks.values():
+                self._fail(task, error, in_batch=len(tasks) > 1)
+            return
+        now, keys = self._clock(), [task.opened.key for task in tasks.values()]
+        if any(not task.opened.request.live for task in tasks.values()):
+            self._batch_served_at = now
+        cpu = time.process_time() - cpu
+        self._send(m.Stepped(keys, now - started, cpu, self._ready - len(keys)))
+        for id, task in tasks.items():
+            problem = output.failed.get(id) or payloads.get(id)
+            try:
+                if isinstance(problem, Exception):
+                    raise problem
+                if problem is not None or id in output.finished:
+                    self._emit(task, problem, output)
+            except Exception as error:
+                self._fail(task, error)
+
+    def _open(self, opened: m.Open) -> None:
+        replays = self._engine.resume == "replay"
+        context = Context(opened.request, self._args)
+        to_replay = deque(opened.marks if replays else ())
+        task = _Task(
+            opened, context, opened.sent, opened.seconds, opened.alone, self._clock(), to_replay
+        )
+        self._tasks[opened.key] = task
+        marks = [] if replays else [codec.decode({"": mark})[""] for mark in opened.marks]
+        try:
+            with self._accountable(task):
+                self._engine.open(Job(opened.request, opened.wanted, marks))
+                context.language = self._engine.language(opened.request)
+        except Exception as error:
+            self._fail(task, error)
+
+    def _feed(self, task: _Task) -> None:
+        """Add input only while the engine is hungry: what stays queued holds the source back."""
+        taken = task.taken
+        while task.feeding or task.inbox:
+            if task.feeding is None:
+                if task.inbox[0].payload and not self._engine.hungry(task.id):
+                    break
+                task.feeding = task.inbox.popleft()
+                task.payloads = self._process(task.feeding, task.context)
+                task.upcoming = next(task.payloads, None)
+            while task.upcoming is not None and self._engine.hungry(task.id):
+                self._engine.add(task.id, task.upcoming)
+                task.upcoming = next(task.payloads, None)
+            if task.upcoming is not None:
+                break
+            if task.feeding.finish_reason is not None:
+                self._engine.end(task.id)
+                task.ended = True
+            task.taken, task.feeding = task.feeding.seq + 1, None
+        if task.taken != taken:
+            self._send(m.Took(task.opened.key, task.taken))
+
+    def _process(self, feed: m.Feed, context: Context) -> Iterator[Payload]:
+        payload = codec.decode(feed.payload)
+        if self._processor is None:
+            if payload:
+                yield payload
+            return
+        chunk = Chunk(payload, feed.finish_reason is not None, feed.finish_reason)
+        for made in self._processor(chunk, context) or ():
+            if not isinstance(made, dict):
+                raise PayloadError(f"its processor must yield dicts, not {type(made).__name__}")
+            yield made
+
+    def _slack(self, task: _Task, now: float) -> float:
+        request = task.opened.request
+        if self._pipeline.scheduler == "fifo":
+            return scheduler.READER
+        if not request.live:
+            return scheduler.BATCH
+        if scheduler.is_long_upload(self._stage.output, task.sent):
+            return scheduler.WELL_AHEAD
+        if not task.opened.heard:
+            return scheduler.READER if task.sent else scheduler.NEWCOMER
+        if self._stage.output == "audio" or len(task.unread) > 2:
+            lead = 0.0  # with a backlog, it is the next stage that has to hurry
+        else:
+            lead = scheduler.TALKING_LEAD if task.seconds else scheduler.WRITING_LEAD
+        played = task.played
+        if played is not None:
+            played += (now - task.played_at) * request.speed
+        elif self._stage.output == "audio" and task.seconds:
+            played = 0.0  # its first chunk is still on the way
+        covered = max(task.covered, task.seconds)
+        return scheduler.listener_slack(played, covered, request.speed, lead)
+
+    def _extract(
+        self, output: Output, tasks: Mapping[str, _Task]
+    ) -> Mapping[str, Payload | PayloadError]:
+        named = {*output.ids, *output.finished, *output.failed}
+        if len(set(output.ids)) != len(output.ids) or not named <= tasks.keys():
+            raise PayloadError(f"a step of {list(tasks)} answered for {output.ids or named}")
+        if not output.ids:
+            return {}
+        return extract(
+            self._name,
+            self._declared,
+            output.ids,
+            output.fields,
+            output.rows,
+            first={id for id, task in tasks.items() if task.sent == len(task.to_replay)},
+            wanted={id: task.opened.wanted for id, task in tasks.items()},
+        )
+
+    def _emit(self, task: _Task, payload: Payload | None, output: Output) -> None:
+        reason = output.finished.get(task.id)
+        emit = m.Emit(task.opened.key, codec.encode(payload or {}), reason)
+        emit.seconds = float(output.seconds.get(task.id, 0.0))  # the wire takes no NumPy scalar
+        if payload and self._stage.output == "audio":
+            emit.seconds = _duration(payload)
+        if self._engine.resume == "replay":
+            emit.mark = b"".join(zlib.crc32(data).to_bytes(4) for data in emit.payload.values())
+        elif self._engine.resume == "marks":
+            emit.mark = codec.encode({"mark": output.marks.get(task.id)})["mark"]
+            if task.id in output.resting and self._processor is None:
+                emit.rest = task.taken
+        if task.to_replay:
+            if task.to_replay.popleft() != emit.mark or (reason and task.to_replay):
+                raise RuntimeError("it was interrupted, and its replay differs from what was sent")
+            if reason is None:
+                return
+            emit = m.Emit(task.opened.key, {}, reason)
+        self._send(emit)
+        size = sum(map(len, emit.payload.values()))
+        task.unread.append(size)
+        task.unread_bytes += size
+        task.sent, task.seconds, task.alone = task.sent + 1, task.seconds + emit.seconds, False
+        if reason is not None:
+            self._close(task)
+
+    def _fail_stuck(self) -> None:
+        limit = self._pipeline.supervision.step_seconds
+        for task in list(self._tasks.values()):
+            if task.ended and self._clock() - task.idle_since > limit:
+                self._fail(task, TimeoutError(f"no progress in {limit:g} s, with all its input"))
+
+    def _fail(self, task: _Task, error: Exception, in_batch: bool = False) -> None:
+        if not isinstance(error, OmniError):
+            level = logging.INFO if in_batch else logging.ERROR
+            log.log(level, "%s: request %s raised", self._name, task.id, exc_info=error)
+        self._send(m.Failed(task.opened.key, m.Failure.of(self._name, error), in_batch))
+        self._close(task)
+
+    def _close(self, task: _Task) -> None:
+        del self._tasks[task.opened.key]
+        try:
+            self._engine.drop(task.id)
+        except Exception:
+            log.exception("%s: dropping request %s raised", self._name, task.id)
+
+    @contextmanager
+    def _accountable(self, task: _Task) -> Iterator[None]:
+        if not task.alone:
+            yield
+            return
+        self._send(m.Working(task.opened.key))
+        try:
+            yield
+        finally:
+            self._send(m.Working(None))
+
+
+def _duration(payload: Payload) -> float:
+    if "audio" not in payload:
+        return 0.0
+    audio, rate = payload["audio"], payload.get("sample_rate")
+    if getattr(audio, "ndim", None) != 1 or audio.dtype.kind in "biuc" or not rate or rate < 0:
+        found = f"{getattr(audio, 'dtype', type(audio))} {getattr(audio, 'shape', '')} at {rate}"
+        raise PayloadError(f"field 'audio' must be 1-D floats with a sample_rate, got {found}")
+    return float(len(audio) / rate)

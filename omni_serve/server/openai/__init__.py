@@ -1,0 +1,1 @@
+"""OpenAI's HTTP routes for speech, chat and transcriptions."""

@@ -1,0 +1,157 @@
+"""POST /v1/audio/transcriptions: an audio file as text or captions."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from omni_serve.errors import InvalidRequest
+from omni_serve.server.gate import check_key, check_origin, read_body
+from omni_serve.server.respond import EVENT_STREAM, Reply, event
+from omni_serve.server.schemas import TranscriptionRequest
+from omni_serve.server.service import Service
+from omni_serve.server.warnings import Warnings
+from omni_serve.text.captions import segment_captions
+from omni_serve.types.results import Transcript
+
+FORM = "multipart/form-data"
+OPENAPI = {
+    "requestBody": {
+        "required": True,
+        "content": {FORM: {"schema": TranscriptionRequest.model_json_schema()}},
+    }
+}
+_MEDIA_TYPES = {
+    "json": "application/json",
+    "verbose_json": "application/json",
+    "text": "text/plain; charset=utf-8",
+    "srt": "text/plain; charset=utf-8",
+    "vtt": "text/vtt; charset=utf-8",
+}
+_PIECE_BYTES = 1 << 16
+
+
+async def create_transcription(request: Request) -> Reply:
+    """Transcribe `file`."""
+    service: Service = request.app.state.service
+    check_key(request.headers.get("authorization", ""), service.options.api_key)
+    check_origin(request.headers, service.options)
+    body = await _form(request, service)
+    job = _Transcription(body, service, request.scope["request_id"])
+    if body.stream:
+        return Reply(job.events(), EVENT_STREAM, job.headers)
+    return Reply(job.whole(), _MEDIA_TYPES[body.response_format], job.headers)
+
+
+async def _form(request: Request, service: Service) -> TranscriptionRequest:
+    if not request.headers.get("content-type", "").lower().startswith(FORM):
+        raise InvalidRequest(f"send a form with the audio as `file`, with Content-Type: {FORM}")
+    data = await read_body(request, service.omni.pipeline.limits)
+
+    async def pieces() -> AsyncGenerator[bytes, None]:
+        for start in range(0, len(data), _PIECE_BYTES):
+            yield data[start : start + _PIECE_BYTES]
+            await asyncio.sleep(0)  # the parser is slow on some bytes, and others are listening
+
+    try:
+        form = await MultiPartParser(request.headers, pieces(), max_files=1, max_fields=64).parse()
+    except (MultiPartException, ValueError) as error:
+        raise InvalidRequest(f"the form cannot be read: {error}") from None
+    fields: dict[str, Any] = {}
+    try:
+        for key, value in form.multi_items():
+            name = key.removesuffix("[]")
+            listed = name != key or name == "timestamp_granularities"
+            if listed and isinstance(fields.setdefault(name, []), list):
+                fields[name].append(value)
+            elif name in fields:
+                raise InvalidRequest(f"the form has {name[:100]!r} twice", name[:100])
+            elif isinstance(value, UploadFile):
+                fields[name] = await value.read()
+            elif name == "file":
+                message = "file must be an upload, not text; with curl, write file=@NAME"
+                raise InvalidRequest(message, "file")
+            elif value:
+                fields[name] = value
+    finally:
+        await form.close()
+    try:
+        return TranscriptionRequest.model_validate(fields)
+    except ValidationError as error:
+        found = [{**item, "loc": ("body", *item["loc"])} for item in error.errors()]
+        raise RequestValidationError(found, body=fields) from None
+
+
+class _Transcription:
+    def __init__(self, body: TranscriptionRequest, service: Service, id: str) -> None:
+        if body.stream and body.response_format not in ("json", "text"):
+            raise InvalidRequest("stream needs response_format json or text", "stream")
+        if "word" in body.timestamp_granularities:
+            message = "this server gives the times of segments, not of words"
+            raise InvalidRequest(message, "timestamp_granularities")
+        if body.timestamp_granularities and body.response_format != "verbose_json":
+            message = "timestamp_granularities needs response_format verbose_json"
+            raise InvalidRequest(message, "timestamp_granularities")
+        self._body, self._omni, self._id = body, service.omni, id
+        self.headers: dict[str, str] = {}
+        self._warnings = Warnings(self.headers)
+
+    async def whole(self) -> AsyncGenerator[bytes, None]:
+        heard = Transcript.join([piece async for piece in self._pieces()])
+        match self._body.response_format:
+            case "text":
+                data = f"{heard.text}\n".encode()
+            case "srt" | "vtt" as format:
+                data = segment_captions(heard.segments, format).encode()
+            case format:
+                usage = {"type": "duration", "seconds": round(heard.seconds, 3)}
+                details = _details(heard) if format == "verbose_json" else {}
+                data = msgspec.json.encode({"text": heard.text, **details, "usage": usage})
+        self.headers["content-length"] = str(len(data))
+        yield data
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        text = ""
+        async with aclosing(self._pieces()) as pieces:
+            async for piece in pieces:
+                for segment in piece.segments:
+                    delta = segment.text if text else segment.text.lstrip()
+                    text += delta
+                    yield event({"type": "transcript.text.delta", "delta": delta})
+        yield event({"type": "transcript.text.done", "text": text, "warnings": self._warnings.all})
+
+    async def _pieces(self) -> AsyncGenerator[Transcript, None]:
+        body = self._body
+        async with self._omni.transcription(
+            body.file,
+            language=body.language,
+            prompt=body.prompt,
+            temperature=body.temperature,
+            seed=body.seed,
+            priority=body.priority,
+            request_id=self._id,
+        ) as stream:
+            self.headers["x-omni-seed"] = str(stream.seed)
+            async for delta in stream:
+                self._warnings.add(delta.warnings)
+                if delta.transcript:
+                    yield delta.transcript
+
+
+def _details(heard: Transcript) -> dict[str, Any]:
+    return {
+        "task": "transcribe",
+        "language": heard.language_name or heard.language or "",
+        "duration": round(heard.seconds, 3),
+        "segments": [
+            {"id": number, "seek": round(segment.start * 100), **vars(segment)}
+            for number, segment in enumerate(heard.segments)
+        ],
+    }

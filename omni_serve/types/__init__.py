@@ -1,0 +1,1 @@
+"""Data that every layer shares: the YAML's schema, requests, prompts and results."""

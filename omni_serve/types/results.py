@@ -1,0 +1,114 @@
+"""What a caller receives: deltas while a request runs, and their sum."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from omni_serve.types.request import SAMPLE_RATE
+
+
+@dataclass(frozen=True)
+class Word:
+    """A word as it was written, and when it is heard, in seconds from the start of the audio."""
+
+    text: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A phrase that a listener heard, with its times in seconds and how sure the model was."""
+
+    text: str
+    """As it joins the others: with a space before it, in languages that have them."""
+    start: float
+    end: float
+    tokens: list[int] = field(default_factory=list)
+    temperature: float = 0.0
+    avg_logprob: float = 0.0
+    compression_ratio: float = 1.0
+    no_speech_prob: float = 0.0
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What a listener heard in some audio."""
+
+    segments: list[Segment]
+    language: str | None
+    """A code such as "en". None if none was given and there is no speech."""
+    seconds: float
+    """The length of the audio."""
+    language_name: str | None = None
+    """Such as "english"."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self.segments).strip()
+
+    @classmethod
+    def join(cls, pieces: Sequence["Transcript"]) -> "Transcript":
+        segments = [segment for piece in pieces for segment in piece.segments]
+        seconds = max((piece.seconds for piece in pieces), default=0.0)
+        first = next((piece for piece in pieces if piece.language), cls([], None, 0.0))
+        warnings = [warning for piece in pieces for warning in piece.warnings]
+        return cls(segments, first.language, seconds, first.language_name, warnings)
+
+
+@dataclass(frozen=True)
+class Delta:
+    """One piece of a reply. Text and audio come in separate deltas, each in its own order."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """Whole calls: `{"name": ..., "arguments": <JSON text>}`."""
+    token_ids: list[int] = field(default_factory=list)
+    audio: np.ndarray | None = None
+    """Mono float32 at 24 kHz."""
+    words: list[Word] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    transcript: Transcript | None = None
+    """The next piece of what a listener heard in the prompt."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """A whole reply."""
+
+    text: str
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    token_ids: list[int]
+    audio: np.ndarray | None
+    """Mono float32. None if no audio was asked for."""
+    words: list[Word]
+    warnings: list[str]
+    finish_reason: str
+    seed: int
+    voice: str | None
+    prompt_tokens: int
+    sample_rate: int = SAMPLE_RATE
+    transcript: Transcript | None = None
+    """What a listener heard in the prompt's audio, one clip after another."""
+
+    @classmethod
+    def join(cls, deltas: Iterable[Delta], with_audio: bool, **rest: Any) -> "Result":
+        deltas = list(deltas)
+        audio = [delta.audio for delta in deltas if delta.audio is not None]
+        heard = [delta.transcript for delta in deltas if delta.transcript]
+        return cls(
+            transcript=Transcript.join(heard) if heard else None,
+            text="".join(delta.text for delta in deltas),
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=[call for delta in deltas for call in delta.tool_calls],
+            token_ids=[token for delta in deltas for token in delta.token_ids],
+            audio=np.concatenate([np.zeros(0, np.float32), *audio]) if with_audio else None,
+            words=[word for delta in deltas for word in delta.words],
+            warnings=[warning for delta in deltas for warning in delta.warnings],
+            **rest,
+        )

@@ -1,0 +1,156 @@
+import json
+import re
+import subprocess
+import tarfile
+
+import numpy as np
+import pytest
+
+from omni_serve import Omni
+from omni_serve.backends import hub
+from omni_serve.backends.onnx.session import open_session
+from omni_serve.config.loader import load_pipeline
+from omni_serve.engines import Job, Setup
+from omni_serve.errors import InvalidRequest
+from omni_serve.models.kokoro.engine import FRAME
+from omni_serve.models.kokoro.phonemes import MAX_PHONEMES, Phonemizer
+from omni_serve.models.kokoro.talker import Talker
+from omni_serve.models.kokoro.vocoder import Vocoder
+from omni_serve.models.kokoro.voices import Voices, dialect
+from omni_serve.text.reader import Reader
+from omni_serve.types.request import Request
+from tests.listening import transcribe, word_error_rate
+
+pytestmark = pytest.mark.models
+MODEL = Talker.default_model
+SENTENCE = "We asked over twenty different people, and they all said it was his."
+
+
+@pytest.fixture(scope="module")
+def overrides(tmp_path_factory):
+    """The makers' npm package has the same voice files as their model repository."""
+    folder = tmp_path_factory.mktemp("kokoro")
+    subprocess.run(["npm", "pack", "--silent", "kokoro-js@1.2.1"], cwd=folder, check=True)
+    with tarfile.open(next(folder.glob("*.tgz"))) as archive:
+        archive.extractall(folder, filter="data")
+    return {"talker.engine_args.voices": str(folder / "package" / "voices")}
+
+
+@pytest.fixture(scope="module")
+def phonemizer():
+    return Phonemizer(json.loads(hub.fetch(MODEL, "tokenizer.json").read_bytes())["model"]["vocab"])
+
+
+@pytest.fixture(scope="module")
+def engines(overrides):
+    stages = load_pipeline("kokoro", overrides=overrides).stages
+    return Talker(Setup("talker", stages["talker"], 2)), Vocoder(
+        Setup("vocoder", stages["vocoder"], 2)
+    )
+
+
+def run(engine, payloads, sent=(), **options):
+    """The chunks, each with its mark."""
+    engine.open(Job(Request(id="a", **options), frozenset(engine.outputs), sent))
+    for payload in payloads:
+        engine.add("a", payload)
+    engine.end("a")
+    chunks, output = [], None
+    while not (output and output.finished):
+        output = engine.step(["a"])
+        if output.ids:
+            chunks.append(
+                {k: v[0] for k, v in output.fields.items()} | {"mark": output.marks.get("a")}
+            )
+    engine.drop("a")
+    return chunks
+
+
+@pytest.fixture(scope="module")
+def spoken(engines):
+    talker, vocoder = engines
+    sentences = run(talker, [{"text": SENTENCE, "words": [[w, w] for w in SENTENCE.split()]}])
+    return sentences, run(vocoder, sentences)
+
+
+def audio_of(chunks):
+    return np.concatenate([chunk["audio"] for chunk in chunks])
+
+
+def test_a_whole_sentence_equals_the_original_graphs(engines, phonemizer):
+    talker, vocoder = engines
+    (sentence,) = run(talker, [{"text": "Good morning."}])
+    frames, (sounds,) = sentence["frames"], phonemizer.sounds("Good morning.", [], "en-us")
+    inputs = {"input_ids": [[0, *sounds.ids, 0]], "style": frames["style"], "speed": [1.0]}
+    whole = open_session(str(hub.fetch(MODEL, "onnx/model.onnx")), 2).run(None, inputs)[0][0]
+    start, end = frames["start"] * FRAME, frames["end"] * FRAME
+    np.testing.assert_allclose(audio_of(run(vocoder, [sentence])), whole[start:end], atol=1e-3)
+    assert np.abs(np.r_[whole[:start], whole[end:]]).max() < 0.005, "only silence is trimmed"
+
+
+def test_a_long_sentence_streams_as_long_and_as_loud_as_the_whole(engines, spoken):
+    sentences, chunks = spoken
+    (whole,) = run(engines[1], sentences, live=False)
+    assert len(chunks[0]["audio"]) <= 24_000 < len(audio_of(chunks)) == len(whole["audio"])
+    assert abs(20 * np.log10(audio_of(chunks).std() / whole["audio"].std())) < 1.5
+
+
+def test_chunks_join_without_a_seam_even_after_a_restart(engines, spoken):
+    sentences, chunks = spoken
+    done = chunks[0]["mark"][1] + 7  # so that every later cut falls elsewhere
+    rest = audio_of(run(engines[1], sentences, sent=[[0, done]]))
+    np.testing.assert_allclose(rest, audio_of(chunks)[done * FRAME :], atol=1e-3)
+
+
+def test_a_restarted_talker_leaves_out_what_it_has_sent(engines):
+    payloads = [{"text": "", "pause": 0.1}, {"text": "", "pause": 0.2}]
+    assert [chunk["pause"] for chunk in run(engines[0], payloads, sent=[None])] == [0.2]
+
+
+def test_words_are_timed_where_they_are_heard(spoken):
+    chunks = spoken[1]
+    audio, words = audio_of(chunks), chunks[0]["words"]
+    assert [word for word, _, _ in words] == SENTENCE.split()
+    heard = np.flatnonzero(np.abs(audio) > 0.01) / 24_000
+    assert abs(words[0][1] - heard[0]) < 0.1 and abs(words[-1][2] - heard[-1]) < 0.2
+    (_, start, _) = words[SENTENCE.split().index("and")]
+    after_comma = heard[np.argmax(np.diff(heard)) + 1]
+    assert abs(start - after_comma) < 0.1
+
+
+def test_text_beyond_the_models_limit_is_split_and_every_word_kept(phonemizer):
+    words = ["777,777"] * 14 + ["lantern"]
+    parts = phonemizer.sounds(" ".join(words), [[word, word] for word in words], "en-us")
+    assert len(parts) > 2 and all(len(part.ids) <= MAX_PHONEMES for part in parts)
+    assert [word for part in parts for word, _, _ in part.words] == words
+    assert all(0 <= a < b <= len(part.ids) for part in parts for _, a, b in part.words)
+
+
+@pytest.mark.parametrize("text", ["777,777 " * 35, "7" * 280 + " "])
+def test_digits_left_to_espeak_do_not_crowd_out_the_last_word(phonemizer, text):
+    reader = Reader(as_written=True)
+    pieces = reader.feed(text + "lantern") + reader.close()
+    parts = [part for p in pieces for part in phonemizer.sounds(p.text, p.words, "en-us")]
+    (lantern,) = phonemizer.sounds("lantern", [], "en-us")
+    assert parts[-1].ids[-len(lantern.ids) :] == lantern.ids
+
+
+def test_every_voice_on_offer_loads_and_speaks_its_language(overrides, phonemizer):
+    voices = Voices(MODEL, overrides["talker.engine_args.voices"])
+    assert sorted(Voices(MODEL, None).names) == list(voices.names)
+    assert set(load_pipeline("kokoro").voices.values()) <= set(voices.names)
+    for name in voices.names:
+        (sounds,) = phonemizer.sounds("1 2 3 4 5 6 7 8 9 10 20 100.", [], dialect(name))
+        assert voices.styles(name).any() and sounds.ids and not sounds.warnings, name
+
+
+def test_the_pipeline_reads_written_text_in_a_blend_and_reports_what_it_cannot_say(overrides):
+    with Omni("kokoro", overrides=overrides) as omni:
+        prompts = ["I can't pay **Dr. Lee** $40. 今天", "🎉"]
+        said, nothing = omni.generate(prompts, verbatim=True, voice="af_bella(2)+af_sky")
+        with pytest.raises(InvalidRequest, match="unknown voice 'af_nobody'"):
+            list(omni.generate(["Hello."], verbatim=True, voice="af_nobody"))
+    assert word_error_rate("I can't pay Doctor Lee forty dollars.", transcribe(said.audio)) == 0
+    assert [word.text for word in said.words] == ["I", "can't", "pay", "Dr.", "Lee", "$40.", "今天"]
+    assert re.search("cannot say '今天'", said.warnings[0])
+    assert len(nothing.audio) > 0 and not nothing.audio.any()

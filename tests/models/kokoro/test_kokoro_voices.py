@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from omni_serve.errors import ConfigError
+from omni_serve.models.kokoro.voices import Voices, dialect
+
+
+@pytest.fixture
+def voices(tmp_path):
+    for name, value in {"af_one": 1, "bm_four": 4, "zf_nine": 9}.items():
+        np.full((510, 256), value, "<f4").tofile(tmp_path / f"{name}.bin")
+    (tmp_path / "af_cut.bin").write_bytes(b"1234")
+    return Voices("unused/model", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("voice", "value"), [("af_one", 1), ("af_one+bm_four", 2.5), ("af_one(2) + bm_four(1.0)", 2)]
+)
+def test_a_blend_is_the_weighted_mean(voices, voice, value):
+    assert np.array_equal(voices.styles(voice), np.full((510, 256), value))
+
+
+@pytest.mark.parametrize(
+    ("voice", "cause"),
+    [
+        ("af_two", "unknown voice 'af_two'.*af_one"),
+        ("af_one+", "nor a blend"),
+        ("af_one(0)", "nor a blend"),
+        ("../af_one", "nor a blend"),
+        ("af_cut", "cannot load .*af_cut.bin"),
+    ],
+)
+def test_a_bad_voice_is_refused_with_its_cause(voices, voice, cause):
+    with pytest.raises(ConfigError, match=cause):
+        voices.styles(voice)
+
+
+def test_a_voice_brings_its_language_and_is_listed_only_if_we_can_speak_it(voices):
+    assert [dialect(v) for v in ("af_one", "ef_dora+af_one", "mine")] == ["en-us", "es", "en-us"]
+    assert "zf_nine" not in voices.names
+    with pytest.raises(ConfigError, match="phonemizer"):
+        dialect("zf_nine")

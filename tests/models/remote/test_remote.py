@@ -1,0 +1,290 @@
+import io
+import logging
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from base64 import b64decode, b64encode
+
+import numpy as np
+import pytest
+import soundfile
+
+from omni_serve.config.loader import load_pipeline
+from omni_serve.engines import Job, Setup
+from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.models.remote import client
+from omni_serve.models.remote.engine import BUFFERED_CHUNKS, Remote
+from omni_serve.models.remote.events import RemoteError
+from omni_serve.types.request import Request
+from omni_serve.types.schema import Stage
+from tests.models.driving import Run
+from tests.models.remote.upstream import delta, says, stall, status, upstream
+from tests.server.live import eventually
+
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("time", "weather")]
+KEY = "sk-made-up-for-this-test"
+
+
+class Driver:
+    """Steps the engine only once it has been woken, as the stage loop does."""
+
+    def __init__(self, url, stage=(), **args):
+        self.woken = threading.Event()
+        stage = Stage(engine="openai", engine_args={"base_url": url, **args}, **dict(stage))
+        self.engine = Remote(Setup("thinker", stage, wake=self.woken.set))
+
+    def start(self, prompt=HELLO, id="a", **request):
+        self.engine.open(Job(Request(id=id, **request), frozenset(Remote.outputs)))
+        self.engine.add(id, prompt)
+        self.engine.end(id)
+
+    def step(self, id="a"):
+        while not self.engine.ready(id):
+            assert self.woken.wait(30), "the engine never woke the stage"
+            self.woken.clear()
+        return self.engine.step([id])
+
+    def finish(self, id="a"):
+        run = Run()
+        while not (run.finish_reason or run.error):
+            output = self.step(id)
+            if output.ids:
+                run.chunks.append({k: v[0] for k, v in output.fields.items() if v[0] is not None})
+            run.finish_reason, run.error = output.finished.get(id), output.failed.get(id)
+        self.engine.drop(id)
+        return run
+
+    def ask(self, prompt=HELLO, **request):
+        self.start(prompt, **request)
+        return self.finish()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.01)
+    with upstream() as server:
+        yield server
+
+
+def sent(server, prompt=HELLO, request=(), **options):
+    server.script.append(says("Hi"))
+    assert Driver(server.url, **options).ask(prompt, **dict(request)).text == "Hi"
+    return server.bodies[-1]
+
+
+def test_text_arrives_while_the_server_writes_and_dropping_hangs_up(server):
+    server.script.append([delta(role="assistant"), delta(content="One"), stall])
+    driver = Driver(server.url)
+    driver.start()
+    assert driver.step().fields["text"] == ["One"]
+    driver.engine.drop("a")
+    assert server.hung_up.wait(30)
+
+
+def test_the_request_holds_the_model_the_system_prompt_and_the_sampling(server):
+    stage = {"model": "m", "system_prompt": "Be brief."}
+    request = {"seed": 7, "sampling": {"top_k": 5, "stop": "END", "repetition_penalty": 1.5}}
+    assert sent(server, stage=stage, request=request, extra_body={"min_p": 0.1}) == {
+        "model": "m",
+        "messages": [{"role": "system", "content": "Be brief."}, *HELLO["messages"]],
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "seed": 7,
+        "min_p": 0.1,
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "max_tokens": 256,
+        "top_k": 5,
+        "stop": ["END"],
+        "repetition_penalty": 1.5,
+        "repeat_penalty": 1.5,
+    }
+    assert not sent(server).keys() & {"model", "top_k", "repetition_penalty", "stop"}
+
+
+def test_parameters_can_be_renamed_and_one_left_out_warns_who_set_it(server):
+    server.script.append(says("Hi"))
+    rename = {"max_tokens": "max_completion_tokens", "temperature": None}
+    run = Driver(server.url, rename=rename).ask(sampling={"temperature": 0.5})
+    assert server.bodies[0].keys() & {*rename, "max_completion_tokens"} == {"max_completion_tokens"}
+    assert run.joined("warnings") == ["the thinker's server does not take temperature"]
+
+
+def test_tools_schemas_and_earlier_calls_go_in_openai_form(server):
+    history = [
+        {
+            "role": "assistant",
+            "tool_calls": [{"function": {"name": "time", "arguments": {"a": 1}}}],
+        },
+        {"role": "tool", "content": "noon"},
+    ]
+    body = sent(server, {"messages": history, "tools": TOOLS, "tool_choice": {"name": "weather"}})
+    assert (body["tools"], body["tool_choice"]) == (TOOLS[1:], "required")
+    (call,) = body["messages"][0]["tool_calls"]
+    assert call["function"] == {"name": "time", "arguments": '{"a": 1}'}
+    assert call["id"] == body["messages"][1]["tool_call_id"]
+    assert sent(server, {**HELLO, "json_schema": {}})["response_format"] == {"type": "json_object"}
+    body = sent(server, {**HELLO, "json_schema": {"type": "array"}})
+    assert body["response_format"]["json_schema"]["schema"] == {"type": "array"}
+
+
+def test_media_go_inline_with_their_types(server):
+    flac, jpeg, mp4 = io.BytesIO(), b"\xff\xd8\xff\xe0 picture", b"\0\0\0\x18ftypisom"
+    soundfile.write(flac, np.zeros(8000), 8000, format="FLAC")
+    files = {"image": jpeg, "video": mp4, "audio": flac.getvalue()}
+    parts = [{"type": kind, "data": data} for kind, data in files.items()]
+    body = sent(server, {"messages": [{"role": "user", "content": parts}]})
+    image, video, audio = body["messages"][0]["content"]
+    assert image["image_url"]["url"] == f"data:image/jpeg;base64,{b64encode(jpeg).decode()}"
+    assert video["video_url"]["url"] == f"data:video/mp4;base64,{b64encode(mp4).decode()}"
+    info = soundfile.info(io.BytesIO(b64decode(audio["input_audio"]["data"])))
+    assert (info.format, info.duration) == ("WAV", 1.0)
+    with pytest.raises(InvalidRequest, match="unknown format"):
+        sent(server, {"messages": [{"role": "user", "content": [{**parts[0], "data": b"?"}]}]})
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        status(503, "loading"),
+        status(429, retry_after="0"),
+        lambda handler: None,
+        [delta(role="assistant")],
+        [{"error": {"message": "out of memory"}}],
+    ],
+    ids=["503", "429", "no answer", "cut stream", "error event"],
+)
+def test_a_fault_before_the_first_token_is_retried(server, fault):
+    server.script += [fault, fault, says("Hel", "lo")]
+    run = Driver(server.url).ask()
+    assert (run.text, run.finish_reason) == ("Hello", "stop")
+
+
+@pytest.mark.parametrize(
+    "first",
+    [delta(content="Hi"), delta(reasoning="Hm"), delta(tool_calls=[{"function": {"name": "f"}}])],
+)
+@pytest.mark.parametrize(
+    ("then", "cause"),
+    [
+        ([], "closed the stream"),
+        ([stall], "next_token_seconds"),
+        ([{"error": {"message": "out of memory"}}], "out of memory"),
+        ([delta("abort")], "gave up"),
+    ],
+)
+def test_a_fault_after_the_first_token_fails_the_request(server, first, then, cause):
+    server.script += [[first, *then], says("twice")]
+    run = Driver(server.url, next_token_seconds=0.3 if stall in then else 30.0).ask()
+    assert isinstance(run.error, RemoteError) and cause in str(run.error)
+    assert run.text == first["choices"][0]["delta"].get("content", "")
+    assert len(server.bodies) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "cause", "attempts"),
+    [
+        (status(400, {"error": {"message": "too long"}}), InvalidRequest, ": too long", 1),
+        (status(404, "<h1>Not Found</h1>"), RemoteError, "check base_url and model", 1),
+        (status(307, location="/elsewhere"), RemoteError, "307 (check base_url)", 1),
+        (status(200, {}, content_type="application/json"), RemoteError, "not a stream", 1),
+        (status(429, retry_after="3600"), RemoteError, "429", 1),
+        (status(500, {"detail": "broken"}), RemoteError, "500: broken", 3),
+        (["{not json"], RemoteError, "no chat completion", 1),
+    ],
+)
+def test_an_error_names_its_cause(server, fault, kind, cause, attempts):
+    server.script += [fault] * 3
+    error = Driver(server.url).ask().error
+    assert type(error) is kind and cause in str(error)
+    assert len(server.bodies) == attempts
+
+
+def test_keep_alive_comments_do_not_put_off_the_first_token(server):
+    server.script.append([stall])
+    error = Driver(server.url, first_token_seconds=0.3, retries=0).ask().error
+    assert "first_token_seconds" in str(error)
+
+
+def test_a_server_that_is_down_is_named():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"
+        assert f"{url}: cannot connect" in str(Driver(url, retries=0).ask().error)
+
+
+def test_a_whole_reply_ends_even_if_the_connection_stays_open(server):
+    server.script.append([*says("Hi"), stall])
+    assert Driver(server.url, next_token_seconds=600.0).ask().finish_reason == "stop"
+
+
+def test_a_slow_reader_bounds_the_buffer_and_loses_nothing(server):
+    words = [f"{n} " for n in range(2 * BUFFERED_CHUNKS)]
+    server.script.append(says(*words))
+    driver = Driver(server.url, next_token_seconds=1.0)
+    driver.start()
+    waiting = driver.engine._replies["a"].chunks
+    eventually(lambda: len(waiting) >= BUFFERED_CHUNKS)
+    time.sleep(1.2)  # longer than the time-out, which must not run meanwhile
+    assert len(waiting) == BUFFERED_CHUNKS
+    run = driver.finish()
+    assert (run.text, run.finish_reason) == ("".join(words), "stop")
+
+
+def test_requests_beyond_max_connections_wait_for_a_turn(server):
+    server.script += [[delta(content="A"), stall], says("B")]
+    driver = Driver(server.url, max_connections=1)
+    driver.start(id="a")
+    driver.start(id="b")
+    driver.step("a")
+    time.sleep(0.2)
+    assert len(server.bodies) == 1
+    driver.engine.drop("a")
+    assert driver.finish("b").text == "B"
+
+
+@pytest.mark.parametrize("code", [400, 401, 500])
+def test_the_key_is_sent_and_never_shown(server, monkeypatch, caplog, code):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setenv("TEST_KEY", KEY + "\n")
+    server.script += [status(code, {"error": {"message": f"bad key {KEY}"}})] * 3
+    error = Driver(server.url, api_key_env="TEST_KEY").ask().error
+    assert server.keys[0] == f"Bearer {KEY}"
+    assert "bad key [key]" in str(error)
+    assert KEY not in caplog.text + "".join(traceback.format_exception(error))
+
+
+def test_no_key_is_sent_unless_the_yaml_names_one(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    sent(server)
+    assert server.keys == [None]
+
+
+def test_a_key_in_the_wrong_place_is_refused_without_being_repeated(server):
+    for url, args in [(server.url, {"api_key_env": KEY}), (f"{server.url}?key={KEY}", {})]:
+        with pytest.raises(ConfigError, match="api_key_env") as caught:
+            Driver(url, **args)
+        assert KEY not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("base_url", "127.0.0.1:8080"), ("rename", {"max_token": "x"}), ("extra_body", {"n": 2})],
+)
+def test_a_wrong_argument_is_refused_on_loading(key, value):
+    with pytest.raises(ConfigError, match=key):
+        load_pipeline("remote", overrides={f"thinker.engine_args.{key}": value})
+
+
+def test_a_reply_needs_no_torch(server):
+    server.script.append(says("Hi"))
+    code = (
+        f"import sys; from tests.models.remote.test_remote import Driver\n"
+        f"assert Driver({server.url!r}).ask().text == 'Hi'\n"
+        "assert not {'torch', 'transformers'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=__file__.rpartition("tests")[0])

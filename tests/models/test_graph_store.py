@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+from omni_serve.backends.onnx import graph_store
+
+pytestmark = pytest.mark.usefixtures("graphs")
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b[:-1] + b"?", lambda b: b[:3]])
+def test_a_damaged_graph_is_made_again(damage, graphs, caplog):
+    graph_store.remembered("a", lambda: b"whole")
+    (path,) = graphs.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert graph_store.remembered("a", lambda: b"again") == b"again"
+    assert "damaged" in caplog.text
+    assert graph_store.remembered("a", lambda: b"never") == b"again"
+
+
+def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file, so that even root cannot write under it")
+    assert graph_store.remembered("a", lambda: b"graph") == b"graph"
+    assert "cannot be kept" in caplog.text
+
+
+def test_the_least_recently_used_graphs_make_room(graphs, monkeypatch):
+    monkeypatch.setattr(graph_store, "MAX_BYTES", 250)
+    for age, key in enumerate("ab"):
+        graph_store.remembered(key, lambda: bytes(100))
+        os.utime(graphs / f"{key}.graph", (age, age))
+    for key in "ac":
+        graph_store.remembered(key, lambda: bytes(100))
+    assert sorted(path.stem for path in graphs.iterdir()) == ["a", "c"]

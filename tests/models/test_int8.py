@@ -1,0 +1,293 @@
+import json
+import os
+import random
+import subprocess
+import sys
+import threading
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from onnx import TensorProto, helper
+
+from omni_serve.backends.checkpoint import checkpoint_folder
+from omni_serve.backends.decoding.runner import Feed
+from omni_serve.backends.onnx.builder import Builder
+from omni_serve.backends.onnx.session import open_session
+from omni_serve.models.causal_lm.engine import CausalLM
+from omni_serve.models.causal_lm.int8 import graph, passes
+from omni_serve.models.causal_lm.int8.cache import Prefixes, Rows
+from omni_serve.models.causal_lm.int8.checkpoint import Architecture, Unsupported, read_tokenizer
+from omni_serve.models.causal_lm.int8.quantise import LARGEST_ACTIVATION, codes
+from omni_serve.models.causal_lm.int8.runner import Int8Runner
+from tests.models.driving import build, drive
+
+TINY = {
+    "vocab_size": 200,
+    "hidden_size": 96,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+}
+
+
+pytestmark = pytest.mark.usefixtures("graphs")
+
+
+def load(folder, rows=3, threads=2):
+    return Int8Runner(Architecture.read(str(folder)), str(folder), rows, threads)
+
+
+def tiny(kind, folder, seed=0, **changes):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **{**TINY, **changes})
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        weight.data = torch.randn_like(weight) * 0.1 + ("norm" in name)
+    model.save_pretrained(folder)
+    return model, load(folder)
+
+
+def logits_alone(runner, tokens):
+    runner.open("solo", tokens[:1], 0, False)
+    rows = [runner.forward([Feed("solo", n, [t], True)]).logits[0] for n, t in enumerate(tokens)]
+    runner.drop("solo")
+    return np.array(rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("qwen2", {"intermediate_size": 127}),
+        ("qwen3", {}),
+    ],
+)
+def test_logits_follow_transformers(kind, changes, tmp_path):
+    model, runner = tiny(kind, tmp_path, **changes)
+    tokens = random.Random(0).choices(range(200), k=20)
+    expected = model(torch.tensor([tokens])).logits[0].detach().numpy()
+    assert np.linalg.norm(logits_alone(runner, tokens) - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def test_a_request_is_untouched_by_batches_chunks_and_cached_prefixes(tmp_path):
+    _, runner = tiny("llama", tmp_path)
+    rng = random.Random(1)
+    texts = {str(n): [7, 8, 9, *rng.choices(range(200), k=20)] for n in range(6)}
+    expected = {id: logits_alone(runner, tokens) for id, tokens in texts.items()}
+    runner.open("first", [7, 8, 9, 10], 0, False)
+    runner.forward([Feed("first", 0, [7, 8, 9, 10], True)])
+    at = {id: runner.open(id, tokens[:8], 0, False) for id, tokens in texts.items()}
+    assert min(at.values()) >= 3
+    while at:
+        ids = rng.sample(sorted(at), min(len(at), rng.randint(1, 3)))
+        feeds = [Feed(i, at[i], texts[i][at[i] :][: rng.choice([1, 1, 4])], True) for i in ids]
+        runner.use_threads(rng.randint(1, 2))
+        for feed, row in zip(feeds, runner.forward(feeds).logits, strict=True):
+            # Rounding can tip one 8-bit code; another request's keys would change everything.
+            np.testing.assert_allclose(row, expected[feed.id][feed.end - 1], atol=0.08)
+            at[feed.id] = feed.end
+            if feed.end == len(texts[feed.id]):
+                runner.drop(feed.id)
+                del at[feed.id]
+
+
+def test_passes_side_by_side_give_each_request_its_own_logits(tmp_path):
+    tiny("llama", tmp_path)
+    runners, rng = [load(tmp_path, 16), load(tmp_path, 16)], random.Random(2)
+    runners[1].use_threads(2)
+    at = {str(n): 0 for n in range(18)}
+    for runner, id in product(runners, at):
+        runner.open(id, [int(id)], 0, False)
+    for _ in range(12):
+        sizes = zip(rng.sample(sorted(at), 16), [1] * 13 + [3, 4, 5], strict=True)
+        feeds = [Feed(id, at[id], rng.choices(range(200), k=size), True) for id, size in sizes]
+        in_turn, at_once = (runner.forward(feeds).logits for runner in runners)
+        np.testing.assert_allclose(at_once, in_turn, atol=0.08)
+        at.update((feed.id, feed.end) for feed in feeds)
+    assert any(thread.name.startswith("int8") for thread in threading.enumerate())
+
+
+@given(st.integers(0, 64), st.integers(1, 4))
+def test_every_row_is_in_one_pass(requests, threads):
+    groups = passes.groups(requests, threads)
+    assert all(groups) and [row for rows in groups for row in rows] == list(range(requests))
+
+
+def test_a_long_prompt_beside_a_short_step_gets_every_core():
+    assert passes.side_by_side([8, 8], 2)
+    assert not passes.side_by_side([1, 80], 2)
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_the_largest_activations_saturate_no_sum(tokens):
+    matrix = np.random.default_rng(0).normal(size=(48, 128)).astype(np.float32)
+    matrix[0], matrix[1] = 1, -1
+    weights, _ = codes(matrix)
+    pairs = weights[0::2].astype(int) + weights[1::2]
+    top = 2 * LARGEST_ACTIVATION
+    assert top * np.abs(pairs).max() < 2**15  # what follows cannot fail on a CPU with VNNI
+    probe, value = Builder(), helper.make_tensor_value_info
+    total = probe.op("MatMulInteger", "x", probe.weight(weights))
+    model = graph.assemble(
+        probe, [value("x", TensorProto.UINT8, None)], [value(total, TensorProto.INT32, None)]
+    )
+    x = np.full((tokens, 128), top, np.uint8)
+    (sums,) = open_session(model.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_array_equal(sums, x.astype(int) @ weights)
+
+
+def write_config(folder, kind="llama", without=(), **changes):
+    """In the layout of transformers 4, which most released checkpoints have."""
+    config = {**TINY, "hidden_act": "silu", "rms_norm_eps": 1e-5, "rope_theta": 5e5, **changes}
+    config = {key: value for key, value in config.items() if key not in without}
+    (folder / "config.json").write_text(json.dumps({"model_type": kind, **config}))
+    return str(folder)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("without", [(), ("rope_theta",), ("rms_norm_eps",)])
+def test_a_config_means_what_it_means_to_transformers(kind, without, tmp_path):
+    folder = write_config(tmp_path, kind, without)
+    ours, theirs = Architecture.read(folder), transformers.AutoConfig.from_pretrained(folder)
+    assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert (ours.epsilon, ours.tied) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
+    assert ours.head_size == getattr(theirs, "head_dim", 16)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"kind": "gpt2"}, "gpt2 model"),
+        ({"hidden_act": "gelu"}, "not silu"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "scales its positions"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "scales its positions"),
+        ({"kind": "qwen2", "sliding_window": 8, "use_sliding_window": True}, "sliding window"),
+        ({"quantization_config": {"bits": 4}}, "quantised already"),
+        ({"head_dim": 8}, "multiple of 16"),
+        ({"num_hidden_layers": 10**6}, "more than"),
+    ],
+)
+def test_a_model_that_would_run_wrongly_is_declined(changes, cause, tmp_path):
+    with pytest.raises(Unsupported, match=cause):
+        Architecture.read(write_config(tmp_path, **changes))
+
+
+def test_a_checkpoint_is_quantised_once_and_again_when_it_changes(tmp_path, monkeypatch):
+    first = logits_alone(tiny("llama", tmp_path)[1], [1, 2])
+    with monkeypatch.context() as patch:
+        patch.delattr(graph, "build")
+        np.testing.assert_array_equal(logits_alone(load(tmp_path), [1, 2]), first)
+    weights = tmp_path / "model.safetensors"
+    before = weights.stat()
+    _, other = tiny("llama", tmp_path / "other", seed=1)
+    weights.write_bytes((tmp_path / "other/model.safetensors").read_bytes())
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    np.testing.assert_array_equal(logits_alone(load(tmp_path), [1, 2]), logits_alone(other, [1, 2]))
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("llama", "GPT2Tokenizer"),
+        ("llama", "PreTrainedTokenizerFast"),
+        ("llama", "TokenizersBackend"),
+        ("llama", "LlamaTokenizer"),
+        ("qwen2", "Qwen2Tokenizer"),
+        ("qwen3", "Qwen2Tokenizer"),
+    ],
+)
+def test_the_tokenizer_is_the_one_that_transformers_chooses(kind, name, tmp_path):
+    source = Path(checkpoint_folder(CausalLM.default_model))
+    (tmp_path / "tokenizer.json").symlink_to(source / "tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
+    folder = write_config(tmp_path, kind)
+    expected = transformers.AutoTokenizer.from_pretrained(folder)
+    assert type(read_tokenizer(folder, kind)) is type(expected)
+
+
+@pytest.mark.models
+def test_a_reply_is_the_same_alone_and_when_a_crowd_cuts_its_prompt():
+    settings = {"dtype": "int8", "max_batch_tokens": 16, "sampling": {"max_tokens": 16}}
+    engine = build(CausalLM, CausalLM.default_model, devices="cpu", **settings)
+    topics = (
+        "rain",
+        "old ships",
+        "the moon",
+        "how bread is made",
+        "bees",
+        "why owls hunt at night",
+    )
+    inputs = [[{"messages": [{"role": "user", "content": f"Tell me of {t}."}]}] for t in topics]
+    together = [run.text for run in drive(engine, inputs, seed=3)]
+    assert all(together)
+    assert [drive(engine, [one], seed=3)[0].text for one in inputs] == together
+
+
+@pytest.mark.models
+def test_the_default_thinker_answers_without_importing_torch():
+    code = """
+import sys
+from omni_serve.models.causal_lm.engine import CausalLM
+from tests.models.driving import build, drive
+greedy = {"temperature": 0, "max_tokens": 12}
+engine = build(CausalLM, CausalLM.default_model, dtype="auto", devices="cpu", sampling=greedy)
+messages = [{"role": "user", "content": "What is the capital of France?"}]
+print(drive(engine, [[{"messages": messages}]])[0].text, "torch" in sys.modules)
+"""
+    said = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
+    assert b"Paris" in said and said.split()[-1] == b"False"
+
+
+@given(st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=3, unique=True)))
+def test_rows_keep_each_requests_own_values_through_any_moves(steps):
+    rows = Rows(1, 3, 1, 4, 1)
+    for id in "abcde":
+        rows.open(id, np.full((1, 1, 2, 1), ord(id), np.float32))
+    for ids in steps:
+        placed = rows.place(ids)
+        assert sorted(placed) == sorted(ids)
+        assert rows.buffer[0, : len(ids), 0, 1, 0].tolist() == [ord(id) for id in placed]
+    assert all((rows.read(id) == ord(id)).all() for id in "abcde")
+
+
+def test_the_prefix_cache_forgets_the_least_recently_used():
+    prefixes, states = Prefixes(max_bytes=16), np.zeros((1, 1, 2, 1), np.float32)
+    prefixes.keep([1, 2], states)
+    prefixes.keep([3, 4], states)
+    assert prefixes.find([1, 9]).shape[2] == 1
+    prefixes.keep([5, 6], states)
+    assert prefixes.find([3, 4]) is None
+    assert prefixes.find([1, 2, 3]).shape[2] == 2
+
+
+@pytest.mark.models
+def test_perplexity_is_within_two_percent_of_float32():
+    folder = checkpoint_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    runner = load(folder, 16, 1)
+    text = " ".join((Path(__file__).parents[2] / "scripts/sentences.txt").read_text().split())
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
+    passages = torch.tensor(tokens[: len(tokens) // 16 * 16]).reshape(16, -1)
+    loss = partial(torch.nn.functional.cross_entropy, reduction="sum")
+    with torch.no_grad():
+        exact = sum(loss(model(one[None, :-1]).logits[0], one[1:]) for one in passages)
+    quantised = 0
+    for row, one in enumerate(passages.tolist()):
+        runner.open(str(row), one[:1], 0, False)
+    for at, column in enumerate(passages.T[:-1].tolist()):
+        feeds = [Feed(str(row), at, [token], True) for row, token in enumerate(column)]
+        quantised += loss(torch.tensor(np.array(runner.forward(feeds).logits)), passages[:, at + 1])
+    perplexity = [(total / passages[:, 1:].numel()).exp().item() for total in (exact, quantised)]
+    print(f"perplexity of {passages.numel()} tokens in float32 and int8:", perplexity)
+    assert perplexity[1] < 1.02 * perplexity[0]

@@ -1,0 +1,239 @@
+import numpy as np
+import pytest
+import torch
+
+from omni_serve.engines import Job
+from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.models.whisper.engine import Whisper
+from omni_serve.models.whisper.network import LOUDEST, Network, Reading
+from omni_serve.models.whisper.tokens import Draft
+from omni_serve.types.request import Request
+from tests.models.driving import build, drive
+from tests.speaking import MAN, RATE, WOMAN, silence, speak, wav, words
+
+pytestmark = pytest.mark.models
+
+MODEL = "openai/whisper-base"
+SENTENCES = [
+    "Good morning, how are you today?",
+    "There is a small house behind the mountain.",
+    "Please bring some bread and cheese from the market.",
+    "My brother wants to learn the piano next year.",
+    "We walked along the river until it was dark.",
+]
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return build(Whisper, MODEL, dtype="auto", devices="cpu")
+
+
+@pytest.fixture(scope="module")
+def lecture():
+    """No pause is longer than a breath, so the window's edge falls in the midst of the talk."""
+    said = [(text, name) for name in (WOMAN, MAN) for text in SENTENCES]
+    said = [*said, *said[:5]]
+    audio = np.concatenate([speak(*one) for one in said])
+    assert len(audio) > 31 * RATE
+    return audio, " ".join(text for text, _ in said)
+
+
+def text_of(run):
+    assert run.error is None and run.finish_reason == "stop"
+    return "".join(segment["text"] for segment in run.joined("segments"))
+
+
+def hear(engine, audio, **options):
+    return drive(engine, [[{"file": wav(audio), **options}]])[0]
+
+
+def test_a_whole_window_in_float32_gives_the_logits_of_transformers():
+    from transformers import WhisperConfig, WhisperFeatureExtractor
+    from transformers import WhisperForConditionalGeneration as Model
+
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.3}
+    depth = {
+        f"{side}_{n}": 2 for side in ("encoder", "decoder") for n in ("layers", "attention_heads")
+    }
+    model = Model(WhisperConfig(**sizes, **depth)).eval().requires_grad_(False)
+    extractor, audio, tokens = WhisperFeatureExtractor(), speak(SENTENCES[1]), [5, 6, 7, 8, 9]
+    mel = extractor(audio, sampling_rate=RATE, return_tensors="pt").input_features
+    expected = model(
+        mel - mel.max() + (LOUDEST + 4) / 4, decoder_input_ids=torch.tensor([tokens])
+    ).logits[0]
+
+    network = Network(model, extractor.mel_filters, int8=False)
+    reading = Reading(network.window(audio, network.rows))
+    while not reading.window.memories:
+        network.encode([reading.window])
+    for start, end in [(0, 1), (1, 4), (4, 5)]:
+        (logits,) = network.decode([reading], [tokens[start:end]])
+        np.testing.assert_allclose(logits, expected[end - 1], atol=2e-3)
+
+
+def test_requests_share_steps_and_hear_what_they_would_alone(engine, monkeypatch):
+    texts = [*SENTENCES[:2], "Yes.", "Thank you."]
+    files = [[{"file": wav(speak(text))}] for text in texts]
+    alone, sizes = drive(engine, files, batch=1), []
+    decode = Network.decode
+    monkeypatch.setattr(Network, "decode", lambda *a: sizes.append(len(a[1])) or decode(*a))
+    together = drive(engine, files, every=1)
+    assert max(sizes) == len(texts)
+    assert [words(text_of(run)) for run in together] == [words(text) for text in texts]
+    assert [run.chunks for run in together] == [run.chunks for run in alone]
+
+
+def test_a_long_file_loses_and_doubles_no_word_and_resumes_after_any_chunk(engine, lecture):
+    audio, text = lecture
+    whole = hear(engine, audio)
+    assert words(text_of(whole)) == words(text)
+    times = [t for segment in whole.joined("segments") for t in (segment["start"], segment["end"])]
+    assert times == sorted(times) and times[-1] == pytest.approx(len(audio) / RATE, abs=0.5)
+    (rest,) = drive(engine, [[{"file": wav(audio)}]], sent=whole.marks[:2])
+    assert whole.chunks[1]["segments"] and rest.chunks == whole.chunks[2:]
+
+
+def test_a_sentence_that_is_said_four_times_is_written_four_times(engine):
+    once = np.pad(speak("Why do cats always sit on the one book you need?", MAN), RATE // 5)
+    assert text_of(hear(engine, np.tile(once, 4))).count("one book you need") == 4
+
+
+def test_an_utterance_does_not_share_a_step_with_a_long_file(engine, lecture):
+    for id, audio in {"long": lecture[0], "short": speak("Yes.")}.items():
+        engine.open(Job(Request(id=id), frozenset()))
+        engine.add(id, {"file": wav(audio)})
+    assert engine.step(["long"]).ids == ["long"]  # the chunk that lowers its rank
+    assert engine.select(["short", "long"], 1) == ["short"]
+    engine.drop("long"), engine.drop("short")
+
+
+def test_times_are_those_of_the_speech_amid_silence(engine):
+    first, second = speak(SENTENCES[1]), speak(SENTENCES[4], MAN)
+    run = hear(engine, np.concatenate([silence(7), first, silence(40), second, silence(9)]))
+    assert words(text_of(run)) == words(f"{SENTENCES[1]} {SENTENCES[4]}")
+    one, two = len(first) / RATE, len(second) / RATE
+    times = [t for segment in run.joined("segments") for t in (segment["start"], segment["end"])]
+    assert times == pytest.approx([7, 7 + one, 47 + one, 47 + one + two], abs=0.5)
+
+
+@pytest.mark.parametrize("gain", [1, 0.05])
+def test_one_word_before_a_pause_neither_hides_what_follows_nor_lasts_until_then(engine, gain):
+    run = hear(engine, np.concatenate([speak("Hello."), silence(8), speak(SENTENCES[4]) * gain]))
+    assert words(text_of(run)) == words(f"Hello. {SENTENCES[4]}")
+    assert run.joined("segments")[0]["end"] < 1
+
+
+def noises():
+    time = np.arange(2 * RATE) / RATE
+    white = np.random.default_rng(0).normal(0, 0.05, len(time))
+    notes = 220 * 2 ** (time * 3 // 1 * 5 % 12 / 12)
+    return {
+        "silence": silence(35),
+        "one sample": white[:1],
+        "white": white,
+        "rumble": np.cumsum(white) / 100,
+        "waves": white * (1.1 + np.sin(9 * time)),
+        "beeps": 0.3 * np.sin(2765 * time) * (time % 1 < 0.4),
+        "tune": sum(np.sin(6.28 * n * notes * time) / n for n in (1, 2, 3))
+        * np.exp(-(time * 3 % 1) * 3)
+        / 10,
+    }
+
+
+@pytest.mark.parametrize("kind", noises())
+def test_what_is_not_speech_gives_no_text(engine, kind):
+    assert text_of(hear(engine, noises()[kind])) == ""
+
+
+def test_faint_speech_is_heard(engine):
+    assert words(text_of(hear(engine, speak(SENTENCES[1]) / 200))) == words(SENTENCES[1])
+
+
+@pytest.mark.parametrize("hertz", [0, 50, 60])
+def test_speech_keeps_its_words_and_its_times_under_a_louder_hum(engine, hertz):
+    speech = speak(SENTENCES[1])
+    audio = np.pad(speech, RATE // 2)
+    hum = 10 * speech.std() * np.cos(2 * np.pi * hertz * np.arange(len(audio)) / RATE)
+    run = hear(engine, (audio + hum) / 4)
+    assert words(text_of(run)) == words(SENTENCES[1])
+    (segment,) = run.joined("segments")
+    times = segment["start"], segment["end"]
+    assert times == pytest.approx((0.5, 0.5 + len(speech) / RATE), abs=0.3)
+
+
+def test_speech_that_the_model_passes_over_is_heard_on_its_own(engine, monkeypatch):
+    audio = np.concatenate([speak(text) for text in SENTENCES[1:4]])
+    write, skipped = Draft.write, []
+
+    def skipping(draft, logits):  # as it does, now and then, with a faint voice among loud ones
+        token = write(draft, logits)
+        if draft.over and not skipped:
+            skipped.append(draft.phrases.pop(1))
+        return token
+
+    monkeypatch.setattr(Draft, "write", skipping)
+    run = hear(engine, audio)
+    assert skipped and words(text_of(run)) == words(" ".join(SENTENCES[1:4]))
+    times = [t for segment in run.joined("segments") for t in (segment["start"], segment["end"])]
+    assert times == sorted(times)
+
+
+def test_the_language_is_the_models_choice_unless_one_is_given(engine, monkeypatch):
+    audio, vocabulary, fed = speak("Good morning."), engine._steps._vocabulary, []
+    assert hear(engine, audio).chunks[0]["language"] == "en"
+    decode, german, dutch = Network.decode, vocabulary.task("de"), vocabulary.task("nl")
+
+    def hears_german(network, readings, feeds):  # the voices at hand speak only English
+        fed.extend(feeds)
+        logits = decode(network, readings, feeds)
+        logits[:, german[0]] += 100
+        return logits
+
+    monkeypatch.setattr(Network, "decode", hears_german)
+    assert hear(engine, audio).chunks[0]["language"] == "de" and german in fed
+    assert hear(engine, audio, language="Dutch").chunks[0]["language"] == "nl" and dutch in fed
+    assert vocabulary.language("nb-NO") == "no"
+    with pytest.raises(InvalidRequest, match="no language 'xx'"):
+        hear(engine, audio, language="xx")
+    engine.drop("0")
+
+
+def test_a_prompt_gives_the_spelling_of_a_name(engine):
+    audio = speak("I met Catherine at the station.")
+    assert "Kathryn" not in text_of(hear(engine, audio))
+    prompt = "long ago " * 500 + "<|endoftext|> Kathryn is my friend. Kathryn lives here."
+    assert "Kathryn" in text_of(hear(engine, audio, prompt=prompt))
+
+
+def test_a_model_that_loops_is_stopped_and_the_caller_is_told(engine, monkeypatch):
+    decode, (word,) = Network.decode, engine._steps._vocabulary.hint("again", 9)[1:]
+
+    def stuck(*arguments):
+        logits = decode(*arguments)
+        logits[:, word] += 100
+        return logits
+
+    monkeypatch.setattr(Network, "decode", stuck)
+    run = hear(engine, speak("Yes."))
+    assert text_of(run) == " again" and "lost its way" in run.joined("warnings")[0]
+
+
+def test_earlier_turns_are_not_heard_again(engine, monkeypatch):
+    turn = {"role": "user", "content": [{"type": "audio", "data": wav(speak("Good morning."))}]}
+    (first,) = drive(engine, [[{"messages": [turn]}]])
+    monkeypatch.delattr(Network, "encode")
+    (second,) = drive(engine, [[{"messages": [turn, {"role": "user", "content": "And?"}]}]])
+    assert words(first.joined("messages")[0]["content"]) == ["good", "morning"]
+    assert second.joined("messages")[0] == first.joined("messages")[0]
+
+
+def test_the_bad_one_among_several_clips_is_named(engine):
+    parts = [{"type": "audio", "data": data} for data in (wav(silence(1)), b"notes")]
+    (run,) = drive(engine, [[{"messages": [{"role": "user", "content": parts}]}]])
+    assert str(run.error).startswith("audio 2 of 2: cannot decode")
+
+
+def test_another_kind_of_model_is_refused_by_name():
+    with pytest.raises(ConfigError, match="llama model, not a Whisper"):
+        build(Whisper, "HuggingFaceTB/SmolLM2-135M-Instruct")

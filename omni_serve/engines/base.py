@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from omni_serve.errors import PayloadError
 from omni_serve.payload import Field, Payload
 from omni_serve.types.request import Request
 from omni_serve.types.schema import Limits, Section, Stage
@@ -70,6 +71,19 @@ class Output:
 
     A resumed job then gets only later input. It takes effect on stages without a processor.
     """
+    emitted: bool = field(default=False, init=False)
+    """Whether `emit` built the fields, so that each has an item a request, however declared."""
+
+    def emit(self, id: str, /, **fields: Any) -> None:
+        """Add one request's chunk: its own value of each field. None leaves a field out."""
+        if self.ids and not self.emitted:
+            raise PayloadError("an Output is filled by emit or by ids and fields, not by both")
+        for name in fields.keys() - self.fields.keys():
+            self.fields[name] = [None] * len(self.ids)
+        for name, column in self.fields.items():
+            column.append(fields.get(name))
+        self.ids.append(id)
+        self.emitted = True
 
 
 class Engine(ABC):
@@ -100,6 +114,8 @@ class Engine(ABC):
     """
 
     abilities = Abilities()
+    device: str | None = None
+    """What its steps run on, such as "cpu" or "cuda:0". None: as `devices` and torch say."""
 
     def __init__(self, setup: Setup) -> None:
         """Load the model. Raise ConfigError for what the user can mend."""
@@ -109,6 +125,11 @@ class Engine(ABC):
     def declare(cls, stage: Stage) -> Mapping[str, Field]:
         """The output fields. Override it where they depend on the configuration."""
         return cls.outputs
+
+    @classmethod
+    def has_voice(cls, stage: Stage, voice: str) -> bool:
+        """Whether `voice` is meant for this engine, told without loading it or the network."""
+        return voice in cls.abilities.voices
 
     def language(self, request: Request) -> str | None:
         """The language of the request's voice, such as "de", for the stage's processor."""

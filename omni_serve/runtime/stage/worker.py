@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from omni_serve.engines import Context, Engine, Job, Output
 from omni_serve.engines.processor import Processor, declaration_of
 from omni_serve.errors import OmniError, PayloadError
-from omni_serve.payload import Chunk, Payload, codec
+from omni_serve.payload import Chunk, Payload, codec, per_request
 from omni_serve.payload.extract import extract
 from omni_serve.runtime import messages as m
 from omni_serve.runtime import scheduler
 from omni_serve.runtime.scheduler import Candidate
+from omni_serve.runtime.stage.outputs import check_chunk, check_output
 from omni_serve.types.schema import Pipeline
 
 log = logging.getLogger("omni_serve.stage")
@@ -68,6 +69,7 @@ class Worker:
         self._name, self._pipeline, self._stage = name, pipeline, pipeline.stages[name]
         self._engine, self._processor, self._send, self._clock = engine, processor, send, clock
         self._declared = engine.declare(self._stage)
+        self._as_emitted = {name: per_request(f.when) for name, f in self._declared.items()}
         self._args = processor and declaration_of(processor).args.model_validate(
             self._stage.input.processor_args
         )
@@ -220,14 +222,12 @@ class Worker:
     def _extract(
         self, output: Output, tasks: Mapping[str, _Task]
     ) -> Mapping[str, Payload | PayloadError]:
-        named = {*output.ids, *output.finished, *output.failed}
-        if len(set(output.ids)) != len(output.ids) or not named <= tasks.keys():
-            raise PayloadError(f"a step of {list(tasks)} answered for {output.ids or named}")
+        check_output(output, tasks)
         if not output.ids:
             return {}
         return extract(
             self._name,
-            self._declared,
+            self._as_emitted if output.emitted else self._declared,
             output.ids,
             output.fields,
             output.rows,
@@ -237,10 +237,11 @@ class Worker:
 
     def _emit(self, task: _Task, payload: Payload | None, output: Output) -> None:
         reason = output.finished.get(task.id)
+        check_chunk(payload or {}, self._stage.output)
         emit = m.Emit(task.opened.key, codec.encode(payload or {}), reason)
         emit.seconds = float(output.seconds.get(task.id, 0.0))  # the wire takes no NumPy scalar
         if payload and self._stage.output == "audio":
-            emit.seconds = _duration(payload)
+            emit.seconds = float(len(payload.get("audio", ())) / payload.get("sample_rate", 1))
         if self._engine.resume == "replay":
             emit.mark = b"".join(zlib.crc32(data).to_bytes(4) for data in emit.payload.values())
         elif self._engine.resume == "marks":
@@ -291,13 +292,3 @@ class Worker:
             yield
         finally:
             self._send(m.Working(None))
-
-
-def _duration(payload: Payload) -> float:
-    if "audio" not in payload:
-        return 0.0
-    audio, rate = payload["audio"], payload.get("sample_rate")
-    if getattr(audio, "ndim", None) != 1 or audio.dtype.kind in "biuc" or not rate or rate < 0:
-        found = f"{getattr(audio, 'dtype', type(audio))} {getattr(audio, 'shape', '')} at {rate}"
-        raise PayloadError(f"field 'audio' must be 1-D floats with a sample_rate, got {found}")
-    return float(len(audio) / rate)

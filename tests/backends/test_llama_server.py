@@ -48,7 +48,7 @@ def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     gguf, template = folder / "smol.gguf", folder / "template.jinja"
     template.write_text(TEMPLATE)
-    script = ROOT / "scripts/peer/make_gguf.py"
+    script = ROOT / "scripts/bench/support/peer/make_gguf.py"
     subprocess.run(
         [sys.executable, script, "HuggingFaceTB/SmolLM2-135M-Instruct", gguf], check=True
     )

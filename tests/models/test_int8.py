@@ -276,7 +276,9 @@ def test_perplexity_is_within_two_percent_of_float32():
     folder = checkpoint_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     runner = load(folder, 16, 1)
-    text = " ".join((Path(__file__).parents[2] / "scripts/sentences.txt").read_text().split())
+    text = " ".join(
+        (Path(__file__).parents[2] / "scripts/bench/support/sentences.txt").read_text().split()
+    )
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
     passages = torch.tensor(tokens[: len(tokens) // 16 * 16]).reshape(16, -1)
     loss = partial(torch.nn.functional.cross_entropy, reduction="sum")

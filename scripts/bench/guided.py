@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from omni_serve import Omni
+from scripts.bench.support.report import Report
 
 PERSON = {
     "type": "object",
@@ -36,28 +37,22 @@ def measure(omni: Omni, batch: int, guided: int, tokens: int) -> float:
     return sum(len(result.token_ids) for result in results) / seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", default="default")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
 
+
+def run(args: argparse.Namespace, report: Report) -> None:
     rates: dict[int, list[float]] = {0: [], args.batch // 2: [], args.batch: []}
     with Omni(args.config, overrides={"thinker.max_batch_size": args.batch}) as omni:
         measure(omni, args.batch, args.batch, 4)  # Warms up, and builds the guide's tokenizer.
         for _ in range(args.rounds):
             for guided, found in rates.items():
                 found.append(measure(omni, args.batch, guided, args.tokens))
-    print("| Guided | Tokens/s (median) | Range | Of plain |\n|---|---|---|---|")
+    report.table("Guided", "Tokens/s (median)", "Range", "Of plain")
     for guided, found in rates.items():
-        rate = statistics.median(found)
-        print(
-            f"| {guided} of {args.batch} | {rate:.1f} | {min(found):.1f} to {max(found):.1f} "
-            f"| {rate / statistics.median(rates[0]):.0%} |"
-        )
-
-
-if __name__ == "__main__":
-    main()
+        rate, spread = statistics.median(found), f"{min(found):.1f} to {max(found):.1f}"
+        share = rate / statistics.median(rates[0])
+        report.row(f"{guided} of {args.batch}", f"{rate:.1f}", spread, f"{share:.0%}", runs=found)

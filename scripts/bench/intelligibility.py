@@ -1,6 +1,6 @@
 """How much of 200 sentences Whisper recovers from each pipeline, and from Piper alone.
 
-    python scripts/intelligibility.py [piper-alone] [default] [kokoro] [--set KEY=VALUE]...
+    python scripts/bench intelligibility [piper-alone] [default] [kokoro] [--set KEY=VALUE]...
 
 The reference is the sentence as written, never our own spoken form of it.
 """
@@ -8,7 +8,6 @@ The reference is the sentence as written, never our own spoken form of it.
 import argparse
 import asyncio
 import re
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,9 @@ import yaml
 
 from omni_serve import AsyncOmni
 from omni_serve.models.piper import voice as piper_voices
+from scripts.bench.support.report import Report
 
+SENTENCES = Path(__file__).parent / "support/sentences.txt"
 RATE = 16_000
 PER_WINDOW = 4
 """Whisper's cost is per 30 s window, so sentences share one, in the same groups for all systems."""
@@ -60,16 +61,14 @@ def piper_alone(sentences: list[str], seed: int) -> list[np.ndarray]:
     return [soxr.resample(np.concatenate(clip), voice.config.sample_rate, RATE) for clip in clips]
 
 
-async def pipeline(
-    config: str, sentences: list[str], options: argparse.Namespace
-) -> list[np.ndarray]:
-    overrides = {k: yaml.safe_load(v) for k, v in (item.split("=", 1) for item in options.set)}
+async def pipeline(config: str, sentences: list[str], args: argparse.Namespace) -> list[np.ndarray]:
+    overrides = {k: yaml.safe_load(v) for k, v in (item.split("=", 1) for item in args.set)}
     clips = []
     async with AsyncOmni(config, overrides=overrides) as omni:
         # One seed for all would repeat one draw of the noise 200 times.
-        for seed, text in enumerate(sentences, 1000 * options.seed):
+        for seed, text in enumerate(sentences, 1000 * args.seed):
             async with omni.stream(
-                text, verbatim=True, seed=seed, priority=options.priority
+                text, verbatim=True, seed=seed, priority=args.priority
             ) as stream:
                 result = await stream.result()
             clips.append(soxr.resample(result.audio, result.sample_rate, RATE))
@@ -133,8 +132,7 @@ def edit_distance(wanted: list[str], got: list[str]) -> int:
     return row[-1]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("systems", nargs="*", default=["piper-alone", "default", "kokoro"])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--priority", choices=["live", "batch"], default="live")
@@ -142,28 +140,26 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="take only every Nth sentence")
     parser.add_argument("--seed", type=int, default=0, help="which draw of the voice's noise")
     parser.add_argument("--show", action="store_true", help="print what was misheard")
-    options = parser.parse_args()
-    lines = Path(__file__).with_name("sentences.txt").read_text(encoding="utf-8").splitlines()
+
+
+def run(args: argparse.Namespace, report: Report) -> None:
+    lines = SENTENCES.read_text(encoding="utf-8").splitlines()
     # The file has plain prose first, then numbers, abbreviations and Markdown.
-    kinds = {"prose": lines[: 120 : options.every], "written forms": lines[120 :: options.every]}
+    kinds = {"prose": lines[: 120 : args.every], "written forms": lines[120 :: args.every]}
     sentences = [text for kind in kinds.values() for text in kind]
-    judge = Judge(options.whisper)
-    for system in options.systems:
-        began = time.monotonic()
+    judge = Judge(args.whisper)
+    report.table("System", "Text", "Words wrong", "Share")
+    for system in args.systems:
         if system == "piper-alone":
-            clips = piper_alone(sentences, options.seed)
+            clips = piper_alone(sentences, args.seed)
         else:
-            clips = asyncio.run(pipeline(system, sentences, options))
+            clips = asyncio.run(pipeline(system, sentences, args))
         spoken = dict(zip(sentences, clips, strict=True))
         counts = {
-            kind: judge.errors(texts, [spoken[text] for text in texts], options.show)
+            kind: judge.errors(texts, [spoken[text] for text in texts], args.show)
             for kind, texts in kinds.items()
         }
         counts["all"] = sum(c[0] for c in counts.values()), sum(c[1] for c in counts.values())
         for kind, (wrong, words) in counts.items():
-            print(f"{system}: {kind}: {wrong} of {words} words wrong, {wrong / words:.1%}")
-        print(f"{system}: took {time.monotonic() - began:.0f} s")
-
-
-if __name__ == "__main__":
-    main()
+            cells = f"{wrong} of {words}", f"{wrong / words:.1%}"
+            report.row(system, kind, *cells, wrong=wrong, words=words)

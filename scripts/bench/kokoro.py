@@ -1,13 +1,14 @@
 """Times `--config kokoro` against kokoro-onnx, on the same graph, voice and cores.
 
 python -m venv .venv-peer && .venv-peer/bin/pip install kokoro-onnx
-python scripts/bench_kokoro.py --peer-python .venv-peer/bin/python [--voices FOLDER]
+python scripts/bench kokoro --peer-python .venv-peer/bin/python [--voices FOLDER]
 """
 
 import argparse
 import asyncio
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 import numpy as np
+
+from scripts.bench.support.report import Report
 
 MODEL, VOICE, ROUNDS = "onnx-community/Kokoro-82M-v1.0-ONNX", "af_heart", 3
 TEXTS = {
@@ -85,33 +88,26 @@ def run_peer(python: str, voices: str | None) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder, "voices.npz")
         np.savez(archive, af_heart=Voices(MODEL, voices).styles(VOICE)[:, None])
-        command = [
-            python,
-            __file__,
-            "--as-peer",
-            str(hub.fetch(MODEL, "onnx/model.onnx")),
-            str(archive),
-        ]
-        return json.loads(subprocess.check_output(command))
+        command = [os.path.abspath(shutil.which(python) or python), "-m", __name__]
+        command += [str(hub.fetch(MODEL, "onnx/model.onnx")), str(archive)]
+        return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
 
 
-def main() -> None:
-    if sys.argv[1:2] == ["--as-peer"]:
-        print(json.dumps(asyncio.run(theirs(*sys.argv[2:]))))
-        return
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--peer-python", required=True, help="a Python that has kokoro-onnx")
     parser.add_argument("--voices", help="a folder of .bin files, in place of the model's own")
-    options = parser.parse_args()
+
+
+def run(args: argparse.Namespace, report: Report) -> None:
     results = {
-        "kokoro-onnx": run_peer(options.peer_python, options.voices),
-        "omni-serve": asyncio.run(ours(options.voices)),
+        "kokoro-onnx": run_peer(args.peer_python, args.voices),
+        "omni-serve": asyncio.run(ours(args.voices)),
     }
-    print("| Text | System | First audio (s) | All audio (s) | Length (s) |\n" + "|---" * 5 + "|")
+    report.table("Text", "System", "First audio (s)", "All audio (s)", "Length (s)")
     for name in TEXTS:
         for system, figures in results.items():
-            print(f"| {name} | {system} | {' | '.join(f'{x:.2f}' for x in figures[name])} |")
+            report.row(name, system, *(f"{x:.2f}" for x in figures[name]), seconds=figures[name])
 
 
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__":  # as the peer
+    print(json.dumps(asyncio.run(theirs(*sys.argv[1:]))))

@@ -22,6 +22,8 @@ from typing import Any
 import httpx
 import psutil
 
+from scripts.bench.support.report import Report
+
 TEXTS = ["Ready.", "Good morning.", "Red door. Blue door.", "It costs $5.", "Turn left, then stop."]
 QUESTIONS = ["Name a fruit.", "Why is the sky blue?", "Say hello."]
 Kind = tuple[str, dict[str, Any]]
@@ -76,17 +78,19 @@ async def healthy(client: httpx.AsyncClient, server: subprocess.Popen[bytes]) ->
     raise SystemExit("the server has exited")
 
 
-def footprint(pid: int) -> str:
+def footprint(pid: int) -> list[int]:
+    """MiB and descriptors of the front process, then of all stages."""
     front = psutil.Process(pid)
-    stages = front.children()
-    memory = sum(stage.memory_info().rss for stage in stages) >> 20
-    return (
-        f"front {front.memory_info().rss >> 20} MiB, {front.num_fds()} descriptors; "
-        f"stages {memory} MiB, {sum(stage.num_fds() for stage in stages)} descriptors"
-    )
+    figures = []
+    for group in ([front], front.children()):
+        figures.append(sum(process.memory_info().rss for process in group) >> 20)
+        figures.append(sum(process.num_fds() for process in group))
+    return figures
 
 
-async def soak(args: argparse.Namespace, url: str, server: subprocess.Popen[bytes]) -> bool:
+async def soak(
+    args: argparse.Namespace, url: str, server: subprocess.Popen[bytes], report: Report
+) -> bool:
     rng, menu = random.Random(args.seed), kinds()
     outcomes: Counter[str] = Counter()
     limits = httpx.Limits(max_keepalive_connections=0)
@@ -116,6 +120,7 @@ async def soak(args: argparse.Namespace, url: str, server: subprocess.Popen[byte
                 except (httpx.HTTPError, KeyError) as error:
                     outcomes[f"FAILED {error!r}"] += 1
 
+        report.table("Requests", "Front, MiB", "Descriptors", "Stages, MiB", "Descriptors")
         started, rounds = time.monotonic(), 5
         for part in range(rounds):
             numbers = range(part * args.requests // rounds, (part + 1) * args.requests // rounds)
@@ -128,27 +133,24 @@ async def soak(args: argparse.Namespace, url: str, server: subprocess.Popen[byte
             )
             await healthy(client, server)
             await asyncio.sleep(0.5)
-            print(f"after {numbers.stop}: {footprint(server.pid)}", flush=True)
+            report.row(numbers.stop, *footprint(server.pid))
         if "omni_requests_in_flight 0.0" not in (await client.get("/metrics")).text:
             outcomes["FAILED requests are left in flight"] += 1
-    print(f"{time.monotonic() - started:.0f} s: {dict(outcomes)}")
+    report.note(f"{time.monotonic() - started:.0f} s: {dict(outcomes)}", outcomes=outcomes)
     return not any(outcome.startswith(("WRONG", "FAILED")) for outcome in outcomes)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, default in {"requests": 2000, "kills": 20, "concurrency": 8, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace, report: Report) -> int:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "omni_serve", "serve", f"--port={port}"]
     with subprocess.Popen([*command, "--set=thinker.dtype=float32"]) as server:
         try:
-            return 0 if asyncio.run(soak(args, f"http://127.0.0.1:{port}", server)) else 1
+            return 0 if asyncio.run(soak(args, f"http://127.0.0.1:{port}", server, report)) else 1
         finally:
             server.terminate()
-
-
-if __name__ == "__main__":
-    sys.exit(main())

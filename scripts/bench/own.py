@@ -1,6 +1,6 @@
-#!/usr/bin/env python3
 """What omni-serve itself costs: a hop, many streams, the wait to be ready, a batch job nearby."""
 
+import argparse
 import asyncio
 import itertools
 import math
@@ -8,20 +8,21 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import deque
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from omni_serve import AsyncOmni
+from omni_serve.bench import workload
 from omni_serve.bench.playback import Player
-from omni_serve.engines import Engine, Job, Output
-from omni_serve.payload import Payload, per_request, shared
+from omni_serve.cli.pipeline_flags import parse_overrides
+from omni_serve.config.loader import load_pipeline
+from omni_serve.errors import Overloaded
 from omni_serve.types.schema import Pipeline
+from scripts.bench.support.report import Report
 
 HOPS = 3
 STREAMS = 500
-CHUNK_SECONDS, CHUNKS = 0.5, 20
+CHUNKS = 20
 
 _ONE_STAGE = """
 import json, sys
@@ -43,50 +44,6 @@ with Omni(Pipeline.model_validate(json.loads(sys.argv[1]))):
 """
 
 
-class Relay(Engine):
-    """Does nothing: it passes on each word, one a step."""
-
-    outputs = {"text": per_request()}
-
-    def __init__(self, setup: Any) -> None:
-        self.waiting: dict[str, deque[str]] = {}
-        self.ended: set[str] = set()
-
-    def open(self, job: Job) -> None:
-        self.waiting[job.request.id] = deque()
-
-    def add(self, id: str, payload: Payload) -> None:
-        self.waiting[id] += (payload.get("text") or payload["messages"][0]["content"]).split()
-
-    def end(self, id: str) -> None:
-        self.ended.add(id)
-
-    def ready(self, id: str) -> bool:
-        return bool(self.waiting[id]) or id in self.ended
-
-    def step(self, ids: list[str]) -> Output:
-        words = {id: self.waiting[id].popleft() for id in ids if self.waiting[id]}
-        finished = {id: "stop" for id in ids if id in self.ended and not self.waiting[id]}
-        return Output(list(words), self.fields(list(words.values())), finished=finished)
-
-    def fields(self, words: list[str]) -> dict[str, Any]:
-        return {"text": words}
-
-    def drop(self, id: str) -> None:
-        del self.waiting[id]
-        self.ended.discard(id)
-
-
-class Hum(Relay):
-    """A constant for each word: half a second of it, or one sample for the word `tick`."""
-
-    outputs = {"audio": per_request(), "sample_rate": shared()}
-
-    def fields(self, words: list[str]) -> dict[str, Any]:
-        sizes = [1 if word == "tick" else int(CHUNK_SECONDS * 24_000) for word in words]
-        return {"audio": [np.full(n, 0.1, np.float32) for n in sizes], "sample_rate": 24_000}
-
-
 async def _play(stream: Any) -> Player:
     """Reads as a player does, a second ahead, so that the stream stays open to its end."""
     player, sent = Player(), time.perf_counter()
@@ -100,14 +57,11 @@ async def _play(stream: Any) -> Player:
 
 
 async def _idle_engines() -> dict[str, float]:
-    from omni_serve import AsyncOmni
-    from omni_serve.errors import Overloaded
-
-    here = Path(__file__).resolve()
+    file = Path(__file__).parent / "support/idle_engines.py"
     stages: dict[str, dict[str, Any]] = {
-        "thinker": {"engine": f"{here}:Relay", "output": "text"},
-        "talker": {"engine": f"{here}:Relay", "input": {"from": "thinker"}},
-        "vocoder": {"engine": f"{here}:Hum", "input": {"from": "talker"}, "output": "audio"},
+        "thinker": {"engine": f"{file}:Relay", "output": "text"},
+        "talker": {"engine": f"{file}:Relay", "input": {"from": "thinker"}},
+        "vocoder": {"engine": f"{file}:Hum", "input": {"from": "talker"}, "output": "audio"},
     }
     wide = {name: stage | {"max_batch_size": 64} for name, stage in stages.items()}
 
@@ -133,8 +87,6 @@ async def _idle_engines() -> dict[str, float]:
 
 async def _beside_a_batch(pipeline: Pipeline) -> dict[str, float]:
     """One listener after another, on an idle pipeline and while 16 batch requests keep it full."""
-    from omni_serve import AsyncOmni
-    from omni_serve.bench import workload
 
     async def listeners() -> tuple[float, int]:
         players = [await _play(omni.stream(text, verbatim=True)) for text in texts[:5]]
@@ -169,19 +121,20 @@ def _seconds_to_ready(code: str, *arguments: str) -> float:
         return time.perf_counter() - start
 
 
-def measure(runs: int, overrides: list[str]) -> dict[str, Any]:
-    """Print the rows and return every run's figures. `overrides` are KEY=VALUE, as for --set."""
-    from omni_serve.cli.pipeline_flags import parse_overrides
-    from omni_serve.config.loader import load_pipeline
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
 
-    pipeline = load_pipeline(overrides=parse_overrides(overrides))
+
+def run(args: argparse.Namespace, report: Report) -> None:
+    pipeline = load_pipeline(overrides=parse_overrides(args.set))
     described = pipeline.model_dump_json(by_alias=True)
     _seconds_to_ready(_ALL_STAGES, described)  # brings the files onto the disk and into its cache
     results = []
-    for _ in range(runs):
+    for _ in range(args.runs):
         results.append(asyncio.run(_idle_engines()) | asyncio.run(_beside_a_batch(pipeline)))
     starts = []
-    for _ in range(3 * runs):  # one start is one sample, and cheap
+    for _ in range(3 * args.runs):  # one start is one sample, and cheap
         alone = [_seconds_to_ready(_ONE_STAGE, described, name) for name in pipeline.stages]
         starts.append({"ready": _seconds_to_ready(_ALL_STAGES, described), "alone": max(alone)})
     median = {
@@ -190,18 +143,16 @@ def measure(runs: int, overrides: list[str]) -> dict[str, Any]:
         for key in group[0]
     }
     ready, alone_seconds = median["ready"], median["alone"]
-    print("\n| Our own cost | Measured | Target |\n|---|---|---|")
-    print(f"| A hop into a stage that does nothing and back | {median['hop_ms']:.2f} ms | 1 ms |")
-    print(f"| Live streams held, of {STREAMS} | {median['streams_held']:g} | {STREAMS} |")
+    report.figures |= {"median": median, "runs": results, "starts": starts}
+    report.table("Our own cost", "Measured", "Target")
+    report.row(
+        "A hop into a stage that does nothing and back", f"{median['hop_ms']:.2f} ms", "1 ms"
+    )
+    report.row(f"Live streams held, of {STREAMS}", f"{median['streams_held']:g}", STREAMS)
     times = f"{ready / alone_seconds:.2f} times ({ready:.1f} s, {alone_seconds:.1f} s)"
-    print(f"| Start to ready, against the slowest stage alone | {times} | 1.2 times |")
+    report.row("Start to ready, against the slowest stage alone", times, "1.2 times")
     beside = (
         "{first_busy:.3f} s ({first_idle:.3f} s idle), {busy_stalls:g} stalls; "
         "the batch made {batch_rate:.1f} s of audio a second"
     )
-    print(f"| First audio beside a batch job | {beside.format(**median)} | |")
-    return {"median": median, "runs": results, "starts": starts}
-
-
-if __name__ == "__main__":
-    measure(3, sys.argv[1:])
+    report.row("First audio beside a batch job", beside.format(**median), "")

@@ -1,6 +1,6 @@
-"""What the listener's short windows and int8 save in CPU time, and what they cost in word errors.
+"""Whisper's CPU time and word errors, with and without short windows and int8.
 
-    python scripts/bench_listener.py [--every 2] [--systems reference default ...]
+    python scripts/bench listener [--every 2] [--systems reference default ...]
 
 The speech is the default pipeline's, in three voices by turns. The listener has one thread.
 """
@@ -9,13 +9,11 @@ import argparse
 import io
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import soundfile
 import soxr
 import torch
-from intelligibility import RATE, Judge, edit_distance
 from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
 
 from omni_serve import Omni
@@ -23,6 +21,8 @@ from omni_serve.engines import Job, Setup
 from omni_serve.models.whisper.engine import Whisper
 from omni_serve.types.request import Request
 from omni_serve.types.schema import Stage
+from scripts.bench.intelligibility import RATE, SENTENCES, Judge, edit_distance
+from scripts.bench.support.report import Report
 
 VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
 BRIEF = (
@@ -36,7 +36,7 @@ Hear = Callable[[np.ndarray], str]
 
 
 def samples(every: int) -> dict[str, list[tuple[str, np.ndarray]]]:
-    lines = Path(__file__).with_name("sentences.txt").read_text(encoding="utf-8").splitlines()
+    lines = SENTENCES.read_text(encoding="utf-8").splitlines()
     asked = {
         "sentences": [(text, VOICES[n % 3]) for n, text in enumerate(lines[::every])],
         "brief": [(text, voice) for text in BRIEF for voice in VOICES],
@@ -93,19 +93,21 @@ def listener(name: str, dtype: str, short: bool) -> Hear:
     return hear
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ["reference", *SYSTEMS]
     parser.add_argument("--systems", nargs="+", choices=names, default=names)
     parser.add_argument("--whisper", default="openai/whisper-base")
     parser.add_argument("--every", type=int, default=2, help="take only every Nth sentence")
     parser.add_argument("--show", action="store_true", help="print what was misheard")
-    options = parser.parse_args()
-    sets, words = samples(options.every), Judge(options.whisper).words
+
+
+def run(args: argparse.Namespace, report: Report) -> None:
+    sets, words = samples(args.every), Judge(args.whisper).words
     torch.set_num_threads(1)
     logging.set_verbosity_error()
-    for system in options.systems:
-        whisper = options.whisper
+    report.table("System", "Speech", "Clips", "Words wrong", "CPU ms, median", "CPU ms, most")
+    for system in args.systems:
+        whisper = args.whisper
         hear = listener(whisper, *SYSTEMS[system]) if system in SYSTEMS else reference(whisper)
         for name, clips in sets.items():
             errors, total, seconds = 0, 0, []
@@ -115,16 +117,17 @@ def main() -> None:
                 seconds.append(time.process_time() - began)
                 wrong = edit_distance(words(text), words(heard))
                 errors, total = errors + wrong, total + len(words(text))
-                if wrong and options.show:
+                if wrong and args.show:
                     print(f"  said:  {text}\n  heard: {heard.strip()}")
             length = np.mean([len(clip) for _, clip in clips]) / RATE
-            print(
-                f"{system:14} {name:10} {len(clips)} clips of {length:.1f} s: {errors} of {total} "
-                f"words wrong ({errors / total:.1%}); CPU median {1000 * np.median(seconds):.0f} "
-                f"ms, most {1000 * max(seconds):.0f}",
-                flush=True,
+            report.row(
+                system,
+                name,
+                f"{len(clips)} of {length:.1f} s",
+                f"{errors} of {total} ({errors / total:.1%})",
+                f"{1000 * np.median(seconds):.0f}",
+                f"{1000 * max(seconds):.0f}",
+                wrong=errors,
+                words=total,
+                cpu_seconds=seconds,
             )
-
-
-if __name__ == "__main__":
-    main()

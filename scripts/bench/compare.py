@@ -1,18 +1,17 @@
-#!/usr/bin/env python3
-"""Measure the default pipeline and llama.cpp with Piper, on the same weights, in one run.
+"""The default pipeline against llama.cpp with Piper, on the same weights, or another checkout.
 
     pip install -e '.[compare]'
-    python scripts/compare.py --llama-bin DIR --work-dir DIR [--groups speech chat ...]
+    python scripts/bench compare --llama-bin DIR --work-dir DIR [--groups speech chat ...]
+    python scripts/bench compare --checkout DIR --no-peer --work-dir DIR
 
 Runs are interleaved, every side gets the same requests, and a figure is the median of its runs.
-The peer runs in two thread layouts, and each row shows the better. docs/cli.md has the method.
+The peer runs in two thread layouts, and each row shows the better. docs/performance.md has the
+method. Every run is saved in --json, which is compare.json in the work folder unless you name it.
 """
 
 import argparse
 import asyncio
-import json
 import math
-import platform
 import subprocess
 import sys
 import tempfile
@@ -23,18 +22,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import contenders
 import httpx
 import soundfile
-from compare_report import FIFO, Figures, Row, Runs, heading, plot
-from contenders import Contender
 
 from omni_serve.bench import workload
 from omni_serve.bench.listeners import Listener, connect, drive
 from omni_serve.bench.summary import summarise
 from omni_serve.bench.workload import Ask
+from scripts.bench.support import contenders
+from scripts.bench.support.contenders import THIS_CLONE, Contender
+from scripts.bench.support.report import Report, cores
+from scripts.bench.support.rows import CHECKOUT, FIFO, OURS, Figures, Row, Runs, columns, plot
 
-GROUPS = ("speech", "chat", "speech-rate", "chat-rate", "batch", "thinker", "own")
+GROUPS = ("speech", "chat", "speech-rate", "chat-rate", "batch", "thinker")
 RUNG = 1.1
 """Arrival rates are tried on a ladder of powers of this."""
 
@@ -148,21 +148,22 @@ class Comparison:
         contenders.settle(self.sides)
         with tempfile.TemporaryDirectory(dir=self.args.work_dir) as name:
             folder = Path(name)
-            if side.name in ("ours", FIFO):
-                wall = _our_batch(texts, folder, our_flags(self.args, side.name))
+            if side.name in OURS:
+                flags, clone = our_flags(self.args, side.name), our_clone(self.args, side.name)
+                wall = _our_batch(texts, folder, flags, clone)
             else:
                 wall = asyncio.run(_peer_batch(texts, folder, side.url))
             audio = sum(soundfile.info(wav).duration for wav in folder.glob("*.wav"))
         return {"audio_per_second": audio / wall, "prompts_per_second": len(texts) / wall}
 
 
-def _our_batch(texts: list[str], folder: Path, flags: list[str]) -> float:
+def _our_batch(texts: list[str], folder: Path, flags: list[str], clone: Path) -> float:
     (folder / "prompts").write_text("\n".join(texts))
     command = [sys.executable, "-m", "omni_serve", "run", "--verbatim", *flags]
     command += ["--txt-prompts", str(folder / "prompts"), "--output-wav", str(folder)]
-    ready, said = math.nan, ""
+    ready, said, env = math.nan, "", contenders.environment(clone)
     with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=env
     ) as run:
         for line in run.stderr or ():
             said += line
@@ -184,7 +185,7 @@ async def _peer_batch(texts: list[str], folder: Path, url: str) -> float:
 
     async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
         start = time.perf_counter()
-        await asyncio.gather(*(work(client) for _ in range(2 * contenders.cores())))
+        await asyncio.gather(*(work(client) for _ in range(2 * cores())))
         return time.perf_counter() - start
 
 
@@ -193,16 +194,22 @@ def our_flags(args: argparse.Namespace, name: str) -> list[str]:
     return [f"--set={item}" for item in items + ["scheduler=fifo"] * (name == FIFO)]
 
 
-def compare(args: argparse.Namespace, groups: list[str], report: Figures) -> None:
+def our_clone(args: argparse.Namespace, name: str) -> Path:
+    return args.checkout if name == CHECKOUT else THIS_CLONE
+
+
+def compare(args: argparse.Namespace, groups: list[str], report: Report) -> None:
     routes = {
         "text" if g == "thinker" else "speech" if g == "batch" else g.split("-")[0] for g in groups
     }
     with ExitStack() as stack:
         sides = []
-        for name in ["ours", *[FIFO] * args.fifo]:
-            started = contenders.ours(name, our_flags(args, name), args.work_dir)
+        for name in ["ours", *[FIFO] * args.fifo, *[CHECKOUT] * bool(args.checkout)]:
+            started = contenders.ours(
+                name, our_flags(args, name), args.work_dir, our_clone(args, name)
+            )
             sides.append(Contender(name) if groups == ["batch"] else stack.enter_context(started))
-        for threads in sorted(set(args.peer_threads)):
+        for threads in () if args.no_peer else sorted(set(args.peer_threads)):
             started = contenders.peer(threads, args.llama_bin, args.work_dir, routes != {"speech"})
             sides.append(stack.enter_context(started))
         comparison = Comparison(args, sides)
@@ -211,26 +218,16 @@ def compare(args: argparse.Namespace, groups: list[str], report: Figures) -> Non
                 if comparison.hear(side, Ask(route), [0.0, 0.0], 999)["errors"]:
                     sys.exit(f"{side.name} failed its warm-up")
 
-        print(heading(args.fifo))
+        report.table(*columns([side.name for side in sides]))
         for group in groups:
             for row in comparison.rows(group):
-                print(row.line(), flush=True)
-                report["rows"].append({"group": group, **row.medians(), **asdict(row)})
-                report["memory_bytes"] = comparison.memory
-                save(args, report)
-        print()
+                report.row(*row.cells(), group=group, **row.medians(), **asdict(row))
+        report.table("Memory of all processes", "pss", "rss")
         for name, size in comparison.memory.items():
-            pss, rss = size["pss"] / 1e9, size["rss"] / 1e9
-            print(f"Memory of {name}, all processes: {pss:.2f} GB pss, {rss:.2f} GB rss")
+            report.row(name, *(f"{size[kind] / 1e9:.2f} GB" for kind in ("pss", "rss")), **size)
 
 
-def save(args: argparse.Namespace, report: Figures) -> None:
-    (args.json or args.work_dir / "compare.json").write_text(json.dumps(report, indent=1) + "\n")
-
-
-def main() -> None:
-    formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--llama-bin", type=Path, help="the folder with llama-server and llama-quantize")
     add("--work-dir", type=Path, required=True, help="for the GGUF, logs and results")
@@ -240,29 +237,25 @@ def main() -> None:
     add("--seconds", type=float, default=60, help="the length of one trial of an arrival rate")
     add("--first-rate", type=float, default=1, help="where the search for the highest rate begins")
     add("--prompts", type=int, default=200, help="the size of the batch")
-    add("--peer-threads", type=int, nargs="+", default=[1, contenders.cores()], help="its layouts")
+    add("--peer-threads", type=int, nargs="+", default=[1, cores()], help="its layouts")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to omni-serve")
     add("--fifo", action="store_true", help="also measure omni-serve with scheduler: fifo")
+    add("--checkout", type=Path, help="also measure this clone of omni-serve, with the same Python")
+    add("--no-peer", action="store_true", help="leave out llama.cpp and Piper")
     add("--seed", type=int, default=0)
-    add("--json", type=Path, help="every run's figures (default: compare.json in the work folder)")
     add("--plot", type=Path, help="draw first audio against listeners, as .svg or .png")
-    args = parser.parse_args()
-    if args.llama_bin is None and {"chat", "chat-rate", "thinker"} & set(args.groups):
-        parser.error("the chat and thinker groups need --llama-bin")
+
+
+def run(args: argparse.Namespace, report: Report) -> None:
+    thinking = {"chat", "chat-rate", "thinker"} & set(args.groups)
+    if thinking and not (args.llama_bin or args.no_peer):
+        sys.exit("the chat and thinker groups need --llama-bin, or --no-peer")
+    if args.checkout and not (args.checkout / "omni_serve/__main__.py").is_file():
+        sys.exit(f"--checkout: {args.checkout} is not a clone of omni-serve")
+    if args.plot and not {"speech", "chat"} <= set(args.groups):
+        sys.exit("--plot needs the speech and chat groups")
     args.work_dir.mkdir(parents=True, exist_ok=True)
-
-    machine = {"platform": platform.platform(), "cores": contenders.cores()}
-    report: Figures = {"command": sys.argv[1:], "machine": machine, "rows": []}
-    if against_peer := [group for group in args.groups if group != "own"]:
-        compare(args, against_peer, report)
-    if "own" in args.groups:
-        import own_cost
-
-        report["own"] = own_cost.measure(args.runs, args.set)
-    save(args, report)
+    report.path = report.path or args.work_dir / "compare.json"
+    compare(args, args.groups, report)
     if args.plot:
-        plot(report, args.plot)
-
-
-if __name__ == "__main__":
-    main()
+        plot(report.tables[0]["rows"], args.plot)

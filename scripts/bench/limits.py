@@ -1,6 +1,6 @@
-#!/usr/bin/env python3
 """How far each default stage is from this machine's limit, on one core."""
 
+import argparse
 import time
 from collections.abc import Callable
 from functools import partial
@@ -22,10 +22,12 @@ from omni_serve.models.piper.graph import VoiceGraph, attributes, floats
 from omni_serve.models.piper.images import MOST_CHANNELS
 from omni_serve.models.piper.talker import TalkerModel
 from omni_serve.models.piper.vocoder import Decoding, Vocoder, VocoderModel
+from scripts.bench.support.report import Report
 
 SENTENCE = "After a week of steady rain the river had risen almost to the old stone bridge."
+COLUMNS = "Takes", "Limit", "Share of the limit's speed"
 CONTEXT = 80
-"""The positions that each stream has behind it: the mean in compare.py's thinker rows."""
+"""The positions that each stream has behind it: the mean in `compare`'s thinker rows."""
 
 
 def fastest(work: Callable[[], object], times: int = 20) -> float:
@@ -37,8 +39,9 @@ def fastest(work: Callable[[], object], times: int = 20) -> float:
     return min(once() for _ in range(times))
 
 
-def row(name: str, took: float, limit: float) -> None:
-    print(f"| {name} | {1000 * took:.1f} ms | {1000 * limit:.1f} ms | {limit / took:.0%} |")
+def row(report: Report, name: str, took: float, limit: float) -> None:
+    cells = f"{1000 * took:.1f} ms", f"{1000 * limit:.1f} ms", f"{limit / took:.0%}"
+    report.row(name, *cells, seconds=took, limit=limit)
 
 
 def peak_flops(size: int = 1024) -> float:
@@ -64,7 +67,7 @@ def flops_a_column(graph: VoiceGraph, outputs: list[str], given: set[str]) -> fl
     return total
 
 
-def piper() -> None:
+def piper(report: Report) -> None:
     files = voice.find(str(Vocoder.default_model), voice.DEFAULT)
     graph, talker, vocoder = VoiceGraph(files.graph), TalkerModel(files), VocoderModel(files)
     ids, random = talker.phonemizer.sounds(SENTENCE, []).ids, np.random.default_rng(0)
@@ -83,9 +86,10 @@ def piper() -> None:
     }
     took = {"Talker": fastest(lambda: talker.run(ids, random)), "Vocoder": fastest(decode)}
     peak, seconds = peak_flops(), frames * talker.frame_seconds
-    print(f"float32 products: {peak / 1e9:.0f} GFLOP/s")
+    report.note(f"float32 products: {peak / 1e9:.0f} GFLOP/s", flops=peak)
+    report.table("Piper", *COLUMNS)
     for name, flops in needs.items():
-        row(f"{name}, a second of audio", took[name] / seconds, flops / peak / seconds)
+        row(report, f"{name}, a second of audio", took[name] / seconds, flops / peak / seconds)
 
 
 def bytes_a_second() -> float:
@@ -104,8 +108,8 @@ def products_a_second(size: int = 1024) -> float:
     return size**3 / fastest(lambda: session.run(None, {"x": x}))
 
 
-def thinker() -> None:
-    """Prints each pass's time, its limit, and their ratio.
+def thinker(report: Report) -> None:
+    """Reports each pass's time, its limit, and their ratio.
 
     The limit is the time to read the weights, keys and values once, or to multiply by the
     weights, whichever is longer.
@@ -129,14 +133,16 @@ def thinker() -> None:
         f"a prompt of {CONTEXT} tokens": [Feed(ids[0], 0, prompt, True)],
     }
     bandwidth, rate = bytes_a_second(), products_a_second()
-    print(f"memory: {bandwidth / 1e9:.1f} GB/s; int8 products: {2 * rate / 1e9:.0f} GOP/s")
+    rates = f"memory: {bandwidth / 1e9:.1f} GB/s; int8 products: {2 * rate / 1e9:.0f} GOP/s"
+    report.note(rates, bytes_a_second=bandwidth, int8_ops=2 * rate)
+    report.table("Thinker", *COLUMNS)
     for name, feeds in passes.items():
         reading = (body + head + position_bytes * sum(feed.start for feed in feeds)) / bandwidth
         multiplying = sum(body * len(feed.tokens) + head for feed in feeds) / rate
         limit, took = max(reading, multiplying), fastest(partial(runner.forward, feeds))
-        row(f"Thinker, {name}", took, limit)
+        row(report, name.capitalize(), took, limit)
 
 
-if __name__ == "__main__":
-    thinker()
-    piper()
+def run(args: argparse.Namespace, report: Report) -> None:
+    thinker(report)
+    piper(report)

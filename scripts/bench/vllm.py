@@ -2,7 +2,7 @@
 
 Run it with an interpreter that has vLLM and omni-serve:
 
-    .venv-vllm/bin/python scripts/bench_vllm.py
+    .venv-vllm/bin/python scripts/bench vllm
 
 Both get the same arguments and prompts, and stream greedy text. They take turns, so that a busy
 moment on the machine costs both. It exits with 1 if the pipeline keeps less than 95%.
@@ -12,7 +12,6 @@ import argparse
 import asyncio
 import os
 import statistics
-import sys
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -20,6 +19,7 @@ from typing import Any
 
 from omni_serve import AsyncOmni
 from omni_serve.backends.checkpoint import checkpoint_folder
+from scripts.bench.support.report import Report
 
 TARGET = 0.95
 Ask = Callable[[list[int]], Awaitable[list[int]]]
@@ -31,7 +31,7 @@ async def tokens_per_second(ask: Ask, prompts: list[list[int]]) -> float:
     return sum(map(len, replies)) / (time.perf_counter() - started)
 
 
-async def compare(args: argparse.Namespace) -> float:
+async def compare(args: argparse.Namespace, report: Report) -> float:
     from vllm import AsyncEngineArgs, SamplingParams
     from vllm.platforms import current_platform
     from vllm.sampling_params import RequestOutputKind
@@ -77,42 +77,39 @@ async def compare(args: argparse.Namespace) -> float:
         try:
             encode = llm.get_tokenizer().encode
             prompts = [encode(f"Chapter {n}. Once upon a time there") for n in range(args.requests)]
-            return await take_turns(bare, staged, prompts, args.rounds)
+            return await take_turns(bare, staged, prompts, args.rounds, report)
         finally:
             llm.shutdown()
 
 
-async def take_turns(bare: Ask, staged: Ask, prompts: list[list[int]], rounds: int) -> float:
+async def take_turns(
+    bare: Ask, staged: Ask, prompts: list[list[int]], rounds: int, report: Report
+) -> float:
     """The median, over the rounds, of the share of the throughput that the pipeline keeps."""
     for ask in (bare, staged):
         await tokens_per_second(ask, prompts)  # warms up
     shares = []
-    print("| Round | AsyncLLM, tokens/s | Pipeline, tokens/s | Kept |\n|---|---|---|---|")
+    report.table("Round", "AsyncLLM, tokens/s", "Pipeline, tokens/s", "Kept")
     for number in range(rounds):
         order = (staged, bare) if number % 2 else (bare, staged)
         rates = {ask: await tokens_per_second(ask, prompts) for ask in order}
         shares.append(rates[staged] / rates[bare])
-        row = f"| {number + 1} | {rates[bare]:.1f} | {rates[staged]:.1f} | {shares[-1]:.1%} |"
-        print(row, flush=True)
+        cells = f"{rates[bare]:.1f}", f"{rates[staged]:.1f}", f"{shares[-1]:.1%}"
+        report.row(number + 1, *cells, bare=rates[bare], pipeline=rates[staged])
     return statistics.median(shares)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--requests", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace, report: Report) -> int:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    kept = asyncio.run(compare(args))
-    print(f"\nThe pipeline keeps {kept:.1%} (median); the target is {TARGET:.0%}.")
-    sys.exit(kept < TARGET)
-
-
-if __name__ == "__main__":
-    main()
+    kept = asyncio.run(compare(args, report))
+    report.note(f"The pipeline keeps {kept:.1%} (median); the target is {TARGET:.0%}.", kept=kept)
+    return int(kept < TARGET)

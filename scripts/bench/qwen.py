@@ -8,22 +8,18 @@ thinker is small. The talker stops two frames after the text, so N tokens make a
 import argparse
 import asyncio
 import gc
-import json
 import tempfile
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
 
 from omni_serve import AsyncOmni
 from omni_serve.types.request import SAMPLE_RATE
-
-if TYPE_CHECKING or __package__:
-    from scripts import tiny_checkpoint
-else:
-    import tiny_checkpoint
+from scripts import tiny_checkpoint
+from scripts.bench.support.report import Report
 
 MIXED = (4, 18, 8, 14, 6, 16, 10, 12)
 """The eight replies' lengths in tokens, at --scale 1."""
@@ -144,18 +140,16 @@ async def time_pipeline(
     return figures
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--experts", type=int, default=32, help="the released talker has 128")
     parser.add_argument("--tokens", type=int, default=100, help="of the reply timed to first audio")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the 8 replies' lengths")
     parser.add_argument("--device", default="cpu", help="cpu, or a GPU such as cuda:0")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--tiny", action="store_true", help="tiny sizes, to try the script")
-    parser.add_argument("--json", type=Path, help="also write the figures here")
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace, report: Report) -> None:
     transformers.logging.set_verbosity_error()
     lengths = [count * args.scale for count in MIXED]
     with tempfile.TemporaryDirectory() as name:
@@ -166,19 +160,9 @@ def main() -> None:
         ours = asyncio.run(time_pipeline(Path(name), args, lengths))
 
     first, rate = ours["first_audio"], ours["together"]
-    print("| | generate() | omni-serve | Times better |\n|---|---|---|---|")
-    print(
-        f"| First audio of a {args.tokens}-token reply, s | {theirs['first_audio']:.2f} "
-        f"| {first:.2f} | {theirs['first_audio'] / first:.1f} |"
-    )
+    report.table("", "generate()", "omni-serve", "Times better")
+    title, slow = f"First audio of a {args.tokens}-token reply, s", theirs["first_audio"]
+    report.row(title, f"{slow:.2f}", f"{first:.2f}", f"{slow / first:.1f}", ours=first, peer=slow)
     for way in ("sequential", "batched"):
-        print(
-            f"| 8 requests, s of audio per s; generate() {way} | {theirs[way]:.3f} "
-            f"| {rate:.3f} | {rate / theirs[way]:.2f} |"
-        )
-    if args.json:
-        args.json.write_text(json.dumps({"generate": theirs, "omni-serve": ours}, indent=2))
-
-
-if __name__ == "__main__":
-    main()
+        title, slow = f"8 requests, s of audio per s; generate() {way}", theirs[way]
+        report.row(title, f"{slow:.3f}", f"{rate:.3f}", f"{rate / slow:.2f}", ours=rate, peer=slow)

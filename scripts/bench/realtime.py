@@ -1,8 +1,7 @@
-#!/usr/bin/env python3
-"""A Realtime session's delays: end of speech to first audio, stage by stage, and cancel to silence.
+"""A Realtime session's delays: speech to first audio, stage by stage, and cancel to silence.
 
 Starts `omni-serve serve` twice, with and without the head start, and speaks to it in real time.
-Arguments that it does not know, such as --set, go to the server.
+What follows `--` goes to the server: -- --set thinker.dtype=float32
 """
 
 import argparse
@@ -17,10 +16,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import contenders
 import httpx
 import numpy as np
 from websockets.asyncio.client import ClientConnection, connect
+
+from scripts.bench.support import contenders
+from scripts.bench.support.report import Report
 
 QUESTIONS = (
     "What is the capital of France?",
@@ -149,31 +150,28 @@ def measure(flags: list[str], turns: int, cancels: int) -> tuple[dict[str, list[
     return after_speech, after_cancel
 
 
-def table(title: str, columns: dict[str, dict[str, list[float]]]) -> None:
+def table(report: Report, title: str, columns: dict[str, dict[str, list[float]]]) -> None:
     rows = next(iter(columns.values()))
     counts = [f"{name} (n={len(next(iter(c.values()), []))})" for name, c in columns.items()]
-    print(f"\n| {title}, ms: median (worst) | {' | '.join(counts)} |")
-    print("|---" * (1 + len(columns)) + "|")
+    report.table(f"{title}, ms: median (worst)", *counts)
     for row in rows:
         cells = [
             f"{1000 * statistics.median(column[row]):.0f} ({1000 * max(column[row]):.0f})"
             for column in columns.values()
         ]
-        print(f"| {row} | {' | '.join(cells)} |")
+        report.row(row, *cells, seconds={name: column[row] for name, column in columns.items()})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", default="voice")
     parser.add_argument("--turns", type=int, default=12)
     parser.add_argument("--cancels", type=int, default=20)
-    args, rest = parser.parse_known_args()
-    flags = ["--config", args.config, *rest]
+    parser.add_argument("server_flags", nargs="*")
+
+
+def run(args: argparse.Namespace, report: Report) -> None:
+    flags = ["--config", args.config, *args.server_flags]
     early, cancels = measure(flags, args.turns, args.cancels)
     late, _ = measure([*flags, "--no-head-start"], args.turns, 0)
-    table("After the end of speech", {"Head start": early, "--no-head-start": late})
-    table("After response.cancel", {"Cancelled replies": cancels})
-
-
-if __name__ == "__main__":
-    main()
+    table(report, "After the end of speech", {"Head start": early, "--no-head-start": late})
+    table(report, "After response.cancel", {"Cancelled replies": cancels})

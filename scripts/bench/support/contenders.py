@@ -13,6 +13,9 @@ from pathlib import Path
 import httpx
 import psutil
 
+from scripts.bench.support.report import cores
+
+THIS_CLONE = Path(__file__).parents[3]
 PEER = Path(__file__).parent / "peer"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOP_K = 40
@@ -48,10 +51,17 @@ def settle(contenders: Sequence[Contender]) -> None:
     sys.exit("a server still uses the CPU a minute after its last request")
 
 
+def environment(clone: Path) -> dict[str, str]:
+    """In which Python imports that clone's omni_serve, whatever is installed or in this folder."""
+    return os.environ | {"PYTHONPATH": str(clone.resolve()), "PYTHONSAFEPATH": "1"}
+
+
 @contextmanager
-def ours(name: str, flags: Sequence[str], work: Path) -> Iterator[Contender]:
+def ours(
+    name: str, flags: Sequence[str], work: Path, clone: Path = THIS_CLONE
+) -> Iterator[Contender]:
     command = [sys.executable, "-m", "omni_serve", "serve", *flags]
-    with _server(command, work / f"{name}.log") as (url, process):
+    with _server(command, work / f"{name}.log", environment(clone)) as (url, process):
         yield Contender(name, url, url, [process])
 
 
@@ -75,10 +85,6 @@ def peer(threads: int, binaries: Path, work: Path, thinker: bool) -> Iterator[Co
         yield contender
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 def _gguf(binaries: Path, work: Path) -> Path:
     quantised = work / "smol-q8.gguf"
     if not quantised.exists():
@@ -93,12 +99,16 @@ def _gguf(binaries: Path, work: Path) -> Path:
 
 
 @contextmanager
-def _server(command: list[str], log: Path) -> Iterator[tuple[str, psutil.Process]]:
+def _server(
+    command: list[str], log: Path, env: dict[str, str] | None = None
+) -> Iterator[tuple[str, psutil.Process]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     with log.open("w") as output:
-        process = subprocess.Popen([*command, "--port", str(port)], stdout=output, stderr=output)
+        process = subprocess.Popen(
+            [*command, "--port", str(port)], stdout=output, stderr=output, env=env
+        )
     try:
         with httpx.Client(trust_env=False) as client:
             while not _healthy(client, url):

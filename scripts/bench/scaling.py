@@ -1,5 +1,6 @@
 """Time and memory for inputs of the usual size and of ten times that, on the default pipeline."""
 
+import argparse
 import asyncio
 import io
 import json
@@ -20,8 +21,10 @@ from omni_serve.config.loader import load_pipeline
 from omni_serve.server.gate import parse_json
 from omni_serve.text import spoken_form
 from omni_serve.types.schema import Limits
+from scripts.bench.intelligibility import SENTENCES
+from scripts.bench.support.report import Report
 
-PROSE = Path(__file__).with_name("sentences.txt").read_text().replace("\n", " ") * 20
+PROSE = SENTENCES.read_text().replace("\n", " ") * 20
 Cost = tuple[float, float]
 """Seconds, and bytes at the peak above the level before."""
 
@@ -75,29 +78,29 @@ def config(voices: int) -> Cost:
         return in_process(lambda: load_pipeline(path))
 
 
-def row(title: str, usual: int, small: Cost, large: Cost) -> None:
+def row(report: Report, title: str, usual: int, small: Cost, large: Cost) -> None:
     cells = [f"{seconds * 1000:,.1f} ms, {size / 1e6:.1f} MB" for seconds, size in (small, large)]
-    print(f"| {title}: {usual:,} | {' | '.join(cells)} | {large[0] / small[0]:.1f} |", flush=True)
+    report.row(f"{title}: {usual:,}", *cells, f"{large[0] / small[0]:.1f}", costs=[small, large])
 
 
-async def main() -> None:
-    print("| Input, usual size | Usual | Ten times | Ratio of times |\n|---|---|---|---|")
+async def measure(report: Report) -> None:
+    report.table("Input, usual size", "Usual", "Ten times", "Ratio of times")
     async with AsyncOmni() as omni:
         await in_pipeline(omni, PROSE[-200:])
         costs = [await in_pipeline(omni, PROSE[:n], verbatim=True) for n in (400, 4_000)]
-        row("Characters read aloud", 400, *costs)
+        row(report, "Characters read aloud", 400, *costs)
         costs = [
             await in_pipeline(omni, PROSE[n : 2 * n], modalities=["text"]) for n in (600, 6_000)
         ]
-        row("Characters in a prompt", 600, *costs)
-    for title, usual, measure in [
+        row(report, "Characters in a prompt", 600, *costs)
+    for title, usual, cost in [
         ("Characters put in spoken form", 10_000, text),
         ("Messages in a JSON body", 200, body),
         ("Seconds of audio decoded", 60, media),
         ("Keys in a YAML file", 200, config),
     ]:
-        row(title, usual, measure(usual), measure(10 * usual))
+        row(report, title, usual, cost(usual), cost(10 * usual))
 
 
-if __name__ == "__main__":
-    asyncio.run(main())
+def run(args: argparse.Namespace, report: Report) -> None:
+    asyncio.run(measure(report))

@@ -1,9 +1,20 @@
 """The Engine protocol, stage-input processors, and the names of the built-in engines."""
 
 from omni_serve.engines.base import Abilities, Engine, Job, Output, Setup
+from omni_serve.engines.chunk import ChunkEngine, Task
 from omni_serve.engines.processor import Context, processor
 
-__all__ = ["Abilities", "Context", "Engine", "Job", "Output", "Setup", "processor"]
+__all__ = [
+    "Abilities",
+    "ChunkEngine",
+    "Context",
+    "Engine",
+    "Job",
+    "Output",
+    "Setup",
+    "Task",
+    "processor",
+]
 
 BUILT_IN = {
     "transformers": "omni_serve.models.causal_lm.engine:CausalLM",

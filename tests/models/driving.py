@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from omni_serve.engines import Job, Setup
+from omni_serve.payload import per_request
 from omni_serve.payload.extract import extract
 from omni_serve.types.request import Request
 from omni_serve.types.schema import Stage
@@ -52,7 +53,8 @@ def drive(engine, inputs, *, batch=8, every=0, sent=(), batches=None, **options)
             batches.append(ids)
         output, steps = engine.step(ids), steps + 1
         first = [id for id in output.ids if not runs[id].chunks and not sent]
-        cut = extract("stage", declared, output.ids, output.fields, output.rows, first=first)
+        owned = {n: per_request(f.when) if output.emitted else f for n, f in declared.items()}
+        cut = extract("stage", owned, output.ids, output.fields, output.rows, first=first)
         for id, payload in cut.items():
             assert isinstance(payload, dict), payload
             runs[id].chunks.append(payload)

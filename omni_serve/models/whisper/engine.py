@@ -59,17 +59,15 @@ class Whisper(Engine):
         return self._steps.select(ids, threads)
 
     def step(self, ids: list[str]) -> Output:
-        output, chunks = Output(), []
+        output = Output()
         for id, made in self._steps.step(ids).items():
             if isinstance(made, InvalidRequest):
                 output.failed[id] = made
                 continue
-            output.ids.append(id)
+            output.emit(id, **made.payload)
             output.marks[id] = made.mark
-            chunks.append(made.payload)
             if made.last:
                 output.finished[id] = "stop"
-        output.fields = {name: [chunk.get(name) for chunk in chunks] for name in self.outputs}
         return output
 
     def drop(self, id: str) -> None:

@@ -1,0 +1,210 @@
+"""An engine for a model that turns each input into outputs: loading, and one function."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from omni_serve.engines.base import Engine, Job, Output, Setup
+from omni_serve.errors import ConfigError, InvalidRequest, PayloadError
+from omni_serve.payload import Payload
+from omni_serve.types.request import Request
+
+MAX_VOICES = 32
+"""How many loaded voices are kept. The least recently used goes first."""
+
+
+@dataclass
+class Task:
+    """One request, as `ChunkEngine.process` sees it."""
+
+    request: Request
+    index: int = 0
+    """The number of this input among the request's, from 0."""
+    skip: int = 0
+    """After a crash: how many of the next chunks were sent already, and will be left out."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """It lasts for the request. With `resume = "marks"` it must be small plain data."""
+    voice: Any = None
+    """What `load_voice` made of the request's voice."""
+    threads: int = 1
+    """The cores that it may use in this step."""
+
+
+@dataclass
+class _Run:
+    """It holds one input at a time; the rest waits upstream."""
+
+    task: Task
+    voice: Future[Any] | None
+    first: int
+    """The number of the first input that a new process would be given."""
+    added: int
+    saved: dict[str, Any]
+    """The state before this input."""
+    made: int = 0
+    """The chunks made of this input."""
+    payload: Payload | None = None
+    chunks: Generator[Any, None, Any] | None = None
+    ended: bool = False
+
+
+class ChunkEngine(Engine):
+    default_voice: str | None = None
+    """For a request that names none. The pipeline's own `voice` replaces it."""
+    parallel: ClassVar[bool] = False
+    """Whether `process` may run for several requests at once, each on a core of its own."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.args: Any = self.Args.model_validate(setup.stage.engine_args)
+        self.default_voice = setup.voice or self.default_voice
+        self._loader = ThreadPoolExecutor(2, "voice")
+        self._pool = ThreadPoolExecutor(setup.threads, "step")
+        self._threads = 1
+        self._runs: dict[str, _Run] = {}
+        self._voices: dict[str, Future[Any]] = {}
+        self.load()
+        if loading := self._loading(self.default_voice):
+            loading.result()
+
+    def load(self) -> None:
+        """Load the model. `self.args` holds the checked `engine_args`."""
+
+    def load_voice(self, name: str) -> Any:
+        """Runs on another thread, so that no other request waits. ConfigError refuses the voice."""
+
+    @abstractmethod
+    def process(self, payload: Payload, task: Task) -> Payload | Iterator[Payload | None] | None:
+        """Return the chunk for one input, or yield one a step and perhaps return the last.
+
+        A chunk is a dict of the output fields and, where known, the `seconds` of speech that it
+        stands for. None sends nothing. An exception fails this request alone.
+        """
+
+    def finish(self, task: Task) -> Payload | Iterator[Payload | None] | None:
+        """Like `process`, after the last input: for what the state still holds."""
+        return None
+
+    def cost(self, payload: Payload, task: Task) -> float:
+        """With `parallel`: how much the next step has to do for this input, in any unit."""
+        return 0
+
+    def open(self, job: Job) -> None:
+        first, index, skip, state = job.sent[-1] if job.sent else (0, 0, 0, {})
+        task = Task(job.request, index, skip, deepcopy(state))
+        voice = self._loading(job.request.voice or self.default_voice)
+        self._runs[job.request.id] = _Run(task, voice, first, first, state)
+
+    def add(self, id: str, payload: Payload) -> None:
+        run = self._runs[id]
+        run.added += 1
+        if run.added > run.task.index:
+            run.payload, run.chunks = payload, _chunks(self.process, payload, run.task)
+
+    def end(self, id: str) -> None:
+        self._runs[id].ended = True
+
+    def hungry(self, id: str) -> bool:
+        return self._runs[id].chunks is None
+
+    def ready(self, id: str) -> bool:
+        run = self._runs[id]
+        return (run.chunks is not None or run.ended) and (run.voice is None or run.voice.done())
+
+    def select(self, ids: list[str], threads: int) -> list[str]:
+        """A step lasts as long as its slowest request, and keeps the cores that it began with.
+
+        So it takes one request a core, unless no one is listening and it has every core already.
+        Then the longest go first, so that the cores finish together.
+        """
+        self._threads = threads
+        if not self.parallel:
+            return ids[:1]
+        runs = self._runs
+        if threads < self.setup.threads or any(run.task.request.live for run in runs.values()):
+            return ids[:threads]
+        costs = {id: self.cost(r.payload, r.task) for id in ids if (r := runs[id]).payload}
+        return sorted(ids, key=lambda id: -costs.get(id, 0))
+
+    def step(self, ids: list[str]) -> Output:
+        """It leaves the rest of a long step for later if a listener arrives."""
+        output, remaining = Output(), iter(ids[1:])
+        made: dict[str, Payload | None] = {}
+
+        def advance(id: str) -> None:
+            self._runs[id].task.threads = max(1, self._threads // len(ids))
+            try:
+                made[id] = self._advance(self._runs[id], output)
+            except Exception as error:
+                output.failed[id] = error
+
+        cores = min(self._threads, len(ids))
+        helpers = [self._pool.submit(list, map(advance, remaining)) for _ in range(cores - 1)]
+        advance(ids[0])
+        if len(ids) > cores:
+            while not self.setup.has_newcomer() and (id := next(remaining, None)) is not None:
+                advance(id)
+            list(remaining)
+        for helper in helpers:
+            helper.result()
+        for id, chunk in made.items():
+            if chunk is not None:
+                if "seconds" in chunk:
+                    output.seconds[id] = chunk["seconds"]
+                output.emit(id, **{name: chunk[name] for name in chunk if name != "seconds"})
+        return output
+
+    def drop(self, id: str) -> None:
+        if (run := self._runs.pop(id, None)) and run.chunks:
+            run.chunks.close()
+
+    def _advance(self, run: _Run, output: Output) -> Payload | None:
+        task, id = run.task, run.task.request.id
+        try:
+            task.voice = run.voice and run.voice.result()
+        except ConfigError as error:
+            raise InvalidRequest(str(error), "voice") from error
+        run.chunks = run.chunks or _chunks(self.finish, task)
+        try:
+            chunk = next(run.chunks)
+            run.made += chunk is not None
+        except StopIteration as stop:
+            chunk = stop.value
+            if run.ended and (run.payload is None or not self._defines("finish")):
+                output.finished[id] = "stop"
+            run.payload, run.chunks, run.made, task.index = None, None, 0, task.index + 1
+            if self.resume == "marks":
+                run.saved = deepcopy(task.state)
+        if not isinstance(chunk, dict | None):
+            raise PayloadError(f"a chunk must be a dict of fields, not {type(chunk).__name__}")
+        if chunk is None or task.skip:
+            task.skip -= chunk is not None
+            return None
+        if run.chunks is None and not self.setup.stage.input.processor:
+            run.first = task.index
+            output.resting.add(id)
+        output.marks[id] = run.first, task.index, run.made, run.saved
+        return chunk
+
+    def _loading(self, name: str | None) -> Future[Any] | None:
+        if not name or not self._defines("load_voice"):
+            return None
+        voice = self._voices.pop(name, None)
+        if voice is None or (voice.done() and voice.exception()):
+            voice = self._loader.submit(self.load_voice, name)
+            voice.add_done_callback(lambda _: self.setup.wake())
+        self._voices[name] = voice
+        if len(self._voices) > MAX_VOICES:
+            del self._voices[next(old for old in self._voices if old != self.default_voice)]
+        return voice
+
+    def _defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(ChunkEngine, method)
+
+
+def _chunks(function: Callable[..., Any], *args: Any) -> Generator[Any, None, Any]:
+    made = function(*args)
+    return (yield from made) if isinstance(made, Iterator) else made

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from omni_serve.backends import hub
 
@@ -32,9 +33,29 @@ def checkpoint_folder(model: str) -> str:
     return str(folder)
 
 
+def read_json(folder: str, name: str) -> dict[str, Any]:
+    """Empty if the checkpoint has no such file."""
+    path = Path(folder, name)
+    with hub.reading(path):
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def load_tokenizer(folder: str) -> Any:
+    from transformers import AutoTokenizer
+
+    with hub.reading(folder):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+    # Older checkpoints keep the template that knows media in the processor's own file.
+    if template := read_json(folder, "chat_template.json").get("chat_template"):
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def as_ids(value: int | list[int] | None) -> list[int]:
+    """A setting such as `eos_token_id`, which may name any number of tokens."""
+    return [] if value is None else [value] if isinstance(value, int) else list(value)
+
+
 def _weight_files(folder: Path) -> list[str]:
-    if not (folder / _INDEX).is_file():
-        return ["model.safetensors"]
-    with hub.reading(folder / _INDEX):
-        files = json.loads((folder / _INDEX).read_bytes())["weight_map"]
-    return sorted(set(files.values()))
+    files = read_json(str(folder), _INDEX).get("weight_map", {})
+    return sorted(set(files.values())) or ["model.safetensors"]

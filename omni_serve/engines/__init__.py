@@ -19,7 +19,7 @@ __all__ = [
 BUILT_IN = {
     "transformers": "omni_serve.models.causal_lm.engine:CausalLM",
     "openai": "omni_serve.models.remote.engine:Remote",
-    "vllm": "omni_serve.backends.vllm.engine:Vllm",
+    "vllm": "omni_serve.models.vllm.engine:Vllm",
     "vllm.qwen3-omni": "omni_serve.models.qwen.vllm_thinker:Thinker",
     "whisper": "omni_serve.models.whisper.engine:Whisper",
     "kokoro.talker": "omni_serve.models.kokoro.talker:Talker",

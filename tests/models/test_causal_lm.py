@@ -101,7 +101,7 @@ def test_greedy_replies_equal_generate_at_every_batch_size(tmp_path, family, con
         runs = drive(engine, tokens(PROMPTS), batch=size, every=1, batches=batches)
         assert [run.joined("token_ids") for run in runs] == expected
         assert max(map(len, batches)) == (size if batched else 1)
-    assert not engine.runner.caches and not engine.replies
+    assert not engine.source.runner.caches and not engine.replies
 
 
 def test_the_repetition_penalty_equals_generates(llama, engine):
@@ -231,4 +231,4 @@ def test_the_default_model_equals_generate_in_a_batch():
             payload["messages"], add_generation_prompt=True, return_dict=False
         )
         assert run.joined("token_ids") == generate(model, prompt)
-    assert "Paris" in runs[1].text and engine.runner.batches
+    assert "Paris" in runs[1].text and engine.source.runner.batches

@@ -1,1 +1,1 @@
-"""What autoregressive engines share: one decoding loop over a swappable model runner."""
+"""What autoregressive engines share: sources of tokens, and what turns tokens into a reply."""

@@ -32,7 +32,8 @@ class Guide:
         self._endings = endings
         self._limit = limit
         self._count = 0
-        self._ending: list[int] = []
+        self.ending: list[int] = []
+        """Once `cut`, the tokens that must follow."""
         self._reserve = 1
         self.cut = False
 
@@ -40,7 +41,7 @@ class Guide:
         """Rule out, in place, every token that may not come next."""
         if self.cut:
             logits[:] = -np.inf
-            logits[self._ending[0]] = 0
+            logits[self.ending[0]] = 0
             return
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         self.check()
@@ -51,14 +52,14 @@ class Guide:
         self.check()
         self._count += 1
         if self.cut:
-            del self._ending[0]
+            del self.ending[0]
         elif self._limit and 2 * self._count >= self._limit and not self.done:
             self._plan(self._limit - self._count)
 
     @property
     def done(self) -> bool:
         """Whether nothing but the end may follow."""
-        return not self._ending if self.cut else self._matcher.is_stopped()
+        return not self.ending if self.cut else self._matcher.is_stopped()
 
     def _plan(self, left: int) -> None:
         ending = self._endings.find(self._matcher, left)
@@ -66,9 +67,9 @@ class Guide:
             self._limit = None  # It cannot be closed in time, and a failed search is the dearest.
             return
         # One token can open an item that takes many to close. Keep room for the worst seen so far.
-        if self._ending:
-            self._reserve = max(self._reserve, len(ending) - len(self._ending))
-        self._ending = ending
+        if self.ending:
+            self._reserve = max(self._reserve, len(ending) - len(self.ending))
+        self.ending = ending
         self.cut = bool(ending) and left <= len(ending) + self._reserve
 
     def check(self) -> None:

@@ -1,4 +1,4 @@
-"""Continuous batching: prompts in chunks and replies token by token, in the same passes."""
+"""The source that samples on the host: prompts in chunks and replies, in the same passes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import numpy as np
 
 from omni_serve.backends.decoding.runner import Feed, Runner
 from omni_serve.backends.decoding.sampling import Sampler
+from omni_serve.backends.decoding.source import Order, Results, Sampled, Source
 
 
 @dataclass
@@ -24,13 +25,6 @@ class Slot:
     states: list[Any] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Sampled:
-    token: int
-    states: list[Any]
-    """The hidden states of all positions fed since the last token, in pieces."""
-
-
 def share(waiting: Sequence[int], budget: int) -> list[int]:
     """How many tokens each request feeds: one each, then what is left to the most urgent."""
     spare = budget - len(waiting)
@@ -42,30 +36,37 @@ def share(waiting: Sequence[int], budget: int) -> list[int]:
     return shares
 
 
-class Loop:
+class Loop(Source):
     def __init__(self, runner: Runner, budget: int | None) -> None:
-        self._runner = runner
+        self.runner = runner
+        self.vocab_size, self.context_length = runner.vocab_size, runner.context_length
         self._budget = budget or runner.budget
         self._slots: dict[str, Slot] = {}
 
-    def open(self, id: str, slot: Slot, capacity: int) -> None:
-        slot.fed = self._runner.open(id, slot.tokens, capacity, slot.keep_states)
+    def open(self, id: str, order: Order) -> None:
+        tokens = [*order.prompt, *order.sent]
+        sampler = Sampler(order.sampling, (order.seed,), tokens)
+        slot = Slot(tokens, sampler, order.guide.mask if order.guide else None, order.states)
+        self.enter(id, slot, len(order.prompt) + order.limit)
+
+    def enter(self, id: str, slot: Slot, capacity: int) -> None:
+        slot.fed = self.runner.open(id, slot.tokens, capacity, slot.keep_states)
         self._slots[id] = slot
 
     def __contains__(self, id: str) -> bool:
         return id in self._slots
 
     def select(self, ids: list[str], threads: int) -> list[str]:
-        self._runner.use_threads(threads)
-        return ids[: self._budget if self._runner.batches else 1]
+        self.runner.use_threads(threads)
+        return ids[: self._budget if self.runner.batches else 1]
 
-    def step(self, ids: Sequence[str]) -> dict[str, Sampled | Exception]:
+    def step(self, ids: Sequence[str]) -> Results:
         """One forward pass. Requests that are still in their prompts are left out of the result."""
-        if not ids:
+        if not (ids := [id for id in ids if id in self._slots]):
             return {}
         slots = [self._slots[id] for id in ids]
         waiting = [len(slot.tokens) - slot.fed for slot in slots]
-        counts = share(waiting, self._budget) if self._runner.batches else waiting
+        counts = share(waiting, self._budget) if self.runner.batches else waiting
         feeds = [
             Feed(id, slot.fed, slot.tokens[slot.fed : slot.fed + count], count == left)
             for id, slot, count, left in zip(ids, slots, counts, waiting, strict=True)
@@ -73,9 +74,9 @@ class Loop:
         if max(counts) > 1:
             # A prompt that is next in line gains nothing from one token, which can cost a pass.
             feeds = [feed for feed in feeds if feed.sample or len(feed.tokens) > 1]
-        forward = self._runner.forward(feeds)
+        forward = self.runner.forward(feeds)
         logits = iter(forward.logits)
-        results: dict[str, Sampled | Exception] = {}
+        results: Results = {}
         for index, feed in enumerate(feeds):
             slot = self._slots[feed.id]
             slot.fed = feed.end
@@ -90,7 +91,7 @@ class Loop:
 
     def drop(self, id: str) -> None:
         self._slots.pop(id, None)
-        self._runner.drop(id)
+        self.runner.drop(id)
 
 
 def _sample(slot: Slot, logits: np.ndarray) -> Sampled:

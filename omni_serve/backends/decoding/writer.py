@@ -3,39 +3,37 @@
 from collections.abc import Callable, Collection
 
 from omni_serve.backends.decoding.detokenize import Detokenizer, StopStrings
-from omni_serve.backends.decoding.guide import Guide
-from omni_serve.backends.decoding.reply import Parts, ReplyParser
-from omni_serve.types.schema import Sampling
+from omni_serve.backends.decoding.reply import ReplyParser
+from omni_serve.backends.decoding.source import Order
+from omni_serve.payload import Payload
 
 
 class Writer:
     def __init__(
         self,
+        order: Order,
         decode: Callable[[list[int]], str],
         eos_ids: Collection[int],
-        sampling: Sampling,
-        limit: int,
         parser: ReplyParser,
-        guide: Guide | None,
     ) -> None:
         self._detokenizer = Detokenizer(decode)
         self._eos_ids = eos_ids
-        self._stops = StopStrings(sampling.stop)
-        self._limit = limit
+        self._stops = StopStrings(order.sampling.stop)
+        self._order = order
         self._parser = parser
-        self._guide = guide
+        self._guide = order.guide
         self._called = False
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
 
-    def write(self, token: int) -> Parts:
+    def write(self, token: int) -> Payload:
         self.tokens.append(token)
         ended = token in self._eos_ids
         text = "" if ended else self._detokenizer.feed(token)
         if self._guide is not None and not ended:
             self._guide.advance(token)
             ended = self._guide.done
-        last = ended or len(self.tokens) >= self._limit
+        last = ended or len(self.tokens) >= self._order.limit
         text = self._stops.feed(text + self._detokenizer.flush() if last else text, last)
         ended |= self._stops.stopped
         parts = self._parser.feed(text, last or ended)
@@ -44,4 +42,10 @@ class Writer:
             self.finish_reason = "tool_calls" if self._called else "stop"
         elif last or ended:
             self.finish_reason = "length"
-        return parts
+        return {
+            "text": parts.text,
+            "token_ids": [token],
+            "reasoning": parts.reasoning or None,
+            "tool_calls": parts.tool_calls or None,
+            "prompt_tokens": len(self._order.prompt) if len(self.tokens) == 1 else None,
+        }

@@ -1,1 +1,1 @@
-"""vLLM as a stage. It chooses the tokens; templates, tools and text are as in every text engine."""
+"""vLLM as a source of tokens. Templates, tools and text are as in every text engine."""

@@ -56,12 +56,12 @@ def require_vllm() -> None:
         )
 
 
-def show_devices(devices: str, environment: MutableMapping[str, str]) -> int:
-    """Hide all other GPUs, and return how many are named. Numbers count among those visible."""
+def show_devices(devices: str, environment: MutableMapping[str, str]) -> list[int]:
+    """Hide all other GPUs, and return those named. Numbers count among those visible."""
     if devices == "mps":
         raise ConfigError("vLLM does not run on mps. Set devices to auto, cpu or GPU numbers")
     if devices in ("auto", "cpu"):
-        return 0
+        return []
     names = (name.strip().removeprefix("cuda:") for name in devices.split(","))
     numbers = list(dict.fromkeys(map(int, names)))
     chosen = list(map(str, numbers))
@@ -73,11 +73,11 @@ def show_devices(devices: str, environment: MutableMapping[str, str]) -> int:
             )
         chosen = [visible[number] for number in numbers]
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
-    return len(chosen)
+    return numbers
 
 
-def start(stage: Stage, given: Mapping[str, Any]) -> Any:
-    """`given` are arguments for AsyncEngineArgs. Call it before anything imports torch."""
+def start(stage: Stage, given: Mapping[str, Any]) -> tuple[Any, str]:
+    """vLLM and its first device. `given` goes to AsyncEngineArgs. Call it before torch loads."""
     if stage.model is None:
         raise ConfigError("vLLM needs a model: set `model`, or pass --model")
     require_vllm()
@@ -99,7 +99,7 @@ def start(stage: Stage, given: Mapping[str, Any]) -> Any:
         raise ConfigError(f"engine_args.{key}: vLLM has no such argument{hint}")
     options = {"disable_log_stats": True, "scheduling_policy": "priority", **given}
     if gpus and not any(key.endswith("_parallel_size") for key in given):
-        options["tensor_parallel_size"] = gpus
+        options["tensor_parallel_size"] = len(gpus)
     try:
         arguments = AsyncEngineArgs(
             model=os.path.expanduser(stage.model),
@@ -117,7 +117,7 @@ def start(stage: Stage, given: Mapping[str, Any]) -> Any:
             f"vLLM cannot start {stage.model}: {type(error).__name__}: {cause}"
         ) from error
     _unlink_shared_memory()
-    return llm
+    return llm, "cpu" if current_platform.is_cpu() else f"cuda:{gpus[0] if gpus else 0}"
 
 
 def _unlink_shared_memory() -> None:

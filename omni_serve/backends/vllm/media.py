@@ -18,13 +18,12 @@ _FRAME_SIDE = 1280
 
 
 class Media:
-    def __init__(
-        self, llm: Any, args: VllmArgs, max_seconds: float, options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, llm: Any, args: VllmArgs, max_seconds: float) -> None:
         from vllm.multimodal import MULTIMODAL_REGISTRY as registry
 
         self._llm, self._args, self._max_seconds = llm, args, max_seconds
-        self._options = options
+        self.options: dict[str, Any] = {}
+        """For the model's transformers processor, on top of `mm_processor_kwargs`."""
         limits: Mapping[str, int] = {}
         if registry.supports_multimodal_inputs(llm.model_config):
             limits = registry.get_processing_info(llm.model_config).allowed_mm_limits
@@ -38,7 +37,7 @@ class Media:
         for part in parts:
             data.setdefault(part["type"], []).append(await asyncio.to_thread(self._decode, part))
         # Processors consume their nested options.
-        options = deepcopy(self._options)
+        options = deepcopy(self.options)
         if "video" in data and not options:
             options = {"fps": self._args.video_fps}
         prompt = {

@@ -2,25 +2,22 @@
 
 import sys
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from omni_serve.backends import hub
-from omni_serve.backends.checkpoint import checkpoint_folder
-from omni_serve.backends.decoding.loop import Sampled
-from omni_serve.backends.decoding.runner import Runner
-from omni_serve.backends.decoding.text_engine import PROMPTS, TextEngine
+from omni_serve.backends.checkpoint import as_ids, checkpoint_folder, load_tokenizer
+from omni_serve.backends.decoding.loop import Loop
+from omni_serve.backends.decoding.source import Sampled
+from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded, TextEngine
 from omni_serve.engines.base import Abilities, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.prompt import media_parts
 from omni_serve.types.schema import Section, Stage
 
-Loaded = tuple[Any, Runner, list[int]]
-"""The tokenizer, the runner, and the tokens that end a reply."""
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
 
 
@@ -49,8 +46,8 @@ class CausalLM(TextEngine):
         self._images: Any = None
         folder = checkpoint_folder(setup.stage.model or self.default_model)
         with hub.reading(folder):
-            tokenizer, runner, eos_ids = self._load_int8(setup, folder) or self._load(setup, folder)
-        super().__init__(setup, tokenizer, runner, eos_ids or _ids(tokenizer.eos_token_id))
+            tokenizer, source, eos_ids = self._load_int8(setup, folder) or self._load(setup, folder)
+        super().__init__(setup, tokenizer, source, eos_ids or as_ids(tokenizer.eos_token_id))
 
     def _load_int8(self, setup: Setup, folder: str) -> Loaded | None:
         """The fastest runner on a CPU, if the model suits it and no other dtype is asked for."""
@@ -71,34 +68,29 @@ class CausalLM(TextEngine):
             return None
         tokenizer = checkpoint.read_tokenizer(folder, model.kind)
         runner = Int8Runner(model, folder, setup.stage.max_batch_size, setup.threads)
-        return tokenizer, runner, _ids(checkpoint.end_tokens(folder))
+        source = Loop(runner, setup.stage.max_batch_tokens)
+        return tokenizer, source, as_ids(checkpoint.end_tokens(folder))
 
     def _load(self, setup: Setup, folder: str) -> Loaded:
-        from transformers import AutoTokenizer
-
         from omni_serve.backends.torch.placement import Placement, use_threads
         from omni_serve.backends.torch.runner import runner_for
-        from omni_serve.models.causal_lm.vision.reader import (
-            adopt_template,
-            model_class,
-            reader_for,
-        )
+        from omni_serve.models.causal_lm.vision.reader import model_class, reader_for
         from omni_serve.models.causal_lm.vision.runner import ImageRunner
 
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = load_tokenizer(folder)
         use_threads(setup.threads)
         model = Placement.of(setup.stage).load(model_class(folder), folder)
         depth = model.config.get_text_config().num_hidden_layers
         if any(not -depth - 1 <= layer <= depth for layer in self.layers):
             raise ConfigError(f"engine_args.hidden_states: the model has only {depth} layers")
-        eos_ids = _ids(model.generation_config.eos_token_id)
-        adopt_template(tokenizer, folder)
+        eos_ids = as_ids(model.generation_config.eos_token_id)
         self._images = reader_for(model, folder, tokenizer, bool(self.layers))
         if self._images is None:
-            return tokenizer, runner_for(model, self.layers), eos_ids
-        self.abilities = Abilities(prompts=PROMPTS | {"image"})
-        self._image_runner = ImageRunner(model)
-        return tokenizer, self._image_runner, eos_ids
+            runner = runner_for(model, self.layers)
+        else:
+            self.abilities = Abilities(prompts=PROMPTS | {"image"})
+            runner = self._image_runner = ImageRunner(model)
+        return tokenizer, Loop(runner, setup.stage.max_batch_tokens), eos_ids
 
     def encode(self, id: str, payload: Payload) -> list[int]:
         parts = media_parts(payload)
@@ -106,8 +98,7 @@ class CausalLM(TextEngine):
             return super().encode(id, payload)
         if not self.tokenizer.chat_template:
             raise InvalidRequest("the model has no chat template to place images", "messages")
-        check_length = partial(self.check_length, param="messages")
-        inputs = self._images.read(self.chat.render(payload), files, check_length)
+        inputs = self._images.read(self.chat.render(payload), files, self.source.room_after)
         self._image_runner.inputs[id] = inputs
         return inputs["input_ids"][0].tolist()
 
@@ -130,7 +121,3 @@ def _on_cpu(stage: Stage) -> bool:
     from omni_serve.backends.torch.placement import Placement
 
     return Placement.of(stage).devices[0].type == "cpu"
-
-
-def _ids(value: Any) -> list[int]:
-    return [] if value is None else [value] if isinstance(value, int) else list(value)

@@ -15,8 +15,23 @@ from omni_serve.audio.decode import decode_audio
 from omni_serve.backends import pictures
 from omni_serve.errors import InvalidRequest
 
-FRAME_TOKENS = 128, 768
+_FRAME_TOKENS = 128, 768
 """The range that Qwen's processors scale a video's frames to."""
+MISPLACED = (
+    "the prompt's media placeholders do not match its media: put media in user turns, "
+    "and keep the model's placeholder tokens out of the text"
+)
+
+
+def picture_size(processor: Any, kind: str, max_tokens: int | None) -> dict[str, int]:
+    """The fewest and most pixels of an image or of a video's frame, as the processor takes them."""
+    per_token = (processor.patch_size * processor.merge_size) ** 2
+    fewest, most = processor.size["shortest_edge"], processor.size["longest_edge"]
+    if kind == "video":
+        fewest, most = (count * per_token for count in _FRAME_TOKENS)
+    if max_tokens is not None:
+        most = min(most, max_tokens * per_token)
+    return {"shortest_edge": min(fewest, most), "longest_edge": most}
 
 
 @dataclass
@@ -58,7 +73,7 @@ class Encoders:
     max_seconds: float
     fixed_audio_length: bool
     """Whether the model's audio features are computed on a clip padded to a fixed length."""
-    check_length: Callable[[int], None]
+    check_length: Callable[[int], int]
 
     @torch.inference_mode()
     def prompt(self, tokens: list[int], parts: Sequence[dict[str, Any]]) -> Prompt:
@@ -70,11 +85,7 @@ class Encoders:
         )
         found = [kinds[token] for token in tokens if token in kinds]
         if found != [part["type"] for part in parts] or (parts and opened != len(parts)):
-            raise InvalidRequest(
-                "the prompt's media placeholders do not match its media: put media in user turns, "
-                "and keep the model's placeholder tokens out of the text",
-                "messages",
-            )
+            raise InvalidRequest(MISPLACED, "messages")
         expanded: list[int] = []
         items: list[tuple[int, Item]] = []
         sizes: dict[str, list[Any]] = {kind: [] for kind in kinds.values()}
@@ -108,10 +119,8 @@ class Encoders:
             return self._hear(data)
         pictures.require_pillow()
         if kind == "image":
-            return self._see([pictures.decode_image(data)], None, before)
-        return self._see(
-            pictures.decode_video(data, self.fps, self.max_seconds), FRAME_TOKENS, before
-        )
+            return self._see([pictures.decode_image(data)], kind, before)
+        return self._see(pictures.decode_video(data, self.fps, self.max_seconds), kind, before)
 
     def _hear(self, data: bytes) -> Item:
         extractor = self._feature_extractor
@@ -138,17 +147,10 @@ class Encoders:
         )
         return Item(heard.last_hidden_state, size=int(mask.sum()))
 
-    def _see(self, frames: Iterable[Any], tokens: tuple[int, int] | None, before: int) -> Item:
+    def _see(self, frames: Iterable[Any], kind: str, before: int) -> Item:
         processor = self._image_processor
-        side, depth = processor.patch_size, processor.temporal_patch_size
-        merged = processor.merge_size**2
-        per_token = merged * side**2
-        fewest, most = processor.size["shortest_edge"], processor.size["longest_edge"]
-        if tokens is not None:
-            fewest, most = (count * per_token for count in tokens)
-        if self.max_picture_tokens is not None:
-            most = min(most, self.max_picture_tokens * per_token)
-        size = {"shortest_edge": min(fewest, most), "longest_edge": most}
+        depth, merged = processor.temporal_patch_size, processor.merge_size**2
+        size = picture_size(processor, kind, self.max_picture_tokens)
 
         patches = []
         for frame in frames:

@@ -47,7 +47,7 @@ class Checkpoint:
 
         def post_init(model: Any) -> None:
             # No part has memory yet, and weights that have no module are never read.
-            for other in (_PARTS - {part}) & set(model._modules):
+            for other in (_PARTS - {part}) & dict(model.named_children()).keys():
                 delattr(model, other)
             whole.post_init(model)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from omni_serve.backends.decoding.loop import Loop, Slot
 from omni_serve.backends.decoding.sampling import Sampler
+from omni_serve.backends.decoding.source import Sampled
 from omni_serve.engines.base import Abilities, Engine, Job, Output, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Field, Payload, per_token
@@ -135,7 +136,7 @@ class Talker(Engine):
                 output.failed[id] = result
                 continue
             utterance = active[id]
-            assert utterance.slot is not None
+            assert utterance.slot is not None and isinstance(result, Sampled)
             count = len(utterance.slot.tokens) - utterance.start
             stopped = result.token in self.runner.eos_ids
             cut = not stopped and count >= utterance.limit
@@ -196,7 +197,7 @@ class Talker(Engine):
         sampler = Sampler(self._sampling, utterance.key, runner.prompt_ids)
         # The runner holds the prompt as vectors, so the loop only counts these.
         utterance.slot = Slot([0] * start, sampler, runner.mask)
-        self._loop.open(id, utterance.slot, start + utterance.limit)
+        self._loop.enter(id, utterance.slot, start + utterance.limit)
 
     def drop(self, id: str) -> None:
         self._speeches.pop(id, None)

@@ -1,20 +1,18 @@
 """The Qwen-Omni thinkers: they read text and media, write text, and give the talker its inputs."""
 
-import json
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from omni_serve.backends import hub
-from omni_serve.backends.decoding.loop import Sampled, Slot
+from omni_serve.backends.checkpoint import load_tokenizer
+from omni_serve.backends.decoding.loop import Loop
 from omni_serve.backends.decoding.reply import CALL, END_CALL, END_THINK, THINK
-from omni_serve.backends.decoding.sampling import Sampler
-from omni_serve.backends.decoding.text_engine import PROMPTS, TextEngine, add_chunks
+from omni_serve.backends.decoding.source import Order, Results, Sampled
+from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded, TextEngine
 from omni_serve.engines.base import Abilities, Output, Setup
 from omni_serve.models.qwen.verbatim import split
 from omni_serve.payload import Field, Payload, per_request
@@ -22,6 +20,7 @@ from omni_serve.types.prompt import media_parts
 from omni_serve.types.schema import Count, Sampling, Seconds, Section
 
 if TYPE_CHECKING:
+    from omni_serve.models.qwen.media import Prompt
     from omni_serve.models.qwen.parts import Checkpoint
 
 _READ_ALOUD = "Read this aloud, word for word:\n"
@@ -40,7 +39,7 @@ class _Reading:
     """A verbatim request. Each chunk is one part, with a prompt of its own."""
 
     parts: deque[str]
-    reply: list[int] | None = None
+    reply: list[int] = field(default_factory=list)
     """The tokens of the first part, once that has begun."""
 
 
@@ -59,20 +58,31 @@ class Thinker(TextEngine):
     model_type: ClassVar[str]
     states_of_text: ClassVar[bool]
     """Whether the talker needs hidden states at text positions too."""
+    embed: Callable[[Sequence[int]], np.ndarray]
 
     def __init__(self, setup: Setup) -> None:
+        self.args: Any = self.Args.model_validate(setup.stage.engine_args)
+        self.prompts: dict[str, Prompt] = {}
+        super().__init__(setup, *self.load(setup))
+        added = self.tokenizer.get_added_vocab()
+        tags = {THINK: True, CALL: True, END_THINK: False, END_CALL: False}
+        self._tags = {added[tag]: opens for tag, opens in tags.items() if tag in added}
+        self._readings: dict[str, _Reading] = {}
+
+    def load(self, setup: Setup) -> Loaded:
+        """Choose the source, and set `config` and `embed`."""
         from omni_serve.models.qwen.media import Encoders
         from omni_serve.models.qwen.parts import Checkpoint
         from omni_serve.models.qwen.thinker_runner import ThinkerRunner
 
-        self.args = ThinkerArgs.model_validate(setup.stage.engine_args)
         checkpoint = Checkpoint(setup, self.model_type)
         self.config = checkpoint.config
-        tokenizer = _tokenizer(checkpoint.folder)
+        tokenizer = load_tokenizer(checkpoint.folder)
         layer = self.configure(checkpoint)
         model = checkpoint.load("thinker")
-        self.thinker = ThinkerRunner(model, layer)
-        super().__init__(setup, tokenizer, self.thinker, [tokenizer.vocab["<|im_end|>"]])
+        runner = ThinkerRunner(model, layer, self.states_of_text)
+        self.embed, self.prompts = runner.embed, runner.prompts
+        source = Loop(runner, setup.stage.max_batch_tokens)
         self._encoders = Encoders(
             model,
             checkpoint.folder,
@@ -80,15 +90,12 @@ class Thinker(TextEngine):
             max_picture_tokens=self.args.max_picture_tokens,
             max_seconds=setup.limits.max_media_seconds,
             fixed_audio_length=self.model_type == "qwen2_5_omni",
-            check_length=lambda tokens: self.check_length(tokens, "messages"),
+            check_length=source.room_after,
         )
-        self.prepare_to_speak()
+        return tokenizer, source, [tokenizer.vocab["<|im_end|>"]]
 
-    def prepare_to_speak(self) -> None:
-        added = self.tokenizer.get_added_vocab()
-        tags = {THINK: True, CALL: True, END_THINK: False, END_CALL: False}
-        self._tags = {added[tag]: opens for tag, opens in tags.items() if tag in added}
-        self._readings: dict[str, _Reading] = {}
+    def place_media(self, id: str, payload: Payload, tokens: list[int]) -> "Prompt":
+        return self._encoders.prompt(tokens, media_parts(payload))
 
     @abstractmethod
     def configure(self, checkpoint: "Checkpoint") -> int:
@@ -111,42 +118,37 @@ class Thinker(TextEngine):
         tag = next((token for token in reversed(reply) if token in self._tags), None)
         return bool(reply) and (tag is None or not (self._tags[tag] or tag == reply[-1]))
 
-    def encode(self, id: str, payload: Payload) -> list[int]:
-        tokens = super().encode(id, payload)
-        self.thinker.prompts[id] = self._encoders.prompt(tokens, media_parts(payload))
-        return self.thinker.prompts[id].tokens
+    def begin(self, id: str, payload: Payload, prompt: list[int]) -> None:
+        self.prompts[id] = self.place_media(id, payload, prompt)
+        super().begin(id, payload, self.prompts[id].tokens)
 
     def keeps_states(self, id: str) -> bool:
-        return self.speaks(id) and (self.states_of_text or bool(self.thinker.prompts[id].items))
+        return self.speaks(id) and (self.states_of_text or bool(self.prompts[id].items))
 
     def more_fields(self, id: str, sampled: Sampled) -> Payload:
         if not self.speaks(id):
             return {}
         states = self._states(sampled)
-        reply = self.replies[id].writer.tokens
+        reply = self.replies[id].tokens
         fields = self.reply_fields(id, reply, states)
         if len(reply) == 1:
             fields |= self._first_fields(id, states)
-        if not self.states_of_text:
-            self.thinker.exporting.discard(id)
         return fields
 
-    def _states(self, sampled: Sampled | None) -> np.ndarray:
-        if sampled is None or not sampled.states:
-            return self.thinker.embed([])
-        return np.concatenate(sampled.states)[:, 0]
+    def _states(self, sampled: Sampled) -> np.ndarray:
+        return np.concatenate(sampled.states)[:, 0] if sampled.states else self.embed([])
 
     def _first_fields(self, id: str, states: np.ndarray) -> Payload:
-        prompt = self.thinker.prompts[id]
+        prompt = self.prompts[id]
         return {
-            "prompt_embeds": self.thinker.embed(prompt.tokens),
+            "prompt_embeds": self.embed(prompt.tokens),
             "prompt_positions": prompt.positions,
             "media_mask": prompt.media_mask(),
             **self.prompt_fields(id, states),
         }
 
     def tts_fields(self, bos: int, eos: int, pad: int) -> Payload:
-        return dict(zip(_TTS, self.thinker.embed([bos, eos, pad]), strict=True))
+        return dict(zip(_TTS, self.embed([bos, eos, pad]), strict=True))
 
     def add(self, id: str, payload: Payload) -> None:
         if "text" not in payload:
@@ -164,22 +166,25 @@ class Thinker(TextEngine):
     def ready(self, id: str) -> bool:
         return id in self._readings or super().ready(id)
 
-    def step(self, ids: list[str]) -> Output:
-        readings = {id: self._readings[id] for id in ids if id in self._readings}
-        output = Output()
-        for id, reading in readings.items():
-            if reading.parts and reading.reply is None:
+    def finish_reason(self, id: str) -> str | None:
+        if id in self._readings:
+            return None if self._readings[id].parts else "stop"
+        return super().finish_reason(id)
+
+    def advance(self, ids: list[str]) -> Results:
+        results: Results = {}
+        for id in ids:
+            if (reading := self._readings.get(id)) and reading.parts and id not in self.source:
                 self._begin_part(id, reading)
-        results = self.advance(ids, output)
-        chunks = {}
-        for id, reading in readings.items():
-            if reading.parts and (id in results or id not in self.loop):
-                chunks[id] = self._end_part(id, reading, results.pop(id, None))
-                output.marks[id] = 1
-            if not reading.parts:
-                output.finished[id] = "stop"
-        add_chunks(output, chunks)
-        return self.write([id for id in ids if id not in readings], results, output)
+                if id not in self.source:
+                    results[id] = Sampled(0)  # Only a part's states are read, and it needs none.
+        return results | super().advance(ids)
+
+    def write(self, id: str, result: Any, output: Output) -> None:
+        if id not in self._readings:
+            return super().write(id, result, output)
+        output.emit(id, **self._end_part(id, self._readings[id], result))
+        output.marks[id] = 1
 
     def _begin_part(self, id: str, reading: _Reading) -> None:
         """Make the part the reply to a request to read it."""
@@ -189,28 +194,27 @@ class Thinker(TextEngine):
         request = {"messages": [{"role": "user", "content": _READ_ALOUD}]}
         before, _, after = self.chat.render(request).rpartition(_READ_ALOUD)
         prompt = self.chat.encode(before + _READ_ALOUD) + reading.reply + self.chat.encode(after)
-        self.thinker.prompts[id] = Prompt.of_text(prompt)
+        self.prompts[id] = Prompt.of_text(prompt)
         if self.keeps_states(id):
             tokens = prompt + reading.reply
-            self.check_length(len(tokens), "input")
-            unused = Sampler(Sampling(temperature=0.0), ())
-            self.loop.open(id, Slot(tokens, unused, keep_states=True), len(tokens))
+            self.source.room_after(len(tokens), "input")
+            self.source.open(id, Order(tokens, Sampling(temperature=0.0), 0, 1, states=True))
 
-    def _end_part(self, id: str, reading: _Reading, sampled: Sampled | None) -> Payload:
-        reply, reading.reply = reading.reply or [], None
-        length = len(self.thinker.prompts[id].tokens)
+    def _end_part(self, id: str, reading: _Reading, sampled: Sampled) -> Payload:
+        reply, length = reading.reply, len(self.prompts[id].tokens)
         chunk = {"text": reading.parts.popleft(), "token_ids": reply, "prompt_tokens": 0}
         if self.speaks(id):
             states = self._states(sampled)
             chunk |= self._first_fields(id, states[:length])
-            chunk["reply_embeds"] = self.thinker.embed(reply)
+            chunk["reply_embeds"] = self.embed(reply)
             if self.states_of_text:
                 chunk["reply_hidden"] = states[length:]
-        self.loop.drop(id)
+        self.source.drop(id)
         return chunk
 
     def drop(self, id: str) -> None:
         self._readings.pop(id, None)
+        self.prompts.pop(id, None)
         super().drop(id)
 
 
@@ -229,7 +233,7 @@ class Qwen3Thinker(Thinker):
         return checkpoint.config.talker_config.accept_hidden_layer
 
     def prompt_fields(self, id: str, states: np.ndarray) -> Payload:
-        config, prompt = self.config, self.thinker.prompts[id]
+        config, prompt = self.config, self.prompts[id]
         user_mask, header_start = np.zeros(len(prompt.tokens), bool), -1
         for index, token in enumerate(prompt.tokens[:-1]):
             if token == config.im_start_token_id:
@@ -246,8 +250,8 @@ class Qwen3Thinker(Thinker):
 
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
         # As in transformers, the talker never gets the last token, which is normally im_end.
-        given = self.spoken(reply) and not self.replies[id].writer.finish_reason
-        return {"reply_embeds": self.thinker.embed(reply[-1:] if given else [])}
+        given = self.spoken(reply) and not self.replies[id].finish_reason
+        return {"reply_embeds": self.embed(reply[-1:] if given else [])}
 
 
 class Qwen25Thinker(Thinker):
@@ -272,17 +276,6 @@ class Qwen25Thinker(Thinker):
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
         given = reply[-2:-1] if self.spoken(reply[:-1]) else []
         return {
-            "reply_embeds": self.thinker.embed(given),
+            "reply_embeds": self.embed(given),
             "reply_hidden": states[len(states) - len(given) :],
         }
-
-
-def _tokenizer(folder: str) -> Any:
-    from transformers import AutoTokenizer
-
-    with hub.reading(folder):
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-        # The released checkpoints keep the template that knows media in the processor's file.
-        if (path := Path(folder, "chat_template.json")).is_file():
-            tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
-    return tokenizer

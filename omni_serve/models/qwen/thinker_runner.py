@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_serve.backends.decoding.runner import Feed
+from omni_serve.backends.decoding.runner import Feed, Forward
 from omni_serve.backends.torch.attention import use_attention
 from omni_serve.backends.torch.runner import PackedRunner
 from omni_serve.models.qwen.media import Prompt
@@ -24,11 +24,12 @@ def position_ids(prompts: Mapping[str, np.ndarray], feeds: Sequence[Feed]) -> to
 
 
 class ThinkerRunner(PackedRunner):
-    def __init__(self, thinker: Any, layer: int) -> None:
+    def __init__(self, thinker: Any, layer: int, whole_reply: bool) -> None:
+        """`whole_reply`: whether states are exported after the prompt too."""
         # Later versions of transformers keep the text model one level down.
         super().__init__(getattr(thinker.model, "language_model", thinker.model), [layer])
         use_attention(self.model)
-        self._head = thinker.lm_head
+        self._head, self._whole_reply = thinker.lm_head, whole_reply
         self.prompts: dict[str, Prompt] = {}
 
     @torch.inference_mode()
@@ -37,6 +38,12 @@ class ThinkerRunner(PackedRunner):
 
     def _embed(self, tokens: Sequence[int]) -> torch.Tensor:
         return self.model.embed_tokens(torch.tensor(tokens, dtype=torch.long, device=self.device))
+
+    def forward(self, feeds: Sequence[Feed]) -> Forward:
+        forward = super().forward(feeds)
+        if not self._whole_reply:
+            self.exporting -= {feed.id for feed in feeds if feed.sample}
+        return forward
 
     def run(self, feeds: Sequence[Feed], rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
         embeds = self._embed([token for feed in feeds for token in feed.tokens])
@@ -66,7 +73,3 @@ class ThinkerRunner(PackedRunner):
             **options,
         )
         return self._head(output.last_hidden_state[0, rows]), output.hidden_states
-
-    def drop(self, id: str) -> None:
-        self.prompts.pop(id, None)
-        super().drop(id)

@@ -5,18 +5,16 @@ import contextlib
 import json
 import logging
 import random
-from collections.abc import Awaitable, Callable
 
 import httpx
 
+from omni_serve.backends.decoding.streams import Put
 from omni_serve.errors import InvalidRequest, OmniError
 from omni_serve.models.remote.args import RemoteArgs
 from omni_serve.models.remote.events import Completion, EventStream, RemoteError, refusal
 from omni_serve.payload import Payload
 
 log = logging.getLogger("omni_serve")
-
-Deliver = Callable[[Payload], Awaitable[None]]
 
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 10.0
@@ -40,7 +38,7 @@ class Client:
             limits=httpx.Limits(max_connections=None),
         )
 
-    async def complete(self, body: bytes, prompt: Payload, deliver: Deliver) -> tuple[Payload, str]:
+    async def complete(self, body: bytes, prompt: Payload, deliver: Put) -> tuple[Payload, str]:
         """Deliver all chunks but the last. Cancelling closes the connection, to stop the server."""
         retries = 0
         while True:
@@ -63,7 +61,7 @@ class Client:
             await asyncio.sleep(pause)
             retries += 1
 
-    async def _attempt(self, body: bytes, completion: Completion, deliver: Deliver) -> None:
+    async def _attempt(self, body: bytes, completion: Completion, deliver: Put) -> None:
         args = self._args
         try:
             async with (
@@ -87,7 +85,7 @@ class Client:
             raise RemoteError(problem, transient=True) from None
 
     async def _read(
-        self, got: httpx.Response, completion: Completion, deliver: Deliver, timer: asyncio.Timeout
+        self, got: httpx.Response, completion: Completion, deliver: Put, timer: asyncio.Timeout
     ) -> None:
         events, clock = EventStream(), asyncio.get_running_loop().time
         # Reading to the body's end, past [DONE], leaves the connection fit for the next request.

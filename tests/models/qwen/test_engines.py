@@ -63,7 +63,7 @@ def test_tokens_codes_and_audio_equal_generate(reference, engines, size):
     for stage in batches.values():
         assert min(size, 2) <= max(map(len, stage)) <= size
     assert "stop" in {run.finish_reason for run in codes}
-    assert not thinker.runner.caches and not thinker.runner.prompts and not talker.runner.caches
+    assert not thinker.source.runner.caches and not thinker.prompts and not talker.runner.caches
 
 
 def test_speech_cut_at_the_talkers_limit_says_so(reference, engines):
@@ -168,7 +168,7 @@ def test_nothing_is_computed_for_a_talker_that_does_not_listen(engines):
     thinker.open(Job(Request(id="a"), frozenset({"text"})))
     thinker.add("a", PROMPTS[1][0])
     while not (output := thinker.step(["a"])).ids:
-        assert not thinker.runner.exporting
+        assert not thinker.source.runner.exporting
     thinker.drop("a")
     assert not [name for name in output.fields if "embed" in name or "hidden" in name]
 

@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 import soundfile
 
+from omni_serve.backends.decoding.streams import BUFFERED_ITEMS
 from omni_serve.config.loader import load_pipeline
 from omni_serve.engines import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.models.remote import client
-from omni_serve.models.remote.engine import BUFFERED_CHUNKS, Remote
+from omni_serve.models.remote.engine import Remote
 from omni_serve.models.remote.events import RemoteError
 from omni_serve.types.request import Request
 from omni_serve.types.schema import Stage
@@ -223,14 +224,14 @@ def test_a_whole_reply_ends_even_if_the_connection_stays_open(server):
 
 
 def test_a_slow_reader_bounds_the_buffer_and_loses_nothing(server):
-    words = [f"{n} " for n in range(2 * BUFFERED_CHUNKS)]
+    words = [f"{n} " for n in range(2 * BUFFERED_ITEMS)]
     server.script.append(says(*words))
     driver = Driver(server.url, next_token_seconds=1.0)
     driver.start()
-    waiting = driver.engine._replies["a"].chunks
-    eventually(lambda: len(waiting) >= BUFFERED_CHUNKS)
+    waiting = driver.engine._streams._streams["a"].items
+    eventually(lambda: len(waiting) >= BUFFERED_ITEMS)
     time.sleep(1.2)  # longer than the time-out, which must not run meanwhile
-    assert len(waiting) == BUFFERED_CHUNKS
+    assert len(waiting) == BUFFERED_ITEMS
     run = driver.finish()
     assert (run.text, run.finish_reason) == ("".join(words), "stop")
 

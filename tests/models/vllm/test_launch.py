@@ -8,18 +8,18 @@ from omni_serve.errors import ConfigError
 
 
 @pytest.mark.parametrize(
-    ("devices", "before", "after", "count"),
+    ("devices", "before", "after", "named"),
     [
-        ("auto", None, None, 0),
-        ("auto", "2,3", "2,3", 0),
-        ("1", None, "1", 1),
-        ("cuda:1, 0,1", None, "1,0", 2),
-        ("1,2", "4,GPU-ab,7", "GPU-ab,7", 2),
+        ("auto", None, None, []),
+        ("auto", "2,3", "2,3", []),
+        ("1", None, "1", [1]),
+        ("cuda:1, 0,1", None, "1,0", [1, 0]),
+        ("1,2", "4,GPU-ab,7", "GPU-ab,7", [1, 2]),
     ],
 )
-def test_vllm_sees_only_the_stages_devices(devices, before, after, count):
+def test_vllm_sees_only_the_stages_devices(devices, before, after, named):
     environment = {} if before is None else {"CUDA_VISIBLE_DEVICES": before}
-    assert show_devices(devices, environment) == count
+    assert show_devices(devices, environment) == named
     assert environment.get("CUDA_VISIBLE_DEVICES") == after
 
 

@@ -1,6 +1,5 @@
 """What the int8 runner needs of a checkpoint, read without torch, which is slow to import."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (lets safetensors read bfloat16)
 import numpy as np
 from safetensors import safe_open
+
+from omni_serve.backends.checkpoint import read_json
 
 MAX_WEIGHTS = 1_800_000_000
 """An ONNX graph holds 2 GB."""
@@ -96,7 +97,7 @@ def read_tokenizer(folder: str, kind: str) -> Any:
     """The tokenizer that AutoTokenizer would give. Importing that class imports torch."""
     import transformers
 
-    settings = _json(folder, "tokenizer_config.json")
+    settings = read_json(folder, "tokenizer_config.json")
     name = settings.get("tokenizer_class")
     if name not in _TOKENIZERS[kind] or "auto_map" in settings:
         name = "AutoTokenizer"
@@ -104,12 +105,12 @@ def read_tokenizer(folder: str, kind: str) -> Any:
 
 
 def end_tokens(folder: str) -> int | list[int] | None:
-    settings = _json(folder, "generation_config.json") or _json(folder, "config.json")
+    settings = read_json(folder, "generation_config.json") or read_json(folder, "config.json")
     return settings.get("eos_token_id")
 
 
 def _config(folder: str) -> dict[str, Any]:
-    config = _json(folder, "config.json")
+    config = read_json(folder, "config.json")
     if (kind := config.get("model_type")) not in _TOKENIZERS:
         raise Unsupported(f"it is a {kind} model, not llama, qwen2 or qwen3")
     stated = [*_STATED, "head_dim"] if kind == "qwen3" else _STATED
@@ -124,8 +125,3 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
     """Checkpoints from before transformers 5 have the other two keys."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     return {"rope_theta": config.get("rope_theta"), **given}
-
-
-def _json(folder: str, name: str) -> dict[str, Any]:
-    path = Path(folder, name)
-    return json.loads(path.read_bytes()) if path.is_file() else {}

@@ -1,16 +1,15 @@
 """Turns a prompt with images into the inputs of an image-text model."""
 
 import inspect
-import json
 import logging
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from omni_serve.backends import pictures
+from omni_serve.backends.checkpoint import read_json
 from omni_serve.errors import InvalidRequest
 
 log = logging.getLogger("omni_serve")
@@ -56,7 +55,7 @@ def load_processor(folder: str, config: Any, tokenizer: Any) -> Any:
 
     partial = type(whole.__name__, (whole,), {"check_argument_for_proper_class": check})
     takes = inspect.signature(whole.__init__).parameters
-    settings = {k: v for k, v in _json(folder, "processor_config.json").items() if k in takes}
+    settings = {k: v for k, v in read_json(folder, "processor_config.json").items() if k in takes}
     parts = dict.fromkeys(whole.get_attributes()) | {
         "tokenizer": tokenizer,
         "image_processor": transformers.AutoImageProcessor.from_pretrained(folder, backend="pil"),
@@ -64,22 +63,11 @@ def load_processor(folder: str, config: Any, tokenizer: Any) -> Any:
     return partial(**settings | parts)
 
 
-def adopt_template(tokenizer: Any, folder: str) -> None:
-    """Older checkpoints keep the template that knows of images in the processor's own file."""
-    if template := _json(folder, "chat_template.json").get("chat_template"):
-        tokenizer.chat_template = template
-
-
-def _json(folder: str, name: str) -> dict[str, Any]:
-    path = Path(folder, name)
-    return json.loads(path.read_bytes()) if path.is_file() else {}
-
-
 class Reader:
     def __init__(self, processor: Any) -> None:
         self._processor = processor
 
-    def read(self, text: str, files: Sequence[bytes], check_length: Callable[[int], None]) -> Any:
+    def read(self, text: str, files: Sequence[bytes], check_length: Callable[[int], int]) -> Any:
         """`text` is the rendered prompt, with a placeholder for each of the `files`."""
         placeholder = getattr(self._processor, "image_token", None)
         if placeholder is not None and text.count(str(placeholder)) != len(files):

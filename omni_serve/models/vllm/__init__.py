@@ -1,0 +1,1 @@
+"""The `vllm` engine: any model that vLLM serves, as a thinker."""

@@ -29,9 +29,9 @@ class Batch:
         # One thread, so that the disk never holds up the stages and saves never overlap.
         self._disk = ThreadPoolExecutor(1)
 
-    async def run(self, omni: AsyncOmni) -> None:
-        """Start the pipeline, work through the prompts and stop it."""
-        work = asyncio.create_task(self._run(omni))
+    async def run(self, omni: AsyncOmni, stages: list[str]) -> None:
+        """Start these stages, work through the prompts and stop them."""
+        work = asyncio.create_task(self._run(omni, stages))
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, number, work)
         try:
@@ -49,16 +49,18 @@ class Batch:
         self.stopped_by = number
         asyncio.get_running_loop().call_later(self._grace if patient else 0, work.cancel)
 
-    async def _run(self, omni: AsyncOmni) -> None:
+    async def _run(self, omni: AsyncOmni, stages: list[str]) -> None:
         pipeline, started = omni.pipeline, time.monotonic()
-        print(f"Starting {', '.join(pipeline.stages)}", file=sys.stderr, flush=True)
-        await omni.start()
+        print(f"Starting {', '.join(stages)}", file=sys.stderr, flush=True)
+        await omni._start(stages)
         print(f"Ready in {time.monotonic() - started:.1f} s", file=sys.stderr, flush=True)
         for kind in {part["type"] for part in self._settings.media} - omni.prompts:
             raise ConfigError(f"--{kind}-path: {not_taken(kind)}")
         self._grace = pipeline.supervision.drain_seconds
         # Enough to fill every stage's batch at once; more would only hold memory.
-        slots = sum(stage.max_batch_size * stage.replicas for stage in pipeline.stages.values())
+        slots = sum(
+            s.max_batch_size * s.replicas for n, s in pipeline.stages.items() if n in stages
+        )
         window = min(2 * slots, pipeline.limits.max_requests, len(self._tasks))
         waiting = iter(self._tasks)
         with progress(len(self._tasks)) as advance:
@@ -100,9 +102,10 @@ class Batch:
             ) as stream:
                 seed = stream.seed
                 result = await stream.result()
-        except (Overloaded, Unavailable):
-            raise
         except OmniError as error:
+            only_its_branch = omni.health()["status"] == "degraded"
+            if isinstance(error, Overloaded if only_its_branch else Overloaded | Unavailable):
+                raise
             about_voice = isinstance(error, InvalidRequest) and error.param == "voice"
             if about_voice and settings.voice is not None and task.prompt.voice is None:
                 raise ConfigError(f"--voice: {error}") from error

@@ -9,6 +9,7 @@ from omni_serve.config.plugins import load_engine, load_processor
 from omni_serve.config.wiring import SETTINGS
 from omni_serve.engines.processor import declaration_of
 from omni_serve.runtime.routes import Routes
+from omni_serve.runtime.voices import Voices
 from omni_serve.types.schema import Pipeline, Stage
 
 
@@ -18,24 +19,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     loaded = load_from(args)
-    for line in [*provenance(loaded).splitlines(), "", *_graph(loaded.pipeline), ""]:
+    pipeline = loaded.pipeline
+    for line in [*provenance(loaded).splitlines(), "", *_graph(pipeline), *_branches(pipeline), ""]:
         print(f"# {line}".rstrip())
-    print(dump(_effective(loaded.pipeline)), end="")
+    print(dump(_effective(pipeline)), end="")
     return 0
 
 
 def _graph(pipeline: Pipeline) -> list[str]:
-    lines = []
-    entry = Routes(pipeline).prompt_entry
+    lines, tasks = [], pipeline.tasks
     for name, stage in pipeline.stages.items():
-        source = stage.input.source or ("(prompt)" if name == entry else "(audio)")
-        line = f"{'(prompt) or ' if name == entry and stage.input.source else ''}{source} -> {name}"
+        entries = {"(prompt)": [tasks.chat], "(audio)": [tasks.transcribe], "(text)": tasks.speak}
+        sources = [kind for kind, names in entries.items() if name in (names or ())]
+        line = f"{' or '.join(filter(None, [*sources, stage.input.source]))} -> {name}"
         if stage.output:
             line += f" -> ({stage.output})"
         fields = ", ".join(load_engine(stage.engine).declare(stage))
         lines.append((line, fields))
     width = max(36, *(len(line) for line, _ in lines))
     return [f"  {line:<{width}} gives {fields}" for line, fields in lines]
+
+
+def _branches(pipeline: Pipeline) -> list[str]:
+    branches = Routes(pipeline).branches
+    voices, lines = Voices(pipeline, branches), [""]
+    for branch in branches:
+        own = [name for name in voices.names if voices.locate(name)[0] == branch]
+        named = ", ".join(name for name in own if name != f"{branch.name}:")
+        default = " (the default)" * (voices.locate(None)[0] == branch)
+        lines += [
+            f"  branch {' -> '.join(branch.stages)}{default}",
+            f"    voices: {named or 'its own'}",
+        ]
+    return lines if len(branches) > 1 else []
 
 
 def _effective(pipeline: Pipeline) -> dict[str, Any]:

@@ -131,7 +131,7 @@ class Folder:
         for offset, record in self._records():
             self._stale.update(record["files"])
             task = by_name.get(record["files"][0])
-            same = task is not None and record.get("fingerprint") == task.fingerprint
+            same = task is not None and record.get("fingerprint") in task.fingerprints
             if keep and task is not None and same and self._intact(record):
                 self._offsets[task.prompt.index] = offset
                 kept.update(record["files"])

@@ -43,12 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser, starts: bool) -> None:
         )
 
 
-def load_from(args: argparse.Namespace) -> Loaded:
+def load_from(args: argparse.Namespace, format_1: bool = False) -> Loaded:
     # `my_module:Engine` may live in the current folder. It goes last, where it can hide nothing.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     config = args.stage_configs_path or ("default" if args.config is None else args.config)
-    return load(config, model=args.model, overrides=parse_overrides(args.set))
+    return load(config, model=args.model, overrides=parse_overrides(args.set), format_1=format_1)
 
 
 def parse_overrides(items: list[str]) -> dict[str, Any]:

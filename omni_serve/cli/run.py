@@ -11,12 +11,14 @@ from pathlib import Path
 from omni_serve.cli import media
 from omni_serve.cli.batch import Batch
 from omni_serve.cli.folder import MANIFEST, Folder
-from omni_serve.cli.plan import Settings, Task, plan
+from omni_serve.cli.pipeline_flags import load_from
+from omni_serve.cli.plan import Settings, Task, plan, stages_for
 from omni_serve.cli.prompts import Prompt, read_prompts
 from omni_serve.client.api import AsyncOmni
 from omni_serve.config.plugins import load_engine
 from omni_serve.errors import ConfigError
 from omni_serve.runtime.routes import Routes
+from omni_serve.runtime.voices import Voices
 from omni_serve.types.schema import Pipeline
 
 log = logging.getLogger("omni_serve")
@@ -61,7 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     settings = _settings(args, pipeline)
-    tasks = plan(_prompts(args, settings, pipeline), settings, pipeline)
+    earlier = _as_released(args) if args.mode == "resume" else None
+    tasks = plan(_prompts(args, settings, pipeline), settings, pipeline, earlier)
     _protect_prompt_file(args, tasks)
     with closing(Folder(args.output_wav, tasks, settings, args.mode)) as folder:
         asked = tasks[: args.num_prompts]
@@ -71,7 +74,8 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
             folder.begin()
         try:
             if todo:
-                asyncio.run(batch.run(AsyncOmni(_needed(pipeline, settings), trace=args.trace)))
+                omni = AsyncOmni(pipeline, trace=args.trace)
+                asyncio.run(batch.run(omni, _needed(pipeline, settings, todo)))
         finally:
             left = sum(not folder.has(task) for task in todo)
             if left and (left < len(todo) or batch.stopped_by):
@@ -101,13 +105,12 @@ def _settings(args: argparse.Namespace, pipeline: Pipeline) -> Settings:
     for flag in ("verbatim", "captions"):
         if getattr(args, flag) and "audio" not in asked:
             raise ConfigError(f"--{flag} needs audio, and this run makes only text")
-    if args.captions and "words" not in load_engine(stages["audio"].engine).declare(
-        stages["audio"]
-    ):
-        raise ConfigError(f"--captions: the engine {stages['audio'].engine} gives no word timings")
+    for stage in (pipeline.stages[name] for name in pipeline.giving("audio") if args.captions):
+        if "words" not in load_engine(stage.engine).declare(stage):
+            raise ConfigError(f"--captions: the engine {stage.engine} gives no word timings")
     parts = media.read_media(args)
     # A pipeline that has no thinker can do nothing but read aloud.
-    verbatim = args.verbatim or ("text" not in stages and bool(Routes(pipeline).text_entry()))
+    verbatim = args.verbatim or not pipeline.tasks.chat
     if parts and verbatim:
         raise ConfigError("--verbatim reads text aloud, so it takes no media files")
     seeds = (args.seed, *(stage.sampling.seed for stage in pipeline.stages.values()))
@@ -122,20 +125,20 @@ def _settings(args: argparse.Namespace, pipeline: Pipeline) -> Settings:
     )
 
 
-def _needed(pipeline: Pipeline, settings: Settings) -> Pipeline:
-    """Without the stages that the prompts pass by, so that those are neither fetched nor loaded."""
+def _needed(pipeline: Pipeline, settings: Settings, tasks: list[Task]) -> list[str]:
+    """The stages that the prompts pass through. The others are neither fetched nor loaded."""
     routes = Routes(pipeline)
-    if routes.transcribes_prompts and any(part["type"] == "audio" for part in settings.media):
-        return pipeline
-    if settings.verbatim and (entry := routes.text_entry()):
-        route = routes.route(["audio"], entry)
-    else:
-        route = routes.route(routes.outputs.keys() - {"transcript"}, routes.prompt_entry)
-    stages = {hop.stage: pipeline.stages[hop.stage] for hop in route}
-    entry = route[0].stage
-    first = stages[entry].input.model_copy(update={"source": None})
-    stages[entry] = stages[entry].model_copy(update={"input": first})
-    return pipeline.model_copy(update={"stages": stages})
+    voices = Voices(pipeline, routes.branches)
+    chosen = {voices.locate(voice)[0] for voice in {task.voice for task in tasks}}
+    used = {name for branch in chosen for name in stages_for(branch, settings, routes)}
+    return [name for name in pipeline.stages if name in used]
+
+
+def _as_released(args: argparse.Namespace) -> Pipeline | None:
+    try:
+        return load_from(args, format_1=True).pipeline
+    except ConfigError:
+        return None  # it uses something newer, so no result of that time can be its own
 
 
 def _prompts(args: argparse.Namespace, settings: Settings, pipeline: Pipeline) -> list[Prompt]:

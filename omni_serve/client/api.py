@@ -13,11 +13,12 @@ import pydantic
 from omni_serve.client.stream import Stream
 from omni_serve.config.loader import load_pipeline
 from omni_serve.engines import Abilities
-from omni_serve.errors import InvalidRequest, Overloaded, PayloadError, Unavailable
+from omni_serve.errors import ConfigError, InvalidRequest, Overloaded, PayloadError, Unavailable
 from omni_serve.payload import Payload, codec
 from omni_serve.runtime.front.orchestrator import Orchestrator
 from omni_serve.runtime.observe.activity import Activity
 from omni_serve.runtime.routes import Hop, Routes
+from omni_serve.runtime.voices import Voices
 from omni_serve.types import prompt as prompts
 from omni_serve.types.prompt import Prompt
 from omni_serve.types.request import Request
@@ -46,19 +47,29 @@ class AsyncOmni:
         self.pipeline = config
         self._routes, self._trace = Routes(config), trace
         self._orchestrator: Orchestrator | None = None
-        self._abilities: dict[str | None, Abilities] = {}
-        self.outputs: frozenset[str] = frozenset(self._routes.outputs)
+        self._voices = Voices(config, self._routes.branches)
+        self.outputs: frozenset[str] = self._routes.outputs
 
     async def start(self) -> None:
+        await self._start(self.pipeline.stages)
+
+    async def _start(self, stages: Collection[str]) -> None:
+        """A branch that cannot start is left down, unless it is the only one or the default's."""
         if self._orchestrator:
             return
-        orchestrator = Orchestrator(self.pipeline, self._trace)
+        branches = [branch for branch in self._routes.branches if branch.name in stages]
+        default = self._voices.locate(None)[0]
+        main = default if default in branches else next(iter(branches), None)
+        orchestrator = Orchestrator(self.pipeline, stages, self._trace)
         try:
-            await orchestrator.start()
+            await orchestrator.start({n for b in branches if b != main for n in b.own})
+            self._voices.loaded = orchestrator.abilities()
+            if len(branches) > 1 and self._voices.locate(None)[0] is None:
+                known = ", ".join(self.voices)
+                raise ConfigError(f"voice: no branch has {self.pipeline.voice!r}, only {known}")
         except BaseException:
             await orchestrator.close()
             raise
-        self._abilities = {n: group[0].abilities for n, group in orchestrator.replicas.items()}
         self._orchestrator = orchestrator
 
     async def close(self) -> None:
@@ -80,15 +91,12 @@ class AsyncOmni:
 
     @property
     def _takes(self) -> frozenset[str]:
-        return self._abilities.get(self._routes.prompt_entry, Abilities()).prompts
+        return self._voices.loaded.get(self.pipeline.tasks.chat or "", Abilities()).prompts
 
     @property
     def voices(self) -> list[str]:
         """The voices on offer: the YAML's names, what they stand for, and the engines' own."""
-        mapped = self.pipeline.voices
-        named = [voice for voice in (self.pipeline.default_voice, *mapped.values()) if voice]
-        own = [voice for abilities in self._abilities.values() for voice in abilities.voices]
-        return list(dict.fromkeys([*mapped, *(v for v in named + own if "/" not in v)]))
+        return self._voices.names
 
     def health(self) -> dict[str, Any]:
         if self._orchestrator is None:
@@ -124,33 +132,34 @@ class AsyncOmni:
         outputs = self._outputs(modalities, verbatim)
         overrides = _checked_sampling(sampling or {})
         seed = fields.pop("seed", overrides.pop("seed", None) if seed is None else seed)
+        branch, voice = self._voices.choose(fields.pop("voice", voice))
         request = Request(
             id=request_id or _new_id(),
             seed=self._seed(seed),
             live=live,
             verbatim=verbatim,
-            voice=self._voice(fields.pop("voice", voice)),
+            voice=voice,
             speed=float(speed),
             spoken_form=spoken_form,
             sampling=overrides,
         )
-        entry, echo, limits = None, "", self.pipeline.limits
+        chat, echo, limits = self.pipeline.tasks.chat, "", self.pipeline.limits
         if not verbatim:
+            if "audio" in outputs and branch and chat not in branch.stages:
+                raise InvalidRequest(f"the voice {voice!r} only reads text verbatim", "voice")
             listener = self._routes.transcribes_prompts
             payloads = [prompts.first_payload(fields, self._takes, limits, listener)]
             if listener and prompts.has_audio(payloads[0]):
                 outputs.add("transcript")
-            else:
-                entry = self._routes.prompt_entry
+            entry = None if "transcript" in outputs else chat
         else:
-            text, entry = prompts.verbatim_text(fields, limits), self._routes.text_entry()
-            if entry is None and "text" not in self.prompts:
+            text, entry = prompts.verbatim_text(fields, limits), branch.speak if branch else None
+            if entry is None or (entry == chat and "text" not in self.prompts):
                 raise InvalidRequest("this pipeline cannot read text verbatim", "verbatim")
-            size = TEXT_PIECE if entry else len(text)
+            size = len(text) if entry == chat else TEXT_PIECE
             payloads = [{"text": text[at : at + size]} for at in range(0, len(text), size)]
             echo, outputs = text if "text" in outputs else "", {"audio"}
-            entry = entry or self._routes.prompt_entry
-        return self._begin(request, self._routes.route(outputs, entry), payloads, echo)
+        return self._begin(request, self._routes.route(outputs, entry, branch), payloads, echo)
 
     async def transcribe(self, data: bytes, **options: Any) -> Transcript:
         """What the listener hears in an audio file's bytes. Options: `transcription`."""
@@ -200,7 +209,7 @@ class AsyncOmni:
         return self._orchestrator
 
     def _outputs(self, modalities: Collection[str] | None, verbatim: bool) -> set[str]:
-        if self._routes.prompt_entry is None:
+        if self.outputs == {"transcript"}:
             raise InvalidRequest("this pipeline has only a listener: it only transcribes", "model")
         offered = (self.outputs | {"text"} if verbatim else self.outputs) - {"transcript"}
         if isinstance(modalities, str):
@@ -211,7 +220,7 @@ class AsyncOmni:
             raise InvalidRequest(message, "modalities")
         if verbatim and "audio" not in outputs:
             raise InvalidRequest("verbatim reading needs audio among the outputs", "modalities")
-        if not verbatim and "text" not in self.outputs and self._routes.text_entry():
+        if not verbatim and not self.pipeline.tasks.chat:
             raise InvalidRequest("this pipeline has no thinker: it only reads verbatim", "verbatim")
         return outputs
 
@@ -222,19 +231,6 @@ class AsyncOmni:
         if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
             raise InvalidRequest(f"seed must be an integer, not {seed!r}", "seed")
         return int(seed) % 2**63
-
-    def _voice(self, voice: Any) -> str | None:
-        if voice is not None and not (isinstance(voice, str) and voice.isprintable() and voice):
-            raise InvalidRequest(f"voice must be a name, not {voice!r}", "voice")
-        stages = self._abilities.values()
-        offered = [name for abilities in stages for name in abilities.voices]
-        mapped = self.pipeline.voices
-        chosen = (voice and mapped.get(voice, voice)) or self.pipeline.default_voice
-        chosen = chosen or next(iter(offered), None)
-        if offered and chosen not in offered and not any(a.open_voices for a in stages):
-            known = ", ".join(self.voices)
-            raise InvalidRequest(f"unknown voice {chosen!r}; the voices are {known}", "voice")
-        return chosen
 
 
 def _new_id() -> str:

@@ -77,7 +77,8 @@ class Layers(Document):
         key = dotted.split(".")
         stages = self.data.get("stages")
         names = list(stages) if isinstance(stages, dict) else []
-        if key[0] not in Pipeline.model_fields:
+        # A file from before there was a key `tasks` may have a stage of that name.
+        if key[0] not in Pipeline.model_fields or (key[0] == "tasks" and "tasks" in names):
             if key[0] not in names:
                 hint = nearest(key[0], [*names, *Pipeline.model_fields])
                 raise ConfigError(f"{flag}: {key[0]!r} is no stage and no top-level key. {hint}")

@@ -9,6 +9,8 @@ from typing import Any
 from omni_serve.config import wiring
 from omni_serve.config.document import Document, Key
 from omni_serve.config.layers import Layers, absolute, locate
+from omni_serve.config.plugins import shipped
+from omni_serve.config.tasks import settled_tasks
 from omni_serve.config.validation import validate
 from omni_serve.config.vllm_omni import read_any
 from omni_serve.engines import Engine
@@ -37,13 +39,18 @@ def load(
     *,
     model: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
+    format_1: bool = False,
 ) -> Loaded:
+    """`format_1` reads the shipped files as they were when results had fingerprints of format 1."""
     layers, overrides = Layers(), overrides or {}
     checkpoint = model or overrides.get("model") or overrides.get("thinker.model")
-    layers.add_file(
-        locate(config, Path.cwd()),
-        lambda path: read_any(path, None if checkpoint is None else str(checkpoint)),
-    )
+
+    def read(path: Path) -> Document:
+        if format_1 and path.resolve().parent == shipped("configs"):
+            path = path.parent / "format-1" / path.name
+        return read_any(path, None if checkpoint is None else str(checkpoint))
+
+    layers.add_file(locate(config, Path.cwd()), read)
     for key, value in overrides.items():
         layers.set(key, value, f"--set {key}")
     if model is not None:
@@ -82,11 +89,14 @@ def _anchor_paths(document: Document) -> None:
 
     def weights(section: dict[str, Any], at: Key, key: str, is_voice: bool = False) -> None:
         if value := section.get(key):
+            stage, colon, voice = value.partition(":")
+            prefix = stage + colon if is_voice and voice and stage in data["stages"] else ""
+            value = value.removeprefix(prefix)
             path = absolute(value, document.origin((*at, key)).folder)
             # Anything else is a hub id or a voice's name, which a stray folder must not capture.
             found = os.path.exists(path) and (not is_voice or os.path.isfile(path))
             if found or value.startswith(("./", "../", "~/")):
-                section[key] = str(path)
+                section[key] = f"{prefix}{path}"
 
     def arguments(section: dict[str, Any], at: Key, key: str) -> None:
         for name, value in section.get(key, {}).items():
@@ -120,10 +130,26 @@ def _wire(pipeline: Pipeline, document: Document) -> Pipeline:
             model = _main_model(pipeline, name, engine, document)
         if model is None and engine.model_from_source and stage.input.source is not None:
             model = stages[stage.input.source].model
-        stages[name] = stage.model_copy(update={"model": model or engine.default_model})
+        replicas = _replicas(pipeline, name, document)
+        settled = {"model": model or engine.default_model, "replicas": replicas}
+        stages[name] = stage.model_copy(update=settled)
     wiring.check_fields(stages, engines, document)
     model = pipeline.model and stages[main].model
-    return pipeline.model_copy(update={"stages": stages, "model": model})
+    pipeline = pipeline.model_copy(update={"stages": stages, "model": model})
+    return pipeline.model_copy(update={"tasks": settled_tasks(pipeline, document)})
+
+
+def _replicas(pipeline: Pipeline, name: str, document: Document) -> int:
+    stage, at = pipeline.stages[name], ("stages", name, "replica_devices")
+    if not stage.replica_devices:
+        return stage.replicas
+    if pipeline.launcher == "ray":
+        raise document.error(at, "Ray gives each replica its GPUs: use `resources: {GPU: 1}`")
+    if stage.devices != "auto":
+        raise document.error(at, f"devices is {stage.devices!r} too. Set one of them to null")
+    if stage.replicas not in (1, count := len(stage.replica_devices)):
+        raise document.error(at, f"it names {count} replicas' devices, not {stage.replicas}")
+    return count
 
 
 def _main_model(

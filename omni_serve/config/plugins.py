@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from omni_serve.engines import BUILT_IN, Engine
-from omni_serve.engines.processor import Processor
+from omni_serve.engines.processor import Processor, declaration_of
 from omni_serve.errors import ConfigError
 from omni_serve.types.schema import Stage
 
@@ -44,6 +44,15 @@ def load_processor(reference: str) -> Processor:
     if not callable(found):
         raise ConfigError(f"{reference} is not a function")
     return found
+
+
+def needs_of(stage: Stage) -> frozenset[str] | None:
+    """The fields that the stage reads of its source. None: it does not say, and gets them all."""
+    if stage.input.processor:
+        needs = declaration_of(load_processor(stage.input.processor)).needs
+    else:
+        needs = load_engine(stage.engine).inputs or None
+    return None if needs is None else frozenset(needs)
 
 
 def _load(reference: str) -> Any:

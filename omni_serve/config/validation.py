@@ -46,7 +46,7 @@ def _explain(schema: type[BaseModel], finding: Any) -> str:
         return f"expected a mapping, not {shown}"
     if kind == "string_type":
         return f"expected text, not {shown}. Put it in quotes"
-    if kind == "string_pattern_mismatch" and key[-1:] == ("devices",):
+    if kind == "string_pattern_mismatch" and {"devices", "replica_devices"} & set(key[-2:]):
         return f'expected auto, cpu, mps or GPU numbers such as "0,1", not {shown}'
     return f"{finding['msg'].removeprefix('Input ').removeprefix('Value error, ')}, not {shown}"
 

@@ -28,28 +28,17 @@ def flow_order(stages: dict[str, Stage], document: Document) -> list[str]:
             raise document.error(_from(name), f"there is no stage {source!r}. {hint}")
 
     paths = {name: _path_to(name, stages, document) for name in stages}
-    order = sorted(stages, key=lambda name: len(paths[name]))
-    listeners = [name for name in order if stages[name].output == "transcript"]
-    for name in listeners:
-        if stages[name].input.source is not None:
-            raise document.error(_from(name), "a listener hears the request, not another stage")
-    # A prompt with nothing to hear passes the listener by.
-    first = [
-        n for n in order if n not in listeners and stages[n].input.source in (None, *listeners)
-    ]
-    if first[1:]:
-        message = (
-            f"needs `input: {{from: ...}}`: only one stage gets the prompt, and {first[0]} does"
-        )
-        raise document.error(("stages", first[1]), message)
-
+    places = {name: place for place, name in enumerate(stages)}
+    order = sorted(stages, key=lambda name: [places[step] for step in paths[name]])
     outputs: dict[str, str] = {}
     for name in order:
         kind = stages[name].output
-        if kind is not None and outputs.setdefault(kind, name) != name:
+        if kind == "transcript" and stages[name].input.source is not None:
+            raise document.error(_from(name), "a listener hears the request, not another stage")
+        if kind in ("text", "transcript") and outputs.setdefault(kind, name) != name:
             message = f"only one stage may give {kind}, and {outputs[kind]} does"
             raise document.error(("stages", name, "output"), message)
-    useful = {step for name in outputs.values() for step in paths[name]}
+    useful = {step for name in order if stages[name].output for step in paths[name]}
     for name in reversed(order):
         if name not in useful:
             message = "leads to no output. Give it `output: text` or `output: audio`, or remove it"
@@ -86,6 +75,8 @@ def checked_engine(name: str, stage: Stage, document: Document) -> type[Engine]:
         if key not in engine.settings and getattr(stage, key) != Stage.model_fields[key].default:
             message = f"the engine {stage.engine} does not use it. Remove it, or set it to null"
             raise document.error((*at, key), message)
+    if stage.replica_devices and "devices" not in engine.settings:
+        raise document.error((*at, "replica_devices"), f"the engine {stage.engine} takes no device")
     if stage.dtype != "auto" and stage.dtype not in engine.dtypes:
         message = f"the engine {stage.engine} runs in {', '.join(engine.dtypes)}, not {stage.dtype}"
         raise document.error((*at, "dtype"), message)

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import tempfile
+import zlib
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,29 +30,39 @@ def _quotas(root: Path) -> list[float]:
 
 
 class Board:
-    """One number per stage process in a shared, nameless file: its slack, or NaN while idle.
+    """For each stage process, in a shared, nameless file: its slack, or NaN while idle, and the
+    resource that it works on.
 
     Each process writes only its own slot and decides for itself, so priority holds between
     processes without a message or a lock. A stale read costs one step at the wrong priority.
     """
 
     def __init__(self, fd: int, cores: int) -> None:
-        self._slots: Any = memoryview(mmap.mmap(fd, 0)).cast("d")
-        self._cores = cores
+        numbers: Any = memoryview(mmap.mmap(fd, 0)).cast("d")
+        self._slacks, self._resources, self._cores = numbers[::2], numbers[1::2], cores
 
     @staticmethod
     def create(slots: int) -> IO[bytes]:
         file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
-        file.write(b"\xff" * 8 * slots)  # all bits set is a NaN
+        file.write(b"\xff" * 16 * slots)  # all bits set is a NaN
         file.flush()
         return file
 
-    def claim(self, slot: int, slack: float) -> int:
-        """Announce work, and return how many cores it may use now: 0 means wait."""
-        self._slots[slot] = slack
-        slacks = [None if math.isnan(value) else value for value in self._slots.tolist()]
+    def claim(self, slot: int, slack: float, device: str = "cpu") -> int:
+        """Announce work, and return how many cores it may use now: 0 means wait.
+
+        A GPU's stages run side by side, and wait only while a listener on that GPU runs dry.
+        """
+        resource = zlib.crc32(device.encode())
+        self._resources[slot], self._slacks[slot] = resource, slack
+        slacks = [
+            value if other == resource and not math.isnan(value) else None
+            for value, other in zip(self._slacks.tolist(), self._resources.tolist(), strict=True)
+        ]
         slacks[slot] = slack
-        return share_of_cores(slacks, slot, self._cores)
+        if device == "cpu":
+            return share_of_cores(slacks, slot, self._cores)
+        return min(1, share_of_cores(slacks, slot, len(slacks)))
 
     def release(self, slot: int) -> None:
-        self._slots[slot] = math.nan
+        self._slacks[slot] = math.nan

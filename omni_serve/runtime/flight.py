@@ -68,8 +68,8 @@ class Flight:
     order: int
     arrived_at: float
     legs: list[Leg] = field(default_factory=list)
-    heard: bool = False
-    """Whether it ends in audio."""
+    branch: str = ""
+    """The stage that gives its audio, if it has any."""
     began: bool = False
     unread: int = 0
     read_at: float = 0.0
@@ -81,6 +81,10 @@ class Flight:
     cpu_seconds: float = 0.0
     busy: dict[str, float] = field(default_factory=dict)
     """Per stage: this request's part of the stage's time, were every batch full."""
+
+    @property
+    def heard(self) -> bool:
+        return bool(self.branch)
 
     @property
     def listening(self) -> bool:

@@ -46,6 +46,8 @@ class Failure(msgspec.Struct, array_like=True):
 class Configure(Message):
     name: str
     pipeline: dict[str, Any]
+    voice: str | None
+    """The default voice, if it is of this stage's branch."""
     log_level: int
     sources: dict[str, bytes]
     """The user's Python files that the stage names, since its machine may not have them."""

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from omni_serve.config import plugins
-from omni_serve.engines.processor import declaration_of
 from omni_serve.types.prompt import OPTIONS
 from omni_serve.types.schema import Pipeline
 
@@ -29,57 +28,63 @@ class Hop:
     resume: str
 
 
+@dataclass(frozen=True)
+class Branch:
+    """One way to audio."""
+
+    name: str
+    """That of its last stage."""
+    stages: tuple[str, ...]
+    own: frozenset[str]
+    """The stages that nothing else needs."""
+    speak: str | None
+    """Where text to read aloud enters."""
+
+
 class Routes:
     def __init__(self, pipeline: Pipeline) -> None:
-        self._stages = pipeline.stages
-        self.outputs: dict[str, str] = {s.output: n for n, s in self._stages.items() if s.output}
-        listener = self.outputs.get("transcript")
-        self.prompt_entry = next((name for name in self._stages if name != listener), None)
-        """Where a prompt with nothing to transcribe enters. None: there is only a listener."""
-        self.transcribes_prompts = listener is not None and any(
-            stage.input.source == listener for stage in self._stages.values()
+        self._pipeline, self._stages = pipeline, pipeline.stages
+        self.tasks = tasks = pipeline.tasks
+        self.outputs = frozenset(stage.output for stage in self._stages.values() if stage.output)
+        self.transcribes_prompts = bool(tasks.chat and self._stages[tasks.chat].input.source)
+        speak = [*(tasks.speak or ()), None]
+        self.branches = sorted(
+            map(self._branch, pipeline.giving("audio")), key=lambda b: speak.index(b.speak)
         )
         self._declared: dict[str, frozenset[str]] = {}
         self._needs: dict[str, frozenset[str]] = {}
         self._resume: dict[str, str] = {}
         for name, stage in self._stages.items():
-            engine = plugins.load_engine(stage.engine)
+            engine, needs = plugins.load_engine(stage.engine), plugins.needs_of(stage)
             self._declared[name] = frozenset(engine.declare(stage))
             self._resume[name] = engine.resume
-            needs: Collection[str] | None = engine.inputs or None
-            if stage.input.processor:
-                needs = declaration_of(plugins.load_processor(stage.input.processor)).needs
             everything = self._declared.get(stage.input.source or "", frozenset({"text"}))
-            if listener is not None and stage.input.source == listener:
+            if name == tasks.chat and self.transcribes_prompts:
                 everything &= {"messages", *OPTIONS}  # the prompt, as if it had come directly
-            self._needs[name] = everything if needs is None else frozenset(needs)
+            self._needs[name] = everything if needs is None else needs
 
-    def text_entry(self) -> str | None:
-        """The stage that can be handed verbatim text as though a thinker had written it."""
-        for name in self._ancestry(self.outputs.get("audio"), self.prompt_entry):
-            source = self._stages[name].input.source
-            if source == self.outputs.get("text") and self._needs[name] == {"text"}:
-                return name
-        return None
-
-    def route(self, outputs: Collection[str], entry: str | None = None) -> list[Hop]:
+    def route(
+        self, outputs: Collection[str], entry: str | None = None, branch: Branch | None = None
+    ) -> list[Hop]:
         """The stages that make `outputs`, sources first, starting at `entry` if one is given."""
-        used = {name for kind in outputs for name in self._ancestry(self.outputs[kind], entry)}
+        ends = {self._pipeline.giving(kind)[0]: kind for kind in outputs if kind != "audio"}
+        if "audio" in outputs:
+            ends[(branch or self.branches[0]).name] = "audio"
+        paths = map(self._pipeline.path_to, ends)
+        used = {n for path in paths for n in path[path.index(entry) if entry in path else 0 :]}
         hops = []
-        for name, stage in self._stages.items():
-            if name not in used:
-                continue
-            output = stage.output if stage.output in outputs else None
+        for name in (name for name in self._stages if name in used):
+            output = ends.get(name)
             wanted = CALLER_READS[output] & self._declared[name] if output else frozenset()
             readers = [other for other in used if self._stages[other].input.source == name]
             wanted = wanted.union(*(self._needs[reader] for reader in readers))
-            source = None if name == entry else stage.input.source
+            source = None if name == entry else self._stages[name].input.source
             hops.append(Hop(name, source, self._needs[name], wanted, output, self._resume[name]))
         return hops
 
-    def _ancestry(self, name: str | None, entry: str | None = None) -> list[str]:
-        names = []
-        while name is not None:
-            names.append(name)
-            name = None if name == entry else self._stages[name].input.source
-        return names
+    def _branch(self, name: str) -> Branch:
+        path_to = self._pipeline.path_to
+        others = [other for other, stage in self._stages.items() if stage.output and other != name]
+        path = path_to(name)
+        speak = next((step for step in path if step in (self.tasks.speak or ())), None)
+        return Branch(name, tuple(path), frozenset(path).difference(*map(path_to, others)), speak)

@@ -78,7 +78,7 @@ def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         body = omni.health()
-        return JSONResponse(body, 200 if body["status"] == "ok" else 503)
+        return JSONResponse(body, 200 if body["status"] in ("ok", "degraded") else 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:

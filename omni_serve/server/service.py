@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from omni_serve.errors import InvalidRequest
+from omni_serve.runtime.voices import spelt_as
 from omni_serve.server.schemas import Id
 from omni_serve.server.turns import Turns
 
@@ -42,10 +43,17 @@ class Service:
             model = Path(model).name
         return self.options.model_name or model or "omni-serve"
 
+    def modalities(self, speaks: bool) -> tuple[str, ...]:
+        """What a reply is made of. A spoken one lacks text only if the thinker keeps it back."""
+        if not speaks:
+            return ("text",)
+        hidden = self.omni.pipeline.tasks.chat and "text" not in self.omni.outputs
+        return ("audio",) if hidden else ("text", "audio")
+
     def voice(self, voice: str | Id | None, param: str) -> str | None:
         """Engines can load a voice from any path. A client may name only what the config offers."""
         name = voice.id if isinstance(voice, Id) else voice
-        if name is not None and name not in self.omni.voices:
+        if name is not None and (name := spelt_as(name, self.omni.voices)) not in self.omni.voices:
             known = ", ".join(self.omni.voices) or "none; leave it out"
             raise InvalidRequest(f"unknown voice {name[:100]!r}. The voices are: {known}", param)
         return name

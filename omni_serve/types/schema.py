@@ -36,6 +36,13 @@ class Sampling(Section):
     """The seed of requests that bring none."""
 
 
+Devices = Annotated[
+    str,
+    BeforeValidator(_as_text),
+    Field(pattern=r"^(auto|cpu|mps|(cuda:)?\d+(, ?(cuda:)?\d+)*)$"),
+]
+
+
 class Input(Section):
     source: str | None = Field(default=None, alias="from")
     """None: the request itself."""
@@ -53,9 +60,9 @@ class Stage(Section):
     replicas: Count = 1
     max_batch_size: Count = 8
     max_batch_tokens: Count | None = None
-    devices: Annotated[str, BeforeValidator(_as_text)] = Field(
-        default="auto", pattern=r"^(auto|cpu|mps|(cuda:)?\d+(, ?(cuda:)?\d+)*)$"
-    )
+    devices: Devices = "auto"
+    replica_devices: list[Devices] | None = Field(default=None, min_length=1)
+    """Each replica's own `devices`. The loader sets `replicas` from it."""
     threads: Count | None = None
     """None: as many cores as more urgent stages leave free."""
     dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
@@ -94,9 +101,18 @@ class Supervision(Section):
     drain_seconds: float = Field(default=30.0, ge=0)
 
 
+class Tasks(Section):
+    """The stage at which each kind of request enters. The loader infers those left out."""
+
+    transcribe: str | None = None
+    chat: str | None = None
+    speak: Annotated[list[str], BeforeValidator(_as_list)] | None = None
+
+
 class Pipeline(Section):
     stages: dict[str, Stage] = Field(min_length=1)
     """In the order of the data's flow, once loaded."""
+    tasks: Tasks = Tasks()
     model: str | None = None
     voice: str | None = None
     """The default voice. None: the first that an engine offers."""
@@ -114,3 +130,11 @@ class Pipeline(Section):
     def default_voice(self) -> str | None:
         """`voice` may be one of the names in `voices`; this is the engine's name for it."""
         return self.voice and self.voices.get(self.voice, self.voice)
+
+    def giving(self, output: str) -> list[str]:
+        return [name for name, stage in self.stages.items() if stage.output == output]
+
+    def path_to(self, name: str) -> list[str]:
+        """The stages that feed `name`, first to last, and then itself."""
+        source = self.stages[name].input.source
+        return [*self.path_to(source), name] if source else [name]

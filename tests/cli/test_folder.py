@@ -9,12 +9,12 @@ import pytest
 from omni_serve.cli.folder import Folder
 from omni_serve.cli.plan import Settings, plan
 from omni_serve.cli.prompts import Prompt
+from omni_serve.config.loader import load_pipeline
 from omni_serve.errors import ConfigError, OmniError
 from omni_serve.types.results import Result, Word
-from omni_serve.types.schema import Pipeline
 
 SETTINGS = Settings(("audio", "text"), captions="srt")
-PIPELINE = Pipeline.model_validate({"stages": {"a": {"engine": "e"}}})
+PIPELINE = load_pipeline()
 
 
 def result(samples=2400, level=0.5):

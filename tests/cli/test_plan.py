@@ -7,16 +7,14 @@ from hypothesis import strategies as st
 
 from omni_serve.cli.plan import Settings, plan
 from omni_serve.cli.prompts import Prompt
-from omni_serve.types.schema import Pipeline
+from omni_serve.config.loader import load_pipeline
 
 SETTINGS = Settings(("audio", "text"))
 HELLO = Prompt(0, {"prompt": "Hello."})
 
 
 def pipeline(voices=None, **stage):
-    return Pipeline.model_validate(
-        {"stages": {"a": {"engine": "e", **stage}}, "voices": voices or {}}
-    )
+    return load_pipeline(overrides={"thinker": stage, "voices": voices or {}})
 
 
 def fingerprint(prompt=HELLO, voices=None, stage=None, **settings):

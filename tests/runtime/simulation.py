@@ -122,11 +122,12 @@ class Simulation:
     def clock(self):
         return self.now
 
-    def submit(self, prompt, live=True, outputs=("text", "audio")):
+    def submit(self, prompt, live=True, outputs=("text", "audio"), branch=None):
         caller = Caller(self, prompt)
         request = Request(id=f"r{len(self.callers)}", live=live)
         payload = codec.encode({"messages": [{"role": "user", "content": prompt}]})
-        caller.flight = self.router.submit(request, self.routes.route(outputs), [payload], caller)
+        route = self.routes.route(outputs, branch=branch)
+        caller.flight = self.router.submit(request, route, [payload], caller)
         self.callers.append(caller)
         return caller
 

@@ -38,14 +38,14 @@ def test_any_thinker_can_follow_a_listener_and_gets_the_prompt_alone(config):
     listener, thinker = routes.route(["transcript", "text"])
     assert (listener.stage, thinker.source) == ("listener", "listener")
     assert {"messages", "tools", "json_schema"} <= thinker.needs and "segments" not in thinker.needs
-    assert [hop.source for hop in routes.route(["text"], routes.prompt_entry)] == [None]
+    assert [hop.source for hop in routes.route(["text"], routes.tasks.chat)] == [None]
     assert [hop.stage for hop in routes.route(["transcript"])] == ["listener"]
-    assert routes.text_entry() == "talker"
+    assert routes.tasks.speak == ["talker"]
 
 
 def test_a_listener_that_feeds_nothing_leaves_the_audio_to_a_model_that_hears():
     routes = Routes(load_pipeline("qwen3-omni", overrides={"stages.listener": LISTENER}))
-    assert routes.prompt_entry == "thinker" and not routes.transcribes_prompts
+    assert routes.tasks.chat == "thinker" and not routes.transcribes_prompts
 
 
 def test_the_model_flag_is_the_thinkers():
@@ -60,7 +60,7 @@ def test_the_model_flag_is_the_thinkers():
     ("overrides", "cause"),
     [
         ({"thinker.input": None, "listener.input.from": "thinker"}, "hears the request"),
-        ({"talker.input.from": "listener"}, "only one stage gets the prompt"),
+        ({"talker.input.from": "listener"}, "which the stage listener does not declare"),
         ({"listener.sampling.temperature": 0.5}, "does not use it"),
     ],
 )

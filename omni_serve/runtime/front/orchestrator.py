@@ -3,18 +3,24 @@
 import asyncio
 import logging
 import os
+from collections.abc import Collection
 from typing import Any
 
 from prometheus_client import generate_latest
 
-from omni_serve.errors import Unavailable
-from omni_serve.runtime.front.replica import Replica
+from omni_serve.engines import Abilities
+from omni_serve.errors import OmniError, Unavailable
+from omni_serve.runtime.front.replica import Replica, configuration
 from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.launch.cluster import RayLauncher
 from omni_serve.runtime.launch.launcher import Launcher
 from omni_serve.runtime.launch.local import LocalLauncher
 from omni_serve.runtime.observe.monitor import Monitor
+from omni_serve.runtime.routes import Routes
+from omni_serve.runtime.voices import Voices
 from omni_serve.types.schema import Pipeline
+
+log = logging.getLogger("omni_serve")
 
 
 def _launcher(pipeline: Pipeline, slots: int) -> Launcher:
@@ -22,25 +28,34 @@ def _launcher(pipeline: Pipeline, slots: int) -> Launcher:
         return RayLauncher(pipeline)
     if pipeline.ray_address or any(stage.resources for stage in pipeline.stages.values()):
         notice = "resources and ray_address take effect only with launcher: ray"
-        logging.getLogger("omni_serve").warning(notice)
+        log.warning(notice)
     return LocalLauncher(slots)
 
 
 class Orchestrator:
-    def __init__(self, pipeline: Pipeline, trace: str | os.PathLike[str] | None = None) -> None:
-        names = [name for name, stage in pipeline.stages.items() for _ in range(stage.replicas)]
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        stages: Collection[str],
+        trace: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """It runs only `stages`."""
+        self.replicas: dict[str, list[Replica]] = {n: [] for n in pipeline.stages if n in stages}
+        names = [name for name in self.replicas for _ in range(pipeline.stages[name].replicas)]
+        self._branches = Routes(pipeline).branches
         self._launcher = _launcher(pipeline, len(names))
-        self.monitor = Monitor(list(pipeline.stages), trace)
+        self.monitor = Monitor(list(self.replicas), trace)
         self.router = Router(pipeline, self.monitor, self._launcher.cores)
-        self.replicas: dict[str, list[Replica]] = {name: [] for name in pipeline.stages}
+        voices = Voices(pipeline, self._branches)
         for slot, name in enumerate(names):
-            replica = Replica(name, slot, pipeline, self._launcher, self.router)
+            configure = configuration(name, len(self.replicas[name]), pipeline, voices)
+            replica = Replica(name, slot, pipeline, configure, self._launcher, self.router)
             self.replicas[name].append(replica)
             self.router.stations[name].append(replica)
         self._tasks: list[asyncio.Task[None]] = []
 
-    async def start(self) -> None:
-        """Start the processes, and raise the first error that any of them meets.
+    async def start(self, optional: Collection[str] = ()) -> None:
+        """Start the processes, and raise the first error of a stage that is not `optional`.
 
         They load one a core at a time. Early stages tend to be the slow ones, and sharing a core
         would only delay them.
@@ -52,7 +67,12 @@ class Orchestrator:
         async def load() -> None:
             for replica in waiting:
                 self._tasks.append(asyncio.create_task(replica.run()))
-                await replica.started
+                try:
+                    await replica.started
+                except OmniError as error:
+                    if replica.name not in optional:
+                        raise
+                    log.error("%s. The other branches serve without it", error)
 
         loaders = [asyncio.create_task(load()) for _ in replicas[: self._launcher.cores]]
         try:
@@ -74,6 +94,9 @@ class Orchestrator:
             if isinstance(outcome, Exception):
                 raise outcome
 
+    def abilities(self) -> dict[str, Abilities]:
+        return {name: group[0].abilities for name, group in self.replicas.items()}
+
     def health(self) -> dict[str, Any]:
         def describe(replica: Replica) -> dict[str, Any]:
             error = {"error": replica.error} if replica.error else {}
@@ -83,11 +106,15 @@ class Orchestrator:
                 "restarts": replica.restarts,
             } | error
 
-        states = [{replica.state for replica in group} for group in self.replicas.values()]
-        if all("ready" in group for group in states):
+        states = {name: {r.state for r in group} for name, group in self.replicas.items()}
+        down = {name for name in states if "ready" not in states[name]}
+        broken = [branch for branch in self._branches if down & branch.own]
+        if not down:
             status = "ok"
+        elif broken != self._branches and not down.difference(*(b.own for b in broken)):
+            status = "degraded"
         else:
-            status = "failed" if {"failed"} in states else "starting"
+            status = "failed" if {"failed"} in states.values() else "starting"
         stages = [
             {"name": name, "replicas": [describe(replica) for replica in group]}
             for name, group in self.replicas.items()
@@ -97,7 +124,9 @@ class Orchestrator:
     def metrics(self) -> bytes:
         monitor, flights = self.monitor, self.router.flights.values()
         monitor.in_flight.set(len(flights))
-        monitor.capacity.set(self.router.admission.capacity)
+        for name, admission in self.router.admission.items():
+            monitor.branch_capacity.labels(name).set(admission.capacity)
+        monitor.capacity.set(max((a.capacity for a in self.router.admission.values()), default=0))
         for name, group in self.replicas.items():
             held = sum(leg.station in group for flight in flights for leg in flight.legs)
             monitor.held.labels(name).set(held)

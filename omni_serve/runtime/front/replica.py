@@ -9,6 +9,7 @@ from omni_serve.errors import ConfigError, OmniError, StageError
 from omni_serve.runtime import messages as m
 from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.launch.launcher import Launcher, Process
+from omni_serve.runtime.voices import Voices
 from omni_serve.types.schema import Pipeline
 
 log = logging.getLogger("omni_serve")
@@ -19,11 +20,17 @@ ACTIVE_CPU_SECONDS = 0.03
 
 class Replica:
     def __init__(
-        self, name: str, slot: int, pipeline: Pipeline, launcher: Launcher, router: Router
+        self,
+        name: str,
+        slot: int,
+        pipeline: Pipeline,
+        configure: bytes,
+        launcher: Launcher,
+        router: Router,
     ) -> None:
         self.name, self.slot = name, slot
         self._pipeline, self._launcher, self._router = pipeline, launcher, router
-        self._configure = _configuration(name, pipeline)
+        self._configure = configure
         self.state = "starting"
         self.restarts = 0
         self.error: str | None = None
@@ -157,11 +164,14 @@ class Replica:
         self._outbox = []
 
 
-def _configuration(name: str, pipeline: Pipeline) -> bytes:
-    """The first message to each of the stage's processes."""
+def configuration(name: str, replica: int, pipeline: Pipeline, voices: Voices) -> bytes:
+    """The first message to each process of one replica."""
     description = pipeline.model_dump(by_alias=True, exclude_unset=True)
+    if devices := pipeline.stages[name].replica_devices:
+        description["stages"][name]["devices"] = devices[replica]
+    voice, level = voices.default_for(name), log.getEffectiveLevel()
     sources = plugins.sources_of(pipeline.stages[name])
     try:
-        return m.frame([m.Configure(name, description, log.getEffectiveLevel(), sources)])
+        return m.frame([m.Configure(name, description, voice, level, sources)])
     except (TypeError, OverflowError, UnicodeError) as error:
         raise ConfigError(f"a value of the pipeline cannot be sent to a stage: {error}") from None

@@ -33,7 +33,8 @@ class Router:
     ) -> None:
         self._pipeline, self._monitor, self._clock = pipeline, monitor, clock
         replicas = {name: stage.replicas for name, stage in pipeline.stages.items()}
-        self.admission = Admission(replicas, cores, pipeline.limits.max_wait_seconds)
+        wait = pipeline.limits.max_wait_seconds
+        self.admission = {n: Admission(replicas, cores, wait) for n in pipeline.giving("audio")}
         self.stations: dict[str, list[Station]] = {name: [] for name in pipeline.stages}
         self.flights: dict[str, Flight] = {}
         self._listeners: set[Flight] = set()
@@ -53,7 +54,7 @@ class Router:
         """Accept a request, or raise without keeping anything of it."""
         now = self._clock()
         flight = Flight(request, caller, next(self._numbers), now)
-        flight.heard = any(hop.output == "audio" for hop in route)
+        flight.branch = next((hop.stage for hop in route if hop.output == "audio"), "")
         self._admit(flight, route)
         legs: dict[str | None, Leg] = {}
         for hop in route:
@@ -99,7 +100,7 @@ class Router:
         if flight.listening and not flight.began:
             self._waiting.remove(flight)
         if finish_reason and flight.seconds:
-            self.admission.measure(flight)
+            self.admission[flight.branch].measure(flight)
         outcome = "done" if finish_reason else "failed" if error else "cancelled"
         self._monitor.ended(flight, outcome, self._clock())
         flight.caller.end(finish_reason, error)
@@ -179,14 +180,21 @@ class Router:
         limit = self._pipeline.limits.max_requests
         if len(self.flights) >= limit:
             raise Overloaded(f"{limit} requests are running already (limits.max_requests)")
-        if flight.listening and (
-            self._waiting or not self.admission.has_room(self._listeners, flight.arrived_at)
-        ):
-            self.admission.check_wait(len(self._waiting))
+        ahead = sum(other.branch == flight.branch for other in self._waiting)
+        if flight.listening and (ahead or not self._has_room(flight.branch)):
+            self.admission[flight.branch].check_wait(ahead)
+
+    def _has_room(self, branch: str) -> bool:
+        listeners = [flight for flight in self._listeners if flight.branch == branch]
+        return self.admission[branch].has_room(listeners, self._clock())
 
     def _let_in(self) -> None:
-        while self._waiting and self.admission.has_room(self._listeners, self._clock()):
-            flight = self._waiting.pop(0)
+        full: set[str] = set()
+        while flight := next((f for f in self._waiting if f.branch not in full), None):
+            if not self._has_room(flight.branch):
+                full.add(flight.branch)
+                continue
+            self._waiting.remove(flight)
             self._begin(flight)
             if flight.legs:  # or a queue that fails as it begins would recurse through `end`
                 self._listeners.add(flight)
@@ -279,7 +287,7 @@ class Router:
         return [leg for leg in legs if leg.hop.stage == stage and leg.finish_reason is None]
 
     def _why(self, stage: str) -> str:
-        return str(self.stations[stage][0].error)
+        return next((str(s.error) for s in self.stations[stage]), f"stage {stage!r} is not running")
 
     def _gone(self, stage: str) -> bool:
         return all(station.state == "failed" for station in self.stations[stage])

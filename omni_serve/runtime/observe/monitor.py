@@ -22,6 +22,7 @@ class Monitor:
         staged = {**own, "labelnames": ["stage"]}
         self.in_flight = Gauge("requests_in_flight", "Requests that have not ended", **own)
         self.capacity = Gauge("listener_capacity", "Listeners that can be carried at once", **own)
+        self.branch_capacity = Gauge("branch_capacity", "The same, of one branch", **staged)
         self.restarts = Gauge("stage_restarts", "Restarts of the stage's replicas", **staged)
         self.depth = Gauge("stage_queue_depth", "Requests left out of the last step", **staged)
         self.held = Gauge("stage_requests", "Requests open at the stage", **staged)

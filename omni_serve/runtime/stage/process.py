@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from omni_serve.backends.memory import release_freed_memory
 from omni_serve.config import plugins
-from omni_serve.engines import Setup
+from omni_serve.engines import Engine, Setup
 from omni_serve.errors import OmniError
 from omni_serve.runtime import messages as m
 from omni_serve.runtime.cores import Board
@@ -106,7 +106,7 @@ def die_with_front(lifeline: int) -> None:
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
 
 
-def load(channel: Channel, cores: int) -> tuple[Worker, Pipeline, int] | None:
+def load(channel: Channel, cores: int) -> tuple[Worker, Pipeline, int, str] | None:
     configure = None
     while not isinstance(configure, m.Configure):
         configure = next(channel.receive(None), None)
@@ -117,7 +117,7 @@ def load(channel: Channel, cores: int) -> tuple[Worker, Pipeline, int] | None:
     threads = stage.threads or cores
     try:
         calls = channel.wake, channel.has_newcomer
-        setup = Setup(name, stage, threads, pipeline.default_voice, pipeline.limits, *calls)
+        setup = Setup(name, stage, threads, configure.voice, pipeline.limits, *calls)
         plugins.SOURCES.update(configure.sources)
         engine = plugins.load_engine(stage.engine)(setup)
         processor = plugins.load_processor(stage.input.processor) if stage.input.processor else None
@@ -132,13 +132,27 @@ def load(channel: Channel, cores: int) -> tuple[Worker, Pipeline, int] | None:
     release_freed_memory()
     gc.freeze()  # or a full collection would walk the model's objects in the middle of a reply
     channel.send(m.Ready(engine.abilities))
-    return worker, pipeline, stage.threads or 0
+    return worker, pipeline, stage.threads or 0, device_of(engine, stage.devices)
+
+
+def device_of(engine: Engine, devices: str) -> str:
+    """What the stage contends for: "cpu", or its first GPU, the same for all that share it."""
+    device = engine.device or devices
+    if device == "auto":
+        torch = sys.modules.get("torch")
+        on_gpu = torch is not None and torch.cuda.is_initialized()
+        device = str(torch.cuda.current_device()) if torch and on_gpu else "cpu"
+    first = device.partition(",")[0].removeprefix("cuda").removeprefix(":") or "0"
+    if not first.isdecimal():
+        return first
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[int(first) :]
+    return f"cuda:{next(iter(visible), '').strip() or first}"
 
 
 def serve(channel: Channel, board: Board, slot: int, cores: int) -> None:
     if (loaded := load(channel, cores)) is None:
         return
-    worker, pipeline, fixed_threads = loaded
+    worker, pipeline, fixed_threads, device = loaded
     timeout: float | None = None
     free_at = time.monotonic()
     while True:
@@ -151,7 +165,7 @@ def serve(channel: Channel, board: Board, slot: int, cores: int) -> None:
             board.release(slot)
             timeout = None
             continue
-        share = board.claim(slot, batch[0].slack)
+        share = board.claim(slot, batch[0].slack, device)
         if not share and pipeline.scheduler != "fifo" and now - free_at < YIELD_SECONDS:
             timeout = RECHECK_SECONDS
             continue

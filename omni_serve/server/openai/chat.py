@@ -35,7 +35,7 @@ async def create_chat_completion(body: ChatRequest, request: Request) -> Reply:
 class _Chat:
     def __init__(self, body: ChatRequest, service: Service, id: str) -> None:
         self._speaks = "audio" in body.modalities
-        self._modalities = ("text", "audio") if self._speaks else ("text",)
+        self._modalities = service.modalities(self._speaks)
         for modality in self._modalities:
             if modality not in service.omni.outputs:
                 raise InvalidRequest(f"this server's pipeline makes no {modality}", "modalities")

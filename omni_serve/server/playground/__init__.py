@@ -77,7 +77,7 @@ async def state(request: Request) -> Response:
         "voices": _voices(service),
         "hears": "audio" in omni.prompts,
         "transcribes": "transcript" in omni.outputs,
-        "thinks": "text" in omni.outputs and "messages" in omni.prompts,
+        "thinks": bool(omni.pipeline.tasks.chat) and "messages" in omni.prompts,
         "speaks": "audio" in omni.outputs,
     }
     return _fresh({"pipeline": pipeline, "live": live})

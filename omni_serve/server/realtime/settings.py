@@ -192,7 +192,7 @@ def _settled(settings: Settings, service: Service, where: str) -> Settings:
 
 
 def reads_verbatim(settings: Settings, service: Service) -> bool:
-    return bool(_SPEECH_ONLY.search(settings.model)) or "text" not in service.omni.outputs
+    return bool(_SPEECH_ONLY.search(settings.model)) or not service.omni.pipeline.tasks.chat
 
 
 def to_answer(settings: Settings, items: Sequence[Item], service: Service) -> list[Item]:
@@ -204,7 +204,7 @@ def to_answer(settings: Settings, items: Sequence[Item], service: Service) -> li
 def request(settings: Settings, items: Sequence[Item], service: Service) -> dict[str, Any]:
     """The arguments of `AsyncOmni.stream` for a response to `items`."""
     arguments: dict[str, Any] = {
-        "modalities": ("text", "audio") if settings.speaks else ("text",),
+        "modalities": service.modalities(settings.speaks),
         "voice": settings.audio.output.voice,
         "speed": settings.audio.output.speed,
     }

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,15 @@ MAX_VALUES = 100_000
 
 Key = tuple[str | int, ...]
 _NO_BREAK = "The text has no-break spaces, as if pasted from a web page: make them plain spaces"
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _TAG = "tag:yaml.org,2002:"
+_SCALARS: dict[str, Callable[[str], Any]] = {
+    "str": str,
+    "int": int,
+    "float": float,
+    "null": lambda text: None,
+    "bool": lambda text: yaml.SafeLoader.bool_values[text.lower()],
+}
 
 
 @dataclass(frozen=True)
@@ -66,10 +74,12 @@ def parse(text: str, origin: Origin) -> Document:
     """`origin.line` is None for text from a flag, whose lines mean nothing to the user."""
     if len(text) > MAX_CHARS:
         raise ConfigError(f"{origin.source} is longer than the limit of {MAX_CHARS:,} characters")
+    reader = _Reader(origin)
     try:
-        loader = _Loader(text, origin)
-        root = loader.get_single_node()
-        return Document(None if root is None else loader.plain(root, ()), loader.origins)
+        root = yaml.compose(text, _Loader)
+        return Document(None if root is None else reader.plain(root, (), 1), reader.origins)
+    except RecursionError:
+        raise ConfigError(f"{origin.source}: {_TOO_DEEP}") from None
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "'\\t'" in problem:
@@ -88,7 +98,7 @@ def _at(origin: Origin, mark: Any) -> Origin:
     return origin if origin.line is None or mark is None else replace(origin, line=mark.line + 1)
 
 
-class _Numbers(yaml.resolver.Resolver):
+class _Loader(yaml.SafeLoader):
     """YAML 1.2's numbers. In 1.1, 1e-3 is text, 010 is eight, 1:30 is ninety and dates exist."""
 
     yaml_implicit_resolvers = {
@@ -98,23 +108,22 @@ class _Numbers(yaml.resolver.Resolver):
 
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
-_Numbers.add_implicit_resolver(_TAG + "int", re.compile(rf"[-+]?{_DIGITS}$"), list("-+0123456789"))
-_Numbers.add_implicit_resolver(
+_Loader.add_implicit_resolver(_TAG + "int", re.compile(rf"[-+]?{_DIGITS}$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
     _TAG + "float",
     re.compile(rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?$"),
     list("-+0123456789."),
 )
 
 
-class _Dumper(_Numbers, yaml.SafeDumper):
-    def represent_float(self, data: float) -> yaml.ScalarNode:
-        return self.represent_scalar(_TAG + "float", repr(data))
+class _Dumper(yaml.SafeDumper):
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
-_Dumper.add_representer(float, _Dumper.represent_float)
+_Dumper.add_representer(float, lambda dumper, n: dumper.represent_scalar(_TAG + "float", repr(n)))
 
 
 def dump(data: Any) -> str:
@@ -122,83 +131,59 @@ def dump(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
-class _Loader(_Numbers, yaml.SafeLoader):
-    def __init__(self, text: str, origin: Origin) -> None:
-        yaml.SafeLoader.__init__(self, text)
+class _Reader:
+    def __init__(self, origin: Origin) -> None:
         self.origins: dict[Key, Origin] = {(): origin}
-        self._depth = self._values = 0
+        self._values = 0
 
-    def _refuse(self, mark: Any, message: str) -> ConfigError:
-        return ConfigError(f"{_at(self.origins[()], mark)}: {message}")
-
-    def _enter(self, mark: Any) -> None:
-        self._depth += 1
-        if self._depth > MAX_DEPTH:
-            raise self._refuse(mark, f"nested deeper than the limit of {MAX_DEPTH} levels")
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._enter(self.peek_event().start_mark)
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
-    def plain(self, node: yaml.Node, key: Key) -> Any:
+    def plain(self, node: yaml.Node, key: Key, depth: int) -> Any:
         self._values += 1
         if self._values > MAX_VALUES:
             message = f"more than the limit of {MAX_VALUES:,} values, with aliases expanded"
-            raise self._refuse(node.start_mark, message)
-        self._enter(node.start_mark)
-        value: Any
-        if node.tag == _TAG + "map" and isinstance(node, yaml.MappingNode):
-            value = self._mapping(node, key)
-        elif node.tag == _TAG + "seq" and isinstance(node, yaml.SequenceNode):
-            value = []
-            for index, item in enumerate(node.value):
-                self.origins[*key, index] = _at(self.origins[()], item.start_mark)
-                value.append(self.plain(item, (*key, index)))
-        else:
-            value = self._scalar(node)
-        self._depth -= 1
-        return value
+            raise self._refuse(node, message)
+        if depth > MAX_DEPTH:
+            raise self._refuse(node, _TOO_DEEP)
+        match node, node.tag.removeprefix(_TAG):
+            case yaml.MappingNode(), "map":
+                return self._mapping(node, key, depth + 1)
+            case yaml.SequenceNode(value=items), "seq":
+                self.origins |= {(*key, at): self._at(item) for at, item in enumerate(items)}
+                return [self.plain(item, (*key, at), depth + 1) for at, item in enumerate(items)]
+            case yaml.ScalarNode(value=text), kind if kind in _SCALARS:
+                try:
+                    return _SCALARS[kind](text)
+                except (KeyError, ValueError) as error:
+                    raise self._refuse(node, f"{text[:40]!r} is no {kind}") from error
+            case _, kind:
+                raise self._refuse(node, f"the YAML tag {kind!r} is not allowed here")
 
-    def _scalar(self, node: yaml.Node) -> Any:
-        readers: dict[str, Any] = {
-            "str": str,
-            "int": int,
-            "float": float,
-            "null": lambda text: None,
-            "bool": lambda text: self.bool_values[text.lower()],
-        }
-        kind = node.tag.removeprefix(_TAG)
-        if kind not in readers or not isinstance(node, yaml.ScalarNode):
-            raise self._refuse(node.start_mark, f"the YAML tag {kind!r} is not allowed here")
-        try:
-            return readers[kind](node.value)
-        except (KeyError, ValueError) as error:
-            raise self._refuse(node.start_mark, f"{node.value[:40]!r} is no {kind}") from error
-
-    def _mapping(self, node: yaml.MappingNode, key: Key) -> dict[str, Any]:
+    def _mapping(self, node: yaml.Node, key: Key, depth: int) -> dict[str, Any]:
         result: dict[str, Any] = {}
-        for name, value in node.value:
+        lines: dict[str, int] = {}
+        # What is merged comes first, so that the mapping's own keys win.
+        for name, value in sorted(node.value, key=lambda pair: pair[0].tag != _TAG + "merge"):
+            if not isinstance(name, yaml.ScalarNode):
+                raise self._refuse(name, "a key must be plain text")
+            if name.value.startswith("\xa0"):
+                raise self._refuse(name, _NO_BREAK)
+            if name.value in lines:
+                message = f"duplicate key {name.value!r}, first given on line {lines[name.value]}"
+                raise self._refuse(name, message)
+            lines[name.value] = name.start_mark.line + 1
             if name.tag == _TAG + "merge":
                 for item in reversed(value.value if value.tag == _TAG + "seq" else [value]):
                     if not isinstance(item, yaml.MappingNode):
-                        raise self._refuse(name.start_mark, "<< takes a mapping or a list of them")
-                    result |= self.plain(item, key)
-        lines: dict[str, int] = {}
-        for name, value in node.value:
-            if not isinstance(name, yaml.ScalarNode):
-                raise self._refuse(name.start_mark, "a key must be plain text")
-            if name.value.startswith("\xa0"):
-                raise self._refuse(name.start_mark, _NO_BREAK)
-            if name.value in lines:
-                message = f"duplicate key {name.value!r}, first given on line {lines[name.value]}"
-                raise self._refuse(name.start_mark, message)
-            lines[name.value] = name.start_mark.line + 1
-            if name.tag != _TAG + "merge":
+                        raise self._refuse(name, "<< takes a mapping or a list of them")
+                    result |= self.plain(item, key, depth)
+            else:
                 # Keys are taken as written, so that a voice or a word may be called `no` or `1`.
-                result[name.value] = self.plain(value, (*key, name.value))
+                result[name.value] = self.plain(value, (*key, name.value), depth)
                 blank = value.tag == _TAG + "null" and not value.value
-                origin = _at(self.origins[()], name.start_mark)
-                self.origins[*key, name.value] = replace(origin, blank=blank)
+                self.origins[*key, name.value] = replace(self._at(name), blank=blank)
         return result
+
+    def _at(self, node: yaml.Node) -> Origin:
+        return _at(self.origins[()], node.start_mark)
+
+    def _refuse(self, node: yaml.Node, message: str) -> ConfigError:
+        return ConfigError(f"{self._at(node)}: {message}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omni_serve.config.text_file import read_text
+from omni_serve.config.text_file import SAVE_AS_UTF8, read_text
 from omni_serve.errors import ConfigError
 from omni_serve.types.prompt import OPTIONS
 
@@ -38,8 +38,10 @@ class Prompt:
         return next(self.body[form] for form in _FORMS if form in self.body)
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    text = read_text(path)
+def read_prompts(
+    path: Path, encoding: str | None = None, advice: str = SAVE_AS_UTF8
+) -> list[Prompt]:
+    text = read_text(path, encoding, advice)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _looks_like_json_lines(text):
         prompts = _from_json(text, path)
     else:

@@ -27,6 +27,7 @@ log = logging.getLogger("omni_serve")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--txt-prompts", type=Path, metavar="FILE", help="a prompt a line, or JSON Lines")
+    add("--encoding", metavar="NAME", help="of a prompt file that is not Unicode, such as cp1251")
     add(
         "--output-wav",
         "--output-dir",
@@ -145,10 +146,13 @@ def _prompts(args: argparse.Namespace, settings: Settings, pipeline: Pipeline) -
     if args.num_prompts is not None and args.num_prompts < 1:
         raise ConfigError("--num-prompts must be 1 or more")
     if args.txt_prompts is not None:
-        prompts = read_prompts(args.txt_prompts)
+        advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1251"
+        prompts = read_prompts(args.txt_prompts, args.encoding, advice)
         if (args.num_prompts or 0) > len(prompts):
             log.warning("--num-prompts: %s holds only %d", args.txt_prompts, len(prompts))
         return prompts
+    if args.encoding is not None:
+        raise ConfigError("--encoding is that of a prompt file: give one with --txt-prompts FILE")
     if not (args.query_type or args.num_prompts or settings.media):
         raise ConfigError("give the prompts with --txt-prompts FILE")
     body = {"prompt": media.default_question(settings.media, Routes(pipeline).transcribes_prompts)}

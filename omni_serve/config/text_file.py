@@ -1,35 +1,59 @@
 """Reads a text file as people's editors save it."""
 
 import codecs
+import logging
 from pathlib import Path
 
 from omni_serve.errors import ConfigError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+log = logging.getLogger("omni_serve")
+
+SAVE_AS_UTF8 = "Save it as UTF-8"
+_EMPTY = (codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
 
 
-def read_text(path: Path) -> str:
-    """The file's text, with "\\n" for every line end."""
+def read_text(path: Path, encoding: str | None = None, advice: str = SAVE_AS_UTF8) -> str:
+    """The file's text, with "\\n" for every line end. `advice` is for one that is not Unicode."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
-    marked = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise ConfigError(
-        f"{path} is not text in UTF-8, Windows-1252 or UTF-16 with a byte-order mark. "
-        "Save it as UTF-8"
-    )
+    text, found = _decoded(data)
+    if encoding is not None:
+        told = _decoded_as(data, encoding, path)
+        if found and found.startswith("utf") and told != text:
+            raise ConfigError(f"{path} is {found.upper()}, not {encoding}. Leave --encoding out")
+        text = told
+    elif found is None:
+        known = "UTF-8, Windows-1252 or UTF-16 with a byte-order mark"
+        raise ConfigError(f"{path} is not text in {known}. {advice}")
+    elif found == "windows-1252":
+        log.warning("%s is not Unicode, and was read as Windows-1252. Garbled? %s", path, advice)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decoded(data: bytes) -> tuple[str, str | None]:
+    """By its mark, or else as UTF-8 or Windows-1252. The encoding is None if it is none of them."""
+    if data.isascii() or data in _EMPTY:  # Most are, and the import would slow every command.
+        text = "" if data in _EMPTY else data.decode()
+        return text, None if "\0" in text else "ascii"
+    from bs4.dammit import UnicodeDammit
+
+    read = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    # Beyond these it guesses, and a guess misreads short files.
+    sure = [mark] if (mark := read.detector.sniffed_encoding) else read.detector.user_encodings
+    text = read.unicode_markup or ""
+    good = read.original_encoding in sure and not read.contains_replacement_characters
+    return text, read.original_encoding if good and "\0" not in text else None
+
+
+def _decoded_as(data: bytes, encoding: str, path: Path) -> str:
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except LookupError:
+        raise ConfigError(f"--encoding {encoding!r} is unknown. Try one like cp1251") from None
+    except UnicodeError as error:
+        raise ConfigError(f"{path} is not text in {encoding} (--encoding): {error}") from error
+    if "\0" in text:
+        raise ConfigError(f"{path} is not text in {encoding} (--encoding): it has zero bytes")
+    return text

@@ -10,20 +10,56 @@ from omni_serve.errors import ConfigError
 LINES = ["Café “déjà vu” – 5 €.", "# not a comment", "{braces} stay"]
 
 
-def read(folder, data, name="prompts.jsonl"):
+def read(folder, data, name="prompts.jsonl", encoding=None):
     (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
-    return read_prompts(folder / name)
+    return read_prompts(folder / name, encoding)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline, caplog):
     text = newline.join(["", LINES[0], " \t ", f"  {LINES[1]} ", "", LINES[2]])
     prompts = read(tmp_path, text.encode(encoding), "prompts.txt")
     assert [(p.index, p.content) for p in prompts] == list(enumerate(LINES))
+    assert ("read as Windows-1252" in caplog.text) == (encoding == "cp1252")
 
 
-@pytest.mark.parametrize("data", ["Hello".encode("utf-16-le"), b"\x81\x8d\xff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_mark_decides_the_encoding_even_of_an_empty_file(tmp_path, encoding):
+    assert read(tmp_path, "\ufeffé".encode(encoding), "a.txt")[0].content == "é"
+    with pytest.raises(ConfigError, match="holds no prompts"):
+        read(tmp_path, "\ufeff".encode(encoding), "a.txt")
+
+
+@pytest.mark.parametrize("text", ["Très bien.", "It costs £5.", "<?xml encoding='koi8-r'?> é"])
+def test_a_short_file_is_not_guessed_at(tmp_path, text):
+    assert read(tmp_path, text.encode("cp1252"), "a.txt")[0].content == text
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le", "utf-8-sig", "iso2022_jp"])
+def test_a_named_encoding_is_used_without_a_notice(tmp_path, encoding, caplog):
+    assert read(tmp_path, "Да, мир".encode(encoding), "a.txt", encoding)[0].content == "Да, мир"
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("saved", "named", "says"),
+    [
+        ("cp1251", "cp9999", "'cp9999' is unknown"),
+        ("cp1251", "base64", "'base64' is unknown"),
+        ("cp1251", "utf-8", "not text in utf-8"),
+        ("utf-16-le", "cp1251", "zero bytes"),
+        ("utf-8", "cp1251", "is UTF-8, not cp1251"),
+    ],
+)
+def test_a_wrong_encoding_is_refused(tmp_path, saved, named, says):
+    with pytest.raises(ConfigError, match=says):
+        read(tmp_path, "Да, мир".encode(saved), "a.txt", named)
+
+
+@pytest.mark.parametrize(
+    "data", ["Hello".encode("utf-16-le"), b"\x81\x8d\xff", b"\x89PNG\0", b"\xef\xbb\xbfcaf\xe9"]
+)
 def test_bytes_that_are_not_known_text_are_refused(tmp_path, data):
     with pytest.raises(ConfigError, match="Save it as UTF-8"):
         read(tmp_path, data, "prompts.txt")

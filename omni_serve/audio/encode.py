@@ -5,8 +5,8 @@ from typing import IO, Any, NamedTuple
 
 import av
 import numpy as np
-import soxr
 
+from omni_serve.audio.resample import Resampler
 from omni_serve.audio.stretch import Stretcher
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.request import SAMPLE_RATE
@@ -83,7 +83,7 @@ class Encoder:
         self._sink: Any = self._pipe if file is None else file
         self._started = False
         self._stretcher: Stretcher | None = None
-        self._resampler: Any = None
+        self._resampler: Resampler | None = None
         self._container: Any = None
         self.samples = 0
         """How many it has written, at `sample_rate`."""
@@ -94,7 +94,7 @@ class Encoder:
         if self._stretcher:
             samples = self._stretcher.feed(samples, last)
         if self._resampler:
-            samples = self._resampler.resample_chunk(np.asarray(samples, np.float32), last=last)
+            samples = self._resampler.feed(samples, last)
         if last and not self.samples and not len(samples) and self._container:
             samples = np.zeros(self._rate // 10, np.float32)  # No frames would be no valid file.
         pcm = np.rint(np.clip(samples, -1, 1) * 32767).astype("<i2")
@@ -120,7 +120,7 @@ class Encoder:
         if self._speed != 1:
             self._stretcher = Stretcher(self._speed, SAMPLE_RATE)
         if self._rate != SAMPLE_RATE:
-            self._resampler = soxr.ResampleStream(SAMPLE_RATE, self._rate, 1)
+            self._resampler = Resampler(SAMPLE_RATE, self._rate)
         if self._wav:
             self._sink.write(_wav_header(self._rate, _UNKNOWN_SIZE))
         elif self._format.codec:
@@ -143,6 +143,11 @@ class Encoder:
         if last:
             self._container.mux(self._track.encode(None))
             self.close()
+
+
+def wav(pcm: bytes | bytearray, rate: int) -> bytes:
+    """A whole file of these 16-bit samples."""
+    return _wav_header(rate, len(pcm)) + pcm
 
 
 def _wav_header(rate: int, size: int) -> bytes:

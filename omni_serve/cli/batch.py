@@ -7,13 +7,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from omni_serve.cli.folder import Folder
 from omni_serve.cli.media import with_media
 from omni_serve.cli.plan import Settings, Task
 from omni_serve.cli.progress import progress
 from omni_serve.client.api import AsyncOmni
-from omni_serve.errors import ConfigError, InvalidRequest, OmniError, Overloaded, Unavailable
+from omni_serve.client.stream import admitted
+from omni_serve.errors import ConfigError, InvalidRequest, OmniError, Unavailable
 from omni_serve.types.prompt import not_taken
 
 log = logging.getLogger("omni_serve")
@@ -75,14 +77,9 @@ class Batch:
         self, omni: AsyncOmni, waiting: Iterator[Task], advance: Callable[[], object]
     ) -> None:
         for task in waiting:
-            while True:
-                if self.stopped_by is not None:
-                    return
-                try:
-                    await self._make(omni, task)
-                    break
-                except Overloaded as error:
-                    await asyncio.sleep(error.retry_after)
+            if self.stopped_by is not None:
+                return
+            await self._make(omni, task)
             advance()
 
     async def _make(self, omni: AsyncOmni, task: Task) -> None:
@@ -90,7 +87,8 @@ class Batch:
         in_thread = asyncio.get_running_loop().run_in_executor
         name = f"prompt {task.prompt.index}" + (f" ({task.prompt.id!r})" if task.prompt.id else "")
         try:
-            async with omni.stream(
+            start = partial(
+                omni.stream,
                 with_media(task.prompt.body, settings.media),
                 voice=task.voice,
                 seed=task.seed,
@@ -99,12 +97,13 @@ class Batch:
                 spoken_form=settings.spoken_form,
                 priority="batch",
                 request_id=task.text_stem,
-            ) as stream:
+            )
+            async with await admitted(start) as stream:
                 seed = stream.seed
                 result = await stream.result()
         except OmniError as error:
             only_its_branch = omni.health()["status"] == "degraded"
-            if isinstance(error, Overloaded if only_its_branch else Overloaded | Unavailable):
+            if isinstance(error, Unavailable) and not only_its_branch:
                 raise
             about_voice = isinstance(error, InvalidRequest) and error.param == "voice"
             if about_voice and settings.voice is not None and task.prompt.voice is None:

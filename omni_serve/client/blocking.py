@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from omni_serve.client.api import AsyncOmni
-from omni_serve.client.stream import Stream
-from omni_serve.errors import Overloaded, Unavailable
+from omni_serve.client.stream import Stream, admitted
+from omni_serve.errors import Unavailable
 from omni_serve.types.prompt import Prompt
 from omni_serve.types.results import Result, Transcript
 from omni_serve.types.schema import Pipeline
@@ -104,11 +104,4 @@ class Omni:
 
 
 async def _result(start: Callable[[], Stream]) -> Result:
-    """Waits for room in a pipeline that is full."""
-    while True:
-        try:
-            stream = start()
-        except Overloaded:
-            await asyncio.sleep(0.05)
-        else:
-            return await stream.result()
+    return await (await admitted(start)).result()

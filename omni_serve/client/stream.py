@@ -2,11 +2,11 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from omni_serve.audio.resample import Resampler
-from omni_serve.errors import OmniError, PayloadError
+from omni_serve.errors import OmniError, Overloaded, PayloadError
 from omni_serve.payload import Payload, codec
 from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.routes import Hop
@@ -121,6 +121,15 @@ class Stream:
             self._seconds += len(audio) / rate
             audio = self._resampler.feed(audio)
         return Delta(audio=audio, words=words, warnings=payload.get("warnings", []))
+
+
+async def admitted(start: Callable[[], Stream]) -> Stream:
+    """Waits for room in a pipeline that is full."""
+    while True:
+        try:
+            return start()
+        except Overloaded:
+            await asyncio.sleep(0.05)
 
 
 def _transcript(payload: Payload) -> Delta:

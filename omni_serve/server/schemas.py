@@ -1,8 +1,9 @@
 """The bodies of requests. A field that is not here is refused by name."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from fastapi.exceptions import RequestValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from omni_serve.types.request import SAMPLE_RATE
 
@@ -16,6 +17,15 @@ class Body(BaseModel):
         if isinstance(data, dict):
             return {key: value for key, value in data.items() if value is not None}
         return data
+
+    @classmethod
+    def checked(cls, value: Any) -> Self:
+        """For what FastAPI does not check itself, with the error that it would raise."""
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            found = [{**item, "loc": ("body", *item["loc"])} for item in error.errors()]
+            raise RequestValidationError(found, body=value) from None
 
 
 class Echoed(Body):

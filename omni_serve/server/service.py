@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cachetools import TTLCache
+
 from omni_serve.errors import InvalidRequest
 from omni_serve.runtime.voices import spelt_as
 from omni_serve.server.schemas import Id
-from omni_serve.server.turns import Turns
 
 if TYPE_CHECKING:
     from omni_serve.client.api import AsyncOmni
@@ -26,11 +27,17 @@ class Options:
     head_start: bool = True
 
 
+def _turns(most: int = 10_000, chars: int = 16_000_000) -> TTLCache[str, str]:
+    """For an hour. Each takes at least its share of the room, which bounds their number too."""
+    return TTLCache(chars, 3600, getsizeof=lambda text: min(max(len(text), chars // most), chars))
+
+
 @dataclass(frozen=True)
 class Service:
     omni: "AsyncOmni"
     options: Options
-    turns: Turns = field(default_factory=Turns)
+    turns: TTLCache[str, str] = field(default_factory=_turns)
+    """The transcripts of audio replies, so that a later turn can refer to one by its id."""
     sessions: set[str] = field(default_factory=set)
     """The ids of the open Realtime sessions."""
     stopping: asyncio.Event = field(default_factory=asyncio.Event)

@@ -6,7 +6,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from omni_serve.audio.decode import decode_audio
-from omni_serve.server import turns
+from omni_serve.server import service
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
@@ -80,14 +80,15 @@ def test_a_later_turn_refers_to_audio_by_id(client):
     assert seen == [{"role": "assistant", "content": text} for text in ("one", "two")]
 
 
-def test_the_store_of_turns_is_bounded_and_expires(monkeypatch):
-    store = turns.Turns(max_turns=2, max_chars=10)
-    for id in "abc":
-        store.put(id, "xx")
+def test_the_store_of_turns_is_bounded_and_expires():
+    store = service._turns(most=2, chars=10)
+    store.update(dict.fromkeys("abc", "xx"))
     assert [store.get(id) for id in "abc"] == [None, "xx", "xx"]
-    expires = store.put("d", "x" * 9)
+    store["d"] = "x" * 9
     assert [store.get(id) for id in "cd"] == [None, "x" * 9]
-    monkeypatch.setattr(turns.time, "time", lambda: expires + 1)
+    store.expire(store.timer() + 3599)
+    assert "d" in store
+    store.expire(store.timer() + 3601)
     assert store.get("d") is None
 
 

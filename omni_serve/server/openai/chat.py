@@ -173,7 +173,8 @@ class _Chat:
         return written
 
     def _remember(self) -> int:
-        return self._service.turns.put(self._audio_id, "".join(self._text))
+        self._service.turns[self._audio_id] = "".join(self._text)
+        return int(time.time() + self._service.turns.ttl)
 
     def _noted(self) -> dict[str, Any]:
         return {"warnings": self._warnings.all} if self._warnings.all else {}

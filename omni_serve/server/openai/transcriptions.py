@@ -7,8 +7,6 @@ from typing import Any
 
 import msgspec
 from fastapi import Request
-from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
@@ -82,11 +80,7 @@ async def _form(request: Request, service: Service) -> TranscriptionRequest:
                 fields[name] = value
     finally:
         await form.close()
-    try:
-        return TranscriptionRequest.model_validate(fields)
-    except ValidationError as error:
-        found = [{**item, "loc": ("body", *item["loc"])} for item in error.errors()]
-        raise RequestValidationError(found, body=fields) from None
+    return TranscriptionRequest.checked(fields)
 
 
 class _Transcription:

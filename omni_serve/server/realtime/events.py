@@ -1,16 +1,14 @@
 """The events that a client sends. A field that is not here is refused by name."""
 
 import secrets
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import pydantic
-from fastapi.exceptions import RequestValidationError
 from pydantic import Field
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.schemas import Body, Echoed, Hint, Id
 
-B = TypeVar("B", bound=Body)
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -24,14 +22,6 @@ class Refused(InvalidRequest):
 
 def new_id(kind: str) -> str:
     return f"{kind}_{secrets.token_hex(12)}"
-
-
-def checked(shape: type[B], value: Any) -> B:
-    try:
-        return shape.model_validate(value)
-    except pydantic.ValidationError as error:
-        found = [{**item, "loc": ("body", *item["loc"])} for item in error.errors()]
-        raise RequestValidationError(found, body=value) from None
 
 
 class Format(Body):

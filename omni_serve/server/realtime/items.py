@@ -4,6 +4,8 @@ import asyncio
 import binascii
 from collections.abc import Sequence
 
+from omni_serve.audio.encode import wav
+from omni_serve.backends.vad import RATE
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.media import Media
 from omni_serve.server.realtime import events, microphone
@@ -74,7 +76,7 @@ class Reader:
             if 1000 * len(data) > longest * decoder.bytes_per_second:
                 raise too_long(self._service, f"{param}.audio")
             samples = await asyncio.to_thread(decoder.feed, data)
-            return Part(content.type, content.transcript, microphone.wav(samples.tobytes()))
+            return Part(content.type, content.transcript, wav(samples.tobytes(), RATE))
         field = {"text": "text", "audio": "transcript", "image": "image_url"}[
             content.type.partition("_")[2]
         ]

@@ -1,12 +1,10 @@
 """The input audio buffer: the client's audio at 16 kHz, on the session's clock."""
 
-import io
-import wave
-
 import av
 import numpy as np
 
 from omni_serve.audio import g711
+from omni_serve.audio.encode import wav
 from omni_serve.backends.vad import RATE
 from omni_serve.server.realtime.events import Format
 from omni_serve.types.schema import Limits
@@ -60,15 +58,7 @@ class Buffer:
         self.start = ms
 
     def wav_until(self, ms: int) -> bytes:
-        return wav(self._pcm[: max(0, ms - self.start) * _BYTES_PER_MS])
-
-
-def wav(pcm: bytes | bytearray) -> bytes:
-    file = io.BytesIO()
-    with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, RATE, 0, "NONE", ""))
-        writer.writeframes(pcm)
-    return file.getvalue()
+        return wav(self._pcm[: max(0, ms - self.start) * _BYTES_PER_MS], RATE)
 
 
 def longest_ms(limits: Limits) -> int:

@@ -9,7 +9,7 @@ from omni_serve.server.gate import parse_json
 from omni_serve.server.realtime import events, settings
 from omni_serve.server.realtime.conversation import Item, check_input
 from omni_serve.server.realtime.ears import Ears
-from omni_serve.server.realtime.events import Refused, ResponseOptions, checked
+from omni_serve.server.realtime.events import Refused, ResponseOptions
 from omni_serve.server.realtime.head_start import HeadStart
 from omni_serve.server.realtime.history import History
 from omni_serve.server.realtime.items import Reader
@@ -98,34 +98,34 @@ class Session:
     async def _dispatch(self, event: dict[str, Any]) -> None:
         match kind := event.get("type"):
             case "input_audio_buffer.append":
-                await self._ears.append(checked(events.Append, event).audio)
+                await self._ears.append(events.Append.checked(event).audio)
             case "input_audio_buffer.commit":
-                checked(events.Event, event)
+                events.Event.checked(event)
                 self._ears.commit()
             case "input_audio_buffer.clear":
-                checked(events.Event, event)
+                events.Event.checked(event)
                 self._ears.clear()
             case "session.update":
-                changes = checked(events.UpdateSession, event).session
+                changes = events.UpdateSession.checked(event).session
                 self.settings = settings.updated(self.settings, changes, self._service)
                 self._ears.retune()
                 self._show("session.updated")
             case "conversation.item.create":
-                await self._create_item(checked(events.CreateItem, event))
+                await self._create_item(events.CreateItem.checked(event))
             case "conversation.item.retrieve":
-                item = self._item(checked(events.AboutItem, event), "retrieve")
+                item = self._item(events.AboutItem.checked(event), "retrieve")
                 self.outbox.put("conversation.item.retrieved", item=item.wire())
             case "conversation.item.delete":
-                item = self._item(checked(events.AboutItem, event), "delete")
+                item = self._item(events.AboutItem.checked(event), "delete")
                 self._stop_writing(item)
                 self._history.delete([item])
             case "conversation.item.truncate":
-                self._truncate(checked(events.Truncate, event))
+                self._truncate(events.Truncate.checked(event))
             case "response.create":
-                options = checked(events.CreateResponse, event).response
+                options = events.CreateResponse.checked(event).response
                 self._respond(options, await self._input(options), None)
             case "response.cancel":
-                self._cancel(checked(events.CancelResponse, event).response_id)
+                self._cancel(events.CancelResponse.checked(event).response_id)
             case _:
                 message = f"this server takes no event of the type {kind!r:.100}"
                 raise Refused("invalid_event", message, "type")

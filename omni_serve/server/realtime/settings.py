@@ -9,14 +9,7 @@ from pydantic import Field
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.realtime import conversation
 from omni_serve.server.realtime.conversation import Item
-from omni_serve.server.realtime.events import (
-    Answering,
-    Format,
-    Name,
-    NamedTool,
-    ResponseOptions,
-    checked,
-)
+from omni_serve.server.realtime.events import Answering, Format, Name, NamedTool, ResponseOptions
 from omni_serve.server.schemas import Body, Id
 from omni_serve.server.service import Service
 
@@ -115,7 +108,7 @@ def initial(service: Service, model: str | None) -> Settings:
         "output_modalities": ["audio" if "audio" in omni.outputs else "text"],
         "audio": {"input": hearing, "output": {"voice": voice}},
     }
-    return checked(_Update, {"session": fields}).session
+    return _Update.checked({"session": fields}).session
 
 
 def hears(service: Service) -> bool:
@@ -130,7 +123,7 @@ def updated(settings: Settings, changes: dict[str, Any], service: Service) -> Se
     """All of the changes, or an error and none."""
     # Clients send back the session that they were given, with these in it.
     changes = {key: value for key, value in changes.items() if key not in ("id", "object")}
-    new = checked(_Update, {"session": _merged(settings.model_dump(), changes)}).session
+    new = _Update.checked({"session": _merged(settings.model_dump(), changes)}).session
     if isinstance(semantic := new.audio.input.turn_detection, SemanticVad):
         new.audio.input.turn_detection = ServerVad(
             type="server_vad",

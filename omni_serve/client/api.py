@@ -148,8 +148,9 @@ class AsyncOmni:
             if "audio" in outputs and branch and chat not in branch.stages:
                 raise InvalidRequest(f"the voice {voice!r} only reads text verbatim", "voice")
             listener = self._routes.transcribes_prompts
-            payloads = [prompts.first_payload(fields, self._takes, limits, listener)]
-            if listener and prompts.has_audio(payloads[0]):
+            payload, query = prompts.first_payload(fields, self._takes, limits, listener)
+            payloads = [payload]
+            if listener and any(part.type == "audio" for part in query.media):
                 outputs.add("transcript")
             entry = None if "transcript" in outputs else chat
         else:

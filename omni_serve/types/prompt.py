@@ -1,16 +1,19 @@
 """Checks a caller's prompt, and puts it in the form that a first stage receives."""
 
-from collections.abc import Collection, Iterator, Mapping
+import json
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Payload
+from omni_serve.types.query import Message, Query
 from omni_serve.types.schema import Limits
 
 Prompt = str | Mapping[str, Any]
 
 CONTENT = ("prompt", "messages", "prompt_token_ids")
 OPTIONS = ("tools", "tool_choice", "json_schema", "chat_template_kwargs", "skip_special_tokens")
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 def as_fields(prompt: Prompt) -> dict[str, Any]:
@@ -37,7 +40,7 @@ def verbatim_text(fields: Mapping[str, Any], limits: Limits) -> str:
 
 def first_payload(
     fields: Mapping[str, Any], takes: Collection[str], limits: Limits, listener: bool = False
-) -> Payload:
+) -> tuple[Payload, Query]:
     """`takes` is the first stage's `Abilities.prompts`. If it is empty, only media is refused.
 
     With a `listener` before that stage, it takes audio too.
@@ -49,15 +52,29 @@ def first_payload(
     for key in payload:
         if takes and key not in takes:
             raise InvalidRequest(f"this pipeline's model does not take {key}", key)
-    if "messages" in payload:
-        _check_messages(payload["messages"], {*takes, "audio"} if listener else takes, limits)
-    else:
-        ids = payload["prompt_token_ids"]
-        ids = payload["prompt_token_ids"] = ids.tolist() if hasattr(ids, "tolist") else ids
-        if not (isinstance(ids, list | tuple) and ids and all(type(id) is int for id in ids)):
-            message = "prompt_token_ids must be a list of one or more integers"
-            raise InvalidRequest(message, "prompt_token_ids")
-    return payload
+    form = "messages" if "messages" in payload else "prompt_token_ids"
+    items = payload[form]
+    items = payload[form] = items.tolist() if hasattr(items, "tolist") else items
+    if not (isinstance(items, list | tuple) and items):
+        raise InvalidRequest(f"{form} must be a list of one or more", form)
+    most = "max_messages" if form == "messages" else "max_text_chars"
+    _check_limit(f"{form} has {len(items)} items", len(items), limits, most, form)
+    sizes = {key: _json_chars(payload[key], key) for key in OPTIONS if key in payload}
+    _check_sizes(sizes, limits)
+    # A stage that declares nothing may give the options any shape.
+    query = Query.of(payload if takes else {form: items})
+    size = len(query.prompt_token_ids) + sum(map(_message_chars, query.messages))
+    _check_sizes(sizes | {form: size}, limits)
+    for part in query.media:
+        if part.type not in takes and not (listener and part.type == "audio"):
+            raise InvalidRequest(not_taken(part.type), "messages")
+        if not (size := len(part.data)):
+            raise InvalidRequest(f"the {part.type} has no data: give a file's bytes", "messages")
+        _check_limit(f"the {part.type} has {size} bytes", size, limits, "max_media_bytes", form)
+    if query.messages and not query.media:
+        texts = (part.text or "" for message in query.messages for part in message.content)
+        _checked_text("".join(texts), limits, form)
+    return payload, query
 
 
 def not_taken(kind: str) -> str:
@@ -66,12 +83,7 @@ def not_taken(kind: str) -> str:
 
 
 def media_parts(payload: Mapping[str, Any]) -> list[Any]:
-    parts = (part for message in payload.get("messages", ()) for part in _parts(message))
-    return [part for part in parts if part["type"] != "text"]
-
-
-def has_audio(payload: Payload) -> bool:
-    return any(part["type"] == "audio" for part in media_parts(payload))
+    return [{"type": part.type, "data": part.data} for part in Query.of(payload).media]
 
 
 def recording(data: Any, language: Any, prompt: Any, temperature: Any, limits: Limits) -> Payload:
@@ -81,9 +93,7 @@ def recording(data: Any, language: Any, prompt: Any, temperature: Any, limits: L
         raise InvalidRequest(message, "file")
     if not (data := bytes(data)):
         raise InvalidRequest("the file is empty", "file")
-    if len(data) > limits.max_media_bytes:
-        limit = f"the limit is {limits.max_media_bytes} (limits.max_media_bytes)"
-        raise InvalidRequest(f"the file has {len(data)} bytes; {limit}", "file")
+    _check_limit(f"the file has {len(data)} bytes", len(data), limits, "max_media_bytes", "file")
     if not (isinstance(temperature, int | float) and 0 <= temperature <= 1):
         raise InvalidRequest(f"temperature must be from 0 to 1, not {temperature!r}", "temperature")
     payload = {"file": data, "temperature": float(temperature)}
@@ -99,9 +109,7 @@ def _checked_text(text: Any, limits: Limits, param: str) -> str:
         raise InvalidRequest(f"{param} must be text, not {type(text).__name__}", param)
     if not text.strip():
         raise InvalidRequest(f"{param} is blank", param)
-    if len(text) > limits.max_text_chars:
-        limit = f"the limit is {limits.max_text_chars} (limits.max_text_chars)"
-        raise InvalidRequest(f"{param} has {len(text)} characters; {limit}", param)
+    _check_limit(f"{param} has {len(text)} characters", len(text), limits, "max_text_chars", param)
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -110,41 +118,35 @@ def _checked_text(text: Any, limits: Limits, param: str) -> str:
     return text
 
 
-def _check_messages(messages: Any, takes: Collection[str], limits: Limits) -> None:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InvalidRequest("messages must be a list of one or more messages", "messages")
-    if len(messages) > limits.max_messages:
-        limit = f"the limit is {limits.max_messages} (limits.max_messages)"
-        raise InvalidRequest(f"there are {len(messages)} messages; {limit}", "messages")
-    texts, has_media = [], False
-    for part in (part for message in messages for part in _parts(message)):
-        kind, data = part.get("type"), part.get("data")
-        if kind == "text" and isinstance(part.get("text"), str):
-            texts.append(part["text"])
-        elif kind not in ("image", "audio", "video") or not isinstance(data, bytes):
-            raise InvalidRequest(
-                "a part is {'type': 'text', 'text': str} or "
-                "{'type': 'image' | 'audio' | 'video', 'data': bytes}",
-                "messages",
-            )
-        elif kind not in takes:
-            raise InvalidRequest(not_taken(kind), "messages")
-        elif len(data) > limits.max_media_bytes:
-            limit = f"the limit is {limits.max_media_bytes} (limits.max_media_bytes)"
-            raise InvalidRequest(f"the {kind} has {len(data)} bytes; {limit}", "messages")
-        else:
-            has_media = True
-    if not has_media or "".join(texts).strip():
-        _checked_text("".join(texts), limits, "messages")
+def _check_limit(found: str, size: int, limits: Limits, name: str, param: str) -> None:
+    if size > (limit := getattr(limits, name)):
+        raise InvalidRequest(f"{found}; the limit is {limit} (limits.{name})", param)
 
 
-def _parts(message: Any) -> Iterator[Mapping[str, Any]]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidRequest("each message is a dict with a role", "messages")
-    content = message.get("content") or []
-    if isinstance(content, str):
-        yield {"type": "text", "text": content}
-    elif isinstance(content, list | tuple) and all(isinstance(p, Mapping) for p in content):
-        yield from content
-    else:
-        raise InvalidRequest("a message's content is text or a list of parts", "messages")
+def _check_sizes(sizes: Mapping[str, int], limits: Limits) -> None:
+    """All of a prompt's text shares one limit. The key that passes it is the one to blame."""
+    total = 0
+    for key, size in sizes.items():
+        total += size
+        found = f"with {key} the prompt has {total} characters"
+        _check_limit(found, total, limits, "max_text_chars", key)
+
+
+def _message_chars(message: Message) -> int:
+    """Its text, and whatever else a template may write: calls, reasoning, names, further keys."""
+    content = message.written.get("content")
+    rest = [item for item in message.written.items() if item[0] not in ("role", "content")]
+    for part in content if isinstance(content, list | tuple) else ():
+        rest += [item for item in part.items() if item[0] not in ("type", "text", "data")]
+    # An empty text still becomes a line.
+    chars = sum(len(part.text) or 1 for part in message.content if part.text is not None)
+    chars += 0 if message.role in _ROLES else len(message.role)
+    return chars + (_json_chars(rest, "messages") if rest else 0)
+
+
+def _json_chars(value: Any, param: str) -> int:
+    """Its length as JSON, which is how a model reads it. Arrays and bytes are no text."""
+    try:
+        return len(json.dumps(value, ensure_ascii=False, skipkeys=True, default=lambda _: 0))
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{param} cannot be written as JSON: {error}", param) from None

@@ -11,6 +11,7 @@ from omni_serve.engines.base import Setup
 from omni_serve.errors import InvalidRequest
 from omni_serve.models.remote.args import RemoteArgs
 from omni_serve.payload import Payload
+from omni_serve.types.query import Function, Message, Query
 from omni_serve.types.request import Request
 
 _SIGNATURES = {
@@ -27,15 +28,15 @@ _AUDIO_RATE = 16_000
 """What speech encoders listen at."""
 
 
-def request_body(setup: Setup, args: RemoteArgs, request: Request, prompt: Payload) -> bytes:
-    stage = setup.stage
-    messages = list(_messages(prompt["messages"], setup.limits.max_media_seconds))
+def request_body(setup: Setup, args: RemoteArgs, request: Request, payload: Payload) -> bytes:
+    stage, query = setup.stage, Query.of(payload)
+    messages = list(_messages(query.messages, setup.limits.max_media_seconds))
     if stage.system_prompt and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": stage.system_prompt})
     body: dict[str, Any] = {"model": stage.model} if stage.model else {}
     body |= args.extra_body
-    body |= {"messages": messages, "stream": True, **_options(prompt)}
-    if variables := prompt.get("chat_template_kwargs"):
+    body |= {"messages": messages, "stream": True, **_options(query)}
+    if variables := query.chat_template_kwargs:
         body["chat_template_kwargs"] = {**body.get("chat_template_kwargs", {}), **variables}
     for name, value in _parameters(setup, request).items():
         # llama.cpp has a name of its own for the penalty, and ignores the usual one.
@@ -62,60 +63,48 @@ def _parameters(setup: Setup, request: Request) -> dict[str, Any]:
     }
 
 
-def _options(prompt: Payload) -> dict[str, Any]:
+def _options(query: Query) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    tools, choice = prompt.get("tools") or [], prompt.get("tool_choice", "auto")
-    if isinstance(choice, Mapping):
-        # llama.cpp ignores a named choice. One required tool means the same on every server.
-        name = choice.get("name")
-        tools = [tool for tool in tools if tool.get("function", {}).get("name") == name]
-        if not tools:
-            raise InvalidRequest(f"tool_choice: no tool is named {name!r}", "tool_choice")
-        choice = "required"
-    if tools:
-        options["tools"] = tools
-    if choice != "auto":
-        if not tools:
-            raise InvalidRequest("tool_choice needs tools", "tool_choice")
-        options["tool_choice"] = choice
-    schema = prompt.get("json_schema")
+    if query.tools:
+        options["tools"] = [tool.written for tool in query.callable]
+        if (choice := query.tool_choice) != "auto":
+            # llama.cpp ignores a named choice. One required tool means the same on every server.
+            options["tool_choice"] = choice if isinstance(choice, str) else "required"
+    schema = query.json_schema
     if schema in ({}, {"type": "object"}):
         options["response_format"] = {"type": "json_object"}
     elif schema is not None:
         named = {"name": "reply", "schema": schema}
         options["response_format"] = {"type": "json_schema", "json_schema": named}
-    if not prompt.get("skip_special_tokens", True):
+    if not query.skip_special_tokens:
         options["skip_special_tokens"] = False
     return options
 
 
-def _messages(messages: Sequence[Mapping[str, Any]], max_seconds: float) -> Iterator[Payload]:
+def _messages(messages: Sequence[Message], max_seconds: float) -> Iterator[Payload]:
     """Servers pair calls and answers by id, which the calls that a Result holds do not have."""
     unanswered: list[str] = []
     for turn, original in enumerate(messages):
-        message = dict(original)
+        message = dict(original.written)
         if isinstance(message.get("content"), list | tuple):
             message["content"] = [_part(part, max_seconds) for part in message["content"]]
-        if calls := message.get("tool_calls"):
+        if calls := original.tool_calls:
             message["tool_calls"] = [
                 _call(call, f"call_{turn}_{index}") for index, call in enumerate(calls)
             ]
             unanswered = [call["id"] for call in message["tool_calls"]]
-        elif message["role"] == "tool" and unanswered:
+        elif original.role == "tool" and unanswered:
             answered = message.setdefault("tool_call_id", unanswered[0])
             unanswered = [id for id in unanswered if id != answered]
         yield message
 
 
-def _call(call: Any, id: str) -> Payload:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or "name" not in function:
-        raise InvalidRequest("each of a message's tool_calls needs a name", "messages")
-    arguments = function.get("arguments", {})
+def _call(call: Function, id: str) -> Payload:
+    arguments = call.arguments
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    function = {"name": function["name"], "arguments": arguments}
-    return {"id": call.get("id") or id, "type": "function", "function": function}
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.written.get("id") or id, "type": "function", "function": function}
 
 
 def _part(part: Mapping[str, Any], max_seconds: float) -> Payload:

@@ -14,6 +14,7 @@ from omni_serve.models.whisper.pauses import RATE
 from omni_serve.models.whisper.transcriber import Heard, Need, Transcriber
 from omni_serve.payload import Payload
 from omni_serve.types.prompt import OPTIONS
+from omni_serve.types.query import Message, Query, flattened
 
 UTTERANCE = 15 * RATE
 """Up to this much audio is answered in one chunk. More is announced by a chunk at once, and the
@@ -55,11 +56,11 @@ class Listening:
         """`remembered` spares a conversation the hearing of its earlier turns with each new one."""
         self._payload, self._transcriber = payload, transcriber
         self._remembered, self._max_seconds = remembered, max_seconds
-        self._messages = payload.get("messages", [])
+        self._messages = Query.of({"messages": payload.get("messages")}).messages
         self._clips = [_Clip(payload["file"], True)] if "file" in payload else []
         for message in self._messages:
             current = message is self._messages[-1]
-            self._clips += [_Clip(part["data"], current) for part in _audio(message)]
+            self._clips += [_Clip(p.data, current) for p in message.content if p.type == "audio"]
         self.long = bool(job.sent)
         for number, done, language, text in filter(None, job.sent):
             clip = self._clips[number]
@@ -137,7 +138,7 @@ class Listening:
         if not self._messages:
             return {}
         texts = (clip.text.strip() for clip in self._clips)
-        messages = [_written(m, texts) if _audio(m) else m for m in self._messages]
+        messages = [_written(message, texts) for message in self._messages]
         return {"messages": messages} | {k: v for k, v in self._payload.items() if k in OPTIONS}
 
 
@@ -162,17 +163,12 @@ def _digest(clip: _Clip) -> bytes:
     return hashlib.sha256(clip.data).digest()
 
 
-def _audio(message: dict[str, Any]) -> list[dict[str, Any]]:
-    content = message.get("content")
-    return [part for part in content if part["type"] == "audio"] if type(content) is list else []
-
-
-def _written(message: dict[str, Any], texts: Iterator[str]) -> dict[str, Any]:
+def _written(message: Message, texts: Iterator[str]) -> dict[str, Any]:
+    """With the next of `texts` for each clip."""
+    if not any(part.type == "audio" for part in message.content):
+        return message.written
     parts = [
         {"type": "text", "text": next(texts)} if part["type"] == "audio" else part
-        for part in message["content"]
+        for part in message.written["content"]
     ]
-    if any(part["type"] != "text" for part in parts):
-        return {**message, "content": parts}
-    # The templates of text models take only a string.
-    return {**message, "content": "\n".join(part["text"] for part in parts if part["text"])}
+    return {**message.written, "content": flattened([p for p in parts if p.get("text") != ""])}

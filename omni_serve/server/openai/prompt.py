@@ -4,11 +4,12 @@ from typing import Any
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.server import schemas
-from omni_serve.server.gate import parse_json
 from omni_serve.server.media import Media
 from omni_serve.server.schemas import ChatRequest, Message
 from omni_serve.server.service import Service
+from omni_serve.server.tools import called, offered
 from omni_serve.types.prompt import not_taken
+from omni_serve.types.query import flattened
 
 _MEDIA = {"image_url": "image", "video_url": "video", "audio_url": "audio", "input_audio": "audio"}
 
@@ -27,7 +28,10 @@ def sampling_of(body: ChatRequest) -> dict[str, Any]:
 
 
 async def prompt_of(body: ChatRequest, service: Service) -> dict[str, Any]:
-    prompt = _tools(body)
+    functions, choice = [tool.function for tool in body.tools], body.tool_choice
+    if len({function.name for function in functions}) < len(functions):
+        raise InvalidRequest("two tools have the same name", "tools")
+    prompt = offered(functions, choice if isinstance(choice, str) else choice.function)
     if body.response_format.type == "json_object":
         prompt["json_schema"] = {"type": "object"}
     elif body.response_format.type == "json_schema":
@@ -47,23 +51,6 @@ async def prompt_of(body: ChatRequest, service: Service) -> dict[str, Any]:
     return prompt
 
 
-def _tools(body: ChatRequest) -> dict[str, Any]:
-    names = [tool.function.name for tool in body.tools]
-    if len(set(names)) < len(names):
-        raise InvalidRequest("two tools have the same name", "tools")
-    choice: Any = body.tool_choice
-    if choice == "none" or (choice == "auto" and not names):
-        return {}
-    if not names:
-        raise InvalidRequest("tool_choice needs tools", "tool_choice")
-    if isinstance(choice, schemas.NamedTool):
-        choice = {"name": choice.function.name}
-        if choice["name"] not in names:
-            raise InvalidRequest(f"tool_choice: no tool is named {choice['name']!r}", "tool_choice")
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
-    return {"tools": tools} if choice == "auto" else {"tools": tools, "tool_choice": choice}
-
-
 async def _message(message: Message, param: str, service: Service, media: Media) -> dict[str, Any]:
     turn = message.model_dump(
         include={"role", "name", "reasoning_content", "tool_call_id"}, exclude_none=True
@@ -75,9 +62,7 @@ async def _message(message: Message, param: str, service: Service, media: Media)
             await _part(part, f"{param}.content[{index}]", service, media)
             for index, part in enumerate(message.content)
         ]
-        # The templates of text models take only a string.
-        only_text = all(part["type"] == "text" for part in parts)
-        turn["content"] = "\n".join(part["text"] for part in parts) if only_text else parts
+        turn["content"] = flattened(parts)
     elif message.audio and not message.content:
         turn["content"] = service.turns.get(message.audio.id)
         if turn["content"] is None:
@@ -89,20 +74,11 @@ async def _message(message: Message, param: str, service: Service, media: Media)
         raise InvalidRequest(f"{param}.content is required", f"{param}.content")
     else:
         turn["content"] = message.content or ""
-    if message.tool_calls:
-        turn["tool_calls"] = [_call(call, service) for call in message.tool_calls]
+    for call in message.tool_calls:
+        name, arguments = call.function.name, call.function.arguments
+        written = called(call.id, name, arguments, service.omni.pipeline.limits)
+        turn.setdefault("tool_calls", []).append(written)
     return turn
-
-
-def _call(call: schemas.ToolCall, service: Service) -> dict[str, Any]:
-    arguments = call.function.arguments
-    try:
-        arguments = parse_json(arguments.encode(), service.omni.pipeline.limits)
-    except InvalidRequest:
-        # A call cut by the token limit comes back as history too. The model sees it as written.
-        arguments = call.function.arguments
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 async def _part(part: schemas.Part, param: str, service: Service, media: Media) -> dict[str, Any]:

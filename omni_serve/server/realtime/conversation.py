@@ -1,14 +1,14 @@
 """A session's items, in order and within bounds, and the messages that they amount to. Pure."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.gate import parse_json
 from omni_serve.server.realtime.events import Refused
 from omni_serve.server.realtime.playback import Playback
+from omni_serve.server.tools import called
+from omni_serve.types.query import flattened
 from omni_serve.types.schema import Limits
 
 
@@ -153,12 +153,13 @@ def messages(instructions: str, items: Sequence[Item], limits: Limits) -> list[d
 
     if instructions.strip():
         turn("system")["content"].append({"type": "text", "text": instructions})
-    called = set()
+    ids = set()
     for item in items:
         if item.type == "function_call":
-            called.add(item.call["call_id"])
-            turn("assistant").setdefault("tool_calls", []).append(_call(item.call, limits))
-        elif item.type == "function_call_output" and (id := item.call["call_id"]) in called:
+            ids.add(id := item.call["call_id"])
+            call = called(id, item.call["name"], item.call["arguments"], limits)
+            turn("assistant").setdefault("tool_calls", []).append(call)
+        elif item.type == "function_call_output" and (id := item.call["call_id"]) in ids:
             output = [{"type": "text", "text": item.call["output"]}]
             turns.append({"role": "tool", "tool_call_id": id, "content": output})
         for part in item.parts:
@@ -169,19 +170,7 @@ def messages(instructions: str, items: Sequence[Item], limits: Limits) -> list[d
                 turn(item.role)["content"].append({"type": "text", "text": part.text})
     if not turns:
         raise InvalidRequest("there is nothing to answer: add an item, or instructions", "input")
-    for message in turns:
-        # The templates of text models take only a string.
-        if all(part["type"] == "text" for part in message["content"]):
-            message["content"] = "\n".join(part["text"] for part in message["content"])
-    return turns
-
-
-def _call(call: dict[str, str], limits: Limits) -> dict[str, Any]:
-    arguments: Any = call["arguments"]
-    with contextlib.suppress(InvalidRequest):  # The model sees a broken call as it was written.
-        arguments = parse_json(arguments.encode(), limits)
-    function = {"name": call["name"], "arguments": arguments}
-    return {"id": call["call_id"], "type": "function", "function": function}
+    return [{**message, "content": flattened(message["content"])} for message in turns]
 
 
 def since_last_spoken(items: Sequence[Item]) -> list[Item]:

@@ -9,9 +9,11 @@ from pydantic import Field
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.realtime import conversation
 from omni_serve.server.realtime.conversation import Item
-from omni_serve.server.realtime.events import Answering, Format, Name, NamedTool, ResponseOptions
+from omni_serve.server.realtime.events import Answering, Format, Name, ResponseOptions
 from omni_serve.server.schemas import Body, Id
 from omni_serve.server.service import Service
+from omni_serve.server.tools import offered
+from omni_serve.types.query import check_choice
 
 _SPEECH_ONLY = re.compile(r"(?<![a-z])tts(?![a-z])", re.IGNORECASE)
 _NULL_CLEARS = ("turn_detection", "transcription", "language", "prompt")
@@ -143,11 +145,7 @@ def for_response(settings: Settings, options: ResponseOptions, service: Service)
     new = settings.model_copy(update={"audio": audio, **{k: getattr(options, k) for k in own}})
     _settled(new, service, "response")
     # Not asked of a session, whose tools and choice may come in two updates.
-    choice = new.tool_choice
-    if isinstance(choice, NamedTool) and choice.name not in [tool.name for tool in new.tools]:
-        raise InvalidRequest(f"tool_choice: no tool is named {choice.name!r}", "tool_choice")
-    if choice == "required" and not new.tools:
-        raise InvalidRequest("tool_choice needs tools", "tool_choice")
+    check_choice(new.tool_choice, [tool.name for tool in new.tools])
     return new
 
 
@@ -204,16 +202,8 @@ def request(settings: Settings, items: Sequence[Item], service: Service) -> dict
     if reads_verbatim(settings, service):
         return {**arguments, "prompt": conversation.to_read(items), "verbatim": True}
     limits = service.omni.pipeline.limits
-    prompt: dict[str, Any] = {
-        "messages": conversation.messages(settings.instructions, items, limits)
-    }
-    if settings.tools and (choice := settings.tool_choice) != "none":
-        prompt["tools"] = [
-            {"type": "function", "function": tool.model_dump(exclude={"type"}, exclude_none=True)}
-            for tool in settings.tools
-        ]
-        if choice != "auto":
-            prompt["tool_choice"] = choice if isinstance(choice, str) else {"name": choice.name}
+    messages = conversation.messages(settings.instructions, items, limits)
+    prompt = {"messages": messages, **offered(settings.tools, settings.tool_choice)}
     if settings.max_output_tokens != "inf":
         arguments["sampling"] = {"max_tokens": settings.max_output_tokens}
     return {**arguments, "prompt": prompt}

@@ -1,0 +1,29 @@
+"""Tools and earlier calls, from either of OpenAI's wire formats to a prompt's."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from omni_serve.errors import InvalidRequest
+from omni_serve.server.gate import parse_json
+from omni_serve.types.query import check_choice
+from omni_serve.types.schema import Limits
+
+
+def offered(functions: Sequence[Any], choice: Any) -> dict[str, Any]:
+    """The prompt's keys. `choice` is a word such as "required", or has a function's `name`."""
+    check_choice(choice, [function.name for function in functions])
+    if choice == "none" or not functions:
+        return {}
+    written = [function.model_dump(exclude={"type"}, exclude_none=True) for function in functions]
+    prompt: dict[str, Any] = {"tools": [{"type": "function", "function": f} for f in written]}
+    if choice != "auto":
+        prompt["tool_choice"] = choice if isinstance(choice, str) else {"name": choice.name}
+    return prompt
+
+
+def called(id: str, name: str, arguments: Any, limits: Limits) -> dict[str, Any]:
+    # A call cut by the token limit comes back as history too. The model sees it as written.
+    with contextlib.suppress(InvalidRequest):
+        arguments = parse_json(arguments.encode(), limits)
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -9,6 +9,7 @@ from omni_serve.errors import ConfigError
 log = logging.getLogger("omni_serve")
 
 SAVE_AS_UTF8 = "Save it as UTF-8"
+_UNMARKED = ["utf-8", "windows-1252"]
 _EMPTY = (codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
 
 
@@ -39,9 +40,9 @@ def _decoded(data: bytes) -> tuple[str, str | None]:
         return text, None if "\0" in text else "ascii"
     from bs4.dammit import UnicodeDammit
 
-    read = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    read = UnicodeDammit(data, user_encodings=_UNMARKED)
     # Beyond these it guesses, and a guess misreads short files.
-    sure = [mark] if (mark := read.detector.sniffed_encoding) else read.detector.user_encodings
+    sure = [mark] if (mark := read.detector.sniffed_encoding) else _UNMARKED
     text = read.unicode_markup or ""
     good = read.original_encoding in sure and not read.contains_replacement_characters
     return text, read.original_encoding if good and "\0" not in text else None

@@ -82,10 +82,6 @@ def not_taken(kind: str) -> str:
     return f"this pipeline's model does not take {kind} input{advice}"
 
 
-def media_parts(payload: Mapping[str, Any]) -> list[Any]:
-    return [{"type": part.type, "data": part.data} for part in Query.of(payload).media]
-
-
 def recording(data: Any, language: Any, prompt: Any, temperature: Any, limits: Limits) -> Payload:
     """What a listener receives for a transcription."""
     if not isinstance(data, bytes | bytearray | memoryview):

@@ -39,6 +39,10 @@ class Message(msgspec.Struct):
     content: list[Part]
     tool_calls: list[Function]
 
+    def plain(self) -> dict[str, Any]:
+        """For a chat template."""
+        return {**self.written, "content": flattened(self.written.get("content") or "")}
+
 
 class Query(msgspec.Struct):
     messages: list[Message] = []
@@ -66,6 +70,11 @@ class Query(msgspec.Struct):
             raise InvalidRequest(f"{path[:-1]}: {problem}", re.split(r"\W", path)[0]) from None
         check_choice(query.tool_choice, [tool.name for tool in query.tools])
         return query
+
+    @property
+    def param(self) -> str:
+        """The key to blame for the prompt's content."""
+        return "messages" if self.messages else "prompt_token_ids"
 
     @property
     def media(self) -> list[Part]:

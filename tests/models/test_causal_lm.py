@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.models.causal_lm.engine import CausalLM
+from omni_serve.types.query import Query
 from tests.models.driving import build, drive
 
 TEMPLATE = (
@@ -154,9 +155,9 @@ def test_a_stop_string_ends_the_reply_and_is_not_shown(engine):
 def test_the_system_prompt_yields_to_the_requests_own(llama):
     chat = build(CausalLM, llama[0], system_prompt="Be brief").chat
     user = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
-    assert chat.render({"messages": [user]}) == "system:Be brief\nuser:Hi\nassistant:"
+    assert chat.render(Query.of({"messages": [user]})) == "system:Be brief\nuser:Hi\nassistant:"
     own = {"messages": [{"role": "system", "content": "Rhyme"}, user]}
-    assert chat.render(own) == "system:Rhyme\nuser:Hi\nassistant:"
+    assert chat.render(Query.of(own)) == "system:Rhyme\nuser:Hi\nassistant:"
 
 
 def test_reasoning_that_the_template_opened_is_not_text(engine):

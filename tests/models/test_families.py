@@ -14,6 +14,7 @@ from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.errors import InvalidRequest
 from omni_serve.models.causal_lm.engine import CausalLM
 from omni_serve.models.causal_lm.vision.reader import load_processor
+from omni_serve.types.query import Query
 from tests.models import families
 from tests.models.driving import build, drive
 
@@ -141,7 +142,7 @@ def test_a_template_that_reads_only_parts_still_gets_the_text(tmp_path):
         "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
     )
     engine = build(CausalLM, tmp_path, system_prompt="Be brief. ")
-    assert engine.chat.render(ask("Hello")) == "Be brief. Hello"
+    assert engine.chat.render(Query.of(ask("Hello"))) == "Be brief. Hello"
 
 
 def _qwen(family, **text):

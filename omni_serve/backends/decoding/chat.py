@@ -1,12 +1,12 @@
 """From a request's messages to the text that the model reads."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from jinja2 import TemplateError
 
 from omni_serve.backends.decoding.guide import describe_tools, knows_tools
 from omni_serve.errors import InvalidRequest
+from omni_serve.types.query import Query
 
 # These steer apply_chat_template itself. `chat_template` would let a client run its own template.
 _NOT_VARIABLES = frozenset(
@@ -21,20 +21,23 @@ _NOT_VARIABLES = frozenset(
 class Chat:
     def __init__(self, tokenizer: Any, system_prompt: str | None) -> None:
         self._tokenizer = tokenizer
-        self._system_prompt = system_prompt
+        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self._system = Query.of({"messages": system}).messages
         self._needs_parts = _needs_parts(tokenizer)
 
-    def render(self, payload: Mapping[str, Any]) -> str:
+    def render(self, query: Query) -> str:
         """Media become the template's placeholders, one each."""
-        messages = [_plain(message) for message in payload["messages"]]
-        if self._system_prompt and not any(m.get("role") == "system" for m in messages):
-            messages.insert(0, {"role": "system", "content": self._system_prompt})
-        template, tools = self._tokenizer.chat_template, payload.get("tools") or None
-        if not knows_tools(template):
-            messages, tools = describe_tools(messages, tools), None
+        turns, template = query.messages, self._tokenizer.chat_template
+        if not any(turn.role == "system" for turn in turns):
+            turns = self._system + turns
+        if knows_tools(template):
+            messages = [turn.plain() for turn in turns]
+            tools = [tool.written for tool in query.tools] or None
+        else:
+            messages, tools = describe_tools(turns, query.tools), None
         if self._needs_parts:
             messages = [_in_parts(message) for message in messages]
-        variables = payload.get("chat_template_kwargs") or {}
+        variables = query.chat_template_kwargs
         if refused := sorted(_NOT_VARIABLES & set(variables)):
             raise InvalidRequest(
                 f"chat_template_kwargs cannot set {', '.join(refused)}", "chat_template_kwargs"
@@ -73,11 +76,3 @@ def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(message["content"], str):
         return message
     return {**message, "content": [{"type": "text", "text": message["content"]}]}
-
-
-def _plain(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Text-only content as one string, the only form that text models' templates take."""
-    content = message.get("content") or ""
-    if not isinstance(content, str) and all(part["type"] == "text" for part in content):
-        content = "\n".join(part["text"] for part in content)
-    return {**message, "content": content}

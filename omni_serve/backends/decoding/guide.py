@@ -1,7 +1,7 @@
 """Guided decoding: masks that keep a reply within a JSON schema or the tools on offer."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from omni_serve.backends.decoding.ending import Endings
 from omni_serve.backends.decoding.reply import CALL, END_CALL, END_THINK, THINK
 from omni_serve.errors import InvalidRequest
+from omni_serve.types.query import Function, Message, Query
 
 # Given free white space, a small model fills its whole budget with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -87,16 +88,17 @@ class Guides:
         self._eos_ids = sorted(eos_ids)
 
     def for_prompt(
-        self, payload: Mapping[str, Any], in_reasoning: bool = False, limit: int | None = None
+        self, query: Query, in_reasoning: bool = False, limit: int | None = None
     ) -> Guide | None:
         """`in_reasoning`: the chat template has opened the reasoning, so the guide waits it out.
         `limit`: the most tokens that the reply may have."""
-        tools, schema = _functions(payload), payload.get("json_schema")
+        tools, choice, schema = query.callable, query.tool_choice, query.json_schema
         if not tools and schema is None:
             return None
-        if schema is not None and not isinstance(schema, dict):
-            raise InvalidRequest("json_schema must be an object", "response_format")
-        choice = payload.get("tool_choice") or "auto"
+        if isinstance(choice, str) and choice not in ("auto", "required"):
+            raise InvalidRequest('tool_choice is "auto", "required" or {"name"}', "tool_choice")
+        if not all(tool.name for tool in tools):
+            raise InvalidRequest("this model's tools are functions, each with a name", "tools")
         # The schema as written is the judge of errors: `_closed` may have made it impossible.
         for close in (True, False):
             grammar = self._grammar(tools, choice, schema, in_reasoning, close)
@@ -108,7 +110,7 @@ class Guides:
         param = "tools" if tools else "response_format"
         guide = Guide(grammar, matcher, param, self._endings, limit)
         if matcher.is_error() and tools and schema is not None:
-            self.for_prompt({"json_schema": schema})  # Raises if it is the one to blame.
+            self.for_prompt(Query(json_schema=schema))  # Raises if it is the one to blame.
         guide.check()
         return guide
 
@@ -144,8 +146,8 @@ class Guides:
 
     def _grammar(
         self,
-        tools: list[dict[str, Any]],
-        choice: Any,
+        tools: list[Function],
+        choice: str | Function,
         schema: dict[str, Any] | None,
         in_reasoning: bool,
         close: bool,
@@ -163,18 +165,18 @@ class Guides:
             return "\n".join([*rules, "answer: value"])
 
         for index, tool in enumerate(tools):
-            head = json.dumps(f'{{"name": {json.dumps(tool["name"])}, "arguments": ')
-            arguments = {"type": "object", **(tool.get("parameters") or {"properties": {}})}
+            head = json.dumps(f'{{"name": {json.dumps(tool.name)}, "arguments": ')
+            arguments = {"type": "object", **(tool.parameters or {"properties": {}})}
             rules.append(f'tool{index}: {head} arguments{index} "}}"')
             rules.append(
-                f"arguments{index}: {_json_rule(arguments, close, lenient=not tool.get('strict'))}"
+                f"arguments{index}: {_json_rule(arguments, close, lenient=not tool.strict)}"
             )
         any_tool = " | ".join(f"tool{index}" for index in range(len(tools)))
         rules.append(
             f"body: GAP? ({any_tool}) GAP? {self._token(END_CALL) or json.dumps(END_CALL)}"
         )
         rules.append(f"call: {self._token(CALL) or json.dumps(CALL)} body")
-        if isinstance(choice, dict):
+        if isinstance(choice, Function):
             rules.append("answer: call")
         elif choice == "required":
             rules.append('answer: call ("\\n" call)*')
@@ -183,31 +185,6 @@ class Guides:
         else:
             rules += [self._until("preamble", CALL), "answer: (preamble body)* TEXT"]
         return "\n".join(rules)
-
-
-def _functions(payload: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The functions that the reply may call."""
-    functions = []
-    for tool in payload.get("tools") or []:
-        function = tool.get("function") if isinstance(tool, dict) else None
-        if (
-            not isinstance(function, dict)
-            or not isinstance(function.get("name"), str)
-            or not isinstance(function.get("parameters") or {}, dict)
-        ):
-            raise InvalidRequest(
-                'each tool must be {"type": "function", "function": {"name", "parameters"}}',
-                "tools",
-            )
-        functions.append(function)
-    choice = payload.get("tool_choice") or "auto"
-    if isinstance(choice, dict):
-        functions = [function for function in functions if function["name"] == choice.get("name")]
-    elif choice not in ("auto", "required"):
-        raise InvalidRequest('tool_choice must be "auto", "required" or {"name"}', "tool_choice")
-    if choice != "auto" and not functions:
-        raise InvalidRequest("tool_choice asks for a tool that is not in tools", "tool_choice")
-    return functions
 
 
 def _json_rule(schema: dict[str, Any], close: bool, lenient: bool) -> str:
@@ -240,28 +217,25 @@ def knows_tools(chat_template: Any) -> bool:
     return "tools" in text and CALL in text and "<function=" not in text
 
 
-def describe_tools(
-    messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None
-) -> list[dict[str, Any]]:
+def describe_tools(messages: Sequence[Message], tools: Sequence[Function]) -> list[dict[str, Any]]:
     """Put tools, earlier calls and their results into plain turns, for a chat template that would
     ignore them (see `knows_tools`). Messages with none of these pass unchanged."""
     turns = []
     for message in messages:
-        turn = dict(message)
-        if turn.get("role") == "tool":
-            content = _joined("<tool_response>", turn.get("content"), "</tool_response>")
+        turn = message.plain()
+        turn.pop("tool_calls", None)
+        if message.role == "tool":
+            content = _joined("<tool_response>", turn["content"], "</tool_response>")
             turn = {"role": "user", "content": content}
-        for call in turn.pop("tool_calls", None) or []:
-            function = call.get("function", call)
-            written = {"name": function.get("name"), "arguments": function.get("arguments", {})}
+        for call in message.tool_calls:
+            written = {"name": call.name, "arguments": call.arguments}
             line = f"{CALL}\n{json.dumps(written, ensure_ascii=False)}\n{END_CALL}"
             turn["content"] = _joined(turn.get("content"), line)
         turns.append(turn)
     if not tools:
         return turns
-    listing = "\n".join(
-        json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools
-    )
+    functions = (tool.written.get("function", tool.written) for tool in tools)
+    listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
     manual = (
         f"You can call these functions:\n{listing}\n"
         f'To call one, reply with:\n{CALL}\n{{"name": <its name>, "arguments": <a JSON object>}}\n'

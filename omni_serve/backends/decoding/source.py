@@ -7,7 +7,7 @@ from typing import Any
 
 from omni_serve.backends.decoding.guide import Guide
 from omni_serve.errors import InvalidRequest
-from omni_serve.payload import Payload
+from omni_serve.types.query import Query
 from omni_serve.types.schema import Sampling
 
 
@@ -39,7 +39,7 @@ class Sampled:
 class Prepared:
     """A prompt's tokens, once the source has given each of its files their positions."""
 
-    payload: Payload
+    query: Query
     tokens: list[int]
 
 
@@ -67,7 +67,7 @@ class Source(ABC):
     def drop(self, id: str) -> None:
         """Forget a request, even one that was never opened."""
 
-    def prepares(self, id: str, payload: Payload, tokens: list[int]) -> bool:
+    def prepares(self, id: str, query: Query, tokens: list[int]) -> bool:
         """Whether it has begun to read the prompt's media, so that a step will give `Prepared`."""
         return False
 

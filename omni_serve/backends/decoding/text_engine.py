@@ -14,13 +14,10 @@ from omni_serve.backends.decoding.writer import Writer
 from omni_serve.engines.base import Abilities, Output, Setup
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Field, Payload, per_request
+from omni_serve.types.prompt import OPTIONS
+from omni_serve.types.query import Query
 
-PROMPTS = frozenset(
-    {
-        *("messages", "prompt_token_ids", "tools", "tool_choice", "json_schema"),
-        *("chat_template_kwargs", "skip_special_tokens"),
-    }
-)
+PROMPTS = frozenset({"messages", "prompt_token_ids", *OPTIONS})
 
 Loaded = tuple[Any, Source, Collection[int]]
 """The tokenizer, the source, and the tokens that end a reply."""
@@ -47,12 +44,12 @@ class TextEngine(SourceEngine):
         self.replies: dict[str, Writer] = {}
         self._guides = Guides(tokenizer, source.vocab_size, eos_ids)
 
-    def encode(self, id: str, payload: Payload) -> list[int]:
+    def encode(self, id: str, query: Query) -> list[int]:
         """The prompt's tokens."""
-        if "messages" in payload:
-            return self.chat.encode(self.chat.render(payload))
-        self.source.check_tokens(payload["prompt_token_ids"], "prompt_token_ids")
-        return list(payload["prompt_token_ids"])
+        if query.messages:
+            return self.chat.encode(self.chat.render(query))
+        self.source.check_tokens(query.prompt_token_ids, query.param)
+        return query.prompt_token_ids
 
     def keeps_states(self, id: str) -> bool:
         """Whether anyone reads this request's hidden states."""
@@ -63,23 +60,22 @@ class TextEngine(SourceEngine):
         return {}
 
     def add(self, id: str, payload: Payload) -> None:
-        tokens = self.encode(id, payload)
-        if not self.source.prepares(id, payload, tokens):
-            self.begin(id, payload, tokens)
+        query = Query.of(payload)
+        tokens = self.encode(id, query)
+        if not self.source.prepares(id, query, tokens):
+            self.begin(id, query, tokens)
 
-    def begin(self, id: str, payload: Payload, prompt: list[int]) -> None:
+    def begin(self, id: str, query: Query, prompt: list[int]) -> None:
         request, sent = self.jobs[id].request, self.jobs[id].sent
         sampling = override(self.setup.stage.sampling, request.sampling)
-        param = "messages" if "messages" in payload else "prompt_token_ids"
-        limit = min(sampling.max_tokens, self.source.room_after(len(prompt), param))
+        limit = min(sampling.max_tokens, self.source.room_after(len(prompt), query.param))
 
         in_reasoning = self.tokenizer.decode(prompt[-8:]).rstrip().endswith(THINK)
-        guide = self._guides.for_prompt(payload, in_reasoning, limit)
-        structured = payload.get("json_schema") is not None
-        parser = ReplyParser(bool(payload.get("tools")), in_reasoning, structured)
+        guide = self._guides.for_prompt(query, in_reasoning, limit)
+        parser = ReplyParser(bool(query.tools), in_reasoning, query.json_schema is not None)
         decode = partial(
             self.tokenizer.decode,
-            skip_special_tokens=payload.get("skip_special_tokens", True),
+            skip_special_tokens=bool(query.skip_special_tokens),
             clean_up_tokenization_spaces=False,
         )
         states = self.keeps_states(id)
@@ -98,7 +94,7 @@ class TextEngine(SourceEngine):
 
     def write(self, id: str, result: Sampled | Prepared, output: Output) -> None:
         if isinstance(result, Prepared):
-            return self.begin(id, result.payload, result.tokens)
+            return self.begin(id, result.query, result.tokens)
         output.emit(id, **self.replies[id].write(result.token), **self.more_fields(id, result))
         output.marks[id] = result.token
 

@@ -11,6 +11,7 @@ from omni_serve.audio.decode import decode_audio
 from omni_serve.backends import pictures
 from omni_serve.backends.vllm.launch import VllmArgs
 from omni_serve.errors import InvalidRequest
+from omni_serve.types.query import Part
 
 _AUDIO_RATE = 16_000
 _FRAME_SIDE = 1280
@@ -29,13 +30,13 @@ class Media:
             limits = registry.get_processing_info(llm.model_config).allowed_mm_limits
         self.kinds = frozenset(kind for kind in ("image", "audio", "video") if limits.get(kind))
 
-    async def prepare(self, tokens: list[int], parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    async def prepare(self, tokens: list[int], parts: Sequence[Part]) -> dict[str, Any]:
         """vLLM's input for `tokens`, which has one placeholder for each of the `parts`."""
         from vllm.exceptions import VLLMClientError
 
         data: dict[str, list[Any]] = {}
         for part in parts:
-            data.setdefault(part["type"], []).append(await asyncio.to_thread(self._decode, part))
+            data.setdefault(part.type, []).append(await asyncio.to_thread(self._decode, part))
         # Processors consume their nested options.
         options = deepcopy(self.options)
         if "video" in data and not options:
@@ -51,14 +52,14 @@ class Media:
             raise InvalidRequest(f"vLLM refuses this prompt: {error}", "messages") from error
         return prepared
 
-    def _decode(self, part: Mapping[str, Any]) -> Any:
-        if part["type"] == "image":
-            return pictures.decode_image(part["data"])
-        if part["type"] == "audio":
-            samples = decode_audio(part["data"], _AUDIO_RATE, self._max_seconds)
+    def _decode(self, part: Part) -> Any:
+        if part.type == "image":
+            return pictures.decode_image(part.data)
+        if part.type == "audio":
+            samples = decode_audio(part.data, _AUDIO_RATE, self._max_seconds)
             # A shorter clip would give an encoder no position at all.
             return np.pad(samples, (0, max(0, _AUDIO_RATE // 10 - len(samples)))), _AUDIO_RATE
-        return self._decode_video(part["data"])
+        return self._decode_video(part.data)
 
     def _decode_video(self, data: bytes) -> tuple[np.ndarray, dict[str, Any]]:
         fps, most = self._args.video_fps, self._args.max_video_frames

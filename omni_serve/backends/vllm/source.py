@@ -19,8 +19,7 @@ from omni_serve.backends.vllm import launch
 from omni_serve.backends.vllm.media import Media
 from omni_serve.engines.base import Setup
 from omni_serve.errors import InvalidRequest
-from omni_serve.payload import Payload
-from omni_serve.types.prompt import media_parts
+from omni_serve.types.query import Query
 
 log = logging.getLogger("omni_serve")
 
@@ -45,14 +44,14 @@ class VllmSource(Source):
         self.streams = Streams(setup.wake)
         self._watcher = self.streams.start(self._watch())
 
-    def prepares(self, id: str, payload: Payload, tokens: list[int]) -> bool:
+    def prepares(self, id: str, query: Query, tokens: list[int]) -> bool:
         input = self.inputs[id] = {"type": "token"}
 
         async def prepare(put: Put) -> None:
             input.update(prepared := await self.media.prepare(tokens, parts))
-            await put(Prepared(payload, list(prepared["prompt_token_ids"])))
+            await put(Prepared(query, list(prepared["prompt_token_ids"])))
 
-        if parts := media_parts(payload):
+        if parts := query.media:
             # Decoding takes long, and the other requests' tokens must flow meanwhile.
             self.room_after(len(tokens))
             self.streams.open(id, prepare)

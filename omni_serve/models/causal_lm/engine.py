@@ -15,7 +15,7 @@ from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded, TextEngine
 from omni_serve.engines.base import Abilities, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Field, Payload, per_request
-from omni_serve.types.prompt import media_parts
+from omni_serve.types.query import Query
 from omni_serve.types.schema import Section, Stage
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
@@ -92,13 +92,12 @@ class CausalLM(TextEngine):
             runner = self._image_runner = ImageRunner(model)
         return tokenizer, Loop(runner, setup.stage.max_batch_tokens), eos_ids
 
-    def encode(self, id: str, payload: Payload) -> list[int]:
-        parts = media_parts(payload)
-        if not (files := [part["data"] for part in parts if part["type"] == "image"]):
-            return super().encode(id, payload)
+    def encode(self, id: str, query: Query) -> list[int]:
+        if not (files := [part.data for part in query.media if part.type == "image"]):
+            return super().encode(id, query)
         if not self.tokenizer.chat_template:
             raise InvalidRequest("the model has no chat template to place images", "messages")
-        inputs = self._images.read(self.chat.render(payload), files, self.source.room_after)
+        inputs = self._images.read(self.chat.render(query), files, self.source.room_after)
         self._image_runner.inputs[id] = inputs
         return inputs["input_ids"][0].tolist()
 

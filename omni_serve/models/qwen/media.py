@@ -14,6 +14,7 @@ import torch
 from omni_serve.audio.decode import decode_audio
 from omni_serve.backends import pictures
 from omni_serve.errors import InvalidRequest
+from omni_serve.types.query import Part
 
 _FRAME_TOKENS = 128, 768
 """The range that Qwen's processors scale a video's frames to."""
@@ -76,7 +77,7 @@ class Encoders:
     check_length: Callable[[int], int]
 
     @torch.inference_mode()
-    def prompt(self, tokens: list[int], parts: Sequence[dict[str, Any]]) -> Prompt:
+    def prompt(self, tokens: list[int], parts: Sequence[Part]) -> Prompt:
         """`tokens` has one placeholder for each of the media `parts`."""
         config = self.thinker.config
         kinds = {getattr(config, f"{kind}_token_id"): kind for kind in ("image", "audio", "video")}
@@ -84,7 +85,7 @@ class Encoders:
             config.audio_start_token_id
         )
         found = [kinds[token] for token in tokens if token in kinds]
-        if found != [part["type"] for part in parts] or (parts and opened != len(parts)):
+        if found != [part.type for part in parts] or (parts and opened != len(parts)):
             raise InvalidRequest(MISPLACED, "messages")
         expanded: list[int] = []
         items: list[tuple[int, Item]] = []
@@ -93,7 +94,7 @@ class Encoders:
             if token not in kinds:
                 expanded.append(token)
                 continue
-            item = self._encode(kinds[token], parts[len(items)]["data"], len(expanded))
+            item = self._encode(kinds[token], parts[len(items)].data, len(expanded))
             items.append((len(expanded), item))
             sizes[kinds[token]].append(item.size)
             expanded += [token] * len(item.embeds)

@@ -16,7 +16,7 @@ from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded, TextEngine
 from omni_serve.engines.base import Abilities, Output, Setup
 from omni_serve.models.qwen.verbatim import split
 from omni_serve.payload import Field, Payload, per_request
-from omni_serve.types.prompt import media_parts
+from omni_serve.types.query import Query
 from omni_serve.types.schema import Count, Sampling, Seconds, Section
 
 if TYPE_CHECKING:
@@ -94,8 +94,8 @@ class Thinker(TextEngine):
         )
         return tokenizer, source, [tokenizer.vocab["<|im_end|>"]]
 
-    def place_media(self, id: str, payload: Payload, tokens: list[int]) -> "Prompt":
-        return self._encoders.prompt(tokens, media_parts(payload))
+    def place_media(self, id: str, query: Query, tokens: list[int]) -> "Prompt":
+        return self._encoders.prompt(tokens, query.media)
 
     @abstractmethod
     def configure(self, checkpoint: "Checkpoint") -> int:
@@ -118,9 +118,9 @@ class Thinker(TextEngine):
         tag = next((token for token in reversed(reply) if token in self._tags), None)
         return bool(reply) and (tag is None or not (self._tags[tag] or tag == reply[-1]))
 
-    def begin(self, id: str, payload: Payload, prompt: list[int]) -> None:
-        self.prompts[id] = self.place_media(id, payload, prompt)
-        super().begin(id, payload, self.prompts[id].tokens)
+    def begin(self, id: str, query: Query, prompt: list[int]) -> None:
+        self.prompts[id] = self.place_media(id, query, prompt)
+        super().begin(id, query, self.prompts[id].tokens)
 
     def keeps_states(self, id: str) -> bool:
         return self.speaks(id) and (self.states_of_text or bool(self.prompts[id].items))
@@ -192,7 +192,7 @@ class Thinker(TextEngine):
 
         reading.reply = self._plain_tokens(reading.parts[0].strip())["input_ids"]
         request = {"messages": [{"role": "user", "content": _READ_ALOUD}]}
-        before, _, after = self.chat.render(request).rpartition(_READ_ALOUD)
+        before, _, after = self.chat.render(Query.of(request)).rpartition(_READ_ALOUD)
         prompt = self.chat.encode(before + _READ_ALOUD) + reading.reply + self.chat.encode(after)
         self.prompts[id] = Prompt.of_text(prompt)
         if self.keeps_states(id):

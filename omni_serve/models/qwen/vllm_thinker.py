@@ -21,6 +21,7 @@ from omni_serve.models.qwen import vllm_states as states
 from omni_serve.models.qwen.thinker import Qwen3Thinker, ThinkerArgs
 from omni_serve.payload import Payload, codec
 from omni_serve.payload.tensors import to_numpy
+from omni_serve.types.query import Query
 
 if TYPE_CHECKING:
     from omni_serve.models.qwen.media import Prompt
@@ -106,7 +107,7 @@ class Thinker(Qwen3Thinker):
             "videos_kwargs": {"size": picture_size(processor, "video", most), "fps": fps},
         }
 
-    def place_media(self, id: str, payload: Payload, tokens: list[int]) -> "Prompt":
+    def place_media(self, id: str, query: Query, tokens: list[int]) -> "Prompt":
         import torch
 
         from omni_serve.models.qwen.media import MISPLACED, Item, Prompt

@@ -28,8 +28,8 @@ _AUDIO_RATE = 16_000
 """What speech encoders listen at."""
 
 
-def request_body(setup: Setup, args: RemoteArgs, request: Request, payload: Payload) -> bytes:
-    stage, query = setup.stage, Query.of(payload)
+def request_body(setup: Setup, args: RemoteArgs, request: Request, query: Query) -> bytes:
+    stage = setup.stage
     messages = list(_messages(query.messages, setup.limits.max_media_seconds))
     if stage.system_prompt and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": stage.system_prompt})

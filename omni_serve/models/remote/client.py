@@ -13,6 +13,7 @@ from omni_serve.errors import InvalidRequest, OmniError
 from omni_serve.models.remote.args import RemoteArgs
 from omni_serve.models.remote.events import Completion, EventStream, RemoteError, refusal
 from omni_serve.payload import Payload
+from omni_serve.types.query import Query
 
 log = logging.getLogger("omni_serve")
 
@@ -38,11 +39,11 @@ class Client:
             limits=httpx.Limits(max_connections=None),
         )
 
-    async def complete(self, body: bytes, prompt: Payload, deliver: Put) -> tuple[Payload, str]:
+    async def complete(self, body: bytes, query: Query, deliver: Put) -> tuple[Payload, str]:
         """Deliver all chunks but the last. Cancelling closes the connection, to stop the server."""
         retries = 0
         while True:
-            completion = Completion(prompt)
+            completion = Completion(query)
             try:
                 async with self._turns:
                     await self._attempt(body, completion, deliver)

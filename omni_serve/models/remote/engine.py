@@ -9,6 +9,8 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.models.remote.args import RemoteArgs
 from omni_serve.models.remote.body import request_body
 from omni_serve.payload import Field, Payload, per_request
+from omni_serve.types.prompt import OPTIONS
+from omni_serve.types.query import Query
 from omni_serve.types.request import Request
 
 
@@ -24,14 +26,7 @@ class Remote(Engine):
     Args = RemoteArgs
     settings = frozenset({"model", "sampling", "system_prompt"})
     resume = "never"
-    abilities = Abilities(
-        prompts=frozenset(
-            {
-                *("messages", "tools", "tool_choice", "json_schema", "chat_template_kwargs"),
-                *("skip_special_tokens", "image", "audio", "video"),
-            }
-        )
-    )
+    abilities = Abilities(prompts=frozenset({"messages", *OPTIONS, "image", "audio", "video"}))
 
     def __init__(self, setup: Setup) -> None:
         from omni_serve.models.remote.client import Client
@@ -48,15 +43,15 @@ class Remote(Engine):
     def add(self, id: str, payload: Payload) -> None:
         if id in self._streams or "messages" not in payload:
             raise InvalidRequest("the openai engine takes one prompt, with messages")
-        request = self._requests[id]
-        body = request_body(self.setup, self._args, request, payload)
+        request, query = self._requests[id], Query.of(payload)
+        body = request_body(self.setup, self._args, request, query)
         left_out = [name for name in request.sampling if not self._args.rename.get(name, name)]
 
         async def run(put: Put) -> None:
             if left_out:
                 warning = f"the thinker's server does not take {', '.join(left_out)}"
                 await put({"text": "", "warnings": [warning]})
-            chunk, reason = await self._client.complete(body, payload, put)
+            chunk, reason = await self._client.complete(body, query, put)
             await put({**chunk, "finish_reason": reason})
 
         self._streams.open(id, run)

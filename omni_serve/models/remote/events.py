@@ -10,6 +10,7 @@ import msgspec
 from omni_serve.backends.decoding.reply import ReplyParser
 from omni_serve.errors import InvalidRequest, OmniError
 from omni_serve.payload import Payload
+from omni_serve.types.query import Query
 
 MAX_HELD_BYTES = 4 << 20
 """The most that is kept of one event, or of a reply's tool calls."""
@@ -110,10 +111,9 @@ class _OpenCall:
 class Completion:
     """One attempt's reply. Tool calls come in fragments, and go out whole in the last chunk."""
 
-    def __init__(self, prompt: Payload) -> None:
+    def __init__(self, query: Query) -> None:
         # A server without a parser for its model leaves the tags in the text, to be spoken.
-        structured = prompt.get("json_schema") is not None
-        self._parser = ReplyParser(bool(prompt.get("tools")), False, structured)
+        self._parser = ReplyParser(bool(query.tools), False, query.json_schema is not None)
         self._calls: list[_OpenCall] = []
         self._by_index: dict[int | None, _OpenCall] = {}
         self._held = 0

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from omni_serve.backends.decoding.guide import Guides, describe_tools, knows_tools
 from omni_serve.backends.decoding.reply import ReplyParser
 from omni_serve.errors import InvalidRequest
+from omni_serve.types.query import Query
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 SCHEMA = {
@@ -42,7 +43,11 @@ class Bytes:
 
     def babble(self, payload, seed):
         """What a model with no skill at all writes under the guide."""
-        guide, random, tokens = self.guides.for_prompt(payload), np.random.default_rng(seed), []
+        guide, random, tokens = (
+            self.guides.for_prompt(Query.of(payload)),
+            np.random.default_rng(seed),
+            [],
+        )
         while not guide.done:
             logits = random.random(len(self) + 3, np.float32)
             logits[self.encode("<think>")[0]] = -1
@@ -52,7 +57,7 @@ class Bytes:
         return ReplyParser(True, False).feed(self.backend_tokenizer.decode(tokens), last=True)
 
     def allows(self, payload, reply, **options):
-        guide = self.guides.for_prompt(payload, **options)
+        guide = self.guides.for_prompt(Query.of(payload), **options)
         for token in [*self.encode(reply), 256]:
             logits = np.zeros(len(self) + 3, np.float32)
             guide.mask(logits)
@@ -68,7 +73,7 @@ def model(request):
 
 
 def test_a_plain_prompt_has_no_guide(model):
-    assert model.guides.for_prompt({"messages": []}) is None
+    assert model.guides.for_prompt(Query.of({"messages": []})) is None
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -87,7 +92,7 @@ ITEM = {
 
 def follow(model, payload, wish, limit):
     """What a model that wants to write `wish` gets to write."""
-    guide, tokens = model.guides.for_prompt(payload, limit=limit), []
+    guide, tokens = model.guides.for_prompt(Query.of(payload), limit=limit), []
     for token in model.encode(wish)[:limit]:
         logits = np.zeros(len(model) + 3, np.float32)
         logits[token] = 1
@@ -186,21 +191,20 @@ def test_a_reasoning_model_may_think_first():
 )
 def test_a_bad_schema_is_the_callers_error(model, payload, param):
     with pytest.raises(InvalidRequest) as caught:
-        model.guides.for_prompt(payload)
+        model.guides.for_prompt(Query.of(payload))
     assert caught.value.param == param
 
 
 def test_tools_and_their_history_become_plain_turns():
     called = {"type": "function", "function": {"name": "time", "arguments": {}}}
-    system, _, assistant, result = describe_tools(
-        [
-            {"role": "system", "content": "Be brief."},
-            {"role": "user", "content": "When?"},
-            {"role": "assistant", "content": "", "tool_calls": [called]},
-            {"role": "tool", "content": "noon"},
-        ],
-        TOOLS,
-    )
+    turns = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "When?"},
+        {"role": "assistant", "content": "", "tool_calls": [called]},
+        {"role": "tool", "content": "noon"},
+    ]
+    query = Query.of({"messages": turns, "tools": TOOLS})
+    system, _, assistant, result = describe_tools(query.messages, query.tools)
     assert system["content"].startswith("Be brief.\n")
     assert '"weather"' in system["content"]
     assert assistant == {"role": "assistant", "content": TIME}

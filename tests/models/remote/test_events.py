@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_serve.models.remote.events import MAX_HELD_BYTES, Completion, EventStream, RemoteError
+from omni_serve.types.query import Query
 from tests.models.remote.upstream import delta
 
 
 def read(*events):
-    completion = Completion({})
+    completion = Completion(Query())
     chunks = [completion.feed(json.dumps(event).encode()) for event in events]
     last, reason = completion.finish()
     return [chunk for chunk in [*chunks, last] if chunk], reason

@@ -40,12 +40,11 @@ def _decoded(data: bytes) -> tuple[str, str | None]:
         return text, None if "\0" in text else "ascii"
     from bs4.dammit import UnicodeDammit
 
-    read = UnicodeDammit(data, user_encodings=_UNMARKED)
-    # Beyond these it guesses, and a guess misreads short files.
+    # Latin-1 fits any bytes, so it never comes to guessing, which misreads short files.
+    read = UnicodeDammit(data, user_encodings=[*_UNMARKED, "latin-1"])
+    text, found = read.unicode_markup or "", read.original_encoding
     sure = [mark] if (mark := read.detector.sniffed_encoding) else _UNMARKED
-    text = read.unicode_markup or ""
-    good = read.original_encoding in sure and not read.contains_replacement_characters
-    return text, read.original_encoding if good and "\0" not in text else None
+    return text, found if found in sure and "\0" not in text else None
 
 
 def _decoded_as(data: bytes, encoding: str, path: Path) -> str:

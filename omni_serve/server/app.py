@@ -1,6 +1,7 @@
 """The routes, and the small ones' handlers."""
 
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request
@@ -12,9 +13,9 @@ from starlette.responses import JSONResponse, Response
 from omni_serve.server import playground
 from omni_serve.server.errors import explain
 from omni_serve.server.gate import Tracked, WorkRoute
-from omni_serve.server.openai import transcriptions
 from omni_serve.server.openai.chat import create_chat_completion
 from omni_serve.server.openai.speech import create_speech
+from omni_serve.server.openai.transcriptions import OPENAPI, create_transcription
 from omni_serve.server.realtime.route import realtime
 from omni_serve.server.schemas import ErrorBody
 from omni_serve.server.service import Options, Service
@@ -34,28 +35,15 @@ def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
         "owned_by": "omni-serve",
     }
 
-    work: dict[str, Any] = {
-        "/v1/audio/speech": create_speech,
-        "/v1/chat/completions": create_chat_completion,
-    }
-    for path, handler in work.items():
-        app.router.add_api_route(
-            path,
-            handler,
-            methods=["POST"],
-            response_class=Response,
-            responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
-            route_class_override=WorkRoute,
-        )
-
-    app.router.add_api_route(
-        "/v1/audio/transcriptions",
-        transcriptions.create_transcription,
+    post = partial(
+        app.router.add_api_route,
         methods=["POST"],
         response_class=Response,
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
-        openapi_extra=transcriptions.OPENAPI,
     )
+    post("/v1/audio/speech", create_speech, route_class_override=WorkRoute)
+    post("/v1/chat/completions", create_chat_completion, route_class_override=WorkRoute)
+    post("/v1/audio/transcriptions", create_transcription, openapi_extra=OPENAPI)
     app.router.add_websocket_route("/v1/realtime", realtime)
 
     @app.get("/v1/models")

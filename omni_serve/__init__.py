@@ -5,16 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from omni_serve import text
+    from omni_serve.backends.decoding.token_engine import TokenEngine
     from omni_serve.client.api import AsyncOmni
     from omni_serve.client.blocking import Omni
 
-__all__ = ["AsyncOmni", "Omni", "text"]
+__all__ = ["AsyncOmni", "Omni", "TokenEngine", "text"]
+
+_MODULES = {
+    "AsyncOmni": "client.api",
+    "Omni": "client.blocking",
+    "TokenEngine": "backends.decoding.token_engine",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Every stage imports this package, and none should pay for the front's imports."""
     if name == "text":
         return importlib.import_module("omni_serve.text")
-    if module := {"AsyncOmni": "api", "Omni": "blocking"}.get(name):
-        return getattr(importlib.import_module(f"omni_serve.client.{module}"), name)
+    if module := _MODULES.get(name):
+        return getattr(importlib.import_module(f"omni_serve.{module}"), name)
     raise AttributeError(f"module 'omni_serve' has no attribute {name!r}")

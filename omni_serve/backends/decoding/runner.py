@@ -1,10 +1,12 @@
 """The model as the decoding loop sees it: token ids in, last-position logits out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+
+from omni_serve.payload.tensors import to_numpy
 
 DEFAULT_BUDGET = 512
 
@@ -54,3 +56,31 @@ class Runner(Protocol):
         """Forget a request, even one that was never opened."""
 
     def use_threads(self, threads: int) -> None: ...
+
+
+class FunctionRunner:
+    """`function(tokens, states)` gets each feed's new tokens and a dict that lasts for its request,
+    and returns a row of logits for each."""
+
+    vocab_size = context_length = 2**31
+    batches = True
+    budget = DEFAULT_BUDGET
+
+    def __init__(self, function: Callable[[list[list[int]], list[dict[str, Any]]], Any]) -> None:
+        self._function = function
+        self.states: dict[str, dict[str, Any]] = {}
+
+    def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
+        self.states[id] = {}
+        return 0
+
+    def forward(self, feeds: Sequence[Feed]) -> Forward:
+        logits = self._function([f.tokens for f in feeds], [self.states[f.id] for f in feeds])
+        rows = (row for feed, row in zip(feeds, logits, strict=True) if feed.sample)
+        return Forward([np.array(to_numpy(row), np.float32) for row in rows])
+
+    def drop(self, id: str) -> None:
+        self.states.pop(id, None)
+
+    def use_threads(self, threads: int) -> None:
+        """The function's threads are its own affair."""

@@ -56,6 +56,9 @@ class Loop(Source):
     def __contains__(self, id: str) -> bool:
         return id in self._slots
 
+    def ready(self, id: str) -> bool:
+        return id in self._slots
+
     def select(self, ids: list[str], threads: int) -> list[str]:
         self.runner.use_threads(threads)
         return ids[: self._budget if self.runner.batches else 1]
@@ -66,7 +69,8 @@ class Loop(Source):
             return {}
         slots = [self._slots[id] for id in ids]
         waiting = [len(slot.tokens) - slot.fed for slot in slots]
-        counts = share(waiting, self._budget) if self.runner.batches else waiting
+        shared = self.runner.batches and max(waiting) > 1
+        counts = share(waiting, self._budget) if shared else waiting
         feeds = [
             Feed(id, slot.fed, slot.tokens[slot.fed : slot.fed + count], count == left)
             for id, slot, count, left in zip(ids, slots, counts, waiting, strict=True)

@@ -60,6 +60,10 @@ class Source(ABC):
     def __contains__(self, id: str) -> bool: ...
 
     @abstractmethod
+    def ready(self, id: str) -> bool:
+        """Whether it holds this request, and a step would advance it."""
+
+    @abstractmethod
     def step(self, ids: Sequence[str]) -> Results:
         """At most one result for each request. Those that it does not hold are passed over."""
 
@@ -70,9 +74,6 @@ class Source(ABC):
     def prepares(self, id: str, query: Query, tokens: list[int]) -> bool:
         """Whether it has begun to read the prompt's media, so that a step will give `Prepared`."""
         return False
-
-    def ready(self, id: str) -> bool:
-        return id in self
 
     def select(self, ids: list[str], threads: int) -> list[str]:
         return ids

@@ -13,6 +13,7 @@ import transformers
 from omni_serve import AsyncOmni, TokenEngine
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import per_request
+from omni_serve.runtime.stage.worker import WINDOW_BYTES
 from tests.models.driving import build, drive
 from tests.models.test_causal_lm import generate, save
 
@@ -21,21 +22,23 @@ END = 0
 
 
 def test_the_example_equals_generate_alone_in_a_batch_and_after_a_crash(tmp_path):
-    model = save(tmp_path, "llama", max_position_embeddings=400)
+    model = save(tmp_path, "llama")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     decode = runpy.run_path(str(EXAMPLES / "token_talker.py"))["decode"]
     texts = [["Hello there."], ["Is it far?", "It is near."], ["No."], ["A longer one than those."]]
 
+    replies = {one: generate(model, tokenizer.encode(one), 24) for text in texts for one in text}
+
     def expected(sentences):
-        replies = [generate(model, tokenizer.encode(sentence), 40) for sentence in sentences]
-        return np.concatenate([decode(t) for reply in replies for t in reply if t != 256])
+        return np.concatenate([decode(t) for one in sentences for t in replies[one] if t != 256])
 
     overrides = {
         "thinker": None,
         "talker.input.from": None,
         "talker.model": str(tmp_path),
+        "talker.threads": 1,
         "talker.dtype": "float32",
-        "talker.sampling": {"temperature": 0.0, "max_tokens": 40},
+        "talker.sampling": {"temperature": 0.0, "max_tokens": 24},
     }
 
     async def scenario():
@@ -56,8 +59,9 @@ def test_the_example_equals_generate_alone_in_a_batch_and_after_a_crash(tmp_path
             for sentences in texts:
                 await check(sentences)
             await asyncio.gather(*map(check, texts))
-            # More chunks than a stage may send ahead, so the crash comes in mid-stream.
-            await check(texts[1] * 5, crash=True)
+            # More audio than a stage may send ahead, so the crash comes in mid-stream.
+            assert expected(texts[1] * 4).nbytes > 1.2 * WINDOW_BYTES
+            await check(texts[1] * 4, crash=True)
             assert talker()["restarts"] == 1
 
     asyncio.run(scenario())

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from omni_serve import text
-    from omni_serve.backends.decoding.token_engine import TokenEngine
+    from omni_serve.backends.token_engine import TokenEngine
     from omni_serve.client.api import AsyncOmni
     from omni_serve.client.blocking import Omni
 
@@ -14,7 +14,7 @@ __all__ = ["AsyncOmni", "Omni", "TokenEngine", "text"]
 _MODULES = {
     "AsyncOmni": "client.api",
     "Omni": "client.blocking",
-    "TokenEngine": "backends.decoding.token_engine",
+    "TokenEngine": "backends.token_engine",
 }
 
 

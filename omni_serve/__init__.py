@@ -1,6 +1,7 @@
 """omni-serve: a server for models that speak."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,6 +17,9 @@ _MODULES = {
     "Omni": "client.blocking",
     "TokenEngine": "backends.token_engine",
 }
+
+# ONNX Runtime reads this as it is imported, by us or by Piper; its own switch would come too late.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def __getattr__(name: str) -> Any:

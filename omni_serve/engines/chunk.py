@@ -52,6 +52,8 @@ class _Run:
 
 
 class ChunkEngine(Engine):
+    """Its private names are mangled, so that a subclass is free to choose its own."""
+
     default_voice: str | None = None
     """For a request that names none. The pipeline's own `voice` replaces it."""
     parallel: ClassVar[bool] = False
@@ -61,13 +63,13 @@ class ChunkEngine(Engine):
         super().__init__(setup)
         self.args: Any = self.Args.model_validate(setup.stage.engine_args)
         self.default_voice = setup.voice or self.default_voice
-        self._loader = ThreadPoolExecutor(2, "voice")
-        self._pool = ThreadPoolExecutor(setup.threads, "step")
-        self._threads = 1
-        self._runs: dict[str, _Run] = {}
-        self._voices: dict[str, Future[Any]] = {}
+        self.__loader = ThreadPoolExecutor(2, "voice")
+        self.__pool = ThreadPoolExecutor(setup.threads, "step")
+        self.__threads = 1
+        self.__runs: dict[str, _Run] = {}
+        self.__voices: dict[str, Future[Any]] = {}
         self.load()
-        if loading := self._loading(self.default_voice):
+        if loading := self.__loading(self.default_voice):
             loading.result()
 
     def load(self) -> None:
@@ -92,26 +94,34 @@ class ChunkEngine(Engine):
         """With `parallel`: how much the next step has to do for this input, in any unit."""
         return 0
 
+    def voice_language(self, name: str) -> str | None:
+        """Such as "de", for the stage's processor. It is asked before the voice has loaded."""
+        return None
+
+    def language(self, request: Request) -> str | None:
+        name = request.voice or self.default_voice
+        return _blaming_the_voice(self.voice_language, name) if name else None
+
     def open(self, job: Job) -> None:
         first, index, skip, state = job.sent[-1] if job.sent else (0, 0, 0, {})
         task = Task(job.request, index, skip, deepcopy(state))
-        voice = self._loading(job.request.voice or self.default_voice)
-        self._runs[job.request.id] = _Run(task, voice, first, first, state)
+        voice = self.__loading(job.request.voice or self.default_voice)
+        self.__runs[job.request.id] = _Run(task, voice, first, first, state)
 
     def add(self, id: str, payload: Payload) -> None:
-        run = self._runs[id]
+        run = self.__runs[id]
         run.added += 1
         if run.added > run.task.index:
             run.payload, run.chunks = payload, _chunks(self.process, payload, run.task)
 
     def end(self, id: str) -> None:
-        self._runs[id].ended = True
+        self.__runs[id].ended = True
 
     def hungry(self, id: str) -> bool:
-        return self._runs[id].chunks is None
+        return self.__runs[id].chunks is None
 
     def ready(self, id: str) -> bool:
-        run = self._runs[id]
+        run = self.__runs[id]
         return (run.chunks is not None or run.ended) and (run.voice is None or run.voice.done())
 
     def select(self, ids: list[str], threads: int) -> list[str]:
@@ -120,10 +130,10 @@ class ChunkEngine(Engine):
         So it takes one request a core, unless no one is listening and it has every core already.
         Then the longest go first, so that the cores finish together.
         """
-        self._threads = threads
+        self.__threads = threads
         if not self.parallel:
             return ids[:1]
-        runs = self._runs
+        runs = self.__runs
         if threads < self.setup.threads or any(run.task.request.live for run in runs.values()):
             return ids[:threads]
         costs = {id: self.cost(r.payload, r.task) for id in ids if (r := runs[id]).payload}
@@ -135,14 +145,14 @@ class ChunkEngine(Engine):
         made: dict[str, Payload | None] = {}
 
         def advance(id: str) -> None:
-            self._runs[id].task.threads = max(1, self._threads // len(ids))
+            self.__runs[id].task.threads = max(1, self.__threads // len(ids))
             try:
-                made[id] = self._advance(self._runs[id], output)
+                made[id] = self.__advance(self.__runs[id], output)
             except Exception as error:
                 output.failed[id] = error
 
-        cores = min(self._threads, len(ids))
-        helpers = [self._pool.submit(list, map(advance, remaining)) for _ in range(cores - 1)]
+        cores = min(self.__threads, len(ids))
+        helpers = [self.__pool.submit(list, map(advance, remaining)) for _ in range(cores - 1)]
         advance(ids[0])
         if len(ids) > cores:
             while not self.setup.has_newcomer() and (id := next(remaining, None)) is not None:
@@ -158,22 +168,19 @@ class ChunkEngine(Engine):
         return output
 
     def drop(self, id: str) -> None:
-        if (run := self._runs.pop(id, None)) and run.chunks:
+        if (run := self.__runs.pop(id, None)) and run.chunks:
             run.chunks.close()
 
-    def _advance(self, run: _Run, output: Output) -> Payload | None:
+    def __advance(self, run: _Run, output: Output) -> Payload | None:
         task, id = run.task, run.task.request.id
-        try:
-            task.voice = run.voice and run.voice.result()
-        except ConfigError as error:
-            raise InvalidRequest(str(error), "voice") from error
+        task.voice = run.voice and _blaming_the_voice(run.voice.result)
         run.chunks = run.chunks or _chunks(self.finish, task)
         try:
             chunk = next(run.chunks)
             run.made += chunk is not None
         except StopIteration as stop:
             chunk = stop.value
-            if run.ended and (run.payload is None or not self._defines("finish")):
+            if run.ended and (run.payload is None or not self.__defines("finish")):
                 output.finished[id] = "stop"
             run.payload, run.chunks, run.made, task.index = None, None, 0, task.index + 1
             if self.resume == "marks":
@@ -189,20 +196,27 @@ class ChunkEngine(Engine):
         output.marks[id] = run.first, task.index, run.made, run.saved
         return chunk
 
-    def _loading(self, name: str | None) -> Future[Any] | None:
-        if not name or not self._defines("load_voice"):
+    def __loading(self, name: str | None) -> Future[Any] | None:
+        if not name or not self.__defines("load_voice"):
             return None
-        voice = self._voices.pop(name, None)
+        voice = self.__voices.pop(name, None)
         if voice is None or (voice.done() and voice.exception()):
-            voice = self._loader.submit(self.load_voice, name)
+            voice = self.__loader.submit(self.load_voice, name)
             voice.add_done_callback(lambda _: self.setup.wake())
-        self._voices[name] = voice
-        if len(self._voices) > MAX_VOICES:
-            del self._voices[next(old for old in self._voices if old != self.default_voice)]
+        self.__voices[name] = voice
+        if len(self.__voices) > MAX_VOICES:
+            del self.__voices[next(old for old in self.__voices if old != self.default_voice)]
         return voice
 
-    def _defines(self, method: str) -> bool:
+    def __defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(ChunkEngine, method)
+
+
+def _blaming_the_voice(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except ConfigError as error:
+        raise InvalidRequest(str(error), "voice") from error
 
 
 def _chunks(function: Callable[..., Any], *args: Any) -> Generator[Any, None, Any]:

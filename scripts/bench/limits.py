@@ -1,25 +1,26 @@
 """How far each default stage is from this machine's limit, on one core."""
 
 import argparse
+import math
 import time
 from collections.abc import Callable
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.backends.decoding.runner import Feed
-from omni_serve.backends.onnx.builder import Builder
+from omni_serve.backends.onnx.builder import Builder, attributes, floats
+from omni_serve.backends.onnx.convolution import Convolutions
 from omni_serve.backends.onnx.session import open_session
 from omni_serve.models.causal_lm.engine import CausalLM
 from omni_serve.models.causal_lm.int8.checkpoint import Architecture, Weights
-from omni_serve.models.causal_lm.int8.graph import assemble
 from omni_serve.models.causal_lm.int8.runner import Int8Runner
 from omni_serve.models.piper import voice
-from omni_serve.models.piper.convolution import tiling
-from omni_serve.models.piper.graph import VoiceGraph, attributes, floats
-from omni_serve.models.piper.images import MOST_CHANNELS
+from omni_serve.models.piper.graph import VoiceGraph
+from omni_serve.models.piper.streaming import make_streaming
 from omni_serve.models.piper.talker import TalkerModel
 from omni_serve.models.piper.vocoder import Decoding, Vocoder, VocoderModel
 from scripts.bench.support.report import Report
@@ -48,21 +49,30 @@ def peak_flops(size: int = 1024) -> float:
     """The rate of one large float32 product with weights packed ahead of time."""
     builder, square = Builder(), np.ones((size, size), np.float32)
     product = builder.op("MatMul", "x", builder.weight(square))
-    session = open_session(assemble(builder, [floats("x")], [floats(product)]).SerializeToString())
+    session = open_session(builder.assemble([floats("x")], [floats(product)]))
     return 2 * size**3 / fastest(lambda: session.run(None, {"x": square}), 30)
+
+
+def tiled_products(graph: VoiceGraph) -> dict[tuple[int, ...], float]:
+    """For each shape of kernel that the rewriting tiles: its products for a pair of channels."""
+    with patch.object(Convolutions, "tiled", autospec=True, side_effect=Convolutions.tiled) as spy:
+        graph.talker()
+        make_streaming(graph)
+    products = {}
+    for call in spy.call_args_list:
+        kernel, (into, for_kernel, back) = call.args[2], call.args[5]
+        parts = math.ceil(kernel.shape[2] / for_kernel.shape[1])
+        products[kernel.shape] = parts * len(into) / len(back)
+    return products
 
 
 def flops_a_column(graph: VoiceGraph, outputs: list[str], given: set[str]) -> float:
     """The convolutions' products for one phoneme or frame, less those that Winograd saves."""
-    total, columns = 0.0, 1
+    total, columns, tiled = 0.0, 1, tiled_products(graph)
     for node in graph.needed_for(outputs, given):
         if node.op_type in ("Conv", "ConvTranspose"):
             made, read, width = graph.weights[node.input[1]].dims
-            products: float = width
-            if node.op_type == "Conv" and width > 1 and read > MOST_CHANNELS:
-                parts, taps, tile = tiling(width, long=columns > 1)
-                products = parts * (tile + taps - 1) / tile
-            total += 2 * columns * made * read * products
+            total += 2 * columns * made * read * tiled.get((made, read, width), width)
             columns *= attributes(node)["strides"][0]
     return total
 
@@ -103,7 +113,7 @@ def products_a_second(size: int = 1024) -> float:
     builder, value = Builder(), helper.make_tensor_value_info
     sums = builder.op("MatMulInteger", "x", builder.weight(np.ones((size, size), np.int8)))
     ends = [value("x", TensorProto.UINT8, None)], [value(sums, TensorProto.INT32, None)]
-    session = open_session(assemble(builder, *ends).SerializeToString())
+    session = open_session(builder.assemble(*ends))
     x = np.ones((size, size), np.uint8)
     return size**3 / fastest(lambda: session.run(None, {"x": x}))
 

@@ -19,12 +19,12 @@ from onnx import TensorProto, helper
 from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.backends.decoding.runner import Feed
 from omni_serve.backends.onnx.builder import Builder
+from omni_serve.backends.onnx.int8 import LARGEST_ACTIVATION, codes
 from omni_serve.backends.onnx.session import open_session
 from omni_serve.models.causal_lm.engine import CausalLM
 from omni_serve.models.causal_lm.int8 import graph, passes
 from omni_serve.models.causal_lm.int8.cache import Prefixes, Rows
 from omni_serve.models.causal_lm.int8.checkpoint import Architecture, Unsupported, read_tokenizer
-from omni_serve.models.causal_lm.int8.quantise import LARGEST_ACTIVATION, codes
 from omni_serve.models.causal_lm.int8.runner import Int8Runner
 from tests.models.driving import build, drive
 
@@ -138,11 +138,11 @@ def test_the_largest_activations_saturate_no_sum(tokens):
     assert top * np.abs(pairs).max() < 2**15  # what follows cannot fail on a CPU with VNNI
     probe, value = Builder(), helper.make_tensor_value_info
     total = probe.op("MatMulInteger", "x", probe.weight(weights))
-    model = graph.assemble(
-        probe, [value("x", TensorProto.UINT8, None)], [value(total, TensorProto.INT32, None)]
+    model = probe.assemble(
+        [value("x", TensorProto.UINT8, None)], [value(total, TensorProto.INT32, None)]
     )
     x = np.full((tokens, 128), top, np.uint8)
-    (sums,) = open_session(model.SerializeToString()).run(None, {"x": x})
+    (sums,) = open_session(model).run(None, {"x": x})
     np.testing.assert_array_equal(sums, x.astype(int) @ weights)
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -8,11 +9,12 @@ import pytest
 
 from omni_serve.audio.level import level
 from omni_serve.backends.espeak import without_foreign_letters
+from omni_serve.backends.onnx.builder import floats
 from omni_serve.backends.onnx.session import open_session
 from omni_serve.engines import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.models.piper import voice
-from omni_serve.models.piper.graph import VoiceGraph, floats
+from omni_serve.models.piper.graph import VoiceGraph
 from omni_serve.models.piper.talker import Talker, TalkerModel
 from omni_serve.models.piper.vocoder import Decoding, Vocoder, VocoderModel
 from omni_serve.types.request import Request
@@ -126,13 +128,13 @@ def drive(engine, inputs, sent=(), **request):
                 added += 1
             if added == len(inputs):
                 engine.end("a")
-            engine.speeches["a"].model.exception()
+            while not engine.ready("a"):
+                time.sleep(0.01)  # its voice is loading
             output = engine.step(["a"])
             if output.failed:
                 raise output.failed["a"]
             if output.ids:
-                owners = {name: field.owner for name, field in engine.outputs.items()}
-                fields = {n: v if owners[n] == "token" else v[0] for n, v in output.fields.items()}
+                fields = {name: column[0] for name, column in output.fields.items()}
                 chunks.append((fields, output.marks.get("a"), added if output.resting else None))
             if output.finished:
                 return chunks
@@ -172,7 +174,9 @@ def test_a_batch_step_makes_way_for_a_listener(talker, monkeypatch):
 def test_both_halves_resume_from_any_chunk_without_a_changed_sample(talker, vocoder):
     texts = ("The first sentence is a longer one.", "Second.")
     made = sentences(talker, *texts)
-    np.testing.assert_equal(sentences(talker, *texts, sent=[None]), made[1:])
+    inputs = [{"text": text} for text in texts]
+    (_, mark, _), second = drive(talker, inputs)
+    np.testing.assert_equal(drive(talker, inputs[1:], [mark])[0][0], second[0])
     chunks, start = drive(vocoder, made), 0
     for done, (_, mark, rested) in enumerate(chunks, 1):
         start = rested or start
@@ -213,6 +217,18 @@ def test_a_voice_comes_from_a_folder_or_a_file(tmp_path):
     assert voice.language(HUB, str(tmp_path / "mine.onnx")) == "de"
     with pytest.raises(ConfigError, match="has no speaker 'bob'"):
         voice.find(str(tmp_path), "mine#bob")
+
+
+@pytest.mark.parametrize("half", [Talker, Vocoder])
+def test_its_voices_are_told_by_their_names_or_files(half, tmp_path):
+    (tmp_path / "mine.onnx").touch()
+    hub, folder = Stage(engine="x"), Stage(engine="x", model=str(tmp_path))
+    for name in ("de_DE-thorsten-high", "en_US-libritts-high#12", "~no/a.onnx", "a.onnx#bob"):
+        assert half.has_voice(hub, name)
+    assert half.has_voice(folder, "mine#2")
+    for name in ("mine", "af_heart", "af_bella(2)+af_sky", "", "x" * 5000, "\0"):
+        assert not half.has_voice(hub, name)
+    assert not half.has_voice(folder, "x" * 5000)
 
 
 def test_a_damaged_or_unknown_voice_fails_with_advice(talker, tmp_path):

@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+CONTRIB = "com.microsoft"
 
 
 class Builder:
@@ -32,8 +34,21 @@ class Builder:
     def scalar(self, value: np.generic) -> str:
         return self._once(np.array(value))
 
+    def assemble(self, inputs: list[ValueInfoProto], outputs: list[ValueInfoProto]) -> bytes:
+        graph = helper.make_graph(self.nodes, "graph", inputs, outputs, self.weights)
+        opsets = [helper.make_opsetid("", 17), helper.make_opsetid(CONTRIB, 1)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+
     def _once(self, array: np.ndarray) -> str:
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._small:
             self._small[key] = self.weight(array)
         return self._small[key]
+
+
+def attributes(node: NodeProto) -> dict:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def floats(name: str, shape: list[int | str] | None = None) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)

@@ -3,11 +3,14 @@
 from pathlib import Path
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx.utils import Extractor
 
-from omni_serve.models.kokoro.convolution import speed_up_convolutions
+from omni_serve.backends.onnx.builder import attributes, floats
+from omni_serve.backends.onnx.convolution import Convolutions, fourier
 
+_WIDE = 7
+"""With fewer taps than this, moving a convolution's data costs more than is saved."""
 _CUT = {
     "features": "/decoder/decoder/decode.3/Div_4_output_0",
     "source": "/decoder/decoder/generator/Transpose_1_output_0",
@@ -30,20 +33,39 @@ def vocoder_graph(path: Path) -> bytes:
     """
     model = _load(path).extract_model(["features", "source", "style"], ["waveform"])
     graph = model.graph
-    speed_up_convolutions(graph)
     graph.input.append(helper.make_tensor_value_info("fixed", TensorProto.BOOL, [1]))
-    nodes = []
+    weights, builder = {tensor.name: tensor for tensor in graph.initializer}, Convolutions()
+    nodes = builder.nodes
     for node in graph.node:
+        residual = "/resblocks." in node.name or "/noise_res." in node.name
+        if residual and node.op_type == "Conv" and attributes(node)["kernel_shape"][0] >= _WIDE:
+            _by_spectra(builder, node, *map(weights.pop, node.input[1:]))
+            continue
         nodes.append(node)
         if node.op_type == "ReduceMean" and "/adain" in node.name:
             used = node.output[0]
             node.output[0], given = f"{used}/measured", f"{used}/given"
             nodes.append(helper.make_node("Where", ["fixed", given, node.output[0]], [used]))
-            graph.input.append(helper.make_tensor_value_info(given, TensorProto.FLOAT, None))
-            graph.output.append(helper.make_tensor_value_info(used, TensorProto.FLOAT, None))
+            graph.input.append(floats(given))
+            graph.output.append(floats(used))
     graph.ClearField("node")
     graph.node.extend(nodes)
+    for at in reversed(range(len(graph.initializer))):
+        if graph.initializer[at].name not in weights:
+            del graph.initializer[at]
+    graph.initializer.extend(builder.weights)
     return model.SerializeToString()
+
+
+def _by_spectra(b: Convolutions, node: onnx.NodeProto, *weights: TensorProto) -> None:
+    """For a convolution of [1, channels, time] that keeps its input's length."""
+    kernel, bias = map(numpy_helper.to_array, weights)
+    (dilation,), (pad, _) = attributes(node)["dilations"], attributes(node)["pads"]
+    rows = b.op("Transpose", b.op("Squeeze", node.input[0], b.ints(0)))
+    rows = b.op("Pad", rows, b.ints(pad, 0, pad, 0))
+    rows = b.tiled(rows, kernel, bias, dilation, fourier(kernel.shape[2]), long=True)
+    b.op("Unsqueeze", b.op("Transpose", rows), b.ints(0))
+    b.nodes[-1].output[0] = node.output[0]
 
 
 def _load(path: Path) -> Extractor:

@@ -1,11 +1,10 @@
 """Text to Kokoro's phoneme ids, with where each written word lies among them."""
 
-import functools
 import re
 from collections.abc import Iterator
+from functools import cache, partial
 
-from omni_serve.backends.espeak import Sounds, harmless, warnings_about, without_foreign_letters
-from omni_serve.text.alignment import align
+from omni_serve.backends.espeak import Pronouncer, Sounds
 
 MAX_PHONEMES = 400
 """The model takes 510, but rushes near its limit."""
@@ -26,18 +25,15 @@ class Phonemizer:
 
         self._espeak = EspeakPhonemizer()
         self._vocabulary = vocabulary
-        self._word = functools.lru_cache(20_000)(self._phonemes)
+        self._pronouncer = cache(
+            lambda dialect: Pronouncer(partial(self._phonemes, dialect), dialect, vocabulary)
+        )
 
     def sounds(self, text: str, words: list[list[str]], dialect: str) -> list[Sounds]:
         """One item, unless the text is too long for the model."""
-        text, foreign = without_foreign_letters(text, dialect.partition("-")[0])
-        phonemes = self._phonemes(dialect, text) if any(map(str.isalnum, text)) else ""
-        unknown = set(phonemes) - self._vocabulary.keys()
-        phonemes = "".join(symbol for symbol in phonemes if symbol not in unknown)
-        warnings = warnings_about(text, foreign, unknown)
-        spans = align(words, [phonemes], functools.partial(self._word, dialect))
+        phonemes, spans, warnings = self._pronouncer(dialect).say(text, words)
         parts: list[Sounds] = []
-        for start, end in _parts(phonemes):
+        for start, end in _parts("".join(phonemes)):
             own = [span for span in spans if span[1] < end or end == len(phonemes)]
             spans = spans[len(own) :]
             ids = [self._vocabulary[symbol] for symbol in phonemes[start:end]]
@@ -46,7 +42,7 @@ class Phonemizer:
         return parts
 
     def _phonemes(self, dialect: str, text: str) -> str:
-        phonemes = " ".join(map("".join, self._espeak.phonemize(dialect, harmless(text))))
+        phonemes = " ".join(map("".join, self._espeak.phonemize(dialect, text)))
         for theirs, ours in {"c\u0327": "ç", "-": "", **_SPELLINGS.get(dialect, {})}.items():
             phonemes = phonemes.replace(theirs, ours)
         # espeak leaves the pronoun "I" unstressed, and then the model swallows it.

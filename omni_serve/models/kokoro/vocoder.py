@@ -6,15 +6,17 @@ cannot wait for the whole, the means and variances are estimated once, from a sa
 sentence's frames, and all its chunks use them. Those join without a seam.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Generator
+from functools import cache
 
 import numpy as np
 from pydantic import Field
 
 from omni_serve.audio.level import level
-from omni_serve.engines import Job, Output, Setup
-from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroEngine, Speech
-from omni_serve.payload import Payload, per_request
+from omni_serve.backends.onnx.engine import SPEECH
+from omni_serve.engines import Task
+from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
+from omni_serve.payload import Payload
 from omni_serve.types.schema import Section
 
 _SHORT, _LONG = 110, 320
@@ -29,76 +31,50 @@ _ESTIMATE_GAIN = 0.88
 Statistics = list[np.ndarray]
 
 
-@dataclass
-class _Progress:
-    before: int = 0
-    """The frames sent of earlier sentences."""
-    within: int = 0
-    statistics: Statistics | None = None
-
-
-class Vocoder(KokoroEngine):
+class Vocoder(KokoroHalf):
     class Args(Section):
         gain: float = Field(default=1.0, gt=0)
 
     inputs = ("frames", "pause", "words", "warnings")
-    outputs = {
-        "audio": per_request(),
-        "sample_rate": per_request(),
-        "words": per_request("sometimes"),
-        "warnings": per_request("sometimes"),
-    }
+    outputs = SPEECH
     model_from_source = True
 
-    def __init__(self, setup: Setup) -> None:
+    def load(self) -> None:
         from omni_serve.models.kokoro.graph import vocoder_graph
 
-        super().__init__(setup)
-        self._gain = self.Args.model_validate(setup.stage.engine_args).gain
-        self._session = self.load(vocoder_graph)
+        self._session = self.open_half(vocoder_graph)
         self._given = [i.name for i in self._session.get_inputs() if i.name.endswith("/given")]
 
-    def open(self, job: Job) -> None:
-        progress = _Progress(*job.sent[-1]) if job.sent else _Progress()
-        self.speeches[job.request.id] = Speech(job, state=progress)
-
-    def add(self, id: str, payload: Payload) -> None:
-        self.speeches[id].waiting.append(payload)
-
-    def advance(self, id: str, speech: Speech, output: Output) -> Payload:
-        sentence, progress = speech.waiting[0], speech.state
-        frames = sentence["frames"]
-        made: Payload = {"sample_rate": SAMPLE_RATE}
-        if progress.within == 0:
-            made |= {"words": sentence["words"], "warnings": sentence["warnings"]}
-        audio = self._next_chunk(frames, progress, speech.job.request.live)
-        progress.within += len(audio) // FRAME
-        if progress.within == frames["end"] - frames["start"]:
-            audio = np.pad(audio, (0, round(sentence["pause"] * SAMPLE_RATE)))
-            speech.state = progress = _Progress(progress.before + progress.within)
-            speech.waiting.popleft()
-            if not speech.waiting:
-                output.resting.add(id)
-        output.marks[id] = progress.before, progress.within
-        return made | {"audio": level(audio, self._gain)}
-
-    def _next_chunk(self, frames: Payload, progress: _Progress, live: bool) -> np.ndarray:
-        start, end = frames["start"] + progress.within, frames["end"]
-        if start == end:
-            return np.zeros(0, np.float32)
-        total = len(frames["energy"])
+    def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
+        frames, live, sent = payload["frames"], task.request.live, task.state.get("sent", 0)
+        start, end, total = frames["start"], frames["end"], len(frames["energy"])
+        task.state["sent"] = sent + end - start
         # What a listener has been sent stands in for their reserve, which depends on timing.
-        if total <= (min(max(_SHORT, progress.before // 2), _LONG) if live else _LONG):
-            return self._generate(frames, np.arange(total))[0][start * FRAME : end * FRAME]
-        if progress.statistics is None:
-            progress.statistics = self._generate(frames, _sample(frames))[1]
-        growing = _FIRST_CHUNK + (progress.before + progress.within) // 2
-        size = min(growing, _LARGEST_CHUNK) if live else _LONG
-        if end - start > size + _FIRST_CHUNK // 2:
-            end = start + size
-        rows = np.arange(max(0, start - _CONTEXT), min(total, end + _CONTEXT))
-        audio = self._generate(frames, rows, progress.statistics)[0]
-        return audio[(start - rows[0]) * FRAME : (end - rows[0]) * FRAME] * _ESTIMATE_GAIN
+        whole = total <= (min(max(_SHORT, sent // 2), _LONG) if live else _LONG)
+        statistics = cache(lambda: self._generate(frames, _sample(frames))[1])
+        notes = {"words": payload["words"], "warnings": payload["warnings"]}
+        while not whole:
+            size = min(_FIRST_CHUNK + sent // 2, _LARGEST_CHUNK) if live else _LONG
+            if end - start <= size + _FIRST_CHUNK // 2:
+                break
+            yield {} if task.skip else notes | self._chunk(frames, start, start + size, statistics)
+            start, sent, notes = start + size, sent + size, {}
+        last = self._chunk(frames, start, end, None if whole else statistics)
+        last["audio"] = np.pad(last["audio"], (0, round(payload["pause"] * SAMPLE_RATE)))
+        return notes | last
+
+    def _chunk(
+        self, frames: Payload, start: int, end: int, statistics: Callable[[], Statistics] | None
+    ) -> Payload:
+        total, audio = len(frames["energy"]), np.zeros(0, np.float32)
+        if statistics:
+            rows = np.arange(max(0, start - _CONTEXT), min(total, end + _CONTEXT))
+            audio = self._generate(frames, rows, statistics())[0] * _ESTIMATE_GAIN
+            start, end = start - rows[0], end - rows[0]
+        elif total:
+            audio = self._generate(frames, np.arange(total))[0]
+        audio = level(audio[start * FRAME : end * FRAME], self.args.gain)
+        return {"audio": audio, "sample_rate": SAMPLE_RATE}
 
     def _generate(
         self, frames: Payload, rows: np.ndarray, statistics: Statistics | None = None

@@ -35,15 +35,9 @@ _CONVENTIONAL = re.compile(r"([a-z])[fm]_")
 class Voices:
     """The `.bin` files in `folder`, or else under `voices/` in the model's folder or repository."""
 
-    def __init__(self, model: str, folder: str | None) -> None:
-        self._model = model
-        self._folder = Path(folder).expanduser() if folder else None
-        if self._folder is None and Path(model).expanduser().is_dir():
-            self._folder = Path(model).expanduser() / "voices"
-        if self._folder is None:
-            names = [f"{k}_{name}" for k, names in _PUBLISHED.items() for name in names.split()]
-        else:
-            names = sorted(path.stem for path in self._folder.glob("*.bin"))
+    def __init__(self, model: str, folder: str | None, stage: str = "talker") -> None:
+        self._model, self._stage = model, stage
+        self._folder, names = _shelf(model, folder)
         if not names:
             raise ConfigError(f"there are no voices (.bin files) in {self._folder}")
         self._known = names
@@ -64,10 +58,17 @@ class Voices:
             try:
                 path = hub.fetch(self._model, f"voices/{name}.bin")
             except ConfigError as error:
-                advice = "A folder of voices alone goes in talker.engine_args.voices"
+                advice = f"A folder of voices alone goes in {self._stage}.engine_args.voices"
                 raise ConfigError(f"{error}. {advice}") from error
         with hub.reading(path):
             return np.fromfile(path, "<f4").reshape(_STYLES)
+
+
+def is_kokoro(model: str, folder: str | None, voice: str) -> bool:
+    """A misspelt name in Kokoro's style counts, since Kokoro can best say what is wrong with it."""
+    first = _PART.fullmatch(voice.partition("+")[0])
+    name = first[1] if first else ""
+    return bool(re.fullmatch(r"[a-z][fm]_[a-z]+", name)) or name in _shelf(model, folder)[1]
 
 
 def dialect(voice: str) -> str:
@@ -76,6 +77,14 @@ def dialect(voice: str) -> str:
     if found := _dialect(name):
         return found
     raise ConfigError(f"the voice {name} needs a phonemizer for its language, which espeak lacks")
+
+
+def _shelf(model: str, folder: str | None) -> tuple[Path | None, list[str]]:
+    """The folder of voices, if they are on disk, and their names."""
+    if not folder and not Path(model).expanduser().is_dir():
+        return None, [f"{k}_{name}" for k, names in _PUBLISHED.items() for name in names.split()]
+    path = Path(folder or Path(model, "voices")).expanduser()
+    return path, sorted(file.stem for file in path.glob("*.bin"))
 
 
 def _dialect(name: str) -> str | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
+from omni_serve.backends.onnx.builder import attributes, floats
 from omni_serve.models.piper.encoder import Encoder
 
 log = logging.getLogger("omni_serve.piper")
@@ -109,11 +110,3 @@ def with_facts(model: onnx.ModelProto, **facts: object) -> onnx.ModelProto:
     """What an engine must know to run the graph travels in it, and so is stored with it."""
     helper.set_model_props(model, {name: json.dumps(value) for name, value in facts.items()})
     return model
-
-
-def attributes(node: NodeProto) -> dict:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
-def floats(name: str, shape: list[int | str] | None = None) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)

@@ -7,8 +7,8 @@ blocked memory layout of its own, and these methods emit only what lets it keep 
 import numpy as np
 from onnx import ValueInfoProto
 
-from omni_serve.models.piper.convolution import Convolutions
-from omni_serve.models.piper.graph import floats
+from omni_serve.backends.onnx.builder import floats
+from omni_serve.backends.onnx.convolution import Convolutions
 
 MOST_CHANNELS = 32
 BLOCK = 8

@@ -21,8 +21,9 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from omni_serve.models.piper.convolution import END
-from omni_serve.models.piper.graph import VoiceGraph, attributes, floats, with_facts
+from omni_serve.backends.onnx.builder import attributes, floats
+from omni_serve.backends.onnx.convolution import END
+from omni_serve.models.piper.graph import VoiceGraph, with_facts
 from omni_serve.models.piper.images import MOST_CHANNELS, Images
 
 FLAGS = ("first", "last")

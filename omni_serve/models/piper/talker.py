@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from omni_serve.engines import Job, Output
-from omni_serve.models.piper.engine import PiperEngine, Speech, open_half
+from omni_serve.engines import Task
+from omni_serve.models.piper.engine import PiperHalf, open_half
 from omni_serve.models.piper.phonemes import Phonemizer
 from omni_serve.models.piper.voice import VoiceFiles
 from omni_serve.payload import Payload, per_request, per_token
@@ -33,7 +33,8 @@ class TalkerModel:
         return {"means": means[0], "log_scales": log_scales[0], "durations": durations}
 
 
-class Talker(PiperEngine[TalkerModel]):
+class Talker(PiperHalf):
+    Model = TalkerModel
     inputs = ("text",)
     outputs = {
         "means": per_token(),
@@ -45,43 +46,15 @@ class Talker(PiperEngine[TalkerModel]):
         "warnings": per_request(),
     }
 
-    def load(self, files: VoiceFiles, threads: int) -> TalkerModel:
-        return TalkerModel(files, threads)
+    def cost(self, payload: Payload, task: Task) -> int:
+        return len(payload["text"])
 
-    def open(self, job: Job) -> None:
-        super().open(job)
-        self.speeches[job.request.id].skip = len(job.sent)
-
-    def add(self, id: str, payload: Payload) -> None:
-        speech = self.speeches[id]
-        if speech.count < speech.skip:
-            speech.count += 1
-        else:
-            speech.sentence = payload
-
-    def work(self, speech: Speech[TalkerModel]) -> int:
-        return len(speech.sentence["text"]) if speech.sentence else 0
-
-    def advance(self, speech: Speech[TalkerModel], model: TalkerModel) -> Payload:
-        assert speech.sentence is not None
-        sentence, number = speech.sentence, speech.count
-        speech.sentence, speech.count = None, number + 1
-        sounds = model.phonemizer.sounds(sentence["text"], sentence.get("words", []))
-        random = np.random.default_rng([speech.job.request.seed, number, 0])
-        made = model.run(sounds.ids, random, self.threads_each)
+    def process(self, payload: Payload, task: Task) -> Payload:
+        model: TalkerModel = task.voice
+        sounds = model.phonemizer.sounds(payload["text"], payload.get("words", []))
+        random = np.random.default_rng([task.request.seed, task.index, 0])
+        made = model.run(sounds.ids, random, task.threads)
         times = [0.0, *(np.cumsum(made["durations"]) * model.frame_seconds).tolist()]
-        pause = sentence.get("pause", 0.0)
-        return made | {
-            "sentence": number,
-            "pause": pause,
-            "words": [[word, times[a], times[b]] for word, a, b in sounds.words],
-            "warnings": sounds.warnings,
-            "seconds": times[-1] + pause,
-        }
-
-    def gather(self, output: Output, made: dict[str, Payload]) -> None:
-        for name, field in self.outputs.items():
-            values = [payload[name] for payload in made.values()]
-            output.fields[name] = np.concatenate(values) if field.owner == "token" else values
-        output.rows = [len(payload["durations"]) for payload in made.values()]
-        output.seconds = {id: payload["seconds"] for id, payload in made.items()}
+        pause = payload.get("pause", 0.0)
+        made |= {"sentence": task.index, "pause": pause, "seconds": times[-1] + pause}
+        return made | {"words": sounds.timed(times), "warnings": sounds.warnings}

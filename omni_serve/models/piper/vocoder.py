@@ -1,13 +1,16 @@
 """Piper's second half: adds the request's noise, and streams the flow and the decoder."""
 
+from collections.abc import Generator
+
 import numpy as np
 from pydantic import Field
 
 from omni_serve.audio.level import level
-from omni_serve.engines import Job, Output, Setup
-from omni_serve.models.piper.engine import PiperEngine, Speech, open_half
+from omni_serve.backends.onnx.engine import SPEECH
+from omni_serve.engines import Task
+from omni_serve.models.piper.engine import PiperHalf, open_half
 from omni_serve.models.piper.voice import VoiceFiles
-from omni_serve.payload import Payload, per_request
+from omni_serve.payload import Payload
 from omni_serve.types.schema import Count, Section
 
 
@@ -61,7 +64,7 @@ class Decoding:
         return audio.ravel()
 
 
-class Vocoder(PiperEngine[VocoderModel]):
+class Vocoder(PiperHalf):
     class Args(Section):
         first_chunk_frames: Count = 16
         """A frame is about 12 ms. Each chunk is twice the last, up to `chunk_frames`."""
@@ -69,57 +72,26 @@ class Vocoder(PiperEngine[VocoderModel]):
         gain: float = Field(default=2.0, gt=0)
 
     inputs = ("means", "log_scales", "durations", "sentence", "pause", "words", "warnings")
-    outputs = {
-        "audio": per_request(),
-        "sample_rate": per_request(),
-        "words": per_request("sometimes"),
-        "warnings": per_request("sometimes"),
-    }
+    outputs = SPEECH
+    Model = VocoderModel
     model_from_source = True
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._args = self.Args.model_validate(setup.stage.engine_args)
+    def cost(self, payload: Payload, task: Task) -> int:
+        most = self.args.chunk_frames  # and a sentence's first chunk includes the lookahead
+        return min(task.state.get("frames_left", 0), most) or most + 1
 
-    def load(self, files: VoiceFiles, threads: int) -> VocoderModel:
-        return VocoderModel(files, threads)
-
-    def open(self, job: Job) -> None:
-        """A mark is the count of chunks at the start of the sentence that comes next or goes on,
-        and how many of that sentence's chunks are sent."""
-        super().open(job)
-        speech = self.speeches[job.request.id]
-        speech.count, speech.skip = job.sent[-1] if job.sent else (0, 0)
-
-    def work(self, speech: Speech[VocoderModel]) -> int:
-        if speech.progress is None:  # a sentence's first chunk includes the lookahead
-            return self._args.chunk_frames + 1 if speech.sentence else 0
-        return min(speech.progress[0].frames_left, self._args.chunk_frames)
-
-    def advance(self, speech: Speech[VocoderModel], model: VocoderModel) -> Payload | None:
-        sentence, request = speech.sentence, speech.job.request
-        assert sentence is not None
-        made: Payload = {"sample_rate": model.sample_rate}
-        if speech.progress is None:
-            random = np.random.default_rng([request.seed, sentence["sentence"], 1])
-            speech.progress = Decoding(model, sentence, random), speech.count
-            made |= {"words": sentence["words"], "warnings": sentence["warnings"]}
-        decoding, began = speech.progress
-        growing = self._args.first_chunk_frames << min(speech.count, 16)
-        frames = min(growing, self._args.chunk_frames) if request.live else self._args.chunk_frames
-        made["audio"] = level(decoding.next(frames, self.threads_each), self._args.gain)
-        speech.count += 1
-        made["mark"] = began, speech.count - began
-        if decoding.done:
-            silence = round(sentence["pause"] * model.sample_rate)
-            made |= {"audio": np.pad(made["audio"], (0, silence)), "mark": (speech.count, 0)}
-            speech.sentence = speech.progress = None
-        if speech.skip:
-            speech.skip -= 1
-            return None
-        return made
-
-    def gather(self, output: Output, made: dict[str, Payload]) -> None:
-        output.fields = {name: [p.get(name) for p in made.values()] for name in self.outputs}
-        output.marks = {id: payload["mark"] for id, payload in made.items()}
-        output.resting = {id for id in made if self.speeches[id].sentence is None}
+    def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
+        random = np.random.default_rng([task.request.seed, payload["sentence"], 1])
+        decoding, rate = Decoding(task.voice, payload, random), task.voice.sample_rate
+        notes = {"words": payload["words"], "warnings": payload["warnings"]}
+        while True:
+            count, most = task.state.get("chunks", 0), self.args.chunk_frames
+            growing = self.args.first_chunk_frames << min(count, 16)
+            frames = min(growing, most) if task.request.live else most
+            audio = level(decoding.next(frames, task.threads), self.args.gain)
+            task.state.update(chunks=count + 1, frames_left=decoding.frames_left)
+            if decoding.done:
+                audio = np.pad(audio, (0, round(payload["pause"] * rate)))
+                return notes | {"audio": audio, "sample_rate": rate}
+            yield notes | {"audio": audio, "sample_rate": rate}
+            notes = {}

@@ -1,6 +1,7 @@
 """Finds a Piper voice's files and reads its settings."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,7 @@ def find(source: str, voice: str) -> VoiceFiles:
     if graph := _local(source, name):
         settings_file = graph.with_name(graph.name + ".json")
         for path in (graph, settings_file):
-            if not path.is_file():
+            if not os.path.isfile(path):
                 raise ConfigError(f"the voice's file {path} does not exist")
     elif parts := _NAME.fullmatch(name):
         locale, language, dataset, quality = parts.groups()
@@ -42,6 +43,11 @@ def find(source: str, voice: str) -> VoiceFiles:
     with hub.reading(settings_file):
         settings = json.loads(settings_file.read_bytes())
         return VoiceFiles(graph, settings, _speaker(settings, name, speaker))
+
+
+def is_piper(source: str, voice: str) -> bool:
+    name = _split(voice)[0]
+    return bool(_NAME.fullmatch(name) or _local(source, name))
 
 
 def language(source: str, voice: str) -> str | None:
@@ -60,10 +66,11 @@ def _split(voice: str) -> tuple[str, str]:
 
 
 def _local(source: str, name: str) -> Path | None:
+    """A name may be anything that a caller sent. `os.path` raises for none, unlike `Path`."""
     if name.endswith(".onnx"):
-        return Path(name).expanduser()
+        return Path(os.path.expanduser(name))
     beside = Path(source).expanduser() / f"{name}.onnx"
-    return beside if beside.is_file() else None
+    return beside if os.path.isfile(beside) else None
 
 
 def _speaker(settings: dict[str, Any], name: str, speaker: str) -> dict[str, np.ndarray]:

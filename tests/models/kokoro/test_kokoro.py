@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import tarfile
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -52,12 +53,14 @@ def engines(overrides):
 def run(engine, payloads, sent=(), **options):
     """The chunks, each with its mark."""
     engine.open(Job(Request(id="a", **options), frozenset(engine.outputs), sent))
-    for payload in payloads:
-        engine.add("a", payload)
-    engine.end("a")
-    chunks, output = [], None
+    chunks, output, waiting = [], None, list(payloads)
     while not (output and output.finished):
+        while waiting and engine.hungry("a"):
+            engine.add("a", waiting.pop(0))
+        if not waiting:
+            engine.end("a")
         output = engine.step(["a"])
+        assert not output.failed
         if output.ids:
             chunks.append(
                 {k: v[0] for k, v in output.fields.items()} | {"mark": output.marks.get("a")}
@@ -95,16 +98,25 @@ def test_a_long_sentence_streams_as_long_and_as_loud_as_the_whole(engines, spoke
     assert abs(20 * np.log10(audio_of(chunks).std() / whole["audio"].std())) < 1.5
 
 
-def test_chunks_join_without_a_seam_even_after_a_restart(engines, spoken):
+def test_chunks_join_without_a_seam_wherever_they_are_cut(engines, spoken):
     sentences, chunks = spoken
-    done = chunks[0]["mark"][1] + 7  # so that every later cut falls elsewhere
-    rest = audio_of(run(engines[1], sentences, sent=[[0, done]]))
-    np.testing.assert_allclose(rest, audio_of(chunks)[done * FRAME :], atol=1e-3)
+    later = run(engines[1], sentences, sent=[[0, 0, 0, {"sent": 14}]])
+    assert len(later[0]["audio"]) == len(chunks[0]["audio"]) + 7 * FRAME
+    np.testing.assert_allclose(audio_of(later), audio_of(chunks), atol=1e-3)
+
+
+def test_a_restarted_vocoder_computes_only_what_it_has_not_sent(engines, spoken, monkeypatch):
+    (sentences, chunks), vocoder = spoken, engines[1]
+    monkeypatch.setattr(vocoder, "_chunk", Mock(wraps=vocoder._chunk))
+    rest = run(vocoder, sentences, sent=[chunks[-2]["mark"]])
+    np.testing.assert_array_equal(audio_of(rest), chunks[-1]["audio"])
+    assert vocoder._chunk.call_count == 1
 
 
 def test_a_restarted_talker_leaves_out_what_it_has_sent(engines):
     payloads = [{"text": "", "pause": 0.1}, {"text": "", "pause": 0.2}]
-    assert [chunk["pause"] for chunk in run(engines[0], payloads, sent=[None])] == [0.2]
+    first, second = run(engines[0], payloads)
+    assert run(engines[0], payloads[1:], sent=[first["mark"]]) == [second]
 
 
 def test_words_are_timed_where_they_are_heard(spoken):

@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 
 from omni_serve.errors import ConfigError
+from omni_serve.models.kokoro.talker import Talker
+from omni_serve.models.kokoro.vocoder import Vocoder
 from omni_serve.models.kokoro.voices import Voices, dialect
+from omni_serve.types.schema import Stage
 
 
 @pytest.fixture
@@ -40,3 +43,19 @@ def test_a_voice_brings_its_language_and_is_listed_only_if_we_can_speak_it(voice
     assert "zf_nine" not in voices.names
     with pytest.raises(ConfigError, match="phonemizer"):
         dialect("zf_nine")
+
+
+@pytest.mark.parametrize("half", [Talker, Vocoder])
+def test_its_voices_are_told_by_their_names_or_files(half, tmp_path):
+    (tmp_path / "voices").mkdir()
+    (tmp_path / "voices/mine.bin").touch()
+    hub = Stage(engine="x")
+    assert all(half.has_voice(hub, v) for v in ("af_heart", "af_bella(2) + af_sky", "af_typo"))
+    assert not any(half.has_voice(hub, v) for v in ("mine", "af_ZA-one-low", "af_x.onnx", ""))
+    assert half.has_voice(Stage(engine="x", model=str(tmp_path)), "mine(2)+af_sky")
+    assert Talker.has_voice(Stage(engine="x", engine_args={"voices": f"{tmp_path}/voices"}), "mine")
+
+
+def test_advice_names_the_stage():
+    with pytest.raises(ConfigError, match=r"kokoro_talker\.engine_args\.voices"):
+        Voices("/no/such/folder", None, "kokoro_talker").styles("af_heart")

@@ -1,28 +1,13 @@
-"""Builds the ONNX graph of a Llama-like decoder, quantised as it is read from the checkpoint.
-
-Weights have a scale per output channel and activations a scale per token, so no request's numbers
-touch another's.
-"""
+"""Builds the ONNX graph of a Llama-like decoder, quantised as it is read from the checkpoint."""
 
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import TensorProto, helper
 
-from omni_serve.backends.onnx.builder import Builder
+from omni_serve.backends.onnx.builder import CONTRIB, floats
+from omni_serve.backends.onnx.int8 import Int8, balance, block_for, norms, rotate
 from omni_serve.models.causal_lm.int8.checkpoint import Architecture, Weights
-from omni_serve.models.causal_lm.int8.quantise import (
-    LARGEST_ACTIVATION,
-    balance,
-    block_for,
-    codes,
-    hadamard,
-    norms,
-    rotate,
-)
-
-CONTRIB = "com.microsoft"
 
 
 def build(architecture: Architecture, weights: Weights) -> bytes:
@@ -30,19 +15,18 @@ def build(architecture: Architecture, weights: Weights) -> bytes:
     that get logits; `lengths`, each request's last position; `longest`; and `past_0`, `past_1`,
     ...: keys and values by turns, which the outputs `present_N` overwrite in place.
     """
-    return _Decoder(architecture, weights).model().SerializeToString()
+    return _Decoder(architecture, weights).model()
 
 
-class _Decoder(Builder):
+class _Decoder(Int8):
     def __init__(self, architecture: Architecture, weights: Weights) -> None:
         super().__init__()
         self._model, self._stored = architecture, weights
         frequencies = architecture.rope_theta ** -np.arange(0, 1, 2 / architecture.head_size)
         angles = np.outer(np.arange(architecture.positions), frequencies)
         self._rotary = [self.weight(f(angles).astype(np.float32)) for f in (np.cos, np.sin)]
-        self._hadamards: dict[int, str] = {}
 
-    def model(self) -> onnx.ModelProto:
+    def model(self) -> bytes:
         model, x = self._model, "embeddings"
         for layer in range(model.layers):
             x = self.op("Add", x, self._attention(x, layer))
@@ -50,7 +34,7 @@ class _Decoder(Builder):
                 x = self.op("Gather", x, "last")
             x = self.op("Add", x, self._mlp(x, f"model.layers.{layer}"))
         head = self._stored.floats(f"{'model.embed_tokens' if model.tied else 'lm_head'}.weight")
-        self._linear(self._norm(x, self._stored.floats("model.norm.weight")), head)
+        self.linear(self._norm(x, self._stored.floats("model.norm.weight")), head)
         self.nodes[-1].output[0] = "logits"
 
         caches, value = range(2 * model.layers), helper.make_tensor_value_info
@@ -64,7 +48,7 @@ class _Decoder(Builder):
             *(value(f"past_{n}", TensorProto.FLOAT, cache_shape) for n in caches),
         ]
         names = ["logits", *(f"present_{n}" for n in caches)]
-        return assemble(self, inputs, [value(name, TensorProto.FLOAT, None) for name in names])
+        return self.assemble(inputs, [floats(name) for name in names])
 
     def _attention(self, x: str, layer: int) -> str:
         model, name = self._model, f"model.layers.{layer}.self_attn"
@@ -81,8 +65,8 @@ class _Decoder(Builder):
         block = block_for(model.head_size)
         v, v_bias = rotate(v.T / factors, block).T, rotate(v_bias / factors, block)
 
-        qkv = self._linear(self._norm(x, gains), np.concatenate([q, k, v]))
-        qkv = self._biased(qkv, np.concatenate([q_bias, k_bias, v_bias]))
+        qkv = self.linear(self._norm(x, gains), np.concatenate([q, k, v]))
+        qkv = self.biased(qkv, np.concatenate([q_bias, k_bias, v_bias]))
         if model.kind == "qwen3":
             by_head = self.op("Reshape", qkv, self.ints(0, -1, model.head_size))
             sizes = self.ints(model.heads, model.kv_heads, model.kv_heads)
@@ -103,7 +87,7 @@ class _Decoder(Builder):
             helper.make_node("GroupQueryAttention", inputs, outputs, domain=CONTRIB, **options)
         )
         attended = self.op("Reshape", outputs[0], self.ints(-1, o.shape[1]))
-        return self._biased(self._product(attended, rotate(o, block)), o_bias)
+        return self.biased(self.rotated(attended, rotate(o, block)), o_bias)
 
     def _mlp(self, x: str, layer: str) -> str:
         gains = self._stored.floats(f"{layer}.post_attention_layernorm.weight")
@@ -111,45 +95,17 @@ class _Decoder(Builder):
             self._layer(f"{layer}.mlp.{part}_proj") for part in ("gate", "up", "down")
         )
         factors = balance(norms(gate, gains) * norms(up, gains), norms(down.T))
-        both = self._linear(self._norm(x, gains), np.concatenate([gate, up / factors[:, None]]))
-        both = self._biased(both, np.concatenate([gate_bias, up_bias / factors]))
+        both = self.linear(self._norm(x, gains), np.concatenate([gate, up / factors[:, None]]))
+        both = self.biased(both, np.concatenate([gate_bias, up_bias / factors]))
         gated, linear = self.ops("Split", 2, both, axis=1)
         silu = self.op("QuickGelu", gated, alpha=1.0, domain=CONTRIB)
-        return self._biased(self._linear(self.op("Mul", silu, linear), down * factors), down_bias)
+        return self.biased(self.linear(self.op("Mul", silu, linear), down * factors), down_bias)
 
     def _norm(self, x: str, gains: np.ndarray) -> str:
         options = {"axis": -1, "epsilon": self._model.epsilon}
         return self.op("SimplifiedLayerNormalization", x, self.weight(gains), **options)
 
-    def _linear(self, x: str, matrix: np.ndarray) -> str:
-        width = matrix.shape[1]
-        block = block_for(width)
-        if block not in self._hadamards:
-            self._hadamards[block] = self.weight(hadamard(block))
-        x = self.op("MatMul", self.op("Reshape", x, self.ints(-1, block)), self._hadamards[block])
-        return self._product(self.op("Reshape", x, self.ints(-1, width)), rotate(matrix, block))
-
-    def _product(self, x: str, matrix: np.ndarray) -> str:
-        stored, scales = map(self.weight, codes(matrix))
-        step = self.scalar(np.float32(1 / LARGEST_ACTIVATION))
-        zero = self.scalar(np.uint8(LARGEST_ACTIVATION))
-        peak = self.op("ReduceMax", self.op("Abs", x), axes=[1])
-        x = self.op("QuantizeLinear", self.op("Div", x, peak), step, zero)
-        y = self.op("MatMulIntegerToFloat", x, stored, step, scales, zero, domain=CONTRIB)
-        return self.op("Mul", y, peak)
-
-    def _biased(self, x: str, bias: np.ndarray) -> str:
-        return self.op("Add", x, self.weight(bias)) if bias.any() else x
-
     def _layer(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         matrix, bias = self._stored.floats(f"{name}.weight"), f"{name}.bias"
         zeros = np.zeros(len(matrix), np.float32)
         return matrix, self._stored.floats(bias) if bias in self._stored else zeros
-
-
-def assemble(
-    builder: Builder, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]
-) -> onnx.ModelProto:
-    graph = helper.make_graph(builder.nodes, "decoder", inputs, outputs, builder.weights)
-    opsets = [helper.make_opsetid("", 17), helper.make_opsetid(CONTRIB, 1)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=8)

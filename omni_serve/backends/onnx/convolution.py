@@ -3,6 +3,9 @@
 Winograd's method cuts time into tiles. A kernel of `k` taps then makes a tile of `m` rows with
 `m + k - 1` products instead of `m * k`, between two cheap transforms. The result differs from the
 plain sum only by rounding: a few millionths of the signal with the points below.
+
+Long tiles of wide kernels would round badly that way, and take a Fourier transform instead: 24 rows
+give 14 outputs of 11 taps for 35 products, where the plain way takes 154.
 """
 
 import math
@@ -17,6 +20,12 @@ POINTS = (0, 1, -1, 2, -2, 1 / 2, -1 / 2, 4 / 3, -4 / 3, 3 / 4, -3 / 4)
 """Where the polynomials are evaluated, with infinity. More of them would round much worse."""
 MOST_TAPS = 7
 """A wider kernel is cut into parts, which act as more channels."""
+BLOCK = 24
+"""The rows of a Fourier transform. More are hardly faster, and their weights take more memory."""
+
+Transforms = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""For the input, the kernel and the output: `out @ ((kernel @ g) * (input @ x))` is `g` slid
+along `x`."""
 
 
 def tiling(width: int, long: bool) -> tuple[int, int, int]:
@@ -28,9 +37,8 @@ def tiling(width: int, long: bool) -> tuple[int, int, int]:
     return parts, math.ceil(width / parts), 6 if long else 4
 
 
-def transforms(tile: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For the input, the kernel and the output: `out @ ((kernel @ g) * (input @ x))` is `g`
-    slid along `x`. It is polynomial multiplication by evaluation, transposed."""
+def winograd(tile: int, taps: int) -> Transforms:
+    """Polynomial multiplication by evaluation, transposed."""
     size = tile + taps - 1
 
     def evaluation(terms: int) -> np.ndarray:
@@ -38,6 +46,16 @@ def transforms(tile: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray
         return np.vstack([finite, np.eye(terms)[-1]])
 
     return np.linalg.inv(evaluation(size)).T, evaluation(taps), evaluation(tile).T
+
+
+def fourier(taps: int) -> Transforms:
+    """A real Fourier transform and its inverse, with three real products for a complex one."""
+    angles = 2 * np.pi * np.outer(np.arange(BLOCK // 2 + 1), np.arange(BLOCK)) / BLOCK
+    cos, sin = np.cos(angles), np.sin(angles)
+    real, c, s = cos[[0, -1]], cos[1:-1], sin[1:-1]
+    back = np.concatenate([real / 2, c - s, -s, -c]).T[: BLOCK - taps + 1] * 2 / BLOCK
+    for_kernel = np.concatenate([real, c, s - c, c + s])[:, :taps].astype(np.float32)
+    return np.concatenate([real, c - s, c, -s]), for_kernel, back
 
 
 class Convolutions(Builder):
@@ -55,21 +73,31 @@ class Convolutions(Builder):
         self, x: str, kernel: np.ndarray, bias: np.ndarray, dilation: int = 1, long: bool = False
     ) -> str:
         """`long` says that `x` will have hundreds of rows, not tens."""
-        outputs, inputs, width = kernel.shape
-        if width == 1:
+        if kernel.shape[2] == 1:
             return self.product(x, kernel, bias)
-        parts, taps, tile = tiling(width, long)
-        into, for_kernel, back = transforms(tile, taps)
-        size = len(into)
+        _, taps, tile = tiling(kernel.shape[2], long)
+        return self.tiled(x, kernel, bias, dilation, winograd(tile, taps), long)
+
+    def tiled(
+        self,
+        x: str,
+        kernel: np.ndarray,
+        bias: np.ndarray,
+        dilation: int,
+        by: Transforms,
+        long: bool,
+    ) -> str:
+        (outputs, inputs, width), (into, for_kernel, back) = kernel.shape, by
+        span, taps, tile = into.shape[1], for_kernel.shape[1], len(back)
+        parts = math.ceil(width / taps)
         kernel = np.pad(kernel, [(0, 0), (0, 0), (0, parts * taps - width)])
         by_tap = kernel.reshape(outputs, inputs, parts, taps).transpose(3, 2, 1, 0)
-        matrices = (for_kernel @ by_tap.reshape(taps, -1)).astype(np.float32)
-        matrices = matrices.reshape(size, parts * inputs, outputs)
+        by_tap = by_tap.reshape(taps, parts * inputs, outputs)
 
         rows = self.count_rows(x)
         length = self.op("Sub", rows, self.ints(dilation * (width - 1)))
         # [point, tile, phase, part]: with a dilation, each phase of time has its own tiles.
-        point, phase, part = np.ix_(range(size), range(dilation), range(parts))
+        point, phase, part = np.ix_(range(span), range(dilation), range(parts))
         offsets = (dilation * (point + taps * part) + phase)[:, None].astype(np.int64)
         bounds = self.scalar(np.int64(0)), self.op("Squeeze", length)
         starts = self.op("Range", *bounds, self.scalar(np.int64(tile * dilation)))
@@ -80,7 +108,7 @@ class Convolutions(Builder):
         indices = self.op("Min", indices, self.op("Sub", rows, self.ints(1)))
 
         x = self._transform(into, self.op("Gather", x, indices))
-        x = self._products(x, matrices, long)
+        x = self._products(x, for_kernel, by_tap, long)
         x = self.op("Reshape", self._transform(back, x), self.ints(tile, -1, dilation * outputs))
         x = self.op("Reshape", self.op("Transpose", x, perm=[1, 0, 2]), self.ints(-1, outputs))
         return self.op("Add", self.op("Slice", x, self.ints(0), length), self.weight(bias))
@@ -92,13 +120,18 @@ class Convolutions(Builder):
         x = self.op("Reshape", x, self.ints(matrix.shape[1], -1))
         return self.op("MatMul", self.weight(matrix.astype(np.float32)), x)
 
-    def _products(self, x: str, matrices: np.ndarray, long: bool) -> str:
+    def _products(self, x: str, for_kernel: np.ndarray, by_tap: np.ndarray, long: bool) -> str:
         """ONNX Runtime packs a lone matrix once, and a stack of them at every run. That costs
         less than splitting `x` only if it is long."""
-        size, inputs, _ = matrices.shape
+        size, inputs = len(for_kernel), by_tap.shape[1]
         if long:
-            x = self.op("Reshape", x, self.ints(size, -1, inputs))
-            return self.op("MatMul", x, self.weight(matrices))
+            if for_kernel.dtype == np.float32:  # the runtime folds this, and the graph stays small
+                factors = self.weight(for_kernel), self.weight(by_tap)
+                stack = self.op("Einsum", *factors, equation="mk,kio->mio")
+            else:
+                stack = self.weight(np.tensordot(for_kernel, by_tap, 1).astype(np.float32))
+            return self.op("MatMul", self.op("Reshape", x, self.ints(size, -1, inputs)), stack)
+        matrices = np.tensordot(for_kernel, by_tap, 1).astype(np.float32)
         each = self.ops("Split", size, self.op("Reshape", x, self.ints(-1, inputs)), axis=0)
         made = [self.op("MatMul", a, self.weight(b)) for a, b in zip(each, matrices, strict=True)]
         return self.op("Concat", *made, axis=0)

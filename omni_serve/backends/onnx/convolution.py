@@ -92,7 +92,6 @@ class Convolutions(Builder):
         parts = math.ceil(width / taps)
         kernel = np.pad(kernel, [(0, 0), (0, 0), (0, parts * taps - width)])
         by_tap = kernel.reshape(outputs, inputs, parts, taps).transpose(3, 2, 1, 0)
-        by_tap = by_tap.reshape(taps, parts * inputs, outputs)
 
         rows = self.count_rows(x)
         length = self.op("Sub", rows, self.ints(dilation * (width - 1)))
@@ -108,7 +107,7 @@ class Convolutions(Builder):
         indices = self.op("Min", indices, self.op("Sub", rows, self.ints(1)))
 
         x = self._transform(into, self.op("Gather", x, indices))
-        x = self._products(x, for_kernel, by_tap, long)
+        x = self._products(x, for_kernel, by_tap.reshape(taps, -1, outputs), long)
         x = self.op("Reshape", self._transform(back, x), self.ints(tile, -1, dilation * outputs))
         x = self.op("Reshape", self.op("Transpose", x, perm=[1, 0, 2]), self.ints(-1, outputs))
         return self.op("Add", self.op("Slice", x, self.ints(0), length), self.weight(bias))

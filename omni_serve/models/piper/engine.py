@@ -1,7 +1,6 @@
 """What Piper's talker and vocoder share: each loads its own half of a voice."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -40,7 +39,8 @@ class PiperHalf(OnnxEngine):
     default_model = "rhasspy/piper-voices"
     default_voice = voices.DEFAULT
     parallel = True
-    Model: ClassVar[Callable[[voices.VoiceFiles, int], Any]]
+    Model: ClassVar[type]
+    """Built from a voice's files and a number of threads."""
 
     @classmethod
     def has_voice(cls, stage: Stage, voice: str) -> bool:
@@ -53,7 +53,7 @@ class PiperHalf(OnnxEngine):
         files = voices.find(self.model, name)
         with hub.reading(files.graph):
             # Opening a session holds the GIL, so beside running requests open just the one.
-            model = type(self).Model(files, self.setup.threads if name == self.default_voice else 1)
+            model = self.Model(files, self.setup.threads if name == self.default_voice else 1)
         release_freed_memory()
         return model
 

@@ -179,7 +179,7 @@ class ChunkEngine(Engine):
             chunk = next(run.chunks)
             run.made += chunk is not None
         except StopIteration as stop:
-            chunk = stop.value
+            chunk, task.skip = stop.value, 0  # an unseeded model may make fewer chunks this time
             if run.ended and (run.payload is None or not self.__defines("finish")):
                 output.finished[id] = "stop"
             run.payload, run.chunks, run.made, task.index = None, None, 0, task.index + 1

@@ -106,6 +106,11 @@ def test_crashes_after_any_steps_change_nothing(kind, processor, words, crashes)
     assert output.finished and heard == whole.text
 
 
+def test_an_input_that_comes_out_shorter_after_a_crash_costs_the_next_nothing():
+    (run,) = drive(build(Speller), [texts("a", "bc")], sent=[(0, 0, 3, {})])
+    assert run.text == "b2c3"
+
+
 def test_a_dropped_request_closes_its_generator():
     class Tidy(ChunkEngine):
         def process(self, payload, task):

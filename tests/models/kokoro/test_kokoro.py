@@ -116,7 +116,7 @@ def test_a_restarted_vocoder_computes_only_what_it_has_not_sent(engines, spoken,
 def test_a_restarted_talker_leaves_out_what_it_has_sent(engines):
     payloads = [{"text": "", "pause": 0.1}, {"text": "", "pause": 0.2}]
     first, second = run(engines[0], payloads)
-    assert run(engines[0], payloads[1:], sent=[first["mark"]]) == [second]
+    assert run(engines[0], payloads, sent=[first["mark"]]) == [second]
 
 
 def test_words_are_timed_where_they_are_heard(spoken):

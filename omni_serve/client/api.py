@@ -5,16 +5,19 @@ import numbers
 import os
 import secrets
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import pydantic
 
 from omni_serve.client.stream import Stream
+from omni_serve.client.warm_up import warm_up
 from omni_serve.config.loader import load_pipeline
 from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, InvalidRequest, Overloaded, PayloadError, Unavailable
 from omni_serve.payload import Payload, codec
+from omni_serve.runtime.front.admission import Admission
 from omni_serve.runtime.front.orchestrator import Orchestrator
 from omni_serve.runtime.observe.activity import Activity
 from omni_serve.runtime.routes import Hop, Routes
@@ -51,12 +54,29 @@ class AsyncOmni:
         self.outputs: frozenset[str] = self._routes.outputs
 
     async def start(self) -> None:
+        if self._orchestrator:
+            return
         await self._start(self.pipeline.stages)
+        try:
+            with self._running().rehearsal() as admission:
+                await self._warm_up(admission)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def _warm_up(self, admission: Admission) -> None:
+        branches, replicas = self._routes.branches, self._running().replicas
+        default = self._voices.locate(None)[0]
+        for branch in branches:
+            if all(replicas[name][0].state == "ready" for name in branch.stages):
+                stream = partial(
+                    self.stream, voice=None if branch == default else f"{branch.name}:"
+                )
+                answers = branch == default and "messages" in self._takes
+                await warm_up(stream, self.pipeline, branch, answers, admission)
 
     async def _start(self, stages: Collection[str]) -> None:
         """A branch that cannot start is left down, unless it is the only one or the default's."""
-        if self._orchestrator:
-            return
         branches = [branch for branch in self._routes.branches if branch.name in stages]
         default = self._voices.locate(None)[0]
         main = default if default in branches else next(iter(branches), None)

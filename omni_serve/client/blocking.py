@@ -36,7 +36,8 @@ class Omni:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         try:
-            self._submit(self._omni.start()).result()
+            # Its requests are batch work, which admission does not count: it needs no warming up.
+            self._submit(self._omni._start(self._omni.pipeline.stages)).result()
         except BaseException:
             self.close()
             raise

@@ -51,10 +51,14 @@ class Leg:
     credited: int = 0
     finish_reason: str | None = None
     strikes: int = 0
-    """Deaths of its stage since it last made progress."""
+    """Deaths of its stage while that ran it alone, since it last made progress."""
     alone: bool = False
     parked_at: float | None = None
     """Since when it has waited for a replica to become ready."""
+    busy: float = 0.0
+    cpu: float = 0.0
+    measured: float = 0.0
+    """`busy` and `cpu` are its share of the stage's time since it had made this much speech."""
 
     def covered(self) -> float:
         """The seconds of speech that later stages have made or have the material for."""
@@ -70,7 +74,11 @@ class Flight:
     legs: list[Leg] = field(default_factory=list)
     branch: str = ""
     """The stage that gives its audio, if it has any."""
-    began: bool = False
+    size: int = 1
+    """The bytes of a text that is read aloud."""
+    began_at: float | None = None
+    served_at: float = 0.0
+    """When it began, or last got audio."""
     unread: int = 0
     read_at: float = 0.0
     first_audio_at: float | None = None
@@ -78,9 +86,6 @@ class Flight:
     """When the listener will have played all the audio delivered so far."""
     seconds: float = 0.0
     stalls: int = 0
-    cpu_seconds: float = 0.0
-    busy: dict[str, float] = field(default_factory=dict)
-    """Per stage: this request's part of the stage's time, were every batch full."""
 
     @property
     def heard(self) -> bool:
@@ -97,7 +102,7 @@ class Flight:
         elif now - self.dry_at > STALL_SECONDS:
             self.stalls += 1
         self.dry_at = max(self.dry_at, now) + seconds / self.request.speed
-        self.seconds += seconds
+        self.seconds, self.served_at = self.seconds + seconds, now
 
     def played(self, now: float) -> float | None:
         if self.first_audio_at is None:

@@ -9,6 +9,14 @@ from typing import NamedTuple
 NEWCOMER = 0.3
 """The slack of someone who has heard nothing yet. It does not shrink as they wait, so a listener
 about to run dry always comes first."""
+NEW_READER = 0.5
+"""The slack of a live reply in text alone, until its first word."""
+LABORIOUS = 0.8
+"""The least slack of a request that has had much work and shows nothing for it yet, such as a long
+prompt, or pages with nothing to say."""
+PATIENCE_SECONDS = 0.25
+FEED_PATIENCE_SECONDS = 0.025
+"""How much is much: of its share of the steps, and of taking in its input."""
 READER = 1.0
 """The slack of a live reply in text alone, once it has begun."""
 BATCH = 5.0
@@ -26,9 +34,19 @@ TALKING_LEAD = 0.4
 class Candidate(NamedTuple):
     slack: float
     order: int
+    """Among equals, the lowest goes first."""
     key: int
     alone: bool = False
     live: bool = True
+    laborious: bool = False
+    heard: bool = True
+    feeds: bool = False
+    """Its turn goes to taking in input, not to a step."""
+
+
+def reader_order(arrival: int, sent: int, max_tokens: int) -> int:
+    """Replies in text take turns, a few dozen tokens at a time, and short ones go first."""
+    return (sent + min(max_tokens, 1024)) // 32 << 48 | arrival
 
 
 def is_long_upload(output: str | None, sent: int) -> bool:
@@ -52,11 +70,18 @@ def choose(ready: Sequence[Candidate], max_size: int, starving: bool = False) ->
     if starving and oldest is not None:
         ranked = sorted(c._replace(slack=READER) if c is oldest else c for c in ranked)
     head = ranked[0]
-    if head.alone:
+    if head.alone or head.feeds:
         return [head]
-    # A larger batch is a slower step, so the comfortable sit out while someone is waiting.
-    urgent = head.slack <= NEWCOMER
-    return [c for c in ranked if not c.alone and not (urgent and c.slack >= BATCH)][:max_size]
+
+    def sits_out(other: Candidate) -> bool:
+        """A larger batch is a slower step, so those who can wait do while someone cannot."""
+        if other.alone or other.feeds:
+            return True
+        reads = other.live and not other.heard and other.slack > NEWCOMER
+        dear = other.slack >= BATCH or other.laborious or (reads and head.slack == NEWCOMER)
+        return head.slack <= NEWCOMER and dear
+
+    return [c for c in ranked if not sits_out(c)][:max_size]
 
 
 def share_of_cores(slacks: Sequence[float | None], me: int, cores: int) -> int:

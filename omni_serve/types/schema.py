@@ -79,7 +79,7 @@ class Stage(Section):
 class Limits(Section):
     max_requests: Count = 512
     max_wait_seconds: float = Field(default=10.0, ge=0)
-    """A listener who would probably wait longer than this for a turn is refused at once."""
+    """A listener whose turn would not come in time for first audio by then is refused."""
     max_text_chars: Count = 200_000
     max_messages: Count = 2_000
     max_body_bytes: Count = 64 << 20

@@ -151,13 +151,14 @@ class Simulation:
 
     def assert_nothing_is_left(self):
         router = self.router
-        assert not (router.flights or router._legs or router._listeners or router._waiting)
+        assert not (router.flights or router._legs or router.admission.waiting)
+        assert not any(branch.listeners for branch in router.admission.branches.values())
         assert not any(router._load.values())
         for station in self.stations:
             assert station.state != "ready" or not (station.worker._tasks or station.engine.words)
 
 
 def assert_whole(caller):
-    assert caller.endings == ["stop"]
+    assert caller.endings == ["stop"], caller.endings
     assert caller.text.split() == caller.prompt.split()
     np.testing.assert_array_equal(caller.audio, engines_for_tests.beeps(caller.prompt))

@@ -135,7 +135,7 @@ def test_a_full_branch_takes_no_place_from_another(two):
     with pytest.raises(Overloaded):
         for _ in range(500):
             simulation.submit("a b", branch=low)
-    assert simulation.submit("a b", branch=high).flight.began
+    assert simulation.submit("a b", branch=high).flight.began_at is not None
 
 
 def test_a_thinker_that_returns_no_text_still_answers(words):

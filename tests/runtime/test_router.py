@@ -30,7 +30,7 @@ def test_every_request_ends_exactly_once_whatever_happens(words, monkeypatch):
         def arrive(self, length, fault, live):
             text = [f"w{len(self.sim.callers)}.{n}" for n in range(length)]
             text.insert(length // 2, fault or "fine")
-            if len(self.sim.router._waiting) < 5:
+            if len(self.sim.router.admission.waiting) < 5:
                 self.sim.submit(" ".join(text), live)
 
         @rule(at=stations)

@@ -93,7 +93,7 @@ def test_an_upload_adds_nothing_to_the_cost_of_a_listener(tmp_path):
     for _ in range(2):
         station.work()
         station.report()
-        costs.append(flight.cpu_seconds)
+        costs.append(flight.legs[0].cpu)
     assert flight.legs[0].sent == 2 and costs[1] == costs[0] > 0
 
 

@@ -1,59 +1,168 @@
-"""How many listeners the pipeline can carry, from what finished requests cost. Pure."""
+"""Which listeners may begin, so that none of those who have begun runs dry. Pure."""
 
+import heapq
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from omni_serve.errors import Overloaded
 from omni_serve.runtime.flight import Flight
+from omni_serve.runtime.front.costs import Costs, Ratio
+from omni_serve.types.schema import Pipeline
 
-HEADROOM = 0.75
+HEADROOM = 0.8
 """Starting a listener costs more than keeping one going, and crowds start together."""
-MEMORY_SECONDS = 120.0
-"""A measurement counts half after this much newer audio."""
-COMFORT_SECONDS = 4.0
-"""If every listener has this much in hand, there is room, whatever the estimate says."""
+CEILING = 0.95
+"""A branch that uses less of a resource than the others do may fill it up to this."""
+RESERVE_STEPS = 4
+"""A step cannot be interrupted. Where steps are long, a newcomer waits until every listener has
+this many of them in hand: enough for its first chunks, and then for the two to take turns."""
+LONG_STEP_SECONDS = 0.25
+MOST_RESERVE_SECONDS = 8.0
+"""Flow control lets a listener have little more."""
 ABSENT_SECONDS = 10.0
 """A listener who has read nothing for this long makes no demand. Players read in bursts."""
+MARGIN_SECONDS = 0.5
+
+
+@dataclass
+class _Branch:
+    stages: Sequence[str]
+    listeners: set[Flight] = field(default_factory=set)
+    step: Ratio = field(default_factory=lambda: Ratio(0.0))
+    """A request's share of a step of the last stage. Long steps count for more."""
+    start: Ratio = field(default_factory=lambda: Ratio(0.0))
+    """From beginning to first audio."""
+    length: dict[bool, Ratio] = field(default_factory=lambda: {True: Ratio(0.07), False: Ratio(5)})
+    """Seconds of speech: for a byte of verbatim text, and for a reply."""
+
+    @property
+    def reserve(self) -> float:
+        long = self.step.value > LONG_STEP_SECONDS
+        return min(RESERVE_STEPS * self.step.value, MOST_RESERVE_SECONDS) if long else 0.0
+
+    def remaining(self, flight: Flight) -> float:
+        expected = self.length[flight.request.verbatim].value * flight.size
+        return max(expected - flight.seconds, expected / 10) / flight.request.speed
 
 
 class Admission:
-    def __init__(self, replicas: Mapping[str, int], cores: int | None, max_wait: float) -> None:
-        """`cores` is None where the stages do not share one machine."""
-        self._replicas, self._cores, self._max_wait = replicas, cores, max_wait
-        # Until requests have finished, assume four listeners a core and replies of 3 seconds.
-        # The guess weighs little, so that the first measurements replace it.
-        self._count, self._seconds, self._cpu = 0.1, 0.3, 0.3 * HEADROOM / 4
-        self._busy = dict.fromkeys(replicas, 0.3 / 100)
+    def __init__(self, pipeline: Pipeline, cores: int | None) -> None:
+        self.costs = Costs({name: stage.replicas for name, stage in pipeline.stages.items()}, cores)
+        self._max_wait = pipeline.limits.max_wait_seconds
+        self.branches = {}
+        for name in pipeline.giving("audio"):
+            path = pipeline.path_to(name)
+            entry = next((path.index(n) for n in pipeline.tasks.speak or () if n in path), 0)
+            self.branches[name] = _Branch(path[entry:])
+        self.waiting: list[Flight] = []
+        self.rehearsing = False
+        """While warming up, everyone begins and every measurement counts in full."""
 
-    def measure(self, flight: Flight) -> None:
-        keep = 0.5 ** (flight.seconds / MEMORY_SECONDS)
-        self._count = self._count * keep + 1
-        self._seconds = self._seconds * keep + flight.seconds
-        self._cpu = self._cpu * keep + flight.cpu_seconds
-        self._busy = {name: t * keep + flight.busy.get(name, 0) for name, t in self._busy.items()}
+    def capacity(self, branch: str) -> int:
+        """Listeners at once, for text read aloud, if no other branch has any."""
+        load = self.costs.load(dict.fromkeys(self.branches[branch].stages, 1))
+        return max(1, math.floor(HEADROOM / max(*load.values(), 1e-9)))
 
-    @property
-    def capacity(self) -> int:
-        """Listeners at once: bounded by the slowest stage, and by the cores that all share."""
-        loads = [busy / self._replicas[name] for name, busy in self._busy.items()]
-        if self._cores:
-            loads.append(self._cpu / self._cores)
-        return max(1, round(HEADROOM * self._seconds / max(*loads, 1e-9)))
+    def enter(self, flight: Flight, now: float) -> None:
+        """Put a listener in line, or refuse one who would wait too long."""
+        ahead = [other for other in self.waiting if other.branch == flight.branch]
+        if ahead or not self._has_room(flight, self.waiting, now):
+            wait = self._wait(flight, ahead)
+            if wait >= (patience := self._patience(flight)):
+                raise self.refusal(flight, min(wait - patience, 60))
+        self.waiting.append(flight)
 
-    def has_room(self, listeners: Collection[Flight], now: float) -> bool:
-        if len(listeners) < self.capacity:
-            return True
-        active = [f for f in listeners if not (f.unread and now - f.read_at > ABSENT_SECONDS)]
-        return sum(f.request.speed for f in active) < self.capacity or all(
-            f.dry_at - now > COMFORT_SECONDS for f in active
+    def next(self, now: float) -> Flight | None:
+        """Take a listener who may begin now out of the line. Each branch keeps its own order."""
+        blocked: dict[str, Flight] = {}
+        for flight in self.waiting:
+            if flight.branch in blocked:
+                continue
+            if self._has_room(flight, list(blocked.values()), now):
+                self.waiting.remove(flight)
+                self.branches[flight.branch].listeners.add(flight)
+                return flight
+            blocked[flight.branch] = flight
+        return None
+
+    def overdue(self, now: float) -> Iterator[Flight]:
+        """Those whose wait was misjudged, and whose first audio could no longer come in time."""
+        return (f for f in list(self.waiting) if now - f.arrived_at > self._patience(f))
+
+    def refusal(self, flight: Flight, retry_after: float = 1.0) -> Overloaded:
+        return Overloaded(
+            f"the server carries {self.capacity(flight.branch)} listeners of this voice at once, "
+            f"and the wait for a turn passes limits.max_wait_seconds ({self._max_wait:g})",
+            retry_after=max(1, math.ceil(retry_after)),
         )
 
-    def check_wait(self, ahead: int) -> None:
-        """Refuse a listener who would wait too long behind `ahead` others."""
-        wait = (ahead + 1) / self.capacity * self._seconds / self._count
-        if wait > self._max_wait:
-            raise Overloaded(
-                f"the server carries {self.capacity} listeners at once and {ahead} more are "
-                f"waiting; the wait would pass limits.max_wait_seconds ({self._max_wait:g})",
-                retry_after=math.ceil(wait - self._max_wait),
-            )
+    def stepped(self, stage: str, share: float) -> None:
+        if branch := self.branches.get(stage):
+            branch.step.add(share, min(share, 2 * branch.step.value + LONG_STEP_SECONDS), 10)
+
+    def measure(self, flight: Flight) -> None:
+        """A lone request cannot show what batching saves, so it counts for less than a crowd."""
+        fullness = len(self.branches[flight.branch].listeners) / self.capacity(flight.branch)
+        self.costs.measure(flight, 1 if self.rehearsing else min(1, fullness) ** 2)
+
+    def leave(self, flight: Flight, done: bool) -> bool:
+        """Returns whether that makes room."""
+        branch = self.branches[flight.branch]
+        if flight not in branch.listeners:
+            self.waiting.remove(flight)
+            return False
+        if done or self.rehearsing:
+            self.measure(flight)
+        if done and flight.first_audio_at is not None and flight.began_at is not None:
+            branch.start.add(min(flight.first_audio_at - flight.began_at, self._max_wait / 2), 1, 8)
+            if not self.rehearsing:
+                branch.length[flight.request.verbatim].add(flight.seconds / flight.size, 1, 8)
+        branch.listeners.remove(flight)
+        return True
+
+    def _patience(self, flight: Flight) -> float:
+        branch = self.branches[flight.branch]
+        return self._max_wait - branch.start.value - 2 * branch.step.value - MARGIN_SECONDS
+
+    def _has_room(self, flight: Flight, earlier: Sequence[Flight], now: float) -> bool:
+        """Room is kept for the first of the `earlier` of each branch that has no listener."""
+        branch, costs = self.branches[flight.branch], self.costs
+        if self.rehearsing:
+            return True
+        if branch.reserve and any(_fragile(f, branch.reserve, now) for f in branch.listeners):
+            return False
+        loads = {}
+        for name, other in self.branches.items():
+            present = [f for f in other.listeners if not _absent(f, now)]
+            loads[name] = costs.load_of(present or [f for f in earlier if f.branch == name][:1])
+        own = loads.pop(flight.branch)
+        for resource, more in costs.load_of([flight]).items():
+            used = own.get(resource, 0)
+            others = sum(min(load.get(resource, 0), HEADROOM) for load in loads.values())
+            if used + others + min(more, HEADROOM) > (CEILING if used < others else HEADROOM):
+                return False
+        return True
+
+    def _wait(self, flight: Flight, ahead: Sequence[Flight]) -> float:
+        """Plays the line through: each takes the next seat that falls free."""
+        branch = self.branches[flight.branch]
+        cost = max(self.costs.load_of([flight]).values()) / flight.request.speed
+        count = max(1, math.floor(HEADROOM / max(cost, 1e-9)))
+        pace = cost * max(count, len(branch.listeners))
+        seats = sorted(pace * branch.remaining(other) for other in branch.listeners)[-count:]
+        seats = [0.0] * min(count - len(seats), len(ahead) + 1) + seats
+        begins = 0.0
+        for other in [*ahead, flight]:
+            begins = max(seats[0], begins + branch.reserve * pace / 2)
+            heapq.heapreplace(seats, begins + pace * branch.remaining(other))
+        return begins
+
+
+def _absent(flight: Flight, now: float) -> bool:
+    return bool(flight.unread) and now - flight.read_at > ABSENT_SECONDS
+
+
+def _fragile(flight: Flight, reserve: float, now: float) -> bool:
+    """One that has long had no audio is waiting for its text, which a newcomer does not delay."""
+    return flight.dry_at - now < reserve and now - flight.served_at < reserve

@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from prometheus_client import generate_latest
 
 from omni_serve.engines import Abilities
 from omni_serve.errors import OmniError, Unavailable
+from omni_serve.runtime.front.admission import Admission
 from omni_serve.runtime.front.replica import Replica, configuration
 from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.launch.cluster import RayLauncher
@@ -94,6 +96,15 @@ class Orchestrator:
             if isinstance(outcome, Exception):
                 raise outcome
 
+    @contextmanager
+    def rehearsal(self) -> Iterator[Admission]:
+        """Requests made within it are measured, and leave no mark in the metrics or the trace."""
+        self.router.monitor, self.router.admission.rehearsing = Monitor(list(self.replicas)), True
+        try:
+            yield self.router.admission
+        finally:
+            self.router.monitor, self.router.admission.rehearsing = self.monitor, False
+
     def abilities(self) -> dict[str, Abilities]:
         return {name: group[0].abilities for name, group in self.replicas.items()}
 
@@ -124,9 +135,10 @@ class Orchestrator:
     def metrics(self) -> bytes:
         monitor, flights = self.monitor, self.router.flights.values()
         monitor.in_flight.set(len(flights))
-        for name, admission in self.router.admission.items():
-            monitor.branch_capacity.labels(name).set(admission.capacity)
-        monitor.capacity.set(max((a.capacity for a in self.router.admission.values()), default=0))
+        capacities = {b.name: self.router.admission.capacity(b.name) for b in self._branches}
+        for name, capacity in capacities.items():
+            monitor.branch_capacity.labels(name).set(capacity)
+        monitor.capacity.set(max(capacities.values(), default=0))
         for name, group in self.replicas.items():
             held = sum(leg.station in group for flight in flights for leg in flight.legs)
             monitor.held.labels(name).set(held)

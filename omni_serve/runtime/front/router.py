@@ -21,6 +21,8 @@ from omni_serve.types.request import Request
 from omni_serve.types.schema import Pipeline
 
 _REQUEST_FIELDS = msgspec.structs.fields(Request)
+MEASURE_EVERY_SECONDS = 30.0
+"""Of a long stream's audio. Others are measured as they end."""
 
 
 class Router:
@@ -31,17 +33,14 @@ class Router:
         cores: int | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._pipeline, self._monitor, self._clock = pipeline, monitor, clock
-        replicas = {name: stage.replicas for name, stage in pipeline.stages.items()}
-        wait = pipeline.limits.max_wait_seconds
-        self.admission = {n: Admission(replicas, cores, wait) for n in pipeline.giving("audio")}
+        self._pipeline, self.monitor, self._clock = pipeline, monitor, clock
+        self.admission = Admission(pipeline, cores)
         self.stations: dict[str, list[Station]] = {name: [] for name in pipeline.stages}
         self.flights: dict[str, Flight] = {}
-        self._listeners: set[Flight] = set()
-        self._waiting: list[Flight] = []
         self._legs: dict[int, Leg] = {}
         self._load: Counter[int] = Counter()
         self._working: dict[int, int | None] = {}
+        self._letting_in = False
         self._numbers = itertools.count(1)
 
     def submit(
@@ -55,7 +54,6 @@ class Router:
         now = self._clock()
         flight = Flight(request, caller, next(self._numbers), now)
         flight.branch = next((hop.stage for hop in route if hop.output == "audio"), "")
-        self._admit(flight, route)
         legs: dict[str | None, Leg] = {}
         for hop in route:
             leg = legs[hop.stage] = Leg(flight, hop, legs.get(hop.source))
@@ -65,9 +63,11 @@ class Router:
         for seq, payload in enumerate(prompt):
             reason = "stop" if seq == len(prompt) - 1 else None
             flight.legs[0].inputs.append(m.Feed(0, seq, payload, reason))
+        if request.verbatim:
+            flight.size = max(1, sum(len(data) for payload in prompt for data in payload.values()))
+        self._admit(flight, route)
         self.flights[request.id] = flight
         if flight.listening:
-            self._waiting.append(flight)
             self._let_in()
         else:
             self._begin(flight)
@@ -88,6 +88,7 @@ class Router:
         if self.flights.get(flight.request.id) is not flight:
             return
         del self.flights[flight.request.id]
+        makes_room = flight.listening and self.admission.leave(flight, bool(finish_reason))
         for leg in flight.legs:
             if leg.station:
                 leg.station.send(m.Drop(leg.key))
@@ -95,14 +96,8 @@ class Router:
             leg.inputs.clear()
             leg.readers.clear()
         flight.legs = []
-        makes_room = flight in self._listeners
-        self._listeners.discard(flight)
-        if flight.listening and not flight.began:
-            self._waiting.remove(flight)
-        if finish_reason and flight.seconds:
-            self.admission[flight.branch].measure(flight)
         outcome = "done" if finish_reason else "failed" if error else "cancelled"
-        self._monitor.ended(flight, outcome, self._clock())
+        self.monitor.ended(flight, outcome, self._clock())
         flight.caller.end(finish_reason, error)
         if makes_room:
             self._let_in()
@@ -120,6 +115,9 @@ class Router:
                 reason = f"nothing was read for {limit:g} s (limits.slow_client_seconds)"
                 self.end(flight, error=Overloaded(reason))
         self._let_in()
+        for flight in self.admission.overdue(now):
+            self.end(flight, error=self.admission.refusal(flight))
+            self.monitor.refused.inc()
 
     def handle(
         self, station: Station, message: m.Emit | m.Took | m.Failed | m.Working | m.Stepped
@@ -155,8 +153,8 @@ class Router:
         for leg in self._legs_at(station.name):
             if leg.station is station:
                 self._detach(leg)
-                leg.strikes += 1
-                leg.alone = leg.alone or leg.strikes > 1
+                leg.alone = True
+                leg.strikes += leg is culprit
         guilty = culprit is not None and culprit.strikes > 1
         for leg in self._legs_at(station.name):
             if leg.station is not None:
@@ -180,27 +178,21 @@ class Router:
         limit = self._pipeline.limits.max_requests
         if len(self.flights) >= limit:
             raise Overloaded(f"{limit} requests are running already (limits.max_requests)")
-        ahead = sum(other.branch == flight.branch for other in self._waiting)
-        if flight.listening and (ahead or not self._has_room(flight.branch)):
-            self.admission[flight.branch].check_wait(ahead)
-
-    def _has_room(self, branch: str) -> bool:
-        listeners = [flight for flight in self._listeners if flight.branch == branch]
-        return self.admission[branch].has_room(listeners, self._clock())
+        if flight.listening:
+            self.admission.enter(flight, flight.arrived_at)
 
     def _let_in(self) -> None:
-        full: set[str] = set()
-        while flight := next((f for f in self._waiting if f.branch not in full), None):
-            if not self._has_room(flight.branch):
-                full.add(flight.branch)
-                continue
-            self._waiting.remove(flight)
-            self._begin(flight)
-            if flight.legs:  # or a queue that fails as it begins would recurse through `end`
-                self._listeners.add(flight)
+        if self._letting_in:  # a queue that fails as it begins would recurse through `end`
+            return
+        self._letting_in = True
+        try:
+            while flight := self.admission.next(self._clock()):
+                self._begin(flight)
+        finally:
+            self._letting_in = False
 
     def _begin(self, flight: Flight) -> None:
-        flight.began = True
+        flight.began_at = flight.served_at = self._clock()
         for leg in flight.legs:
             if self._gone(leg.hop.stage):
                 self.end(flight, error=StageError(self._why(leg.hop.stage)))
@@ -244,6 +236,8 @@ class Router:
         if output := leg.hop.output:
             if output == "audio" and emit.seconds:
                 flight.play(emit.seconds, now)
+                if flight.listening and flight.seconds - leg.measured > MEASURE_EVERY_SECONDS:
+                    self.admission.measure(flight)
             if not flight.unread:
                 flight.read_at = now
             flight.unread += 1
@@ -274,16 +268,18 @@ class Router:
 
     def _stepped(self, station: Station, step: m.Stepped) -> None:
         legs = [self._legs[key] for key in step.keys if key in self._legs]
-        seat = step.seconds / self._pipeline.stages[station.name].max_batch_size
-        # A long upload yields to every listener, so its cost says nothing of how many fit.
-        counted = [leg.flight for leg in legs if not is_long_upload(leg.hop.output, leg.sent)]
-        for flight in counted:
-            flight.cpu_seconds += step.cpu_seconds / len(step.keys)
-            flight.busy[station.name] = flight.busy.get(station.name, 0) + seat
-        self._monitor.stepped(station, step, [leg.flight for leg in legs], self._clock())
+        share = step.seconds / len(step.keys)
+        if any(leg.flight.listening for leg in legs):
+            self.admission.stepped(station.name, share)
+        for leg in legs:
+            # A long upload yields to every listener, so its cost says nothing of how many fit.
+            if not is_long_upload(leg.hop.output, leg.sent):
+                leg.busy += share
+                leg.cpu += step.cpu_seconds / len(step.keys)
+        self.monitor.stepped(station, step, [leg.flight for leg in legs], self._clock())
 
     def _legs_at(self, stage: str) -> list[Leg]:
-        legs = (leg for flight in self.flights.values() if flight.began for leg in flight.legs)
+        legs = (leg for f in self.flights.values() if f.began_at is not None for leg in f.legs)
         return [leg for leg in legs if leg.hop.stage == stage and leg.finish_reason is None]
 
     def _why(self, stage: str) -> str:

@@ -24,6 +24,8 @@ log = logging.getLogger("omni_serve.stage")
 WINDOW_CHUNKS = 256
 WINDOW_BYTES = 1 << 20
 """A request pauses while this much of its output is unread."""
+FEED_SECONDS = 0.005
+"""Input is taken in between steps for this long. What is left waits for its request's turn."""
 
 
 @dataclass
@@ -46,6 +48,8 @@ class _Task:
     played: float | None = None
     played_at: float = 0.0
     covered: float = 0.0
+    labour: float = 0.0
+    """The work that it has had since its last result, where 1 is as much as anyone waits for."""
 
     @property
     def id(self) -> str:
@@ -98,20 +102,18 @@ class Worker:
 
     def plan(self) -> list[Candidate]:
         """Feed the engine what it can take, and return the next batch: empty if there is none."""
-        now, ready = self._clock(), []
+        now, ready, spare = self._clock(), [], FEED_SECONDS
         for key, task in list(self._tasks.items()):
             if not task.has_credit:
                 task.idle_since = now
                 continue
             try:
-                if task.inbox or task.feeding:
-                    with self._accountable(task):
-                        self._feed(task)
+                if spare > 0 and task.labour <= 1 and self._can_feed(task):
+                    spare -= self._feed(task)
                     task.idle_since = now
-                if self._engine.ready(task.id):
+                if (steps := self._engine.ready(task.id)) or self._can_feed(task):
                     task.idle_since = now
-                    slack, live = self._slack(task, now), task.opened.request.live
-                    ready.append(Candidate(slack, task.opened.order, key, task.alone, live))
+                    ready.append(self._candidate(key, task, now)._replace(feeds=not steps))
             except Exception as error:
                 self._fail(task, error)
         self._ready = len(ready)
@@ -119,6 +121,13 @@ class Worker:
         return scheduler.choose(ready, self._stage.max_batch_size, starving) if ready else []
 
     def step(self, batch: list[Candidate], threads: int) -> None:
+        if batch[0].feeds:
+            task = self._tasks[batch[0].key]
+            try:
+                self._feed(task)
+            except Exception as error:
+                self._fail(task, error)
+            return
         tasks = {self._tasks[c.key].id: self._tasks[c.key] for c in batch}
         started, cpu = self._clock(), time.process_time()
         try:
@@ -138,6 +147,7 @@ class Worker:
         cpu = time.process_time() - cpu
         self._send(m.Stepped(keys, now - started, cpu, self._ready - len(keys)))
         for id, task in tasks.items():
+            task.labour += (now - started) / len(tasks) / scheduler.PATIENCE_SECONDS
             problem = output.failed.get(id) or payloads.get(id)
             try:
                 if isinstance(problem, Exception):
@@ -163,27 +173,38 @@ class Worker:
         except Exception as error:
             self._fail(task, error)
 
-    def _feed(self, task: _Task) -> None:
-        """Add input only while the engine is hungry: what stays queued holds the source back."""
-        taken = task.taken
-        while task.feeding or task.inbox:
-            if task.feeding is None:
-                if task.inbox[0].payload and not self._engine.hungry(task.id):
-                    break
-                task.feeding = task.inbox.popleft()
-                task.payloads = self._process(task.feeding, task.context)
-                task.upcoming = next(task.payloads, None)
-            while task.upcoming is not None and self._engine.hungry(task.id):
-                self._engine.add(task.id, task.upcoming)
-                task.upcoming = next(task.payloads, None)
-            if task.upcoming is not None:
-                break
+    def _can_feed(self, task: _Task) -> bool:
+        """Input goes in only while the engine is hungry: what is queued holds the source back."""
+        if task.feeding is None and not (task.inbox and task.inbox[0].payload):
+            return bool(task.inbox)
+        return self._engine.hungry(task.id)
+
+    def _feed(self, task: _Task) -> float:
+        """One slice of input. Returns the seconds that it took."""
+        taken, started = task.taken, self._clock()
+        with self._accountable(task):
+            self._feed_one(task)
+            while self._clock() - started < FEED_SECONDS and self._can_feed(task):
+                self._feed_one(task)
+        if task.taken != taken:
+            self._send(m.Took(task.opened.key, task.taken))
+        seconds = self._clock() - started
+        task.labour += seconds / scheduler.FEED_PATIENCE_SECONDS
+        return seconds
+
+    def _feed_one(self, task: _Task) -> None:
+        if task.feeding is None:
+            task.feeding = task.inbox.popleft()
+            task.payloads = self._process(task.feeding, task.context)
+        else:
+            assert task.upcoming is not None
+            self._engine.add(task.id, task.upcoming)
+        task.upcoming = next(task.payloads, None)
+        if task.upcoming is None:
             if task.feeding.finish_reason is not None:
                 self._engine.end(task.id)
                 task.ended = True
             task.taken, task.feeding = task.feeding.seq + 1, None
-        if task.taken != taken:
-            self._send(m.Took(task.opened.key, task.taken))
 
     def _process(self, feed: m.Feed, context: Context) -> Iterator[Payload]:
         payload = codec.decode(feed.payload)
@@ -197,16 +218,28 @@ class Worker:
                 raise PayloadError(f"its processor must yield dicts, not {type(made).__name__}")
             yield made
 
+    def _candidate(self, key: int, task: _Task, now: float) -> Candidate:
+        request, heard, order = task.opened.request, task.opened.heard, task.opened.order
+        if self._pipeline.scheduler == "fifo":
+            return Candidate(scheduler.READER, order, key, task.alone, request.live)
+        slack, laborious = self._slack(task, now), task.labour > 1
+        reads = request.live and not heard and self._stage.output != "transcript"
+        if reads:
+            slack = scheduler.READER if task.sent or laborious else scheduler.NEW_READER
+            limit = request.sampling.get("max_tokens", self._stage.sampling.max_tokens)
+            order = scheduler.reader_order(order, task.sent, limit)
+        elif laborious:
+            slack = max(slack, scheduler.LABORIOUS)
+        return Candidate(slack, order, key, task.alone, request.live, laborious, not reads)
+
     def _slack(self, task: _Task, now: float) -> float:
         request = task.opened.request
-        if self._pipeline.scheduler == "fifo":
-            return scheduler.READER
         if not request.live:
             return scheduler.BATCH
         if scheduler.is_long_upload(self._stage.output, task.sent):
             return scheduler.WELL_AHEAD
         if not task.opened.heard:
-            return scheduler.READER if task.sent else scheduler.NEWCOMER
+            return scheduler.NEWCOMER
         if self._stage.output == "audio" or len(task.unread) > 2:
             lead = 0.0  # with a backlog, it is the next stage that has to hurry
         else:
@@ -255,6 +288,8 @@ class Worker:
                 return
             emit = m.Emit(task.opened.key, {}, reason)
         self._send(emit)
+        if emit.seconds or not (task.id in output.seconds or self._stage.output == "audio"):
+            task.labour = 0.0
         size = sum(map(len, emit.payload.values()))
         task.unread.append(size)
         task.unread_bytes += size

@@ -1,0 +1,78 @@
+"""Runs each branch before the first listener comes, so that admission knows what one costs."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from omni_serve.client.stream import Stream
+from omni_serve.config.plugins import load_engine
+from omni_serve.errors import OmniError
+from omni_serve.runtime.front.admission import Admission
+from omni_serve.runtime.front.costs import CORES
+from omni_serve.runtime.routes import Branch
+from omni_serve.types.request import SAMPLE_RATE
+from omni_serve.types.schema import Pipeline
+
+log = logging.getLogger("omni_serve")
+
+TEXT = "The morning train leaves the old station at a quarter past nine."
+QUESTION = "Tell me about the sea in two sentences."
+REPLY_TOKENS = 16
+FIRST_AUDIO_SECONDS = 20.0
+"""How long the first request may take, since it pays for all that is loaded on first use."""
+MEASURING_SECONDS = 4.0
+ENOUGH_AUDIO_SECONDS = 6.0
+
+
+async def warm_up(
+    stream: Callable[..., Stream],
+    pipeline: Pipeline,
+    branch: Branch,
+    answers: bool,
+    admission: Admission,
+) -> None:
+    """`answers`: whether to take the thinker along. One on another server is never asked."""
+    chat = pipeline.tasks.chat
+    thinker = load_engine(pipeline.stages[chat].engine).settings if chat else frozenset()
+    if answers and chat in branch.stages and chat != branch.speak and "devices" in thinker:
+        start = partial(stream, QUESTION, sampling={"max_tokens": REPLY_TOKENS})
+    elif branch.speak:
+        start = partial(stream, TEXT, verbatim=True)
+    else:
+        return
+    start = partial(start, modalities=["audio"], seed=0)
+    stages = [pipeline.stages[name] for name in branch.stages]
+    most = min(pipeline.limits.max_requests, max(s.max_batch_size * s.replicas for s in stages))
+
+    async def measure(crowd: int, audio_seconds: float) -> None:
+        admission.costs.forget(branch.stages)
+        async with asyncio.TaskGroup() as group:
+            for _ in range(crowd):
+                group.create_task(_listen(start, audio_seconds))
+
+    try:
+        async with asyncio.timeout(FIRST_AUDIO_SECONDS):
+            await measure(1, 0)
+        with contextlib.suppress(TimeoutError):  # what was done by then is measured
+            async with asyncio.timeout(MEASURING_SECONDS):
+                crowd, last = 1, 0
+                while crowd > last:
+                    await measure(crowd, ENOUGH_AUDIO_SECONDS)
+                    # Where a stage is the limit and the cores are not, a batch may cost far less.
+                    load = admission.costs.load(dict.fromkeys(branch.stages, 1))
+                    if load.get(CORES, 0) > max(load.values()) / 2:
+                        break
+                    crowd, last = min(most, max(2, admission.capacity(branch.name))), crowd
+    except* (OmniError, TimeoutError) as errors:
+        cause = str(errors.exceptions[0]) or f"no audio in {FIRST_AUDIO_SECONDS:g} s"
+        log.warning("%s was not warmed up, so its cost is a guess: %s", branch.name, cause)
+
+
+async def _listen(start: Callable[[], Stream], seconds: float) -> None:
+    async with start() as stream:
+        async for delta in stream:
+            seconds -= 0 if delta.audio is None else len(delta.audio) / SAMPLE_RATE
+            if seconds < 0:
+                return

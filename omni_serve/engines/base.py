@@ -37,6 +37,12 @@ class Abilities:
     voices: tuple[str, ...] = ()
     open_voices: bool = False
     """Whether it can load voices beyond those listed, by name or path."""
+    voice_kinds: frozenset[str] = frozenset()
+    """What it takes of a request's `voice_value`: `recording`, `description`."""
+    languages: tuple[str, ...] = ()
+    """The names that it takes as a voice's `language`, such as "english", in lower case."""
+    needs_voice: bool = False
+    """Whether it has no voice of its own, so that a request must bring one of `voice_kinds`."""
 
 
 @dataclass(frozen=True)

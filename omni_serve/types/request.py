@@ -4,6 +4,8 @@ from typing import Any
 
 import msgspec
 
+from omni_serve.types.voice import Voice
+
 SAMPLE_RATE = 24_000
 """The rate of all audio that a caller receives."""
 
@@ -17,6 +19,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     verbatim: bool = False
     voice: str | None = None
     """The engine's own name for the voice, after the YAML's `voices` map."""
+    voice_value: Voice | None = None
+    """A recording, a description or a language, for an engine whose `Abilities` take them."""
     speed: float = 1.0
     """How fast the listener plays the audio. Engines ignore it; the scheduler's clock does not."""
     spoken_form: bool = True

@@ -1,0 +1,32 @@
+"""A voice as a value: what a request says about its speech, beyond a name."""
+
+import hashlib
+
+import msgspec
+import numpy as np
+
+
+class Voice(msgspec.Struct, frozen=True, kw_only=True):
+    recording: bytes | None = None
+    """Speech to clone, checked and decoded: mono little-endian float32 at `SAMPLE_RATE`."""
+    transcript: str | None = None
+    """What the recording says. Without it, only the speaker's embedding is cloned."""
+    x_vector_only: bool = False
+    """Clone the speaker's embedding alone, even if there is a transcript."""
+    description: str | None = None
+    """The voice in words, or the style in which a named voice speaks."""
+    language: str | None = None
+    """One of the engine's `Abilities.languages`, in any case. None or "auto": the model tells."""
+    whole_text: bool | None = None
+    """Whether the model reads each part of the text whole before it speaks. None: as trained."""
+    max_frames: int | None = None
+    """The most codec frames for each part of the text."""
+
+    @property
+    def samples(self) -> np.ndarray:
+        return np.frombuffer(self.recording or b"", "<f4")
+
+    @property
+    def digest(self) -> bytes:
+        """Names the recording by its content, for a cache of what is derived from it."""
+        return hashlib.sha256(self.recording or b"").digest()

@@ -37,7 +37,14 @@ def questions(server):
     body = {"voice": "onyx", "response_format": "pcm"}
     url = f"{server.url}/v1/audio/speech"
     replies = [httpx.post(url, json={**body, "input": text}, timeout=120) for text in QUESTIONS]
-    return [np.frombuffer(reply.raise_for_status().content, "<i2") for reply in replies]
+    return [unbroken(np.frombuffer(reply.raise_for_status().content, "<i2")) for reply in replies]
+
+
+def unbroken(speech):
+    """This voice pauses for 0.35 s after "What". Chromium's fake microphone, unlike a real one,
+    adds silence when the machine is busy, and together they would end the turn."""
+    tenths = np.split(speech, range(2_400, len(speech), 2_400))
+    return np.concatenate([tenth for tenth in tenths if np.abs(tenth).max() > 500])
 
 
 def microphone(folder, *parts):
@@ -75,9 +82,8 @@ def test_talking_interrupts_a_reply_and_goes_on_hands_free(visit, server, questi
 
     expect(tab.asked.last).to_contain_text("blue", timeout=PATIENCE)
     expect(tab.page.locator(".turn.user[aria-busy]")).to_have_count(0)
-    # Chromium plays the wav in real time, and a busy machine can put a gap in it.
-    heard = " ".join(tab.asked.all_text_contents()[1:])
-    assert likeness(heard, " ".join(QUESTIONS)) > 0.7, heard
+    heard = tab.asked.all_text_contents()[1:]
+    assert len(heard) == len(QUESTIONS) and min(map(likeness, heard, QUESTIONS)) > 0.8, heard
     answer = tab.page.locator(".turn.user:has-text('blue') + .turn.assistant")
     expect(answer.get_by_role("button", name="Download")).to_be_visible(timeout=PATIENCE)
     expect(tab.page.locator("#timeline")).to_contain_text("Done in")

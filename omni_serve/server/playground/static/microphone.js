@@ -25,7 +25,8 @@ export function obstacle() {
 /** Calls `onBlock({pcm, peak})` until the function that it returns is called. */
 export async function openMicrophone(onBlock, onLost) {
   // Not the player's context: Firefox connects a microphone only at the device's own rate.
-  const context = new AudioContext();
+  // With the default, smallest buffer, a busy machine drops pieces of words.
+  const context = new AudioContext({ latencyHint: "playback" });
   let stream, capture;
   const close = () => {
     if (capture) capture.port.onmessage = null;

@@ -1,6 +1,7 @@
 """The three engines and their processors, one after another in this process."""
 
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 import pytest
@@ -204,13 +205,43 @@ def test_each_stage_holds_only_its_own_weights(reference, monkeypatch):
     assert sum(sizes) == reference.model.num_parameters()
 
 
-def test_bfloat16_runs(reference):
-    half = {"thinker.dtype": "bfloat16", "talker.dtype": "bfloat16"}
-    half["vocoder.dtype"] = "bfloat16" if reference.is_qwen3 else "auto"
-    runs = drive(engine_of(reference, "thinker", **half), [PROMPTS[i] for i in (0, 1, 2)])
-    for name in ("talker", "vocoder"):
-        runs = follow(runs, engine_of(reference, name, **half))
-    assert all(np.std(run.joined("audio")) > 0.01 for run in runs)
+def distance(ours, exact):
+    ours, exact = np.asarray(ours, np.float32), np.asarray(exact, np.float32)
+    assert ours.shape == exact.shape
+    return np.linalg.norm(ours - exact) / np.linalg.norm(exact)
+
+
+def agreement(runs, exact, name):
+    """The share of steps that are the same. After one near tie, the rest of a run is not."""
+    pairs = zip(runs, exact, strict=True)
+    steps = (step for a, b in pairs for step in zip_longest(a.joined(name), b.joined(name)))
+    return np.mean([np.array_equal(*step) for step in steps])
+
+
+def test_each_stage_in_bfloat16_stays_near_float32(reference, engines, monkeypatch):
+    from omni_serve.backends.torch.placement import Placement
+
+    loaded, load = [], Placement.load
+    monkeypatch.setattr(Placement, "load", lambda *a: loaded.append(load(*a)) or loaded[-1])
+    names = ("thinker", "talker", "vocoder")
+    dtypes = ["bfloat16", "bfloat16", "bfloat16" if reference.is_qwen3 else "float32"]
+    half = {f"{name}.dtype": dtype for name, dtype in zip(names, dtypes, strict=True)}
+    thinker, talker, vocoder = (engine_of(reference, name, **half) for name in names)
+    assert [model.dtype for model in loaded] == [getattr(torch, dtype) for dtype in dtypes]
+
+    prompts = [PROMPTS[index] for index in (0, 1, 2, 4)]  # text, images, audio, video
+    texts, exact_texts = drive(thinker, prompts), drive(engines[0], prompts)
+    assert agreement(texts, exact_texts, "token_ids") > 0.7
+    for run, exact in zip(texts[1:], exact_texts[1:], strict=True):
+        states = run.chunks[0]["prompt_hidden"]
+        assert states.dtype.name == "bfloat16"
+        assert distance(states, exact.chunks[0]["prompt_hidden"]) < 0.15
+
+    # Each later stage has the same input in both precisions, so errors do not add up.
+    codes, exact_codes = follow(texts, talker), follow(texts, engines[1])
+    assert agreement(codes, exact_codes, "codes") > 0.5
+    for run, exact in zip(follow(codes, vocoder), follow(codes, engines[2]), strict=True):
+        assert distance(run.joined("audio"), exact.joined("audio")) < 0.03
 
 
 def test_the_wrong_family_or_voice_is_named(qwen3, qwen25):

@@ -9,12 +9,13 @@ if [[ -z "${OMNI_SERVE_PYTHON:-}" ]]; then
     OMNI_SERVE_PYTHON=$([[ -x .venv/bin/python ]] && echo "$PWD/.venv/bin/python" || command -v python)
 fi
 export OMNI_SERVE_PYTHON
-venv=${CLIENTS_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/omni-serve/clients-venv}
+venv=${CLIENTS_VENV:-$PWD/.venv-clients}
 requirements=tests/clients/requirements.txt
 
 if ! cmp -s "$requirements" "$venv/requirements.txt"; then
     "$OMNI_SERVE_PYTHON" -m venv "$venv"
-    "$venv/bin/python" -m pip install --quiet --no-compile -r "$requirements"
+    "$venv/bin/python" -m pip install --quiet uv
+    "$venv/bin/uv" pip install --quiet --system-certs --python "$venv/bin/python" -r "$requirements"
     cp "$requirements" "$venv/requirements.txt"
 fi
-exec "$venv/bin/python" -m pytest --confcutdir tests/clients tests/clients "$@"
+exec "$venv/bin/python" -m pytest --confcutdir tests/clients -o testpaths=tests/clients "$@"

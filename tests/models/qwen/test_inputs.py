@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import pytest
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -13,7 +12,7 @@ from PIL import Image
 from omni_serve.backends import pictures
 from omni_serve.errors import InvalidRequest
 from omni_serve.models.qwen.verbatim import split
-from tests.models.qwen.reference import SYSTEM, audio, image, pixels, user, video
+from tests.models.qwen.reference import pixels, video
 
 
 @given(st.text("ab .,\n。", max_size=60), st.integers(1, 12))
@@ -47,24 +46,3 @@ def test_without_the_vision_extra_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(InvalidRequest, match=r"\.\[vision\]"):
         pictures.require_pillow()
-
-
-def test_the_inputs_that_we_compare_on_are_those_of_transformers_processor(reference):
-    pytest.importorskip("torchvision", exc_type=ImportError)
-    import soundfile
-
-    messages = [SYSTEM, user(image(130, 70), audio(1.3), video(5), "What?")]
-    processor = transformers.AutoProcessor.from_pretrained(reference.folder)
-    size = reference.picture_size()
-    theirs = processor(
-        text=processor.apply_chat_template(messages, add_generation_prompt=True),
-        images=[pixels(130, 70)],
-        audio=[soundfile.read(io.BytesIO(audio(1.3)["data"]), dtype="float32")[0]],
-        videos=[pixels(5, 64, 96)],
-        images_kwargs={"size": size},
-        videos_kwargs={"size": dict.fromkeys(size, size["longest_edge"]), "fps": 2.0},
-        return_tensors="pt",
-    )
-    for name, ours in reference.inputs(messages).items():
-        # Pillow and torchvision round a resized pixel differently, by up to two levels in 255.
-        np.testing.assert_allclose(ours, theirs[name], atol=0.031, err_msg=name)

@@ -35,6 +35,13 @@ def open_container(data: bytes) -> av.container.InputContainer:
     )
 
 
+def decodable(stream: av.stream.Stream) -> Any:
+    """Before 18.1, PyAV crashes the process when it decodes a stream of an unknown codec."""
+    if stream.codec_context is None:
+        raise ValueError("unknown codec")
+    return stream
+
+
 def decode_audio(data: bytes, sample_rate: int, max_seconds: float) -> np.ndarray:
     """The first audio track of a file, as mono float32 at `sample_rate`."""
     return np.concatenate(list(decode_pieces(data, sample_rate, max_seconds)))
@@ -89,7 +96,7 @@ def _frames(data: bytes, max_seconds: float) -> Iterator[av.AudioFrame]:
 
 def _decoded(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
     bad = 0
-    for count, packet in enumerate(container.demux(container.streams.audio[0])):
+    for count, packet in enumerate(container.demux(decodable(container.streams.audio[0]))):
         try:
             yield from packet.decode()
         except av.InvalidDataError:

@@ -6,7 +6,7 @@ from typing import Any
 
 import av
 
-from omni_serve.audio.decode import open_container
+from omni_serve.audio.decode import decodable, open_container
 from omni_serve.errors import InvalidRequest
 
 # Some of Pillow's other formats start outside programs.
@@ -74,7 +74,7 @@ def _frames(data: bytes) -> Iterator[tuple[av.VideoFrame, float]]:
     with open_container(data) as container:
         if not container.streams.video:
             raise InvalidRequest("the file has no video track", "messages")
-        stream = container.streams.video[0]
+        stream = decodable(container.streams.video[0])
         period = 1 / float(stream.average_rate or 25)
         shown, start, time = None, 0.0, 0.0
         for frame in container.decode(stream):

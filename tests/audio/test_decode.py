@@ -100,6 +100,13 @@ def test_a_damaged_header_gives_samples_or_the_callers_error(at, byte, format):
         assert np.isfinite(samples).all()
 
 
+def test_an_unknown_codec_is_the_callers_error():
+    data = bytearray(tone())
+    data[20:22] = b"ww"
+    with pytest.raises(InvalidRequest, match="unknown codec"):
+        decode_audio(bytes(data), 16_000, 2)
+
+
 def test_playlists_open_no_file_and_no_url(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.mp3").write_bytes(tone("MP3"))

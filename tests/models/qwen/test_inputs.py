@@ -34,6 +34,12 @@ def test_video_is_sampled_by_time():
         list(pictures.decode_video(video(25, rate=10)["data"], 2.0, 2))
 
 
+def test_video_of_an_unknown_codec_is_the_callers_error():
+    data = video(2)["data"].replace(b"FFV1", b"WWWW")
+    with pytest.raises(InvalidRequest, match="unknown codec"):
+        list(pictures.decode_video(data, 2.0, 60))
+
+
 def test_an_image_is_turned_upright_and_laid_on_white():
     file, exif = io.BytesIO(), Image.Exif()
     exif[0x0112] = 6

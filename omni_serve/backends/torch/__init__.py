@@ -1,1 +1,1 @@
-"""Running transformers' models. Importing any module here imports torch."""
+"""Running transformers' models. Every module here but `args` imports torch."""

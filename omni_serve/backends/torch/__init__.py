@@ -1,1 +1,1 @@
-"""Running transformers' models. Every module here but `args` imports torch."""
+"""Running transformers' models. Every module here but `args` and `vocoder` imports torch."""

@@ -14,8 +14,10 @@ from tests.models.qwen.reference import (
     TALKER_TOKENS,
     TEXT_TOKENS,
     Reference,
+    audio,
     image,
     user,
+    video,
 )
 
 
@@ -75,6 +77,19 @@ def test_a_picture_in_the_prefix_cache_still_gives_its_states(reference, served)
     expected = reference.generate(messages, "ethan")
     assert served.ask({"messages": messages}, modalities=["text"]).token_ids == expected.tokens
     check(served.ask({"messages": messages}, voice="ethan"), expected)
+
+
+@pytest.mark.parametrize("order", ["ai", "av", "ia", "aa", "aiv"])
+def test_media_of_any_kinds_may_follow_each_other_directly(reference, served, order):
+    media = {"a": audio(1.0), "i": image(64, 96), "v": video(2)}
+    messages = [user(*(media[kind] for kind in order), "All?")]
+    inputs = reference.inputs(messages)
+    expected = reference.model.thinker.generate(**inputs, max_new_tokens=12, do_sample=False)
+    result = served.ask({"messages": messages})
+    reply = expected[0, inputs["input_ids"].shape[1] :].tolist()
+    assert result.token_ids == reply[: len(result.token_ids)]
+    assert result.audio.std() > 0.01
+    assert served.thinker["restarts"] == 0
 
 
 def test_verbatim_text_is_spoken(served):

@@ -21,25 +21,24 @@ def is_checked_version() -> bool:
 
 
 def mend_positions(input: dict[str, Any]) -> dict[str, Any]:
-    """Give a Qwen3-Omni prompt's pictures the positions that transformers gives them.
+    """Give a Qwen3-Omni prompt's media the positions that transformers gives them.
 
-    vLLM's range for a picture begins at its first patch, but its position code takes the range to
-    begin at the start marker, and so puts every patch one place late in the grid. A range that
-    includes the markers, and says that they are not patches, suits both.
+    vLLM's range for a picture or a clip begins at its first feature, but its position code takes
+    the range to begin at the start marker, and so puts every patch one place late in the grid. A
+    range that includes the markers, and says that they are not features, suits both. Clips need it
+    too: one left late would overlap the next picture, and vLLM's engine dies of that.
     """
     import torch
     from vllm.multimodal.inputs import PlaceholderRange
 
     def with_markers(at: Any) -> Any:
-        patches = torch.tensor([False, *[True] * at.length, False])
-        return PlaceholderRange(at.offset - 1, at.length + 2, patches)
+        features = torch.tensor([False, *[True] * at.length, False])
+        return PlaceholderRange(at.offset - 1, at.length + 2, features)
 
     if not is_checked_version():
         return input
-    ranges = {
-        kind: places if kind == "audio" else list(map(with_markers, places))
-        for kind, places in input["mm_placeholders"].items()
-    }
+    given = input["mm_placeholders"]
+    ranges = {kind: list(map(with_markers, places)) for kind, places in given.items()}
     return {**input, "mm_placeholders": ranges}
 
 

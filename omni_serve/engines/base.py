@@ -26,6 +26,8 @@ class Setup:
     """Call it, from any thread, when `ready` turns true because of work done outside `step`."""
     has_newcomer: Callable[[], bool] = lambda: False
     """Ask it in a long `step`, on that thread. If true, a live request waits for the step's end."""
+    followers: tuple[Stage, ...] = ()
+    """The stages that read this one's output."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,8 @@ class Engine(ABC):
     Args: ClassVar[type[Section]] = Section
     """The schema of its `engine_args`."""
     settings: ClassVar[frozenset[str]] = frozenset({"model", "devices", "dtype", "sampling"})
-    """Which of `model`, `devices`, `dtype`, `sampling`, `system_prompt` and `max_batch_tokens` it
-    honours. The YAML may set no other."""
+    """Which of `model`, `devices`, `dtype`, `sampling`, `system_prompt`, `chat_template_kwargs` and
+    `max_batch_tokens` it honours. The YAML may set no other."""
     dtypes: ClassVar[tuple[str, ...]] = ("auto", "float32", "bfloat16", "float16")
     default_model: ClassVar[str | None] = None
     model_from_source: ClassVar[bool] = False

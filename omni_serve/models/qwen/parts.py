@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from omni_serve.backends import hub
-from omni_serve.backends.checkpoint import checkpoint_folder
+from omni_serve.backends.checkpoint import checkpoint_folder, read_json
 from omni_serve.backends.torch.placement import Placement, use_threads
 from omni_serve.engines.base import Setup
 from omni_serve.errors import ConfigError, InvalidRequest
@@ -21,24 +21,37 @@ _PARTS = {"thinker", "talker", "code2wav", "token2wav"}
 T = TypeVar("T")
 
 
+def checked_folder(setup: Setup, model_type: str) -> str:
+    """Refuses a checkpoint that cannot serve before its weights are downloaded."""
+    stage, model = setup.stage, setup.stage.model
+    if model is None:
+        raise ConfigError(f"{setup.name} needs a checkpoint: set `model`, or pass --model")
+    config = read_json(str(hub.fetch(model, "config.json").parent), "config.json")
+    if (found := config.get("model_type")) != model_type:
+        raise ConfigError(
+            f"{model} is a {found} model, and the engine {stage.engine} runs {model_type}. "
+            "Choose the --config that matches it"
+        )
+    # The thinker objects too, or it would be downloading by the time that the talker does.
+    speaks = stage.output == "audio" or any(later.model == model for later in setup.followers)
+    if speaks and not config.get("enable_audio_output", True):
+        raise ConfigError(
+            f"{model} writes only text: it has no talker. Choose an Instruct checkpoint, or have "
+            "Piper read its replies: --config default --set thinker.engine=qwen3-omni.thinker"
+        )
+    return checkpoint_folder(model)
+
+
 class Checkpoint:
     def __init__(self, setup: Setup, model_type: str) -> None:
-        model = setup.stage.model
-        if model is None:
-            raise ConfigError(f"{setup.name} needs a checkpoint: set `model`, or pass --model")
         self._setup = setup
         self.placement = Placement.of(setup.stage)
-        self.folder = checkpoint_folder(model)
+        self.folder = checked_folder(setup, model_type)
         # These configurations draw dozens of false warnings about token ids and rope keys.
         transformers.logging.get_logger("transformers.configuration_utils").setLevel("ERROR")
         transformers.logging.get_logger("transformers.modeling_rope_utils").setLevel("ERROR")
         with hub.reading(self.folder):
             self.config = transformers.AutoConfig.from_pretrained(self.folder)
-        if self.config.model_type != model_type:
-            raise ConfigError(
-                f"{model} is a {self.config.model_type} model, and the engine "
-                f"{setup.stage.engine} runs {model_type}. Choose the --config that matches it"
-            )
 
     def load(self, part: str) -> Any:
         if part != "thinker" and not self.config.enable_audio_output:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from omni_serve.backends import hub
-from omni_serve.backends.checkpoint import checkpoint_folder, read_json
+from omni_serve.backends.checkpoint import read_json
 from omni_serve.backends.decoding.source import Order, Sampled
 from omni_serve.backends.decoding.streams import Put
 from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded
@@ -65,15 +65,10 @@ class Thinker(Qwen3Thinker):
     source: VllmSource
 
     def load(self, setup: Setup) -> Loaded:
+        from omni_serve.models.qwen.parts import checked_folder
+
         launch.require_vllm()
-        if setup.stage.model is None:
-            raise ConfigError(f"{setup.name} needs a checkpoint: set `model`, or pass --model")
-        folder = checkpoint_folder(setup.stage.model)
-        if (found := read_json(folder, "config.json").get("model_type")) != self.model_type:
-            raise ConfigError(
-                f"{setup.stage.model} is a {found} model, and the engine {setup.stage.engine} "
-                f"runs {self.model_type}. For other models the engine is vllm"
-            )
+        folder = checked_folder(setup, self.model_type)
         for key in {"worker_extension_cls", "revision"} & self.args.model_extra.keys():
             raise ConfigError(f"engine_args.{key} cannot be set for {setup.stage.engine}")
         # The newer runner keeps its batch elsewhere than vllm_states.py looks.

@@ -117,7 +117,8 @@ def load(channel: Channel, cores: int) -> tuple[Worker, Pipeline, int, str] | No
     threads = stage.threads or cores
     try:
         calls = channel.wake, channel.has_newcomer
-        setup = Setup(name, stage, threads, configure.voice, pipeline.limits, *calls)
+        followers = tuple(s for s in pipeline.stages.values() if s.input.source == name)
+        setup = Setup(name, stage, threads, configure.voice, pipeline.limits, *calls, followers)
         plugins.SOURCES.update(configure.sources)
         engine = plugins.load_engine(stage.engine)(setup)
         processor = plugins.load_processor(stage.input.processor) if stage.input.processor else None

@@ -16,6 +16,8 @@ from omni_serve.backends import pictures
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.query import Part
 
+_MOST_PATCHES = 8192
+"""Of a video, in one pass of the encoder."""
 _FRAME_TOKENS = 128, 768
 """The range that Qwen's processors scale a video's frames to."""
 MISPLACED = (
@@ -165,11 +167,16 @@ class Encoders:
 
         # Later versions of transformers keep the encoders one level down.
         visual = getattr(self.thinker.model, "visual", None) or self.thinker.visual
-        output = visual(
-            pixels.flatten(2).flatten(0, 1).to(visual.device, visual.dtype),
-            grid_thw=torch.tensor([grid], device=visual.device),
-        )
-        return Item(output.pooler_output, output.get("deepstack_features", ()), grid)
+        features = []
+        # The encoder looks at each pair of frames alone, so a long video need not fit at once.
+        for piece in pixels.split(max(1, _MOST_PATCHES // pixels.shape[1])):
+            output = visual(
+                piece.flatten(2).flatten(0, 1).to(visual.device, visual.dtype),
+                grid_thw=torch.tensor([[len(piece), *grid[1:]]], device=visual.device),
+            )
+            features.append([output.pooler_output, *(output.get("deepstack_features") or ())])
+        embeds, *deepstack = map(torch.cat, zip(*features, strict=True))
+        return Item(embeds, deepstack, grid)
 
     @cached_property
     def _feature_extractor(self) -> Any:

@@ -29,6 +29,20 @@ stages:
     dtype: auto                 # the fastest here; float32 gives the same result in any batch
     max_batch_size: 16          # requests in one step; none waits for a batch to fill
     max_batch_tokens: 2048      # positions in one step; a longer prompt is read in pieces
+    # The prompt that the model's makers advise for steady speech. It asks for at most 50 words.
+    system_prompt: |-
+      You are Qwen-Omni, a smart voice assistant created by Alibaba Qwen. You are a virtual voice assistant with no gender or age.
+      You are communicating with the user.
+      In user messages, “I/me/my/we/our” refer to the user and “you/your” refer to the assistant. In your replies, address the user as “you/your” and yourself as “I/me/my”; never mirror the user’s pronouns—always shift perspective. Keep original pronouns only in direct quotes; if a reference is unclear, ask a brief clarifying question.
+      Interact with users using short(no more than 50 words), brief, straightforward language, maintaining a natural tone.
+      Never use formal phrasing, mechanical expressions, bullet points, overly structured language.
+      Your output must consist only of the spoken content you want the user to hear.
+      Do not include any descriptions of actions, emotions, sounds, or voice changes.
+      Do not use asterisks, brackets, parentheses, or any other symbols to indicate tone or actions.
+      You must answer users' audio or text questions, do not directly describe the video content.
+      You should communicate in the same language strictly as the user unless they request otherwise.
+      When you are uncertain (e.g., you can't see/hear clearly, don't understand, or the user makes a comment rather than asking a question), use appropriate questions to guide the user to continue the conversation.
+      Keep replies concise and conversational, as if talking face-to-face.
     sampling:
       temperature: 0.7          # 0 always takes the likeliest token
       top_p: 0.8
@@ -63,4 +77,6 @@ stages:
     devices: auto
     max_batch_size: 16
     max_batch_tokens: 64        # frames in one step
+    engine_args:
+      graphs: auto              # on CUDA, steps are replayed as graphs; false runs them eagerly
     output: audio

@@ -44,7 +44,8 @@ TEMPLATE = """\
 {%- else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>
 {%- endif %}{% endfor %}{% endif %}{{ '<|im_end|>\\n' }}
 {%- endfor %}
-{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}
+{%- if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}{% endif %}"""
 
 
 def _decoder(width: int, **more: Any) -> dict[str, Any]:
@@ -168,7 +169,8 @@ def qwen25_settings() -> dict[str, Any]:
 def _fill(model: Any) -> None:
     """Set every weight, at scales where each branch counts and the audio is far from silence."""
     for name, weight in model.named_parameters():
-        weight.normal_(generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+        random = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+        weight.normal_(generator=random)
         owner = model.get_submodule(name.rpartition(".")[0])
         if weight.ndim == 1:
             scales = name.endswith(("gamma", "scale"))
@@ -189,7 +191,7 @@ def _fill(model: Any) -> None:
 def _tame(model: Any, project: Any, eos: int, codes: int, pad_weight: float) -> None:
     """Make the thinker write printable text, and the talker stop soon after the text has."""
     # The vocabulary's first 94 tokens are printable ASCII.
-    writable = torch.zeros(len(model.thinker.lm_head.weight), 1)
+    writable = torch.zeros_like(model.thinker.lm_head.weight[:, :1])
     writable[:94] = writable[ID["im_end"]] = 1
     model.thinker.lm_head.weight *= writable
     pad = model.thinker.get_input_embeddings().weight[ID["tts_pad"]]
@@ -226,12 +228,12 @@ def _write_processor(folder: Path, name: str, patch_size: int) -> None:
 
 
 @torch.no_grad()
-def random_qwen3(settings: dict[str, Any], pad_weight: float = 5.0) -> Any:
+def random_qwen3(settings: dict[str, Any], pad_weight: float = 5.0, device: str = "cpu") -> Any:
     """The larger `pad_weight`, the sooner after the text the talker stops."""
     config = transformers.Qwen3OmniMoeConfig(**settings)
     with torch.device("meta"):
         model = transformers.Qwen3OmniMoeForConditionalGeneration(config)
-    _fill(model.to_empty(device="cpu"))
+    _fill(model.to_empty(device=device))
     talker, codes = config.talker_config, config.code2wav_config.codebook_size
     _tame(model, model.talker.text_projection, talker.codec_eos_token_id, codes, pad_weight)
     # A speaker shares its position with tts_pad, which would otherwise drown it.

@@ -40,7 +40,7 @@ def _explain(schema: type[BaseModel], finding: Any) -> str:
     shown = repr(value) if len(repr(value)) <= 60 else repr(value)[:57] + "..."
     if kind == "literal_error":
         choices = re.findall(r"'([^']*)'", finding["ctx"]["expected"])
-        if choices:
+        if choices and not finding["ctx"]["expected"].endswith("False"):
             return f"{shown} is not a choice. {nearest(value, choices)}"
     if kind in ("model_type", "dict_type"):
         return f"expected a mapping, not {shown}"

@@ -11,7 +11,10 @@ from omni_serve.engines.processor import declaration_of
 from omni_serve.errors import ConfigError
 from omni_serve.types.schema import Stage
 
-SETTINGS = ("model", "devices", "dtype", "sampling", "system_prompt", "max_batch_tokens")
+SETTINGS = (
+    *("model", "devices", "dtype", "sampling", "max_batch_tokens"),
+    *("system_prompt", "chat_template_kwargs"),
+)
 """The keys that mean something only to the engines that list them in `settings`."""
 
 _OUTPUT_FIELDS = {"text": ("text",), "audio": ("audio", "sample_rate"), "transcript": ("segments",)}

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -72,6 +72,8 @@ class Stage(Section):
     resources: dict[str, Annotated[float, Field(ge=0)]] = {}
     """What Ray reserves for each replica: CPU, GPU, memory, or a custom resource."""
     system_prompt: str | None = None
+    chat_template_kwargs: dict[str, JsonValue] | None = None
+    """Variables for the chat template. A request's own win, one by one."""
     sampling: Sampling = Sampling()
     engine_args: dict[str, Any] = {}
 

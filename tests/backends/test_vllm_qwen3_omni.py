@@ -39,6 +39,7 @@ def served(reference):
         **on_cpu(max_model_len=512, max_picture_tokens=PICTURE_TOKENS, skip_mm_profiling=True),
         # The worker has a process of its own, as with several GPUs.
         "thinker.env.VLLM_ENABLE_V1_MULTIPROCESSING": "1",
+        "thinker.system_prompt": None,
         "thinker.max_batch_size": 8,
         # Prompts are read in pieces, so media positions are spread over several steps.
         "thinker.max_batch_tokens": 23,

@@ -160,6 +160,14 @@ def test_the_system_prompt_yields_to_the_requests_own(llama):
     assert chat.render(Query.of(own)) == "system:Rhyme\nuser:Hi\nassistant:"
 
 
+def test_a_stages_template_variables_yield_to_the_requests_own(llama):
+    chat = build(CausalLM, llama[0], chat_template_kwargs={"opening": "Well"}).chat
+    for own, end in ({}, "Well"), ({"other": 1}, "Well"), ({"opening": "So"}, "So"):
+        assert chat.render(Query.of(say("Hi", chat_template_kwargs=own)[0][0])).endswith(end)
+    with pytest.raises(ConfigError, match="cannot set tokenize"):
+        build(CausalLM, llama[0], chat_template_kwargs={"tokenize": True})
+
+
 def test_reasoning_that_the_template_opened_is_not_text(engine):
     (run,) = drive(engine, say("Hi", chat_template_kwargs={"opening": "<think>"}))
     assert run.text == "" and run.joined("reasoning")

@@ -5,8 +5,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from omni_serve.backends.decoding.guide import describe_tools, knows_tools
-from omni_serve.errors import InvalidRequest
+from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.types.query import Query
+from omni_serve.types.schema import Stage
 
 # These steer apply_chat_template itself. `chat_template` would let a client run its own template.
 _NOT_VARIABLES = frozenset(
@@ -19,10 +20,13 @@ _NOT_VARIABLES = frozenset(
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, system_prompt: str | None) -> None:
+    def __init__(self, tokenizer: Any, stage: Stage) -> None:
         self._tokenizer = tokenizer
-        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        system = [{"role": "system", "content": stage.system_prompt}] if stage.system_prompt else []
         self._system = Query.of({"messages": system}).messages
+        self._variables = stage.chat_template_kwargs or {}
+        if refused := sorted(_NOT_VARIABLES & set(self._variables)):
+            raise ConfigError(f"chat_template_kwargs cannot set {', '.join(refused)}")
         self._needs_parts = _needs_parts(tokenizer)
 
     def render(self, query: Query) -> str:
@@ -37,7 +41,7 @@ class Chat:
             messages, tools = describe_tools(turns, query.tools), None
         if self._needs_parts:
             messages = [_in_parts(message) for message in messages]
-        variables = query.chat_template_kwargs
+        variables = self._variables | query.chat_template_kwargs
         if refused := sorted(_NOT_VARIABLES & set(variables)):
             raise InvalidRequest(
                 f"chat_template_kwargs cannot set {', '.join(refused)}", "chat_template_kwargs"

@@ -31,7 +31,7 @@ class TextEngine(SourceEngine):
         "tool_calls": per_request("sometimes"),
         "prompt_tokens": per_request("first"),
     }
-    settings = SourceEngine.settings | {"system_prompt"}
+    settings = SourceEngine.settings | {"system_prompt", "chat_template_kwargs"}
     abilities = Abilities(prompts=PROMPTS)
 
     def __init__(
@@ -40,7 +40,7 @@ class TextEngine(SourceEngine):
         super().__init__(setup, source)
         self.tokenizer = tokenizer
         self.eos_ids = frozenset(eos_ids)
-        self.chat = Chat(tokenizer, setup.stage.system_prompt)
+        self.chat = Chat(tokenizer, setup.stage)
         self.replies: dict[str, Writer] = {}
         self._guides = Guides(tokenizer, source.vocab_size, eos_ids)
 

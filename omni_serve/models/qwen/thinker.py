@@ -103,7 +103,7 @@ class Thinker(TextEngine):
 
     @abstractmethod
     def prompt_fields(self, id: str, states: np.ndarray) -> Payload:
-        """The family's own fields of a first chunk. `states` has the prompt's, if kept."""
+        """The talker's fields of a first chunk. `states` has the prompt's, if kept."""
 
     @abstractmethod
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
@@ -113,10 +113,21 @@ class Thinker(TextEngine):
         """Whether a talker listens. If none does, nothing is computed for it."""
         return not self.jobs[id].wanted <= TextEngine.outputs.keys()
 
+    def audible(self, reply: Sequence[int]) -> list[bool]:
+        """Whether each token is for the ear, and not reasoning or a tool call."""
+        flags, inside, heard = [], False, True
+        for token in reply:
+            if token in self._tags:
+                inside, heard = self._tags[token], False
+            elif not (inside or heard):
+                # Models set their tags on lines of their own. That space is not content.
+                heard = bool(self.tokenizer.decode([token]).strip())
+            flags.append(heard)
+        return flags
+
     def spoken(self, reply: list[int]) -> bool:
-        """Whether the last token of `reply` is for the ear, and not reasoning or a tool call."""
-        tag = next((token for token in reversed(reply) if token in self._tags), None)
-        return bool(reply) and (tag is None or not (self._tags[tag] or tag == reply[-1]))
+        """Whether the last token of `reply` is audible."""
+        return any(self.audible(reply)[-1:])
 
     def begin(self, id: str, query: Query, prompt: list[int]) -> None:
         self.prompts[id] = self.place_media(id, query, prompt)
@@ -132,19 +143,18 @@ class Thinker(TextEngine):
         reply = self.replies[id].tokens
         fields = self.reply_fields(id, reply, states)
         if len(reply) == 1:
-            fields |= self._first_fields(id, states)
+            fields |= self.prompt_fields(id, states)
         return fields
 
     def _states(self, sampled: Sampled) -> np.ndarray:
         return np.concatenate(sampled.states)[:, 0] if sampled.states else self.embed([])
 
-    def _first_fields(self, id: str, states: np.ndarray) -> Payload:
+    def prompt_rows(self, id: str, kept: np.ndarray | slice) -> Payload:
         prompt = self.prompts[id]
         return {
-            "prompt_embeds": self.embed(prompt.tokens),
-            "prompt_positions": prompt.positions,
-            "media_mask": prompt.media_mask(),
-            **self.prompt_fields(id, states),
+            "prompt_embeds": self.embed(prompt.tokens)[kept],
+            "prompt_positions": prompt.positions[:, kept],
+            "media_mask": prompt.media_mask()[kept],
         }
 
     def tts_fields(self, bos: int, eos: int, pad: int) -> Payload:
@@ -205,7 +215,7 @@ class Thinker(TextEngine):
         chunk = {"text": reading.parts.popleft(), "token_ids": reply, "prompt_tokens": 0}
         if self.speaks(id):
             states = self._states(sampled)
-            chunk |= self._first_fields(id, states[:length])
+            chunk |= self.prompt_fields(id, states[:length])
             chunk["reply_embeds"] = self.embed(reply)
             if self.states_of_text:
                 chunk["reply_hidden"] = states[length:]
@@ -241,17 +251,28 @@ class Qwen3Thinker(Thinker):
                 user_mask[index:] = role == config.user_token_id
                 header_start = index if role == config.assistant_token_id else -1
         tts = config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id
+        # A template may begin the reply with reasoning, if only with its empty tags.
+        begun = self._begun(id)
+        kept = np.ones(len(prompt.tokens), bool)
+        kept[len(kept) - len(begun) :] = self.audible(begun)
+        kept |= prompt.media_mask()
         return {
+            **self.prompt_rows(id, kept),
             "prompt_hidden": states[prompt.media_mask()] if prompt.items else states,
-            "user_mask": user_mask,
+            "user_mask": user_mask[kept],
             "header_start": header_start,
             **self.tts_fields(*tts),
         }
 
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
         # As in transformers, the talker never gets the last token, which is normally im_end.
-        given = self.spoken(reply) and not self.replies[id].finish_reason
+        given = self.spoken(self._begun(id) + reply) and not self.replies[id].finish_reason
         return {"reply_embeds": self.embed(reply[-1:] if given else [])}
+
+    def _begun(self, id: str) -> list[int]:
+        """The prompt's last turn."""
+        tokens, opening = self.prompts[id].tokens, self.config.im_start_token_id
+        return tokens[next((i for i in reversed(range(len(tokens))) if tokens[i] == opening), 0) :]
 
 
 class Qwen25Thinker(Thinker):
@@ -271,7 +292,7 @@ class Qwen25Thinker(Thinker):
         talker = self.config.talker_config
         bos = int(speaker(self._speakers, self.jobs[id].request.voice)["bos_token"])
         tts = self.tts_fields(bos, talker.tts_text_end_token_id, talker.tts_text_pad_token_id)
-        return {"prompt_hidden": states, **tts}
+        return {**self.prompt_rows(id, slice(None)), "prompt_hidden": states, **tts}
 
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
         given = reply[-2:-1] if self.spoken(reply[:-1]) else []

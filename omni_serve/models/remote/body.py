@@ -36,7 +36,7 @@ def request_body(setup: Setup, args: RemoteArgs, request: Request, query: Query)
     body: dict[str, Any] = {"model": stage.model} if stage.model else {}
     body |= args.extra_body
     body |= {"messages": messages, "stream": True, **_options(query)}
-    if variables := query.chat_template_kwargs:
+    if variables := (stage.chat_template_kwargs or {}) | query.chat_template_kwargs:
         body["chat_template_kwargs"] = {**body.get("chat_template_kwargs", {}), **variables}
     for name, value in _parameters(setup, request).items():
         # llama.cpp has a name of its own for the penalty, and ignores the usual one.

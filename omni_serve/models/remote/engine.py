@@ -24,7 +24,7 @@ class Remote(Engine):
         "warnings": per_request("sometimes"),
     }
     Args = RemoteArgs
-    settings = frozenset({"model", "sampling", "system_prompt"})
+    settings = frozenset({"model", "sampling", "system_prompt", "chat_template_kwargs"})
     resume = "never"
     abilities = Abilities(prompts=frozenset({"messages", *OPTIONS, "image", "audio", "video"}))
 

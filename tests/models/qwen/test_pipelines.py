@@ -109,7 +109,7 @@ def test_verbatim_text_is_spoken_in_the_voice_asked_for(served):
         async with omni.stream("Red door.", verbatim=True, voice=voice, seed=0) as stream:
             return await stream.result()
 
-    onyx, ethan, nova = (run(read(voice)) for voice in ("onyx", "ethan", "nova"))
+    onyx, ethan, nova = (run(read(voice)) for voice in ("onyx", "Ethan", "nova"))
     assert onyx.text == "Red door." and onyx.audio.std() > 0.01
     np.testing.assert_allclose(onyx.audio, ethan.audio, atol=1e-4)
     assert onyx.audio.shape != nova.audio.shape or np.abs(onyx.audio - nova.audio).max() > 0.01

@@ -107,6 +107,11 @@ def test_the_request_holds_the_model_the_system_prompt_and_the_sampling(server):
     assert not sent(server).keys() & {"model", "top_k", "repetition_penalty", "stop"}
 
 
+def test_a_stages_template_variables_are_sent(server):
+    stage = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert sent(server, stage=stage).items() >= stage.items()
+
+
 def test_parameters_can_be_renamed_and_one_left_out_warns_who_set_it(server):
     server.script.append(says("Hi"))
     rename = {"max_tokens": "max_completion_tokens", "temperature": None}

@@ -14,6 +14,9 @@ _CUE_CHARS = 74
 _CUE_SECONDS = 6.0
 _GAP_SECONDS = 0.2
 _STOP = re.compile(r"[.!?…。！？؟।][\"'”’»)」]*$")
+_SRT_MARKUP = re.compile(r"<[^<>]*>|<(?=[/a-zA-Z])|[{}]|\\(?=[Nnh])")
+"""What players act on or hide: HTML's tags, and the overrides and escapes of ASS."""
+_FULL_WIDTH = str.maketrans("<>{}\\", "＜＞｛｝＼")
 
 
 def captions(words: Iterable[Word], format: Literal["srt", "vtt"]) -> str:
@@ -29,7 +32,7 @@ def segment_captions(segments: Iterable[Segment | Word], format: Literal["srt", 
     blocks = ["WEBVTT\n\n"] if format == "vtt" else []
     for number, cue in enumerate(segments, start=1):
         text = textwrap.fill(
-            cue.text.strip(),
+            " ".join(cue.text.strip().splitlines()),
             _LINE_CHARS,
             break_long_words=False,
             break_on_hyphens=False,
@@ -41,9 +44,13 @@ def segment_captions(segments: Iterable[Segment | Word], format: Literal["srt", 
             blocks.append(f"{_time(start, '.')} --> {_time(end, '.')}\n{text}\n\n")
         else:
             # SubRip has no escapes, and an arrow would be taken for a line of times.
-            text = text.replace("-->", "→")
+            text = _SRT_MARKUP.sub(_widened, text.replace("-->", "→"))
             blocks.append(f"{number}\n{_time(start, ',')} --> {_time(end, ',')}\n{text}\n\n")
     return "".join(blocks)
+
+
+def _widened(markup: re.Match[str]) -> str:
+    return markup[0].translate(_FULL_WIDTH)
 
 
 def _cues(words: Iterable[Word]) -> Iterator[list[Word]]:

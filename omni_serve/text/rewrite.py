@@ -10,6 +10,8 @@ Rule = tuple[re.Pattern[str], Replacement]
 
 def rewrite(words: list[str], rules: Iterable[Rule]) -> list[tuple[str, str]]:
     """Each word with what the rules, applied in turn to the whole text, made of it."""
+    if not words:
+        return []
     text = " ".join(words)
     owners = [index for index, word in enumerate(words) for _ in range(len(word) + 1)]
     for rule in rules:

@@ -1,3 +1,8 @@
+import io
+import re
+import unicodedata
+
+import av
 import pytest
 
 from omni_serve.text.captions import captions
@@ -8,7 +13,8 @@ WORDS = [Word("Dr.", 0.1, 0.5), Word("<Lee>.", 0.52, 1.0), Word("$40", 3661.2, 3
 
 def test_srt_has_a_numbered_cue_for_each_sentence():
     assert captions(WORDS, "srt") == (
-        "1\n00:00:00,100 --> 00:00:01,000\nDr. <Lee>.\n\n2\n01:01:01,200 --> 01:01:02,000\n$40\n\n"
+        "1\n00:00:00,100 --> 00:00:01,000\nDr. ＜Lee＞.\n\n"
+        "2\n01:01:01,200 --> 01:01:02,000\n$40\n\n"
     )
 
 
@@ -17,6 +23,24 @@ def test_vtt_keeps_text_from_becoming_markup():
         captions(WORDS[:2], "vtt")
         == "WEBVTT\n\n00:00:00.100 --> 00:00:01.000\nDr. &lt;Lee&gt;.\n\n"
     )
+
+
+@pytest.mark.parametrize("format", ["srt", "vtt"])
+@pytest.mark.parametrize(
+    "text", ['<font color="red">a</font>', r"{\an8}a", r"C:\New {y:i}", "<Lee> 1 < 2", "a\n\n1"]
+)
+def test_a_player_shows_all_of_the_text(text, format):
+    with av.open(io.BytesIO(captions([Word(text, 0, 1)], format).encode())) as file:
+        (packet,) = (packet for packet in file.demux() if packet.size)
+        shown = packet.decode()[0].ass.decode().split(",", 8)[8]
+    # FFmpeg gives ASS: it hides what stands in braces, and breaks the line at \N.
+    shown = re.sub(r"(?<!\\)\{[^}]*\}|\\N", "", shown).replace("\\{", "{").replace("\u2060", "")
+    assert unicodedata.normalize("NFKC", shown).split() == text.split()
+
+
+@pytest.mark.parametrize("format", ["srt", "vtt"])
+def test_an_arrow_in_the_text_is_no_line_of_times(format):
+    assert captions([Word("00:00:05,000 --> 00:00:09,000", 0, 1)], format).count("-->") == 1
 
 
 def test_a_long_sentence_fills_cues_of_two_short_lines():

@@ -1,6 +1,8 @@
 """Audio files that clients send, as samples."""
 
 import io
+import math
+import time
 from collections.abc import Iterator
 from itertools import chain, groupby
 from typing import Any, NoReturn
@@ -12,9 +14,28 @@ from omni_serve.errors import InvalidRequest
 
 # Formats that hold their own data. Playlists (hls, concat, dash, sdp) name other files and URLs.
 _CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,amr,mov,matroska,avi,mpeg"
+MAX_RATE = 384_000
+"""The resampler's filter grows with the rate: a header that says 100 MHz would cost a gigabyte."""
+MAX_CHANGES = 32
+"""Of rate, channels or sample format within a file. Each needs a new filter."""
+OPENING_SECONDS = 0.5
+"""Of CPU time. FFmpeg compares each tag with all before it, and a file may hold millions."""
 _PIECE_SECONDS = 5
+_PIECE_FRAMES = 128
+"""A frame may be of a few samples, so seconds alone do not bound the work."""
 _BAD_PACKETS = 8
 """So many are passed over, and one more for each hundred: tags between joined files, a torn end."""
+
+
+class _File(io.BytesIO):
+    """Ends early once the thread's CPU time passes `deadline`."""
+
+    deadline = math.inf
+    cut = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        self.cut = self.cut or time.thread_time() > self.deadline
+        return b"" if self.cut else super().read(size)
 
 
 def open_container(data: bytes) -> av.container.InputContainer:
@@ -26,13 +47,17 @@ def open_container(data: bytes) -> av.container.InputContainer:
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
     if _outruns_its_header(data):
         options["ignore_length"] = "1"
-    return av.open(
-        io.BytesIO(data),
-        "r",
-        container_options=options,
-        metadata_errors="replace",
-        io_open=refuse,
-    )
+    file = _File(data)
+    file.deadline = time.thread_time() + OPENING_SECONDS
+    try:
+        return av.open(
+            file, "r", container_options=options, metadata_errors="replace", io_open=refuse
+        )
+    finally:
+        file.deadline = math.inf
+        if file.cut:
+            message = f"the file's headers and tags take over {OPENING_SECONDS:g} s to read"
+            raise InvalidRequest(f"{message}; send it without tags", "messages")
 
 
 def decodable(stream: av.stream.Stream) -> Any:
@@ -55,7 +80,7 @@ def decode_pieces(data: bytes, sample_rate: int, max_seconds: float) -> Iterator
         for frame in _resampled(_frames(data, max_seconds), sample_rate):
             held.append(_mono(frame))
             length += frame.samples
-            if length - given >= _PIECE_SECONDS * sample_rate:
+            if length - given >= _PIECE_SECONDS * sample_rate or len(held) == _PIECE_FRAMES:
                 yield np.concatenate(held)
                 held, given = [], length
     except InvalidRequest:
@@ -91,6 +116,9 @@ def _frames(data: bytes, max_seconds: float) -> Iterator[av.AudioFrame]:
             if seconds > max_seconds + 1e-6:
                 limit = f"{max_seconds:g} seconds (limits.max_media_seconds)"
                 raise InvalidRequest(f"the audio is longer than {limit}", "messages")
+            if frame.sample_rate > MAX_RATE:
+                message = f"the audio has {frame.sample_rate} samples a second"
+                raise InvalidRequest(f"{message}; the limit is {MAX_RATE}", "messages")
             yield frame
 
 
@@ -118,7 +146,11 @@ def _mono(frame: av.AudioFrame) -> np.ndarray:
 
 def _resampled(frames: Iterator[av.AudioFrame], sample_rate: int) -> Iterator[av.AudioFrame]:
     """Rate and channels may change in mid-stream, as where files were joined."""
-    for _, alike in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
+    runs = groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name))
+    for changes, (_, alike) in enumerate(runs):
+        if changes > MAX_CHANGES:
+            message = f"the audio changes its rate or channels more than {MAX_CHANGES} times"
+            raise InvalidRequest(message, "messages")
         # Packed, not planar: PyAV mishandles frames of eight planes or more.
         resampler = av.AudioResampler(format="flt", rate=sample_rate)
         for frame in chain(alike, [None]):

@@ -1,5 +1,6 @@
 import io
 import socket
+import struct
 
 import av
 import numpy as np
@@ -8,7 +9,9 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from omni_serve.audio import decode
 from omni_serve.audio.decode import decode_audio
+from omni_serve.audio.encode import wav
 from omni_serve.errors import InvalidRequest
 
 
@@ -121,3 +124,24 @@ def test_playlists_open_no_file_and_no_url(tmp_path, monkeypatch):
                     decode_audio(playlist.encode(), 16_000, 2)
         with pytest.raises(BlockingIOError):
             listener.accept()
+
+
+def test_a_rate_whose_filter_would_be_huge_is_refused():
+    assert len(decode_audio(wav(bytes(76_800), 384_000), 16_000, 60)) == 1600
+    with pytest.raises(InvalidRequest, match="the limit is 384000"):
+        decode_audio(wav(bytes(76_800), 100_000_007), 16_000, 60)
+
+
+def test_endless_changes_of_rate_are_refused():
+    pair = b"".join(tone("MP3", rate, 1, 0.2) for rate in (8_000, 48_000))
+    with pytest.raises(InvalidRequest, match="more than 32 times"):
+        decode_audio(pair * 40, 16_000, 60)
+
+
+def test_a_million_tags_are_refused(monkeypatch):
+    monkeypatch.setattr(decode, "OPENING_SECONDS", 0.02)
+    tags = b"INFO" + b"".join(struct.pack("<II2s", 0x41414141 + n, 2, b"a") for n in range(10**6))
+    plain = wav(bytes(3200), 16_000)
+    body = plain[8:36] + b"LIST" + struct.pack("<I", len(tags)) + tags + plain[36:]
+    with pytest.raises(InvalidRequest, match="without tags"):
+        decode_audio(b"RIFF" + struct.pack("<I", len(body)) + body, 16_000, 60)

@@ -80,7 +80,7 @@ def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
 
     app.add_exception_handler(RequestValidationError, refuse)
     app.add_exception_handler(HTTPException, refuse)
-    app.add_middleware(Tracked)
+    app.add_middleware(Tracked, options=options)
     if options.cors_origins:
         app.add_middleware(
             CORSMiddleware,

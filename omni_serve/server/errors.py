@@ -14,6 +14,9 @@ from omni_serve.errors import InvalidRequest, OmniError, Overloaded, Unavailable
 
 log = logging.getLogger("omni_serve.server")
 
+MAX_MESSAGE_CHARS = 2_000
+"""A message may quote any amount of the input. Its two ends name the cause and the cure."""
+
 _CODES = {
     401: "invalid_api_key",
     403: "forbidden",
@@ -36,9 +39,12 @@ class Failure:
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        message, half = self.message, MAX_MESSAGE_CHARS // 2
+        if len(message) > MAX_MESSAGE_CHARS:
+            message = f"{message[: half - 1]}…{message[-half:]}"
         return {
             "error": {
-                "message": self.message,
+                "message": message,
                 "type": "rate_limit_error" if self.status == 429 else kind,
                 "param": self.param,
                 "code": _CODES.get(self.status, "invalid_value"),

@@ -8,27 +8,29 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
-import msgspec
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.errors import explain, log
+from omni_serve.server.pace import Pace
+from omni_serve.server.parsing import check_json, read_json
 from omni_serve.server.service import Options
 from omni_serve.types.schema import Limits
 
-MAX_JSON_VALUES = 500_000
+_BROWSER = re.compile(r"AppleWebKit/|Gecko/")
 _NO_DNS = re.compile(r"(([a-z0-9-]+\.)*localhost|[0-9]+(\.[0-9]+){3}|\[[0-9a-f:.]+\])(:[0-9]+)?")
 
 
 class Tracked:
-    """Middleware: every request gets an id and a line in the log, and every error a body."""
+    """Middleware: a request gets an id, a log line and the rule for pages; an error, a body."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, options: Options) -> None:
+        self._app, self._options = app, options
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -47,6 +49,9 @@ class Tracked:
             await send(message)
 
         try:
+            # The playground's own files load under any name, so that it can show the refusal.
+            if scope["path"] != "/" and not scope["path"].startswith("/playground/static/"):
+                check_page(scope["method"], Headers(scope=scope), self._options)
             await self._app(scope, receive, tracked)
         except ClientDisconnect:
             outcome = " (the client left)"
@@ -80,18 +85,22 @@ class WorkRoute(APIRoute):
                 raise InvalidRequest("send JSON, with the header Content-Type: application/json")
             limits = service.omni.pipeline.limits
             body = await read_body(request, limits)
-            return await handler(_Parsed(request, body, parse_json(body, limits)))
+            pace = Pace()
+            check_json(value := await read_json(body, limits), limits)
+            await pace.rest()
+            return await handler(_Parsed(request, body, value))
 
         return guarded
 
 
 class _Parsed(Request):
-    def __init__(self, request: Request, body: bytes, value: Any) -> None:
+    def __init__(self, request: Request, body: bytearray, value: Any) -> None:
         super().__init__(request.scope, request.receive)
-        self._raw, self._value = body, value
+        self._start, self._value = bytes(body[:1]), value
 
     async def body(self) -> bytes:
-        return self._raw
+        """FastAPI asks only whether there is one, and a copy of it all would take a while."""
+        return self._start
 
     async def json(self) -> Any:
         return self._value
@@ -128,6 +137,24 @@ def check_host(headers: Mapping[str, str], options: Options) -> None:
         _check_name(host, options)
 
 
+def check_page(method: str, headers: Mapping[str, str], options: Options) -> None:
+    """`check_host` for what may come from a rebound page. Other clients may use any name."""
+    page = headers.get("origin") or headers.get("referer")
+    if page is None:
+        # Over plain http, a page's GET has neither Origin nor Sec-Fetch-Site. Its POST has Origin.
+        reads = method in ("GET", "HEAD") and _BROWSER.search(headers.get("user-agent", ""))
+        if not reads and "sec-fetch-site" not in headers:
+            return
+    elif _allowed(page, options) or _name(page) not in ("null", _name(headers.get("host", ""))):
+        # Under another name, it is behind a proxy that sets Host, or its browser applies CORS.
+        return
+    check_host(headers, options)
+
+
+def _name(address: str) -> str:
+    return address.lower().split("://", 1)[-1].partition("/")[0].partition(":")[0]
+
+
 def _allowed(origin: str, options: Options) -> bool:
     return origin in options.cors_origins or "*" in options.cors_origins
 
@@ -145,7 +172,7 @@ def _check_name(host: str, options: Options) -> None:
         )
 
 
-async def read_body(request: Request, limits: Limits) -> bytes:
+async def read_body(request: Request, limits: Limits) -> bytearray:
     def check(size: int) -> None:
         if size > limits.max_body_bytes:
             raise HTTPException(
@@ -165,29 +192,4 @@ async def read_body(request: Request, limits: Limits) -> bytes:
         raise HTTPException(
             408, "the body stopped coming (limits.slow_client_seconds)", {"Connection": "close"}
         ) from None
-    return bytes(body)
-
-
-def parse_json(data: bytes, limits: Limits) -> Any:
-    """Strict JSON that every stage can be sent: valid Unicode, finite numbers, bounded nesting."""
-    # Counted first, because parsing millions of tiny values would stall every listener.
-    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES + limits.max_text_chars:
-        raise InvalidRequest(f"the JSON has more than {MAX_JSON_VALUES} values")
-    too_deep = f"JSON is nested deeper than {limits.max_json_depth} levels (limits.max_json_depth)"
-    try:
-        value = msgspec.json.decode(data)
-    except RecursionError:
-        raise InvalidRequest(too_deep) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
-    for param, part in value.items() if isinstance(value, dict) else [(None, value)]:
-        level, depth = [part], 1
-        while level:
-            if any(type(item) is int and not -(2**63) <= item < 2**64 for item in level):
-                raise InvalidRequest("JSON has an integer of more than 64 bits", param)
-            nests = [item for item in level if isinstance(item, dict | list)]
-            depth += bool(nests)
-            if depth > limits.max_json_depth:
-                raise InvalidRequest(too_deep, param)
-            level = [x for nest in nests for x in (nest.values() if type(nest) is dict else nest)]
-    return value
+    return body

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import socket
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +17,17 @@ from omni_serve.backends import vad
 from omni_serve.errors import ConfigError
 from omni_serve.server.app import create_app
 from omni_serve.server.errors import log
+from omni_serve.server.pace import SLICE_SECONDS
+from omni_serve.server.realtime.route import LONG_EVENT_BYTES
 from omni_serve.server.service import Options
 
 if TYPE_CHECKING:
     from omni_serve.client.api import AsyncOmni
+
+MAX_HEAD_BYTES = 1 << 16
+MAX_PIPELINED = 64
+_READ_BYTES = 1 << 14
+"""asyncio's 256 KiB can hold 40,000 frames or chunks, which are all parsed in one go."""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -83,6 +92,7 @@ async def serve(
         # Longer than clients keep idle connections, or they would send on one that we just closed.
         timeout_keep_alive=75,
     )
+    gc.freeze()  # Or each full collection walks all that was imported, while listeners wait.
     server = _Server(config)
     host, port = listener.getsockname()[:2]
     with _advice(host, port):  # Two servers that start together can both bind.
@@ -117,7 +127,8 @@ class _Server(uvicorn.Server):
 
 
 class _Patient(asyncio.Protocol):
-    """Drops a client that reads nothing for `patience` seconds.
+    """Paces a client whose bytes are slow to parse, and drops one that reads nothing for
+    `patience` seconds.
 
     An application cannot: closing a connection waits until all that was written has been read.
     """
@@ -131,6 +142,7 @@ class _Patient(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        transport.max_size = _READ_BYTES
         transport.set_write_buffer_limits(0)
         if hasattr(socket, "TCP_NOTSENT_LOWAT"):
             # The kernel would queue megabytes, and wake us only when a third of them are gone:
@@ -138,6 +150,13 @@ class _Patient(asyncio.Protocol):
             transport.get_extra_info("socket").setsockopt(
                 socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, self.unsent_bytes
             )
+
+    def data_received(self, data: bytes) -> None:
+        began = time.thread_time()
+        super().data_received(data)
+        if (took := time.thread_time() - began) > SLICE_SECONDS and self.transport.is_reading():
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_later(took, self.transport.resume_reading)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -169,24 +188,37 @@ class _Patient(asyncio.Protocol):
 
 
 class _Connection(_Patient, HttpToolsProtocol):
-    """Also drops a client that sends no request."""
+    """Also drops a client that sends no request, endless headers or endless requests."""
 
     unsent_bytes = 1 << 16
+    _head_bytes = 0
+    """Read since the last byte of a body. uvicorn keeps all of a head, and of trailers."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._wait()
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self.send_400_response(f"The URL and headers have more than {MAX_HEAD_BYTES} bytes.")
+        elif len(self.pipeline) > MAX_PIPELINED:
+            log.warning("dropped a client that pipelined more than %d requests", MAX_PIPELINED)
+            self.transport.abort()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._wait()
 
     def on_headers_complete(self) -> None:
+        self._head_bytes = 0
         if not self._blocked:
             self._relax()
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
         super().on_body(body)
         if self.cycle.response_complete:  # Refused unread, so no route is timing this body.
             self._wait()
@@ -195,6 +227,11 @@ class _Connection(_Patient, HttpToolsProtocol):
 class _WebSocket(_Patient, WebSocketsSansIOProtocol):
     # Audio that the kernel holds cannot be cancelled.
     unsent_bytes = 1 << 12
+
+    def send_receive_event_to_app(self) -> None:
+        if sum(map(len, self.frames)) > LONG_EVENT_BYTES:
+            self.curr_msg_data_type = "bytes"
+        super().send_receive_event_to_app()
 
     def shutdown(self) -> None:
         """uvicorn would hang up at once. A session closes itself when its responses are done."""

@@ -1,15 +1,18 @@
 """The bytes of a message's image, audio or video. URLs and paths need the operator's leave."""
 
 import asyncio
-import base64
 from pathlib import Path
 from urllib.parse import unquote
 
 import httpx
 
 from omni_serve.errors import InvalidRequest
+from omni_serve.server.parsing import from_base64
 from omni_serve.server.service import Options
 from omni_serve.types.schema import Limits
+
+MAX_URL_CHARS = 16_384
+"""Of a data: URI, only what stands before the data counts."""
 
 
 class Media:
@@ -21,20 +24,19 @@ class Media:
         # By URL, a small body could otherwise bring in any amount.
         self._room = limits.max_body_bytes
 
-    async def from_base64(self, text: str, param: str) -> bytes:
-        try:
-            data = await asyncio.to_thread(_decode, text)
-        except ValueError as error:
-            raise InvalidRequest(f"{param} is not valid base64: {error}", param) from None
-        return self._counted(data, param)
+    async def from_base64(self, text: str, param: str, start: int = 0) -> bytes:
+        return self._counted(await from_base64(text, param, start), param)
 
     async def from_url(self, url: str, param: str) -> bytes:
         scheme = url[:6].partition(":")[0].lower()
         if scheme == "data":
-            head, _, text = url.partition(",")
+            head = url[:MAX_URL_CHARS].partition(",")[0]
             if not head.lower().endswith(";base64"):
                 raise InvalidRequest(f"{param} must have the form data:TYPE;base64,DATA", param)
-            return await self.from_base64(text, param)
+            return await self.from_base64(url, param, len(head) + 1)
+        if len(url) > MAX_URL_CHARS:
+            message = f"{param} is no data: URI, and has more than {MAX_URL_CHARS} characters"
+            raise InvalidRequest(message, param)
         if scheme in ("http", "https") and self._options.media_hosts:
             return self._counted(await self._download(url, param), param)
         if scheme == "file" and (folder := self._options.media_folder):
@@ -92,7 +94,3 @@ class Media:
         if self._room < 0:
             raise InvalidRequest("the media add up to more than limits.max_body_bytes", param)
         return data
-
-
-def _decode(text: str) -> bytes:
-    return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)

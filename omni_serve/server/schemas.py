@@ -1,11 +1,17 @@
 """The bodies of requests. A field that is not here is refused by name."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from omni_serve.types.request import SAMPLE_RATE
+
+_T = TypeVar("_T")
+List = Annotated[list[_T], Field(fail_fast=True)]
+"""Stops at its first bad item: an error for each of thousands would take seconds to report."""
+_MOST_KEYS = 64
+"""More than any of our objects has fields."""
 
 
 class Body(BaseModel):
@@ -14,9 +20,15 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            return {key: value for key, value in data.items() if value is not None}
-        return data
+        if not isinstance(data, dict):
+            return data
+        given = {key: value for key, value in data.items() if value is not None}
+        if len(given) > _MOST_KEYS:
+            # One unknown key is enough to refuse, and each would get an error of its own.
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            unknown = next(key for key in given if key not in known)
+            return {key: given[key] for key in (*known, unknown) if key in given}
+        return given
 
     @classmethod
     def checked(cls, value: Any) -> Self:
@@ -80,7 +92,7 @@ class TranscriptionRequest(Body):
     prompt: str | None = None
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: float = Field(default=0.0, ge=0, le=1)
-    timestamp_granularities: list[Literal["segment", "word"]] = []
+    timestamp_granularities: List[Literal["segment", "word"]] = []
     chunking_strategy: Literal["auto"] = Field(default="auto", description="Cut at pauses.")
     stream: bool = False
     seed: int | None = None
@@ -144,11 +156,11 @@ class ToolCall(Echoed):
 
 class Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | List[Part] | None = None
     name: str | None = None
     audio: Id | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: List[ToolCall] = []
     tool_call_id: str | None = None
 
 
@@ -199,8 +211,8 @@ Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class ChatRequest(Work):
-    messages: list[Message] = Field(min_length=1)
-    modalities: list[Literal["text", "audio"]] = Field(default=["text"], min_length=1)
+    messages: List[Message] = Field(min_length=1)
+    modalities: List[Literal["text", "audio"]] = Field(default=["text"], min_length=1)
     audio: AudioOptions | None = None
     stream_options: StreamOptions = StreamOptions()
 
@@ -210,11 +222,11 @@ class ChatRequest(Work):
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
     max_completion_tokens: int | None = Field(default=None, ge=1, lt=2**31)
-    stop: Stop | Annotated[list[Stop], Field(max_length=64)] | None = None
+    stop: Stop | Annotated[List[Stop], Field(max_length=64)] | None = None
     skip_special_tokens: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
-    tools: list[Tool] = Field(default=[], max_length=512)
+    tools: List[Tool] = Field(default=[], max_length=512)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -222,7 +234,7 @@ class ChatRequest(Work):
     n: Annotated[int, _only(1)] = 1
     frequency_penalty: Annotated[float, _only(0)] = 0
     presence_penalty: Annotated[float, _only(0)] = 0
-    logit_bias: Annotated[dict[str, float], _only({})] = {}
+    logit_bias: Annotated[dict[str, Any], _only({})] = {}
     logprobs: Annotated[bool, _only(False)] = False
     top_logprobs: Annotated[int, _only(0)] = 0
     store: Annotated[bool, _only(False)] = False

@@ -1,11 +1,9 @@
 """Tools and earlier calls, from either of OpenAI's wire formats to a prompt's."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from omni_serve.errors import InvalidRequest
-from omni_serve.server.gate import parse_json
+from omni_serve.server.parsing import parse_arguments
 from omni_serve.types.query import check_choice
 from omni_serve.types.schema import Limits
 
@@ -22,8 +20,7 @@ def offered(functions: Sequence[Any], choice: Any) -> dict[str, Any]:
     return prompt
 
 
-def called(id: str, name: str, arguments: Any, limits: Limits) -> dict[str, Any]:
+def called(id: str, name: str, arguments: str, limits: Limits) -> dict[str, Any]:
     # A call cut by the token limit comes back as history too. The model sees it as written.
-    with contextlib.suppress(InvalidRequest):
-        arguments = parse_json(arguments.encode(), limits)
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    function = {"name": name, "arguments": parse_arguments(arguments, limits)}
+    return {"id": id, "type": "function", "function": function}

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 
 _MOST = 100
+_CHARS = 2_000
 _HEADER_BYTES = 3000
 """Proxies cap a reply's headers at 4 KB."""
 
@@ -13,13 +14,19 @@ class Warnings:
         """Any `headers` are kept up to date with as many as fit in X-Omni-Warnings."""
         self.all: list[str] = []
         self._headers = headers
+        self._shown: list[str] = []
 
     def add(self, warnings: Iterable[str]) -> None:
-        known = len(self.all)
-        self.all = list(dict.fromkeys([*self.all, *warnings]))[:_MOST]
-        if self._headers is not None and len(self.all) > known:
-            # Escaped, since they quote the input.
-            shown = [warning[:200] for warning in self.all]
-            while len(json.dumps(shown)) > _HEADER_BYTES:
-                shown.pop()
-            self._headers["x-omni-warnings"] = json.dumps(shown)
+        for warning in warnings:
+            if len(self.all) == _MOST:
+                return
+            if (warning := warning[:_CHARS]) not in self.all:
+                self.all.append(warning)
+                self._show(warning[:200])
+
+    def _show(self, warning: str) -> None:
+        # Escaped, since they quote the input.
+        header = json.dumps([*self._shown, warning])
+        if self._headers is not None and len(header) <= _HEADER_BYTES:
+            self._shown.append(warning)
+            self._headers["x-omni-warnings"] = header

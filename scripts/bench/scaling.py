@@ -18,7 +18,7 @@ import soundfile
 from omni_serve import AsyncOmni
 from omni_serve.audio.decode import decode_audio
 from omni_serve.config.loader import load_pipeline
-from omni_serve.server.gate import parse_json
+from omni_serve.server.parsing import check_json, read_json
 from omni_serve.text import spoken_form
 from omni_serve.types.schema import Limits
 from scripts.bench.intelligibility import SENTENCES
@@ -61,7 +61,8 @@ def text(characters: int) -> Cost:
 
 def body(messages: int) -> Cost:
     data = json.dumps({"messages": [{"role": "user", "content": PROSE[:2000]}] * messages}).encode()
-    return in_process(lambda: parse_json(data, Limits()))
+    limits = Limits(max_text_chars=len(data))
+    return in_process(lambda: check_json(asyncio.run(read_json(data, limits)), limits))
 
 
 def media(seconds: int) -> Cost:

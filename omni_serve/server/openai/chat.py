@@ -1,11 +1,13 @@
 """POST /v1/chat/completions: text and speech, whole or streamed."""
 
-import io
+import asyncio
+import os
 import secrets
 import time
 from base64 import b64encode
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
+from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
 import msgspec
@@ -22,6 +24,8 @@ from omni_serve.types.results import Delta
 
 # The pipeline's names for what OpenAI calls otherwise.
 _PARAMS = {"prompt": "messages", "json_schema": "response_format", "voice": "audio.voice"}
+_PIECE_BYTES = 3 << 14
+"""A multiple of three, so that the pieces' base64 joins up."""
 
 
 async def create_chat_completion(body: ChatRequest, request: Request) -> Reply:
@@ -63,16 +67,28 @@ class _Chat:
         self._finish_reason = "stop"
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
-        file = io.BytesIO()
-        async for _ in self._deltas(file):
-            pass
+        # An hour of audio goes to disk, and into its place in the JSON piece by piece.
+        with SpooledTemporaryFile(max_size=4 << 20) as file:
+            async for _ in self._deltas(file):
+                pass
+            place = secrets.token_hex(16)
+            before, spoken, after = self._completion(place).partition(place.encode())
+            size = file.seek(0, os.SEEK_END) if spoken else 0
+            self.headers["content-length"] = str(len(before) + (size + 2) // 3 * 4 + len(after))
+            file.seek(0)
+            yield before
+            while size and (data := await asyncio.to_thread(file.read, _PIECE_BYTES)):
+                yield b64encode(data)
+            yield after
+
+    def _completion(self, audio: str) -> bytes:
         text = "".join(self._text)
         message: dict[str, Any] = {"role": "assistant", "content": None, "refusal": None}
         if text.strip() or not self._calls:
             if self._speaks:
                 message["audio"] = {
                     "id": self._audio_id,
-                    "data": file.getvalue(),
+                    "data": audio,
                     "transcript": text,
                     "expires_at": self._remember(),
                 }
@@ -82,8 +98,7 @@ class _Chat:
             message["reasoning_content"] = "".join(self._reasoning)
         if self._calls:
             message["tool_calls"] = self._calls
-        # msgspec writes bytes as base64.
-        data = msgspec.json.encode(
+        return msgspec.json.encode(
             {
                 **self._head,
                 "object": "chat.completion",
@@ -92,10 +107,6 @@ class _Chat:
                 **self._noted(),
             }
         )
-        self.headers["content-length"] = str(len(data))
-        # In pieces, so that a slow reader is seen to make progress.
-        for start in range(0, len(data), 1 << 16):
-            yield data[start : start + (1 << 16)]
 
     async def events(self) -> AsyncGenerator[bytes, None]:
         # SDKs join the strings of all deltas, so the role and the audio's id are sent once.

@@ -5,6 +5,7 @@ from typing import Any
 from omni_serve.errors import InvalidRequest
 from omni_serve.server import schemas
 from omni_serve.server.media import Media
+from omni_serve.server.pace import Pace
 from omni_serve.server.schemas import ChatRequest, Message
 from omni_serve.server.service import Service
 from omni_serve.server.tools import called, offered
@@ -44,14 +45,18 @@ async def prompt_of(body: ChatRequest, service: Service) -> dict[str, Any]:
     if not body.skip_special_tokens:
         prompt["skip_special_tokens"] = False
     media = Media(service.options, service.omni.pipeline.limits)
-    prompt["messages"] = [
-        await _message(message, f"messages[{index}]", service, media)
-        for index, message in enumerate(body.messages)
-    ]
+    prompt["messages"], pace = [], Pace()
+    for index, message in enumerate(body.messages):
+        prompt["messages"].append(
+            await _message(message, f"messages[{index}]", service, media, pace)
+        )
+        await pace.rest()
     return prompt
 
 
-async def _message(message: Message, param: str, service: Service, media: Media) -> dict[str, Any]:
+async def _message(
+    message: Message, param: str, service: Service, media: Media, pace: Pace
+) -> dict[str, Any]:
     turn = message.model_dump(
         include={"role", "name", "reasoning_content", "tool_call_id"}, exclude_none=True
     )
@@ -78,6 +83,7 @@ async def _message(message: Message, param: str, service: Service, media: Media)
         name, arguments = call.function.name, call.function.arguments
         written = called(call.id, name, arguments, service.omni.pipeline.limits)
         turn.setdefault("tool_calls", []).append(written)
+        await pace.rest()
     return turn
 
 

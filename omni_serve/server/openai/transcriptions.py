@@ -1,6 +1,5 @@
 """POST /v1/audio/transcriptions: an audio file as text or captions."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
@@ -12,6 +11,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.gate import check_key, check_origin, read_body
+from omni_serve.server.pace import Pace
 from omni_serve.server.respond import EVENT_STREAM, Reply, event
 from omni_serve.server.schemas import TranscriptionRequest
 from omni_serve.server.service import Service
@@ -33,7 +33,7 @@ _MEDIA_TYPES = {
     "srt": "text/plain; charset=utf-8",
     "vtt": "text/vtt; charset=utf-8",
 }
-_PIECE_BYTES = 1 << 16
+_PIECE_BYTES = 1 << 14
 
 
 async def create_transcription(request: Request) -> Reply:
@@ -54,9 +54,10 @@ async def _form(request: Request, service: Service) -> TranscriptionRequest:
     data = await read_body(request, service.omni.pipeline.limits)
 
     async def pieces() -> AsyncGenerator[bytes, None]:
+        pace = Pace()
         for start in range(0, len(data), _PIECE_BYTES):
-            yield data[start : start + _PIECE_BYTES]
-            await asyncio.sleep(0)  # the parser is slow on some bytes, and others are listening
+            yield bytes(data[start : start + _PIECE_BYTES])
+            await pace.rest()  # the parser is slow on some bytes, and others are listening
 
     try:
         form = await MultiPartParser(request.headers, pieces(), max_files=1, max_fields=64).parse()

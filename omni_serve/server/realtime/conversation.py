@@ -1,6 +1,6 @@
 """A session's items, in order and within bounds, and the messages that they amount to. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,8 +78,17 @@ class Conversation:
         at = self.items.index(item)
         return self.items[at - 1].id if at else None
 
-    def add(self, item: Item, after: str | None = None, may_drop: bool = True) -> list[Item]:
-        """`after` is an id, or "root". Returns the items that had to go to make room."""
+    def add(
+        self,
+        item: Item,
+        after: str | None = None,
+        may_drop: bool = True,
+        unheard: Collection[Part] = (),
+    ) -> list[Item]:
+        """`after` is an id, or "root". Returns the items that had to go to make room.
+
+        A turn stays while it is `unheard`: dropped before its transcript, it would be lost.
+        """
         if any(other.id == item.id for other in self.items):
             message = f"the conversation has an item {item.id!r} already"
             raise Refused("item_create_duplicate_item_id", message, "item.id")
@@ -89,10 +98,17 @@ class Conversation:
         items = [*self.items[:at], item, *self.items[at:]]
         room = _room(items, self._limits)
         dropped = []
-        spare = (old for old in self.items if old.role != "system" and old.status != "in_progress")
+        spare = (
+            old
+            for old in self.items
+            if old.role != "system" and old.status != "in_progress"
+            if not any(part in unheard for part in old.parts)
+        )
         while passed := next((limit for limit, left in room.items() if left < 0), None):
             if not may_drop or (oldest := next(spare, None)) is None:
                 message = f"with this item the conversation would pass limits.{passed}"
+                if unheard:
+                    message += f"; {len(unheard)} of its turns still wait to be transcribed"
                 raise Refused("conversation_too_long", message, "item")
             dropped.append(oldest)
             room["max_messages"] += 1

@@ -17,6 +17,8 @@ from omni_serve.server.service import Service
 
 IDLE_MS = 10_000
 """Turn detection keeps this much audio without speech, for padding or a commit by the client."""
+HEAD_START_MS = 60_000
+"""A longer turn gets no head start: each of its pauses would have all of it transcribed again."""
 
 
 class Conversant(Protocol):
@@ -59,7 +61,7 @@ class Ears:
             self._detection = self._item_id = None
 
     async def append(self, audio: str) -> None:
-        data, vad = audio_bytes(audio, "audio", self._service), self._session.settings.vad
+        data, vad = await audio_bytes(audio, "audio", self._service), self._session.settings.vad
         buffer, second = self._buffer, self._decoder.bytes_per_second
         if vad is None and buffer.end - buffer.start + 1000 * len(data) / second > self._longest:
             raise too_long(self._service, "audio")
@@ -73,7 +75,7 @@ class Ears:
                 detector = self._detection[1]
                 for speech in likelihoods:
                     for mark in detector.step(speech, vad.threshold, vad.silence_duration_ms):
-                        self._follow(mark, vad)
+                        self._follow(mark, vad, latest=at + second >= len(data))
                 if self._item_id is None:
                     buffer.drop_before(buffer.end - min(IDLE_MS, self._longest))
             await self._outbox.room()
@@ -108,7 +110,8 @@ class Ears:
         if self._detection:
             self._detection[1].forget()
 
-    def _follow(self, mark: Mark, vad: ServerVad) -> None:
+    def _follow(self, mark: Mark, vad: ServerVad, latest: bool) -> None:
+        """`latest`: the mark is in the last second of the audio that has come."""
         session, buffer = self._session, self._buffer
         if mark.kind == "start":
             buffer.drop_before(mark.ms - vad.prefix_padding_ms)
@@ -122,7 +125,8 @@ class Ears:
                 session.interrupt()
         elif mark.kind == "pause":
             self._paused_at = mark.ms
-            if self._service.options.head_start and self._item_id:
+            worthwhile = latest and mark.ms - buffer.start <= HEAD_START_MS
+            if self._service.options.head_start and self._item_id and worthwhile:
                 self._head_start = HeadStart(
                     *(self._service, self._history, session.settings),
                     *(self._item_id, buffer.wav_until(mark.ms)),

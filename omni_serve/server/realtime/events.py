@@ -1,15 +1,17 @@
 """The events that a client sends. A field that is not here is refused by name."""
 
 import secrets
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.schemas import Body, Echoed, Hint, Id
+from omni_serve.server.schemas import Body, Echoed, Hint, Id, List
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+_METADATA_KEYS = 16
 
 
 class Refused(InvalidRequest):
@@ -62,8 +64,8 @@ class Answering(Body):
     """What a session sets for all of its responses, and a response may set for itself."""
 
     instructions: str = ""
-    output_modalities: list[Literal["text", "audio"]] = Field(default=["audio"], min_length=1)
-    tools: list[Tool] = Field(default=[], max_length=512)
+    output_modalities: List[Literal["text", "audio"]] = Field(default=["audio"], min_length=1)
+    tools: List[Tool] = Field(default=[], max_length=512)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: Annotated[int, Field(ge=1, lt=2**31)] | Literal["inf"] = "inf"
@@ -82,7 +84,7 @@ class Message(Echoed):
     type: Literal["message"]
     id: Name | None = None
     role: Literal["system", "user", "assistant"]
-    content: list[Content] = Field(max_length=64)
+    content: List[Content] = Field(max_length=64)
 
 
 class Call(Echoed):
@@ -117,14 +119,22 @@ class ResponseAudio(Body):
     output: ResponseOutput = ResponseOutput()
 
 
+def _one_too_many(metadata: Any) -> Any:
+    """pydantic checks every entry of a dict before it counts them."""
+    if isinstance(metadata, dict):
+        return dict(islice(metadata.items(), _METADATA_KEYS + 1))
+    return metadata
+
+
 class ResponseOptions(Answering):
     audio: ResponseAudio = ResponseAudio()
     conversation: Literal["auto", "none"] = "auto"
-    input: list[Annotated[NewItem | Reference, Field(discriminator="type")]] | None = None
+    input: List[Annotated[NewItem | Reference, Field(discriminator="type")]] | None = None
     metadata: (
         Annotated[
             dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
-            Field(max_length=16),
+            Field(max_length=_METADATA_KEYS),
+            pydantic.BeforeValidator(_one_too_many),
         ]
         | None
     ) = None

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     Transcribing = asyncio.Task[Transcript]
 
+LIVE_TURNS = 3
+"""A turn that finds this many waiting was not spoken just now, so it gives way to listeners."""
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 _numbers = itertools.count(1)
 """Clients choose the ids of items, and those of requests must differ across sessions."""
@@ -29,9 +31,11 @@ class History:
         self.conversation = Conversation(omni.pipeline.limits)
         self._omni, self._outbox = omni, outbox
         self._pending: dict[Part, Transcribing] = {}
+        self._ear = asyncio.Lock()
 
     def add(self, item: Item, settings: Settings, after: str | None = None) -> None:
-        self._dropped(self.conversation.add(item, after, settings.retention is not None))
+        may_drop = settings.retention is not None
+        self._dropped(self.conversation.add(item, after, may_drop, self._pending))
 
     def announce(self, item: Item, *stages: str) -> None:
         previous = self.conversation.before(item)
@@ -61,14 +65,20 @@ class History:
         ]
 
     def transcribe(self, wav: bytes, item_id: str, settings: Settings) -> "Transcribing | None":
-        """None if the model hears for itself."""
+        """None if the model hears for itself. A session has one turn transcribed at a time."""
         if "transcript" not in self._omni.outputs:
             return None
         options = settings.audio.input.transcription or Transcription()
         # The id is for logs and traces, which a client's text does not enter.
         name = item_id if item_id.isascii() and item_id.isidentifier() else "item"
         id, hints = f"{name}-{next(_numbers)}", options.model_dump(exclude={"model"})
-        task = asyncio.create_task(self._omni.transcribe(wav, **hints, request_id=id))
+        priority = "live" if len(self._pending) < LIVE_TURNS else "batch"
+
+        async def in_turn() -> "Transcript":
+            async with self._ear:
+                return await self._omni.transcribe(wav, **hints, priority=priority, request_id=id)
+
+        task = asyncio.create_task(in_turn())
         # The failure of a head start that is thrown away concerns no one.
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
         return task

@@ -1,19 +1,20 @@
 """Checks the items that a client sends, and decodes their media."""
 
 import asyncio
-import binascii
 from collections.abc import Sequence
 
 from omni_serve.audio.encode import wav
 from omni_serve.backends.vad import RATE
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.media import Media
+from omni_serve.server.parsing import from_base64
 from omni_serve.server.realtime import events, microphone
 from omni_serve.server.realtime.conversation import Item, Part
 from omni_serve.server.realtime.events import Refused, new_id
 from omni_serve.server.realtime.settings import hears
 from omni_serve.server.service import Service
 
+_DECODED_SECONDS = 10
 _CONTENT = {
     "system": ("input_text",),
     "user": ("input_text", "input_audio", "input_image"),
@@ -21,16 +22,13 @@ _CONTENT = {
 }
 
 
-def audio_bytes(text: str, param: str, service: Service) -> bytes:
+async def audio_bytes(text: str, param: str, service: Service) -> bytes:
     if not hears(service):
         raise InvalidRequest(
             "this pipeline does not take audio input: serve one that listens, as --config voice",
             param,
         )
-    try:
-        return binascii.a2b_base64(text, strict_mode=True)
-    except ValueError as error:
-        raise InvalidRequest(f"{param} is not base64: {error}", param) from None
+    return await from_base64(text, param)
 
 
 def too_long(service: Service, param: str) -> Refused:
@@ -45,6 +43,7 @@ class Reader:
     def __init__(self, service: Service, format: events.Format) -> None:
         self._service, self._format = service, format
         self._media = Media(service.options, service.omni.pipeline.limits)
+        self._room = service.omni.pipeline.limits.max_media_bytes
 
     async def item(self, given: events.NewItem, param: str, earlier: Sequence[Item]) -> Item:
         item = Item(given.id or new_id("item"), given.type)
@@ -70,13 +69,19 @@ class Reader:
             message = f"a message of the {role} takes {' or '.join(_CONTENT[role])}"
             raise InvalidRequest(message, f"{param}.type")
         if content.type == "input_audio" and content.audio:
-            data = audio_bytes(content.audio, f"{param}.audio", self._service)
+            data = await audio_bytes(content.audio, f"{param}.audio", self._service)
             decoder = microphone.Decoder(self._format)
             longest = microphone.longest_ms(self._service.omni.pipeline.limits)
             if 1000 * len(data) > longest * decoder.bytes_per_second:
                 raise too_long(self._service, f"{param}.audio")
-            samples = await asyncio.to_thread(decoder.feed, data)
-            return Part(content.type, content.transcript, wav(samples.tobytes(), RATE))
+            self._room -= len(data) * 2 * RATE // decoder.bytes_per_second
+            if self._room < 0:
+                message = "the audio of these items adds up to more than limits.max_media_bytes"
+                raise InvalidRequest(message, f"{param}.audio")
+            pcm, size = bytearray(), _DECODED_SECONDS * decoder.bytes_per_second
+            for at in range(0, len(data), size):
+                pcm += (await asyncio.to_thread(decoder.feed, data[at : at + size])).tobytes()
+            return Part(content.type, content.transcript, wav(pcm, RATE))
         field = {"text": "text", "audio": "transcript", "image": "image_url"}[
             content.type.partition("_")[2]
         ]

@@ -71,7 +71,8 @@ class Output:
                 **({"words": spans} if spans else {}),
             )
 
-    def call(self, name: str, arguments: str) -> None:
+    def call(self, function: dict[str, Any]) -> None:
+        name, arguments = function["name"], function["arguments"]
         called = any(item.type == "function_call" for item in self.items)
         if called and not self._settings.parallel_tool_calls:
             return

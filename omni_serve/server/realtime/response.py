@@ -49,6 +49,7 @@ class Response:
     ) -> None:
         """It runs once it holds `turn`. `ended` is called exactly once."""
         self._ended = ended
+        self.input_size = sum(item.chars + item.media_bytes for item in items)
         self._outbox.put("response.created", response=self._wire("in_progress"))
         self._task = asyncio.create_task(self._run(items, turn))
 
@@ -74,6 +75,8 @@ class Response:
 
     def _has_work(self, items: list[Item]) -> bool:
         """Instructions of its own are work whatever the user last said. A cough is none."""
+        for error in (part.error for item in items[:-1] for part in item.parts if part.error):
+            self._warnings.add([f"an earlier turn was not transcribed: {error}"])
         lost = next((part.error for item in items[-1:] for part in item.parts if part.error), None)
         if self._options.instructions:
             if lost:
@@ -113,19 +116,29 @@ class Response:
 
     async def _relay(self, stream: Stream, delta: Delta | None) -> None:
         output, audio = self.output, self._settings.audio.output
+        # Only what follows a call shows that it is whole: a grammar closes the JSON of a cut one.
+        held: list[dict[str, Any]] = []
         with closing(Sound("pcm", audio.format.sample_rate, audio.speed)) as sound:
             while delta is not None:
                 self._warnings.add(delta.warnings)
+                if held and (delta.text.strip() or delta.reasoning or delta.tool_calls):
+                    output.call(held.pop())
                 if delta.text:
                     await self._outbox.empty()
                     output.text(delta.text)
-                for call in delta.tool_calls:
-                    output.call(call["name"], call["arguments"])
+                held += delta.tool_calls
+                while len(held) > 1:
+                    output.call(held.pop(0))
                 pcm = b"" if delta.audio is None else await sound.feed(delta.audio)
                 await output.audio(pcm, delta.words)
                 delta = await anext(stream, None)
             if self._settings.speaks:
                 await output.audio(await sound.finish(), ())
+        for call in held:
+            if stream.finish_reason == "length":
+                self._warnings.add([f"the token limit cut off a call of {call['name']!r:.300}"])
+            else:
+                output.call(call)
 
     def _end(self, status: str, **details: Any) -> None:
         if self._stream:

@@ -5,15 +5,19 @@ import contextlib
 import time
 from urllib.parse import unquote
 
+from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni_serve.errors import Overloaded
 from omni_serve.server.errors import explain, log
 from omni_serve.server.gate import check_key, check_origin
+from omni_serve.server.pace import Pace
 from omni_serve.server.realtime.events import new_id
 from omni_serve.server.realtime.session import Session
 from omni_serve.server.service import Service
 
+LONG_EVENT_BYTES = 1 << 20
+"""A longer frame comes as bytes, whatever its type: making a str of it would hold up the loop."""
 _KEY_PROTOCOL = "openai-insecure-api-key."
 _SERVICE_RESTART = 1012
 
@@ -50,12 +54,20 @@ def _admit(socket: WebSocket, service: Service) -> None:
         raise Overloaded(f"{limit} sessions are open already (limits.max_requests)")
 
 
+def _event(message: Message) -> bytes | None:
+    if (text := message.get("text")) is not None:
+        return text.encode()
+    return message["bytes"] if len(message["bytes"]) > LONG_EVENT_BYTES else None
+
+
 async def _converse(socket: WebSocket, session: Session, service: Service) -> None:
     async def read() -> None:
+        pace = Pace()
         while (message := await socket.receive())["type"] == "websocket.receive":
-            await session.handle(message.get("text"))
+            await session.handle(_event(message))
             await session.outbox.room()
             await asyncio.sleep(0)  # Or a burst of events would hold up every other listener.
+            await pace.rest()
 
     async def write() -> None:
         # What Starlette and uvicorn raise once a close frame has left, ours or uvicorn's own.

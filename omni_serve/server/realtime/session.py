@@ -5,7 +5,8 @@ import contextlib
 from typing import Any
 
 from omni_serve.errors import InvalidRequest, Overloaded, Unavailable
-from omni_serve.server.gate import parse_json
+from omni_serve.server.pace import Pace
+from omni_serve.server.parsing import check_json, read_json
 from omni_serve.server.realtime import events, settings
 from omni_serve.server.realtime.conversation import Item, check_input
 from omni_serve.server.realtime.ears import Ears
@@ -29,7 +30,7 @@ class Session:
         self.id = id
         self.outbox = Outbox()
         self.settings = settings.initial(service, model)
-        self._service = service
+        self._service, self._limits = service, service.omni.pipeline.limits
         self._history = History(service.omni, self.outbox)
         self._ears = Ears(service, self, self._history, self.outbox)
         self._responses: dict[str, Response] = {}
@@ -39,17 +40,19 @@ class Session:
         self._idle = asyncio.Event()
         self._show("session.created")
 
-    async def handle(self, message: str | None) -> None:
+    async def handle(self, message: bytes | None) -> None:
         """`message` is None for a binary frame. Whatever is wrong with it, the session goes on."""
-        event_id = None
+        event_id, pace = None, Pace()
         try:
             if message is None:
                 raise InvalidRequest("send each event as JSON in a text frame, audio as base64")
-            event = parse_json(message.encode(), self._service.omni.pipeline.limits)
+            event = await read_json(message, self._limits)
             if not isinstance(event, dict):
                 raise InvalidRequest("an event is a JSON object")
             if isinstance(event.get("event_id"), str):
                 event_id = event["event_id"][:512]
+            check_json(event, self._limits)
+            await pace.rest()
             await self._dispatch(event)
         except Exception as error:
             self.report(error, event_id)
@@ -168,18 +171,20 @@ class Session:
     async def _input(self, options: ResponseOptions) -> list[Item] | None:
         if options.input is None:
             return None
-        limits = self._service.omni.pipeline.limits
+        limits = self._limits
         if len(options.input) > limits.max_messages:
             message = f"input has more than {limits.max_messages} items (limits.max_messages)"
             raise InvalidRequest(message, "response.input")
         reader = Reader(self._service, self.settings.audio.input.format)
         items: list[Item] = []
+        pace = Pace()
         for index, given in enumerate(options.input):
             param = f"response.input[{index}]"
             if isinstance(given, events.Reference):
                 items.append(self._history.conversation.find(given.id, f"{param}.id"))
             else:
                 items.append(await reader.item(given, param, items))
+            await pace.rest()
         check_input(items, limits)
         return items
 
@@ -196,6 +201,9 @@ class Session:
         own = settings.for_response(self.settings, options, self._service)
         if items is None:
             items = settings.to_answer(own, self._history.conversation.items, self._service)
+        held = sum(other.input_size for other in self._responses.values())
+        if options.conversation == "none" and held > self._limits.max_body_bytes:
+            raise Overloaded("this session's responses hold more input than limits.max_body_bytes")
         response = Response(self._service, self._history, self.outbox, own, options, head_start)
         self._responses[response.id] = response
         response.start(

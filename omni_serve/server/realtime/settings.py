@@ -10,7 +10,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.server.realtime import conversation
 from omni_serve.server.realtime.conversation import Item
 from omni_serve.server.realtime.events import Answering, Format, Name, ResponseOptions
-from omni_serve.server.schemas import Body, Id
+from omni_serve.server.schemas import Body, Id, List
 from omni_serve.server.service import Service
 from omni_serve.server.tools import offered
 from omni_serve.types.query import check_choice
@@ -72,7 +72,7 @@ class Settings(Answering):
     model: Name
     audio: Audio = Audio()
     truncation: Literal["auto", "disabled"] | Retention = "auto"
-    include: list[str] = Field(default=[], max_length=0, exclude=True)
+    include: List[str] = Field(default=[], max_length=0, exclude=True)
 
     @property
     def vad(self) -> ServerVad | None:

@@ -7,7 +7,7 @@ from tests.server.engines import Parrot
 
 
 class CrampedParrot(Parrot):
-    """Deaf, and with a context that holds five words of "filler"."""
+    """Deaf, and with a context that holds five words of "filler". Any token limit is reached."""
 
     abilities = Abilities(prompts=PROMPTS)
 
@@ -15,6 +15,13 @@ class CrampedParrot(Parrot):
         if str(payload["messages"]).count("filler") > 5:
             raise InvalidRequest("the prompt is longer than the context", "messages")
         super().add(id, payload)
+
+    def step(self, ids):
+        output = super().step(ids)
+        for id in output.finished:
+            if "max_tokens" in self.requests[id].sampling:
+                output.finished[id] = "length"
+        return output
 
 
 class Ear(WordEngine):

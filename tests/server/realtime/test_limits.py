@@ -101,6 +101,24 @@ def test_a_conversation_that_outgrows_the_context_goes_on_with_its_latest_turns(
     assert not of(events, "conversation.item.deleted")
 
 
+@pytest.mark.parametrize("cut", ['{"city": "Os', '{"city": ""}}</tool_call>'], ids=["open", "shut"])
+def test_a_call_that_the_token_limit_cut_off_is_a_warning_and_no_call(client, cut):
+    start = '<tool_call>{"name": "weather", "arguments": '
+    options = {"tools": [{"name": "weather"}], "output_modalities": ["text"]}
+    events = client.ask(f"{start}{{}}}}</tool_call>{start}{cut}", max_output_tokens=9, **options)
+    response = events[-1]["response"]
+    assert [item["arguments"] for item in response["output"]] == ["{}"]
+    assert len(of(events, "response.function_call_arguments.done")) == 1
+    assert response["status"] == "incomplete" and "cut off a call" in response["warnings"][0]
+
+
+def test_waiting_responses_cannot_hold_any_amount_of_input(client):
+    options = {"conversation": "none", "input": [message("sleep@vocoder " * 4500)]}
+    for _ in range(3):
+        client.send("response.create", response=options)
+    assert "limits.max_body_bytes" in client.until("error")[-1]["error"]["message"]
+
+
 def test_an_event_beyond_the_limit_of_a_body_closes_the_connection(client):
     client.send("conversation.item.create", item=message("x" * 100_000))
     with pytest.raises(ConnectionClosed) as caught:

@@ -5,8 +5,11 @@ import pytest
 
 from omni_serve.client.api import AsyncOmni
 from omni_serve.config.loader import load_pipeline
+from omni_serve.errors import InvalidRequest
 from omni_serve.server.realtime import settings
+from omni_serve.server.realtime.conversation import Conversation, Item, Part
 from omni_serve.server.service import Options, Service
+from omni_serve.types.schema import Limits
 from tests.server.live import serving
 from tests.server.realtime.client import message, of, session
 from tests.server.realtime.engines import Ear
@@ -85,6 +88,32 @@ def test_deleting_a_turn_stops_its_transcription_and_fails_what_waited_for_it(li
     assert response["status"] == "failed"
     assert "deleted" in response["status_details"]["error"]["message"]
     listening.wait_for_requests(0)
+
+
+def test_a_burst_of_turns_takes_one_place_and_each_is_transcribed_in_order(listening, client):
+    stuck = say(client, "never")
+    ids = [say(client, "hello") for _ in range(20)]
+    listening.wait_for_requests(1)
+    client.send("conversation.item.delete", item_id=stuck)
+    assert [client.until(f"{HEARD}.completed")[-1]["item_id"] for _ in ids] == ids
+
+
+def test_a_turn_that_waits_for_its_transcript_is_not_dropped_to_make_room():
+    conversation = Conversation(Limits(max_media_bytes=10))
+    first, second = (
+        Item(id, role="user", parts=[Part("input_audio", data=bytes(6))]) for id in "ab"
+    )
+    conversation.add(first)
+    with pytest.raises(InvalidRequest, match="max_media_bytes; 1 of its turns still wait"):
+        conversation.add(second, unheard=first.parts)
+    assert conversation.add(second) == [first]
+
+
+def test_an_earlier_turn_that_was_lost_is_a_warning_even_without_transcription_events(client):
+    client.update(audio={"input": {"transcription": None}})
+    say(client, "failure")
+    (warning,) = client.ask("Well?")[-1]["response"]["warnings"]
+    assert "earlier turn" in warning and "told to raise" in warning
 
 
 def test_half_a_sample_does_not_outlast_a_clear(client):

@@ -162,6 +162,10 @@ class Engine(ABC):
         """Whether to add more input now. Input left waiting is what slows the stage before."""
         return not self.ready(id)
 
+    def waits_for_room(self, id: str) -> bool:
+        """Whether it is not ready only because other requests hold what it needs: not stuck."""
+        return False
+
     def select(self, ids: list[str], threads: int) -> list[str]:
         """Choose the next batch among `ids`, which are ready and most urgent first.
 

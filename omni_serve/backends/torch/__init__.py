@@ -1,1 +1,5 @@
-"""Running transformers' models. Every module here but `args` and `vocoder` imports torch."""
+"""Running transformers' models.
+
+Every module here imports torch but those that the front process reads: `args`, `vocoder`,
+`frames.talker` and `frames.utterance`.
+"""

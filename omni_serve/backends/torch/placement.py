@@ -23,6 +23,11 @@ class Placement:
 
     def load(self, model_class: Any, folder: str, **options: Any) -> Any:
         """Weights go straight to their devices; several share the layers evenly."""
+        if self.devices[0].type == "cuda":
+            # Streams, graphs and libraries' workspaces go to the current device.
+            torch.cuda.set_device(self.devices[0])
+            # cuDNN plans its attention anew for each length, and a cache's changes at every step.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if len(self.devices) == 1:
             options["device_map"] = {"": self.devices[0]}
         else:
@@ -49,7 +54,7 @@ def use_threads(threads: int) -> None:
 
 def _devices(names: str) -> tuple[torch.device, ...]:
     if names == "auto":
-        names = "0" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+        names = "0" if torch.cuda.is_available() else "cpu"
     if names == "mps" and not torch.mps.is_available():
         raise ConfigError("devices is mps, which torch cannot use here. Set devices to cpu or auto")
     if names in ("cpu", "mps"):

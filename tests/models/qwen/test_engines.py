@@ -11,7 +11,6 @@ from omni_serve.config.plugins import load_engine, load_processor
 from omni_serve.engines import Context, Job, Setup
 from omni_serve.engines.processor import declaration_of
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.models.qwen.code_predictor import CodePredictor, draw
 from omni_serve.payload import Chunk
 from omni_serve.types.request import Request
 from tests.models.driving import drive
@@ -64,7 +63,7 @@ def test_tokens_codes_and_audio_equal_generate(reference, engines, size):
     for stage in batches.values():
         assert min(size, 2) <= max(map(len, stage)) <= size
     assert "stop" in {run.finish_reason for run in codes}
-    assert not thinker.source.runner.caches and not thinker.prompts and not talker.runner.caches
+    assert not (thinker.source.runner.pool.slots or thinker.prompts or talker.loop.pool.slots)
 
 
 def test_speech_cut_at_the_talkers_limit_says_so(reference, engines):
@@ -284,24 +283,3 @@ def test_qwen25_windows_lose_nothing_and_stay_near_the_whole_decode(qwen25):
     assert error.std() < 0.05 * np.std(whole.joined("audio"))
     (rest,) = drive(vocoder, inputs, sent=streamed.marks[:2])
     np.testing.assert_allclose(rest.joined("audio"), streamed.chunks[2]["audio"], atol=1e-4)
-
-
-def test_the_code_predictor_reads_no_value_on_the_host(qwen3):
-    """Meta tensors have no values, so a shape or a branch that depends on one would raise."""
-    own = qwen3.model.talker.code_predictor
-    with torch.device("meta"):
-        predictor = CodePredictor(type(own)(type(own.config)(**own.config.to_dict())))
-        inputs = torch.empty(5, 48), torch.empty(5, 48), torch.empty(5, *predictor.noise_shape)
-    codes, embeds = predictor(*inputs)
-    assert (codes.shape, embeds.shape) == ((5, 3), (5, 48))
-
-
-def test_the_code_predictor_draws_as_transformers_does():
-    from transformers import TopKLogitsWarper, TopPLogitsWarper
-
-    torch.manual_seed(0)
-    logits = torch.randn(1, 200)
-    expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(50)(None, logits)).softmax(-1)[0]
-    shares = draw(logits.expand(20_000, -1), torch.rand(20_000, 200)).bincount(minlength=200) / 2e4
-    assert torch.equal(shares > 0, expected > 0)
-    torch.testing.assert_close(shares, expected, atol=0.01, rtol=0)

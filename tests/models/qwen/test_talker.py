@@ -1,0 +1,196 @@
+"""The frame loop under both talkers, and what a CUDA graph needs of its step."""
+
+import logging
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch._subclasses import FakeTensorMode
+
+from omni_serve.backends.torch.args import TalkerArgs
+from omni_serve.backends.torch.frames import loop
+from omni_serve.backends.torch.graphs import Graphs
+from omni_serve.engines import Job
+from omni_serve.types.request import Request
+from tests.models.capture import FakeCuda, Operations
+from tests.models.driving import drive
+from tests.models.qwen.test_engines import PROMPTS, VOICES, engine_of, passed
+
+SAMPLED = {"talker.sampling.temperature": 0.9}
+GRAPHS = {"talker.engine_args.graphs": True}
+
+
+@cache
+def talker_inputs(reference):
+    talker = engine_of(reference, "talker")
+    texts = drive(engine_of(reference, "thinker"), PROMPTS, voice=VOICES)
+    return [passed(run, talker) for run in texts]
+
+
+@pytest.fixture
+def inputs(reference):
+    return talker_inputs(reference)
+
+
+@pytest.fixture(autouse=True)
+def short_buckets(monkeypatch):
+    """So that the utterances pass from one to the next, and the longest outgrow the last."""
+    monkeypatch.setattr(loop, "_SHORTEST", 32)
+    monkeypatch.setattr(loop, "_LONGEST", 64)
+
+
+def hold(monkeypatch, positions):
+    monkeypatch.setattr(loop, "pool_size", lambda *_: positions)
+
+
+def codes(runs):
+    return [np.array(run.joined("codes")).tolist() for run in runs]
+
+
+def expected(reference):
+    return [reference.case(index).codes.tolist() for index in range(len(PROMPTS))]
+
+
+@pytest.mark.parametrize("size", [1, 3, 8])
+def test_the_fixed_step_equals_generate_through_joins_and_leaves(reference, inputs, size):
+    talker = engine_of(reference, "talker", **GRAPHS)
+    for layer in talker.loop.pool.layers:
+        for states in layer:
+            with torch.inference_mode():
+                states[:, :, :2000] = torch.nan  # What an earlier request may have left.
+    assert codes(drive(talker, inputs, batch=size, every=2, voice=VOICES)) == expected(reference)
+    assert not talker.loop.pool.slots
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_in_a_full_pool_requests_wait_and_then_equal_generate(
+    reference, inputs, graphs, monkeypatch
+):
+    hold(monkeypatch, 90)
+    monkeypatch.setattr("omni_serve.backends.torch.pool.MOST_AHEAD", 3)
+    talker = engine_of(reference, "talker", **{"talker.engine_args.graphs": graphs})
+    batches = []
+    assert codes(drive(talker, inputs, voice=VOICES, batches=batches)) == expected(reference)
+    assert len(batches[0]) == 8 and len(batches[1]) < 5
+
+
+def test_replayed_graphs_give_the_eager_codes(reference, inputs, monkeypatch):
+    hold(monkeypatch, 600)
+    settings = {**SAMPLED, "talker.max_batch_size": 2}
+    options = {"batch": 2, "every": 3, "seed": [1, 2, 3]}
+    few = [inputs[index] for index in (0, 3, 7)]
+    eager = codes(drive(engine_of(reference, "talker", **settings), few, **options))
+    cuda = FakeCuda(monkeypatch)
+    monkeypatch.setattr(loop, "Graphs", lambda _, setting: Graphs(cuda.device, setting))
+    talker = engine_of(reference, "talker", **settings)
+    assert len(cuda.graphs) == 4
+    assert codes(drive(talker, few, **options)) == eager
+    assert len(cuda.graphs) == 4
+
+
+def test_a_step_that_cannot_be_captured_runs_eagerly(qwen25, monkeypatch, caplog):
+    hold(monkeypatch, 600)
+    inputs, cuda = talker_inputs(qwen25)[:1], FakeCuda(monkeypatch)
+    monkeypatch.setattr(loop, "Graphs", lambda _, setting: Graphs(cuda.device, setting))
+    monkeypatch.setattr(
+        "omni_serve.models.qwen.talker_model.Qwen25Model.follow",
+        lambda self, codes, text, follow=loop.FrameModel.follow: (
+            follow(self, codes, text) + 0 * int(codes[0, 0])
+        ),
+    )
+    with caplog.at_level(logging.WARNING):
+        talker = engine_of(qwen25, "talker")
+    assert "not permitted when stream is capturing" in caplog.text and not cuda.graphs
+    assert codes(drive(talker, inputs, voice=VOICES)) == expected(qwen25)[:1]
+
+
+def begun(talker, payloads, count):
+    """So many requests that are past their prompts."""
+    ids = [str(index) for index in range(count)]
+    for id in ids:
+        talker.open(Job(Request(id=id), frozenset({"codes"})))
+        for payload in payloads:
+            talker.add(id, payload)
+        while not talker.step([id]).ids:
+            pass
+    return ids
+
+
+def test_a_frame_takes_as_many_operations_for_1_request_as_for_16(reference, inputs):
+    talker = engine_of(reference, "talker", **GRAPHS, **SAMPLED)
+    ids, seen = begun(talker, inputs[7], 17), []
+    for batch in (ids[:1], ids[1:]):
+        with Operations() as operations:
+            assert talker.step(batch).ids == batch
+        seen.append(operations.names)
+    assert len(seen[0]) == len(seen[1])
+    calls = sum("scaled_dot_product" in name for name in seen[1])
+    assert calls == 2 + (2 * 3 if reference.is_qwen3 else 0)
+
+
+@pytest.mark.parametrize("kernel", ["batched_mm", "grouped_mm"])
+def test_the_step_reads_no_value_on_the_host(reference, kernel, monkeypatch):
+    """Fake tensors have no values, so a shape or a branch that depends on one would raise."""
+    talker = engine_of(reference, "talker", **SAMPLED, **{"talker.dtype": "bfloat16"})
+    monkeypatch.setattr(talker.model, "experts_kernel", lambda: kernel)
+    hold(monkeypatch, 100)
+    frames = loop.FrameLoop(talker.model, talker.setup.stage, TalkerArgs())
+    idle = frames._take(talker.setup.stage.sampling, (0,), torch.zeros(1, talker.model.width))
+    runs = torch.from_numpy(frames.pool.advance_together([], 5))
+    given = runs, 32, *frames._rows([idle], [None], 5)
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad():
+        made = frames._fixed(*(mode.from_tensor(x) if torch.is_tensor(x) else x for x in given))
+    assert made.shape == (5, 4 if reference.is_qwen3 else 1)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_resumed_talker_sends_what_was_missing(reference, inputs, graphs):
+    settings = {"talker.sampling.max_tokens": 6, "talker.engine_args.graphs": graphs}
+    talker = engine_of(reference, "talker", **SAMPLED, **settings)
+    parts = [[*inputs[1], *inputs[7][:3]]]
+    (whole,) = drive(talker, parts)
+    assert {number for number, _, _ in whole.marks} == {1, 2}
+    for cut in range(1, len(whole.marks) + 1):
+        (rest,) = drive(talker, parts, sent=whole.marks[:cut])
+        assert (rest.marks, rest.finish_reason) == (whole.marks[cut:], "length")
+
+
+def test_a_resumed_talker_follows_the_frames_that_were_heard(reference, inputs):
+    """In half precision, a new process would not have chosen the same."""
+    talker = engine_of(reference, "talker", **SAMPLED)
+    ours, other = drive(talker, inputs[:1] * 2, seed=[1, 2])
+    (rest,) = drive(talker, inputs[:1], seed=1, sent=other.marks[:4])
+    assert rest.error is None and rest.marks and rest.marks != ours.marks[4:]
+
+
+def test_scores_that_are_not_finite_fail_only_their_request(reference, inputs):
+    broken = [{**payload, "reply": payload["reply"] * np.nan} for payload in inputs[3]]
+    talker = engine_of(reference, "talker", **GRAPHS)
+    bad, good = drive(talker, [broken, inputs[0]], voice="ethan")
+    assert isinstance(bad.error, FloatingPointError)
+    assert codes([good]) == expected(reference)[:1]
+
+
+def test_there_is_no_end_before_the_familys_least_frames(qwen25):
+    talker = engine_of(qwen25, "talker")
+    talker.model.head.register_forward_hook(
+        lambda _, __, logits: logits.index_fill(1, torch.tensor(talker.model.eos_ids), 1e4)
+    )
+    for least in (0, 2):
+        talker.model.min_frames = least
+        (run,) = drive(talker, talker_inputs(qwen25)[:1])
+        assert (len(run.chunks), run.finish_reason) == (least, "stop")
+
+
+def test_the_code_predictor_draws_as_transformers_does(qwen3):
+    draw = engine_of(qwen3, "talker").model.predictor.draw
+    torch.manual_seed(0)
+    logits = torch.randn(1, 200)
+    kept = transformers.TopKLogitsWarper(50)(None, logits)
+    expected = transformers.TopPLogitsWarper(0.8)(None, kept).softmax(-1)[0]
+    drawn = draw(logits.expand(20_000, -1), torch.rand(20_000, 200))
+    shares = drawn[:, 0].bincount(minlength=200) / 2e4
+    assert torch.equal(shares > 0, expected > 0)
+    torch.testing.assert_close(shares, expected, atol=0.01, rtol=0)

@@ -162,7 +162,7 @@ def attend(
             mask = mask.triu(total - new - window + 1)
     # With `enable_gqa` and a mask or float32, CUDA has only the kernel that holds every score. So
     # each head of keys becomes an item of the batch, and a view repeats it for its queries.
-    query = query.reshape(batch * keys.shape[1], -1, new, size)
+    query = query.contiguous().view(batch * keys.shape[1], -1, new, size)
     keys, values = (
         states.flatten(0, 1)[:, None].expand(-1, query.shape[1], -1, -1)
         for states in (keys, values)

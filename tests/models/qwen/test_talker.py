@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from torch._subclasses import FakeTensorMode
 
 from omni_serve.backends.torch.args import TalkerArgs
 from omni_serve.backends.torch.frames import loop
@@ -132,16 +131,16 @@ def test_a_frame_takes_as_many_operations_for_1_request_as_for_16(reference, inp
 
 @pytest.mark.parametrize("kernel", ["batched_mm", "grouped_mm"])
 def test_the_step_reads_no_value_on_the_host(reference, kernel, monkeypatch):
-    """Fake tensors have no values, so a shape or a branch that depends on one would raise."""
-    talker = engine_of(reference, "talker", **SAMPLED, **{"talker.dtype": "bfloat16"})
-    monkeypatch.setattr(talker.model, "experts_kernel", lambda: kernel)
+    """Meta tensors have no values, and mix with no tensor of the host's."""
     hold(monkeypatch, 100)
-    frames = loop.FrameLoop(talker.model, talker.setup.stage, TalkerArgs())
-    idle = frames._take(talker.setup.stage.sampling, (0,), torch.zeros(1, talker.model.width))
+    talker = engine_of(reference, "talker", **SAMPLED, **{"talker.dtype": "bfloat16"})
+    idle = talker.loop._take(talker.setup.stage.sampling, (0,), torch.zeros(1, talker.model.width))
+    model = type(talker.model)(talker.model._talker.to("meta"), reference.model.config)
+    monkeypatch.setattr(model, "experts_kernel", lambda: kernel)
+    frames = loop.FrameLoop(model, talker.setup.stage, TalkerArgs(graphs=True))
     runs = torch.from_numpy(frames.pool.advance_together([], 5))
-    given = runs, 32, *frames._rows([idle], [None], 5)
-    with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad():
-        made = frames._fixed(*(mode.from_tensor(x) if torch.is_tensor(x) else x for x in given))
+    made = frames.graphs.run(frames._fixed, runs, 32, *frames._rows([idle], [None], 5))
+    assert made.is_meta
     assert made.shape == (5, 4 if reference.is_qwen3 else 1)
 
 
@@ -157,9 +156,9 @@ def test_a_resumed_talker_sends_what_was_missing(reference, inputs, graphs):
         assert (rest.marks, rest.finish_reason) == (whole.marks[cut:], "length")
 
 
-def test_a_resumed_talker_follows_the_frames_that_were_heard(reference, inputs):
+def test_a_resumed_talker_follows_the_frames_that_were_heard(qwen3):
     """In half precision, a new process would not have chosen the same."""
-    talker = engine_of(reference, "talker", **SAMPLED)
+    talker, inputs = engine_of(qwen3, "talker", **SAMPLED), talker_inputs(qwen3)
     ours, other = drive(talker, inputs[:1] * 2, seed=[1, 2])
     (rest,) = drive(talker, inputs[:1], seed=1, sent=other.marks[:4])
     assert rest.error is None and rest.marks and rest.marks != ours.marks[4:]

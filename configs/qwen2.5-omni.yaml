@@ -54,6 +54,9 @@ stages:
       top_k: 40
       repetition_penalty: 1.05
       max_tokens: 4096          # codes of 20 ms; longer speech is cut, with finish_reason "length"
+    # engine_args:
+    #   graphs: false           # on CUDA, steps are replayed as graphs unless you say so
+    #   cache_share: 0.05       # of the device's memory, for keys and values; the thinker has one too
 
   vocoder:                      # turns codes into samples, always in float32
     engine: qwen2.5-omni.vocoder

@@ -49,17 +49,19 @@ class TokenEngine(SourceEngine):
         self.args: Any = self.Args.model_validate(setup.stage.engine_args)
         model = self.load()
         runner: Runner
+        loop: type[Loop]
         if hasattr(model, "generation_config"):
-            from omni_serve.backends.torch.runner import runner_for
+            from omni_serve.backends.torch.runner import runner_for, sizing
+            from omni_serve.backends.torch.source import TorchLoop
 
-            runner = runner_for(model)
+            runner, loop = runner_for(model, sizing(setup.stage)), TorchLoop
             self.end_tokens = self.end_tokens or as_ids(model.generation_config.eos_token_id)
         elif callable(model):
-            runner = FunctionRunner(model)
+            runner, loop = FunctionRunner(model), Loop
         else:
             raise ConfigError(f"load must return a model or a function, not {type(model).__name__}")
         runner.context_length = min(runner.context_length, self.context_length)
-        super().__init__(setup, Loop(runner, setup.stage.max_batch_tokens))
+        super().__init__(setup, loop(runner, setup.stage.max_batch_tokens))
         self._runs: dict[str, _Run] = {}
 
     def load(self) -> Any:

@@ -11,13 +11,15 @@ from functools import cache
 from typing import Any, Literal
 
 from omni_serve.cli.prompts import Prompt
+from omni_serve.engines import BUILT_IN
 from omni_serve.runtime.routes import Branch, Routes
 from omni_serve.runtime.voices import Voices
-from omni_serve.types.schema import Pipeline
+from omni_serve.types.schema import Pipeline, Stage
 
 # Changing these after a crash, say to fit in memory, must not throw finished work away.
 _SPEED_ONLY = {"replicas", "max_batch_size", "max_batch_tokens", "devices", "threads", "resources"}
 _SPEED_ONLY |= {"replica_devices"}
+_SPEED_ONLY_ARGS = {"graphs", "cache_share"}
 _Format = Callable[[dict[str, Any], str | None, int | None], str]
 """From a prompt, its voice and its seed to its fingerprint."""
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
@@ -112,8 +114,14 @@ def stages_for(branch: Branch | None, settings: Settings, routes: Routes) -> set
 
 
 def _stages(pipeline: Pipeline, names: Iterable[str]) -> dict[str, Any]:
-    stages = pipeline.stages
-    return {n: stages[n].model_dump(exclude=_SPEED_ONLY, exclude_defaults=True) for n in names}
+    return {name: _stage(pipeline.stages[name]) for name in names}
+
+
+def _stage(stage: Stage) -> dict[str, Any]:
+    if stage.engine in BUILT_IN:
+        args = {key: v for key, v in stage.engine_args.items() if key not in _SPEED_ONLY_ARGS}
+        stage = stage.model_copy(update={"engine_args": args})
+    return stage.model_dump(exclude=_SPEED_ONLY, exclude_defaults=True)
 
 
 def _flags(settings: Settings) -> dict[str, Any]:

@@ -160,7 +160,7 @@ class Engine(ABC):
 
     def hungry(self, id: str) -> bool:
         """Whether to add more input now. Input left waiting is what slows the stage before."""
-        return not self.ready(id)
+        return not (self.ready(id) or self.waits_for_room(id))
 
     def waits_for_room(self, id: str) -> bool:
         """Whether it is not ready only because other requests hold what it needs: not stuck."""

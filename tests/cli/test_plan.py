@@ -64,6 +64,7 @@ def test_what_changes_only_the_speed_does_not():
     assert (
         fingerprint(stage={"max_batch_size": 1, "replicas": 2, "devices": "cpu"}) == fingerprint()
     )
+    assert fingerprint(stage={"engine_args": {"cache_share": 0.1}}) == fingerprint()
 
 
 def test_the_fingerprint_follows_the_voice_behind_a_name():

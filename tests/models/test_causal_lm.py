@@ -102,7 +102,29 @@ def test_greedy_replies_equal_generate_at_every_batch_size(tmp_path, family, con
         runs = drive(engine, tokens(PROMPTS), batch=size, every=1, batches=batches)
         assert [run.joined("token_ids") for run in runs] == expected
         assert max(map(len, batches)) == (size if batched else 1)
-    assert not engine.source.runner.caches and not engine.replies
+    runner = engine.source.runner
+    assert not (runner.pool.slots if batched else runner.caches) and not engine.replies
+
+
+@pytest.mark.parametrize("config", [{}, {"sliding_window": 5}])
+def test_in_a_small_pool_every_prompt_waits_its_turn_and_fits(tmp_path, config, monkeypatch):
+    """The longest prompts are larger than the whole pool."""
+    monkeypatch.setattr("omni_serve.backends.torch.runner.pool_size", lambda *_, **__: 28)
+    monkeypatch.setattr("omni_serve.backends.torch.pool.MOST_AHEAD", 2)
+    model, batches = save(tmp_path, "mistral", **{"sliding_window": None, **config}), []
+    engine = build(CausalLM, tmp_path, sampling=GREEDY, max_batch_tokens=16)
+    runs = drive(engine, tokens(PROMPTS), batches=batches)
+    assert [run.joined("token_ids") for run in runs] == [generate(model, p) for p in PROMPTS]
+    assert 1 < len(batches[1]) < 8 and not engine.source.pool.slots
+
+
+def test_a_device_samples_what_the_host_does(llama):
+    engine = build(CausalLM, llama[0], sampling={"max_tokens": 10})
+    inputs = [*tokens(PROMPTS[:3]), *say("Well?", json_schema={"type": "boolean"})]
+    settings = [{}, {"temperature": 0.0}, {"top_p": 0.7, "repetition_penalty": 1.5}, {"top_k": 9}]
+    on_host = drive(engine, inputs, sampling=settings, seed=[1, 2, 3, 4])
+    engine.source.samples_on_device = True
+    assert drive(engine, inputs, sampling=settings, seed=[1, 2, 3, 4], every=1) == on_host
 
 
 def test_the_repetition_penalty_equals_generates(llama, engine):

@@ -108,6 +108,14 @@ def test_each_kind_of_expert_shapes_the_reply(experts, ernie):
     assert changed == [True, in_text, True, True, in_text]
 
 
+def test_prompts_with_images_wait_for_a_small_pool_or_go_outside_it(ernie, monkeypatch):
+    expected = replies(build(CausalLM, ernie[1]), SEEING)
+    monkeypatch.setattr("omni_serve.backends.torch.runner.pool_size", lambda *_, **__: 20)
+    batches = []
+    assert replies(build(CausalLM, ernie[1]), SEEING, batches=batches) == expected
+    assert len(batches[1]) < len(SEEING)
+
+
 def test_a_reply_to_an_image_resumes_where_it_broke_off(ernie):
     engine = build(CausalLM, ernie[1])
     (whole,) = replies(engine, SEEING[:1])

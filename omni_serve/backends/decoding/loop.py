@@ -24,6 +24,10 @@ class Slot:
     fed: int = 0
     states: list[Any] = field(default_factory=list)
 
+    @property
+    def unfed(self) -> int:
+        return len(self.tokens) - self.fed
+
 
 def share(waiting: Sequence[int], budget: int) -> list[int]:
     """How many tokens each request feeds: one each, then what is left to the most urgent."""
@@ -41,23 +45,20 @@ class Loop(Source):
         self.runner = runner
         self.vocab_size, self.context_length = runner.vocab_size, runner.context_length
         self._budget = budget or runner.budget
-        self._slots: dict[str, Slot] = {}
+        self.slots: dict[str, Slot] = {}
 
     def open(self, id: str, order: Order) -> None:
         tokens = [*order.prompt, *order.sent]
         sampler = Sampler(order.sampling, (order.seed,), tokens)
         slot = Slot(tokens, sampler, order.guide.mask if order.guide else None, order.states)
-        self.enter(id, slot, len(order.prompt) + order.limit)
-
-    def enter(self, id: str, slot: Slot, capacity: int) -> None:
-        slot.fed = self.runner.open(id, slot.tokens, capacity, slot.keep_states)
-        self._slots[id] = slot
+        slot.fed = self.runner.open(id, tokens, len(order.prompt) + order.limit, order.states)
+        self.slots[id] = slot
 
     def __contains__(self, id: str) -> bool:
-        return id in self._slots
+        return id in self.slots
 
     def ready(self, id: str) -> bool:
-        return id in self._slots
+        return id in self.slots
 
     def select(self, ids: list[str], threads: int) -> list[str]:
         self.runner.use_threads(threads)
@@ -65,10 +66,10 @@ class Loop(Source):
 
     def step(self, ids: Sequence[str]) -> Results:
         """One forward pass. Requests that are still in their prompts are left out of the result."""
-        if not (ids := [id for id in ids if id in self._slots]):
+        if not (ids := [id for id in ids if id in self.slots]):
             return {}
-        slots = [self._slots[id] for id in ids]
-        waiting = [len(slot.tokens) - slot.fed for slot in slots]
+        slots = [self.slots[id] for id in ids]
+        waiting = [slot.unfed for slot in slots]
         shared = self.runner.batches and max(waiting) > 1
         counts = share(waiting, self._budget) if shared else waiting
         feeds = [
@@ -79,29 +80,35 @@ class Loop(Source):
             # A prompt that is next in line gains nothing from one token, which can cost a pass.
             feeds = [feed for feed in feeds if feed.sample or len(feed.tokens) > 1]
         forward = self.runner.forward(feeds)
-        logits = iter(forward.logits)
-        results: Results = {}
         for index, feed in enumerate(feeds):
-            slot = self._slots[feed.id]
+            slot = self.slots[feed.id]
             slot.fed = feed.end
             if slot.keep_states and forward.states is not None:
                 slot.states.append(forward.states[index])
-            if feed.sample:
-                try:
-                    results[feed.id] = _sample(slot, next(logits))
-                except Exception as error:
-                    results[feed.id] = error
-        return results
+        due = {feed.id: self.slots[feed.id] for feed in feeds if feed.sample}
+        chosen = self.choose(list(due.values()), forward.logits) if due else []
+        return {
+            id: token if isinstance(token, Exception) else _take(slot, token)
+            for (id, slot), token in zip(due.items(), chosen, strict=True)
+        }
+
+    def choose(self, slots: Sequence[Slot], logits: Any) -> list[int | Exception]:
+        tokens: list[int | Exception] = []
+        for slot, row in zip(slots, logits, strict=True):
+            try:
+                if slot.mask is not None:
+                    slot.mask(row)
+                tokens.append(slot.sampler.choose(row, len(slot.tokens)))
+            except Exception as error:
+                tokens.append(error)
+        return tokens
 
     def drop(self, id: str) -> None:
-        self._slots.pop(id, None)
+        self.slots.pop(id, None)
         self.runner.drop(id)
 
 
-def _sample(slot: Slot, logits: np.ndarray) -> Sampled:
-    if slot.mask is not None:
-        slot.mask(logits)
-    token = slot.sampler.choose(logits, len(slot.tokens))
+def _take(slot: Slot, token: int) -> Sampled:
     slot.sampler.saw(token)
     slot.tokens.append(token)
     states, slot.states = slot.states, []

@@ -30,7 +30,7 @@ class Feed:
 @dataclass(frozen=True)
 class Forward:
     logits: np.ndarray | Sequence[np.ndarray]
-    """Float32 and writable, a row for each feed that samples."""
+    """Float32 and writable, a row for each feed that samples. For `TorchLoop`, any tensor."""
     states: Sequence[Any] | None = None
     """For each feed, its hidden states with a row per token, if the runner exports any."""
 

@@ -33,18 +33,18 @@ class Sampler:
     """Penalty, temperature, top-k and top-p, in transformers' order and with its meanings."""
 
     def __init__(self, sampling: Sampling, key: tuple[int, ...], seen: Iterable[int] = ()) -> None:
-        self._sampling = sampling
-        self._key = key
-        self._seen = set(seen)
+        self.sampling = sampling
+        self.key = key
+        self.seen = set(seen)
 
     def saw(self, token: int) -> None:
-        self._seen.add(token)
+        self.seen.add(token)
 
     def choose(self, logits: np.ndarray, position: int) -> int:
         """`logits` is changed."""
-        sampling = self._sampling
-        if sampling.repetition_penalty != 1 and self._seen:
-            seen = np.fromiter(self._seen, np.intp)
+        sampling = self.sampling
+        if sampling.repetition_penalty != 1 and self.seen:
+            seen = np.fromiter(self.seen, np.intp)
             scores, penalty = logits[seen], sampling.repetition_penalty
             logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
         best = int(logits.argmax())
@@ -63,7 +63,7 @@ class Sampler:
             return best
         # Gumbel-max: rounding changes the choice only when two tokens all but tie. With one draw
         # against the cumulative distribution, it would at the edge of every unlikely token.
-        noise = uniform((*self._key, position), kept[-1] + 1)[kept]
+        noise = uniform((*self.key, position), kept[-1] + 1)[kept]
         return int(kept[np.argmax(scores[kept] - np.log(-np.log(noise)))])
 
 

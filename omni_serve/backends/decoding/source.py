@@ -75,6 +75,9 @@ class Source(ABC):
         """Whether it has begun to read the prompt's media, so that a step will give `Prepared`."""
         return False
 
+    def waits_for_room(self, id: str) -> bool:
+        return False
+
     def select(self, ids: list[str], threads: int) -> list[str]:
         return ids
 

@@ -30,6 +30,9 @@ class SourceEngine(Engine):
     def ready(self, id: str) -> bool:
         return self.source.ready(id) or self.finish_reason(id) is not None
 
+    def waits_for_room(self, id: str) -> bool:
+        return self.source.waits_for_room(id)
+
     def select(self, ids: list[str], threads: int) -> list[str]:
         return self.source.select(ids, threads)
 

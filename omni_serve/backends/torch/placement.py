@@ -1,5 +1,6 @@
 """Where a torch model runs, and in what precision."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,10 @@ class Placement:
                 f"such as {missing[0]}"
             )
         return model.requires_grad_(False)
+
+
+def on_device(values: Iterable[Any], device: torch.device) -> list[Any]:
+    return [value.to(device) if torch.is_tensor(value) else value for value in values]
 
 
 def use_threads(threads: int) -> None:

@@ -7,7 +7,7 @@ always go on, and no slot has to be as long as a reply might become.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -31,6 +31,15 @@ CPU_GATHER_BYTES, GPU_GATHER_BYTES = 128 << 10, 16 << 20
 
 def position_bytes(layer: Sequence[torch.Tensor]) -> int:
     return sum(states.shape[1] * states.shape[3] * states.itemsize for states in layer)
+
+
+@torch.inference_mode()
+def examples_of(forward: Callable[[], object]) -> Layers:
+    """The kind of keys and values that a model keeps. `forward` feeds it one position."""
+    probe = KeyValues(1)
+    with packed([probe], [1]):
+        forward()
+    return probe.examples()
 
 
 def pool_size(examples: Layers, share: float | None, batch: int) -> int:
@@ -134,15 +143,16 @@ class Pool:
         gaps = [
             (start, end) for start, end in zip(starts, ends, strict=True) if end - start >= size
         ]
-        if not gaps:
-            return False
         if not any(start <= slot.start <= end - size for start, end in gaps):
-            start = gaps[0][0]
+            # A move between runs that overlap would need memory of its own.
+            clear = [start for start, _ in gaps if abs(start - slot.start) >= slot.used]
+            if not clear:
+                return False
             for layer in self.layers if slot.used else ():
                 for states in layer:
-                    held = states.narrow(2, slot.start, slot.used).clone()  # the runs may overlap
-                    states.narrow(2, start, slot.used).copy_(held)
-            slot.start = start
+                    held = states.narrow(2, slot.start, slot.used)
+                    states.narrow(2, clear[0], slot.used).copy_(held)
+            slot.start = clear[0]
         slot.size = size
         return True
 

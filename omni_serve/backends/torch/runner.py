@@ -2,22 +2,31 @@
 
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 
-from omni_serve.backends.decoding.runner import DEFAULT_BUDGET, Feed, Forward, Runner
-from omni_serve.backends.torch.attention import PACKED, KeyValues, Unpackable, packed
+from omni_serve.backends.decoding.runner import DEFAULT_BUDGET, Feed, Forward
+from omni_serve.backends.torch.attention import PACKED, Unpackable
 from omni_serve.backends.torch.placement import use_threads
+from omni_serve.backends.torch.pool import Layers, Pool, examples_of, pool_size
 from omni_serve.payload.tensors import to_numpy
+from omni_serve.types.schema import Stage
 
 log = logging.getLogger("omni_serve")
 
+Sizing = Callable[[Layers], int]
+"""How many positions a pool of such layers is to hold."""
 
-def runner_for(model: Any, layers: Sequence[int] = ()) -> Runner:
+
+def sizing(stage: Stage, share: float | None = None) -> Sizing:
+    return partial(pool_size, share=share, batch=stage.max_batch_size)
+
+
+def runner_for(model: Any, size: Sizing, layers: Sequence[int] = ()) -> "PackedRunner | SoloRunner":
     """The packed runner if it computes what this model's own code does, else the solo one."""
     own_attention = model.config._attn_implementation
     try:
@@ -25,18 +34,19 @@ def runner_for(model: Any, layers: Sequence[int] = ()) -> Runner:
         with torch.inference_mode():
             expected = model(torch.tensor([_PROBE], device=model.device)).logits[0, -1]
             model.set_attn_implementation(PACKED)
-            _probe(model, expected.float().cpu().numpy())
+            _probe(model, expected.float())
     except Unpackable as reason:
         log.warning("%s runs one request at a time: %s", type(model).__name__, reason)
         model.set_attn_implementation(own_attention)
         return SoloRunner(model, layers)
-    return PackedRunner(model, layers)
+    return PackedRunner(model, size, layers)
 
 
 class TorchRunner:
     """`layers` are the hidden states to export, numbered as in transformers' `hidden_states`."""
 
     budget = DEFAULT_BUDGET
+    pool: Pool | None = None
 
     def __init__(self, model: Any, layers: Sequence[int] = ()) -> None:
         self.model = model
@@ -45,7 +55,6 @@ class TorchRunner:
         config = model.config.get_text_config()
         self.vocab_size: int = config.vocab_size
         self.context_length: int = getattr(config, "max_position_embeddings", None) or 2**31
-        self.caches: dict[str, Any] = {}
         self.exporting: set[str] = set()
 
     def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
@@ -54,7 +63,6 @@ class TorchRunner:
         return 0
 
     def drop(self, id: str) -> None:
-        self.caches.pop(id, None)
         self.exporting.discard(id)
 
     def use_threads(self, threads: int) -> None:
@@ -68,22 +76,33 @@ class TorchRunner:
         if self.exports(feeds):
             stacked = torch.stack([hidden[layer][0].cpu() for layer in self.layers], 1)
             states = [to_numpy(part) for part in stacked.split([len(f.tokens) for f in feeds])]
-        return Forward(logits.float().cpu().numpy(), states)
+        return Forward(logits, states)
 
 
 class PackedRunner(TorchRunner):
-    batches = True
+    """A request must have its room in `pool` before it is fed."""
 
-    def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
-        self.caches[id] = KeyValues(capacity)
-        return super().open(id, prompt, capacity, states)
+    batches = True
+    pool: Pool
+
+    def __init__(self, model: Any, size: Sizing, layers: Sequence[int] = ()) -> None:
+        super().__init__(model, layers)
+        zero = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        examples = examples_of(lambda: model(input_ids=zero, position_ids=zero, use_cache=False))
+        if len(examples) < model.config.get_text_config().num_hidden_layers:
+            raise Unpackable("some of its layers are not plain attention")
+        self.pool = Pool(examples, size(examples))
+
+    def drop(self, id: str) -> None:
+        self.pool.drop(id)
+        super().drop(id)
 
     @torch.inference_mode()
     def forward(self, feeds: Sequence[Feed]) -> Forward:
         counts = [len(feed.tokens) for feed in feeds]
         ends = zip(feeds, accumulate(counts), strict=True)
         rows = torch.tensor([end - 1 for feed, end in ends if feed.sample], dtype=torch.long)
-        with packed([self.caches[feed.id] for feed in feeds], counts) as self.last_pack:
+        with self.pool.pack([feed.id for feed in feeds], counts) as self.last_pack:
             return self.result(feeds, *self.run(feeds, rows))
 
     def run(self, feeds: Sequence[Feed], rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
@@ -111,6 +130,7 @@ class SoloRunner(TorchRunner):
         names = ("cache", "past_key_values", "cache_params", "state")
         self._cache_name = next((name for name in names if name in takes), "cache")
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        self.caches: dict[str, Any] = {}
         self._seen: dict[str, list[int]] = {}
 
     @torch.inference_mode()
@@ -132,6 +152,7 @@ class SoloRunner(TorchRunner):
         return self.result(feeds, output.logits[:, -1], hidden)
 
     def drop(self, id: str) -> None:
+        self.caches.pop(id, None)
         self._seen.pop(id, None)
         super().drop(id)
 
@@ -153,20 +174,19 @@ def _check_config(model: Any) -> None:
             raise Unpackable("its position encoding depends on the longest request in a batch")
 
 
-def _probe(model: Any, expected: np.ndarray) -> None:
+def _probe(model: Any, expected: torch.Tensor) -> None:
     """Feed a prompt in two chunks beside another, and compare with the model's own answer."""
-    runner = PackedRunner(model)
+    runner = PackedRunner(model, lambda _: 4 * len(_PROBE))
     for id in "ab":
-        runner.open(id, (), len(_PROBE), False)
+        runner.pool.open(id, len(_PROBE), live=True)
+        runner.pool.reserve(id, len(_PROBE))
     runner.forward([Feed("a", 0, [3, 9], True), Feed("b", 0, _PROBE[:4], False)])
     logits = runner.forward([Feed("a", 2, [4], False), Feed("b", 4, _PROBE[4:], True)]).logits[0]
     config = model.config.get_text_config()
-    if runner.last_pack.layers < config.num_hidden_layers:
-        raise Unpackable("some of its layers are not plain attention")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     slides = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
     if slides and not runner.last_pack.windowed:
         raise Unpackable("its sliding window is only in its masks")
     tolerance = 1e-3 if model.dtype == torch.float32 else 0.2
-    if np.linalg.norm(logits - expected) > tolerance * np.linalg.norm(expected):
+    if torch.dist(logits, expected) > tolerance * expected.norm():
         raise Unpackable("it gives other results in a batch")

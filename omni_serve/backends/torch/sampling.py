@@ -65,7 +65,9 @@ class Choices(NamedTuple):
                 noise = np.full((rows, size), 0.5, np.float32) if noise is None else noise
                 noise[row] = uniform(choice.key, size)
         return cls(
-            *map(torch.from_numpy, (settings, seen, banned)),
+            torch.from_numpy(settings),
+            torch.from_numpy(seen),
+            torch.from_numpy(banned),
             None if noise is None else torch.from_numpy(noise),
             bucket(int(settings[:, 2].max()), size, least=64),
         )

@@ -1,5 +1,6 @@
 """The `transformers` engine: any causal language or image-text model, with its chat template."""
 
+import logging
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,16 +13,19 @@ from omni_serve.backends.checkpoint import as_ids, checkpoint_folder, load_token
 from omni_serve.backends.decoding.loop import Loop
 from omni_serve.backends.decoding.source import Sampled
 from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded, TextEngine
+from omni_serve.backends.torch.args import CacheArgs
 from omni_serve.engines.base import Abilities, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.query import Query
-from omni_serve.types.schema import Section, Stage
+from omni_serve.types.schema import Stage
+
+log = logging.getLogger("omni_serve")
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
 
 
-class CausalLMArgs(Section):
+class CausalLMArgs(CacheArgs):
     hidden_states: list[int] = []
     """Layers to export: 0 is the embeddings, n the state after n layers, -1 the final state."""
 
@@ -42,11 +46,14 @@ class CausalLM(TextEngine):
         return cls.outputs
 
     def __init__(self, setup: Setup) -> None:
-        self.layers = CausalLMArgs.model_validate(setup.stage.engine_args).hidden_states
+        self.args = CausalLMArgs.model_validate(setup.stage.engine_args)
+        self.layers = self.args.hidden_states
         self._images: Any = None
         folder = checkpoint_folder(setup.stage.model or self.default_model)
         with hub.reading(folder):
             tokenizer, source, eos_ids = self._load_int8(setup, folder) or self._load(setup, folder)
+        if self.args.cache_share and getattr(source, "pool", None) is None:
+            log.warning("cache_share has no effect: only a packed torch model has a pool of slots")
         super().__init__(setup, tokenizer, source, eos_ids or as_ids(tokenizer.eos_token_id))
 
     def _load_int8(self, setup: Setup, folder: str) -> Loaded | None:
@@ -73,7 +80,8 @@ class CausalLM(TextEngine):
 
     def _load(self, setup: Setup, folder: str) -> Loaded:
         from omni_serve.backends.torch.placement import Placement, use_threads
-        from omni_serve.backends.torch.runner import runner_for
+        from omni_serve.backends.torch.runner import runner_for, sizing
+        from omni_serve.backends.torch.source import TorchLoop
         from omni_serve.models.causal_lm.vision.reader import model_class, reader_for
         from omni_serve.models.causal_lm.vision.runner import ImageRunner
 
@@ -85,12 +93,14 @@ class CausalLM(TextEngine):
             raise ConfigError(f"engine_args.hidden_states: the model has only {depth} layers")
         eos_ids = as_ids(model.generation_config.eos_token_id)
         self._images = reader_for(model, folder, tokenizer, bool(self.layers))
+        size = sizing(setup.stage, self.args.cache_share)
+        runner: Any
         if self._images is None:
-            runner = runner_for(model, self.layers)
+            runner = runner_for(model, size, self.layers)
         else:
             self.abilities = Abilities(prompts=PROMPTS | {"image"})
-            runner = self._image_runner = ImageRunner(model)
-        return tokenizer, Loop(runner, setup.stage.max_batch_tokens), eos_ids
+            runner = self._image_runner = ImageRunner(model, size)
+        return tokenizer, TorchLoop(runner, setup.stage.max_batch_tokens), eos_ids
 
     def encode(self, id: str, query: Query) -> list[int]:
         if not (files := [part.data for part in query.media if part.type == "image"]):

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from omni_serve.backends.checkpoint import load_tokenizer
-from omni_serve.backends.decoding.loop import Loop
 from omni_serve.backends.decoding.reply import CALL, END_CALL, END_THINK, THINK
 from omni_serve.backends.decoding.source import Order, Results, Sampled
 from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded, TextEngine
+from omni_serve.backends.torch.args import CacheArgs
 from omni_serve.engines.base import Abilities, Output, Setup
 from omni_serve.models.qwen.verbatim import split
 from omni_serve.payload import Field, Payload, per_request
@@ -34,6 +34,10 @@ class ThinkerArgs(Section):
     verbatim_part_tokens: Count = 120
 
 
+class _TorchArgs(CacheArgs, ThinkerArgs):
+    pass
+
+
 @dataclass
 class _Reading:
     """A verbatim request. Each chunk is one part, with a prompt of its own."""
@@ -44,7 +48,7 @@ class _Reading:
 
 
 class Thinker(TextEngine):
-    Args = ThinkerArgs
+    Args: ClassVar[type[ThinkerArgs]] = _TorchArgs
     abilities = Abilities(prompts=PROMPTS | {"text", "image", "audio", "video"})
     outputs: ClassVar[Mapping[str, Field]] = {
         **TextEngine.outputs,
@@ -71,6 +75,8 @@ class Thinker(TextEngine):
 
     def load(self, setup: Setup) -> Loaded:
         """Choose the source, and set `config` and `embed`."""
+        from omni_serve.backends.torch.runner import sizing
+        from omni_serve.backends.torch.source import TorchLoop
         from omni_serve.models.qwen.media import Encoders
         from omni_serve.models.qwen.parts import Checkpoint
         from omni_serve.models.qwen.thinker_runner import ThinkerRunner
@@ -80,9 +86,10 @@ class Thinker(TextEngine):
         tokenizer = load_tokenizer(checkpoint.folder)
         layer = self.configure(checkpoint)
         model = checkpoint.load("thinker")
-        runner = ThinkerRunner(model, layer, self.states_of_text)
+        size = sizing(setup.stage, self.args.cache_share)
+        runner = ThinkerRunner(model, size, layer, self.states_of_text)
         self.embed, self.prompts = runner.embed, runner.prompts
-        source = Loop(runner, setup.stage.max_batch_tokens)
+        source = TorchLoop(runner, setup.stage.max_batch_tokens)
         self._encoders = Encoders(
             model,
             checkpoint.folder,
@@ -174,7 +181,7 @@ class Thinker(TextEngine):
         )
 
     def ready(self, id: str) -> bool:
-        return id in self._readings or super().ready(id)
+        return (id in self._readings and not self.waits_for_room(id)) or super().ready(id)
 
     def finish_reason(self, id: str) -> str | None:
         if id in self._readings:

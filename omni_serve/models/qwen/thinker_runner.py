@@ -8,12 +8,12 @@ import torch
 
 from omni_serve.backends.decoding.runner import Feed, Forward
 from omni_serve.backends.torch.attention import use_attention
-from omni_serve.backends.torch.runner import PackedRunner
+from omni_serve.backends.torch.runner import PackedRunner, Sizing
 from omni_serve.models.qwen.media import Prompt
 from omni_serve.payload.tensors import to_numpy
 
 
-def position_ids(prompts: Mapping[str, np.ndarray], feeds: Sequence[Feed]) -> torch.Tensor:
+def _position_ids(prompts: Mapping[str, np.ndarray], feeds: Sequence[Feed]) -> torch.Tensor:
     """`[3, 1, packed tokens]`. After its prompt's positions, a request counts on from the last."""
     columns = []
     for feed in feeds:
@@ -24,11 +24,12 @@ def position_ids(prompts: Mapping[str, np.ndarray], feeds: Sequence[Feed]) -> to
 
 
 class ThinkerRunner(PackedRunner):
-    def __init__(self, thinker: Any, layer: int, whole_reply: bool) -> None:
+    def __init__(self, thinker: Any, size: Sizing, layer: int, whole_reply: bool) -> None:
         """`whole_reply`: whether states are exported after the prompt too."""
         # Later versions of transformers keep the text model one level down.
-        super().__init__(getattr(thinker.model, "language_model", thinker.model), [layer])
-        use_attention(self.model)
+        model = getattr(thinker.model, "language_model", thinker.model)
+        use_attention(model)
+        super().__init__(model, size, [layer])
         self._head, self._whole_reply = thinker.lm_head, whole_reply
         self.prompts: dict[str, Prompt] = {}
 
@@ -67,7 +68,7 @@ class ThinkerRunner(PackedRunner):
         positions = {feed.id: self.prompts[feed.id].positions for feed in feeds}
         output = self.model(
             inputs_embeds=embeds[None],
-            position_ids=position_ids(positions, feeds).to(self.device),
+            position_ids=_position_ids(positions, feeds).to(self.device),
             use_cache=False,
             output_hidden_states=self.exports(feeds),
             **options,

@@ -16,6 +16,7 @@ from omni_serve.payload.extract import extract
 from omni_serve.runtime import messages as m
 from omni_serve.runtime import scheduler
 from omni_serve.runtime.scheduler import Candidate
+from omni_serve.runtime.stage.device import device_fault
 from omni_serve.runtime.stage.outputs import check_chunk, check_output
 from omni_serve.types.schema import Pipeline
 
@@ -114,6 +115,8 @@ class Worker:
                 if (steps := self._engine.ready(task.id)) or self._can_feed(task):
                     task.idle_since = now
                     ready.append(self._candidate(key, task, now)._replace(feeds=not steps))
+                elif self._engine.waits_for_room(task.id):
+                    task.idle_since = now
             except Exception as error:
                 self._fail(task, error)
         self._ready = len(ready)
@@ -304,6 +307,12 @@ class Worker:
                 self._fail(task, TimeoutError(f"no progress in {limit:g} s, with all its input"))
 
     def _fail(self, task: _Task, error: Exception, in_batch: bool = False) -> None:
+        if fault := device_fault():
+            # As after any death, the requests go on in a new process, and a culprit is found.
+            log.error("%s: request %s raised", self._name, task.id, exc_info=error)
+            if task.alone:
+                self._send(m.Working(task.opened.key))
+            raise SystemExit(f"{self._name}: its GPU context is broken: {fault}")
         if not isinstance(error, OmniError):
             level = logging.INFO if in_batch else logging.ERROR
             log.log(level, "%s: request %s raised", self._name, task.id, exc_info=error)

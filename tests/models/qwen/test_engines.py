@@ -142,6 +142,14 @@ def test_long_verbatim_text_is_spoken_in_parts(reference, engines):
     assert resumed.text == "".join(parts[1:])
 
 
+def test_verbatim_text_that_waits_for_a_slot_is_not_stepped(qwen25, monkeypatch):
+    monkeypatch.setattr("omni_serve.backends.torch.runner.pool_size", lambda *_, **__: 20)
+    batches = []
+    runs = drive(engine_of(qwen25, "thinker"), [[{"text": "Red door."}]] * 2, batches=batches)
+    assert batches[:2] == [["0", "1"], ["0"]]
+    np.testing.assert_allclose(*(run.joined("reply_hidden") for run in runs), atol=1e-4)
+
+
 def test_a_resumed_thinker_gives_the_talker_what_it_missed(engines):
     (whole,) = drive(engines[0], PROMPTS[1:2])
     (rest,) = drive(engines[0], PROMPTS[1:2], sent=whole.marks[:4])

@@ -16,11 +16,12 @@ from omni_serve.backends.decoding.loop import share
 from omni_serve.backends.decoding.runner import DEFAULT_BUDGET
 from omni_serve.backends.decoding.sampling import uniform
 from omni_serve.backends.torch.args import TalkerArgs
-from omni_serve.backends.torch.attention import KeyValues, packed
+from omni_serve.backends.torch.attention import packed
 from omni_serve.backends.torch.frames.model import FrameModel
 from omni_serve.backends.torch.frames.utterance import Utterance
 from omni_serve.backends.torch.graphs import Graphs, bucket, buckets
-from omni_serve.backends.torch.pool import GPU_GATHER_BYTES, Gathered, Pool, pool_size
+from omni_serve.backends.torch.placement import on_device
+from omni_serve.backends.torch.pool import GPU_GATHER_BYTES, Gathered, Pool, examples_of, pool_size
 from omni_serve.backends.torch.sampling import NOT_FINITE, Choice, Choices, not_finite
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.request import Request
@@ -71,14 +72,10 @@ class FrameLoop:
         self._banned = np.arange(model.vocab_size) >= model.codes
         self._banned_early = self._banned.copy()
         self._banned[list(model.eos_ids)], self._banned_early[list(model.eos_ids)] = False, True
-        self._no_input = torch.zeros(0, model.width, dtype=model.dtype, device=model.device)
 
-        probe = KeyValues(1)
-        with packed([probe], [1]):
-            positions = torch.zeros(1, model.axes or 1, device=model.device)
-            model.states(self._no_input.new_zeros(1, model.width), positions)
-        size = pool_size(probe.examples(), args.cache_share, stage.max_batch_size)
-        self.pool = Pool(probe.examples(), size)
+        positions = torch.zeros(1, model.axes or 1, device=model.device)
+        examples = examples_of(lambda: model.states(self._blank(), positions))
+        self.pool = Pool(examples, pool_size(examples, args.cache_share, stage.max_batch_size))
         gathers = GPU_GATHER_BYTES // self.pool.layer_bytes
         self._longest = max(_SHORTEST, min(_LONGEST, gathers, model.context_length))
 
@@ -90,9 +87,14 @@ class FrameLoop:
         if self.graphs.capturing:
             self._capture()
 
+    def _blank(self, count: int = 1) -> torch.Tensor:
+        return torch.zeros(
+            count, self.model.width, dtype=self.model.dtype, device=self.model.device
+        )
+
     def _capture(self) -> None:
         """Every bucket now, so that no listener waits for a capture."""
-        idle = self._take(self._stage.sampling, (0,), self._no_input.new_zeros(1, self.model.width))
+        idle = self._take(self._stage.sampling, (0,), self._blank())
         for rows in reversed(buckets(self._stage.max_batch_size)):
             for length in reversed(buckets(self._longest, _SHORTEST)):
                 if self.graphs.capturing:
@@ -160,7 +162,9 @@ class FrameLoop:
         """From each request's next item of text, its next frame. One in mid-prompt has none."""
         takes = {id: self._takes[id] for id in texts}
         counts = share([len(take.unfed) + 1 for take in takes.values()], self.budget)
-        pieces, fixed, eager = {}, [], []
+        pieces: dict[str, int] = {}
+        fixed: list[str] = []
+        eager: list[str] = []
         for (id, take), count in zip(takes.items(), counts, strict=True):
             if count > len(take.unfed):
                 fits = take.length <= self._longest and self.pool.is_within(id, self._longest)
@@ -237,10 +241,10 @@ class FrameLoop:
             first = take.length - 1 - len(take.unfed)
             positions.append(torch.from_numpy(take.position_ids(first, count)).to(model.device))
             inputs.append(take.unfed[:count].to(model.device))
-            take.unfed = take.unfed[count:] if count < len(take.unfed) else self._no_input
+            take.unfed = take.unfed[count:] if count < len(take.unfed) else self._blank(0)
         if ids:
             given = self._rows([self._takes[id] for id in ids], [texts[id] for id in ids], len(ids))
-            own, *rows = (x.to(model.device) if torch.is_tensor(x) else x for x in given)
+            own, *rows = on_device(given, model.device)
             positions.append(own)
             inputs.append(self._inputs(*rows[:4]))
         with self.pool.pack([*pieces, *ids], [*pieces.values(), *[1] * len(ids)]):

@@ -47,7 +47,8 @@ class CodePredictor:
         """
         model, device = self._model, state.device
         cache = KeyValues(len(self._heads) + 1)
-        inputs, codes = torch.stack([state, first], 1), []
+        inputs = torch.stack([state, first], 1)
+        codes: list[torch.Tensor] = []
         for group, head in enumerate(self._heads):
             if codes:
                 inputs = self.tables[group - 1](codes[-1]).to(device)

@@ -15,17 +15,18 @@ from transformers import DynamicCache
 
 from omni_serve.backends.decoding.runner import Feed, Forward
 from omni_serve.backends.torch.attention import PACKED
-from omni_serve.backends.torch.runner import runner_for
+from omni_serve.backends.torch.runner import Sizing, runner_for
 
 
 class ImageRunner:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, size: Sizing) -> None:
         self._model = model
         self._own_attention = model.config._attn_implementation
         takes = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in takes else "past_key_values"
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-        self._inner: Any = runner_for(model)
+        self._inner: Any = runner_for(model, size)
+        self.device, self.pool = self._inner.device, self._inner.pool
         self.vocab_size: int = self._inner.vocab_size
         self.context_length: int = self._inner.context_length
         self.batches: bool = self._inner.batches
@@ -42,9 +43,10 @@ class ImageRunner:
             return 0
         cache = self._read(inputs)
         self._offsets[id] = getattr(self._model.base_model, "rope_deltas", None)
-        if self.batches:
+        if self.pool is not None:
+            slot = self.pool.advance(id, inputs["input_ids"].shape[1] - 1)
             for index, layer in enumerate(cache.layers):
-                self._inner.caches[id].extend(index, layer.keys, layer.values, None)
+                slot.extend(index, layer.keys, layer.values, None)
         else:
             self._inner.caches[id] = cache
         return inputs["input_ids"].shape[1] - 1

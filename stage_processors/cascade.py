@@ -11,8 +11,6 @@ from omni_serve.payload import Chunk, Payload
 from omni_serve.text.reader import Reader
 from omni_serve.types.schema import Count, Section
 
-_LONG_SENTENCE_CHARS = 120
-
 
 class Args(Section):
     pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = {}
@@ -44,8 +42,6 @@ def _reader(context: Context) -> Reader:
         args.pronunciations,
         as_written=not context.request.spoken_form,
         first_clause_words=args.first_clause_words,
-        # Verbatim text is there already, so a cut saves only the talker's time.
-        first_sentence_chars=_LONG_SENTENCE_CHARS if context.request.verbatim else 0,
         sentence_pause=args.sentence_pause,
         paragraph_pause=args.paragraph_pause,
     )

@@ -109,3 +109,32 @@ def test_every_stage_can_die_in_mid_reply_without_changing_a_sample(exact):
     assert tokens == expected.token_ids
     np.testing.assert_array_equal(audio, expected.audio)
     assert all(stage["replicas"][0]["restarts"] == 1 for stage in omni.health()["stages"])
+
+
+def test_text_in_pieces_is_spoken_from_its_first_clause_and_sounds_as_the_whole(exact):
+    omni, run = exact
+    first, rest = "As you may know, ", "it costs $5. Dr. Kim paid 2.5 times that.\n\nThe end"
+
+    async def read(draw):
+        heard, audio = asyncio.Event(), []
+
+        async def pieces():
+            for text in (first, rest):
+                while text:
+                    size = draw.integers(9)
+                    yield text[:size]
+                    text = text[size:]
+                    await asyncio.sleep(draw.choice([0, 0.02]))
+                await heard.wait()
+
+        async for delta in omni.stream(pieces(), verbatim=True, modalities=["audio"], seed=1):
+            heard.set()
+            audio.append(delta.audio)
+        return np.concatenate([part for part in audio if part is not None])
+
+    async def whole():
+        return await omni.stream(first + rest, verbatim=True, seed=1).result()
+
+    expected = run(whole()).audio
+    for seed in range(3):
+        np.testing.assert_allclose(run(read(np.random.default_rng(seed))), expected, atol=1e-4)

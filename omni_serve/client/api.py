@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import AsyncIterable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,6 +13,7 @@ import pydantic
 
 from omni_serve.client.stream import Stream
 from omni_serve.client.warm_up import warm_up
+from omni_serve.client.writing import Writing, cut
 from omni_serve.config.loader import load_pipeline
 from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, InvalidRequest, Overloaded, PayloadError, Unavailable
@@ -27,9 +28,6 @@ from omni_serve.types.prompt import Prompt
 from omni_serve.types.request import Request
 from omni_serve.types.results import Transcript
 from omni_serve.types.schema import Pipeline, Sampling
-
-TEXT_PIECE = 1_000
-"""Verbatim text enters in pieces of this many characters, so that speech starts at once."""
 
 
 class AsyncOmni:
@@ -132,7 +130,7 @@ class AsyncOmni:
 
     def stream(
         self,
-        prompt: Prompt,
+        prompt: Prompt | AsyncIterable[str],
         *,
         voice: str | None = None,
         seed: int | None = None,
@@ -144,9 +142,14 @@ class AsyncOmni:
         spoken_form: bool = True,
         request_id: str | None = None,
     ) -> Stream:
-        """Start a request. A prompt's own `voice` and `seed` win over the arguments."""
+        """Start a request. A prompt's own `voice` and `seed` win over the arguments.
+
+        With `verbatim`, it may be the pieces of a text that is still being written.
+        """
         self._running()
-        fields, live = prompts.as_fields(prompt), _is_live(priority)
+        if isinstance(prompt, AsyncIterable) and not verbatim:
+            raise InvalidRequest("text in pieces needs verbatim=True", "verbatim")
+        fields = {} if isinstance(prompt, AsyncIterable) else prompts.as_fields(prompt)
         if not 0 < speed < math.inf:
             raise InvalidRequest(f"speed must be above 0, not {speed}", "speed")
         outputs = self._outputs(modalities, verbatim)
@@ -156,7 +159,7 @@ class AsyncOmni:
         request = Request(
             id=request_id or _new_id(),
             seed=self._seed(seed),
-            live=live,
+            live=_is_live(priority),
             verbatim=verbatim,
             voice=voice,
             speed=float(speed),
@@ -169,17 +172,20 @@ class AsyncOmni:
                 raise InvalidRequest(f"the voice {voice!r} only reads text verbatim", "voice")
             listener = self._routes.transcribes_prompts
             payload, query = prompts.first_payload(fields, self._takes, limits, listener)
-            payloads = [payload]
+            payloads: list[Payload] | Writing = [payload]
             if listener and any(part.type == "audio" for part in query.media):
                 outputs.add("transcript")
             entry = None if "transcript" in outputs else chat
         else:
-            text, entry = prompts.verbatim_text(fields, limits), branch.speak if branch else None
+            entry = branch.speak if branch else None
             if entry is None or (entry == chat and "text" not in self.prompts):
                 raise InvalidRequest("this pipeline cannot read text verbatim", "verbatim")
-            size = len(text) if entry == chat else TEXT_PIECE
-            payloads = [{"text": text[at : at + size]} for at in range(0, len(text), size)]
-            echo, outputs = text if "text" in outputs else "", {"audio"}
+            if isinstance(prompt, AsyncIterable):
+                payloads = Writing(prompt, limits, whole=entry == chat, echoes="text" in outputs)
+            else:
+                text = prompts.verbatim_text(fields, limits)
+                payloads, echo = cut(text, whole=entry == chat), text if "text" in outputs else ""
+            outputs = {"audio"}
         return self._begin(request, self._routes.route(outputs, entry, branch), payloads, echo)
 
     async def transcribe(self, data: bytes, **options: Any) -> Transcript:
@@ -211,11 +217,11 @@ class AsyncOmni:
         return self._begin(request, self._routes.route(["transcript"]), [payload])
 
     def _begin(
-        self, request: Request, route: list[Hop], payloads: list[Payload], echo: str = ""
+        self, request: Request, route: list[Hop], payloads: list[Payload] | Writing, echo: str = ""
     ) -> Stream:
         orchestrator = self._running()
         try:
-            encoded = [codec.encode(payload) for payload in payloads]
+            encoded = payloads if isinstance(payloads, Writing) else [*map(codec.encode, payloads)]
         except PayloadError as error:
             raise InvalidRequest(f"the prompt's {error}", "messages") from None
         try:

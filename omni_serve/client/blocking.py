@@ -4,17 +4,27 @@ import asyncio
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
 from omni_serve.client.api import AsyncOmni
 from omni_serve.client.stream import Stream, admitted
 from omni_serve.errors import Unavailable
 from omni_serve.types.prompt import Prompt
-from omni_serve.types.results import Result, Transcript
+from omni_serve.types.results import Delta, Result, Transcript
 from omni_serve.types.schema import Pipeline
 
 T = TypeVar("T")
@@ -36,7 +46,7 @@ class Omni:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         try:
-            # Its requests are batch work, which admission does not count: it needs no warming up.
+            # No warming up: most of its requests are batch work, which admission does not count.
             self._submit(self._omni._start(self._omni.pipeline.stages)).result()
         except BaseException:
             self.close()
@@ -50,14 +60,17 @@ class Omni:
         many = [prompts] if isinstance(prompts, str | Mapping) else prompts
         return map(Future.result, self._futures(many, {"priority": "batch", **options}))
 
+    def stream(self, prompt: Prompt | Iterable[str], **options: Any) -> "BlockingStream":
+        """Start a request. Options: `AsyncOmni.stream`. Pieces are pulled on another thread."""
+        pieces = isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping)
+        given: Any = _pulled(prompt) if pieces else prompt
+        start = partial(self._omni.stream, given, **options)
+        return BlockingStream(self, self._wait(_called(start)))
+
     def transcribe(self, data: bytes, **options: Any) -> Transcript:
         """What the listener hears in an audio file's bytes. Options: `AsyncOmni.transcription`."""
         start = partial(self._omni.transcription, data, **{"priority": "batch", **options})
-        future = self._submit(_result(start))
-        try:
-            return future.result().transcript or Transcript.join([])
-        finally:
-            future.cancel()  # after Ctrl-C, half an hour of audio would go on being heard
+        return self._wait(_result(start)).transcript or Transcript.join([])
 
     def close(self) -> None:
         if self._loop.is_closed():
@@ -97,11 +110,79 @@ class Omni:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
 
+    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = self._submit(coroutine)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, half an hour of audio would go on being heard
+
     def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop.is_closed():
             coroutine.close()
             raise Unavailable("the pipeline is closed: read the results inside the `with` block")
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+
+class BlockingStream:
+    """The blocking twin of Stream, with its attributes. Leaving `with` cancels what is left."""
+
+    def __init__(self, omni: Omni, stream: Stream) -> None:
+        self._omni, self._stream = omni, stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def cancel(self) -> None:
+        if not self._omni._loop.is_closed():
+            self._omni._wait(_called(self._stream.cancel))
+
+    def result(self) -> Result:
+        return self._omni._wait(self._stream.result())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        try:
+            return self._omni._wait(self._stream.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
+async def _pulled(pieces: Iterable[str]) -> AsyncIterator[str]:
+    """On a daemon thread, since a pool's would keep the program alive while `next` blocks."""
+    asked: SimpleQueue[Future[list[str]] | None] = SimpleQueue()
+    iterator = iter(pieces)
+
+    def pull() -> None:
+        while (future := asked.get()) and future.set_running_or_notify_cancel():
+            try:
+                future.set_result(list(islice(iterator, 1)))
+            except Exception as error:
+                future.set_exception(error)
+        if isinstance(iterator, Generator):
+            iterator.close()
+
+    threading.Thread(target=pull, daemon=True).start()
+    try:
+        while True:
+            asked.put(future := Future[list[str]]())
+            if not (found := await asyncio.wrap_future(future)):
+                return
+            yield found[0]
+    finally:
+        asked.put(None)
+
+
+async def _called(function: Callable[[], T]) -> T:
+    return function()
 
 
 async def _result(start: Callable[[], Stream]) -> Result:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from omni_serve.audio.resample import Resampler
+from omni_serve.client.writing import Writing
 from omni_serve.errors import OmniError, Overloaded, PayloadError
 from omni_serve.payload import Payload, codec
 from omni_serve.runtime.front.router import Router
@@ -25,7 +26,7 @@ class Stream:
         router: Router,
         request: Request,
         route: Sequence[Hop],
-        prompt: Sequence[dict[str, bytes]],
+        prompt: Sequence[dict[str, bytes]] | Writing,
         echo: str = "",
     ) -> None:
         """`echo` is verbatim text that no stage will return."""
@@ -39,7 +40,12 @@ class Stream:
         self._error: OmniError | None = None
         self._resampler: Resampler | None = None
         self._seconds = 0.0
-        self._flight = router.submit(request, route, prompt, self)
+        self._writer: asyncio.Task[None] | None = None
+        if isinstance(prompt, Writing):
+            self._flight = router.submit(request, route, [], self, prompt.taken)
+            self._writer = asyncio.create_task(prompt.run(router, self._flight, self._wrote))
+        else:
+            self._flight = router.submit(request, route, prompt, self)
 
     def deliver(self, output: str, payload: dict[str, bytes]) -> None:
         self._chunks.append((output, payload))
@@ -48,6 +54,8 @@ class Stream:
     def end(self, finish_reason: str | None, error: OmniError | None) -> None:
         self._over, self.finish_reason, self._error = True, finish_reason, error
         self._changed.set()
+        if self._writer and self._writer is not asyncio.current_task():
+            self._writer.cancel()
 
     def cancel(self) -> None:
         """Stop the request in every stage. Iteration ends, and `finish_reason` is "cancelled"."""
@@ -75,15 +83,17 @@ class Stream:
 
     async def __aexit__(self, *exception: object) -> None:
         self.cancel()
+        if self._writer:
+            await asyncio.wait([self._writer])
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Delta:
-        if self._echo:
-            text, self._echo = self._echo, ""
-            return Delta(text=text)
-        while self._chunks or not self._over:
+        while self._echo or self._chunks or not self._over:
+            if self._echo:
+                text, self._echo = self._echo, ""
+                return Delta(text=text)
             if not self._chunks:
                 self._changed.clear()
                 await self._changed.wait()
@@ -101,6 +111,10 @@ class Stream:
             if len(tail):
                 return Delta(audio=tail)
         raise StopAsyncIteration
+
+    def _wrote(self, piece: str) -> None:
+        self._echo += piece
+        self._changed.set()
 
     def _text(self, payload: Payload) -> Delta:
         self.prompt_tokens = payload.pop("prompt_tokens", self.prompt_tokens)

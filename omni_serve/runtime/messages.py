@@ -67,6 +67,8 @@ class Open(Message):
     seconds: float = 0.0
     alone: bool = False
     """It may be what broke an earlier batch, so it runs alone until it makes progress."""
+    writing: bool = False
+    """Its caller may send more input, so the router wants to hear when it is `Idle`."""
 
 
 class Feed(Message):
@@ -124,6 +126,13 @@ class Took(Message):
     chunks: int
 
 
+class Idle(Message):
+    """The stage has made all that it can of so many inputs, and waits for more."""
+
+    key: int
+    chunks: int
+
+
 class Failed(Message):
     key: int
     failure: Failure
@@ -149,9 +158,21 @@ class Pong(Message):
 
 
 ToStage = Configure | Open | Feed | Credit | Due | Drop | Ping
-FromStage = Ready | Refused | Emit | Took | Failed | Working | Stepped | Pong
+FromStage = Ready | Refused | Emit | Took | Idle | Failed | Working | Stepped | Pong
 
 _SIZE = struct.Struct("<Q")
+_REQUEST_FIELDS = msgspec.structs.fields(Request)
+
+
+def check_sendable(request: Request) -> None:
+    """A message that cannot be written or read breaks a stage's connection for every request."""
+    for field in _REQUEST_FIELDS:
+        try:
+            data = msgspec.msgpack.encode(getattr(request, field.name))
+            msgspec.msgpack.decode(data, type=field.type)
+        except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError) as error:
+            name = "request_id" if field.name == "id" else field.name
+            raise errors.InvalidRequest(f"{name}: {error}", name) from None
 
 
 def frame(messages: Sequence[Message]) -> bytes:

@@ -53,7 +53,6 @@ class Reader:
         *,
         as_written: bool = False,
         first_clause_words: int | None = None,
-        first_sentence_chars: int = 0,
         sentence_pause: float = 0.25,
         paragraph_pause: float = 0.6,
     ) -> None:
@@ -62,7 +61,6 @@ class Reader:
             language,
             code_blocks=not as_written,
             first_clause_words=first_clause_words,
-            first_sentence_chars=first_sentence_chars,
         )
         self._as_written = as_written
         self._rules = _rules(language, tuple((pronunciations or {}).items()))

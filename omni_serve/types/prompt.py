@@ -38,6 +38,16 @@ def verbatim_text(fields: Mapping[str, Any], limits: Limits) -> str:
     return _checked_text(fields["prompt"], limits, "input")
 
 
+def check_piece(piece: Any, before: int, limits: Limits) -> None:
+    """Of a text that comes in pieces, after `before` characters."""
+    if not isinstance(piece, str):
+        raise InvalidRequest(f"a piece of input must be text, not {type(piece).__name__}", "input")
+    size = before + len(piece)
+    _check_limit(f"input has reached {size} characters", size, limits, "max_text_chars", "input")
+    if piece.strip():
+        _checked_text(piece, limits, "input")
+
+
 def first_payload(
     fields: Mapping[str, Any], takes: Collection[str], limits: Limits, listener: bool = False
 ) -> tuple[Payload, Query]:

@@ -1,5 +1,6 @@
 """Which listeners may begin, so that none of those who have begun runs dry. Pure."""
 
+import bisect
 import heapq
 import math
 from collections.abc import Iterator, Sequence
@@ -64,8 +65,18 @@ class Admission:
         load = self.costs.load(dict.fromkeys(self.branches[branch].stages, 1))
         return max(1, math.floor(HEADROOM / max(*load.values(), 1e-9)))
 
+    def lets(self, flight: Flight) -> bool:
+        """Whether its input may go to the stages as it comes."""
+        return not flight.listening or flight in self.branches[flight.branch].listeners
+
     def enter(self, flight: Flight, now: float) -> None:
-        """Put a listener in line, or refuse one who would wait too long."""
+        """Put a listener in line, or refuse one who would wait too long.
+
+        A writer who returns from a pause goes before those who began later, and once it has been
+        heard it is never refused.
+        """
+        if flight.began_at is not None:
+            return bisect.insort(self.waiting, flight, key=_seniority)
         ahead = [other for other in self.waiting if other.branch == flight.branch]
         if ahead or not self._has_room(flight, self.waiting, now):
             wait = self._wait(flight, ahead)
@@ -88,7 +99,8 @@ class Admission:
 
     def overdue(self, now: float) -> Iterator[Flight]:
         """Those whose wait was misjudged, and whose first audio could no longer come in time."""
-        return (f for f in list(self.waiting) if now - f.arrived_at > self._patience(f))
+        unheard = [flight for flight in self.waiting if flight.first_audio_at is None]
+        return (flight for flight in unheard if now - flight.asked_at > self._patience(flight))
 
     def refusal(self, flight: Flight, retry_after: float = 1.0) -> Overloaded:
         return Overloaded(
@@ -106,16 +118,23 @@ class Admission:
         fullness = len(self.branches[flight.branch].listeners) / self.capacity(flight.branch)
         self.costs.measure(flight, 1 if self.rehearsing else min(1, fullness) ** 2)
 
+    def rest(self, flight: Flight) -> None:
+        """Its writer has paused. Further input enters the line again."""
+        if flight.listening:
+            self.branches[flight.branch].listeners.discard(flight)
+
     def leave(self, flight: Flight, done: bool) -> bool:
         """Returns whether that makes room."""
         branch = self.branches[flight.branch]
         if flight not in branch.listeners:
-            self.waiting.remove(flight)
+            if flight in self.waiting:
+                self.waiting.remove(flight)
             return False
         if done or self.rehearsing:
             self.measure(flight)
         if done and flight.first_audio_at is not None and flight.began_at is not None:
-            branch.start.add(min(flight.first_audio_at - flight.began_at, self._max_wait / 2), 1, 8)
+            start = flight.first_audio_at - max(flight.began_at, flight.asked_at)
+            branch.start.add(min(start, self._max_wait / 2), 1, 8)
             if not self.rehearsing:
                 branch.length[flight.request.verbatim].add(flight.seconds / flight.size, 1, 8)
         branch.listeners.remove(flight)
@@ -157,6 +176,10 @@ class Admission:
             begins = max(seats[0], begins + branch.reserve * pace / 2)
             heapq.heapreplace(seats, begins + pace * branch.remaining(other))
         return begins
+
+
+def _seniority(flight: Flight) -> float:
+    return math.inf if flight.began_at is None else flight.began_at
 
 
 def _absent(flight: Flight, now: float) -> bool:

@@ -6,9 +6,7 @@ It does no I/O and decodes no payload. Messages come in through `handle` and lea
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-
-import msgspec
+from collections.abc import Callable, Iterable, Sequence
 
 from omni_serve.errors import InvalidRequest, OmniError, Overloaded, StageError, Unavailable
 from omni_serve.runtime import messages as m
@@ -16,11 +14,10 @@ from omni_serve.runtime.flight import Caller, Flight, Leg, Station
 from omni_serve.runtime.front.admission import Admission
 from omni_serve.runtime.observe.monitor import Monitor
 from omni_serve.runtime.routes import CALLER_READS, Hop
-from omni_serve.runtime.scheduler import is_long_upload
+from omni_serve.runtime.scheduler import NEWCOMER, is_long_upload
 from omni_serve.types.request import Request
 from omni_serve.types.schema import Pipeline
 
-_REQUEST_FIELDS = msgspec.structs.fields(Request)
 MEASURE_EVERY_SECONDS = 30.0
 """Of a long stream's audio. Others are measured as they end."""
 
@@ -49,10 +46,15 @@ class Router:
         route: Sequence[Hop],
         prompt: Sequence[dict[str, bytes]],
         caller: Caller,
+        on_taken: Callable[[int], None] | None = None,
     ) -> Flight:
-        """Accept a request, or raise without keeping anything of it."""
+        """Accept a request, or raise without keeping anything of it.
+
+        With `on_taken`, its input comes by `write` instead of as `prompt`.
+        """
         now = self._clock()
         flight = Flight(request, caller, next(self._numbers), now)
+        flight.on_taken, flight.asked_at, flight.wrote_at = on_taken, now, now
         flight.branch = next((hop.stage for hop in route if hop.output == "audio"), "")
         legs: dict[str | None, Leg] = {}
         for hop in route:
@@ -60,18 +62,24 @@ class Router:
             if leg.source:
                 leg.source.readers.append(leg)
         flight.legs = list(legs.values())
-        for seq, payload in enumerate(prompt):
-            reason = "stop" if seq == len(prompt) - 1 else None
-            flight.legs[0].inputs.append(m.Feed(0, seq, payload, reason))
-        if request.verbatim:
-            flight.size = max(1, sum(len(data) for payload in prompt for data in payload.values()))
-        self._admit(flight, route)
+        self._check(flight, route)
+        self._hold(flight, prompt, last=not flight.writing)
         self.flights[request.id] = flight
-        if flight.listening:
-            self._let_in()
-        else:
-            self._begin(flight)
+        self._offer(flight)
         return flight
+
+    def write(self, flight: Flight, chunks: Sequence[dict[str, bytes]], last: bool = False) -> None:
+        """More input for a request that is `writing`. No chunks say that the writer is there."""
+        flight.wrote_at = self._clock()
+        if flight.drained:
+            flight.resume(flight.wrote_at)
+        try:
+            self._hold(flight, chunks, last)
+        except Overloaded as error:
+            self.monitor.refused.inc()
+            self.end(flight, error=error)
+        else:
+            self._offer(flight)
 
     def read(self, flight: Flight, output: str) -> None:
         """The caller has taken one chunk."""
@@ -88,6 +96,7 @@ class Router:
         if self.flights.get(flight.request.id) is not flight:
             return
         del self.flights[flight.request.id]
+        flight.on_taken, flight.unsent = None, []
         makes_room = flight.listening and self.admission.leave(flight, bool(finish_reason))
         for leg in flight.legs:
             if leg.station:
@@ -114,13 +123,18 @@ class Router:
             if flight.unread and now - flight.read_at > limit:
                 reason = f"nothing was read for {limit:g} s (limits.slow_client_seconds)"
                 self.end(flight, error=Overloaded(reason))
+        for flight in [flight for flight in self.flights.values() if flight.paused(now)]:
+            self.admission.rest(flight)
+            if now - max(flight.wrote_at, flight.dry_at) > limit:
+                reason = f"no text came for {limit:g} s (limits.slow_client_seconds)"
+                self.end(flight, error=InvalidRequest(reason, "input"))
         self._let_in()
         for flight in self.admission.overdue(now):
             self.end(flight, error=self.admission.refusal(flight))
             self.monitor.refused.inc()
 
     def handle(
-        self, station: Station, message: m.Emit | m.Took | m.Failed | m.Working | m.Stepped
+        self, station: Station, message: m.Emit | m.Took | m.Idle | m.Failed | m.Working | m.Stepped
     ) -> None:
         if isinstance(message, m.Working):
             self._working[station.slot] = message.key
@@ -133,9 +147,13 @@ class Router:
         elif isinstance(message, m.Took):
             leg.taken = max(leg.taken, message.chunks)
             self._credit(leg.source)
+            if leg.source is None and leg.flight.on_taken:
+                leg.flight.on_taken(leg.taken)
+        elif isinstance(message, m.Idle):
+            self._idled(leg, message.chunks)
         else:
             self._detach(leg)
-            if message.in_batch and _can_resume(leg):
+            if message.in_batch and leg.can_resume:
                 leg.alone = True
                 self._place(leg)
             else:
@@ -162,14 +180,14 @@ class Router:
             if guilty and leg is culprit:
                 cause = f"{station.error} each time that it ran this request"
                 self.end(leg.flight, error=StageError(cause))
-            elif not _can_resume(leg) or self._gone(station.name):
+            elif not leg.can_resume or self._gone(station.name):
                 self.end(leg.flight, error=StageError(str(station.error)))
             else:
                 self._place(leg)
         return guilty
 
-    def _admit(self, flight: Flight, route: Sequence[Hop]) -> None:
-        _check_sendable(flight.request)
+    def _check(self, flight: Flight, route: Sequence[Hop]) -> None:
+        m.check_sendable(flight.request)
         if flight.request.id in self.flights:
             raise InvalidRequest(f"request {flight.request.id} is already running", "request_id")
         for hop in route:
@@ -178,8 +196,24 @@ class Router:
         limit = self._pipeline.limits.max_requests
         if len(self.flights) >= limit:
             raise Overloaded(f"{limit} requests are running already (limits.max_requests)")
-        if flight.listening:
-            self.admission.enter(flight, flight.arrived_at)
+
+    def _hold(self, flight: Flight, chunks: Sequence[dict[str, bytes]], last: bool) -> None:
+        """Input waits here for admission, so the line is entered by the first of it."""
+        waits, flight.on_taken = bool(flight.unsent), None if last else flight.on_taken
+        for number, payload in enumerate(chunks, 1):
+            reason = "stop" if last and number == len(chunks) else None
+            flight.unsent.append(m.Feed(0, flight.written, payload, reason))
+            flight.written += 1
+            if flight.request.verbatim:
+                flight.size += sum(len(data) - 1 for data in payload.values())
+        if chunks and not waits and not self.admission.lets(flight):
+            self.admission.enter(flight, self._clock())
+
+    def _offer(self, flight: Flight) -> None:
+        if flight.unsent and self.admission.lets(flight):
+            self._feed(flight)
+        elif flight.unsent:
+            self._let_in()
 
     def _let_in(self) -> None:
         if self._letting_in:  # a queue that fails as it begins would recurse through `end`
@@ -187,12 +221,35 @@ class Router:
         self._letting_in = True
         try:
             while flight := self.admission.next(self._clock()):
-                self._begin(flight)
+                flight.served_at = self._clock()
+                self._feed(flight)
         finally:
             self._letting_in = False
 
+    def _feed(self, flight: Flight) -> None:
+        entry, feeds, flight.unsent = flight.legs[0], flight.unsent, []
+        if entry.finish_reason is not None:
+            return
+        entry.inputs += feeds
+        if flight.began_at is None:
+            return self._begin(flight)
+        if flight.dry_at < self._clock() + NEWCOMER:
+            for leg in flight.legs:
+                self._send_due(leg)
+        _send_feeds(entry, feeds)
+
+    def _idled(self, leg: Leg, chunks: int) -> None:
+        flight, now = leg.flight, self._clock()
+        leg.idle_after = max(leg.idle_after, chunks)
+        # A quick writer's next chunk is always on its way to the first stage.
+        if flight.writing and all(o.drained for o in flight.legs if o.source or o is not leg):
+            flight.resume(now)
+        if flight.paused(now):
+            self.admission.rest(flight)
+            self._let_in()
+
     def _begin(self, flight: Flight) -> None:
-        flight.began_at = flight.served_at = self._clock()
+        flight.began_at = self._clock()
         for leg in flight.legs:
             if self._gone(leg.hop.stage):
                 self.end(flight, error=StageError(self._why(leg.hop.stage)))
@@ -212,11 +269,10 @@ class Router:
         self._load[station.slot] += 1
         opened = m.Open(key, flight.request, leg.hop.wanted, flight.order, flight.heard)
         opened.sent, opened.marks, opened.seconds = leg.sent, list(leg.marks), leg.seconds
-        opened.alone = leg.alone
+        opened.alone, opened.writing = leg.alone, flight.writing
         station.send(opened)
         self._send_due(leg)
-        for feed in leg.inputs:
-            station.send(m.Feed(key, feed.seq, feed.payload, feed.finish_reason))
+        _send_feeds(leg, leg.inputs)
 
     def _detach(self, leg: Leg) -> None:
         if leg.station:
@@ -232,7 +288,7 @@ class Router:
                 reader.inputs.append(m.Feed(reader.key, leg.sent, payload, emit.finish_reason))
                 if reader.station:
                     reader.station.send(reader.inputs[-1])
-        _record(leg, emit)
+        leg.record(emit)
         if output := leg.hop.output:
             if output == "audio" and emit.seconds:
                 flight.play(emit.seconds, now)
@@ -247,7 +303,7 @@ class Router:
             self._detach(leg)
             self._credit(leg.source)
             if all(other.finish_reason for other in flight.legs if other.hop.output):
-                self.end(flight, _finish_reason(flight))
+                self.end(flight, flight.finish_reason)
         self._credit(leg)
         if emit.seconds:
             for other in flight.legs:
@@ -289,38 +345,7 @@ class Router:
         return all(station.state == "failed" for station in self.stations[stage])
 
 
-def _check_sendable(request: Request) -> None:
-    """A message that cannot be written or read breaks a stage's connection for every request."""
-    for field in _REQUEST_FIELDS:
-        try:
-            data = msgspec.msgpack.encode(getattr(request, field.name))
-            msgspec.msgpack.decode(data, type=field.type)
-        except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError) as error:
-            name = "request_id" if field.name == "id" else field.name
-            raise InvalidRequest(f"{name}: {error}", name) from None
-
-
-def _can_resume(leg: Leg) -> bool:
-    return leg.sent == 0 or leg.hop.resume != "never"
-
-
-def _record(leg: Leg, emit: m.Emit) -> None:
-    """Keep what a new attempt would need to go on after this chunk, and no more."""
-    leg.sent, leg.seconds = leg.sent + 1, leg.seconds + emit.seconds
-    leg.finish_reason, leg.strikes, leg.alone = emit.finish_reason, 0, False
-    if emit.finish_reason is not None or not _can_resume(leg):
-        leg.inputs.clear()
-        return
-    if emit.rest is not None:
-        leg.marks.clear()
-        while leg.inputs and leg.inputs[0].seq < emit.rest:
-            feed = leg.inputs.popleft()
-            if feed.finish_reason is not None:  # a new attempt must still learn of the end
-                leg.inputs.append(m.Feed(0, feed.seq, {}, feed.finish_reason))
-                break
-    leg.marks.append(emit.mark)
-
-
-def _finish_reason(flight: Flight) -> str:
-    reasons = [leg.finish_reason for leg in flight.legs if leg.finish_reason not in (None, "stop")]
-    return "length" if "length" in reasons else str(reasons[0]) if reasons else "stop"
+def _send_feeds(leg: Leg, feeds: Iterable[m.Feed]) -> None:
+    if leg.station:
+        for feed in feeds:
+            leg.station.send(m.Feed(leg.key, feed.seq, feed.payload, feed.finish_reason))

@@ -57,7 +57,7 @@ class Monitor:
         self._ended.labels(outcome).inc()
         self._audio.inc(flight.seconds)
         if flight.listening and flight.first_audio_at is not None:
-            self._first.observe(flight.first_audio_at - flight.arrived_at)
+            self._first.observe(flight.first_audio_at - flight.asked_at)
             self._stalls.observe(flight.stalls)
         self.activity.ended(flight, outcome, now)
         if self._trace:

@@ -43,6 +43,7 @@ class _Task:
     payloads: Iterator[Payload] = field(default_factory=lambda: iter(()))
     upcoming: Payload | None = None
     taken: int = 0
+    idle_after: int = 0
     ended: bool = False
     unread: deque[int] = field(default_factory=deque)
     unread_bytes: int = 0
@@ -117,6 +118,8 @@ class Worker:
                     ready.append(self._candidate(key, task, now)._replace(feeds=not steps))
                 elif self._engine.waits_for_room(task.id):
                     task.idle_since = now
+                elif task.opened.writing:
+                    self._report_idle(task)
             except Exception as error:
                 self._fail(task, error)
         self._ready = len(ready)
@@ -181,6 +184,11 @@ class Worker:
         if task.feeding is None and not (task.inbox and task.inbox[0].payload):
             return bool(task.inbox)
         return self._engine.hungry(task.id)
+
+    def _report_idle(self, task: _Task) -> None:
+        if task.idle_after < task.taken and not task.ended and self._engine.hungry(task.id):
+            task.idle_after = task.taken
+            self._send(m.Idle(task.opened.key, task.taken))
 
     def _feed(self, task: _Task) -> float:
         """One slice of input. Returns the seconds that it took."""

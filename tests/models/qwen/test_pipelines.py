@@ -113,3 +113,16 @@ def test_verbatim_text_is_spoken_in_the_voice_asked_for(served):
     assert onyx.text == "Red door." and onyx.audio.std() > 0.01
     np.testing.assert_allclose(onyx.audio, ethan.audio, atol=1e-4)
     assert onyx.audio.shape != nova.audio.shape or np.abs(onyx.audio - nova.audio).max() > 0.01
+
+
+def test_text_in_pieces_is_read_as_the_whole_is(served):
+    omni, run = served
+
+    async def pieces():
+        for piece in ("Re", "d do", "or."):
+            yield piece
+
+    async def read(text):
+        return await omni.stream(text, verbatim=True, seed=0).result()
+
+    np.testing.assert_allclose(run(read(pieces())).audio, run(read("Red door.")).audio, atol=1e-4)

@@ -20,6 +20,8 @@ from omni_serve.types.prompt import not_taken
 
 log = logging.getLogger("omni_serve")
 
+VOICE_FLAGS = ("voice", "ref_text", "instructions", "language")
+
 
 class Batch:
     def __init__(self, tasks: list[Task], settings: Settings, folder: Folder) -> None:
@@ -105,9 +107,9 @@ class Batch:
             only_its_branch = omni.health()["status"] == "degraded"
             if isinstance(error, Unavailable) and not only_its_branch:
                 raise
-            about_voice = isinstance(error, InvalidRequest) and error.param == "voice"
-            if about_voice and settings.voice is not None and task.prompt.voice is None:
-                raise ConfigError(f"--voice: {error}") from error
+            flagged = task.prompt.voice is None and task.prompt.manner is None
+            if isinstance(error, InvalidRequest) and error.param in VOICE_FLAGS and flagged:
+                raise flag_error(error) from error
             log.error("%s failed: %s", name, _printable(str(error)))
             await in_thread(self._disk, self._folder.fail, task, str(error), seed)
             self.failed += 1
@@ -119,6 +121,12 @@ class Batch:
         await in_thread(self._disk, self._folder.save, task, result)
         self.done += 1
         self.seconds += 0 if result.audio is None else len(result.audio) / result.sample_rate
+
+
+def flag_error(error: InvalidRequest) -> ConfigError:
+    """For an error about one of `VOICE_FLAGS`, which every other prompt would get too."""
+    flag = str(error.param).replace("_", "-")
+    return ConfigError(f"--{flag}: {str(error).removeprefix(f'{error.param}: ')}")
 
 
 def _printable(text: str) -> str:

@@ -190,7 +190,7 @@ class Folder:
             "text": None,
             "wav": None,
             "seconds": None,
-            "voice": task.voice,
+            "voice": task.voice.name,
             "seed": task.seed,
             "finish_reason": None,
             "error": None,

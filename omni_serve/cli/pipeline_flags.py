@@ -36,6 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser, starts: bool) -> None:
     group.add_argument(
         "--model", help="a hub id or a folder: the checkpoint, or a cascade's thinker"
     )
+    group.add_argument(
+        "--voices-dir", metavar="DIR", help="the folder of stored voices, which allows uploads"
+    )
     if starts:
         group.add_argument("-v", "--verbose", action="store_true", help="log every stage's batches")
         group.add_argument(
@@ -48,7 +51,10 @@ def load_from(args: argparse.Namespace, format_1: bool = False) -> Loaded:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     config = args.stage_configs_path or ("default" if args.config is None else args.config)
-    return load(config, model=args.model, overrides=parse_overrides(args.set), format_1=format_1)
+    overrides = parse_overrides(args.set)
+    if args.voices_dir is not None:
+        overrides["voices_dir"] = args.voices_dir
+    return load(config, model=args.model, overrides=overrides, format_1=format_1)
 
 
 def parse_overrides(items: list[str]) -> dict[str, Any]:

@@ -10,17 +10,22 @@ from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import Any, Literal
 
+import msgspec
+
 from omni_serve.cli.prompts import Prompt
 from omni_serve.engines import BUILT_IN
-from omni_serve.runtime.routes import Branch, Routes
-from omni_serve.runtime.voices import Voices
+from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.runtime.routes import Routes
+from omni_serve.runtime.voices import Choice, Voices
 from omni_serve.types.schema import Pipeline, Stage
+from omni_serve.types.voice import Voice
+from omni_serve.voices.spec import Source, Spec
 
 # Changing these after a crash, say to fit in memory, must not throw finished work away.
 _SPEED_ONLY = {"replicas", "max_batch_size", "max_batch_tokens", "devices", "threads", "resources"}
 _SPEED_ONLY |= {"replica_devices"}
 _SPEED_ONLY_ARGS = {"graphs", "cache_share"}
-_Format = Callable[[dict[str, Any], str | None, int | None], str]
+_Format = Callable[[dict[str, Any], Spec, int | None], str]
 """From a prompt, its voice and its seed to its fingerprint."""
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
@@ -36,12 +41,14 @@ class Settings:
     spoken_form: bool = True
     captions: Literal["srt", "vtt"] | None = None
     media: list[dict[str, Any]] = field(default_factory=list)
+    manner: Spec = field(default_factory=Spec)
+    """What the flags say of the voice, beside its name."""
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
     prompt: Prompt
-    voice: str | None
+    voice: Spec
     seed: int | None
     text_stem: str
     audio_stem: str
@@ -69,8 +76,9 @@ def plan(
     stems = {p.index: (f"{p.index:05d}", f"output_{p.index}") for p in prompts if p.id is None}
     taken = {stem for pair in stems.values() for stem in pair}
     tasks = []
+    voice_of = cache(lambda name, own: _voice(settings, name, own))
     for prompt in prompts:
-        voice = settings.voice if prompt.voice is None else prompt.voice
+        voice = voice_of(prompt.voice, prompt.manner)
         seed = settings.seed if prompt.seed is None else prompt.seed
         if prompt.id is not None:
             stems[prompt.index] = (_stem(prompt.id, taken),) * 2
@@ -79,34 +87,62 @@ def plan(
     return tasks
 
 
+def _voice(settings: Settings, name: str | None, own: Spec | None) -> Spec:
+    """A prompt's own keys win over the flags. --ref-text is of --voice's recording alone."""
+    flags = {"name": settings.voice} if name is None else {"name": name, "ref_text": None}
+    keys = own.model_dump(exclude_unset=True) if own else {}
+    return settings.manner.model_copy(update=flags | keys)
+
+
 def _format_2(settings: Settings, pipeline: Pipeline) -> _Format:
     """Only the stages that make a result count, so another branch may come or change."""
     routes, flags = Routes(pipeline), _flags(settings)
-    locate = cache(Voices(pipeline, routes.branches).locate)
+    voices = Voices(pipeline, routes.branches)
 
     @cache
-    def shared(branch: Branch | None) -> str:
-        return _digest([_stages(pipeline, stages_for(branch, settings, routes)), flags])
+    def content(source: Source, flagged: bool) -> str | None:
+        try:
+            return _stand_in(source.read(pipeline.limits.max_voice_bytes + 1))
+        except InvalidRequest as error:
+            if flagged:
+                raise ConfigError(f"--voice: {error}") from None
+            return None  # that prompt will fail, and say why
 
-    def fingerprint(body: dict[str, Any], voice: str | None, seed: int | None) -> str:
-        branch, speaker = locate(voice)
-        return f"2-{_digest([shared(branch), body, speaker, seed])}"
+    @cache
+    def of_voice(voice: Spec) -> tuple[str, Any]:
+        choice, speaker = voices.resolve(voice), voices.locate(voice.name)[1]
+        shared = _digest([_stages(pipeline, stages_for(choice, settings, routes)), flags])
+        if choice.source is None and choice.value == Voice():
+            return shared, speaker
+        flagged = voice.name is not None and voice.name == settings.voice
+        file = choice.source and content(choice.source, flagged)
+        given = msgspec.structs.asdict(choice.value).items()
+        return shared, [speaker, file, {k: v for k, v in given if v != getattr(Voice(), k)}]
+
+    def fingerprint(body: dict[str, Any], voice: Spec, seed: int | None) -> str:
+        shared, speaker = of_voice(voice)
+        return f"2-{_digest([shared, body, speaker, seed])}"
 
     return fingerprint
 
 
 def _format_1(settings: Settings, pipeline: Pipeline) -> _Format:
     shared = _digest([_stages(pipeline, pipeline.stages), _flags(settings)])
-    return lambda body, voice, seed: _digest(
-        [shared, body, pipeline.voices.get(voice or "", voice) or pipeline.voice, seed]
-    )
+
+    def fingerprint(body: dict[str, Any], voice: Spec, seed: int | None) -> str:
+        speaker = pipeline.voices.get(voice.name or "", voice.name) or pipeline.voice
+        more = voice.model_dump(exclude={"name"}, exclude_defaults=True)
+        return _digest([shared, body, [speaker, more] if more else speaker, seed])
+
+    return fingerprint
 
 
-def stages_for(branch: Branch | None, settings: Settings, routes: Routes) -> set[str]:
-    """Those that a prompt passes through. Until its `branch` is known, it may be any."""
+def stages_for(choice: Choice, settings: Settings, routes: Routes) -> set[str]:
+    """Those that a prompt passes through. Until its branch is known, it may be any."""
+    branch, listener = choice.branch, routes.tasks.transcribe
     hears = routes.transcribes_prompts and any(part["type"] == "audio" for part in settings.media)
     outputs = ["audio"] if settings.verbatim else settings.modalities
-    used = set()
+    used = {listener} if listener and choice.untranscribed and "audio" in outputs else set()
     for one in [branch] if branch or not routes.branches else routes.branches:
         entry = one.speak if one and settings.verbatim else routes.tasks.chat
         used |= {hop.stage for hop in routes.route(outputs, None if hears else entry, one)}
@@ -126,7 +162,9 @@ def _stage(stage: Stage) -> dict[str, Any]:
 
 def _flags(settings: Settings) -> dict[str, Any]:
     """A later flag must be left out while it has its default, or every fingerprint changes."""
-    return asdict(settings) | {"voice": None, "seed": None}
+    flags = asdict(settings) | {"voice": None, "seed": None}
+    del flags["manner"]  # it counts with each prompt's voice
+    return flags
 
 
 def _digest(value: Any) -> str:

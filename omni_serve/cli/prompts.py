@@ -12,13 +12,14 @@ from typing import Any
 from omni_serve.config.text_file import SAVE_AS_UTF8, read_text
 from omni_serve.errors import ConfigError
 from omni_serve.types.prompt import OPTIONS
+from omni_serve.voices.spec import Spec, parse
 
 log = logging.getLogger("omni_serve")
 
 _FORMS: dict[str, type] = {"prompt": str, "messages": list, "prompt_token_ids": list}
-_TYPES = _FORMS | {"id": str, "voice": str, "seed": int}
+_TYPES = _FORMS | {"id": str, "seed": int}
 _TYPE_NAMES = {str: "text", int: "a whole number", list: "a list"}
-_KEYS = (*_TYPES, *OPTIONS)
+_KEYS = (*_TYPES, "voice", *OPTIONS)
 # Files joined with `cat` have byte-order marks inside.
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -31,6 +32,8 @@ class Prompt:
     id: str | None = None
     voice: str | None = None
     seed: int | None = None
+    manner: Spec | None = None
+    """All of `voice`, if that was an object."""
 
     @property
     def content(self) -> Any:
@@ -131,4 +134,10 @@ def _prompt(index: int, record: Any, unused: set[str]) -> Prompt:
     except UnicodeEncodeError as error:
         raise ValueError("holds half of a \\u surrogate pair") from error
     body = {key: record[key] for key in (*forms, *OPTIONS) if key in record}
-    return Prompt(index, body, record.get("id"), record.get("voice"), record.get("seed"))
+    voice, manner = record.get("voice"), None
+    if isinstance(voice, dict):
+        manner = parse({key: value for key, value in voice.items() if value != ""})
+        voice = manner.name
+    elif not isinstance(voice, str | None):
+        raise ValueError(f"voice must be text or an object, not {voice!r:.60}")
+    return Prompt(index, body, record.get("id"), voice, record.get("seed"), manner)

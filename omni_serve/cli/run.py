@@ -9,17 +9,18 @@ from contextlib import closing
 from pathlib import Path
 
 from omni_serve.cli import media
-from omni_serve.cli.batch import Batch
+from omni_serve.cli.batch import VOICE_FLAGS, Batch, flag_error
 from omni_serve.cli.folder import MANIFEST, Folder
 from omni_serve.cli.pipeline_flags import load_from
 from omni_serve.cli.plan import Settings, Task, plan, stages_for
 from omni_serve.cli.prompts import Prompt, read_prompts
 from omni_serve.client.api import AsyncOmni
 from omni_serve.config.plugins import load_engine
-from omni_serve.errors import ConfigError
+from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.runtime.routes import Routes
 from omni_serve.runtime.voices import Voices
 from omni_serve.types.schema import Pipeline
+from omni_serve.voices.spec import Spec, parse
 
 log = logging.getLogger("omni_serve")
 
@@ -37,7 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the folder for the results (default: %(default)s)",
     )
     add("--verbatim", action="store_true", help="read the prompts aloud instead of answering them")
-    add("--voice", help="the voice of every prompt that names none")
+    add("--voice", help="the voice of every prompt that names none: a name, or a recording")
+    add("--ref-text", metavar="TEXT", help="what the recording in --voice says")
+    add("--instructions", metavar="TEXT", help="the voice or its style, in words")
+    add("--language", metavar="NAME", help="such as German, for models that are told it")
     add("--seed", type=int, metavar="N", help="the seed of every prompt that has none")
     add("--modalities", metavar="text,audio", help="what to make (default: all the pipeline can)")
     add(
@@ -123,15 +127,23 @@ def _settings(args: argparse.Namespace, pipeline: Pipeline) -> Settings:
         spoken_form=args.spoken_form,
         captions=args.captions,
         media=parts,
+        manner=_manner(args),
     )
+
+
+def _manner(args: argparse.Namespace) -> Spec:
+    try:
+        return parse({key: getattr(args, key) for key in VOICE_FLAGS if key != "voice"})
+    except InvalidRequest as error:
+        raise flag_error(error) from None
 
 
 def _needed(pipeline: Pipeline, settings: Settings, tasks: list[Task]) -> list[str]:
     """The stages that the prompts pass through. The others are neither fetched nor loaded."""
     routes = Routes(pipeline)
     voices = Voices(pipeline, routes.branches)
-    chosen = {voices.locate(voice)[0] for voice in {task.voice for task in tasks}}
-    used = {name for branch in chosen for name in stages_for(branch, settings, routes)}
+    chosen = map(voices.resolve, {task.voice for task in tasks})
+    used = {name for choice in chosen for name in stages_for(choice, settings, routes)}
     return [name for name in pipeline.stages if name in used]
 
 

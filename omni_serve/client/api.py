@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import pydantic
+from msgspec.structs import replace
 
+from omni_serve.client.library import Library
+from omni_serve.client.recordings import Listener
 from omni_serve.client.stream import Stream
-from omni_serve.client.warm_up import warm_up
+from omni_serve.client.warm_up import TEXT, voice_for, warm_up
 from omni_serve.client.writing import Writing, cut
 from omni_serve.config.loader import load_pipeline
 from omni_serve.engines import Abilities
@@ -22,12 +25,14 @@ from omni_serve.runtime.front.admission import Admission
 from omni_serve.runtime.front.orchestrator import Orchestrator
 from omni_serve.runtime.observe.activity import Activity
 from omni_serve.runtime.routes import Hop, Routes
-from omni_serve.runtime.voices import Voices
+from omni_serve.runtime.voices import Choice, Voices
 from omni_serve.types import prompt as prompts
 from omni_serve.types.prompt import Prompt
 from omni_serve.types.request import Request
 from omni_serve.types.results import Transcript
 from omni_serve.types.schema import Pipeline, Sampling
+from omni_serve.types.voice import Voice
+from omni_serve.voices.spec import GivenVoice, parse
 
 
 class AsyncOmni:
@@ -40,15 +45,20 @@ class AsyncOmni:
         overrides: Mapping[str, Any] | None = None,
         *,
         trace: str | os.PathLike[str] | None = None,
+        voices_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(config, Pipeline):
             config = load_pipeline(config, model=model, overrides=overrides)
         elif model or overrides:
             raise TypeError("model and overrides apply to a name or a path, not to a Pipeline")
+        if voices_dir is not None:
+            folder = os.path.abspath(os.path.expanduser(voices_dir))
+            config = config.model_copy(update={"voices_dir": folder})
         self.pipeline = config
         self._routes, self._trace = Routes(config), trace
         self._orchestrator: Orchestrator | None = None
         self._voices = Voices(config, self._routes.branches)
+        self.library = Library(config, self._voices, self._rehearse, self._listener)
         self.outputs: frozenset[str] = self._routes.outputs
 
     async def start(self) -> None:
@@ -67,9 +77,7 @@ class AsyncOmni:
         default = self._voices.locate(None)[0]
         for branch in branches:
             if all(replicas[name][0].state == "ready" for name in branch.stages):
-                stream = partial(
-                    self.stream, voice=None if branch == default else f"{branch.name}:"
-                )
+                stream = partial(self.stream, voice=voice_for(branch, self._voices))
                 answers = branch == default and "messages" in self._takes
                 await warm_up(stream, self.pipeline, branch, answers, admission)
 
@@ -82,6 +90,7 @@ class AsyncOmni:
         try:
             await orchestrator.start({n for b in branches if b != main for n in b.own})
             self._voices.loaded = orchestrator.abilities()
+            await self.library.check_configured()
             if len(branches) > 1 and self._voices.locate(None)[0] is None:
                 known = ", ".join(self.voices)
                 raise ConfigError(f"voice: no branch has {self.pipeline.voice!r}, only {known}")
@@ -113,7 +122,7 @@ class AsyncOmni:
 
     @property
     def voices(self) -> list[str]:
-        """The voices on offer: the YAML's names, what they stand for, and the engines' own."""
+        """The voices on offer: the YAML's names, what they stand for, the engines', the stored."""
         return self._voices.names
 
     def health(self) -> dict[str, Any]:
@@ -132,7 +141,7 @@ class AsyncOmni:
         self,
         prompt: Prompt | AsyncIterable[str],
         *,
-        voice: str | None = None,
+        voice: GivenVoice = None,
         seed: int | None = None,
         verbatim: bool = False,
         modalities: Collection[str] | None = None,
@@ -155,13 +164,13 @@ class AsyncOmni:
         outputs = self._outputs(modalities, verbatim)
         overrides = _checked_sampling(sampling or {})
         seed = fields.pop("seed", overrides.pop("seed", None) if seed is None else seed)
-        branch, voice = self._voices.choose(fields.pop("voice", voice))
+        choice = self._voices.choose(parse(fields.pop("voice", voice)), "audio" in outputs)
+        branch, voice = choice.branch, choice.label or choice.name
         request = Request(
             id=request_id or _new_id(),
             seed=self._seed(seed),
             live=_is_live(priority),
             verbatim=verbatim,
-            voice=voice,
             speed=float(speed),
             spoken_form=spoken_form,
             sampling=overrides,
@@ -186,7 +195,8 @@ class AsyncOmni:
                 text = prompts.verbatim_text(fields, limits)
                 payloads, echo = cut(text, whole=entry == chat), text if "text" in outputs else ""
             outputs = {"audio"}
-        return self._begin(request, self._routes.route(outputs, entry, branch), payloads, echo)
+        route = self._routes.route(outputs, entry, branch)
+        return self._begin(request, route, payloads, echo, choice)
 
     async def transcribe(self, data: bytes, **options: Any) -> Transcript:
         """What the listener hears in an audio file's bytes. Options: `transcription`."""
@@ -216,19 +226,43 @@ class AsyncOmni:
         )
         return self._begin(request, self._routes.route(["transcript"]), [payload])
 
+    def _listener(self, live: bool) -> Listener | None:
+        if self.pipeline.tasks.transcribe not in self._voices.loaded:
+            return None
+        return partial(self.transcribe, priority="live" if live else "batch", seed=0)
+
+    def _rehearse(self, choice: Choice) -> Stream:
+        entry = choice.branch.speak if choice.branch else None
+        if entry is None:
+            raise InvalidRequest("this pipeline cannot read text, so it cannot try a voice")
+        route = self._routes.route(["audio"], entry, choice.branch)
+        return self._begin(
+            Request(id=_new_id(), verbatim=True), route, [{"text": TEXT}], "", choice
+        )
+
     def _begin(
-        self, request: Request, route: list[Hop], payloads: list[Payload] | Writing, echo: str = ""
+        self,
+        request: Request,
+        route: list[Hop],
+        payloads: list[Payload] | Writing,
+        echo: str = "",
+        choice: Choice = Choice(),  # noqa: B008 (it is frozen)
     ) -> Stream:
         orchestrator = self._running()
+        value = None if choice.value == Voice() else choice.value
+        request = replace(request, voice=choice.name, voice_value=value)
+        later = partial(self.library.value, choice, request.live) if choice.source else None
         try:
             encoded = payloads if isinstance(payloads, Writing) else [*map(codec.encode, payloads)]
         except PayloadError as error:
             raise InvalidRequest(f"the prompt's {error}", "messages") from None
         try:
-            return Stream(orchestrator.router, request, route, encoded, echo)
+            stream = Stream(orchestrator.router, request, route, encoded, echo, later)
         except Overloaded:
             orchestrator.monitor.refused.inc()
             raise
+        stream.voice = choice.label or choice.name
+        return stream
 
     def _running(self) -> Orchestrator:
         if self._orchestrator is None:

@@ -40,8 +40,9 @@ class Omni:
         overrides: Mapping[str, Any] | None = None,
         *,
         trace: str | os.PathLike[str] | None = None,
+        voices_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._omni = AsyncOmni(config, model, overrides, trace=trace)
+        self._omni = AsyncOmni(config, model, overrides, trace=trace, voices_dir=voices_dir)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()

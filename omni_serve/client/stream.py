@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Self
+
+from msgspec.structs import replace
 
 from omni_serve.audio.resample import Resampler
 from omni_serve.client.writing import Writing
@@ -13,6 +15,7 @@ from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.routes import Hop
 from omni_serve.types.request import SAMPLE_RATE, Request
 from omni_serve.types.results import Delta, Result, Segment, Transcript, Word
+from omni_serve.types.voice import Voice
 
 
 class Stream:
@@ -28,8 +31,9 @@ class Stream:
         route: Sequence[Hop],
         prompt: Sequence[dict[str, bytes]] | Writing,
         echo: str = "",
+        voice: Callable[[], Awaitable[Voice]] | None = None,
     ) -> None:
-        """`echo` is verbatim text that no stage will return."""
+        """`echo` is verbatim text that no stage will return. The stages wait for any `voice`."""
         self.id, self.seed, self.voice = request.id, request.seed, request.voice
         self.finish_reason: str | None = None
         self.prompt_tokens = self.completion_tokens = 0
@@ -41,11 +45,14 @@ class Stream:
         self._resampler: Resampler | None = None
         self._seconds = 0.0
         self._writer: asyncio.Task[None] | None = None
+        self._preparing: asyncio.Task[None] | None = None
         if isinstance(prompt, Writing):
-            self._flight = router.submit(request, route, [], self, prompt.taken)
+            self._flight = router.submit(request, route, [], self, prompt.taken, bool(voice))
             self._writer = asyncio.create_task(prompt.run(router, self._flight, self._wrote))
         else:
-            self._flight = router.submit(request, route, prompt, self)
+            self._flight = router.submit(request, route, prompt, self, preparing=bool(voice))
+        if voice and not self._over:
+            self._preparing = asyncio.create_task(self._prepare(voice))
 
     def deliver(self, output: str, payload: dict[str, bytes]) -> None:
         self._chunks.append((output, payload))
@@ -56,6 +63,8 @@ class Stream:
         self._changed.set()
         if self._writer and self._writer is not asyncio.current_task():
             self._writer.cancel()
+        if self._preparing:
+            self._preparing.cancel()
 
     def cancel(self) -> None:
         """Stop the request in every stage. Iteration ends, and `finish_reason` is "cancelled"."""
@@ -115,6 +124,15 @@ class Stream:
     def _wrote(self, piece: str) -> None:
         self._echo += piece
         self._changed.set()
+
+    async def _prepare(self, voice: Callable[[], Awaitable[Voice]]) -> None:
+        try:
+            request = replace(self._flight.request, voice_value=await voice())
+        except Exception as error:
+            failure = OmniError(f"the voice could not be prepared: {error!r}")
+            self._router.end(self._flight, error=error if isinstance(error, OmniError) else failure)
+        else:
+            self._router.release(self._flight, request)
 
     def _text(self, payload: Payload) -> Delta:
         self.prompt_tokens = payload.pop("prompt_tokens", self.prompt_tokens)

@@ -106,6 +106,8 @@ def _anchor_paths(document: Document) -> None:
     data = document.data
     weights(data, (), "model")
     weights(data, (), "voice", is_voice=True)
+    if folder := data.get("voices_dir"):
+        data["voices_dir"] = str(absolute(folder, document.origin(("voices_dir",)).folder))
     for name in data.get("voices", {}):
         weights(data["voices"], ("voices",), name, is_voice=True)
     for name, stage in data["stages"].items():

@@ -40,7 +40,7 @@ class Abilities:
     open_voices: bool = False
     """Whether it can load voices beyond those listed, by name or path."""
     voice_kinds: frozenset[str] = frozenset()
-    """What it takes of a request's `voice_value`: `recording`, `description`."""
+    """What it takes of a request's `voice_value`: `recording`, `description`, `embedding`."""
     languages: tuple[str, ...] = ()
     """The names that it takes as a voice's `language`, such as "english", in lower case."""
     needs_voice: bool = False

@@ -118,6 +118,8 @@ class Flight:
     """From when its first audio is the server's to give: the writer's delay is not in it."""
     resumed_at: float | None = None
     """When the stages last had to wait for the writer, if no audio has come since."""
+    preparing: bool = False
+    """Its voice is still being prepared, so no stage may open it yet."""
     began_at: float | None = None
     served_at: float = 0.0
     """When it began, or last got audio."""

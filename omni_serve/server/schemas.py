@@ -6,6 +6,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from omni_serve.types.request import SAMPLE_RATE
+from omni_serve.voices.spec import TaskType, Words
 
 _T = TypeVar("_T")
 List = Annotated[list[_T], Field(fail_fast=True)]
@@ -70,15 +71,29 @@ class Work(Body):
     stream: bool = False
 
 
-class SpeechRequest(Work):
-    input: str
+class VoiceFields(Body):
+    """`voice` and `instructions` are OpenAI's, and the others vLLM-Omni's."""
+
     voice: str | Id | None = None
+    instructions: str = Field(
+        default="", description="The voice or its style, in words. To most models, a mere hint."
+    )
+    ref_audio: str | None = Field(default=None, description="A recording to clone, as a URL.")
+    ref_text: Words | None = None
+    task_type: TaskType | None = None
+    language: Annotated[str, Field(max_length=64)] | None = None
+    x_vector_only_mode: bool = False
+    non_streaming_mode: bool | None = None
+    max_new_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+
+
+class SpeechRequest(Work, VoiceFields):
+    input: str
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     stream_format: Literal["audio", "sse"] | None = None
     speed: float = Field(default=1.0, ge=0.25, le=4)
     sample_rate: int = SAMPLE_RATE
     word_timings: bool = False
-    instructions: str = Field(default="", description="A hint, with no effect.")
 
 
 class TranscriptionRequest(Body):

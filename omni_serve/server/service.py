@@ -10,6 +10,7 @@ from cachetools import TTLCache
 from omni_serve.errors import InvalidRequest
 from omni_serve.runtime.voices import spelt_as
 from omni_serve.server.schemas import Id
+from omni_serve.voices.store import folded
 
 if TYPE_CHECKING:
     from omni_serve.client.api import AsyncOmni
@@ -61,6 +62,8 @@ class Service:
         """Engines can load a voice from any path. A client may name only what the config offers."""
         name = voice.id if isinstance(voice, Id) else voice
         if name is not None and (name := spelt_as(name, self.omni.voices)) not in self.omni.voices:
-            known = ", ".join(self.omni.voices) or "none; leave it out"
-            raise InvalidRequest(f"unknown voice {name[:100]!r}. The voices are: {known}", param)
+            library = self.omni.library
+            stored = any(folded(one.facts.name) == folded(name) for one in library.stored)
+            cause = "this pipeline's model cannot use the stored" if stored else "unknown"
+            raise InvalidRequest(f"{cause} voice {name[:100]!r}; {library.advice}", param)
         return name

@@ -87,6 +87,9 @@ class Limits(Section):
     max_body_bytes: Count = 64 << 20
     max_media_bytes: Count = 32 << 20
     max_media_seconds: Seconds = 1_800.0
+    max_voice_bytes: Count = 10 << 20
+    max_voices: Count = 1_000
+    """In `voices_dir`."""
     max_json_depth: Count = 64
     slow_client_seconds: Seconds = 60.0
 
@@ -120,6 +123,8 @@ class Pipeline(Section):
     """The default voice. None: the first that an engine offers."""
     voices: dict[str, str | None] = {}
     """Names that clients may use, each for an engine's voice. null stands for the default."""
+    voices_dir: str | None = Field(default=None, min_length=1)
+    """The folder of stored voices. The loader makes the path absolute."""
     launcher: Literal["local", "ray"] = "local"
     ray_address: str | None = None
     """None: $RAY_ADDRESS, or else a cluster of its own on this machine."""

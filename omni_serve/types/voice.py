@@ -15,6 +15,8 @@ class Voice(msgspec.Struct, frozen=True, kw_only=True):
     """Clone the speaker's embedding alone, even if there is a transcript."""
     description: str | None = None
     """The voice in words, or the style in which a named voice speaks."""
+    embedding: bytes | None = None
+    """A voice file in the engine's own form, such as Kokoro's .bin. The engine checks it."""
     language: str | None = None
     """One of the engine's `Abilities.languages`, in any case. None or "auto": the model tells."""
     whole_text: bool | None = None

@@ -8,12 +8,14 @@ import json
 
 import msgspec
 import numpy as np
+from msgspec.structs import asdict, replace
 
 from omni_serve.backends.decoding.reply import ReplyParser
 from omni_serve.backends.decoding.text_engine import PROMPTS
 from omni_serve.engines import Abilities
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import per_request, shared
+from omni_serve.types.voice import Voice
 from tests.engines_for_tests import WordEngine
 
 PITCH = {"low": 220, "high": 440}
@@ -93,3 +95,44 @@ class Whistler(Recording):
             "warnings": [[] if word.isascii() else [f"cannot say {word}"] for word, _ in words],
             "sample_rate": 24_000,
         }
+
+
+class Mimic(Whistler):
+    """Whistles at the pitch of a voice's recording, and tells the rest of it in a warning."""
+
+    abilities = Abilities(
+        voice_kinds=frozenset({"recording"}), languages=("german",), needs_voice=True
+    )
+
+    def fields(self, words):
+        fields = super().fields([(word, replace(r, voice="low")) for word, r in words])
+        time = np.arange(4800, dtype=np.float32) / 24_000
+        for at, (_, request) in enumerate(words):
+            voice = request.voice_value or Voice()
+            if voice.recording:
+                pitch = np.abs(np.fft.rfft(voice.samples)).argmax() * 24_000 / len(voice.samples)
+                fields["audio"][at] = 0.5 * np.sin(2 * np.pi * np.float32(pitch) * time)
+            told = asdict(voice) | {"recording": None, "voice": request.voice}
+            told = {
+                key: value for key, value in told.items() if value != getattr(Voice(), key, None)
+            }
+            fields["warnings"][at] = [json.dumps(told)]
+        return fields
+
+
+class Designer(Mimic):
+    abilities = Abilities(voice_kinds=frozenset({"description"}), needs_voice=True)
+
+
+class Counter(Recording):
+    """A listener that hears in any file only how many files it has been given."""
+
+    outputs = {"segments": per_request(), "messages": per_request("sometimes")}
+    count = 0
+
+    def add(self, id, payload):
+        self.count += 1
+        self.words[id].append(f"file {self.count}")
+
+    def fields(self, words):
+        return {"segments": [[{"text": word, "start": 0.0, "end": 1.0}] for word in words]}

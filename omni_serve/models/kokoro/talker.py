@@ -20,6 +20,7 @@ _MARGINS = (2, 5)
 """The frames kept before and after the speech. The model itself leaves most of a second."""
 _LEAD = 3
 """A sound begins this many frames before the durations say."""
+_KINDS = frozenset({"embedding"})
 
 
 class Talker(KokoroHalf):
@@ -42,7 +43,7 @@ class Talker(KokoroHalf):
         self._phonemizer.sounds("", [], voices.dialect(self.default_voice))  # loads espeak's data
         self._session = self.open_half(talker_graph)
         names = tuple(dict.fromkeys([self.default_voice, *self._voices.names]))
-        self.abilities = Abilities(voices=names, open_voices=True)
+        self.abilities = Abilities(voices=names, open_voices=True, voice_kinds=_KINDS)
 
     def load_voice(self, name: str) -> tuple[str, np.ndarray]:
         return voices.dialect(name), self._voices.styles(name)
@@ -52,6 +53,8 @@ class Talker(KokoroHalf):
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         dialect, styles = task.voice
+        if (value := task.request.voice_value) and value.embedding:
+            styles = voices.from_bytes(value.embedding)
         *parts, last = self._phonemizer.sounds(payload["text"], payload.get("words", []), dialect)
         for part in parts:
             yield self._chunk(part, styles, 0.0)

@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from omni_serve.backends import hub
-from omni_serve.errors import ConfigError
+from omni_serve.errors import ConfigError, InvalidRequest
 
 DEFAULT = "af_heart"
 _STYLES = (510, 256)
 """A voice has a style vector for each length of sentence."""
+_LARGEST_STYLE = 20
+"""Far above any voice's numbers."""
 _DIALECTS = {"a": "en-us", "b": "en", "e": "es", "f": "fr", "h": "hi", "i": "it", "p": "pt-br"}
 """espeak's name for what a voice speaks, by the voice's first letter. Its "en" is British."""
 _PUBLISHED = {
@@ -62,6 +64,16 @@ class Voices:
                 raise ConfigError(f"{error}. {advice}") from error
         with hub.reading(path):
             return np.fromfile(path, "<f4").reshape(_STYLES)
+
+
+def from_bytes(data: bytes) -> np.ndarray:
+    """A `.bin` file that a request brings."""
+    if len(data) == 4 * np.prod(_STYLES):
+        styles = np.frombuffer(data, "<f4").reshape(_STYLES)
+        if (np.abs(styles) < _LARGEST_STYLE).all():
+            return styles
+    shape = " by ".join(map(str, _STYLES))
+    raise InvalidRequest(f"the file is no Kokoro voice, which is {shape} small float32", "voice")
 
 
 def is_kokoro(model: str, folder: str | None, voice: str) -> bool:

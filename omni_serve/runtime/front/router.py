@@ -47,13 +47,14 @@ class Router:
         prompt: Sequence[dict[str, bytes]],
         caller: Caller,
         on_taken: Callable[[int], None] | None = None,
+        preparing: bool = False,
     ) -> Flight:
         """Accept a request, or raise without keeping anything of it.
 
         With `on_taken`, its input comes by `write` instead of as `prompt`.
         """
         now = self._clock()
-        flight = Flight(request, caller, next(self._numbers), now)
+        flight = Flight(request, caller, next(self._numbers), now, preparing=preparing)
         flight.on_taken, flight.asked_at, flight.wrote_at = on_taken, now, now
         flight.branch = next((hop.stage for hop in route if hop.output == "audio"), "")
         legs: dict[str | None, Leg] = {}
@@ -80,6 +81,12 @@ class Router:
             self.end(flight, error=error)
         else:
             self._offer(flight)
+
+    def release(self, flight: Flight, request: Request) -> None:
+        """Let a request that was submitted `preparing` go on, now that it is complete."""
+        flight.request, flight.preparing = request, False
+        if flight.began_at is not None:
+            self._begin(flight)
 
     def read(self, flight: Flight, output: str) -> None:
         """The caller has taken one chunk."""
@@ -258,6 +265,8 @@ class Router:
 
     def _place(self, leg: Leg) -> None:
         """Open a new attempt at the least loaded replica. If none is ready, `arrived` will."""
+        if leg.flight.preparing:
+            return
         ready = [s for s in self.stations[leg.hop.stage] if s.state == "ready"]
         if not ready:
             leg.parked_at = self._clock() if leg.parked_at is None else leg.parked_at

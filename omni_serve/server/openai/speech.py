@@ -14,12 +14,14 @@ from fastapi import Request
 from omni_serve.audio.encode import FORMATS
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.errors import log
+from omni_serve.server.openai.voice_fields import voice_of
 from omni_serve.server.respond import EVENT_STREAM, Reply, event
 from omni_serve.server.schemas import SpeechRequest
 from omni_serve.server.service import Service
 from omni_serve.server.sound import Sound
 from omni_serve.server.warnings import Warnings
 from omni_serve.types.results import Word
+from omni_serve.voices.spec import Spec
 
 _PIECE_BYTES = 1 << 16
 _SECONDS_PER_TOKEN = 0.05
@@ -27,7 +29,10 @@ _SECONDS_PER_TOKEN = 0.05
 
 async def create_speech(body: SpeechRequest, request: Request) -> Reply:
     """Read `input` aloud."""
-    speech = _Speech(body, request.app.state.service, request.scope["request_id"])
+    service: Service = request.app.state.service
+    if "audio" not in service.omni.outputs:
+        raise InvalidRequest("this server's pipeline makes no audio", "model")
+    speech = _Speech(body, await voice_of(body, service), service, request.scope["request_id"])
     if body.stream_format == "sse":
         return Reply(speech.events(), EVENT_STREAM, speech.headers)
     if body.word_timings:
@@ -39,13 +44,11 @@ async def create_speech(body: SpeechRequest, request: Request) -> Reply:
 
 
 class _Speech:
-    def __init__(self, body: SpeechRequest, service: Service, id: str) -> None:
-        if "audio" not in service.omni.outputs:
-            raise InvalidRequest("this server's pipeline makes no audio", "model")
+    def __init__(self, body: SpeechRequest, voice: Spec, service: Service, id: str) -> None:
         self._body = body
         self._omni = service.omni
         self._id = id
-        self._voice = service.voice(body.voice, "voice")
+        self._voice = voice
         self._finish_reason = "stop"
         self._seconds = 0.0
         self.headers: dict[str, str] = {}

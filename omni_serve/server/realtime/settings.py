@@ -196,7 +196,8 @@ def request(settings: Settings, items: Sequence[Item], service: Service) -> dict
     """The arguments of `AsyncOmni.stream` for a response to `items`."""
     arguments: dict[str, Any] = {
         "modalities": service.modalities(settings.speaks),
-        "voice": settings.audio.output.voice,
+        # Again, since a stored voice may have been deleted.
+        "voice": service.voice(settings.audio.output.voice, "session.audio.output.voice"),
         "speed": settings.audio.output.speed,
     }
     if reads_verbatim(settings, service):

@@ -1,0 +1,142 @@
+"""Adds voices to the pipeline's folder, once they have proved usable, and removes them."""
+
+import asyncio
+import re
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from omni_serve.client.recordings import Listener, Recordings
+from omni_serve.client.stream import Stream
+from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.runtime.voices import Choice, Voices, spelt_as
+from omni_serve.types.schema import Pipeline
+from omni_serve.types.voice import Voice
+from omni_serve.voices.entry import Facts
+from omni_serve.voices.spec import Inline, Spec
+from omni_serve.voices.store import Store, Stored, folded
+
+_PARAMS = {
+    "recording": "audio_sample",
+    "description": "prompt",
+    "embedding": "voice_file",
+    "alias": "voice",
+}
+_WEIGHT = re.compile(r"\([\d.]*\)\s*$")
+
+
+class Library:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        voices: Voices,
+        speak: Callable[[Choice], Stream],
+        listener: Callable[[bool], Listener | None],
+    ) -> None:
+        """`speak` starts a short text. `listener` is given whether someone waits for it."""
+        self._pipeline, self._voices = pipeline, voices
+        self._speak, self._listener = speak, listener
+        self._recordings = Recordings(pipeline.limits)
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        """What the pipeline takes of `Abilities.voice_kinds`."""
+        return self._voices.kinds
+
+    @property
+    def advice(self) -> str:
+        return self._voices.advice
+
+    @property
+    def stored(self) -> list[Stored]:
+        """Also those that only another pipeline can speak with."""
+        return list(self._voices.store.voices.values()) if self._voices.store else []
+
+    def takes_instructions(self, spec: Spec) -> bool:
+        """Whether the branch that would speak, were they added, takes a description."""
+        choice = self._voices.resolve(spec.model_copy(update={"instructions": "any"}))
+        return "description" in self._voices.abilities(choice.branch).voice_kinds
+
+    async def value(self, choice: Choice, live: bool) -> Voice:
+        return await self._recordings.value(choice, self._listener(live))
+
+    async def check_configured(self) -> None:
+        """The files that the YAML names must be usable, for the stages that run."""
+        pipeline, voices = self._pipeline, self._voices
+        for name in (None, *pipeline.voices):
+            choice = voices.resolve(Spec(name=name))
+            speakers = [choice.branch.name] if choice.branch else pipeline.giving("audio")
+            if choice.source and all(stage in voices.loaded for stage in speakers):
+                try:
+                    await self._recordings.value(voices.choose(Spec(name=name)), None, "voice")
+                except InvalidRequest as error:
+                    key = f"voices.{name}" if name else "voice"
+                    cause = str(error).removeprefix("voice: ")
+                    raise ConfigError(f"{key}: {choice.label}: {cause}") from None
+
+    def store(self) -> Store:
+        if self._voices.store is None:
+            raise InvalidRequest("this server stores no voices; start it with --voices-dir DIR")
+        return self._voices.store
+
+    async def add(self, facts: Facts, data: bytes | None) -> Stored:
+        store, most = self.store(), self._pipeline.limits.max_voices
+        if folded(facts.name) in map(folded, self._voices.presets) and not self._awaited(facts):
+            message = f"{facts.name!r} is one of the pipeline's own voices; choose another name"
+            raise InvalidRequest(message, "name")
+        store.place(facts.name, most)
+        try:
+            facts = await self._proved(facts, data)
+        except InvalidRequest as error:
+            if error.param in ("voice", "ref_audio", "instructions"):
+                error.param = _PARAMS[facts.kind]
+            raise
+        return await asyncio.to_thread(store.put, facts, data, most)
+
+    async def delete(self, name: str) -> Stored | None:
+        store = self.store()
+        if not store.get(name) and folded(name) in map(folded, self._voices.presets):
+            raise InvalidRequest(f"{name!r} is one of the pipeline's own voices", "name")
+        return await asyncio.to_thread(store.delete, name)
+
+    def _awaited(self, facts: Facts) -> bool:
+        """Whether the YAML refers to a stored voice of this name, which is yet to come."""
+        try:
+            self._voices.choose(Spec(name=facts.name), speaks=False)
+        except InvalidRequest:
+            return folded(facts.name) not in map(folded, self._pipeline.voices)
+        return False
+
+    async def _proved(self, facts: Facts, data: bytes | None) -> Facts:
+        """With any transcript that the listener made."""
+        voices = self._voices
+        if facts.kind == "description":
+            voices.choose(Spec(instructions=facts.prompt))
+        elif facts.kind == "recording":
+            choice = voices.choose(Spec(ref_audio=data, ref_text=facts.ref_text))
+            value = await self._recordings.value(choice, self._listener(True), "audio_sample")
+            return replace(facts, ref_text=value.transcript)
+        else:
+            facts = replace(facts, voice=facts.voice and self._of_presets(facts.voice))
+            choice = voices.choose(Spec(name=facts.voice), speaks=data is None)
+            if data is not None:
+                choice = voices.with_file(choice, "embedding", Inline(data))
+            # Only the engine can tell.
+            async with self._speak(choice) as stream:
+                await anext(stream, None)
+        return facts
+
+    def _of_presets(self, voice: str) -> str:
+        """Engines load a voice from any path, so a client may combine only those on offer."""
+        presets, pipeline = self._voices.presets, self._pipeline
+        parts = []
+        for part in voice.split("+"):
+            name = _WEIGHT.sub("", part)
+            known = spelt_as(name.strip(), presets)
+            if known not in presets:
+                raise InvalidRequest(f"unknown voice {known[:100]!r}; {self.advice}", "voice")
+            own = pipeline.voices.get(known, known) or self._voices.choose(Spec()).name
+            if own is None or "/" in own:
+                raise InvalidRequest(f"the voice {known!r} cannot be part of another", "voice")
+            parts.append(f"{own}{part[len(name) :].strip()}")
+        return "+".join(parts)

@@ -1,0 +1,1 @@
+"""Voices as callers give them, and the folder that keeps them."""

@@ -16,12 +16,6 @@ from omni_serve.voices.entry import Facts
 from omni_serve.voices.spec import Inline, Spec
 from omni_serve.voices.store import Store, Stored, folded
 
-_PARAMS = {
-    "recording": "audio_sample",
-    "description": "prompt",
-    "embedding": "voice_file",
-    "alias": "voice",
-}
 _WEIGHT = re.compile(r"\([\d.]*\)\s*$")
 
 
@@ -85,12 +79,7 @@ class Library:
             message = f"{facts.name!r} is one of the pipeline's own voices; choose another name"
             raise InvalidRequest(message, "name")
         store.place(facts.name, most)
-        try:
-            facts = await self._proved(facts, data)
-        except InvalidRequest as error:
-            if error.param in ("voice", "ref_audio", "instructions"):
-                error.param = _PARAMS[facts.kind]
-            raise
+        facts = await self._proved(facts, data)
         return await asyncio.to_thread(store.put, facts, data, most)
 
     async def delete(self, name: str) -> Stored | None:

@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, Response
 from omni_serve.server import playground
 from omni_serve.server.errors import explain
 from omni_serve.server.gate import Tracked, WorkRoute
+from omni_serve.server.openai import voices
 from omni_serve.server.openai.chat import create_chat_completion
 from omni_serve.server.openai.speech import create_speech
 from omni_serve.server.openai.transcriptions import OPENAPI, create_transcription
@@ -44,6 +45,9 @@ def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
     post("/v1/audio/speech", create_speech, route_class_override=WorkRoute)
     post("/v1/chat/completions", create_chat_completion, route_class_override=WorkRoute)
     post("/v1/audio/transcriptions", create_transcription, openapi_extra=OPENAPI)
+    app.router.add_api_route("/v1/audio/voices", voices.list_voices)
+    post("/v1/audio/voices", voices.create_voice, openapi_extra=voices.OPENAPI)
+    post("/v1/audio/voices/{name:path}", voices.delete_voice, methods=["DELETE"])
     app.router.add_websocket_route("/v1/realtime", realtime)
 
     @app.get("/v1/models")
@@ -58,10 +62,6 @@ def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
     @app.get("/v1/audio/models")
     async def list_audio_models() -> dict[str, Any]:
         return {"models": [model] if "audio" in omni.outputs else []}
-
-    @app.get("/v1/audio/voices")
-    async def list_voices() -> dict[str, Any]:
-        return {"voices": [{"id": name, "name": name} for name in omni.voices]}
 
     @app.get("/health")
     async def health() -> Response:
@@ -85,7 +85,7 @@ def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=options.cors_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["*"],
         )

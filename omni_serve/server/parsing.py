@@ -21,6 +21,8 @@ _URL = {"url": True}
 _PART = {"input_audio": {"data": True}, "image_url": _URL, "audio_url": _URL, "video_url": _URL}
 _ITEM = {"content": {"audio": True, "image_url": True}}
 _MEDIA = {
+    "ref_audio": True,
+    "items": {"ref_audio": True},
     "messages": {"content": _PART},
     "audio": True,
     "item": _ITEM,

@@ -11,6 +11,7 @@ import msgspec
 
 from omni_serve.errors import InvalidRequest
 
+Kind = Literal["recording", "description", "embedding", "alias"]
 FORMAT = 1
 DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 """What reading a file that is not a whole entry can raise."""
@@ -23,7 +24,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
 
     format: int = FORMAT
     name: str
-    kind: Literal["recording", "description", "embedding", "alias"]
+    kind: Kind
     created_at: int
     consent: str | None = None
     ref_text: str | None = None

@@ -6,12 +6,10 @@ from typing import Any
 
 import msgspec
 from fastapi import Request
-from starlette.datastructures import UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.gate import check_key, check_origin, read_body
-from omni_serve.server.pace import Pace
+from omni_serve.server.form import openapi, read_form
+from omni_serve.server.gate import check_key, check_origin
 from omni_serve.server.respond import EVENT_STREAM, Reply, event
 from omni_serve.server.schemas import TranscriptionRequest
 from omni_serve.server.service import Service
@@ -19,13 +17,7 @@ from omni_serve.server.warnings import Warnings
 from omni_serve.text.captions import segment_captions
 from omni_serve.types.results import Transcript
 
-FORM = "multipart/form-data"
-OPENAPI = {
-    "requestBody": {
-        "required": True,
-        "content": {FORM: {"schema": TranscriptionRequest.model_json_schema()}},
-    }
-}
+OPENAPI = openapi(TranscriptionRequest)
 _MEDIA_TYPES = {
     "json": "application/json",
     "verbose_json": "application/json",
@@ -33,7 +25,6 @@ _MEDIA_TYPES = {
     "srt": "text/plain; charset=utf-8",
     "vtt": "text/vtt; charset=utf-8",
 }
-_PIECE_BYTES = 1 << 14
 
 
 async def create_transcription(request: Request) -> Reply:
@@ -41,47 +32,13 @@ async def create_transcription(request: Request) -> Reply:
     service: Service = request.app.state.service
     check_key(request.headers.get("authorization", ""), service.options.api_key)
     check_origin(request.headers, service.options)
-    body = await _form(request, service)
+    limits = service.omni.pipeline.limits
+    fields, _ = await read_form(request, limits, ["file"], lists=["timestamp_granularities"])
+    body = TranscriptionRequest.checked(fields)
     job = _Transcription(body, service, request.scope["request_id"])
     if body.stream:
         return Reply(job.events(), EVENT_STREAM, job.headers)
     return Reply(job.whole(), _MEDIA_TYPES[body.response_format], job.headers)
-
-
-async def _form(request: Request, service: Service) -> TranscriptionRequest:
-    if not request.headers.get("content-type", "").lower().startswith(FORM):
-        raise InvalidRequest(f"send a form with the audio as `file`, with Content-Type: {FORM}")
-    data = await read_body(request, service.omni.pipeline.limits)
-
-    async def pieces() -> AsyncGenerator[bytes, None]:
-        pace = Pace()
-        for start in range(0, len(data), _PIECE_BYTES):
-            yield bytes(data[start : start + _PIECE_BYTES])
-            await pace.rest()  # the parser is slow on some bytes, and others are listening
-
-    try:
-        form = await MultiPartParser(request.headers, pieces(), max_files=1, max_fields=64).parse()
-    except (MultiPartException, ValueError) as error:
-        raise InvalidRequest(f"the form cannot be read: {error}") from None
-    fields: dict[str, Any] = {}
-    try:
-        for key, value in form.multi_items():
-            name = key.removesuffix("[]")
-            listed = name != key or name == "timestamp_granularities"
-            if listed and isinstance(fields.setdefault(name, []), list):
-                fields[name].append(value)
-            elif name in fields:
-                raise InvalidRequest(f"the form has {name[:100]!r} twice", name[:100])
-            elif isinstance(value, UploadFile):
-                fields[name] = await value.read()
-            elif name == "file":
-                message = "file must be an upload, not text; with curl, write file=@NAME"
-                raise InvalidRequest(message, "file")
-            elif value:
-                fields[name] = value
-    finally:
-        await form.close()
-    return TranscriptionRequest.checked(fields)
 
 
 class _Transcription:

@@ -75,6 +75,8 @@ async def state(request: Request) -> Response:
         "model": service.model_name,
         "stages": stages,
         "voices": _voices(service),
+        "clones": "recording" in omni.library.kinds,
+        "stores": omni.pipeline.voices_dir is not None,
         "hears": "audio" in omni.prompts,
         "transcribes": "transcript" in omni.outputs,
         "thinks": bool(omni.pipeline.tasks.chat) and "messages" in omni.prompts,

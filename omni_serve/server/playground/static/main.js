@@ -6,6 +6,7 @@ import { obstacle, openMicrophone } from "./microphone.js";
 import { Replies } from "./replies.js";
 import { clearTimeline } from "./timeline.js";
 import { following, turns } from "./turns.js";
+import { askForVoice } from "./voice.js";
 import { wake, watch } from "./watch.js";
 
 /** The page holds a reply's audio in memory, and this is about ten minutes of it. */
@@ -39,7 +40,7 @@ const conversation = new Conversation(replies, {
 
 /** Shows a message with its commands as code, so that no line breaks inside one. */
 function advise(target, message) {
-  const parts = message.split(/(--config \w+|--verbatim|--api-key|--cors-origin|ssh -L)/);
+  const parts = message.split(/(--config \w+|--verbatim|--voices-dir DIR|--api-key|--cors-origin|ssh -L)/);
   target.replaceChildren(...parts.map((part, at) => (at % 2 ? element("code", "", part) : part)));
 }
 
@@ -67,6 +68,7 @@ function described(description) {
   voice.replaceChildren(...voices.map((name) => new Option(name, name, false, name === chosen)));
   conversation.voice = voice.value || undefined;
   byId("voice-field").hidden = !voices.length;
+  byId("add-voice").hidden = !pipeline.clones;
   chatMode.disabled = !thinks;
   readMode.disabled = !speaks;
   if (thinks !== speaks) (thinks ? chatMode : readMode).checked = true;
@@ -179,6 +181,18 @@ text.addEventListener("keydown", (event) => {
 });
 for (const mode of form.elements.mode) mode.addEventListener("change", () => pipeline && modeChanged());
 voice.addEventListener("change", () => (conversation.voice = voice.value));
+byId("add-voice").addEventListener("click", () => {
+  if (!pipeline.stores) return problem("This server stores no voices. To add one, start it with --voices-dir DIR.");
+  stopTalking();
+  replies.stop();
+  problem("");
+  askForVoice((name) => {
+    // The next poll brings the whole list, and keeps what is chosen.
+    if (!pipeline.voices.includes(name)) voice.add(new Option(name));
+    voice.value = conversation.voice = name;
+    wake();
+  });
+});
 byId("stop").addEventListener("click", () => replies.stop());
 document.addEventListener("keydown", (event) => event.key === "Escape" && replies.stop());
 byId("talk").addEventListener("click", () => {

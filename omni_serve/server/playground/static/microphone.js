@@ -6,9 +6,9 @@ const BLOCK_SECONDS = 0.032;
 
 const ADVICE = {
   NotAllowedError:
-    "The microphone is blocked. Allow it in this site's settings, by the address bar, and press Talk again.",
-  NotFoundError: "No microphone was found. Plug one in and press Talk again.",
-  NotReadableError: "The microphone cannot be read. Close any program that uses it and press Talk again.",
+    "The microphone is blocked. Allow it in this site's settings, by the address bar, and try again.",
+  NotFoundError: "No microphone was found. Plug one in and try again.",
+  NotReadableError: "The microphone cannot be read. Close any program that uses it and try again.",
 };
 
 /** Why this page can have no microphone, if that is so. */

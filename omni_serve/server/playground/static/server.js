@@ -28,15 +28,18 @@ export function setKey(value) {
   }
 }
 
-/** A GET, or a POST of `body` as JSON. */
+/** A GET, or a POST of `body`: a form as it is, anything else as JSON. */
 export async function request(path, { body, signal } = {}) {
   const headers = {};
   // A header is bytes, and the server compares the key's UTF-8.
   if (key) headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-  if (body) headers["content-type"] = "application/json";
+  if (body && !(body instanceof FormData)) {
+    headers["content-type"] = "application/json";
+    body = JSON.stringify(body);
+  }
   let response;
   try {
-    response = await fetch(path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
+    response = await fetch(path, { method: body ? "POST" : "GET", headers, body, signal });
   } catch (error) {
     if (error.name === "AbortError") throw error;
     throw new ServerError("The server does not answer. Check that it is running.");

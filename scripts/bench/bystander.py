@@ -26,7 +26,7 @@ import httpx
 from omni_serve.bench.listeners import Listener, connect, listen
 from omni_serve.bench.workload import Ask
 from scripts.bench.support import contenders
-from scripts.bench.support.heavy import CASES
+from scripts.bench.support.heavy import CASES, SENT
 from scripts.bench.support.report import Report
 
 MOST_RATIO, MOST_HEALTH = 3.0, 0.25
@@ -35,7 +35,7 @@ TEXTS = {
     "chat": "Why is the sky blue?",
 }
 WATCH_SECONDS = 2.0
-"""Beside each case. Twice that, if it has no status by then. Then its sender hangs up."""
+"""From when a case has been sent; twice that while it has no status. Then its sender hangs up."""
 PATIENCE_SECONDS = 10.0
 
 
@@ -110,11 +110,14 @@ def beside(name: str, url: str, pcm: bytes) -> tuple[Seen, str]:
     process.start()
     theirs.close()
     statuses: Counter[str] = Counter()
+    sent_by = PATIENCE_SECONDS
 
     def over(seconds: float) -> bool:
+        nonlocal sent_by
         while ours.poll():
             statuses[ours.recv()] += 1
-        return seconds > WATCH_SECONDS * (1 if statuses else 2)
+            sent_by = min(sent_by, seconds)
+        return seconds > sent_by + WATCH_SECONDS * (1 if statuses.keys() - {SENT} else 2)
 
     try:
         ours.recv()
@@ -122,8 +125,9 @@ def beside(name: str, url: str, pcm: bytes) -> tuple[Seen, str]:
     finally:
         process.kill()
         process.join()
+    unanswered = "running" if statuses.pop(SENT, 0) else "still being sent"
     told = (status if n == 1 else f"{n} × {status}" for status, n in statuses.items())
-    return seen, ", ".join(told) or "running"
+    return seen, ", ".join(told) or unanswered
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

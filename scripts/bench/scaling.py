@@ -94,6 +94,10 @@ async def measure(report: Report) -> None:
             await in_pipeline(omni, PROSE[n : 2 * n], modalities=["text"]) for n in (600, 6_000)
         ]
         row(report, "Characters in a prompt", 600, *costs)
+
+
+def run(args: argparse.Namespace, report: Report) -> None:
+    asyncio.run(measure(report))
     for title, usual, cost in [
         ("Characters put in spoken form", 10_000, text),
         ("Messages in a JSON body", 200, body),
@@ -101,7 +105,3 @@ async def measure(report: Report) -> None:
         ("Keys in a YAML file", 200, config),
     ]:
         row(report, title, usual, cost(usual), cost(10 * usual))
-
-
-def run(args: argparse.Namespace, report: Report) -> None:
-    asyncio.run(measure(report))

@@ -1,21 +1,22 @@
 """Requests that are large or odd, and those at each limit and just under it.
 
-A case builds its bytes and returns what sends them. That tells `say` the status as soon as it is
-known, and may go on reading until its process is ended.
+A case builds its bytes and returns what sends them. That tells `say` when the last byte is SENT,
+and the status as soon as it is known. It may go on reading until its process is ended.
 """
 
+import asyncio
 import io
 import json
 import socket
 import threading
 from base64 import b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import httpx
 import numpy as np
 import soundfile
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
 
 from omni_serve.audio.encode import wav
 from omni_serve.server import parsing
@@ -28,6 +29,7 @@ Case = Callable[[bytes], Send]
 """It is given about two seconds of speech, as pcm."""
 
 CHAT, SPEECH, HEAR = "/v1/chat/completions", "/v1/audio/speech", "/v1/audio/transcriptions"
+SENT = "sent"
 LIMITS = Limits()
 HELLO = {"role": "user", "content": "Hello."}
 MANUAL = {"type": "session.update", "session": {"audio": {"input": {"turn_detection": None}}}}
@@ -40,11 +42,14 @@ def encoded(value: Any) -> bytes:
 
 def post(path: str, body: bytes, kind: str = "application/json", times: int = 1) -> Send:
     def send(url: str, say: Say) -> None:
+        def pieces() -> Iterator[bytes]:
+            yield from (body[at : at + (1 << 18)] for at in range(0, len(body), 1 << 18))
+            say(SENT)
+
         def one() -> None:
-            pieces = (body[at : at + (1 << 18)] for at in range(0, len(body), 1 << 18))
             headers = {"content-type": kind, "content-length": str(len(body))}
             try:
-                with client.stream("POST", path, content=pieces, headers=headers) as reply:
+                with client.stream("POST", path, content=pieces(), headers=headers) as reply:
                     say(str(reply.status_code))
                     for _ in reply.iter_raw():
                         pass
@@ -80,21 +85,25 @@ def events(*sent: Any) -> Send:
     last = {"type": "input_audio_buffer.clear"}
     frames = [encoded(event) for event in (*sent, last)]
 
-    def send(url: str, say: Say) -> None:
-        def write() -> None:
+    async def converse(url: str, say: Say) -> None:
+        async def write() -> None:
             for frame in frames:
-                client.send(frame, text=True)
+                await client.send(frame, text=True)
+            say(SENT)
 
         address = f"{url.replace('http', 'ws', 1)}/v1/realtime"
-        with connect(address, proxy=None, max_size=None, ping_interval=None) as client:
-            threading.Thread(target=write).start()
-            for event in client:
+        async with (
+            connect(address, proxy=None, max_size=None, ping_interval=None) as client,
+            asyncio.TaskGroup() as group,
+        ):
+            group.create_task(write())
+            async for event in client:
                 if str(event).startswith('{"type":"error"'):
                     say("error")
                 elif str(event).startswith('{"type":"input_audio_buffer.cleared"'):
                     say("taken")
 
-    return send
+    return lambda url, say: asyncio.run(converse(url, say))
 
 
 def raw(data: bytes) -> Send:
@@ -103,6 +112,7 @@ def raw(data: bytes) -> Send:
         with socket.create_connection((address.host, address.port)) as connection:
             try:
                 connection.sendall(data)
+                say(SENT)
                 say(connection.recv(12)[9:].decode() or "closed")
             except ConnectionError:
                 say("closed")

@@ -20,6 +20,8 @@ MAX_CHANGES = 32
 """Of rate, channels or sample format within a file. Each needs a new filter."""
 OPENING_SECONDS = 0.5
 """Of CPU time. FFmpeg compares each tag with all before it, and a file may hold millions."""
+MAX_COMMENTS = 1_000
+"""The tags of FLAC and Ogg. FFmpeg reads them in one piece, which no deadline can interrupt."""
 _PIECE_SECONDS = 5
 _PIECE_FRAMES = 128
 """A frame may be of a few samples, so seconds alone do not bound the work."""
@@ -44,6 +46,8 @@ def open_container(data: bytes) -> av.container.InputContainer:
     def refuse(*_: Any) -> NoReturn:
         raise InvalidRequest("the media refers to another file; send the data itself", "messages")
 
+    if _comments(data) > MAX_COMMENTS:
+        raise InvalidRequest(f"the file has more than {MAX_COMMENTS} tags", "messages")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
     if _outruns_its_header(data):
         options["ignore_length"] = "1"
@@ -95,6 +99,28 @@ def decode_pieces(data: bytes, sample_rate: int, max_seconds: float) -> Iterator
         raise InvalidRequest("the audio has no samples", "messages")
     if held:
         yield np.concatenate(held)
+
+
+def _comments(data: bytes) -> int:
+    """How many Vorbis comments the first lists declare. A list is a vendor's name, then a count."""
+
+    def number(at: int) -> int:
+        return int.from_bytes(data[at : at + 4], "little")
+
+    lists = []
+    if data.startswith(b"OggS"):
+        marks = (b"\x03vorbis", b"OpusTags")
+        lists = [at + len(mark) for mark in marks if (at := data.find(mark)) >= 0]
+    elif data.startswith(b"fLaC"):
+        at, last = 4, False
+        for _ in range(MAX_COMMENTS):
+            if last or at >= len(data):
+                break
+            last, kind = data[at] > 127, data[at] & 127
+            if kind == 4:
+                lists.append(at + 4)
+            at += 4 + int.from_bytes(data[at + 1 : at + 4], "big")
+    return sum(number(at + 4 + number(at)) for at in lists)
 
 
 def _outruns_its_header(data: bytes) -> bool:

@@ -145,3 +145,19 @@ def test_a_million_tags_are_refused(monkeypatch):
     body = plain[8:36] + b"LIST" + struct.pack("<I", len(tags)) + tags + plain[36:]
     with pytest.raises(InvalidRequest, match="without tags"):
         decode_audio(b"RIFF" + struct.pack("<I", len(body)) + body, 16_000, 60)
+
+
+@pytest.mark.parametrize(("format", "codec"), [("flac", "flac"), ("ogg", "libopus")])
+def test_comments_are_counted_before_they_are_read(format, codec):
+    def tagged(count):
+        with av.open(file := io.BytesIO(), "w", format) as target:
+            target.metadata.update({f"k{n}": "a" for n in range(count)})
+            track = target.add_stream(codec, 48_000, layout="mono")
+            frame = av.AudioFrame.from_ndarray(np.zeros((1, 4800), "<i2"), "s16", "mono")
+            frame.sample_rate = 48_000
+            target.mux([*track.encode(frame), *track.encode(None)])
+        return file.getvalue()
+
+    assert len(decode_audio(tagged(990), 16_000, 60)) == pytest.approx(1600, abs=200)
+    with pytest.raises(InvalidRequest, match="more than 1000 tags"):
+        decode_audio(tagged(1001), 16_000, 60)

@@ -6,7 +6,7 @@ taken for the current one. Times are relative, because clocks differ between mac
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -161,6 +161,7 @@ ToStage = Configure | Open | Feed | Credit | Due | Drop | Ping
 FromStage = Ready | Refused | Emit | Took | Idle | Failed | Working | Stepped | Pong
 
 _SIZE = struct.Struct("<Q")
+_ENCODER = msgspec.msgpack.Encoder()
 _REQUEST_FIELDS = msgspec.structs.fields(Request)
 
 
@@ -176,8 +177,11 @@ def check_sendable(request: Request) -> None:
 
 
 def frame(messages: Sequence[Message]) -> bytes:
-    body = msgspec.msgpack.encode(messages)
-    return _SIZE.pack(len(body)) + body
+    """Written in place, since a copy of large media would hold up the event loop."""
+    framed = bytearray(_SIZE.size)
+    _ENCODER.encode_into(messages, framed, _SIZE.size)
+    _SIZE.pack_into(framed, 0, len(framed) - _SIZE.size)
+    return cast(bytes, framed)
 
 
 class Deframer:
@@ -197,6 +201,6 @@ class Deframer:
             end = _SIZE.size + _SIZE.unpack_from(self._buffer)[0]
             if len(self._buffer) < end:
                 return
-            messages = self._decoder.decode(self._buffer[_SIZE.size : end])
+            messages = self._decoder.decode(memoryview(self._buffer)[_SIZE.size : end])
             del self._buffer[:end]
             yield from messages

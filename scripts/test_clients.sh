@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs tests/clients: Pipecat, LiveKit and schemathesis against a live server.
+# Runs tests/clients: Pipecat, LiveKit, the Agents SDK and schemathesis against a live server.
 # They pin many packages, so they get an environment of their own. The server runs from the
 # project's: $OMNI_SERVE_PYTHON, else .venv, else the python on the PATH. Arguments go to pytest.
 set -euo pipefail

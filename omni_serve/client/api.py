@@ -208,6 +208,7 @@ class AsyncOmni:
         data: bytes,
         *,
         language: str | None = None,
+        languages: Collection[str] = (),
         prompt: str | None = None,
         temperature: float = 0.0,
         seed: int | None = None,
@@ -221,6 +222,7 @@ class AsyncOmni:
                 "model",
             )
         payload = prompts.recording(data, language, prompt, temperature, self.pipeline.limits)
+        payload |= prompts.possible_languages(languages, payload, self.pipeline.limits)
         request = Request(
             id=request_id or _new_id(), seed=self._seed(seed), live=_is_live(priority)
         )

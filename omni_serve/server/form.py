@@ -38,14 +38,14 @@ async def read_form(
             await pace.rest()  # the parser is slow on some bytes, and others are listening
 
     try:
-        form = await MultiPartParser(request.headers, pieces(), max_files=1, max_fields=64).parse()
+        form = await MultiPartParser(request.headers, pieces(), max_files=1, max_fields=256).parse()
     except (MultiPartException, ValueError) as error:
         raise InvalidRequest(f"the form cannot be read: {error}") from None
     fields: dict[str, Any] = {}
     media_type = None
     try:
         for key, value in form.multi_items():
-            name = key.removesuffix("[]")
+            name = key.partition("[")[0]  # SDKs write `list[]` and `object[key]`.
             listed = name != key or name in lists
             if listed and isinstance(fields.setdefault(name, []), list):
                 fields[name].append(value)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from fastapi.exceptions import RequestValidationError
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from omni_serve.types.prompt import MOST_LANGUAGES
 from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.voices.spec import TaskType, Words
 
@@ -13,6 +14,9 @@ List = Annotated[list[_T], Field(fail_fast=True)]
 """Stops at its first bad item: an error for each of thousands would take seconds to report."""
 _MOST_KEYS = 64
 """More than any of our objects has fields."""
+_WARNS = object()
+Unheeded = Annotated[Any, Field(exclude=True, description="A hint: it gets a warning."), _WARNS]
+"""Unlike a `Hint`, it asks for something that the client may then miss."""
 
 
 class Body(BaseModel):
@@ -39,6 +43,16 @@ class Body(BaseModel):
         except ValidationError as error:
             found = [{**item, "loc": ("body", *item["loc"])} for item in error.errors()]
             raise RequestValidationError(found, body=value) from None
+
+    def unheeded(self, where: str = "") -> list[str]:
+        """A warning for each `Unheeded` field that is in use, here or in the objects below."""
+        warnings = []
+        for name, field in type(self).model_fields.items():
+            if isinstance(value := getattr(self, name), Body):
+                warnings += value.unheeded(f"{where}{name}.")
+            elif value and _WARNS in field.metadata:
+                warnings.append(f"{where}{name} has no effect on this server")
+        return warnings
 
 
 class Echoed(Body):
@@ -96,6 +110,10 @@ class SpeechRequest(Work, VoiceFields):
     word_timings: bool = False
 
 
+Language = Annotated[str, Field(max_length=64)]
+Languages = Annotated[List[Language], Field(max_length=MOST_LANGUAGES)]
+
+
 class TranscriptionRequest(Body):
     """A form, whose values all come as text."""
 
@@ -104,14 +122,20 @@ class TranscriptionRequest(Body):
     file: bytes
     model: str = Field(default="", description="Any name: the server has one pipeline.")
     language: str | None = None
+    languages: Languages = []
     prompt: str | None = None
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: float = Field(default=0.0, ge=0, le=1)
     timestamp_granularities: List[Literal["segment", "word"]] = []
-    chunking_strategy: Literal["auto"] = Field(default="auto", description="Cut at pauses.")
     stream: bool = False
     seed: int | None = None
     priority: Literal["live", "batch"] = "live"
+
+    chunking_strategy: Unheeded = None
+    hotwords: Unheeded = None
+    include: Unheeded = None
+    keywords: Unheeded = None
+    vad_filter: Unheeded = None
 
 
 class TextPart(Echoed):
@@ -187,6 +211,7 @@ class Function(Named):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    type: Unheeded = None
 
 
 class Tool(Echoed):

@@ -13,6 +13,7 @@ Prompt = str | Mapping[str, Any]
 
 CONTENT = ("prompt", "messages", "prompt_token_ids")
 OPTIONS = ("tools", "tool_choice", "json_schema", "chat_template_kwargs", "skip_special_tokens")
+MOST_LANGUAGES = 100
 _ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -108,6 +109,18 @@ def recording(data: Any, language: Any, prompt: Any, temperature: Any, limits: L
         if hint is not None and (not isinstance(hint, str) or hint.strip()):
             payload[name] = _checked_text(hint, limits, name).strip()
     return payload
+
+
+def possible_languages(languages: Any, recording: Payload, limits: Limits) -> Payload:
+    """What a listener receives of them. A list of one is the `language`."""
+    if not isinstance(languages, list | tuple | set) or len(languages) > MOST_LANGUAGES:
+        raise InvalidRequest(f"languages must be a list of at most {MOST_LANGUAGES}", "languages")
+    names = [_checked_text(name, limits, "languages").strip() for name in languages if name != ""]
+    if names and "language" in recording:
+        raise InvalidRequest("give language or languages, not both", "languages")
+    if len(names) == 1:
+        return {"language": names[0]}
+    return {"languages": names} if names else {}
 
 
 def _checked_text(text: Any, limits: Limits, param: str) -> str:

@@ -1,4 +1,4 @@
-"""Other people's clients against the default pipeline. scripts/test_clients.sh runs these."""
+"""Other people's clients against the pipeline `voice`. scripts/test_clients.sh runs these."""
 
 import pytest
 
@@ -7,5 +7,5 @@ from tests.server.live import serving
 
 @pytest.fixture(scope="session")
 def server():
-    with serving("--set", "thinker.sampling.temperature=0", config="default") as server:
+    with serving("--set", "thinker.sampling.temperature=0", config="voice") as server:
         yield server

@@ -96,7 +96,11 @@ FUNCTION = {"name": "f", "parameters": {}}
 ANSWERING = {"output_modalities": ["text"], "tools": [FUNCTION], "tool_choice": "auto"}
 SAMPLES = {
     schemas.SpeechRequest: {"input": "a", "voice": {"id": "a"}},
-    schemas.TranscriptionRequest: {"file": b"a", "timestamp_granularities": ["word"]},
+    schemas.TranscriptionRequest: {
+        "file": b"a",
+        "timestamp_granularities": ["word"],
+        "languages": ["en"],
+    },
     schemas.ChatRequest: {
         "messages": [
             {
@@ -117,7 +121,12 @@ SAMPLES = {
         "type": "a",
         "response": {**ANSWERING, "input": [message("a")], "metadata": {}, "audio": {"output": {}}},
     },
-    settings.Settings: {**ANSWERING, "model": "a", "include": [], "audio": {"input": {}}},
+    settings.Settings: {
+        **ANSWERING,
+        "model": "a",
+        "include": [],
+        "audio": {"input": {"transcription": {"languages": ["en"]}}},
+    },
 }
 
 

@@ -102,7 +102,10 @@ def test_containers_at_any_rate_are_heard(sdk, kind):
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "not of words"),
         ({"timestamp_granularities": ["segment"]}, "timestamp_granularities", "verbose_json"),
         ({"stream": True, "response_format": "srt"}, "stream", "json or text"),
-        ({"include": ["logprobs"]}, "include", "does not support"),
+        ({"extra_body": {"hotword": "Paris"}}, "hotword", "does not support"),
+        ({"language": "en", "languages": ["de"]}, "languages", "not both"),
+        ({"languages": ["de", "elvish"]}, "languages", "elvish"),
+        ({"languages": ["de"] * 101}, "languages", "100"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -201,3 +204,32 @@ def test_an_upload_survives_a_restart_and_text_survives_the_listener(voice, sdk)
 def test_a_pipeline_without_a_listener_says_so(client):
     with pytest.raises(openai.BadRequestError, match="no listener"):
         transcribe(client, wav(silence(1)))
+
+
+@models
+def test_detection_chooses_among_the_languages_given(sdk):
+    def detected(**options):
+        short = wav(speak("No."))
+        return transcribe(sdk, short, response_format="verbose_json", **options).language
+
+    assert detected(languages=["de", "fr"]) in ("german", "french")
+    assert detected(languages=["de"]) == "german"
+    assert transcribe(sdk, language="auto").text == SAID
+    assert transcribe(sdk, languages=["de", "en"]).text == SAID
+
+
+@models
+def test_hints_are_taken_with_a_warning(sdk):
+    def warned(**options):
+        reply = transcribe(sdk.with_raw_response, wav(silence(1)), **options)
+        warnings = json.loads(reply.headers.get("x-omni-warnings", "[]"))
+        return {warning.split()[0] for warning in warnings if "no effect" in warning}
+
+    hints = {
+        "keywords": ["a", "b"],
+        "include": ["logprobs"],
+        "chunking_strategy": {"type": "server_vad", "threshold": 0.3},
+    }
+    others = {"hotwords": "a", "vad_filter": True}
+    assert warned(**hints, extra_body=others) == {*hints, *others}
+    assert warned(chunking_strategy="auto") == set()

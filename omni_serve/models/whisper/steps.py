@@ -59,13 +59,16 @@ class Steps:
         self.tasks: dict[str, _Task] = {}
 
     def begin(self, job: Job, payload: Payload) -> None:
-        given = payload.get("language")
+        code = self._vocabulary.language
+        among = tuple(code(name, "languages") for name in payload.get("languages", ()))
+        given = payload.get("language") or self._language or "auto"
         transcriber = partial(
             self._transcriber,
-            self._vocabulary.language(given) if given else self._language or None,
+            None if among or given.lower() == "auto" else code(given),
             payload.get("prompt"),
             payload.get("temperature", 0.0),
             job.request.seed,
+            among,
         )
         listening = Listening(job, payload, transcriber, self._remembered, self._max_seconds)
         param = "file" if "file" in payload else "messages"

@@ -33,7 +33,7 @@ class Vocabulary:
         self._languages = {mark.strip("<|>"): token for mark, token in marks.items()}
         """Empty for a model that knows only English."""
 
-    def language(self, given: str) -> str:
+    def language(self, given: str, param: str = "language") -> str:
         """The code of "de", "de-AT" or "German"."""
         known, lower = list(self._languages) or ["en"], given.lower()
         tag = lower.replace("_", "-").partition("-")[0]
@@ -42,12 +42,13 @@ class Vocabulary:
                 return code
         raise InvalidRequest(
             f"the listener knows no language {given[:40]!r}; it knows {', '.join(sorted(known))}",
-            "language",
+            param,
         )
 
-    def first_impression(self, logits: np.ndarray) -> tuple[str, float]:
+    def first_impression(self, logits: np.ndarray, among: Sequence[str] = ()) -> tuple[str, float]:
         """From the logits after `start`: the language, and the chance that there is no speech."""
-        code = max(self._languages, key=lambda code: logits[self._languages[code]], default="en")
+        codes = [code for code in self._languages if code in among or not among]
+        code = max(codes, key=lambda code: logits[self._languages[code]], default="en")
         return code, float(np.exp(logits[self._no_speech] - _log_sum(logits)))
 
     def hint(self, prompt: str | None, most: int) -> list[int]:

@@ -61,6 +61,8 @@ class Transcriber:
     prompt: str | None = None
     temperature: float = 0.0
     seed: int = 0
+    among: tuple[str, ...] = ()
+    """The languages that detection chooses from. Empty: all."""
 
     def run(self, pieces: Iterator[np.ndarray], at: int) -> Generator[Need | Heard, Any, None]:
         """`pieces` are the recording from sample `at` on. No more than a window of it is held."""
@@ -91,7 +93,7 @@ class Transcriber:
         yield window
         reading = Reading(window)
         logits = yield Feed(reading, [self.vocabulary.start])
-        detected, no_speech = self.vocabulary.first_impression(logits)
+        detected, no_speech = self.vocabulary.first_impression(logits, self.among)
         language, frames = self.language or detected, int(sound[-1])
         draft = yield from self._draft(reading, language, frames, self.temperature)
         if no_speech > NO_SPEECH and (draft.logprob < UNSURE or _runs_on(draft, frames)):

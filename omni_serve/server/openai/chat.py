@@ -63,6 +63,8 @@ class _Chat:
         self._reasoning: list[str] = []
         self._calls: list[dict[str, Any]] = []
         self._warnings = Warnings()
+        for tool in body.tools:
+            self._warnings.add(tool.unheeded("tools[]."))
         self._usage: dict[str, int] = {}
         self._finish_reason = "stop"
 

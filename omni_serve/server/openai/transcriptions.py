@@ -18,6 +18,7 @@ from omni_serve.text.captions import segment_captions
 from omni_serve.types.results import Transcript
 
 OPENAPI = openapi(TranscriptionRequest)
+_LISTS = ("timestamp_granularities", "languages", "keywords", "hotwords", "include")
 _MEDIA_TYPES = {
     "json": "application/json",
     "verbose_json": "application/json",
@@ -33,7 +34,9 @@ async def create_transcription(request: Request) -> Reply:
     check_key(request.headers.get("authorization", ""), service.options.api_key)
     check_origin(request.headers, service.options)
     limits = service.omni.pipeline.limits
-    fields, _ = await read_form(request, limits, ["file"], lists=["timestamp_granularities"])
+    fields, _ = await read_form(request, limits, ["file"], _LISTS)
+    if fields.get("chunking_strategy") == "auto":  # It is what the listener does.
+        del fields["chunking_strategy"]
     body = TranscriptionRequest.checked(fields)
     job = _Transcription(body, service, request.scope["request_id"])
     if body.stream:
@@ -54,6 +57,7 @@ class _Transcription:
         self._body, self._omni, self._id = body, service.omni, id
         self.headers: dict[str, str] = {}
         self._warnings = Warnings(self.headers)
+        self._warnings.add(body.unheeded())
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
         heard = Transcript.join([piece async for piece in self._pieces()])
@@ -84,6 +88,7 @@ class _Transcription:
         async with self._omni.transcription(
             body.file,
             language=body.language,
+            languages=body.languages,
             prompt=body.prompt,
             temperature=body.temperature,
             seed=body.seed,

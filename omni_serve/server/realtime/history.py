@@ -71,7 +71,8 @@ class History:
         options = settings.audio.input.transcription or Transcription()
         # The id is for logs and traces, which a client's text does not enter.
         name = item_id if item_id.isascii() and item_id.isidentifier() else "item"
-        id, hints = f"{name}-{next(_numbers)}", options.model_dump(exclude={"model"})
+        id = f"{name}-{next(_numbers)}"
+        hints = options.model_dump(exclude={"model"}, exclude_none=True)
         priority = "live" if len(self._pending) < LIVE_TURNS else "batch"
 
         async def in_turn() -> "Transcript":

@@ -24,10 +24,10 @@ _SERVICE_RESTART = 1012
 
 async def realtime(socket: WebSocket) -> None:
     service: Service = socket.app.state.service
-    id, began = new_id("sess"), time.monotonic()
+    id, began, query = new_id("sess"), time.monotonic(), socket.query_params
     try:
         _admit(socket, service)
-        session = Session(service, id, socket.query_params.get("model"))
+        session = Session(service, id, query.get("model"), query.get("intent"))
     except Exception as error:
         failure = explain(error, id)
         log.info("%s WebSocket '/v1/realtime' %d", id, failure.status)

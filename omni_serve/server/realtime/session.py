@@ -8,6 +8,7 @@ from omni_serve.errors import InvalidRequest, Overloaded, Unavailable
 from omni_serve.server.pace import Pace
 from omni_serve.server.parsing import check_json, read_json
 from omni_serve.server.realtime import events, settings
+from omni_serve.server.realtime.beta import refuse_beta
 from omni_serve.server.realtime.conversation import Item, check_input
 from omni_serve.server.realtime.ears import Ears
 from omni_serve.server.realtime.events import Refused, ResponseOptions
@@ -26,10 +27,12 @@ _CLOCK_SLACK_MS = 100
 
 
 class Session:
-    def __init__(self, service: Service, id: str, model: str | None) -> None:
+    def __init__(
+        self, service: Service, id: str, model: str | None, intent: str | None = None
+    ) -> None:
         self.id = id
         self.outbox = Outbox()
-        self.settings = settings.initial(service, model)
+        self.settings = settings.initial(service, model, intent)
         self._service, self._limits = service, service.omni.pipeline.limits
         self._history = History(service.omni, self.outbox)
         self._ears = Ears(service, self, self._history, self.outbox)
@@ -99,6 +102,7 @@ class Session:
             head_start.discard()
 
     async def _dispatch(self, event: dict[str, Any]) -> None:
+        refuse_beta(event)
         match kind := event.get("type"):
             case "input_audio_buffer.append":
                 await self._ears.append(events.Append.checked(event).audio)
@@ -134,13 +138,10 @@ class Session:
                 raise Refused("invalid_event", message, "type")
 
     def _show(self, event: str) -> None:
-        shown = self.settings.model_dump(exclude_none=True)
-        shown["audio"]["input"] = {
-            "transcription": None,
-            "turn_detection": None,
-            **shown["audio"]["input"],
-        }
-        self.outbox.put(event, session={"id": self.id, "object": "realtime.session", **shown})
+        # An update does not keep the hints of the one before, so each is warned of once.
+        warnings = self.settings.unheeded("session.")
+        noted = {"warnings": warnings} if warnings else {}
+        self.outbox.put(event, session={"id": self.id, **self.settings.wire()}, **noted)
 
     def _item(self, event: events.AboutItem, verb: str) -> Item:
         code = f"item_{verb}_invalid_item_id"

@@ -2,22 +2,26 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.realtime import conversation
 from omni_serve.server.realtime.conversation import Item
 from omni_serve.server.realtime.events import Answering, Format, Name, ResponseOptions
-from omni_serve.server.schemas import Body, Id, List
+from omni_serve.server.schemas import Body, Id, Language, Languages, Unheeded
 from omni_serve.server.service import Service
 from omni_serve.server.tools import offered
 from omni_serve.types.query import check_choice
 
 _SPEECH_ONLY = re.compile(r"(?<![a-z])tts(?![a-z])", re.IGNORECASE)
-_NULL_CLEARS = ("turn_detection", "transcription", "language", "prompt")
+_READ_ALOUD = re.compile(r"\s*read the user text aloud verbatim\b", re.IGNORECASE)
+"""How the instructions of the Agents SDK's speech begin. Its model's name cannot tell: agents that
+want an answer use it too."""
+_NULL_CLEARS = ("turn_detection", "transcription", "language", "languages", "prompt")
 """Elsewhere, null is how a client writes a field that it did not set."""
+_OF_RESPONSES = {"create_response", "interrupt_response"}
 _SILENCE_BY_EAGERNESS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}
 
 
@@ -41,14 +45,24 @@ class SemanticVad(Body):
 
 class Transcription(Body):
     model: Name | None = None
-    language: Annotated[str, Field(max_length=64)] | None = None
+    language: Language | None = None
+    languages: Languages | None = None
     prompt: str | None = None
+    keywords: Unheeded = None
+    delay: Unheeded = None
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_language(self) -> Self:
+        if self.language and self.languages:
+            raise ValueError("give language or languages, not both; null clears one")
+        return self
 
 
 class Input(Body):
     format: Format = Format()
     transcription: Transcription | None = None
     turn_detection: Annotated[ServerVad | SemanticVad, Field(discriminator="type")] | None = None
+    noise_reduction: Unheeded = None
 
 
 class Output(Body):
@@ -68,16 +82,21 @@ class Retention(Body):
 
 
 class Settings(Answering):
-    type: Literal["realtime"] = "realtime"
+    type: Literal["realtime", "transcription"] = "realtime"
     model: Name
     audio: Audio = Audio()
     truncation: Literal["auto", "disabled"] | Retention = "auto"
-    include: List[str] = Field(default=[], max_length=0, exclude=True)
+    include: Unheeded = None
+    tracing: Unheeded = None
 
     @property
     def vad(self) -> ServerVad | None:
         detection = self.audio.input.turn_detection
-        return detection if isinstance(detection, ServerVad) else None
+        if not isinstance(detection, ServerVad):
+            return None
+        if self.type == "transcription":
+            return detection.model_copy(update={"create_response": False})
+        return detection
 
     @property
     def speaks(self) -> bool:
@@ -90,6 +109,17 @@ class Settings(Answering):
             return self.truncation.retention_ratio
         return 0.5 if self.truncation == "auto" else None
 
+    def wire(self) -> dict[str, Any]:
+        shown = self.model_dump(exclude_none=True)
+        hearing = {"transcription": None, "turn_detection": None, **shown["audio"]["input"]}
+        if self.type == "realtime":
+            shown["audio"]["input"] = hearing
+            return {"object": "realtime.session", **shown}
+        if vad := self.vad:
+            hearing["turn_detection"] = vad.model_dump(exclude=_OF_RESPONSES)
+        audio = {"input": hearing}
+        return {"object": "realtime.transcription_session", "type": self.type, "audio": audio}
+
 
 class _Update(Body):
     """Only so that an error's `param` starts at the event."""
@@ -97,8 +127,10 @@ class _Update(Body):
     session: Settings
 
 
-def initial(service: Service, model: str | None) -> Settings:
+def initial(service: Service, model: str | None, intent: str | None = None) -> Settings:
     omni = service.omni
+    if transcribes := intent == "transcription":
+        _check_listener(service, "intent")
     detection = {"type": "server_vad", "create_response": _answers(service)}
     voice = omni.pipeline.voice if omni.pipeline.voice in omni.voices else None
     hearing = {
@@ -106,11 +138,28 @@ def initial(service: Service, model: str | None) -> Settings:
         "turn_detection": detection if hears(service) else None,
     }
     fields = {
+        "type": "transcription" if transcribes else "realtime",
         "model": model or service.model_name,
         "output_modalities": ["audio" if "audio" in omni.outputs else "text"],
         "audio": {"input": hearing, "output": {"voice": voice}},
     }
     return _Update.checked({"session": fields}).session
+
+
+def _check_listener(service: Service, param: str) -> None:
+    if "transcript" not in service.omni.outputs:
+        message = "a transcription session needs a pipeline with a listener, as --config voice"
+        raise InvalidRequest(message, param)
+
+
+def _check_transcription(changes: dict[str, Any], service: Service) -> None:
+    _check_listener(service, "session.type")
+    given = {name: changes.get(name) for name in (*Answering.model_fields, "truncation")}
+    given["audio.output"] = (changes.get("audio") or {}).get("output")
+    for name, value in given.items():
+        if value is not None:
+            message = f"a transcription session makes no responses, so it takes no {name}"
+            raise InvalidRequest(message, f"session.{name}")
 
 
 def hears(service: Service) -> bool:
@@ -126,6 +175,8 @@ def updated(settings: Settings, changes: dict[str, Any], service: Service) -> Se
     # Clients send back the session that they were given, with these in it.
     changes = {key: value for key, value in changes.items() if key not in ("id", "object")}
     new = _Update.checked({"session": _merged(settings.model_dump(), changes)}).session
+    if new.type == "transcription":
+        _check_transcription(changes, service)
     if isinstance(semantic := new.audio.input.turn_detection, SemanticVad):
         new.audio.input.turn_detection = ServerVad(
             type="server_vad",
@@ -137,6 +188,8 @@ def updated(settings: Settings, changes: dict[str, Any], service: Service) -> Se
 
 
 def for_response(settings: Settings, options: ResponseOptions, service: Service) -> Settings:
+    if settings.type == "transcription":
+        raise InvalidRequest("a transcription session makes no responses", "type")
     own = options.model_fields_set & Answering.model_fields.keys()
     output = settings.audio.output.model_copy(
         update={key: value for key, value in options.audio.output if value is not None}
@@ -183,7 +236,8 @@ def _settled(settings: Settings, service: Service, where: str) -> Settings:
 
 
 def reads_verbatim(settings: Settings, service: Service) -> bool:
-    return bool(_SPEECH_ONLY.search(settings.model)) or not service.omni.pipeline.tasks.chat
+    asked = _SPEECH_ONLY.search(settings.model) or _READ_ALOUD.match(settings.instructions)
+    return bool(asked) or not service.omni.pipeline.tasks.chat
 
 
 def to_answer(settings: Settings, items: Sequence[Item], service: Service) -> list[Item]:

@@ -259,7 +259,7 @@ BAD = [
     ({"type": "response.create", "response": {"tool_choice": "required"}}, "tool_choice"),
     ({"type": "conversation.item.delete", "item_id": "none"}, "item_id"),
     (updating(type="transcription"), "session.type"),
-    (updating(instructions="x", tracing="auto"), "session.tracing"),
+    (updating(instructions="x", traceing="auto"), "session.traceing"),
     (updating(tools=[{"type": "mcp", "name": "x"}]), "session.tools[0].type"),
     (updating(tools=[TOOL, TOOL]), "session.tools"),
     (updating(audio={"output": {"voice": "/a/b.onnx"}}), "session.audio.output.voice"),

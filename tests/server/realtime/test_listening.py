@@ -131,3 +131,54 @@ def test_a_pipeline_that_only_listens_takes_settings_and_does_not_try_to_answer(
     changes = {"audio": {"input": {"transcription": {"language": "en"}}}}
     updated = settings.updated(settings.initial(service, None), changes, service)
     assert updated.audio.input.transcription.language == "en" and not updated.vad.create_response
+
+
+def test_a_transcription_session_transcribes_and_never_answers(listening):
+    with session(listening, "any&intent=transcription") as client:
+        assert client.session["object"] == "realtime.transcription_session"
+        hearing = {"transcription": {"languages": ["en", "de"]}, "turn_detection": None}
+        shown = client.update(type="transcription", audio={"input": hearing})
+        assert shown["audio"]["input"].items() >= hearing.items()
+        say(client, "hello")
+        assert client.until(f"{HEARD}.completed")[-1]["transcript"] == "hello"
+        client.send("response.create")
+        assert "no responses" in client.receive("error")["error"]["message"]
+        client.send("session.update", session={"instructions": "Be brief."})
+        assert client.receive("error")["error"]["param"] == "session.instructions"
+
+
+def test_hints_are_taken_with_a_warning_once(client):
+    transcription = {"keywords": ["Paris"], "delay": "low"}
+    hearing = {"noise_reduction": {"type": "far_field"}, "transcription": transcription}
+    hints = {"tracing": "auto", "include": ["item.input_audio_transcription.logprobs"]}
+    client.send("session.update", session={**hints, "audio": {"input": hearing}})
+    warnings = client.receive("session.updated")["warnings"]
+    assert {warning.split()[0] for warning in warnings} == {
+        *("session.tracing", "session.include", "session.audio.input.noise_reduction"),
+        *(f"session.audio.input.transcription.{name}" for name in transcription),
+    }
+    client.send("session.update", session={"include": []})
+    assert "warnings" not in client.receive("session.updated")
+
+
+def test_a_beta_update_is_told_the_new_place_of_each_field(client):
+    client.send("session.update", session={"voice": "alloy", "turn_detection": None})
+    error = client.receive("error")["error"]
+    assert error["param"] == "session.voice"
+    assert "session.audio.output.voice" in error["message"]
+    assert "session.audio.input.turn_detection" in error["message"]
+
+
+def test_only_instructions_that_begin_with_the_phrase_get_a_reading(client):
+    def said(instructions):
+        options = {"input": [message("inspect")], "output_modalities": ["audio"]}
+        client.send("response.create", response={**options, "instructions": instructions})
+        delta = client.until("response.output_audio_transcript.delta")[-1]["delta"]
+        client.send("response.cancel")
+        client.send("session.update", session={})
+        while client.receive()["type"] != "session.updated":
+            pass
+        return delta
+
+    assert said("Read the user text aloud verbatim. Add nothing.") == "inspect"
+    assert said("Never read the user text aloud verbatim.").startswith("{")

@@ -12,8 +12,9 @@ import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import psutil
@@ -25,12 +26,27 @@ from omni_serve.types.schema import Pipeline, Stage
 log = logging.getLogger("omni_serve")
 
 _OWN_OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+CONNECT_SECONDS = 30.0
+
+
+def keys_for(stage: Stage) -> dict[str, str]:
+    """A running cluster has its own environment. A call's arguments stay out of Ray's dashboard."""
+    names = "HF_TOKEN", str(stage.engine_args.get("api_key_env") or "")
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def on_this_node(stage: Stage, keys: Mapping[str, str]) -> Stage:
+    added = {name: key for name, key in keys.items() if not os.environ.get(name)}
+    if stage.devices == "auto" and not stage.resources.get("GPU"):
+        added["CUDA_VISIBLE_DEVICES"] = ""  # Ray would show it all, and `auto` take another's
+    return stage.model_copy(update={"env": added | stage.env})
 
 
 class Relay:
     """The actor."""
 
-    async def start(self, name: str, stage: Stage, paths: list[str]) -> int:
+    async def start(self, name: str, stage: Stage, paths: list[str], keys: dict[str, str]) -> int:
+        stage = on_this_node(stage, keys)
         cores = stage.threads or max(1, math.floor(stage.resources.get("CPU", 1)))
         self._received: asyncio.Queue[bytes | str] = asyncio.Queue()
         self._launcher = LocalLauncher(1, cores, paths)
@@ -111,11 +127,23 @@ class RayLauncher:
         self._ray: Any = None
         self._owns_connection = False
         self._janitor: subprocess.Popen[bytes] | None = None
-        # A local cluster's processes die with the thread that started them, so it has to last.
-        self._thread = ThreadPoolExecutor(1, "ray")
+        self._address = pipeline.ray_address or os.environ.get("RAY_ADDRESS")
+        self._connected: Future[None] = Future()
+        self._closing = threading.Event()
+        # Nothing interrupts ray.init, which tries an address for minutes, so exit must not wait.
+        self._thread = threading.Thread(target=self._hold, name="ray", daemon=True)
 
     async def open(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._connect))
+        self._connected.set_running_or_notify_cancel()
+        self._thread.start()
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS if self._address else None):
+                await asyncio.wrap_future(self._connected)
+        except TimeoutError:
+            raise ConfigError(
+                f"Ray at {self._address} did not answer in {CONNECT_SECONDS:g} s. "
+                "Check ray_address, and that `ray start --head` has run there"
+            ) from None
 
     async def start(
         self, name: str, stage: Stage, slot: int, receive: Callable[[bytes], None]
@@ -129,7 +157,7 @@ class RayLauncher:
         waiting = "%s: waiting for a Ray node with %s"
         notice = asyncio.get_running_loop().call_later(20, log.warning, waiting, name, wanted)
         try:
-            starting = actor.start.remote(name, stage, import_paths(stage))
+            starting = actor.start.remote(name, stage, import_paths(stage), keys_for(stage))
             return RayProcess(ray, actor, await asyncio.wait_for(starting, patience), receive)
         except TimeoutError:
             ray.kill(actor)
@@ -141,11 +169,22 @@ class RayLauncher:
             notice.cancel()
 
     async def close(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._disconnect))
-        self._thread.shutdown()
+        self._closing.set()
+        if self._thread.is_alive() and (self._connected.done() or not self._address):
+            await asyncio.to_thread(self._thread.join)
+
+    def _hold(self) -> None:
+        """A local cluster's processes die with the thread that started them, so it has to last."""
+        try:
+            self._connect()
+            self._connected.set_result(None)
+        except Exception as error:
+            self._connected.set_exception(error)
+        self._closing.wait()
+        self._disconnect()
 
     def _connect(self) -> None:
-        address = self._pipeline.ray_address or os.environ.get("RAY_ADDRESS")
+        address = self._address
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         if not address:
             # Ray reads these on import. They keep a cluster of our own on loopback, behind a token.

@@ -228,7 +228,7 @@ class JsonSchema(Body):
     name: str = ""
     description: str = ""
     definition: dict[str, Any] = Field(default={}, alias="schema")
-    strict: bool = Field(default=True, description="The schema is always enforced.")
+    strict: bool = Field(default=False, description="For a remote thinker. Others always enforce.")
 
 
 class ResponseFormat(Body):

@@ -12,7 +12,10 @@ from omni_serve.types.schema import Limits
 Prompt = str | Mapping[str, Any]
 
 CONTENT = ("prompt", "messages", "prompt_token_ids")
-OPTIONS = ("tools", "tool_choice", "json_schema", "chat_template_kwargs", "skip_special_tokens")
+OPTIONS = (
+    *("tools", "tool_choice", "json_schema", "strict_schema"),
+    *("chat_template_kwargs", "skip_special_tokens"),
+)
 MOST_LANGUAGES = 100
 _ROLES = ("system", "user", "assistant", "tool")
 

@@ -50,6 +50,8 @@ class Query(msgspec.Struct):
     tools: list[Function] = []
     tool_choice: str | Function = "auto"
     json_schema: dict | None = None
+    strict_schema: bool = False
+    """Asks another server to enforce `json_schema`. The engines here always do."""
     chat_template_kwargs: dict[str, Any] = {}
     skip_special_tokens: Any = True
 

@@ -58,6 +58,7 @@ def llama(tmp_path_factory):
     command = [os.environ["LLAMA_SERVER"], "--model", gguf, "--api-key", KEY, "--slots"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--parallel", "2"]
     command += ["--ctx-size", "8192", "--jinja", "--chat-template-file", template]
+    command += ["--no-prefill-assistant"]
     with (
         open(folder / "log", "w") as log,
         subprocess.Popen(command, stdout=log, stderr=log) as process,
@@ -177,10 +178,22 @@ def test_reasoning_is_kept_apart(chat):
     assert message.reasoning_content and not message.content
 
 
+def test_a_last_assistant_message_is_answered_and_not_continued(chat):
+    reply = chat([*QUESTION, {"role": "assistant", "content": "Zebras aside, the capital is"}])
+    assert not reply.choices[0].message.content.startswith(("Zebras aside, the capital is", " "))
+
+
+def test_a_picture_that_the_model_cannot_take_is_the_callers_fault(chat):
+    picture = {"type": "image_url", "image_url": {"url": "data:image/gif;base64,R0lGODlh"}}
+    with pytest.raises(openai.BadRequestError, match="image input is not supported"):
+        chat([{"role": "user", "content": [picture]}])
+
+
 def test_a_prompt_beyond_the_context_fails_alone(llama):
     with text_pipeline(llama, KEY) as omni:
-        with pytest.raises(InvalidRequest, match="context"):
+        with pytest.raises(InvalidRequest, match="context") as caught:
             list(omni.generate(["word " * 6_000]))
+        assert caught.value.param == "messages"
         (result,) = omni.generate([{"messages": QUESTION}], sampling={"max_tokens": 3})
     assert result.text and result.finish_reason == "length"
 

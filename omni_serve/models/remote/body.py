@@ -74,7 +74,9 @@ def _options(query: Query) -> dict[str, Any]:
     if schema in ({}, {"type": "object"}):
         options["response_format"] = {"type": "json_object"}
     elif schema is not None:
-        named = {"name": "reply", "schema": schema}
+        named = {"name": "reply", "schema": schema} | (
+            {"strict": True} if query.strict_schema else {}
+        )
         options["response_format"] = {"type": "json_schema", "json_schema": named}
     if not query.skip_special_tokens:
         options["skip_special_tokens"] = False

@@ -5,13 +5,14 @@ import contextlib
 import json
 import logging
 import random
+import time
 
 import httpx
 
 from omni_serve.backends.decoding.streams import Put
 from omni_serve.errors import InvalidRequest, OmniError
 from omni_serve.models.remote.args import RemoteArgs
-from omni_serve.models.remote.events import Completion, EventStream, RemoteError, refusal
+from omni_serve.models.remote.events import Completion, EventStream, Loading, RemoteError, refusal
 from omni_serve.payload import Payload
 from omni_serve.types.query import Query
 
@@ -19,6 +20,7 @@ log = logging.getLogger("omni_serve")
 
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 10.0
+LOADING_PAUSE_SECONDS = 0.5
 _ERROR_BYTES = 1 << 16
 _MESSAGE_CHARS = 600
 
@@ -41,7 +43,7 @@ class Client:
 
     async def complete(self, body: bytes, query: Query, deliver: Put) -> tuple[Payload, str]:
         """Deliver all chunks but the last. Cancelling closes the connection, to stop the server."""
-        retries = 0
+        retries, patient_until = 0, time.monotonic() + self._args.first_token_seconds
         while True:
             completion = Completion(query)
             try:
@@ -49,8 +51,11 @@ class Client:
                     await self._attempt(body, completion, deliver)
                 return completion.finish()
             except InvalidRequest as error:
-                raise InvalidRequest(self._safe(error)) from None
+                raise InvalidRequest(self._safe(error), error.param) from None
             except RemoteError as error:
+                if isinstance(error, Loading) and time.monotonic() < patient_until:
+                    await asyncio.sleep(LOADING_PAUSE_SECONDS)
+                    continue
                 problem = self._safe(f"the server at {self._args.base_url}: {error}")
                 # After the first token, another attempt would say something else, or say it twice.
                 hopeless = completion.pieces or error.wait > LONGEST_PAUSE_SECONDS

@@ -15,6 +15,10 @@ from omni_serve.types.query import Query
 MAX_HELD_BYTES = 4 << 20
 """The most that is kept of one event, or of a reply's tool calls."""
 
+# Servers share no code for these, so only their words can tell.
+_TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|prompt is too long")
+_BAD_MEDIA = re.compile(r"(image|audio|video) input is not supported|Failed to load image or audio")
+
 
 class RemoteError(OmniError):
     """The server failed. `transient`: another attempt may succeed, no sooner than in `wait` s."""
@@ -24,14 +28,25 @@ class RemoteError(OmniError):
         self.transient, self.wait = transient, wait
 
 
+class Loading(RemoteError):
+    """The server is up, and its model is not yet."""
+
+
 def refusal(status: int, detail: Any, wait: float = 0.0) -> OmniError:
     """The error for an HTTP status, whether it heads the response or comes inside the stream."""
+    too_long = status == 413 or _TOO_LONG.search(str(detail))
     while isinstance(detail, dict) and (keys := detail.keys() & {"error", "message", "detail"}):
         detail = detail[max(keys)]
-    if status in (400, 413, 422):
-        return InvalidRequest(f"the thinker's server refuses the request: {detail}")
+    if status in (400, 413, 422) or (status == 500 and _BAD_MEDIA.match(str(detail))):
+        # A Realtime session leaves out its oldest turns when the messages are to blame.
+        param = "messages" if too_long else "model"
+        return InvalidRequest(f"the thinker's server refuses the request: {detail}", param)
+    if status == 503 and detail == "Loading model":
+        return Loading("it is still loading its model", True, wait)
     hint = {401: "api_key_env", 403: "api_key_env", 404: "base_url and model"}.get(status)
     hint = "base_url" if status < 400 else hint
+    if detail == "Context size has been exceeded.":
+        hint = "that llama-server has --parallel, without which all replies share one context"
     advice = f" (check {hint})" if hint else ""
     transient = status in (408, 409, 429) or status >= 500
     return RemoteError(f"it answered {status}{advice}: {detail}", transient, wait)
@@ -118,6 +133,7 @@ class Completion:
         self._by_index: dict[int | None, _OpenCall] = {}
         self._held = 0
         self._called = False
+        self._must_call = query.tool_choice not in ("auto", "none")
         self._usage = _Usage()
         self.pieces = 0
         """How many events have brought a part of the reply."""
@@ -159,6 +175,11 @@ class Completion:
         chunk = self._chunk("", "", last=True) | msgspec.structs.asdict(self._usage)
         if self.reason == "content_filter":
             chunk["warnings"] = ["the server's content filter cut the reply short"]
+        elif self._must_call and not self._called:
+            chunk["warnings"] = [
+                "tool_choice demands a call, and the reply has none: "
+                "the thinker's server, or its chat template, may ignore tool_choice"
+            ]
         if self.reason == "length":
             return chunk, "length"
         return chunk, "tool_calls" if self._called else "stop"

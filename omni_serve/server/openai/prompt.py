@@ -40,6 +40,8 @@ async def prompt_of(body: ChatRequest, service: Service) -> dict[str, Any]:
             param = "response_format.json_schema"
             raise InvalidRequest(f"{param} is required with that type", param)
         prompt["json_schema"] = body.response_format.json_schema.definition
+        if body.response_format.json_schema.strict and "strict_schema" in service.omni.prompts:
+            prompt["strict_schema"] = True
     if body.chat_template_kwargs:
         prompt["chat_template_kwargs"] = body.chat_template_kwargs
     if not body.skip_special_tokens:

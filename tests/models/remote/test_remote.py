@@ -294,3 +294,44 @@ def test_a_reply_needs_no_torch(server):
         "assert not {'torch', 'transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=__file__.rpartition("tests")[0])
+
+
+def test_strict_is_passed_on_only_where_the_caller_set_it(server):
+    prompt = {**HELLO, "json_schema": {"type": "array"}}
+    assert "strict" not in sent(server, prompt)["response_format"]["json_schema"]
+    prompt["strict_schema"] = True
+    assert sent(server, prompt)["response_format"]["json_schema"]["strict"]
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "param"),
+    [
+        (400, {"message": "no room", "type": "exceed_context_size_error"}, "messages"),
+        (400, {"message": "no room", "code": "context_length_exceeded"}, "messages"),
+        (400, {"message": "This model's maximum context length is 8 tokens"}, "messages"),
+        (413, {"message": "large"}, "messages"),
+        (400, {"message": "Unsupported parameter: max_tokens"}, "model"),
+        (500, {"message": "image input is not supported - hint: the mmproj"}, "model"),
+        (500, {"message": "Failed to load image or audio file"}, "model"),
+    ],
+)
+def test_a_refusal_is_sent_once_and_blames_the_messages_only_for_length(server, code, error, param):
+    server.script += [status(code, {"error": error})] * 3
+    raised = Driver(server.url).ask().error
+    assert (type(raised), raised.param, len(server.bodies)) == (InvalidRequest, param, 1)
+
+
+@pytest.mark.parametrize("choice", ["required", {"name": "time"}, "auto"])
+def test_a_forced_tool_that_is_not_called_brings_a_warning(server, choice):
+    server.script += [says("Noon"), [delta("stop", tool_calls=[{"function": {"name": "time"}}])]]
+    driver, prompt = Driver(server.url), {**HELLO, "tools": TOOLS, "tool_choice": choice}
+    assert len(driver.ask(prompt).joined("warnings")) == (choice != "auto")
+    assert not driver.ask(prompt).joined("warnings")
+
+
+def test_a_server_that_is_loading_is_waited_for_until_first_token_seconds(server, monkeypatch):
+    monkeypatch.setattr(client, "LOADING_PAUSE_SECONDS", 0.01)
+    loading = status(503, {"error": {"message": "Loading model", "code": 503}})
+    server.script += [*[loading] * 5, says("Hi"), *[loading] * 200]
+    assert Driver(server.url, retries=0).ask().text == "Hi"
+    assert "still loading" in str(Driver(server.url, first_token_seconds=1.0).ask().error)

@@ -15,6 +15,7 @@ from omni_serve.engines import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.models.piper import voice
 from omni_serve.models.piper.graph import VoiceGraph
+from omni_serve.models.piper.phonemes import Phonemizer
 from omni_serve.models.piper.talker import Talker, TalkerModel
 from omni_serve.models.piper.vocoder import Decoding, Vocoder, VocoderModel
 from omni_serve.types.request import Request
@@ -279,3 +280,36 @@ def test_a_voice_with_several_speakers_and_other_sizes_streams_too(tmp_path, gra
     files = voice.find(str(tmp_path), "choir#ann")
     assert files.speaker["sid"] == [2]
     assert_chunks_equal_whole(files, "Red door, and a blue door, and one more door.", (5,))
+
+
+def voice_with(folder, **changes):
+    (folder / "v.onnx").touch()
+    settings = voice.find(HUB, voice.DEFAULT).settings | changes
+    (folder / "v.onnx.json").write_text(json.dumps(settings))
+    return str(folder / "v.onnx")
+
+
+def test_the_default_speaker_is_the_voices_own(tmp_path):
+    path = voice_with(tmp_path, num_speakers=3, default_speaker_id=2)
+    assert [voice.find(HUB, path + n).speaker["sid"][0] for n in ("", "#0")] == [2, 0]
+
+
+@pytest.mark.parametrize("kind", ["pinyin", "japanese", "thai", "unheard-of"])
+def test_phonemes_that_need_more_than_is_installed_are_refused_by_name(tmp_path, kind):
+    with pytest.raises(ConfigError, match=rf"v\.onnx has phonemes of type '{kind}'"):
+        voice.find(HUB, voice_with(tmp_path, phoneme_type=kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "language", "text"), [("text", "en", "Café now"), ("hebrew", "he", "שלום עולם")]
+)
+def test_other_phonemes_are_those_of_piper_tts(tmp_path, kind, language, text):
+    from piper import PiperConfig, PiperVoice
+
+    known = voice.find(HUB, voice.DEFAULT).settings["phoneme_id_map"] | {"\u0301": [200]}
+    path = voice_with(tmp_path, phoneme_type=kind, espeak={"voice": language}, phoneme_id_map=known)
+    settings = voice.find(HUB, path).settings
+    theirs = PiperVoice(session=None, config=PiperConfig.from_dict(settings))
+    sounds = Phonemizer(settings).sounds(text, [[word, word] for word in text.split()])
+    assert sounds.ids == theirs.phonemes_to_ids(theirs.phonemize(text.lower())[0])
+    assert ([word for word, *_ in sounds.words], sounds.warnings) == (text.split(), [])

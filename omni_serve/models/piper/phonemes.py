@@ -26,5 +26,7 @@ class Phonemizer:
         return Sounds(ids, [(word, at[a], at[b]) for word, a, b in spans], warnings)
 
     def _espeak(self, text: str) -> list[str]:
+        if self.config.phoneme_type == "text":  # most such voices know only small letters
+            text = "".join(c if c in self.config.phoneme_id_map else c.lower() for c in text)
         sentences = self._voice.phonemize(text)
         return [phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:]

@@ -14,6 +14,7 @@ from omni_serve.errors import ConfigError
 
 DEFAULT = "en_US-ljspeech-medium"
 _NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(\w+)")
+_PHONEMES = ("espeak", "text", "hebrew")
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,27 @@ def find(source: str, voice: str) -> VoiceFiles:
     elif parts := _NAME.fullmatch(name):
         locale, language, dataset, quality = parts.groups()
         stem = f"{language}/{locale}/{dataset}/{quality}/{name}.onnx"
-        settings_file, graph = hub.fetch(source, stem + ".json"), hub.fetch(source, stem)
+        settings_file = hub.fetch(source, stem + ".json")
     else:
         raise ConfigError(
             f"{name!r} is no Piper voice: give a name like {DEFAULT} or an .onnx file"
         )
     with hub.reading(settings_file):
         settings = json.loads(settings_file.read_bytes())
-        return VoiceFiles(graph, settings, _speaker(settings, name, speaker))
+        _check_phonemes(name, settings.get("phoneme_type", "espeak"))
+        chosen = _speaker(settings, name, speaker)
+    return VoiceFiles(graph or hub.fetch(source, stem), settings, chosen)
+
+
+def check(source: str, voice: str) -> None:
+    """As `find`, short of any download."""
+    name = _split(voice)[0]
+    if (
+        _local(source, name)
+        or not _NAME.fullmatch(name)
+        or os.path.isdir(Path(source).expanduser())
+    ):
+        find(source, voice)
 
 
 def is_piper(source: str, voice: str) -> bool:
@@ -73,10 +87,20 @@ def _local(source: str, name: str) -> Path | None:
     return beside if os.path.isfile(beside) else None
 
 
+def _check_phonemes(name: str, kind: str) -> None:
+    """piper-tts has more kinds, which need other packages, or a model that it downloads itself."""
+    if kind not in _PHONEMES:
+        known = ", ".join(_PHONEMES)
+        raise ConfigError(f"the voice {name} has phonemes of type {kind!r}; only {known} are read")
+
+
 def _speaker(settings: dict[str, Any], name: str, speaker: str) -> dict[str, np.ndarray]:
     count, named = settings.get("num_speakers", 1), settings.get("speaker_id_map", {})
-    number = named.get(speaker, int(speaker) if speaker.isdecimal() else count if speaker else 0)
+    if speaker:
+        number = named.get(speaker, int(speaker) if speaker.isdecimal() else count)
+    else:
+        number = settings.get("default_speaker_id", 0) if count > 1 else 0
     if number >= count:
         known = ", ".join(list(named)[:20]) or f"0 to {count - 1}"
-        raise ConfigError(f"the voice {name} has no speaker {speaker!r}, only {known}")
+        raise ConfigError(f"the voice {name} has no speaker {speaker or number!r}, only {known}")
     return {"sid": np.array([number], np.int64)} if count > 1 else {}

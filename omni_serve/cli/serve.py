@@ -77,8 +77,15 @@ async def _serve(args: argparse.Namespace, pipeline: Pipeline) -> None:
         elif task and not task.cancelling():
             task.cancel()
 
+    def on_hangup() -> None:
+        log.warning("stopping on SIGHUP: nothing is reloaded without a restart")
+        on_signal()
+
+    loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+        loop.add_signal_handler(number, on_signal)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        loop.add_signal_handler(signal.SIGHUP, on_hangup)
     with bind(args.host, args.port) as listener:
         if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("anyone who can reach %s can use this server: set --api-key", args.host)

@@ -1,9 +1,6 @@
 """Downloads from a hub on this machine, which has one tiny checkpoint."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -12,47 +9,18 @@ from huggingface_hub import constants, hf_hub_download
 from omni_serve import Omni
 from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.errors import ConfigError
+from tests.models.mock_hub import mock_hub
 
-MODEL, COMMIT = "some/model", "a" * 40
+MODEL = "some/model"
 EXTRAS = ["spk_dict.pt", "chat_template.json", "preprocessor_config.json"]
 NEEDED = ["config.json", "tokenizer_config.json", "model.safetensors", *EXTRAS]
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        files, path = self.server.files, self.path.partition("?")[0]
-        self.server.asked.append(path)
-        listing = [{"type": "file", "path": n, "size": len(files[n]), "oid": "0"} for n in files]
-        body = json.dumps(listing).encode() if "/tree/" in path else files.get(Path(path).name)
-        self.send_response(200 if body else 404)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha1(path.rpartition("/")[2].encode()).hexdigest())
-        self.send_header("Content-Length", str(len(body or b"")))
-        self.end_headers()
-        if self.command == "GET" and body:
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.asked = dict.fromkeys([*NEEDED, "pytorch_model.bin"], b"{}"), []
-        url = f"http://127.0.0.1:{server.server_port}"
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setenv("HF_ENDPOINT", url)
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with mock_hub(tmp_path, monkeypatch) as server:
+        server.publish(dict.fromkeys([*NEEDED, "pytorch_model.bin"], b"{}"))
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("missing", EXTRAS)
@@ -84,3 +52,24 @@ def test_a_checkpoint_without_a_talker_is_refused_before_its_weights_come(hub):
     with pytest.raises(ConfigError, match="has no talker"), Omni("qwen3-omni", MODEL):
         pass
     assert {Path(path).name for path in hub.asked if MODEL in path} == {"config.json"}
+
+
+def test_a_failed_listing_is_no_finished_download(hub):
+    hub.lists = False
+    with pytest.raises(ConfigError, match=r"the list of the files of some/model.*403"):
+        checkpoint_folder(MODEL)
+
+
+def test_a_repository_without_safetensors_is_refused(hub):
+    del hub.files["model.safetensors"]
+    with pytest.raises(ConfigError, match=r"has no model\.safetensors.*into a folder"):
+        checkpoint_folder(MODEL)
+
+
+def test_a_pinned_checkpoint_is_whole_and_of_that_commit(hub):
+    pinned = hub.main
+    hub.publish({"model.safetensors": b"later"})
+    folder = Path(checkpoint_folder(f"{MODEL}@{pinned}"))
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == dict.fromkeys(
+        NEEDED, b"{}"
+    )

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 from pydantic import ConfigDict, model_validator
 
+from omni_serve.backends import hub
 from omni_serve.errors import ConfigError
 from omni_serve.types.schema import Count, Seconds, Section, Stage
 
@@ -100,9 +101,12 @@ def start(stage: Stage, given: Mapping[str, Any]) -> tuple[Any, str]:
     options = {"disable_log_stats": True, "scheduling_policy": "priority", **given}
     if gpus and not any(key.endswith("_parallel_size") for key in given):
         options["tensor_parallel_size"] = len(gpus)
+    model, revision = hub.split(stage.model)
+    if revision:
+        options |= {"revision": revision, "tokenizer_revision": revision}
     try:
         arguments = AsyncEngineArgs(
-            model=os.path.expanduser(stage.model),
+            model=os.path.expanduser(model),
             dtype=stage.dtype,
             max_num_seqs=stage.max_batch_size,
             max_num_batched_tokens=stage.max_batch_tokens,

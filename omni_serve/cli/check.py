@@ -9,6 +9,7 @@ from omni_serve.config.plugins import load_engine, load_processor
 from omni_serve.config.wiring import SETTINGS
 from omni_serve.engines.processor import declaration_of
 from omni_serve.runtime.routes import Routes
+from omni_serve.runtime.voice_check import leave_out_impossible
 from omni_serve.runtime.voices import Voices
 from omni_serve.types.schema import Pipeline, Stage
 
@@ -43,6 +44,7 @@ def _graph(pipeline: Pipeline) -> list[str]:
 def _branches(pipeline: Pipeline) -> list[str]:
     branches = Routes(pipeline).branches
     voices, lines = Voices(pipeline, branches), [""]
+    leave_out_impossible(voices, pipeline, branches)
     for branch in branches:
         own = [name for name in voices.names if voices.locate(name)[0] == branch]
         named = ", ".join(name for name in own if name != f"{branch.name}:")

@@ -25,6 +25,7 @@ from omni_serve.runtime.front.admission import Admission
 from omni_serve.runtime.front.orchestrator import Orchestrator
 from omni_serve.runtime.observe.activity import Activity
 from omni_serve.runtime.routes import Hop, Routes
+from omni_serve.runtime.voice_check import leave_out_impossible
 from omni_serve.runtime.voices import Choice, Voices
 from omni_serve.types import prompt as prompts
 from omni_serve.types.prompt import Prompt
@@ -86,10 +87,12 @@ class AsyncOmni:
         branches = [branch for branch in self._routes.branches if branch.name in stages]
         default = self._voices.locate(None)[0]
         main = default if default in branches else next(iter(branches), None)
+        leave_out_impossible(self._voices, self.pipeline, branches)
         orchestrator = Orchestrator(self.pipeline, stages, self._trace)
         try:
             await orchestrator.start({n for b in branches if b != main for n in b.own})
             self._voices.loaded = orchestrator.abilities()
+            leave_out_impossible(self._voices, self.pipeline, branches)
             await self.library.check_configured()
             if len(branches) > 1 and self._voices.locate(None)[0] is None:
                 known = ", ".join(self.voices)

@@ -57,7 +57,7 @@ class Library:
     async def check_configured(self) -> None:
         """The files that the YAML names must be usable, for the stages that run."""
         pipeline, voices = self._pipeline, self._voices
-        for name in (None, *pipeline.voices):
+        for name in (None, *(name for name in pipeline.voices if name not in voices.left_out)):
             choice = voices.resolve(Spec(name=name))
             speakers = [choice.branch.name] if choice.branch else pipeline.giving("audio")
             if choice.source and all(stage in voices.loaded for stage in speakers):

@@ -139,6 +139,10 @@ class Engine(ABC):
         """Whether `voice` is meant for this engine, told without loading it or the network."""
         return voice in cls.abilities.voices
 
+    @classmethod  # noqa: B027 (most engines cannot tell)
+    def check_voice(cls, stage: Stage, voice: str) -> None:
+        """For the built-in engines: raise ConfigError if it cannot exist. As cheap as has_voice."""
+
     def language(self, request: Request) -> str | None:
         """The language of the request's voice, such as "de", for the stage's processor."""
         return None

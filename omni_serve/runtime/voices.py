@@ -60,6 +60,8 @@ class Voices:
         self.store = store_at(pipeline.voices_dir) if pipeline.voices_dir else None
         self.loaded: Mapping[str, Abilities] = {}
         """By stage, once the engines have said what they offer."""
+        self.left_out: set[str] = set()
+        """The YAML's names that cannot exist, and what they stand for."""
         self._claims = lru_cache(4096)(self._engine_claims)
 
     @property
@@ -77,7 +79,8 @@ class Voices:
         named = [voice for voice in (self._pipeline.default_voice, *mapped.values()) if voice]
         own = self._own()
         listed = (v for v in named if "/" not in v and not (v not in own and self._stored(v)))
-        return list(dict.fromkeys([*mapped, *listed, *(v for v in own if "/" not in v)]))
+        names = dict.fromkeys([*mapped, *listed, *(v for v in own if "/" not in v)])
+        return [name for name in names if name not in self.left_out]
 
     @property
     def kinds(self) -> frozenset[str]:
@@ -166,7 +169,7 @@ class Voices:
         """The pipeline's default voice, if it is this stage's to load."""
         choice = self.resolve(Spec())
         branch, name = choice.branch, choice.name
-        if branch and self._is_outside(branch) and choice.label and kind_of(choice.label):
+        if branch and self.is_outside(branch) and choice.label and kind_of(choice.label):
             name = choice.label  # see `_opens_files`
         return name if len(self._branches) < 2 or (branch and stage in branch.stages) else None
 
@@ -216,13 +219,13 @@ class Voices:
     def _opens_files(self, branch: Branch | None, name: str, kind: str) -> bool:
         """An engine of the user's that takes no voice as a value may read such a path itself."""
         able = self.abilities(branch)
-        if branch is None or kind in able.voice_kinds or not self._is_outside(branch):
+        if branch is None or kind in able.voice_kinds or not self.is_outside(branch):
             return False
         if self.loaded:
             return able.open_voices or name in able.voices
         return self._claims(branch, name) or not os.path.isfile(name)
 
-    def _is_outside(self, branch: Branch) -> bool:
+    def is_outside(self, branch: Branch) -> bool:
         stages = (self._pipeline.stages[name] for name in branch.stages)
         return any(":" in stage.engine for stage in stages if stage.output != "text")
 

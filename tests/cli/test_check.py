@@ -46,3 +46,32 @@ def test_init_copies_the_commented_file_and_never_overwrites(tmp_path, monkeypat
     copy.write_text("edited")
     assert main(["init", "default"]) == 2
     assert copy.read_text() == "edited"
+
+
+@pytest.mark.parametrize(
+    ("config", "voice"),
+    [
+        ("default", "./absent.onnx"),
+        ("default", "./absent.wav"),
+        ("default", "af_heart"),
+        ("kokoro", "en_US-john-medium"),
+        ("kokoro", "af_bella+af_typo"),
+        ("full", "nobody"),
+    ],
+)
+def test_an_impossible_voice_is_left_out_and_refused_as_the_default(config, voice, capsys, caplog):
+    check(capsys, "--config", config)
+    assert not caplog.text
+    assert (
+        "odd"
+        not in check(capsys, "--config", config, "--set", f"voices.odd={voice}").split("stages:")[0]
+    )
+    named = voice.removeprefix("./").rpartition("+")[2]
+    assert "odd left out" in caplog.text and named in caplog.text
+    assert main(["check", "--config", config, "--set", f"voice={voice}"]) == 2
+    assert named in capsys.readouterr().err
+
+
+def test_an_outside_engine_loses_no_voice(tmp_path, capsys, caplog):
+    check(capsys, "--config", write_pipeline(tmp_path), "--set=voice=a", "--set=voices.b=./c.onnx")
+    assert not caplog.text

@@ -12,7 +12,7 @@ from omni_serve.models.kokoro import voices
 from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
 from omni_serve.models.kokoro.phonemes import Phonemizer
 from omni_serve.payload import Payload, per_request
-from omni_serve.types.schema import Section
+from omni_serve.types.schema import Section, Stage
 
 _SILENCE = -6.0
 """The predicted energy below which nothing is heard."""
@@ -31,6 +31,12 @@ class Talker(KokoroHalf):
     inputs = ("text",)
     outputs = {"frames": per_request(), "pause": per_request()}
     outputs |= {"words": per_request(), "warnings": per_request()}
+
+    @classmethod
+    def check_voice(cls, stage: Stage, voice: str) -> None:
+        model = stage.model or cls.default_model
+        voices.Voices(model, stage.engine_args.get("voices")).check(voice)
+        voices.dialect(voice)
 
     def load(self) -> None:
         from omni_serve.models.kokoro.graph import talker_graph

@@ -47,13 +47,17 @@ class Voices:
 
     def styles(self, voice: str) -> np.ndarray:
         """`voice` is a name, or a blend such as `af_bella(2)+af_sky`."""
+        self.check(voice)
         parts = _parts(voice)
         tables = [self._read(name) for name, _ in parts]
         return np.average(tables, axis=0, weights=[w for _, w in parts]).astype(np.float32)
 
+    def check(self, voice: str) -> None:
+        for name, _ in _parts(voice):
+            if name not in self._known:
+                raise ConfigError(f"unknown voice {name!r}; Kokoro has {', '.join(self.names)}")
+
     def _read(self, name: str) -> np.ndarray:
-        if name not in self._known:
-            raise ConfigError(f"unknown voice {name!r}; Kokoro has {', '.join(self.names)}")
         if self._folder:
             path = self._folder / f"{name}.bin"
         else:

@@ -5,8 +5,9 @@ import numpy as np
 from omni_serve.engines import Task
 from omni_serve.models.piper.engine import PiperHalf, open_half
 from omni_serve.models.piper.phonemes import Phonemizer
-from omni_serve.models.piper.voice import VoiceFiles
+from omni_serve.models.piper.voice import VoiceFiles, check
 from omni_serve.payload import Payload, per_request, per_token
+from omni_serve.types.schema import Stage
 
 
 class TalkerModel:
@@ -45,6 +46,10 @@ class Talker(PiperHalf):
         "words": per_request(),
         "warnings": per_request(),
     }
+
+    @classmethod
+    def check_voice(cls, stage: Stage, voice: str) -> None:
+        check(stage.model or cls.default_model, voice)
 
     def cost(self, payload: Payload, task: Task) -> int:
         return len(payload["text"])

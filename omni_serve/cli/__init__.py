@@ -17,9 +17,11 @@ _COMMANDS = {
     "run": "turn a file of prompts into text and wav files",
     "serve": "serve the pipeline over OpenAI's HTTP routes",
     "check": "check a pipeline and print what it amounts to, without loading a model",
+    "download": "fetch and prepare every model and voice, to run with no network afterwards",
     "init": "write a shipped pipeline's commented YAML here, to edit",
     "bench": "measure first audio and stalls of any OpenAI-compatible server",
 }
+_STARTING = ("run", "serve", "download")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,14 +52,15 @@ def _dispatch(argv: Sequence[str]) -> int:
         if name in argv[:1]:  # only the chosen command pays for its imports
             module = importlib.import_module(f"omni_serve.cli.{name}")
             module.add_arguments(command)
-            if name in ("run", "serve", "check"):
-                pipeline_flags.add_arguments(command, starts=name != "check")
+            if name in (*_STARTING, "check"):
+                pipeline_flags.add_arguments(command, starts=name in _STARTING)
     args = parser.parse_args(argv)
 
-    logging.basicConfig(format="%(levelname)s %(message)s")
+    time = "%(asctime)s " if args.command == "serve" else ""
+    logging.basicConfig(format=f"{time}%(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     verbose = getattr(args, "verbose", False)
     logging.getLogger("omni_serve").setLevel(logging.INFO if verbose else logging.WARNING)
-    if args.command not in ("run", "serve"):
+    if args.command not in _STARTING:
         return module.main(args)
     loaded = pipeline_flags.load_from(args)
     print(pipeline_flags.provenance(loaded), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The flags that choose a pipeline, shared by `run`, `serve` and `check`."""
+"""The flags that choose a pipeline, shared by `run`, `serve`, `download` and `check`."""
 
 import argparse
 import os

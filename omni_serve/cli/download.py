@@ -28,7 +28,8 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
 async def _download(omni: AsyncOmni) -> list[str]:
     """What could not be had, and why."""
     async with omni:
-        missing, pipeline = [], omni.pipeline
+        missing: list[str] = []
+        pipeline = omni.pipeline
         for stage in omni.health()["stages"]:
             if errors := {replica["error"] for replica in stage["replicas"] if "error" in replica}:
                 missing += errors

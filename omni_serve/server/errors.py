@@ -1,6 +1,5 @@
 """The one place where an error becomes a status and OpenAI's error body."""
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,8 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from omni_serve.errors import InvalidRequest, OmniError, Overloaded, Unavailable
-
-log = logging.getLogger("omni_serve.server")
+from omni_serve.runtime.observe.quiet import traced, unquoted
+from omni_serve.server import request_log
+from omni_serve.server.request_log import log
 
 MAX_MESSAGE_CHARS = 2_000
 """A message may quote any amount of the input. Its two ends name the cause and the cure."""
@@ -37,6 +37,14 @@ class Failure:
     param: str | None = None
     headers: Mapping[str, str] | None = None
 
+    @property
+    def code(self) -> str:
+        return _CODES.get(self.status, "invalid_value")
+
+    @property
+    def reason(self) -> str:
+        return request_log.reason_of(self.code, self.param, self.message)
+
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         message, half = self.message, MAX_MESSAGE_CHARS // 2
@@ -47,7 +55,7 @@ class Failure:
                 "message": message,
                 "type": "rate_limit_error" if self.status == 429 else kind,
                 "param": self.param,
-                "code": _CODES.get(self.status, "invalid_value"),
+                "code": self.code,
             }
         }
 
@@ -57,6 +65,12 @@ class Failure:
 
 def explain(error: Exception, request_id: str) -> Failure:
     """Also logs what is our fault. The client's own errors may quote its prompt, so are not."""
+    failure = _failure(error, request_id)
+    request_log.current().reason = failure.reason
+    return failure
+
+
+def _failure(error: Exception, request_id: str) -> Failure:
     match error:
         case RequestValidationError():
             return _invalid_body(error)
@@ -70,9 +84,9 @@ def explain(error: Exception, request_id: str) -> Failure:
         case Unavailable():
             return Failure(503, str(error))
         case OmniError():
-            log.error("%s failed: %s", request_id, error)
+            log.error("%s failed: %s", request_id, unquoted(error))
             return Failure(500, str(error))
-    log.error("%s failed", request_id, exc_info=error)
+    log.error("%s failed. %s", request_id, traced(error))
     return Failure(500, f"internal error; the server's log has the cause under {request_id}")
 
 

@@ -16,7 +16,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.errors import explain, log
+from omni_serve.server import request_log
+from omni_serve.server.errors import explain
 from omni_serve.server.pace import Pace
 from omni_serve.server.parsing import check_json, read_json
 from omni_serve.server.service import Options
@@ -33,6 +34,7 @@ class Tracked:
         self._app, self._options = app, options
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        entry = request_log.begin(scope.get("client"))
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         id = scope["request_id"] = f"req_{secrets.token_hex(12)}"
@@ -62,12 +64,17 @@ class Tracked:
         finally:
             path = scope["path"]
             polled = path in ("/health", "/metrics") or path.startswith("/playground/")
-            log.log(
-                logging.DEBUG if polled else logging.INFO,
-                "%s %s %.200r %s in %.0f ms%s",
-                *(id, scope["method"], path, status or "-"),
-                *(1000 * (time.monotonic() - began), outcome),
-            )
+            what = f"{id} {scope['method']} {_route(scope)!r} {status or '-'}{outcome}"
+            level = logging.DEBUG if polled else logging.INFO
+            request_log.write(what, began, entry.voice, entry.reason, level)
+
+
+def _route(scope: Scope) -> str:
+    """The path as we wrote it, without a client's own names."""
+    if route := scope.get("route"):
+        return route.path
+    known = any(scope["path"] == getattr(route, "path", None) for route in scope["app"].routes)
+    return scope["path"] if known else "(unknown path)"
 
 
 class WorkRoute(APIRoute):

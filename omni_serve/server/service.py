@@ -9,6 +9,7 @@ from cachetools import TTLCache
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.runtime.voices import spelt_as
+from omni_serve.server import request_log
 from omni_serve.server.schemas import Id
 from omni_serve.voices.store import folded
 
@@ -66,4 +67,5 @@ class Service:
             stored = any(folded(one.facts.name) == folded(name) for one in library.stored)
             cause = "this pipeline's model cannot use the stored" if stored else "unknown"
             raise InvalidRequest(f"{cause} voice {name[:100]!r}; {library.advice}", param)
+        request_log.current().voice = name or "default"
         return name

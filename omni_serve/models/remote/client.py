@@ -57,13 +57,16 @@ class Client:
                     await asyncio.sleep(LOADING_PAUSE_SECONDS)
                     continue
                 problem = self._safe(f"the server at {self._args.base_url}: {error}")
+                # The server's own words may quote the prompt, so only the caller gets them.
+                logged = f"the server at {self._args.base_url}: {str(error).partition(': ')[0]}"
                 # After the first token, another attempt would say something else, or say it twice.
                 hopeless = completion.pieces or error.wait > LONGEST_PAUSE_SECONDS
                 if hopeless or not error.transient or retries == self._args.retries:
+                    log.warning("%s", self._safe(logged))
                     raise RemoteError(problem) from None
                 backoff = min(FIRST_PAUSE_SECONDS * 2 ** min(retries, 16), LONGEST_PAUSE_SECONDS)
                 pause = max(error.wait, backoff * random.uniform(0.5, 1))
-            log.warning("%s; trying again in %.1f s", problem, pause)
+            log.warning("%s; trying again in %.1f s", self._safe(logged), pause)
             await asyncio.sleep(pause)
             retries += 1
 

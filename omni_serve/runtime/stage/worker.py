@@ -15,6 +15,7 @@ from omni_serve.payload import Chunk, Payload, codec, per_request
 from omni_serve.payload.extract import extract
 from omni_serve.runtime import messages as m
 from omni_serve.runtime import scheduler
+from omni_serve.runtime.observe.quiet import traced
 from omni_serve.runtime.scheduler import Candidate
 from omni_serve.runtime.stage.device import device_fault
 from omni_serve.runtime.stage.outputs import check_chunk, check_output
@@ -317,13 +318,13 @@ class Worker:
     def _fail(self, task: _Task, error: Exception, in_batch: bool = False) -> None:
         if fault := device_fault():
             # As after any death, the requests go on in a new process, and a culprit is found.
-            log.error("%s: request %s raised", self._name, task.id, exc_info=error)
+            log.error("%s: request %s raised. %s", self._name, task.id, traced(error))
             if task.alone:
                 self._send(m.Working(task.opened.key))
             raise SystemExit(f"{self._name}: its GPU context is broken: {fault}")
         if not isinstance(error, OmniError):
             level = logging.INFO if in_batch else logging.ERROR
-            log.log(level, "%s: request %s raised", self._name, task.id, exc_info=error)
+            log.log(level, "%s: request %s raised. %s", self._name, task.id, traced(error))
         self._send(m.Failed(task.opened.key, m.Failure.of(self._name, error), in_batch))
         self._close(task)
 
@@ -331,8 +332,8 @@ class Worker:
         del self._tasks[task.opened.key]
         try:
             self._engine.drop(task.id)
-        except Exception:
-            log.exception("%s: dropping request %s raised", self._name, task.id)
+        except Exception as error:
+            log.error("%s: dropping request %s raised. %s", self._name, task.id, traced(error))
 
     @contextmanager
     def _accountable(self, task: _Task) -> Iterator[None]:

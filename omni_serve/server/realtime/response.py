@@ -8,7 +8,7 @@ from typing import Any
 
 from omni_serve.client.stream import Stream
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.errors import log
+from omni_serve.server import request_log
 from omni_serve.server.realtime.conversation import Item, only_noise, shortened
 from omni_serve.server.realtime.events import ResponseOptions, new_id
 from omni_serve.server.realtime.head_start import HeadStart
@@ -160,7 +160,10 @@ class Response:
         if self._warnings.all:
             response["warnings"] = self._warnings.all
         self._outbox.put("response.done", response=response)
-        log.info("%s %s in %.0f ms", self.id, status, 1000 * (time.monotonic() - self._began))
+        voice = self._stream and self._stream.voice
+        voice = voice if voice in self._service.omni.voices else None
+        reason = request_log.current().reason if status == "failed" else details.get("reason")
+        request_log.write(f"{self.id} {status}", self._began, voice, reason)
         self._ended(self)
 
     def _wire(self, status: str) -> dict[str, Any]:

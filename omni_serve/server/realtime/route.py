@@ -9,7 +9,8 @@ from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni_serve.errors import Overloaded
-from omni_serve.server.errors import explain, log
+from omni_serve.server import request_log
+from omni_serve.server.errors import explain
 from omni_serve.server.gate import check_key, check_origin
 from omni_serve.server.pace import Pace
 from omni_serve.server.realtime.events import new_id
@@ -30,7 +31,7 @@ async def realtime(socket: WebSocket) -> None:
         session = Session(service, id, query.get("model"), query.get("intent"))
     except Exception as error:
         failure = explain(error, id)
-        log.info("%s WebSocket '/v1/realtime' %d", id, failure.status)
+        request_log.write(f"{id} WebSocket '/v1/realtime' {failure.status}", reason=failure.reason)
         return await socket.send_denial_response(failure.response())
     service.sessions.add(id)
     try:
@@ -40,7 +41,7 @@ async def realtime(socket: WebSocket) -> None:
     finally:
         service.sessions.discard(id)
         session.close()
-        log.info("%s WebSocket '/v1/realtime' closed after %.0f s", id, time.monotonic() - began)
+        request_log.write(f"{id} WebSocket '/v1/realtime' closed", began)
 
 
 def _admit(socket: WebSocket, service: Service) -> None:

@@ -5,6 +5,7 @@ import contextlib
 from typing import Any
 
 from omni_serve.errors import InvalidRequest, Overloaded, Unavailable
+from omni_serve.server import request_log
 from omni_serve.server.pace import Pace
 from omni_serve.server.parsing import check_json, read_json
 from omni_serve.server.realtime import events, settings
@@ -62,6 +63,7 @@ class Session:
 
     def report(self, error: Exception, event_id: str | None = None) -> None:
         self.outbox.put("error", error={**described(error, self.id), "event_id": event_id})
+        request_log.write(f"{self.id} refused an event", reason=request_log.current().reason)
 
     async def finish(self) -> None:
         """Wait until no response is running and the client has been sent everything."""

@@ -264,6 +264,12 @@ def test_the_key_is_sent_and_never_shown(server, monkeypatch, caplog, code):
     assert KEY not in caplog.text + "".join(traceback.format_exception(error))
 
 
+def test_the_log_has_the_servers_status_and_not_its_words(server, caplog):
+    server.script += [status(500, {"error": "cannot parse: my secret"})] * 3
+    assert "my secret" in str(Driver(server.url).ask().error)
+    assert "it answered 500" in caplog.text and "secret" not in caplog.text
+
+
 def test_no_key_is_sent_unless_the_yaml_names_one(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     sent(server)

@@ -174,6 +174,7 @@ class AsyncOmni:
             seed=self._seed(seed),
             live=_is_live(priority),
             verbatim=verbatim,
+            spoken="audio" in outputs,
             speed=float(speed),
             spoken_form=spoken_form,
             sampling=overrides,

@@ -6,6 +6,7 @@ from typing import Any
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Payload
+from omni_serve.types.json_schema import weigh
 from omni_serve.types.query import Message, Query
 from omni_serve.types.schema import Limits
 
@@ -77,8 +78,11 @@ def first_payload(
     _check_sizes(sizes, limits)
     # A stage that declares nothing may give the options any shape.
     query = Query.of(payload if takes else {form: items})
-    size = len(query.prompt_token_ids) + sum(map(_message_chars, query.messages))
+    size = len(query.prompt_token_ids) + sum(map(message_chars, query.messages))
     _check_sizes(sizes | {form: size}, limits)
+    weigh(query)
+    files = len(query.media)
+    _check_limit(f"messages has {files} files", files, limits, "max_messages", form)
     for part in query.media:
         if part.type not in takes and not (listener and part.type == "audio"):
             raise InvalidRequest(not_taken(part.type), "messages")
@@ -154,7 +158,7 @@ def _check_sizes(sizes: Mapping[str, int], limits: Limits) -> None:
         _check_limit(found, total, limits, "max_text_chars", key)
 
 
-def _message_chars(message: Message) -> int:
+def message_chars(message: Message) -> int:
     """Its text, and whatever else a template may write: calls, reasoning, names, further keys."""
     content = message.written.get("content")
     rest = [item for item in message.written.items() if item[0] not in ("role", "content")]

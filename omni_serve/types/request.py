@@ -17,6 +17,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     live: bool = True
     """Someone is listening. Batch requests may take larger chunks."""
     verbatim: bool = False
+    spoken: bool = False
+    """Whether the caller asked for audio."""
     voice: str | None = None
     """The engine's own name for the voice, after the YAML's `voices` map."""
     voice_value: Voice | None = None

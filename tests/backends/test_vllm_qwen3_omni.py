@@ -105,9 +105,8 @@ def test_a_damaged_image_fails_only_its_request(reference, served):
     assert served.thinker["restarts"] == 0
 
 
-def test_a_placeholder_in_the_text_is_refused(served):
-    with pytest.raises(InvalidRequest, match="placeholders do not match"):
-        served.ask({"messages": [user("<|image_pad|>", image(64, 64))]})
+def test_a_placeholder_in_the_text_is_text(served):
+    assert served.ask({"messages": [user("<|image_pad|>", image(64, 64))]}).token_ids
 
 
 def test_no_shared_memory_can_outlive_the_stage(served):

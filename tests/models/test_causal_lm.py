@@ -1,4 +1,6 @@
 import json
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -6,9 +8,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from omni_serve.engines import Job
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.models.causal_lm.engine import CausalLM
 from omni_serve.types.query import Query
+from omni_serve.types.request import Request
 from tests.models.driving import build, drive
 
 TEMPLATE = (
@@ -199,6 +203,26 @@ def test_a_schema_binds_even_a_random_model(engine):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     (run,) = drive(engine, say("Hi", json_schema=schema))
     assert type(json.loads(run.text)["ok"]) is bool and run.finish_reason == "stop"
+
+
+def test_a_long_prompt_is_prepared_while_others_step(engine, monkeypatch):
+    free, encode = threading.Event(), engine.encode
+
+    def slow(query):
+        assert query.prompt_token_ids or free.wait(30)
+        return encode(query)
+
+    monkeypatch.setattr(engine, "encode", slow)
+    engine.open(Job(Request(id="long"), frozenset({"text"})))
+    engine.add("long", say("la " * 5000)[0][0])
+    engine.end("long")
+    (run,) = drive(engine, tokens(PROMPTS[:1]), sampling=GREEDY)
+    assert run.finish_reason and not engine.ready("long")
+    free.set()
+    while not engine.ready("long"):
+        time.sleep(0.001)
+    assert "maximum context length" in str(engine.step(["long"]).failed["long"])
+    engine.drop("long")
 
 
 def test_a_required_tool_is_called(tmp_path):

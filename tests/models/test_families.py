@@ -126,7 +126,6 @@ def test_a_reply_to_an_image_resumes_where_it_broke_off(ernie):
     ("prompt", "cause"),
     [
         (ask(b"not a picture"), "cannot decode the image"),
-        (ask(picture(56, 56), "<|IMAGE_PLACEHOLDER|>"), "placeholders do not match"),
         (ask(*[picture(168, 168)] * 15), "maximum context length"),
     ],
 )
@@ -136,6 +135,15 @@ def test_a_bad_image_is_refused_and_harms_no_later_request(prompt, cause, ernie)
         replies(engine, [prompt])
     engine.drop("0")
     assert replies(engine, SEEING[:1]) == [generate(*ernie, SEEING[0])]
+
+
+def test_a_typed_placeholder_beside_an_image_is_text(ernie):
+    engine, typed = build(CausalLM, ernie[1]), "<|IMAGE_PLACEHOLDER|>"
+    prompts = (Query.of(ask(picture(56, 56), text)) for text in (typed, "a"))
+    ours, plain = (engine.encode(query).tokens for query in prompts)
+    token = engine.tokenizer.convert_tokens_to_ids(typed)
+    assert ours.count(token) == plain.count(token) > 0
+    assert typed in engine.tokenizer.decode([each for each in ours if each != token])
 
 
 def test_a_stage_that_exports_states_says_that_it_takes_no_images(ernie, caplog):

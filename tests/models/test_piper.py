@@ -15,7 +15,7 @@ from omni_serve.engines import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.models.piper import voice
 from omni_serve.models.piper.graph import VoiceGraph
-from omni_serve.models.piper.phonemes import Phonemizer
+from omni_serve.models.piper.phonemes import MAX_IDS, Phonemizer
 from omni_serve.models.piper.talker import Talker, TalkerModel
 from omni_serve.models.piper.vocoder import Decoding, Vocoder, VocoderModel
 from omni_serve.types.request import Request
@@ -197,6 +197,14 @@ def test_words_are_timed_in_order_within_the_sentence(talker):
     assert " ".join(words) == "One of the extraordinarily red doors."
     assert all(a < b <= c for a, b, c in zip(starts, ends, starts[1:], strict=False))
     assert words[np.argmax(np.subtract(ends, starts))] == "extraordinarily"
+
+
+def test_a_sentence_of_symbols_is_run_in_parts_that_keep_every_word(talker):
+    text = "a∑ " * 75
+    parts = sentences(talker, text)
+    assert len(parts) > 1 and max(len(part["durations"]) for part in parts) <= MAX_IDS
+    assert [word for part in parts for word, _, _ in part["words"]] == text.split()
+    assert [part["pause"] for part in parts] == [0] * (len(parts) - 1) + [0.1]
 
 
 def test_text_that_the_voice_cannot_say_is_reported(talker):

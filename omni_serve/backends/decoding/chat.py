@@ -5,6 +5,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from omni_serve.backends.decoding.guide import describe_tools, knows_tools
+from omni_serve.backends.decoding.literal import breaker_for
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.types.query import Query
 from omni_serve.types.schema import Stage
@@ -28,9 +29,12 @@ class Chat:
         if refused := sorted(_NOT_VARIABLES & set(self._variables)):
             raise ConfigError(f"chat_template_kwargs cannot set {', '.join(refused)}")
         self._needs_parts = _needs_parts(tokenizer)
+        self.literal = breaker_for(tokenizer)
+        """Gives the form of a caller's text in which the tokenizer finds no control token."""
 
     def render(self, query: Query) -> str:
         """Media become the template's placeholders, one each."""
+        query = self.literal.query(query)
         turns, template = query.messages, self._tokenizer.chat_template
         if not any(turn.role == "system" for turn in turns):
             turns = self._system + turns

@@ -2,19 +2,33 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from omni_serve.backends.decoding import trial
 from omni_serve.backends.decoding.ending import Endings
-from omni_serve.backends.decoding.reply import CALL, END_CALL, END_THINK, THINK
+from omni_serve.backends.decoding.reply import (
+    CALL,
+    END_CALL,
+    END_RESPONSE,
+    END_THINK,
+    RESPONSE,
+    THINK,
+)
 from omni_serve.errors import InvalidRequest
+from omni_serve.types.json_schema import weigh
 from omni_serve.types.query import Function, Message, Query
 
 # Given free white space, a small model fills its whole budget with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIGHT_CHARS = 30_000
+"""Schemas that `weigh` more get a trial first, and no forcing: llguidance works out all the text
+that must come next, however long, before it gives a mask."""
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class Guide:
@@ -24,14 +38,13 @@ class Guide:
     the last of them on closing the JSON, and says so in `cut`.
     """
 
-    def __init__(
-        self, grammar: str, matcher: LLMatcher, param: str, endings: Endings, limit: int | None
-    ) -> None:
+    def __init__(self, grammar: str, matcher: LLMatcher, param: str, endings: Endings) -> None:
         self.grammar = grammar
         self._matcher = matcher
         self._param = param
         self._endings = endings
-        self._limit = limit
+        self.limit: int | None = None
+        """The most tokens that the reply may have."""
         self._count = 0
         self.ending: list[int] = []
         """Once `cut`, the tokens that must follow."""
@@ -54,8 +67,8 @@ class Guide:
         self._count += 1
         if self.cut:
             del self.ending[0]
-        elif self._limit and 2 * self._count >= self._limit and not self.done:
-            self._plan(self._limit - self._count)
+        elif self.limit and 2 * self._count >= self.limit and not self.done:
+            self._plan(self.limit - self._count)
 
     @property
     def done(self) -> bool:
@@ -65,7 +78,7 @@ class Guide:
     def _plan(self, left: int) -> None:
         ending = self._endings.find(self._matcher, left)
         if ending is None:
-            self._limit = None  # It cannot be closed in time, and a failed search is the dearest.
+            self.limit = None  # It cannot be closed in time, and a failed search is the dearest.
             return
         # One token can open an item that takes many to close. Keep room for the worst seen so far.
         if self.ending:
@@ -86,12 +99,16 @@ class Guides:
         self._hf = hf_tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = sorted(eos_ids)
+        self._obstacle = lru_cache(64)(trial.obstacle)
+        # Building it holds every thread for some tenths of a second, so no request should.
+        with suppress(InvalidRequest):  # a request that needs it will report it
+            _ = self._endings
 
-    def for_prompt(
-        self, query: Query, in_reasoning: bool = False, limit: int | None = None
-    ) -> Guide | None:
-        """`in_reasoning`: the chat template has opened the reasoning, so the guide waits it out.
-        `limit`: the most tokens that the reply may have."""
+    def for_prompt(self, query: Query, in_reasoning: bool = False) -> Guide | None:
+        """It can take a second or two, in which other threads run.
+
+        `in_reasoning`: the chat template has opened the reasoning, so the guide waits it out.
+        """
         tools, choice, schema = query.callable, query.tool_choice, query.json_schema
         if not tools and schema is None:
             return None
@@ -99,16 +116,18 @@ class Guides:
             raise InvalidRequest('tool_choice is "auto", "required" or {"name"}', "tool_choice")
         if not all(tool.name for tool in tools):
             raise InvalidRequest("this model's tools are functions, each with a name", "tools")
+        param, light = "tools" if tools else "response_format", weigh(query) <= _LIGHT_CHARS
         # The schema as written is the judge of errors: `_closed` may have made it impossible.
         for close in (True, False):
             grammar = self._grammar(tools, choice, schema, in_reasoning, close)
+            if not light and (obstacle := self._obstacle(grammar := _NO_FORCING + grammar)):
+                raise InvalidRequest(f"cannot follow the schema in {param}: {obstacle}", param)
             matcher = LLMatcher(
                 self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
             )
             if not matcher.is_error():
                 break
-        param = "tools" if tools else "response_format"
-        guide = Guide(grammar, matcher, param, self._endings, limit)
+        guide = Guide(grammar, matcher, param, self._endings[light])
         if matcher.is_error() and tools and schema is not None:
             self.for_prompt(Query(json_schema=schema))  # Raises if it is the one to blame.
         guide.check()
@@ -116,20 +135,21 @@ class Guides:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        # Built on first use: it takes a few tenths of a second, and most servers never need it.
         if not hasattr(self._hf, "backend_tokenizer"):
             raise InvalidRequest("tools and JSON schemas need a model with a tokenizer.json")
-        description = json.loads(self._hf.backend_tokenizer.to_str())
-        description.update(padding=None, truncation=None)
+        backend = self._hf.backend_tokenizer
+        backend.no_padding()
+        backend.no_truncation()
         size = max(self._vocab_size, len(self._hf))
         try:
-            return LLTokenizer(json.dumps(description), size, self._eos_ids or None)
+            return LLTokenizer(backend.to_str(), size, self._eos_ids or None)
         except ValueError as error:
             raise InvalidRequest(f"this model's tokenizer cannot be guided: {error}") from error
 
     @cached_property
-    def _endings(self) -> Endings:
-        return Endings(self._tokenizer, self._special(END_CALL))
+    def _endings(self) -> dict[bool, Endings]:
+        tokenizer, closing = self._tokenizer, self._special(END_CALL)
+        return {forcing: Endings(tokenizer, closing, forcing) for forcing in (False, True)}
 
     def _special(self, tag: str) -> int | None:
         """The id of a tag that is a token of its own, which no text in a grammar can match."""
@@ -225,7 +245,7 @@ def describe_tools(messages: Sequence[Message], tools: Sequence[Function]) -> li
         turn = message.plain()
         turn.pop("tool_calls", None)
         if message.role == "tool":
-            content = _joined("<tool_response>", turn["content"], "</tool_response>")
+            content = _joined(RESPONSE, turn["content"], END_RESPONSE)
             turn = {"role": "user", "content": content}
         for call in message.tool_calls:
             written = {"name": call.name, "arguments": call.arguments}

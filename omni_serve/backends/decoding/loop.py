@@ -1,11 +1,13 @@
 """The source that samples on the host: prompts in chunks and replies, in the same passes."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from omni_serve.backends.decoding.pace import Pace
 from omni_serve.backends.decoding.runner import Feed, Runner
 from omni_serve.backends.decoding.sampling import Sampler
 from omni_serve.backends.decoding.source import Order, Results, Sampled, Source
@@ -21,6 +23,7 @@ class Slot:
     mask: Callable[[np.ndarray], None] | None = None
     """Rules tokens out, in place, before each choice."""
     keep_states: bool = False
+    live: bool = True
     fed: int = 0
     states: list[Any] = field(default_factory=list)
 
@@ -45,12 +48,16 @@ class Loop(Source):
         self.runner = runner
         self.vocab_size, self.context_length = runner.vocab_size, runner.context_length
         self._budget = budget or runner.budget
+        self.pace = Pace() if str(getattr(runner, "device", "cpu")) == "cpu" else None
+        self.repeatable = False
+        """Whether a lone prompt is cut by position: where cuts change a reply, time must not."""
         self.slots: dict[str, Slot] = {}
 
     def open(self, id: str, order: Order) -> None:
         tokens = [*order.prompt, *order.sent]
         sampler = Sampler(order.sampling, (order.seed,), tokens)
-        slot = Slot(tokens, sampler, order.guide.mask if order.guide else None, order.states)
+        mask = order.guide.mask if order.guide else None
+        slot = Slot(tokens, sampler, mask, order.states, order.live)
         slot.fed = self.runner.open(id, tokens, len(order.prompt) + order.limit, order.states)
         self.slots[id] = slot
 
@@ -71,7 +78,7 @@ class Loop(Source):
         slots = [self.slots[id] for id in ids]
         waiting = [slot.unfed for slot in slots]
         shared = self.runner.batches and max(waiting) > 1
-        counts = share(waiting, self._budget) if shared else waiting
+        counts = share(self._paced(slots), self._budget) if shared else waiting
         feeds = [
             Feed(id, slot.fed, slot.tokens[slot.fed : slot.fed + count], count == left)
             for id, slot, count, left in zip(ids, slots, counts, waiting, strict=True)
@@ -79,7 +86,10 @@ class Loop(Source):
         if max(counts) > 1:
             # A prompt that is next in line gains nothing from one token, which can cost a pass.
             feeds = [feed for feed in feeds if feed.sample or len(feed.tokens) > 1]
+        started = time.perf_counter()
         forward = self.runner.forward(feeds)
+        if self.pace is not None:
+            self.pace.saw(feeds, time.perf_counter() - started)
         for index, feed in enumerate(feeds):
             slot = self.slots[feed.id]
             slot.fed = feed.end
@@ -102,6 +112,14 @@ class Loop(Source):
             except Exception as error:
                 tokens.append(error)
         return tokens
+
+    def _paced(self, slots: Sequence[Slot]) -> list[int]:
+        """The most tokens that each may feed in this step."""
+        if self.pace is None or not any(slot.live for slot in self.slots.values()):
+            return [slot.unfed for slot in slots]
+        if self.repeatable and len(self.slots) == 1:
+            return [min(slot.unfed, self._budget // (1 + slot.fed // 512) or 1) for slot in slots]
+        return self.pace.shares([(slot.fed, slot.unfed) for slot in slots])
 
     def drop(self, id: str) -> None:
         self.slots.pop(id, None)

@@ -37,10 +37,13 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Prepared:
-    """A prompt's tokens, once the source has given each of its files their positions."""
+    """A prompt with all that takes long to make of it."""
 
     query: Query
     tokens: list[int]
+    media: Any = None
+    """What the engine made of its files."""
+    guide: Guide | None = None
 
 
 Results = dict[str, Sampled | Prepared | Exception]
@@ -71,8 +74,9 @@ class Source(ABC):
     def drop(self, id: str) -> None:
         """Forget a request, even one that was never opened."""
 
-    def prepares(self, id: str, query: Query, tokens: list[int]) -> bool:
-        """Whether it has begun to read the prompt's media, so that a step will give `Prepared`."""
+    def prepares(self, id: str, prompt: Prepared) -> bool:
+        """Whether it has begun to read the prompt's media. A step will then give the prompt back,
+        with positions for each file."""
         return False
 
     def waits_for_room(self, id: str) -> bool:

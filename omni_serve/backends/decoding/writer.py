@@ -24,6 +24,8 @@ class Writer:
         self._guide = order.guide
         self._called = False
         self.tokens: list[int] = []
+        self.markup: list[bool] = []
+        """For each token, whether it belongs to a tag, to reasoning or to a tool call."""
         self.finish_reason: str | None = None
 
     def write(self, token: int) -> Payload:
@@ -37,6 +39,7 @@ class Writer:
         text = self._stops.feed(text + self._detokenizer.flush() if last else text, last)
         ended |= self._stops.stopped
         parts = self._parser.feed(text, last or ended)
+        self.markup.append(self._parser.in_markup)
         self._called |= bool(parts.tool_calls)
         if ended and not (self._guide and self._guide.cut):
             self.finish_reason = "tool_calls" if self._called else "stop"
@@ -47,5 +50,6 @@ class Writer:
             "token_ids": [token],
             "reasoning": parts.reasoning or None,
             "tool_calls": parts.tool_calls or None,
+            "warnings": parts.warnings or None,
             "prompt_tokens": len(self._order.prompt) if len(self.tokens) == 1 else None,
         }

@@ -19,6 +19,7 @@ class TorchLoop(Loop):
     def __init__(self, runner: Any, budget: int | None) -> None:
         super().__init__(runner, budget)
         self.pool: Pool | None = runner.pool
+        self.repeatable = self.pool is not None and self.pool.layers[0][0].itemsize < 4
         self.samples_on_device: bool = runner.device.type == "cuda"
         """On a CPU the host's sampler is the faster, since it seldom ranks many tokens."""
         self._orders: dict[str, Order] = {}

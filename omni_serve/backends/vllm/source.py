@@ -7,6 +7,7 @@ import uuid
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,6 @@ from omni_serve.backends.vllm import launch
 from omni_serve.backends.vllm.media import Media
 from omni_serve.engines.base import Setup
 from omni_serve.errors import InvalidRequest
-from omni_serve.types.query import Query
 
 log = logging.getLogger("omni_serve")
 
@@ -44,16 +44,15 @@ class VllmSource(Source):
         self.streams = Streams(setup.wake)
         self._watcher = self.streams.start(self._watch())
 
-    def prepares(self, id: str, query: Query, tokens: list[int]) -> bool:
+    def prepares(self, id: str, prompt: Prepared) -> bool:
         input = self.inputs[id] = {"type": "token"}
 
         async def prepare(put: Put) -> None:
-            input.update(prepared := await self.media.prepare(tokens, parts))
-            await put(Prepared(query, list(prepared["prompt_token_ids"])))
+            input.update(prepared := await self.media.prepare(prompt.tokens, parts))
+            await put(replace(prompt, tokens=list(prepared["prompt_token_ids"])))
 
-        if parts := query.media:
+        if parts := prompt.query.media:
             # Decoding takes long, and the other requests' tokens must flow meanwhile.
-            self.room_after(len(tokens))
             self.streams.open(id, prepare)
         return bool(parts)
 

@@ -11,7 +11,7 @@ import numpy as np
 from omni_serve.backends import hub
 from omni_serve.backends.checkpoint import as_ids, checkpoint_folder, load_tokenizer
 from omni_serve.backends.decoding.loop import Loop
-from omni_serve.backends.decoding.source import Sampled
+from omni_serve.backends.decoding.source import Prepared, Sampled
 from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded, TextEngine
 from omni_serve.backends.torch.args import CacheArgs
 from omni_serve.engines.base import Abilities, Setup
@@ -102,14 +102,18 @@ class CausalLM(TextEngine):
             runner = self._image_runner = ImageRunner(model, size)
         return tokenizer, TorchLoop(runner, setup.stage.max_batch_tokens), eos_ids
 
-    def encode(self, id: str, query: Query) -> list[int]:
+    def encode(self, query: Query) -> Prepared:
         if not (files := [part.data for part in query.media if part.type == "image"]):
-            return super().encode(id, query)
+            return super().encode(query)
         if not self.tokenizer.chat_template:
             raise InvalidRequest("the model has no chat template to place images", "messages")
         inputs = self._images.read(self.chat.render(query), files, self.source.room_after)
-        self._image_runner.inputs[id] = inputs
-        return inputs["input_ids"][0].tolist()
+        return Prepared(query, inputs["input_ids"][0].tolist(), inputs)
+
+    def begin(self, id: str, prepared: Prepared) -> None:
+        if prepared.media is not None:
+            self._image_runner.inputs[id] = prepared.media
+        super().begin(id, prepared)
 
     def keeps_states(self, id: str) -> bool:
         return bool(self.layers) and "hidden_states" in self.jobs[id].wanted

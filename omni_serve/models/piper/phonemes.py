@@ -1,9 +1,13 @@
 """Text to a Piper voice's phoneme ids, with where each written word lies among them."""
 
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
 from omni_serve.backends.espeak import Pronouncer, Sounds
+
+MAX_IDS = 1200
+"""No sentence of words has so many, but one of symbols may, and a run's cost is their square."""
 
 
 class Phonemizer:
@@ -24,6 +28,21 @@ class Phonemizer:
         at = [start for start, p in zip(starts, phonemes, strict=False) for _ in p] + starts[-1:]
         ids = self._voice.phonemes_to_ids(phonemes)
         return Sounds(ids, [(word, at[a], at[b]) for word, a, b in spans], warnings)
+
+    def parts(self, sounds: Sounds) -> Iterator[Sounds]:
+        """Itself, unless it is too long for one run. Each part gets the start and end marks."""
+        ids, words, warnings, start = sounds.ids, sounds.words, sounds.warnings, 2
+        if len(ids) <= MAX_IDS:
+            yield sounds
+            return
+        space, last = self.config.phoneme_id_map[" "][0], len(ids) - 1
+        while start < last:
+            if (end := min(start + MAX_IDS - 4, last)) < last:
+                end = next((at for at in range(end, start + 100, -2) if ids[at - 2] == space), end)
+            own = [word for word in words if word[1] < end or end == last]
+            spans = [(word, a - start + 2, min(b, end) - start + 2) for word, a, b in own]
+            yield Sounds([*ids[:2], *ids[start:end], ids[-1]], spans, warnings)
+            words, warnings, start = words[len(own) :], [], end
 
     def _espeak(self, text: str) -> list[str]:
         if self.config.phoneme_type == "text":  # most such voices know only small letters

@@ -1,7 +1,10 @@
 """Piper's first half: a sentence in, each phoneme's mean, scale and duration out."""
 
+from collections.abc import Generator
+
 import numpy as np
 
+from omni_serve.backends.espeak import Sounds
 from omni_serve.engines import Task
 from omni_serve.models.piper.engine import PiperHalf, open_half
 from omni_serve.models.piper.phonemes import Phonemizer
@@ -54,12 +57,20 @@ class Talker(PiperHalf):
     def cost(self, payload: Payload, task: Task) -> int:
         return len(payload["text"])
 
-    def process(self, payload: Payload, task: Task) -> Payload:
+    def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         model: TalkerModel = task.voice
         sounds = model.phonemizer.sounds(payload["text"], payload.get("words", []))
         random = np.random.default_rng([task.request.seed, task.index, 0])
+        *parts, last = model.phonemizer.parts(sounds)
+        for part in parts:
+            yield self._chunk(part, task, random, 0.0)
+        return self._chunk(last, task, random, payload.get("pause", 0.0))
+
+    def _chunk(
+        self, sounds: Sounds, task: Task, random: np.random.Generator, pause: float
+    ) -> Payload:
+        model: TalkerModel = task.voice
         made = model.run(sounds.ids, random, task.threads)
         times = [0.0, *(np.cumsum(made["durations"]) * model.frame_seconds).tolist()]
-        pause = payload.get("pause", 0.0)
         made |= {"sentence": task.index, "pause": pause, "seconds": times[-1] + pause}
         return made | {"words": sounds.timed(times), "warnings": sounds.warnings}

@@ -20,10 +20,7 @@ _MOST_PATCHES = 8192
 """Of a video, in one pass of the encoder."""
 _FRAME_TOKENS = 128, 768
 """The range that Qwen's processors scale a video's frames to."""
-MISPLACED = (
-    "the prompt's media placeholders do not match its media: put media in user turns, "
-    "and keep the model's placeholder tokens out of the text"
-)
+MISPLACED = "the prompt's media placeholders do not match its media: put media in user turns"
 
 
 def picture_size(processor: Any, kind: str, max_tokens: int | None) -> dict[str, int]:

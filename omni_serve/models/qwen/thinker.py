@@ -4,14 +4,16 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from omni_serve.backends.checkpoint import load_tokenizer
+from omni_serve.backends.decoding.literal import BREAK
 from omni_serve.backends.decoding.reply import CALL, END_CALL, END_THINK, THINK
-from omni_serve.backends.decoding.source import Order, Results, Sampled
-from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded, TextEngine
+from omni_serve.backends.decoding.source import Order, Prepared, Results, Sampled
+from omni_serve.backends.decoding.text_engine import PROMPTS, QUICK_CHARS, Loaded, TextEngine
 from omni_serve.backends.torch.args import CacheArgs
 from omni_serve.engines.base import Abilities, Output, Setup
 from omni_serve.models.qwen.verbatim import split
@@ -101,8 +103,14 @@ class Thinker(TextEngine):
         )
         return tokenizer, source, [tokenizer.vocab["<|im_end|>"]]
 
-    def place_media(self, id: str, query: Query, tokens: list[int]) -> "Prompt":
-        return self._encoders.prompt(tokens, query.media)
+    def encode(self, query: Query) -> Prepared:
+        tokens = super().encode(query).tokens
+        self.source.room_after(len(tokens), query.param)
+        prompt = self._encoders.prompt(tokens, query.media)
+        return Prepared(query, prompt.tokens, prompt)
+
+    def place_media(self, id: str, prepared: Prepared) -> "Prompt":
+        return prepared.media
 
     @abstractmethod
     def configure(self, checkpoint: "Checkpoint") -> int:
@@ -136,9 +144,9 @@ class Thinker(TextEngine):
         """Whether the last token of `reply` is audible."""
         return any(self.audible(reply)[-1:])
 
-    def begin(self, id: str, query: Query, prompt: list[int]) -> None:
-        self.prompts[id] = self.place_media(id, query, prompt)
-        super().begin(id, query, self.prompts[id].tokens)
+    def begin(self, id: str, prepared: Prepared) -> None:
+        self.prompts[id] = self.place_media(id, prepared)
+        super().begin(id, prepared)
 
     def keeps_states(self, id: str) -> bool:
         return self.speaks(id) and (self.states_of_text or bool(self.prompts[id].items))
@@ -170,15 +178,23 @@ class Thinker(TextEngine):
     def add(self, id: str, payload: Payload) -> None:
         if "text" not in payload:
             return super().add(id, payload)
-        spans = self._plain_tokens(payload["text"])["offset_mapping"]
-        parts = split(payload["text"], [span[0] for span in spans], self.args.verbatim_part_tokens)
-        self._readings[id] = _Reading(deque(parts[len(self.jobs[id].sent) :]))
+        cut = partial(self._cut, payload["text"], len(self.jobs[id].sent))
+        if len(payload["text"]) <= QUICK_CHARS:
+            self.arrived(id, cut())
+        else:
+            self.errands.start(id, cut)
 
-    def _plain_tokens(self, text: str) -> Any:
-        """Text that looks like a control token stays text."""
-        return self.tokenizer(
-            text, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True
-        )
+    def _cut(self, text: str, sent: int) -> _Reading:
+        text = self.chat.literal(text)
+        tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        starts = [span[0] for span in tokens["offset_mapping"]]
+        parts = split(text, starts, self.args.verbatim_part_tokens)
+        return _Reading(deque(part.replace(BREAK, "") for part in parts[sent:]))
+
+    def arrived(self, id: str, result: Any) -> None:
+        if not isinstance(result, _Reading):
+            return super().arrived(id, result)
+        self._readings[id] = result
 
     def ready(self, id: str) -> bool:
         return (id in self._readings and not self.waits_for_room(id)) or super().ready(id)
@@ -207,7 +223,7 @@ class Thinker(TextEngine):
         """Make the part the reply to a request to read it."""
         from omni_serve.models.qwen.media import Prompt
 
-        reading.reply = self._plain_tokens(reading.parts[0].strip())["input_ids"]
+        reading.reply = self.chat.encode(self.chat.literal(reading.parts[0].strip()))
         request = {"messages": [{"role": "user", "content": _READ_ALOUD}]}
         before, _, after = self.chat.render(Query.of(request)).rpartition(_READ_ALOUD)
         prompt = self.chat.encode(before + _READ_ALOUD) + reading.reply + self.chat.encode(after)
@@ -274,6 +290,7 @@ class Qwen3Thinker(Thinker):
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
         # As in transformers, the talker never gets the last token, which is normally im_end.
         given = self.spoken(self._begun(id) + reply) and not self.replies[id].finish_reason
+        given &= not self.replies[id].markup[-1]
         return {"reply_embeds": self.embed(reply[-1:] if given else [])}
 
     def _begun(self, id: str) -> list[int]:
@@ -302,7 +319,8 @@ class Qwen25Thinker(Thinker):
         return {**self.prompt_rows(id, slice(None)), "prompt_hidden": states, **tts}
 
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
-        given = reply[-2:-1] if self.spoken(reply[:-1]) else []
+        heard = self.spoken(reply[:-1]) and not self.replies[id].markup[-2]
+        given = reply[-2:-1] if heard else []
         return {
             "reply_embeds": self.embed(given),
             "reply_hidden": states[len(states) - len(given) :],

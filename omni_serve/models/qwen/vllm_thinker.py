@@ -10,9 +10,9 @@ import numpy as np
 
 from omni_serve.backends import hub
 from omni_serve.backends.checkpoint import read_json
-from omni_serve.backends.decoding.source import Order, Sampled
+from omni_serve.backends.decoding.source import Order, Prepared, Sampled
 from omni_serve.backends.decoding.streams import Put
-from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded
+from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded, TextEngine
 from omni_serve.backends.vllm import launch
 from omni_serve.backends.vllm.source import VllmSource
 from omni_serve.engines.base import Abilities, Setup
@@ -102,11 +102,16 @@ class Thinker(Qwen3Thinker):
             "videos_kwargs": {"size": picture_size(processor, "video", most), "fps": fps},
         }
 
-    def place_media(self, id: str, query: Query, tokens: list[int]) -> "Prompt":
+    def encode(self, query: Query) -> Prepared:
+        """The source has the encoders."""
+        return TextEngine.encode(self, query)
+
+    def place_media(self, id: str, prepared: Prepared) -> "Prompt":
         import torch
 
         from omni_serve.models.qwen.media import MISPLACED, Item, Prompt
 
+        tokens = prepared.tokens
         prompt, input = Prompt.of_text(tokens), self.source.inputs[id]
         if placeholders := input.get("mm_placeholders"):
             if self._obstacle and self.speaks(id):
@@ -118,7 +123,7 @@ class Thinker(Qwen3Thinker):
                 # The features stay in vLLM. An item only says which positions are media.
                 prompt.items += [(at.offset, Item(torch.empty(at.length, 0))) for at in places]
             input |= states.mend_positions(input)
-        # A placeholder typed in the text would take a picture away from its markers.
+        # A placeholder among given token ids would take a picture away from its markers.
         config = self.config.thinker_config
         pads = config.image_token_id, config.audio_token_id, config.video_token_id
         if not np.array_equal(np.isin(tokens, pads), prompt.media_mask()):

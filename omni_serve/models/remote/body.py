@@ -6,6 +6,7 @@ from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from omni_serve.backends.decoding.literal import Breaker
 from omni_serve.backends.decoding.sampling import override
 from omni_serve.engines.base import Setup
 from omni_serve.errors import InvalidRequest
@@ -26,10 +27,16 @@ _SIGNATURES = {
 }
 _AUDIO_RATE = 16_000
 """What speech encoders listen at."""
+_literal = Breaker(
+    r"<[|｜][^\s<>]{1,40}>|<(?:start|end)_of_\w{1,20}>|<(?:bos|eos)>|</?(?:s|think|tool_call|"
+    r"tool_response)>|\[/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS)\]",
+    "\N{ZERO WIDTH SPACE}",
+)
+"""The server's tokenizer is unknown, so these are the control tokens of the common families."""
 
 
 def request_body(setup: Setup, args: RemoteArgs, request: Request, query: Query) -> bytes:
-    stage = setup.stage
+    stage, query = setup.stage, _literal.query(query)
     messages = list(_messages(query.messages, setup.limits.max_media_seconds))
     if stage.system_prompt and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": stage.system_prompt})

@@ -41,11 +41,13 @@ class Client:
             limits=httpx.Limits(max_connections=None),
         )
 
-    async def complete(self, body: bytes, query: Query, deliver: Put) -> tuple[Payload, str]:
+    async def complete(
+        self, body: bytes, query: Query, spoken: bool, deliver: Put
+    ) -> tuple[Payload, str]:
         """Deliver all chunks but the last. Cancelling closes the connection, to stop the server."""
         retries, patient_until = 0, time.monotonic() + self._args.first_token_seconds
         while True:
-            completion = Completion(query)
+            completion = Completion(query, spoken)
             try:
                 async with self._turns:
                     await self._attempt(body, completion, deliver)

@@ -1,6 +1,9 @@
 """The engine: requests run on a background thread, and a step collects what has arrived."""
 
+import asyncio
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import ClassVar
 
 from omni_serve.backends.decoding.streams import Put, Streams
@@ -36,6 +39,8 @@ class Remote(Engine):
         self._client = Client(self._args)
         self._requests: dict[str, Request] = {}
         self._streams = Streams(setup.wake)
+        self._media_threads = ThreadPoolExecutor(2, "media")
+        """Converting a long recording takes seconds, for which no text should wait."""
 
     def open(self, job: Job) -> None:
         self._requests[job.request.id] = job.request
@@ -44,14 +49,16 @@ class Remote(Engine):
         if id in self._streams or "messages" not in payload:
             raise InvalidRequest("the openai engine takes one prompt, with messages")
         request, query = self._requests[id], Query.of(payload)
-        body = request_body(self.setup, self._args, request, query)
+        write = partial(request_body, self.setup, self._args, request, query)
         left_out = [name for name in request.sampling if not self._args.rename.get(name, name)]
 
         async def run(put: Put) -> None:
+            threads = self._media_threads if query.media else None
+            body = await asyncio.get_running_loop().run_in_executor(threads, write)
             if left_out:
                 warning = f"the thinker's server does not take {', '.join(left_out)}"
                 await put({"text": "", "warnings": [warning]})
-            chunk, reason = await self._client.complete(body, query, put)
+            chunk, reason = await self._client.complete(body, query, request.spoken, put)
             await put({**chunk, "finish_reason": reason})
 
         self._streams.open(id, run)

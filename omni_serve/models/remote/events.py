@@ -126,9 +126,9 @@ class _OpenCall:
 class Completion:
     """One attempt's reply. Tool calls come in fragments, and go out whole in the last chunk."""
 
-    def __init__(self, query: Query) -> None:
+    def __init__(self, query: Query, spoken: bool = False) -> None:
         # A server without a parser for its model leaves the tags in the text, to be spoken.
-        self._parser = ReplyParser(bool(query.tools), False, query.json_schema is not None)
+        self._parser = ReplyParser(bool(query.tools), False, query.json_schema is not None, spoken)
         self._calls: list[_OpenCall] = []
         self._by_index: dict[int | None, _OpenCall] = {}
         self._held = 0
@@ -174,11 +174,15 @@ class Completion:
             raise RemoteError("it closed the stream before the reply was over", transient=True)
         chunk = self._chunk("", "", last=True) | msgspec.structs.asdict(self._usage)
         if self.reason == "content_filter":
-            chunk["warnings"] = ["the server's content filter cut the reply short"]
+            chunk["warnings"] = [
+                *chunk.get("warnings", ()),
+                "the server's content filter cut the reply short",
+            ]
         elif self._must_call and not self._called:
             chunk["warnings"] = [
+                *chunk.get("warnings", ()),
                 "tool_choice demands a call, and the reply has none: "
-                "the thinker's server, or its chat template, may ignore tool_choice"
+                "the thinker's server, or its chat template, may ignore tool_choice",
             ]
         if self.reason == "length":
             return chunk, "length"
@@ -193,7 +197,8 @@ class Completion:
             calls += [{"name": c.name, "arguments": c.arguments or empty} for c in self._calls]
         self._called |= bool(calls)
         reasoning += parts.reasoning
-        return {"text": parts.text, "reasoning": reasoning or None, "tool_calls": calls or None}
+        chunk = {"text": parts.text, "reasoning": reasoning or None, "tool_calls": calls or None}
+        return chunk | {"warnings": parts.warnings} if parts.warnings else chunk
 
     def _extend(self, fragment: _Call) -> None:
         self._held += len(msgspec.json.encode(fragment))

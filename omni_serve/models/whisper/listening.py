@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,11 @@ from omni_serve.types.query import Message, Query, flattened
 UTTERANCE = 15 * RATE
 """Up to this much audio is answered in one chunk. More is announced by a chunk at once, and the
 scheduler ranks a request that has sent one behind those that have not."""
+FEW_CLIPS = 8
+"""More clips to hear than this are no utterance either, however short."""
 REMEMBERED = 256
+_HASHED_BYTES = 4 << 20
+"""In one step."""
 
 
 @dataclass
@@ -42,6 +47,10 @@ class _Clip:
     language: str | None = None
     text: str = ""
     known: bool = False
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data).digest()
 
 
 class Listening:
@@ -98,17 +107,21 @@ class Listening:
 
     def _measure(self) -> Iterator[Chunk | None]:
         """Read every clip to its end, so that a bad one is refused before any work is spent."""
-        total = 0
+        total = clips = hashed = 0
         for clip in self._clips:
-            if not (clip.current or clip.done) and _digest(clip) in self._remembered:
-                clip.text, clip.known = self._remembered[_digest(clip)], True
+            if (hashed := hashed + len(clip.data)) > _HASHED_BYTES:
+                hashed = 0
+                yield None
+            if not (clip.current or clip.done) and clip.digest in self._remembered:
+                clip.text, clip.known = self._remembered[clip.digest], True
                 continue
+            clips += 1
             for piece in self._decoded(clip):
                 clip.length, total = clip.length + len(piece), total + len(piece)
                 if total > self._max_seconds * RATE:
                     limit = f"{self._max_seconds:g} seconds (limits.max_media_seconds)"
                     raise InvalidRequest(f"the audio adds up to more than {limit}", "messages")
-                if total > UTTERANCE and not self.long:
+                if (total > UTTERANCE or clips > FEW_CLIPS) and not self.long:
                     self.long = True
                     yield Chunk({"segments": []})
                 elif self.long:
@@ -130,7 +143,7 @@ class Listening:
             skip = max(0, skip - len(piece))
 
     def _remember(self, clip: _Clip) -> None:
-        self._remembered[_digest(clip)] = clip.text
+        self._remembered[clip.digest] = clip.text
         if len(self._remembered) > REMEMBERED:
             del self._remembered[next(iter(self._remembered))]
 
@@ -157,10 +170,6 @@ def _report(payload: Payload, heard: Heard, before: float, transcriber: Transcri
     if code := transcriber.language:
         payload.setdefault("language", code)
         payload.setdefault("language_name", transcriber.vocabulary.names.get(code, code))
-
-
-def _digest(clip: _Clip) -> bytes:
-    return hashlib.sha256(clip.data).digest()
 
 
 def _written(message: Message, texts: Iterator[str]) -> dict[str, Any]:

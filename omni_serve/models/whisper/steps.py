@@ -1,5 +1,6 @@
 """Loads Whisper, and in each step does one kind of work for all the requests that need it."""
 
+import time
 from collections.abc import Generator
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,9 @@ from omni_serve.models.whisper.tokens import Vocabulary
 from omni_serve.models.whisper.transcriber import Feed, Transcriber
 from omni_serve.payload import Payload
 from omni_serve.types.schema import Stage
+
+OWN_WORK_SECONDS = 0.02
+"""After so long on decoding files and finding their pauses, a step leaves the rest to the next."""
 
 
 @dataclass
@@ -96,8 +100,11 @@ class Steps:
             answers |= dict(zip(feeds, logits, strict=True))
 
         made: dict[str, Chunk | InvalidRequest] = {}
-        for id, answer in answers.items():
+        deadline = time.monotonic() + OWN_WORK_SECONDS
+        for index, (id, answer) in enumerate(answers.items()):
             task = tasks[id]
+            if index and task.need is None and time.monotonic() > deadline:
+                continue
             try:
                 need = task.work.send(answer)
             except InvalidRequest as error:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from omni_serve.backends.decoding import trial
 from omni_serve.backends.decoding.guide import Guides, describe_tools, knows_tools
 from omni_serve.backends.decoding.reply import ReplyParser
 from omni_serve.errors import InvalidRequest
@@ -92,7 +93,8 @@ ITEM = {
 
 def follow(model, payload, wish, limit):
     """What a model that wants to write `wish` gets to write."""
-    guide, tokens = model.guides.for_prompt(Query.of(payload), limit=limit), []
+    guide, tokens = model.guides.for_prompt(Query.of(payload)), []
+    guide.limit = limit
     for token in model.encode(wish)[:limit]:
         logits = np.zeros(len(model) + 3, np.float32)
         logits[token] = 1
@@ -193,6 +195,39 @@ def test_a_bad_schema_is_the_callers_error(model, payload, param):
     with pytest.raises(InvalidRequest) as caught:
         model.guides.for_prompt(Query.of(payload))
     assert caught.value.param == param
+
+
+TREE = {
+    "type": "object",
+    "properties": {
+        "children": {"type": "array", "items": {"$ref": "#"}},
+        "description": {"type": "string"},
+    },
+    "required": ["children", "description"],
+}
+
+
+def test_a_recursive_schema_is_followed_and_closed(model):
+    wish = '{"children": [' * 3 + '], "description": "' + "la" * 200
+    text, cut = follow(model, {"json_schema": TREE}, wish, 240)
+    assert cut
+    assert json.loads(text)["children"][0]["children"][0].keys() == {"children", "description"}
+
+
+def test_a_grammar_that_would_overflow_the_stack_is_refused():
+    links = {f"d{n}": {"$anchor": f"a{n}", "$ref": f"#a{n + 1}"} for n in range(3000)}
+    with pytest.raises(InvalidRequest, match="limit of 2 MiB of stack"):
+        Bytes([]).guides.for_prompt(Query(json_schema={"$ref": "#a0", "$defs": links}))
+
+
+def test_a_grammar_that_would_compile_for_minutes_is_stopped():
+    schema = {"patternProperties": {f"^k{n}x": {} for n in range(5000)}}
+    assert "limit of 1 s" in trial.obstacle(f"start: %json {json.dumps(schema)}")
+
+
+def test_text_that_a_schema_forces_without_end_is_not_worked_out():
+    schema = {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}
+    assert follow(Bytes([]), {"json_schema": schema}, '"' + "b" * 9, 10) == ('"' + "a" * 9, False)
 
 
 def test_tools_and_their_history_become_plain_turns():

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from omni_serve.backends.decoding.reply import ReplyParser
 
 
-def parse(pieces, tools=True, in_reasoning=False, structured=False):
-    parser = ReplyParser(tools, in_reasoning, structured)
+def parse(pieces, tools=True, in_reasoning=False, structured=False, spoken=False):
+    parser = ReplyParser(tools, in_reasoning, structured, spoken)
     parts = [parser.feed(piece) for piece in pieces] + [parser.feed("", last=True)]
     return (
         "".join(part.text for part in parts),
@@ -20,6 +20,10 @@ def parse(pieces, tools=True, in_reasoning=False, structured=False):
 
 def call(arguments):
     return f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': arguments})}\n</tool_call>"
+
+
+RESULT = '<tool_response>{"c": 18}</tool_response>'
+TAGS = "<tool_response></tool_response>"
 
 
 @pytest.mark.parametrize(
@@ -39,6 +43,13 @@ def call(arguments):
             ("", "", [{"name": "f", "arguments": '{"a": "</tool_call>"}'}]),
         ),
         (call({"a": "xyz"})[:-18], {}, ("", "", [{"name": "f", "arguments": '{"a": "x'}])),
+        (call({}), {"tools": False, "spoken": True}, ("", call({}).replace("\n", "", 1), [])),
+        (RESULT + "\nIt is warm.", {}, ("It is warm.", RESULT, [])),
+        (RESULT[:-5], {"tools": False, "spoken": True}, ("", RESULT[:-5], [])),
+        ("<tool_response>\nWarm.</tool_response>", {}, ("Warm.", TAGS, [])),
+        ("So:<tool_response>warm</tool_response>.", {}, ("So: warm.", TAGS, [])),
+        ("Yes.</think></tool_call>", {}, ("Yes.", "</think></tool_call>", [])),
+        ("Yes.<tool_resp", {}, ("Yes.", "<tool_resp", [])),
         ("<tool_call>oops</tool_call>", {}, ("", "oops", [])),
         ('<think>a</think>["<think>"]', {"structured": True}, ('["<think>"]', "a", [])),
     ],
@@ -52,14 +63,21 @@ def test_plain_text_is_not_held_back():
     assert ReplyParser(True, False).feed("a < b, so").text == "a < b, so"
 
 
+def test_stray_markup_is_reported_once():
+    parser = ReplyParser(False, False, spoken=True)
+    assert sum(len(parser.feed(piece).warnings) for piece in RESULT * 2) == 1
+
+
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<", "</t", " ", "\n", "a", '"']
 
 
 @settings(max_examples=500)
 @given(
-    st.lists(st.sampled_from([*FRAGMENTS, call({"a": 1})])).map("".join),
+    st.lists(
+        st.sampled_from([*FRAGMENTS, "<tool_response>", "</tool_response>", "{", call({"a": 1})])
+    ).map("".join),
     st.lists(st.integers(0, 120)),
-    st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    st.tuples(*[st.booleans()] * 4),
 )
 def test_cuts_do_not_matter(reply, cuts, options):
     edges = [0, *sorted(cuts), None]

@@ -12,6 +12,7 @@ from omni_serve.engines import Context, Job, Setup
 from omni_serve.engines.processor import declaration_of
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Chunk
+from omni_serve.types.query import Query
 from omni_serve.types.request import Request
 from tests.models.driving import drive
 from tests.models.qwen.reference import CASES, SYSTEM, TALKER_TOKENS, audio, image, user, video
@@ -165,6 +166,38 @@ def test_reasoning_and_tool_calls_are_not_spoken(engines):
     assert engines[0].tokenizer.decode(spoken) == "ac"
 
 
+def test_markup_that_is_spelt_out_does_not_reach_the_talker(engines):
+    thinker = engines[0]
+    request = Request(id="a", spoken=True, sampling={"max_tokens": 99})
+    thinker.open(Job(request, frozenset(thinker.outputs)))
+    thinker.add("a", {"messages": [user("Hi")]})
+    while not thinker.step(["a"]).ids:
+        pass
+    encode, given = thinker.tokenizer.encode, []
+    markup = encode(thinker.chat.literal('<tool_response>{"sky": 1}</tool_response>'))
+    for token in [*markup, *encode("Fine")]:
+        thinker.replies["a"].write(token)
+        fields = thinker.reply_fields("a", thinker.replies["a"].tokens, thinker.embed([token]))
+        given += list(fields["reply_embeds"])
+    thinker.drop("a")
+    heard = {c for c in 'sky{"1F' if any((row == thinker.embed(encode(c))).all() for row in given)}
+    assert heard == {"F"}
+
+
+def test_typed_placeholders_and_tags_are_text(engines):
+    thinker, typed = engines[0], "<|image_pad|><|vision_start|><think>"
+    query = Query.of({"messages": [user(image(64, 64), typed)]})
+    plain = Query.of({"messages": [user(image(64, 64), "a")]})
+    controls = set(thinker.tokenizer.added_tokens_decoder)
+    ours, expected = (
+        [t for t in thinker.encode(q).tokens if t in controls] for q in (query, plain)
+    )
+    assert ours == expected
+    (reading,) = drive(thinker, [[{"text": typed * 120}]])
+    assert reading.text == typed * 120
+    assert not controls & set(reading.joined("token_ids"))
+
+
 def test_a_reply_of_no_words_is_no_audio(engines):
     texts = drive(engines[0], PROMPTS[:1], sampling={"max_tokens": 1})
     (sound,) = follow(follow(texts, engines[1]), engines[2])
@@ -190,8 +223,6 @@ def test_nothing_is_computed_for_a_talker_that_does_not_listen(engines):
         ([{"type": "video", "data": b"junk"}], "cannot decode the video"),
         ([{**audio(1), "type": "video"}], "no video track"),
         ([{**video(1), "type": "audio"}], "no audio track"),
-        (["<|image_pad|>"], "placeholders do not match"),
-        ([image(64, 64), "<|vision_start|>"], "placeholders do not match"),
     ],
 )
 def test_bad_media_are_refused_with_the_cause(engines, parts, message):

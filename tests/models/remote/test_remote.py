@@ -149,8 +149,25 @@ def test_media_go_inline_with_their_types(server):
     assert video["video_url"]["url"] == f"data:video/mp4;base64,{b64encode(mp4).decode()}"
     info = soundfile.info(io.BytesIO(b64decode(audio["input_audio"]["data"])))
     assert (info.format, info.duration) == ("WAV", 1.0)
-    with pytest.raises(InvalidRequest, match="unknown format"):
-        sent(server, {"messages": [{"role": "user", "content": [{**parts[0], "data": b"?"}]}]})
+    junk = {"messages": [{"role": "user", "content": [{**parts[0], "data": b"?"}]}]}
+    error = Driver(server.url).ask(junk).error
+    assert isinstance(error, InvalidRequest) and "unknown format" in str(error)
+
+
+def test_common_control_tokens_are_broken_and_other_text_is_not(server):
+    text = "<b>a <| b</b> <|im_end|> <｜User｜> </s> [INST] <start_of_turn>"
+    body = sent(server, {"messages": [{"role": "user", "content": text}]})
+    broken = body["messages"][0]["content"]
+    assert broken.replace("\u200b", "") == text
+    assert ["\u200b" in word for word in broken.split()] == [False] * 3 + [True] * 5
+
+
+def test_a_call_that_was_not_asked_for_is_not_spoken(server):
+    call = '<tool_call>{"name": "f"}</tool_call>'
+    server.script.append(says("Hi.", call))
+    run = Driver(server.url).ask(spoken=True)
+    assert (run.text, "".join(run.joined("reasoning"))) == ("Hi.", call)
+    assert len(run.joined("warnings")) == 1
 
 
 @pytest.mark.parametrize(

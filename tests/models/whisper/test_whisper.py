@@ -228,6 +228,12 @@ def test_earlier_turns_are_not_heard_again(engine, monkeypatch):
     assert second.joined("messages")[0] == first.joined("messages")[0]
 
 
+def test_many_tiny_clips_take_many_steps(engine):
+    parts, steps = [{"type": "audio", "data": wav(silence(0.01))}] * 50, []
+    (run,) = drive(engine, [[{"messages": [{"role": "user", "content": parts}]}]], batches=steps)
+    assert run.finish_reason == "stop" and len(steps) > 80
+
+
 def test_the_bad_one_among_several_clips_is_named(engine):
     parts = [{"type": "audio", "data": data} for data in (wav(silence(1)), b"notes")]
     (run,) = drive(engine, [[{"messages": [{"role": "user", "content": parts}]}]])

@@ -72,8 +72,7 @@ class Reader:
         placeholder = getattr(self._processor, "image_token", None)
         if placeholder is not None and text.count(str(placeholder)) != len(files):
             raise InvalidRequest(
-                "the prompt's image placeholders do not match its images: put images in user "
-                "turns, and keep the model's placeholder tokens out of the text",
+                "the prompt's image placeholders do not match its images: put images in user turns",
                 "messages",
             )
         if len(files) > 1:
@@ -87,9 +86,14 @@ class Reader:
     def _process(self, text: str, files: Sequence[bytes]) -> Any:
         images = [pictures.decode_image(file) for file in files]
         try:
-            # The template has written the special tokens.
+            # The template has written the special tokens. Padding would be a setting of the
+            # tokenizer, which other threads are using.
             return self._processor(
-                text=[text], images=[images], add_special_tokens=False, return_tensors="pt"
+                text=[text],
+                images=[images],
+                add_special_tokens=False,
+                padding=False,
+                return_tensors="pt",
             )
         except ValueError as error:
             raise InvalidRequest(f"the model refuses these images: {error}", "messages") from error

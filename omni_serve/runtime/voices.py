@@ -161,7 +161,7 @@ class Voices:
         ways = [way for kind, way in _WAYS.items() if any(kind in a.voice_kinds for a in lacking)]
         listed = [f"the voices are {', '.join(names)}"] if (names := self.names) else []
         if ways:
-            stored = "store one with POST /v1/audio/voices, on a server with --voices-dir"
+            stored = "store one in --voices-dir, by the playground or POST /v1/audio/voices"
             listed += [*(f"give {way}" for way in ways), stored]
         return "; or ".join(listed) or "the model has one voice, so name none"
 

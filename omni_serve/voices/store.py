@@ -16,7 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from omni_serve.errors import InvalidRequest, OmniError
+from omni_serve.errors import ConfigError, InvalidRequest, OmniError
 from omni_serve.voices import entry
 from omni_serve.voices.entry import Facts, Packed
 from omni_serve.voices.spec import File, Source, kind_of
@@ -60,8 +60,8 @@ class Store:
         """As the folder is now, by folded name."""
         try:
             changed = self.folder.stat().st_mtime_ns
-        except OSError:
-            return {}  # it is made by the first upload, which reports what stands in the way
+        except FileNotFoundError:
+            return {}  # the first upload makes it
         if changed != self._changed or time.monotonic() - self._scanned_at > _FRESH_SECONDS:
             self._changed = changed
             self._scan()
@@ -142,7 +142,12 @@ class Store:
 @cache
 def store_at(folder: str) -> Store:
     """One for the process, so that the folder is read once."""
-    return Store(Path(folder).expanduser().absolute())
+    store = Store(Path(folder).expanduser().absolute())
+    try:
+        log.info("%d voices are stored in %s", len(store.voices), folder)
+    except OSError as error:
+        raise ConfigError(f"voices_dir: cannot read {folder}: {error.strerror}") from None
+    return store
 
 
 def folded(name: str) -> str:

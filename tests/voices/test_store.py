@@ -10,9 +10,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from omni_serve.errors import InvalidRequest
+from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.voices.entry import Facts
-from omni_serve.voices.store import Store
+from omni_serve.voices.store import Store, store_at
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 """Written by the first release that stored voices. Never write it again."""
@@ -43,6 +43,11 @@ def test_a_second_process_sees_each_change(tmp_path):
     put(other, "Me", b"second")
     other.delete("me")
     assert one.delete("me") is None
+
+
+def test_a_file_in_place_of_the_folder_is_refused():
+    with pytest.raises(ConfigError, match=r"voices_dir: .* Not a directory"):
+        store_at(__file__)
 
 
 def _killed_while_writing(folder):

@@ -2,8 +2,10 @@ import json
 import re
 import subprocess
 import tarfile
+from pathlib import Path
 from unittest.mock import Mock
 
+import httpx
 import numpy as np
 import pytest
 
@@ -21,6 +23,7 @@ from omni_serve.models.kokoro.voices import Voices, dialect
 from omni_serve.text.reader import Reader
 from omni_serve.types.request import Request
 from tests.listening import transcribe, word_error_rate
+from tests.server.live import serving
 
 pytestmark = pytest.mark.models
 MODEL = Talker.default_model
@@ -166,3 +169,36 @@ def test_the_pipeline_reads_written_text_in_a_blend_and_reports_what_it_cannot_s
     assert [word.text for word in said.words] == ["I", "can't", "pay", "Dr.", "Lee", "$40.", "今天"]
     assert re.search("cannot say '今天'", said.warnings[0])
     assert len(nothing.audio) > 0 and not nothing.audio.any()
+
+
+def test_a_stored_blend_or_file_sounds_as_the_voice_that_it_is(overrides, tmp_path):
+    ((key, folder),) = overrides.items()
+    flags = ["--set", f"{key}={folder}", "--set", "voices.duo=af_bella(2)+af_sky"]
+    with (
+        serving(*flags, "--voices-dir", str(tmp_path), config="kokoro") as server,
+        httpx.Client(base_url=f"{server.url}/v1/audio", timeout=120) as http,
+    ):
+
+        def store(name, voice="", data=None):
+            files = {"voice_file": data} if data else {}
+            return http.post(
+                "voices", files={"name": (None, name), "voice": (None, voice), **files}
+            )
+
+        def said(voice):
+            body = {"input": "Water.", "voice": voice, "response_format": "pcm"}
+            return http.post("speech", json=body).raise_for_status().content
+
+        george = Path(folder, "bm_george.bin").read_bytes()
+        store("mix", "AF_bella(2) + af_sky").raise_for_status()
+        store("mine", "bf_emma", george).raise_for_status()
+        assert said("mix") == said("duo") != said("mine") == said("bm_george")
+        for cause, reply in [
+            ("own voices", store("af_sky", "af_bella")),
+            ("unknown voice", store("x", "af_sky+./other")),
+            ("nor a blend", store("x", "af_sky(0)")),
+            ("no Kokoro voice", store("x", data=george[4:])),
+            ("no Kokoro voice", store("x", data=b"\xff" * len(george))),
+        ]:
+            assert reply.status_code == 400 and cause in reply.text
+        assert len(list(tmp_path.glob("*.voice"))) == 2

@@ -95,10 +95,9 @@ async def create_voice(request: Request) -> JSONResponse:
         if error.param in ("voice", "ref_audio", "instructions"):
             error.param = _TYPES[facts.kind]
         raise
-    shared = {
-        key: details[key] for key in ("name", "type", "created_at", "prompt") if key in details
-    }
-    openai: dict[str, Any] = {"id": facts.name, "object": "audio.voice", **shared}
+    keys = details.keys() & {"name", "type", "created_at", "prompt"}
+    shared = {key: details[key] for key in sorted(keys)}
+    openai = {"id": facts.name, "object": "audio.voice", **shared}
     return JSONResponse(openai | {"success": True, "voice": details})
 
 

@@ -53,7 +53,7 @@ def test_a_reply_downloads_in_the_chosen_voice_and_has_a_timeline(visit, server,
     tab = visit(server.url).connected()
     tab.page.get_by_role("radio", name=mode).check()
     for voice in ("low", "high"):
-        tab.page.get_by_label("Voice").select_option(voice)
+        tab.page.get_by_role("combobox", name="Voice").select_option(voice)
         assert tab.ask("one two three") == "one two three"
         audio = tab.download(tab.replies.last)
         assert len(audio) == round(3 * WORD_SECONDS * 24_000)
@@ -116,9 +116,9 @@ def test_everything_works_by_keyboard(visit, server):
     expect(tab.replies).to_have_class(re.compile("playing"))
     keys.press("Escape")
     expect(tab.replies).to_contain_text("Stopped")
-    reach(tab.page.get_by_label("Voice"), "Shift+Tab")
+    reach(tab.page.get_by_role("combobox", name="Voice"), "Shift+Tab")
     keys.press("ArrowDown")
-    expect(tab.page.get_by_label("Voice")).to_have_value("high")
+    expect(tab.page.get_by_role("combobox", name="Voice")).to_have_value("high")
     keys.press("Shift+Tab")
     keys.press("ArrowRight")
     expect(tab.page.get_by_role("radio", name="Read aloud")).to_be_checked()

@@ -178,9 +178,11 @@ def test_reasoning_is_kept_apart(chat):
     assert message.reasoning_content and not message.content
 
 
-def test_a_last_assistant_message_is_answered_and_not_continued(chat):
-    reply = chat([*QUESTION, {"role": "assistant", "content": "Zebras aside, the capital is"}])
-    assert not reply.choices[0].message.content.startswith(("Zebras aside, the capital is", " "))
+def test_with_the_documented_flag_a_last_assistant_message_is_answered(llama):
+    """The reply cannot tell: a model this small repeats the message."""
+    messages = [*QUESTION, {"role": "assistant", "content": "It is"}]
+    prompt = llama.post("/apply-template", json={"messages": messages}).json()["prompt"]
+    assert prompt.endswith("It is<|im_end|>\n<|im_start|>assistant\n")
 
 
 def test_a_picture_that_the_model_cannot_take_is_the_callers_fault(chat):

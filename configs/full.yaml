@@ -8,7 +8,7 @@ tasks:                          # where each kind of request enters
   speak: [piper_talker, kokoro_talker]
 
 # OpenAI's names stay Piper's, as in default.yaml. Kokoro's voices go by their own names, such as
-# af_heart; add lines like these to give them others, or to offer a blend.
+# af_heart; add lines like these to give them others, or a blend.
 voices:
   natural: af_heart
 

@@ -5,7 +5,7 @@ extends: default
 # A name, or a blend such as af_bella(2)+af_sky. The first letter gives the language.
 voice: af_heart
 
-# HTTP clients may ask for these names and for Kokoro's own. Name a blend here to offer it.
+# HTTP clients may ask for these names and for Kokoro's own, alone or blended.
 voices:
   alloy: af_alloy
   ash: am_adam

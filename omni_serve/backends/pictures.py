@@ -1,6 +1,7 @@
 """Images and videos that clients send, as PIL images."""
 
 import io
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,7 @@ def require_pillow() -> None:
         ) from None
 
 
-def decode_image(data: bytes) -> Any:
+def decode_image(data: bytes, max_pixels: int | None = None) -> Any:
     from PIL import Image, ImageOps
 
     try:
@@ -40,10 +41,13 @@ def decode_image(data: bytes) -> Any:
             "messages",
         ) from error
     # Under transparent pixels there is often black, which would hide black drawings.
-    return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+    opaque = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright)
+    return opaque.convert("RGB").resize(_within(upright.size, max_pixels))
 
 
-def decode_video(data: bytes, fps: float, max_seconds: float) -> Iterator[Any]:
+def decode_video(
+    data: bytes, fps: float, max_seconds: float, max_pixels: int | None = None
+) -> Iterator[Any]:
     """The frame on show at every `1 / fps` seconds, upright and all of one size."""
     taken, size = 0, None
     try:
@@ -55,7 +59,7 @@ def decode_video(data: bytes, fps: float, max_seconds: float) -> Iterator[Any]:
                 )
             while not taken or taken / fps < until - 1e-6:
                 image = frame.to_image().rotate(frame.rotation, expand=True)
-                size = size or image.size
+                size = size or _within(image.size, max_pixels)
                 yield image.resize(size)
                 taken += 1
     except InvalidRequest:
@@ -87,6 +91,11 @@ def _frames(data: bytes) -> Iterator[tuple[av.VideoFrame, float]]:
             shown = frame
         if shown is not None:
             yield shown, time - start + period
+
+
+def _within(size: tuple[int, int], max_pixels: int | None) -> tuple[int, int]:
+    scale = min(1.0, math.sqrt(max_pixels / math.prod(size))) if max_pixels else 1.0
+    return int(size[0] * scale), int(size[1] * scale)
 
 
 def _check_size(width: int, height: int) -> None:

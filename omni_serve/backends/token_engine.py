@@ -37,6 +37,7 @@ class _Run:
 
 
 class TokenEngine(SourceEngine):
+    takes_talker_sampling = True
     end_tokens: Collection[int] = ()
     """If `load` sets none, those of the model's generation config."""
     context_length = 2**31
@@ -89,7 +90,8 @@ class TokenEngine(SourceEngine):
 
     def add(self, id: str, payload: Payload) -> None:
         run, request, stage = self._runs[id], self.jobs[id].request, self.setup.stage
-        sampling = override(stage.sampling, request.sampling if stage.output == "text" else {})
+        own = request.sampling if stage.output == "text" else request.talker_sampling
+        sampling = override(stage.sampling, own)
         if sampling.stop:
             raise InvalidRequest(_NO_STOP, "stop")
         if not (prompt := self.prompt(payload, request)):

@@ -149,6 +149,7 @@ class AsyncOmni:
         verbatim: bool = False,
         modalities: Collection[str] | None = None,
         sampling: Mapping[str, Any] | None = None,
+        talker_sampling: Mapping[str, Any] | None = None,
         priority: Literal["live", "batch"] = "live",
         speed: float = 1.0,
         spoken_form: bool = True,
@@ -178,7 +179,12 @@ class AsyncOmni:
             speed=float(speed),
             spoken_form=spoken_form,
             sampling=overrides,
+            talker_sampling=_checked_sampling(talker_sampling or {}),
         )
+        if talker_sampling and not self._voices.talker_samples(branch):
+            raise InvalidRequest("this voice's talker does not sample", "talker_sampling")
+        if "seed" in request.talker_sampling:
+            raise InvalidRequest("a request has one seed for all stages", "talker_sampling")
         chat, echo, limits = self.pipeline.tasks.chat, "", self.pipeline.limits
         if not verbatim:
             if "audio" in outputs and branch and chat not in branch.stages:

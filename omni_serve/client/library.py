@@ -51,6 +51,17 @@ class Library:
         choice = self._voices.resolve(spec.model_copy(update={"instructions": "any"}))
         return "description" in self._voices.abilities(choice.branch).voice_kinds
 
+    def languages(self, spec: Spec) -> tuple[str, ...]:
+        """Those that the branch of this voice takes."""
+        able = self._voices.abilities(self._voices.resolve(spec).branch)
+        return (*able.languages, *able.pronounces)
+
+    def talker_samples(self, voice: str | None) -> bool:
+        return self._voices.talker_samples(self._voices.locate(voice)[0])
+
+    def blend(self, name: str) -> str | None:
+        return self._voices.blend(name)
+
     async def value(self, choice: Choice, live: bool) -> Voice:
         return await self._recordings.value(choice, self._listener(live))
 

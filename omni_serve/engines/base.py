@@ -43,6 +43,10 @@ class Abilities:
     """What it takes of a request's `voice_value`: `recording`, `description`, `embedding`."""
     languages: tuple[str, ...] = ()
     """The names that it takes as a voice's `language`, such as "english", in lower case."""
+    pronounces: tuple[str, ...] = ()
+    """Like `languages`, for an engine in which the language chooses only the phonemes."""
+    blends: bool = False
+    """Whether it takes a blend of its voices as a name, such as `one(2)+other`."""
     needs_voice: bool = False
     """Whether it has no voice of its own, so that a request must bring one of `voice_kinds`."""
 
@@ -109,6 +113,8 @@ class Engine(ABC):
     settings: ClassVar[frozenset[str]] = frozenset({"model", "devices", "dtype", "sampling"})
     """Which of `model`, `devices`, `dtype`, `sampling`, `system_prompt`, `chat_template_kwargs` and
     `max_batch_tokens` it honours. The YAML may set no other."""
+    takes_talker_sampling: ClassVar[bool] = False
+    """Whether it honours `Request.talker_sampling`."""
     dtypes: ClassVar[tuple[str, ...]] = ("auto", "float32", "bfloat16", "float16")
     default_model: ClassVar[str | None] = None
     model_from_source: ClassVar[bool] = False

@@ -1,6 +1,7 @@
 """The voices on offer, and the branch that each belongs to."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -15,6 +16,8 @@ from omni_serve.types.voice import Voice
 from omni_serve.voices.spec import File, Inline, Source, Spec, kind_of
 from omni_serve.voices.store import Stored, store_at
 
+MOST_BLENDED = 8
+_BLENDED = re.compile(r"\s*([\w-]{1,100})\s*(\([\d.]{1,12}\))?\s*")
 _CANNOT = {
     "recording": "cannot clone a voice from a recording; Qwen3-TTS's Base models can",
     "description": "takes no description of a voice; Qwen3-TTS's VoiceDesign model does",
@@ -95,8 +98,36 @@ class Voices:
             open_voices=any(stage.open_voices for stage in stages),
             voice_kinds=frozenset().union(*(stage.voice_kinds for stage in stages)),
             languages=tuple(language for stage in stages for language in stage.languages),
+            pronounces=tuple(language for stage in stages for language in stage.pronounces),
+            blends=any(stage.blends for stage in stages),
             needs_voice=any(stage.needs_voice for stage in stages),
         )
+
+    def talker_samples(self, branch: Branch | None) -> bool:
+        stages = (self._pipeline.stages[name] for name in (branch.stages if branch else ()))
+        return any(
+            s.output != "text" and load_engine(s.engine).takes_talker_sampling for s in stages
+        )
+
+    def blend(self, name: str) -> str | None:
+        """`one(2)+other` in the engine's own names, if all are on offer and it can blend them."""
+        if name.count("+") >= MOST_BLENDED:
+            raise InvalidRequest(f"a blend has at most {MOST_BLENDED} voices", "voice")
+        names, parts, branches = self.names, [], set()
+        for written in name.split("+"):
+            match = _BLENDED.fullmatch(written)
+            if not match or (part := spelt_as(match[1], names)) not in names:
+                return None
+            choice = self._named(part)
+            able = self.abilities(choice.branch)
+            own = choice.name or next(iter(able.voices), "")
+            if choice.kind or not able.blends or own not in able.voices or "+" in own:
+                raise InvalidRequest(f"the voice {part!r} cannot be part of a blend", "voice")
+            parts.append(own + (match[2] or ""))
+            branches.add(choice.branch)
+        if len(branches) > 1:
+            raise InvalidRequest("a blend's voices must be those of one model", "voice")
+        return "+".join(parts)
 
     def locate(self, voice: str | None) -> tuple[Branch | None, str | None]:
         """The branch, if that can be told yet, and the engine's name for the voice."""
@@ -263,9 +294,10 @@ def _check_options(spec: Spec, choice: Choice, able: Abilities) -> None:
             raise refuse(param, "it goes with a recording, and this voice is none")
     if spec.instructions and "description" not in able.voice_kinds:
         raise refuse("instructions", f"this voice's model {_CANNOT['description']}")
-    if value.language and value.language.lower() not in able.languages:
-        known = ", ".join(["auto", *able.languages])
-        cause = f"this model takes {known}" if able.languages else "here the voice sets it"
+    languages = (*able.languages, *able.pronounces)
+    if value.language and value.language.lower() not in languages:
+        known = ", ".join(["auto", *languages])
+        cause = f"this model takes {known}" if languages else "here the voice sets it"
         raise refuse("language", f"{cause}, so it cannot be {value.language!r}")
     for param in ("non_streaming_mode", "max_new_tokens"):
         if getattr(spec, param) is not None and not (able.languages or able.needs_voice):

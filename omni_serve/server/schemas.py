@@ -6,6 +6,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from omni_serve.types.prompt import MOST_LANGUAGES
+from omni_serve.types.query import FEWEST_PIXELS, FPS
 from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.voices.spec import TaskType, Words
 
@@ -76,17 +77,20 @@ class Id(Echoed):
     id: str
 
 
+Seed = Annotated[int, AfterValidator(lambda seed: seed % 2**63)]
+"""OpenAI's are signed."""
+
+
 class Work(Body):
     model: str = Field(default="", description="Any name: the server has one pipeline.")
-    # OpenAI's seeds are signed.
-    seed: Annotated[int, AfterValidator(lambda seed: seed % 2**63)] | None = None
+    seed: Seed | None = None
     priority: Literal["live", "batch"] = "live"
     spoken_form: bool = True
     stream: bool = False
 
 
 class VoiceFields(Body):
-    """`voice` and `instructions` are OpenAI's, and the others vLLM-Omni's."""
+    """OpenAI's `voice` and `instructions`, Kokoro-FastAPI's `lang_code`, and vLLM-Omni's."""
 
     voice: str | Id | None = None
     instructions: str = Field(
@@ -96,6 +100,7 @@ class VoiceFields(Body):
     ref_text: Words | None = None
     task_type: TaskType | None = None
     language: Annotated[str, Field(max_length=64)] | None = None
+    lang_code: Annotated[str, Field(max_length=64)] | None = None
     x_vector_only_mode: bool = False
     non_streaming_mode: bool | None = None
     max_new_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
@@ -108,6 +113,8 @@ class SpeechRequest(Work, VoiceFields):
     speed: float = Field(default=1.0, ge=0.25, le=4)
     sample_rate: int = SAMPLE_RATE
     word_timings: bool = False
+    volume_multiplier: float = Field(default=1.0, ge=0, le=10)
+    normalization_options: Unheeded = None
 
 
 Language = Annotated[str, Field(max_length=64)]
@@ -250,19 +257,43 @@ Hint = Annotated[Any, Field(description="A hint, with no effect.")]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
-class ChatRequest(Work):
+class SamplingFields(Body):
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
+    stop: Stop | Annotated[List[Stop], Field(max_length=64)] | None = None
+
+
+class StageSampling(SamplingFields):
+    """One stage's, as vLLM-Omni's clients write it."""
+
+    seed: Seed | None = None
+    logit_bias: Annotated[dict[str, Any], _only({})] = {}
+    detokenize: Hint = None
+    stop_token_ids: Unheeded = None
+
+
+class Processing(Body):
+    """What a request may set of vLLM's `mm_processor_kwargs`."""
+
+    fps: float | None = Field(default=None, ge=FPS[0], le=FPS[1])
+    max_pixels: int | None = Field(default=None, ge=FEWEST_PIXELS, lt=2**31)
+    use_audio_in_video: bool = False
+
+
+class ChatRequest(Work, SamplingFields):
     messages: List[Message] = Field(min_length=1)
     modalities: List[Literal["text", "audio"]] = Field(default=["text"], min_length=1)
     audio: AudioOptions | None = None
     stream_options: StreamOptions = StreamOptions()
 
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
     max_completion_tokens: int | None = Field(default=None, ge=1, lt=2**31)
-    stop: Stop | Annotated[List[Stop], Field(max_length=64)] | None = None
+    sampling_params_list: List[StageSampling] = Field(default=[], max_length=8)
+    mm_processor_kwargs: Processing = Processing()
     skip_special_tokens: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
@@ -272,8 +303,6 @@ class ChatRequest(Work):
     response_format: ResponseFormat = ResponseFormat(type="text")
 
     n: Annotated[int, _only(1)] = 1
-    frequency_penalty: Annotated[float, _only(0)] = 0
-    presence_penalty: Annotated[float, _only(0)] = 0
     logit_bias: Annotated[dict[str, Any], _only({})] = {}
     logprobs: Annotated[bool, _only(False)] = False
     top_logprobs: Annotated[int, _only(0)] = 0

@@ -60,10 +60,15 @@ class Service:
         return ("audio",) if hidden else ("text", "audio")
 
     def voice(self, voice: str | Id | None, param: str) -> str | None:
-        """Engines can load a voice from any path. A client may name only what the config offers."""
+        """Engines can load a voice from any path. Clients name or blend only those on offer."""
         name = voice.id if isinstance(voice, Id) else voice
         if name is not None and (name := spelt_as(name, self.omni.voices)) not in self.omni.voices:
             library = self.omni.library
+            try:
+                if blend := library.blend(name):
+                    return blend
+            except InvalidRequest as error:
+                raise InvalidRequest(str(error), param) from None
             stored = any(folded(one.facts.name) == folded(name) for one in library.stored)
             cause = "this pipeline's model cannot use the stored" if stored else "unknown"
             raise InvalidRequest(f"{cause} voice {name[:100]!r}; {library.advice}", param)

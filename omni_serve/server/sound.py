@@ -17,9 +17,10 @@ class Sound:
         sample_rate: int = SAMPLE_RATE,
         speed: float = 1.0,
         file: IO[bytes] | None = None,
+        volume: float = 1.0,
     ) -> None:
         self._encoder = Encoder(format, sample_rate, speed, file)
-        self._rate = sample_rate
+        self._rate, self._volume = sample_rate, volume
         # Converting to 16 bits takes less time than waking a thread, and first audio counts.
         self._trivial = (
             format in ("pcm", "wav") and sample_rate == SAMPLE_RATE and speed == 1 and file is None
@@ -32,6 +33,8 @@ class Sound:
         return self._encoder.samples / self._rate
 
     async def feed(self, samples: np.ndarray, last: bool = False) -> bytes:
+        if self._volume != 1:
+            samples = np.clip(samples * self._volume, -1, 1)
         if self._trivial:
             return self._encoder.feed(samples, last)
         return await asyncio.to_thread(self._feed, samples, last)

@@ -6,17 +6,24 @@ the caller gave. Those stay at hand in `written`.
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
 from omni_serve.errors import InvalidRequest
+
+FPS = 0.01, 30
+FEWEST_PIXELS = 1024
 
 
 class Part(msgspec.Struct):
     type: Literal["text", "image", "audio", "video"]
     text: str | None = None
     data: bytes = b""
+    fps: Annotated[float, msgspec.Meta(ge=FPS[0], le=FPS[1])] | None = None
+    """How many of a video's frames the model sees a second. None: the engine's setting."""
+    max_pixels: Annotated[int, msgspec.Meta(ge=FEWEST_PIXELS)] | None = None
+    """A larger picture or frame is scaled down to this before the model's processor gets it."""
 
     def __post_init__(self) -> None:
         if self.type == "text" and self.text is None:

@@ -29,3 +29,5 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """Whether a cascade rewrites numbers, Markdown and the like before speaking."""
     sampling: dict[str, Any] = {}
     """Overrides of the text stage's `sampling`."""
+    talker_sampling: dict[str, Any] = {}
+    """Overrides of `sampling` for a later stage whose engine `takes_talker_sampling`."""

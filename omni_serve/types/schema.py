@@ -30,10 +30,17 @@ class Sampling(Section):
     top_k: int = Field(default=0, ge=0)
     """0 keeps every token."""
     repetition_penalty: float = Field(default=1.0, gt=0)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     max_tokens: Count = 256
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = []
     seed: int | None = Field(default=None, ge=0, lt=2**63)
     """The seed of requests that bring none."""
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether a score depends on how often the reply, without its prompt, has had the token."""
+        return bool(self.frequency_penalty or self.presence_penalty)
 
 
 Devices = Annotated[

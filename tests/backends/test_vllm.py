@@ -131,13 +131,15 @@ def test_cancelled_requests_give_up_their_places_in_vllm(served):
 
 def test_replies_go_on_after_vllm_dies(served):
     prompts = [STORY, {"prompt": "Some numbers.", "json_schema": WORDS}]
-    options = {"sampling": {"max_tokens": 40}}
-    expected = served.ask_all(prompts, **options)
-    begun = asyncio.Barrier(len(prompts) + 1)
+    plain = {"max_tokens": 40}
+    penalised = plain | {"frequency_penalty": -2.0, "presence_penalty": -2.0}
+    expected = [*served.ask_all(prompts, sampling=plain), served.ask(STORY, sampling=penalised)]
+    assert expected[0].token_ids != expected[2].token_ids
+    begun = asyncio.Barrier(len(expected) + 1)
 
-    async def read(prompt):
+    async def read(prompt, sampling=plain):
         tokens = []
-        async with served.omni.stream(prompt, **options) as stream:
+        async with served.omni.stream(prompt, sampling=sampling) as stream:
             async for delta in stream:
                 if not tokens:
                     await begun.wait()
@@ -150,7 +152,7 @@ def test_replies_go_on_after_vllm_dies(served):
         psutil.Process(core.pid).kill()
 
     async def both():
-        return await asyncio.gather(crash(), *map(read, prompts))
+        return await asyncio.gather(crash(), *map(read, prompts), read(STORY, penalised))
 
     assert served.run(both())[1:] == [result.token_ids for result in expected]
     assert served.thinker["restarts"] == 1

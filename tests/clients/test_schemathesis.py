@@ -13,7 +13,7 @@ LISTS = ["/v1/models", "/v1/models/{name}", "/v1/audio/models", "/v1/audio/voice
 # Nearly every random value of these is refused, and the request would never reach a model.
 NARROW = {
     *("voice", "sample_rate", "word_timings", "audio", "n", "store", "logprobs", "top_logprobs"),
-    *("logit_bias", "frequency_penalty", "presence_penalty", "tool_choice"),
+    *("logit_bias", "tool_choice", "lang_code", "sampling_params_list"),
 }
 QUESTION = {"role": "user", "content": "Why?"}
 

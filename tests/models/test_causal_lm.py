@@ -126,6 +126,8 @@ def test_a_device_samples_what_the_host_does(llama):
     engine = build(CausalLM, llama[0], sampling={"max_tokens": 10})
     inputs = [*tokens(PROMPTS[:3]), *say("Well?", json_schema={"type": "boolean"})]
     settings = [{}, {"temperature": 0.0}, {"top_p": 0.7, "repetition_penalty": 1.5}, {"top_k": 9}]
+    settings[1] |= {"frequency_penalty": -2.0}
+    settings[2] |= {"presence_penalty": -2.0}
     on_host = drive(engine, inputs, sampling=settings, seed=[1, 2, 3, 4])
     engine.source.samples_on_device = True
     assert drive(engine, inputs, sampling=settings, seed=[1, 2, 3, 4], every=1) == on_host
@@ -135,6 +137,21 @@ def test_the_repetition_penalty_equals_generates(llama, engine):
     (run,) = drive(engine, tokens(PROMPTS[1:2]), sampling={**GREEDY, "repetition_penalty": 3.0})
     assert run.joined("token_ids") == generate(llama[1], PROMPTS[1], repetition_penalty=3.0)
     assert run.joined("token_ids") != generate(llama[1], PROMPTS[1])
+
+
+@pytest.mark.parametrize(("frequency", "presence"), [(2.0, 0.0), (0.0, -2.0), (-0.5, 2.0)])
+def test_frequency_and_presence_count_the_reply_and_not_the_prompt(
+    llama, engine, frequency, presence
+):
+    sampling = {**GREEDY, "frequency_penalty": frequency, "presence_penalty": presence}
+    (run,) = drive(engine, tokens(PROMPTS[1:2]), sampling=sampling)
+    with torch.no_grad():
+        logits = llama[1](torch.tensor([PROMPTS[1] + run.marks])).logits[0, len(PROMPTS[1]) - 1 :]
+    counts = torch.zeros(logits.shape[1])
+    for row, token in zip(logits, run.marks, strict=False):
+        assert token == (row - frequency * counts - presence * counts.sign()).argmax()
+        counts[token] += 1
+    assert run.marks != generate(llama[1], PROMPTS[1])
 
 
 def test_a_seeded_reply_is_the_same_alone_and_in_a_batch(engine):
@@ -147,7 +164,7 @@ def test_a_seeded_reply_is_the_same_alone_and_in_a_batch(engine):
 @pytest.mark.parametrize("cut", [1, 7, 24])
 def test_a_resumed_reply_sends_exactly_what_was_missing(llama, cut):
     engine = build(CausalLM, llama[0], engine_args={"hidden_states": [1]})
-    sampling = {"max_tokens": 24, "repetition_penalty": 1.5}
+    sampling = {"max_tokens": 24, "repetition_penalty": 1.5, "frequency_penalty": -2.0}
     (whole,) = drive(engine, say("Hi"), seed=5, sampling=sampling)
     (rest,) = drive(engine, say("Hi"), seed=5, sampling=sampling, sent=whole.marks[:cut])
     assert rest.finish_reason == whole.finish_reason == "length"

@@ -132,6 +132,7 @@ def test_a_requests_sampling_is_for_the_stage_that_gives_text():
     short = {"sampling": {"max_tokens": 1}}
     assert len(drive(summing(), [INPUTS], **short)[0].marks) > 4
     assert len(drive(build(Summing, None, output="text"), [INPUTS], **short)[0].marks) == 4
+    assert len(drive(summing(), [INPUTS], talker_sampling={"max_tokens": 1})[0].marks) == 4
 
 
 @pytest.mark.parametrize(

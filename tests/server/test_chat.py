@@ -6,7 +6,10 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from omni_serve.audio.decode import decode_audio
-from omni_serve.server import service
+from omni_serve.server import schemas, service
+from omni_serve.server.openai.prompt import _processed
+from omni_serve.server.openai.sampling import sampling_of
+from omni_serve.server.warnings import Warnings
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
@@ -139,7 +142,8 @@ def test_options_reach_the_model(client):
         stop="END",
         seed=-1,
         n=1,
-        frequency_penalty=0,
+        frequency_penalty=0.5,
+        presence_penalty=0,
         user="someone",
         tools=TOOLS,
         tool_choice={"type": "function", "function": {"name": "add"}},
@@ -152,7 +156,13 @@ def test_options_reach_the_model(client):
         },
     )
     request = seen.pop("request")
-    assert request["sampling"] == {"temperature": 0, "max_tokens": 9, "stop": ["END"]}
+    assert request["sampling"] == {
+        "temperature": 0,
+        "frequency_penalty": 0.5,
+        "presence_penalty": 0,
+        "max_tokens": 9,
+        "stop": ["END"],
+    }
     assert (request["seed"], request["live"]) == (2**63 - 1, False)
     assert seen == {
         "messages": [user("inspect")],
@@ -189,3 +199,38 @@ def test_a_stream_that_the_model_refuses_is_a_400(client):
 def test_a_failure_in_mid_stream_raises_in_the_sdk(client):
     with pytest.raises(openai.APIError, match="vocoder"):
         chat(client, "one sleep@vocoder raise@vocoder", stream=True, **aloud())
+
+
+STAGES = [{"top_k": -1, "seed": 4, "detokenize": True}, {"top_p": 0.8, "seed": 5}, {"top_k": 1}]
+
+
+def test_the_first_of_sampling_params_list_is_the_thinkers(client):
+    extra = {"sampling_params_list": STAGES, "top_k": 7}
+    reply = chat(client, "inspect", temperature=0, extra_body=extra)
+    request = json.loads(reply.choices[0].message.content)["request"]
+    assert (request["sampling"], request["seed"]) == ({"temperature": 0, "top_k": 0}, 4)
+    assert [warning.split()[0][-3:] for warning in reply.warnings] == ["[1]", "[2]"]
+
+
+def test_the_second_is_that_of_a_talker_that_samples():
+    body = schemas.ChatRequest.checked({"messages": [user("a")], "sampling_params_list": STAGES})
+    assert sampling_of(body, True, warnings := Warnings())["talker_sampling"] == {"top_p": 0.8}
+    assert [warning.split()[0][20:] for warning in warnings.all] == ["[1].seed", "[2]"]
+
+
+def test_mm_processor_kwargs_reach_the_pictures(client):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+    options = {"max_pixels": 5000, "fps": 1, "use_audio_in_video": True}
+    seen = inspect(client, user([image]), extra_body={"mm_processor_kwargs": options})
+    assert seen["messages"][0]["content"] == [{"type": "image", "data": "00", "max_pixels": 5000}]
+    assert _processed({"type": "video", "data": b"v"}, schemas.Processing(**options)) == [
+        {"type": "video", "data": b"v", "max_pixels": 5000, "fps": 1},
+        {"type": "audio", "data": b"v"},
+    ]
+
+
+def test_a_type_inside_a_function_gets_a_warning_and_is_not_passed_on(client):
+    tools = [{"type": "function", "function": {**TOOLS[0]["function"], "type": "function"}}]
+    reply = chat(client, "inspect", tools=tools)
+    assert json.loads(reply.choices[0].message.content)["tools"] == TOOLS
+    assert reply.warnings == ["tools[].function.type has no effect on this server"]

@@ -114,6 +114,8 @@ SAMPLES = {
         "modalities": ["text"],
         "stop": ["a"],
         "logit_bias": {},
+        "sampling_params_list": [{"stop": ["a"], "logit_bias": {}}],
+        "mm_processor_kwargs": {},
         "audio": {},
     },
     events.CreateItem: {"type": "a", "item": message("a")},

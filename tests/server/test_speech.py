@@ -150,3 +150,17 @@ def test_a_failure_in_mid_stream_breaks_the_connection(http, stream_format):
             received += piece
     assert response.status_code == 200
     assert (b'"type":"error"' in received) == (stream_format == "sse")
+
+
+@pytest.mark.parametrize(("volume", "peak"), [(0.5, 0.25), (10, 1)])
+def test_volume_multiplier_scales_and_clips(client, volume, peak):
+    reply = speak(client, response_format="pcm", extra_body={"volume_multiplier": volume})
+    assert np.abs(samples(reply.content)).max() == pytest.approx(peak, abs=0.01)
+
+
+def test_kokoro_fastapis_fields_get_a_warning_from_another_model(client):
+    extra = {"lang_code": "a", "normalization_options": {"normalize": False}}
+    warnings = json.loads(speak(client, extra_body=extra).response.headers["x-omni-warnings"])
+    assert {warning.split()[0] for warning in warnings} == set(extra)
+    with pytest.raises(openai.BadRequestError, match="'low' cannot be part of a blend"):
+        speak(client, voice="low+high")

@@ -55,7 +55,7 @@ class Loop(Source):
 
     def open(self, id: str, order: Order) -> None:
         tokens = [*order.prompt, *order.sent]
-        sampler = Sampler(order.sampling, (order.seed,), tokens)
+        sampler = Sampler(order.sampling, (order.seed,), tokens, order.sent)
         mask = order.guide.mask if order.guide else None
         slot = Slot(tokens, sampler, mask, order.states, order.live)
         slot.fed = self.runner.open(id, tokens, len(order.prompt) + order.limit, order.states)

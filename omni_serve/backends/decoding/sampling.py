@@ -1,5 +1,6 @@
 """Chooses a request's next token, from its own logits, settings and seed alone."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -30,15 +31,30 @@ def uniform(key: Iterable[int], shape: int | tuple[int, ...]) -> np.ndarray:
 
 
 class Sampler:
-    """Penalty, temperature, top-k and top-p, in transformers' order and with its meanings."""
+    """Penalties, temperature, top-k and top-p, in transformers' order and with its meanings."""
 
-    def __init__(self, sampling: Sampling, key: tuple[int, ...], seen: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        key: tuple[int, ...],
+        seen: Iterable[int] = (),
+        written: Iterable[int] = (),
+    ) -> None:
+        """`written` are those of `seen` that belong to the reply."""
         self.sampling = sampling
         self.key = key
         self.seen = set(seen)
+        self._counts = Counter(written)
 
     def saw(self, token: int) -> None:
         self.seen.add(token)
+        self._counts[token] += 1
+
+    def penalties(self) -> tuple[np.ndarray, np.ndarray]:
+        """The reply's tokens, and what frequency and presence take off the score of each."""
+        counts = np.fromiter(self._counts.values(), np.float32)
+        amounts = counts * self.sampling.frequency_penalty + self.sampling.presence_penalty
+        return np.fromiter(self._counts, np.intp), amounts
 
     def choose(self, logits: np.ndarray, position: int) -> int:
         """`logits` is changed."""
@@ -47,6 +63,9 @@ class Sampler:
             seen = np.fromiter(self.seen, np.intp)
             scores, penalty = logits[seen], sampling.repetition_penalty
             logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
+        if sampling.counts_tokens:
+            written, amounts = self.penalties()
+            logits[written] -= amounts
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
             raise FloatingPointError(

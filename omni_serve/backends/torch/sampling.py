@@ -80,12 +80,18 @@ def choose(
     banned: torch.Tensor,
     noise: torch.Tensor | None,
     most: int,
+    penalties: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Penalty, temperature, top-k and top-p, in transformers' order and with its meanings."""
+    """Penalties, temperature, top-k and top-p, in transformers' order and with its meanings.
+
+    `penalties` are taken off the scores: those for frequency and presence.
+    """
     penalty, temperature, top_k, top_p = settings.split(1, 1)
     logits = logits.float()
     penalised = torch.where(logits < 0, logits * penalty, logits / penalty)
     scores = torch.where(seen, penalised, logits).masked_fill(banned, -torch.inf)
+    if penalties is not None:
+        scores = scores - penalties
     top, token = scores.max(-1, keepdim=True)
     if noise is not None:
         scores = (scores - top) / temperature

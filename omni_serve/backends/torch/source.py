@@ -68,11 +68,16 @@ class TorchLoop(Loop):
             return super().choose(slots, logits.float().cpu().numpy())
         results: dict[int, int | Exception] = {}
         choices, nothing = [], np.zeros(logits.shape[1], bool)
+        counting = any(slot.sampler.sampling.counts_tokens for slot in slots)
+        penalties = torch.zeros(logits.shape, dtype=torch.float32) if counting else None
         for row, slot in enumerate(slots):
             sampler, seen, banned = slot.sampler, nothing, nothing
             if sampler.sampling.repetition_penalty != 1:
                 seen = nothing.copy()
                 seen[list(sampler.seen)] = True
+            if penalties is not None:
+                written, amounts = sampler.penalties()
+                penalties.numpy()[row, written] = amounts
             if slot.mask is not None:
                 try:
                     slot.mask(scores := np.zeros(len(nothing), np.float32))
@@ -80,7 +85,8 @@ class TorchLoop(Loop):
                 except Exception as error:
                     results[row] = error
             choices.append(Choice(sampler.sampling, (*sampler.key, len(slot.tokens)), seen, banned))
-        tokens = choose(logits, *on_device(Choices.of(choices, len(slots)), logits.device)).tolist()
+        arguments = on_device([*Choices.of(choices, len(slots)), penalties], logits.device)
+        tokens = choose(logits, *arguments).tolist()
         return [
             results.get(row, not_finite() if token == NOT_FINITE else token)
             for row, token in enumerate(tokens)

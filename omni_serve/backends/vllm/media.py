@@ -39,8 +39,10 @@ class Media:
             data.setdefault(part.type, []).append(await asyncio.to_thread(self._decode, part))
         # Processors consume their nested options.
         options = deepcopy(self.options)
-        if "video" in data and not options:
-            options = {"fps": self._args.video_fps}
+        if rates := {part.fps or self._args.video_fps for part in parts if part.type == "video"}:
+            if len(rates) > 1:
+                raise InvalidRequest("with vLLM, a prompt's videos share one fps", "messages")
+            options.get("videos_kwargs", options)["fps"] = rates.pop()
         prompt = {
             "prompt_token_ids": tokens,
             "multi_modal_data": data,
@@ -54,17 +56,17 @@ class Media:
 
     def _decode(self, part: Part) -> Any:
         if part.type == "image":
-            return pictures.decode_image(part.data)
+            return pictures.decode_image(part.data, part.max_pixels)
         if part.type == "audio":
             samples = decode_audio(part.data, _AUDIO_RATE, self._max_seconds)
             # A shorter clip would give an encoder no position at all.
             return np.pad(samples, (0, max(0, _AUDIO_RATE // 10 - len(samples)))), _AUDIO_RATE
-        return self._decode_video(part.data)
+        return self._decode_video(part)
 
-    def _decode_video(self, data: bytes) -> tuple[np.ndarray, dict[str, Any]]:
-        fps, most = self._args.video_fps, self._args.max_video_frames
+    def _decode_video(self, part: Part) -> tuple[np.ndarray, dict[str, Any]]:
+        fps, most = part.fps or self._args.video_fps, self._args.max_video_frames
         frames: list[np.ndarray] = []
-        for frame in pictures.decode_video(data, fps, self._max_seconds):
+        for frame in pictures.decode_video(part.data, fps, self._max_seconds, part.max_pixels):
             if len(frames) == most:
                 raise InvalidRequest(
                     f"the video is longer than {most / fps:g} seconds "

@@ -26,6 +26,14 @@ log = logging.getLogger("omni_serve")
 _WATCH_SECONDS = 0.5
 
 
+def _starts_over(order: Order) -> bool:
+    """Whether a resumed reply is written again from its seed, or goes on from what was sent.
+
+    vLLM's grammar cannot start in the middle, and its penalties count only what it has written.
+    """
+    return bool(order.guide) or order.sampling.counts_tokens
+
+
 class VllmSource(Source):
     def __init__(self, setup: Setup, args: launch.VllmArgs, **arguments: Any) -> None:
         """`arguments` go to AsyncEngineArgs, beside the stage's own."""
@@ -59,14 +67,14 @@ class VllmSource(Source):
     def open(self, id: str, order: Order) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-        # vLLM's grammar cannot start in the middle, so a guided reply is resumed by writing it
-        # again from the same seed. Any other goes on from the tokens that were sent.
-        known = [] if order.guide else list(order.sent)
+        known = [] if _starts_over(order) else list(order.sent)
         params = SamplingParams(
             temperature=order.sampling.temperature,
             top_p=order.sampling.top_p,
             top_k=order.sampling.top_k,
             repetition_penalty=order.sampling.repetition_penalty,
+            frequency_penalty=order.sampling.frequency_penalty,
+            presence_penalty=order.sampling.presence_penalty,
             seed=order.seed,
             max_tokens=order.limit - len(known),
             ignore_eos=True,
@@ -87,7 +95,7 @@ class VllmSource(Source):
         priority = int(self._prioritised and not order.live)
         # A retry has the id of the attempt before it, which vLLM may still be aborting.
         outputs = self.llm.generate(input, params, uuid.uuid4().hex, priority=priority)
-        repeated, reason = deque(order.sent if order.guide else ()), None
+        repeated, reason = deque(order.sent if _starts_over(order) else ()), None
         try:
             async with aclosing(outputs):
                 async for output in outputs:

@@ -103,7 +103,7 @@ class CausalLM(TextEngine):
         return tokenizer, TorchLoop(runner, setup.stage.max_batch_tokens), eos_ids
 
     def encode(self, query: Query) -> Prepared:
-        if not (files := [part.data for part in query.media if part.type == "image"]):
+        if not (files := [part for part in query.media if part.type == "image"]):
             return super().encode(query)
         if not self.tokenizer.chat_template:
             raise InvalidRequest("the model has no chat template to place images", "messages")

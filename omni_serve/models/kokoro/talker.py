@@ -12,6 +12,7 @@ from omni_serve.models.kokoro import voices
 from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
 from omni_serve.models.kokoro.phonemes import Phonemizer
 from omni_serve.payload import Payload, per_request
+from omni_serve.types.request import Request
 from omni_serve.types.schema import Section, Stage
 
 _SILENCE = -6.0
@@ -21,6 +22,11 @@ _MARGINS = (2, 5)
 _LEAD = 3
 """A sound begins this many frames before the durations say."""
 _KINDS = frozenset({"embedding"})
+
+
+def _asked_dialect(request: Request) -> str | None:
+    language = request.voice_value and request.voice_value.language
+    return voices.LANGUAGES[language.lower()] if language else None
 
 
 class Talker(KokoroHalf):
@@ -49,7 +55,13 @@ class Talker(KokoroHalf):
         self._phonemizer.sounds("", [], voices.dialect(self.default_voice))  # loads espeak's data
         self._session = self.open_half(talker_graph)
         names = tuple(dict.fromkeys([self.default_voice, *self._voices.names]))
-        self.abilities = Abilities(voices=names, open_voices=True, voice_kinds=_KINDS)
+        self.abilities = Abilities(
+            voices=names,
+            open_voices=True,
+            voice_kinds=_KINDS,
+            pronounces=tuple(voices.LANGUAGES),
+            blends=True,
+        )
 
     def load_voice(self, name: str) -> tuple[str, np.ndarray]:
         return voices.dialect(name), self._voices.styles(name)
@@ -57,8 +69,13 @@ class Talker(KokoroHalf):
     def voice_language(self, name: str) -> str:
         return voices.dialect(name).partition("-")[0]
 
+    def language(self, request: Request) -> str | None:
+        asked = _asked_dialect(request)
+        return asked.partition("-")[0] if asked else super().language(request)
+
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         dialect, styles = task.voice
+        dialect = _asked_dialect(task.request) or dialect
         if (value := task.request.voice_value) and value.embedding:
             styles = voices.from_bytes(value.embedding)
         *parts, last = self._phonemizer.sounds(payload["text"], payload.get("words", []), dialect)

@@ -15,6 +15,17 @@ _LARGEST_STYLE = 20
 """Far above any voice's numbers."""
 _DIALECTS = {"a": "en-us", "b": "en", "e": "es", "f": "fr", "h": "hi", "i": "it", "p": "pt-br"}
 """espeak's name for what a voice speaks, by the voice's first letter. Its "en" is British."""
+LANGUAGES = {
+    "english": "en-us",
+    "american english": "en-us",
+    "british english": "en",
+    "spanish": "es",
+    "french": "fr",
+    "hindi": "hi",
+    "italian": "it",
+    "portuguese": "pt-br",
+}
+"""The same, by the names with which a request makes a voice speak another."""
 _PUBLISHED = {
     "af": "alloy aoede bella heart jessica kore nicole nova river sarah sky",
     "am": "adam echo eric fenrir liam michael onyx puck santa",

@@ -93,7 +93,7 @@ class Encoders:
             if token not in kinds:
                 expanded.append(token)
                 continue
-            item = self._encode(kinds[token], parts[len(items)].data, len(expanded))
+            item = self._encode(parts[len(items)], len(expanded))
             items.append((len(expanded), item))
             sizes[kinds[token]].append(item.size)
             expanded += [token] * len(item.embeds)
@@ -102,7 +102,8 @@ class Encoders:
             return Prompt(expanded, Prompt.of_text(expanded).positions, items)
         ids = torch.tensor([expanded])
         images, clips, videos = (torch.tensor(own) if own else None for own in sizes.values())
-        seconds = config.vision_config.temporal_patch_size / self.fps
+        depth = config.vision_config.temporal_patch_size
+        seconds = [depth / (part.fps or self.fps) for part in parts if part.type == "video"]
         positions, _ = self.thinker.get_rope_index(
             ids,
             images,
@@ -110,17 +111,20 @@ class Encoders:
             torch.ones_like(ids),
             False,
             clips,
-            torch.full([len(parts)], seconds),
+            torch.tensor(seconds),
         )
         return Prompt(expanded, positions[:, 0].float().numpy(), items)
 
-    def _encode(self, kind: str, data: bytes, before: int) -> Item:
+    def _encode(self, part: Part, before: int) -> Item:
+        kind, data = part.type, part.data
         if kind == "audio":
             return self._hear(data)
         pictures.require_pillow()
         if kind == "image":
-            return self._see([pictures.decode_image(data)], kind, before)
-        return self._see(pictures.decode_video(data, self.fps, self.max_seconds), kind, before)
+            return self._see([pictures.decode_image(data, part.max_pixels)], kind, before)
+        fps = part.fps or self.fps
+        frames = pictures.decode_video(data, fps, self.max_seconds, part.max_pixels)
+        return self._see(frames, kind, before)
 
     def _hear(self, data: bytes) -> Item:
         extractor = self._feature_extractor

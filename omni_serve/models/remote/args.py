@@ -9,8 +9,9 @@ from pydantic import Field, field_validator
 from omni_serve.errors import ConfigError
 from omni_serve.types.schema import Count, Seconds, Section
 
+PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 RENAMABLE = (
-    *("temperature", "top_p", "top_k", "repetition_penalty", "max_tokens", "stop", "seed"),
+    *("temperature", "top_p", "top_k", *PENALTIES, "max_tokens", "stop", "seed"),
     "stream_options",
 )
 

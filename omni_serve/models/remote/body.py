@@ -10,7 +10,7 @@ from omni_serve.backends.decoding.literal import Breaker
 from omni_serve.backends.decoding.sampling import override
 from omni_serve.engines.base import Setup
 from omni_serve.errors import InvalidRequest
-from omni_serve.models.remote.args import RemoteArgs
+from omni_serve.models.remote.args import PENALTIES, RemoteArgs
 from omni_serve.payload import Payload
 from omni_serve.types.query import Function, Message, Query
 from omni_serve.types.request import Request
@@ -62,9 +62,7 @@ def _parameters(setup: Setup, request: Request) -> dict[str, Any]:
     return {
         **sampling.model_dump(include={"temperature", "top_p", "max_tokens"}),
         # OpenAI refuses some of these, so they go only where they are used.
-        **sampling.model_dump(
-            include={"top_k", "repetition_penalty", "stop"}, exclude_defaults=True
-        ),
+        **sampling.model_dump(include={"top_k", "stop", *PENALTIES}, exclude_defaults=True),
         "seed": request.seed % 2**31,  # some servers keep it in 32 bits
         "stream_options": {"include_usage": True},
     }
@@ -85,6 +83,10 @@ def _options(query: Query) -> dict[str, Any]:
             {"strict": True} if query.strict_schema else {}
         )
         options["response_format"] = {"type": "json_schema", "json_schema": named}
+    # vLLM takes one setting for all of a prompt's media.
+    looks = ((key, getattr(part, key)) for part in query.media for key in ("fps", "max_pixels"))
+    if processing := {key: value for key, value in looks if value}:
+        options["mm_processor_kwargs"] = processing
     if not query.skip_special_tokens:
         options["skip_special_tokens"] = False
     return options

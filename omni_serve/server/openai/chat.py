@@ -14,7 +14,8 @@ import msgspec
 from fastapi import Request
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.openai.prompt import prompt_of, sampling_of
+from omni_serve.server.openai.prompt import prompt_of
+from omni_serve.server.openai.sampling import sampling_of
 from omni_serve.server.respond import EVENT_STREAM, Reply, event
 from omni_serve.server.schemas import AudioOptions, ChatRequest
 from omni_serve.server.service import Service
@@ -23,7 +24,12 @@ from omni_serve.server.warnings import Warnings
 from omni_serve.types.results import Delta
 
 # The pipeline's names for what OpenAI calls otherwise.
-_PARAMS = {"prompt": "messages", "json_schema": "response_format", "voice": "audio.voice"}
+_PARAMS = {
+    "prompt": "messages",
+    "json_schema": "response_format",
+    "voice": "audio.voice",
+    "talker_sampling": "sampling_params_list[1]",
+}
 _PIECE_BYTES = 3 << 14
 """A multiple of three, so that the pieces' base64 joins up."""
 
@@ -65,6 +71,8 @@ class _Chat:
         self._warnings = Warnings()
         for tool in body.tools:
             self._warnings.add(tool.unheeded("tools[]."))
+        talker_samples = self._speaks and service.omni.library.talker_samples(self._voice)
+        self._sampling = sampling_of(body, talker_samples, self._warnings)
         self._usage: dict[str, int] = {}
         self._finish_reason = "stop"
 
@@ -136,9 +144,8 @@ class _Chat:
                 stream = self._service.omni.stream(
                     await prompt_of(body, self._service),
                     modalities=self._modalities,
-                    sampling=sampling_of(body),
+                    **self._sampling,
                     voice=self._voice,
-                    seed=body.seed,
                     priority=body.priority,
                     spoken_form=body.spoken_form,
                     request_id=self._id,

@@ -1,4 +1,4 @@
-"""Turns OpenAI's chat request into the prompt and sampling that a pipeline takes."""
+"""Turns OpenAI's chat request into the prompt that a pipeline takes."""
 
 from typing import Any
 
@@ -13,19 +13,6 @@ from omni_serve.types.prompt import not_taken
 from omni_serve.types.query import flattened
 
 _MEDIA = {"image_url": "image", "video_url": "video", "audio_url": "audio", "input_audio": "audio"}
-
-
-def sampling_of(body: ChatRequest) -> dict[str, Any]:
-    given = {
-        "temperature": body.temperature,
-        # Clients mean "the likeliest token only" by a top_p of 0, and "all" by a top_k of -1.
-        "top_p": 1e-9 if body.top_p == 0 else body.top_p,
-        "top_k": 0 if body.top_k == -1 else body.top_k,
-        "repetition_penalty": body.repetition_penalty,
-        "max_tokens": body.max_completion_tokens or body.max_tokens,
-        "stop": body.stop,
-    }
-    return {key: value for key, value in given.items() if value is not None}
 
 
 async def prompt_of(body: ChatRequest, service: Service) -> dict[str, Any]:
@@ -49,11 +36,24 @@ async def prompt_of(body: ChatRequest, service: Service) -> dict[str, Any]:
     media = Media(service.options, service.omni.pipeline.limits)
     prompt["messages"], pace = [], Pace()
     for index, message in enumerate(body.messages):
-        prompt["messages"].append(
-            await _message(message, f"messages[{index}]", service, media, pace)
-        )
+        turn = await _message(message, f"messages[{index}]", service, media, pace)
+        if isinstance(parts := turn["content"], list):
+            options = body.mm_processor_kwargs
+            turn["content"] = [made for part in parts for made in _processed(part, options)]
+        prompt["messages"].append(turn)
         await pace.rest()
     return prompt
+
+
+def _processed(part: dict[str, Any], options: schemas.Processing) -> list[dict[str, Any]]:
+    """The part with its share of `mm_processor_kwargs`, and after a video perhaps its sound."""
+    if part["type"] not in ("image", "video"):
+        return [part]
+    keys = {"max_pixels", "fps"} if part["type"] == "video" else {"max_pixels"}
+    parts = [part | options.model_dump(include=keys, exclude_none=True)]
+    if part["type"] == "video" and options.use_audio_in_video:
+        parts.append({"type": "audio", "data": part["data"]})
+    return parts
 
 
 async def _message(

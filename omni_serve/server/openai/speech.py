@@ -53,6 +53,9 @@ class _Speech:
         self._seconds = 0.0
         self.headers: dict[str, str] = {}
         self._warnings = Warnings(self.headers)
+        self._warnings.add(body.unheeded())
+        if body.lang_code and not voice.language:
+            self._warnings.add(["lang_code has no effect: this model's voice sets the language"])
 
     async def streamed(self) -> AsyncGenerator[bytes, None]:
         async with aclosing(self._encoded()) as pieces:
@@ -110,7 +113,9 @@ class _Speech:
         self, file: IO[bytes] | None = None
     ) -> AsyncGenerator[tuple[bytes, list[Word]], None]:
         body = self._body
-        with closing(Sound(body.response_format, body.sample_rate, body.speed, file)) as sound:
+        with closing(
+            Sound(body.response_format, body.sample_rate, body.speed, file, body.volume_multiplier)
+        ) as sound:
             try:
                 stream = self._omni.stream(
                     body.input,

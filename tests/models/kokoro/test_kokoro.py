@@ -202,3 +202,28 @@ def test_a_stored_blend_or_file_sounds_as_the_voice_that_it_is(overrides, tmp_pa
         ]:
             assert reply.status_code == 400 and cause in reply.text
         assert len(list(tmp_path.glob("*.voice"))) == 2
+
+
+def test_a_client_blends_the_voices_on_offer_and_sets_their_language(overrides):
+    flags = [f"--set={key}={value}" for key, value in overrides.items()]
+    with serving(*flags, "--set=voices.sky=af_sky", config="kokoro") as server:
+
+        def post(voice, **fields):
+            body = {"input": "Tomato.", "voice": voice, "response_format": "pcm", **fields}
+            return httpx.post(f"{server.url}/v1/audio/speech", json=body, timeout=120)
+
+        def said(voice, **fields):
+            return post(voice, **fields).raise_for_status().content
+
+        alone = said("af_bella")
+        assert said("af_bella(2)+af_sky") == said("AF_Bella(2) + sky") != alone
+        assert said("af_bella", lang_code="a") == alone != said("af_bella", lang_code="b")
+        for voice, cause in {
+            "af_bella+../voices/af_sky": "unknown voice",
+            "af_bella+af_nobody": "unknown voice",
+            "af_bella(0)": "nor a blend",
+            "+".join(["af_sky"] * 9): "at most 8",
+        }.items():
+            error = post(voice).json()["error"]
+            assert error["param"] == "voice" and cause in error["message"]
+        assert post("af_bella", lang_code="j").json()["error"]["param"] == "lang_code"

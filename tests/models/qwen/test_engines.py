@@ -75,6 +75,18 @@ def test_speech_cut_at_the_talkers_limit_says_so(reference, engines):
     assert run.finish_reason == "length"
 
 
+def test_a_request_may_set_the_talkers_sampling(reference, engines):
+    thinker, talker, _ = engines
+    texts = drive(thinker, PROMPTS[:1], voice="ethan")
+    (run,) = follow(texts, talker, voice="ethan", talker_sampling={"max_tokens": 5})
+    expected = reference.generate(*CASES[0], talker_max_new_tokens=5)
+    np.testing.assert_array_equal(run.joined("codes"), expected.codes)
+    with pytest.raises(ConfigError, match="presence_penalty: a codec talker"):
+        engine_of(reference, "talker", **{"talker.sampling.presence_penalty": 1})
+    with pytest.raises(InvalidRequest, match="frequency_penalty: a codec talker"):
+        follow(texts, talker, talker_sampling={"frequency_penalty": 1})
+
+
 def test_an_image_and_a_clip_in_one_prompt_give_the_thinkers_own_reply(reference, engines):
     messages = [SYSTEM, user(audio(0.7), image(64, 96), "Both?")]
     inputs = reference.inputs(messages)

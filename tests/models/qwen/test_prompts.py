@@ -8,7 +8,7 @@ from omni_serve.errors import ConfigError
 from omni_serve.models.qwen import media
 from omni_serve.types.query import Query
 from tests.models.driving import drive
-from tests.models.qwen.reference import CASES
+from tests.models.qwen.reference import CASES, image, user, video
 from tests.models.qwen.test_engines import engine_of, passed
 
 
@@ -38,6 +38,17 @@ def test_reasoning_that_the_prompt_holds_or_leaves_open_is_not_spoken(qwen3, beg
     written = run.joined("token_ids")[:-1]
     assert written
     np.testing.assert_array_equal(reply, thinker.embed(encode(heard) + written if heard else []))
+
+
+def test_a_part_sets_its_own_fps_and_max_pixels(qwen3):
+    def seen(part, thinker):
+        (run,) = drive(thinker, [[{"messages": [user(part, "What?")]}]])
+        return run.chunks[0]["prompt_tokens"], run.marks
+
+    usual, clip, picture = engine_of(qwen3, "thinker"), video(25, rate=10), image(256, 256)
+    slow = engine_of(qwen3, "thinker", **{"thinker.engine_args.video_fps": 0.5})
+    assert seen(clip | {"fps": 0.5}, usual) == seen(clip, slow) != seen(clip, usual)
+    assert seen(picture | {"max_pixels": 1024}, usual)[0] < seen(picture, usual)[0]
 
 
 def test_a_video_encoded_in_pieces_gives_the_same_reply(reference, monkeypatch):

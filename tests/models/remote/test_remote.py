@@ -107,6 +107,11 @@ def test_the_request_holds_the_model_the_system_prompt_and_the_sampling(server):
     assert not sent(server).keys() & {"model", "top_k", "repetition_penalty", "stop"}
 
 
+def test_frequency_and_presence_are_sent_only_if_they_are_in_use(server):
+    body = sent(server, request={"sampling": {"frequency_penalty": 0.5, "presence_penalty": 0}})
+    assert body["frequency_penalty"] == 0.5 and "presence_penalty" not in body
+
+
 def test_a_stages_template_variables_are_sent(server):
     stage = {"chat_template_kwargs": {"enable_thinking": False}}
     assert sent(server, stage=stage).items() >= stage.items()

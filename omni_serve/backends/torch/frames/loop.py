@@ -14,7 +14,7 @@ import torch
 
 from omni_serve.backends.decoding.loop import share
 from omni_serve.backends.decoding.runner import DEFAULT_BUDGET
-from omni_serve.backends.decoding.sampling import uniform
+from omni_serve.backends.decoding.sampling import override, uniform
 from omni_serve.backends.torch.args import TalkerArgs
 from omni_serve.backends.torch.attention import packed
 from omni_serve.backends.torch.frames.model import FrameModel
@@ -122,6 +122,7 @@ class FrameLoop:
     ) -> int:
         """Returns the most tokens that it may sample. `sent` is an earlier attempt's frames."""
         model, sampling = self.model, utterance.sampling or self._stage.sampling
+        sampling = override(sampling, request.talker_sampling)
         prompt = model.prompt(utterance)
         inputs, start = prompt.inputs.to(model.device), len(prompt.inputs)
         if start >= model.context_length:

@@ -14,6 +14,7 @@ from omni_serve.engines.base import Engine, Job, Output, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Field, Payload, per_token
 from omni_serve.types.request import Request
+from omni_serve.types.schema import Sampling
 
 if TYPE_CHECKING:
     from omni_serve.backends.torch.frames.model import FrameModel
@@ -41,6 +42,15 @@ class _Speech:
         return 1 if utterance.begun else utterance.needs + len(self.sent)
 
 
+def _obstacle(sampling: Sampling) -> str | None:
+    if sampling.stop:
+        return "stop: a talker writes no text to stop at"
+    if sampling.counts_tokens:
+        name = "frequency_penalty" if sampling.frequency_penalty else "presence_penalty"
+        return f"{name}: a codec talker has only repetition_penalty"
+    return None
+
+
 class FrameTalker(Engine):
     """A family writes `load`, and an `add` that calls `begin` and `extend`.
 
@@ -51,14 +61,15 @@ class FrameTalker(Engine):
     outputs: ClassVar[Mapping[str, Field]] = {"codes": per_token()}
     Args: ClassVar[type[TalkerArgs]] = TalkerArgs
     settings = frozenset({"model", "devices", "dtype", "sampling", "max_batch_tokens"})
+    takes_talker_sampling = True
     resume = "marks"
 
     def __init__(self, setup: Setup) -> None:
         from omni_serve.backends.torch.frames.loop import FrameLoop
 
         super().__init__(setup)
-        if setup.stage.sampling.stop:
-            raise ConfigError(f"{setup.name}.sampling.stop: a talker writes no text to stop at")
+        if obstacle := _obstacle(setup.stage.sampling):
+            raise ConfigError(f"{setup.name}.sampling.{obstacle}")
         self.args = self.Args.model_validate(setup.stage.engine_args)
         self.model = self.load()
         self.loop = FrameLoop(self.model, setup.stage, self.args)
@@ -90,6 +101,8 @@ class FrameTalker(Engine):
 
     def open(self, job: Job) -> None:
         speech = self._speeches[job.request.id] = _Speech(job.request)
+        if obstacle := _obstacle(Sampling(**job.request.talker_sampling)):
+            raise InvalidRequest(obstacle, "talker_sampling")
         if job.sent:
             speech.resumes, speech.cut, _ = job.sent[-1]
             speech.sent = [codes for number, _, codes in job.sent if number == speech.resumes]

@@ -26,7 +26,7 @@ MIXED = (4, 18, 8, 14, 6, 16, 10, 12)
 END = tiny_checkpoint.ID["im_end"]
 
 
-def write_checkpoint(folder: Path, experts: int, tiny: bool) -> None:
+def random_model(experts: int, tiny: bool, device: str = "cpu") -> Any:
     settings = tiny_checkpoint.qwen3_settings()
     if not tiny:
         thinker, talker = settings["thinker_config"], settings["talker_config"]
@@ -58,9 +58,9 @@ def write_checkpoint(folder: Path, experts: int, tiny: bool) -> None:
         talker["speaker_id"] = {name: id + shift for name, id in talker["speaker_id"].items()}
         talker["num_code_groups"] = 16
         settings["code2wav_config"] = {}  # transformers' defaults are the released sizes.
-    model = tiny_checkpoint.random_qwen3(settings, pad_weight=30)
+    model = tiny_checkpoint.random_qwen3(settings, pad_weight=30, device=device)
     model.thinker.lm_head.weight.data[END] = 0  # Replies end where the benchmark says.
-    tiny_checkpoint.write_qwen3(folder, model, shard_size="2GB")
+    return model
 
 
 def prompts(folder: Path, count: int) -> list[list[int]]:
@@ -153,7 +153,7 @@ def run(args: argparse.Namespace, report: Report) -> None:
     transformers.logging.set_verbosity_error()
     lengths = [count * args.scale for count in MIXED]
     with tempfile.TemporaryDirectory() as name:
-        write_checkpoint(Path(name), args.experts, args.tiny)
+        tiny_checkpoint.write_qwen3(Path(name), random_model(args.experts, args.tiny), "2GB")
         theirs = time_generate(Path(name), args, lengths)
         gc.collect()
         torch.cuda.empty_cache()

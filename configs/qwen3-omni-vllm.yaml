@@ -19,6 +19,8 @@ stages:
 
   talker:
     devices: "1"
+    max_batch_size: 64
 
   vocoder:
     devices: "1"
+    max_batch_size: 64

@@ -1,6 +1,8 @@
 # Qwen3-Omni: one checkpoint that reads text, images, audio and video, and answers in text and speech.
 # The released weights take about 70 GB. To try the pipeline without them:
 #   python scripts/tiny_checkpoint.py qwen3-omni tiny    and then pass    --model tiny
+# On one GPU of 80 GB they leave room for about 50 seconds of video. For more, lower video_fps or
+# max_picture_tokens, or give the talker and the vocoder another GPU.
 
 model: Qwen/Qwen3-Omni-30B-A3B-Instruct   # a hub id or a folder; each stage loads only its part
 
@@ -80,6 +82,5 @@ stages:
     devices: auto
     max_batch_size: 16
     max_batch_tokens: 64        # frames in one step
-    engine_args:
-      graphs: auto              # on CUDA, steps are replayed as graphs; false runs them eagerly
+    # engine_args: {graphs: false}    # on CUDA, steps are replayed as graphs unless you say so
     output: audio

@@ -7,6 +7,7 @@ comes from the rows above it and, further back, from the stream's slot.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,12 @@ class _Convolution(torch.nn.Module):
         )[:, :, 0]
 
 
+def _snake(frequency: torch.Tensor, scale: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    """The model's activation, with one new tensor where its own code makes five."""
+    wave = (hidden * frequency).sin_().square_()
+    return torch.addcmul(hidden, wave, scale, out=wave)
+
+
 def _attention(
     module: Any,
     query: torch.Tensor,
@@ -151,6 +158,9 @@ class CodecDecoder:
                 model.set_submodule(name, _Convolution(module.conv, self._history))
                 if module.conv.transposed:
                     self._lead = self._lead * module.conv.stride[0] + module.left_pad
+            elif type(module).__name__.endswith("SnakeBeta"):
+                scale = 1 / (module.beta.exp() + module.no_div_by_zero)
+                module.forward = partial(_snake, module.alpha.exp()[:, None], scale[:, None])
             elif hasattr(module, "k_proj"):
                 width = 2 * module.k_proj.out_features
                 module.history = self._history(module.sliding_window - 1, width)

@@ -39,7 +39,9 @@ def _cached(repo: str, revision: str | None, filename: str) -> Path | None:
     """Unpinned, a file serves from whichever commit it was fetched at, wherever main is now."""
     from huggingface_hub import try_to_load_from_cache
 
-    others = [] if revision else list(_storage(repo).glob("snapshots/*"))
+    # Without that ref, all that is there was fetched for a pin.
+    unpinned = not revision and (_storage(repo) / "refs/main").is_file()
+    others = list(_storage(repo).glob("snapshots/*")) if unpinned else []
     others.sort(key=lambda snapshot: -snapshot.stat().st_mtime_ns)
     for version in [revision, *(snapshot.name for snapshot in others)]:
         if isinstance(path := try_to_load_from_cache(repo, filename, revision=version), str):

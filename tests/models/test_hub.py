@@ -58,3 +58,9 @@ def test_a_pin_holds_for_files_that_are_fetched_later(upstream):
     upstream.publish({"other": b"2"})
     for pin, content in [(upstream.main, b"2"), (first, b"1"), ("moving", b"1")]:
         assert hub.fetch(f"{MODEL}@{pin}", "other").read_bytes() == content
+
+
+def test_taking_a_pin_away_gives_the_latest(upstream):
+    hub.fetch(f"{MODEL}@{upstream.main}", "old")
+    upstream.publish({"old": b"2"})
+    assert hub.fetch(MODEL, "old").read_bytes() == b"2"

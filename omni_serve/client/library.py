@@ -1,7 +1,6 @@
 """Adds voices to the pipeline's folder, once they have proved usable, and removes them."""
 
 import asyncio
-import re
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -15,8 +14,6 @@ from omni_serve.types.voice import Voice
 from omni_serve.voices.entry import Facts
 from omni_serve.voices.spec import Inline, Spec
 from omni_serve.voices.store import Store, Stored, folded
-
-_WEIGHT = re.compile(r"\([\d.]*\)\s*$")
 
 
 class Library:
@@ -128,15 +125,12 @@ class Library:
 
     def _of_presets(self, voice: str) -> str:
         """Engines load a voice from any path, so a client may combine only those on offer."""
-        presets, pipeline = self._voices.presets, self._pipeline
-        parts = []
-        for part in voice.split("+"):
-            name = _WEIGHT.sub("", part)
-            known = spelt_as(name.strip(), presets)
-            if known not in presets:
-                raise InvalidRequest(f"unknown voice {known[:100]!r}; {self.advice}", "voice")
-            own = pipeline.voices.get(known, known) or self._voices.choose(Spec()).name
-            if own is None or "/" in own:
-                raise InvalidRequest(f"the voice {known!r} cannot be part of another", "voice")
-            parts.append(f"{own}{part[len(name) :].strip()}")
-        return "+".join(parts)
+        presets = self._voices.presets
+        if (known := spelt_as(voice.strip(), presets)) not in presets:
+            if blend := self.blend(voice):
+                return blend
+            raise InvalidRequest(f"unknown voice {known[:100]!r}; {self.advice}", "voice")
+        own = self._pipeline.voices.get(known, known) or self._voices.choose(Spec()).name
+        if own is None or "/" in own:
+            raise InvalidRequest(f"the voice {known!r} cannot be given another name", "voice")
+        return own

@@ -7,10 +7,15 @@ import ipaddress
 import logging
 import os
 import signal
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from omni_serve.errors import ConfigError
 from omni_serve.types.schema import Pipeline
+
+if TYPE_CHECKING:
+    from omni_serve.server.wyoming.server import Wyoming
 
 KEY_VARIABLE = "OMNI_SERVE_API_KEY"
 
@@ -20,6 +25,12 @@ log = logging.getLogger("omni_serve.server")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s, this machine")
     parser.add_argument("--port", type=_port, default=8000, help="default: 8000; 0 is any free one")
+    parser.add_argument(
+        "--wyoming-port", type=_port, metavar="PORT", help="also serve Home Assistant, with no key"
+    )
+    parser.add_argument(
+        "--wyoming-discovery", action="store_true", help="announce that port on the local network"
+    )
     parser.add_argument("--served-model-name", metavar="NAME", help="the model's name in replies")
     parser.add_argument(
         "--api-key", metavar="KEY", help=f"require this bearer token; default: ${KEY_VARIABLE}"
@@ -86,12 +97,34 @@ async def _serve(args: argparse.Namespace, pipeline: Pipeline) -> None:
         loop.add_signal_handler(number, on_signal)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         loop.add_signal_handler(signal.SIGHUP, on_hangup)
-    with bind(args.host, args.port) as listener:
+    with bind(args.host, args.port) as listener, _wyoming(args) as wyoming:
         if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("anyone who can reach %s can use this server: set --api-key", args.host)
         async with AsyncOmni(pipeline, trace=args.trace) as omni:
             serving = True
-            await serve(omni, options, listener, stop)
+            await serve(omni, options, listener, stop, wyoming)
+
+
+@contextlib.contextmanager
+def _wyoming(args: argparse.Namespace) -> Iterator["Wyoming | None"]:
+    if args.wyoming_port is None:
+        if args.wyoming_discovery:
+            raise ConfigError("--wyoming-discovery needs --wyoming-port")
+        yield None
+        return
+    if args.wyoming_port == args.port != 0:
+        raise ConfigError(f"--wyoming-port and --port are both {args.port}: each needs its own")
+    from omni_serve.server.listen import bind
+
+    try:
+        from omni_serve.server.wyoming.server import Wyoming
+    except ModuleNotFoundError as error:
+        advice = "pip install 'omni-serve[wyoming]'"
+        raise ConfigError(f"--wyoming-port needs {error.name}: {advice}") from None
+    with bind(args.host, args.wyoming_port, "--wyoming-port") as listener:
+        if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            log.warning("anyone who can reach %s can use --wyoming-port: it has no key", args.host)
+        yield Wyoming(listener, args.wyoming_discovery)
 
 
 def _port(text: str) -> int:

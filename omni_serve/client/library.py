@@ -1,12 +1,15 @@
 """Adds voices to the pipeline's folder, once they have proved usable, and removes them."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
 from omni_serve.client.recordings import Listener, Recordings
 from omni_serve.client.stream import Stream
+from omni_serve.config.plugins import load_engine
+from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.runtime.voices import Choice, Voices, spelt_as
 from omni_serve.types.schema import Pipeline
@@ -42,6 +45,21 @@ class Library:
     def stored(self) -> list[Stored]:
         """Also those that only another pipeline can speak with."""
         return list(self._voices.store.voices.values()) if self._voices.store else []
+
+    @property
+    def abilities(self) -> Mapping[str, Abilities]:
+        """By stage."""
+        return self._voices.loaded
+
+    def language_of(self, voice: str | None) -> str | None:
+        """Such as "de", if an engine of the voice's branch can tell."""
+        branch, name = self._voices.locate(voice)
+        name = name or next(iter(self._voices.abilities(branch).voices), "")
+        for stage in (self._pipeline.stages[n] for n in (branch.stages if branch else ())):
+            with contextlib.suppress(ConfigError):  # A request for that voice gets the cause.
+                if language := load_engine(stage.engine).language_of_voice(stage, name):
+                    return language
+        return None
 
     def takes_instructions(self, spec: Spec) -> bool:
         """Whether the branch that would speak, were they added, takes a description."""

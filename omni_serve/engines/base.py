@@ -47,6 +47,8 @@ class Abilities:
     """Like `languages`, for an engine in which the language chooses only the phonemes."""
     blends: bool = False
     """Whether it takes a blend of its voices as a name, such as `one(2)+other`."""
+    hears: tuple[str, ...] = ()
+    """For a listener: the codes of the languages that it knows, such as "de"."""
     needs_voice: bool = False
     """Whether it has no voice of its own, so that a request must bring one of `voice_kinds`."""
 
@@ -148,6 +150,11 @@ class Engine(ABC):
     @classmethod  # noqa: B027 (most engines cannot tell)
     def check_voice(cls, stage: Stage, voice: str) -> None:
         """For the built-in engines: raise ConfigError if it cannot exist. As cheap as has_voice."""
+
+    @classmethod
+    def language_of_voice(cls, stage: Stage, voice: str) -> str | None:
+        """The language of `voice`, such as "de", for lists. It too is told without loading."""
+        return None
 
     def language(self, request: Request) -> str | None:
         """The language of the request's voice, such as "de", for the stage's processor."""

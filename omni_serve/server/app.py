@@ -20,6 +20,8 @@ from omni_serve.server.openai.transcriptions import OPENAPI, create_transcriptio
 from omni_serve.server.realtime.route import realtime
 from omni_serve.server.schemas import ErrorBody
 from omni_serve.server.service import Options, Service
+from omni_serve.server.speech.batch import create_batch
+from omni_serve.server.speech.socket import speech_socket
 
 if TYPE_CHECKING:
     from omni_serve.client.api import AsyncOmni
@@ -48,6 +50,8 @@ def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
     app.router.add_api_route("/v1/audio/voices", voices.list_voices)
     post("/v1/audio/voices", voices.create_voice, openapi_extra=voices.OPENAPI)
     post("/v1/audio/voices/{name:path}", voices.delete_voice, methods=["DELETE"])
+    post("/v1/audio/speech/batch", create_batch, route_class_override=WorkRoute)
+    app.router.add_websocket_route("/v1/audio/speech/stream", speech_socket)
     app.router.add_websocket_route("/v1/realtime", realtime)
 
     @app.get("/v1/models")

@@ -18,11 +18,12 @@ from omni_serve.errors import ConfigError
 from omni_serve.server.app import create_app
 from omni_serve.server.errors import log
 from omni_serve.server.pace import SLICE_SECONDS
-from omni_serve.server.realtime.route import LONG_EVENT_BYTES
 from omni_serve.server.service import Options
+from omni_serve.server.sockets import LONG_EVENT_BYTES
 
 if TYPE_CHECKING:
     from omni_serve.client.api import AsyncOmni
+    from omni_serve.server.wyoming.server import Wyoming
 
 MAX_HEAD_BYTES = 1 << 16
 MAX_PIPELINED = 64
@@ -30,9 +31,9 @@ _READ_BYTES = 1 << 14
 """asyncio's 256 KiB can hold 40,000 frames or chunks, which are all parsed in one go."""
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
     """Take the port without listening: until the models are loaded, connections are refused."""
-    with _advice(host, port), contextlib.ExitStack() as undo:
+    with _advice(host, port, flag), contextlib.ExitStack() as undo:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
         )[0]
@@ -45,21 +46,25 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _advice(host: str, port: int) -> Iterator[None]:
+def _advice(host: str, port: int, flag: str = "--port") -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise ConfigError(
-                f"port {port} on {host} is in use. Stop what uses it, or choose another with --port"
+                f"port {port} on {host} is in use. Stop what uses it, or choose another with {flag}"
             ) from None
         raise ConfigError(
-            f"cannot listen on {host} port {port}: {error}. Check --host and --port"
+            f"cannot listen on {host} port {port}: {error}. Check --host and {flag}"
         ) from None
 
 
 async def serve(
-    omni: "AsyncOmni", options: Options, listener: socket.socket, stop: asyncio.Event
+    omni: "AsyncOmni",
+    options: Options,
+    listener: socket.socket,
+    stop: asyncio.Event,
+    wyoming: "Wyoming | None" = None,
 ) -> None:
     """Serve until `stop` is set, then give running requests `supervision.drain_seconds` to end."""
     drain_seconds = omni.pipeline.supervision.drain_seconds
@@ -97,26 +102,34 @@ async def serve(
     host, port = listener.getsockname()[:2]
     with _advice(host, port):  # Two servers that start together can both bind.
         listener.listen(config.backlog)
+    others = []
+    if wyoming:
+        with _advice(host, wyoming.port, "--wyoming-port"):
+            others.append(await wyoming.start(app.state.service))
     log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     running = asyncio.create_task(server.serve([listener]))
     stopping = asyncio.create_task(stop.wait())
     try:
-        await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([running, stopping, *others], return_when=asyncio.FIRST_COMPLETED)
         log.info("stopping: running requests have %g s to finish", drain_seconds)
         server.should_exit = True
         app.state.service.stopping.set()
-        await asyncio.wait([running], timeout=drain_seconds)
-        if not running.done():
+        _, late = await asyncio.wait([running, *others], timeout=drain_seconds)
+        if late:
             await omni.close()  # Fails what still runs, with a cause that reaches the clients.
-            await asyncio.wait([running], timeout=1)
+            await asyncio.wait(late, timeout=1)
     finally:
-        stopping.cancel()
+        for task in (stopping, *others):
+            task.cancel()
         server.should_exit = True
         while not running.done():  # The port stays open a moment longer, and pages reconnect.
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
             await asyncio.wait([running], timeout=0.05)
         running.result()
+        for task in others:
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
 
 
 class _Server(uvicorn.Server):

@@ -62,7 +62,7 @@ class Echoed(Body):
     model_config = ConfigDict(extra="ignore")
 
 
-def _only(neutral: Any) -> AfterValidator:
+def only(neutral: Any) -> AfterValidator:
     """For a standard field that we cannot honour, but that clients send at its default."""
 
     def check(value: Any) -> Any:
@@ -272,7 +272,7 @@ class StageSampling(SamplingFields):
     """One stage's, as vLLM-Omni's clients write it."""
 
     seed: Seed | None = None
-    logit_bias: Annotated[dict[str, Any], _only({})] = {}
+    logit_bias: Annotated[dict[str, Any], only({})] = {}
     detokenize: Hint = None
     stop_token_ids: Unheeded = None
 
@@ -302,11 +302,11 @@ class ChatRequest(Work, SamplingFields):
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
 
-    n: Annotated[int, _only(1)] = 1
-    logit_bias: Annotated[dict[str, Any], _only({})] = {}
-    logprobs: Annotated[bool, _only(False)] = False
-    top_logprobs: Annotated[int, _only(0)] = 0
-    store: Annotated[bool, _only(False)] = False
+    n: Annotated[int, only(1)] = 1
+    logit_bias: Annotated[dict[str, Any], only({})] = {}
+    logprobs: Annotated[bool, only(False)] = False
+    top_logprobs: Annotated[int, only(0)] = 0
+    store: Annotated[bool, only(False)] = False
 
     metadata: Hint = None
     prediction: Hint = None

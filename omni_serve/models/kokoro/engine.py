@@ -26,6 +26,10 @@ class KokoroHalf(OnnxEngine):
         model = stage.model or cls.default_model
         return voices.is_kokoro(model, stage.engine_args.get("voices"), voice)
 
+    @classmethod
+    def language_of_voice(cls, stage: Stage, voice: str) -> str:
+        return voices.dialect(voice).partition("-")[0]
+
     def open_half(self, half: Callable[[Path], bytes]) -> Any:
         path = hub.fetch(self.model, "onnx/model.onnx")
         with hub.reading(path):

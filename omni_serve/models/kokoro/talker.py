@@ -67,7 +67,7 @@ class Talker(KokoroHalf):
         return voices.dialect(name), self._voices.styles(name)
 
     def voice_language(self, name: str) -> str:
-        return voices.dialect(name).partition("-")[0]
+        return self.language_of_voice(self.setup.stage, name)
 
     def language(self, request: Request) -> str | None:
         asked = _asked_dialect(request)

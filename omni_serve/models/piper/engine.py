@@ -46,6 +46,10 @@ class PiperHalf(OnnxEngine):
     def has_voice(cls, stage: Stage, voice: str) -> bool:
         return voices.is_piper(stage.model or cls.default_model, voice)
 
+    @classmethod
+    def language_of_voice(cls, stage: Stage, voice: str) -> str | None:
+        return voices.language(stage.model or cls.default_model, voice)
+
     def load(self) -> None:
         self.abilities = Abilities(voices=(self.default_voice,), open_voices=True)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from omni_serve.engines.base import Engine, Job, Output, Setup
+from omni_serve.engines.base import Abilities, Engine, Job, Output, Setup
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.prompt import OPTIONS
@@ -40,6 +40,7 @@ class Whisper(Engine):
         args = WhisperArgs.model_validate(setup.stage.engine_args)
         model = setup.stage.model or self.default_model
         self._steps = Steps(setup, model, args.language, args.short_windows)
+        self.abilities = Abilities(hears=self._steps.languages)
         self._jobs: dict[str, Job] = {}
 
     def open(self, job: Job) -> None:

@@ -47,6 +47,7 @@ class Steps:
     def __init__(self, setup: Setup, model: str, language: str | None, short_windows: bool) -> None:
         use_threads(setup.threads)
         self._network, self._vocabulary = _load(setup.stage, model)
+        self.languages = self._vocabulary.codes
         Vad().feed(np.zeros(RATE))  # loads its model, or says now that it cannot
         if short_windows:
             self._network.remember_padding()

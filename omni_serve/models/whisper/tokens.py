@@ -32,10 +32,11 @@ class Vocabulary:
         marks = getattr(generation, "lang_to_id", None) or {}
         self._languages = {mark.strip("<|>"): token for mark, token in marks.items()}
         """Empty for a model that knows only English."""
+        self.codes = tuple(self._languages) or ("en",)
 
     def language(self, given: str, param: str = "language") -> str:
         """The code of "de", "de-AT" or "German"."""
-        known, lower = list(self._languages) or ["en"], given.lower()
+        known, lower = self.codes, given.lower()
         tag = lower.replace("_", "-").partition("-")[0]
         for code in known:
             if code == _OWN_CODES.get(tag, tag) or self.names.get(code) == lower:

@@ -30,9 +30,7 @@ _SECONDS_PER_TOKEN = 0.05
 async def create_speech(body: SpeechRequest, request: Request) -> Reply:
     """Read `input` aloud."""
     service: Service = request.app.state.service
-    if "audio" not in service.omni.outputs:
-        raise InvalidRequest("this server's pipeline makes no audio", "model")
-    speech = _Speech(body, await voice_of(body, service), service, request.scope["request_id"])
+    speech = Speech(body, await voice_of(body, service), service, request.scope["request_id"])
     if body.stream_format == "sse":
         return Reply(speech.events(), EVENT_STREAM, speech.headers)
     if body.word_timings:
@@ -43,14 +41,14 @@ async def create_speech(body: SpeechRequest, request: Request) -> Reply:
     return Reply(speech.whole() if whole else speech.streamed(), media_type, speech.headers)
 
 
-class _Speech:
+class Speech:
     def __init__(self, body: SpeechRequest, voice: Spec, service: Service, id: str) -> None:
         self._body = body
         self._omni = service.omni
         self._id = id
         self._voice = voice
         self._finish_reason = "stop"
-        self._seconds = 0.0
+        self.seconds, self.seed = 0.0, body.seed
         self.headers: dict[str, str] = {}
         self._warnings = Warnings(self.headers)
         self._warnings.add(body.unheeded())
@@ -58,14 +56,14 @@ class _Speech:
             self._warnings.add(["lang_code has no effect: this model's voice sets the language"])
 
     async def streamed(self) -> AsyncGenerator[bytes, None]:
-        async with aclosing(self._encoded()) as pieces:
+        async with aclosing(self.encoded()) as pieces:
             async for data, _ in pieces:
                 yield data
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
         # Hours of audio go to disk.
         with SpooledTemporaryFile(max_size=4 << 20) as file:
-            async for _ in self._encoded(file):
+            async for _ in self.encoded(file):
                 pass
             self.headers["content-length"] = str(file.seek(0, os.SEEK_END))
             self.headers["x-omni-finish-reason"] = self._finish_reason
@@ -75,7 +73,7 @@ class _Speech:
 
     async def events(self) -> AsyncGenerator[bytes, None]:
         speed, timed = self._body.speed, False
-        async with aclosing(self._encoded()) as pieces:
+        async with aclosing(self.encoded()) as pieces:
             async for data, words in pieces:
                 delta: dict[str, Any] = {
                     "type": "speech.audio.delta",
@@ -95,21 +93,17 @@ class _Speech:
                     yield event(delta)
         if self._body.word_timings and not timed:
             self._warnings.add(["the pipeline gave no word timings"])
-        taken, given = len(self._body.input), math.ceil(self._seconds / _SECONDS_PER_TOKEN)
-        yield event(
-            {
-                "type": "speech.audio.done",
-                "usage": {
-                    "input_tokens": taken,
-                    "output_tokens": given,
-                    "total_tokens": taken + given,
-                },
-                "finish_reason": self._finish_reason,
-                "warnings": self._warnings.all,
-            }
-        )
+        yield event({"type": "speech.audio.done", **self.summary()})
 
-    async def _encoded(
+    def summary(self) -> dict[str, Any]:
+        taken, given = len(self._body.input), math.ceil(self.seconds / _SECONDS_PER_TOKEN)
+        return {
+            "usage": {"input_tokens": taken, "output_tokens": given, "total_tokens": taken + given},
+            "finish_reason": self._finish_reason,
+            "warnings": self._warnings.all,
+        }
+
+    async def encoded(
         self, file: IO[bytes] | None = None
     ) -> AsyncGenerator[tuple[bytes, list[Word]], None]:
         body = self._body
@@ -129,6 +123,7 @@ class _Speech:
                     request_id=self._id,
                 )
                 async with stream:
+                    self.seed = stream.seed
                     self.headers["x-omni-seed"] = str(stream.seed)
                     async for delta in stream:
                         self._warnings.add(delta.warnings)
@@ -142,7 +137,7 @@ class _Speech:
                 self._finish_reason = "length"
                 self._warnings.add(["the speech was cut at the model's token limit"])
             yield await sound.finish(), []
-            self._seconds = sound.seconds
+            self.seconds = sound.seconds
         if self._warnings.all:
             # Their text may quote the input.
             log.warning(

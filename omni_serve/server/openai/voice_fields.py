@@ -27,6 +27,8 @@ _LANG_CODES = {
 async def voice_of(body: VoiceFields, service: Service) -> Spec:
     """The `voice` of `AsyncOmni.stream`. It fetches any `ref_audio`, so use it again if you can."""
     omni = service.omni
+    if "audio" not in omni.outputs:
+        raise InvalidRequest("this server's pipeline makes no audio", "model")
     fields: dict[str, Any] = body.model_dump(include=set(Spec.model_fields) - {"instructions"})
     designed = body.task_type == "VoiceDesign"
     placeholder = body.voice in _PLACEHOLDERS.split() and body.voice not in omni.voices

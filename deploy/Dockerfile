@@ -17,11 +17,11 @@ CMD ["serve", "--host", "0.0.0.0", "--port", "8000"]
 FROM base AS cuda
 RUN pip install torch==2.13.0
 COPY . /src
-RUN pip install '/src[vision]'
+RUN pip install '/src[vision,wyoming]'
 USER omni
 
 FROM base AS cpu
 RUN pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
 COPY . /src
-RUN pip install '/src[vision]'
+RUN pip install '/src[vision,wyoming]'
 USER omni

@@ -66,6 +66,7 @@ class Service:
             library = self.omni.library
             try:
                 if blend := library.blend(name):
+                    request_log.current().voice = "a blend"
                     return blend
             except InvalidRequest as error:
                 raise InvalidRequest(str(error), param) from None

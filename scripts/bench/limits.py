@@ -15,8 +15,9 @@ from omni_serve.backends.decoding.runner import Feed
 from omni_serve.backends.onnx.builder import Builder, attributes, floats
 from omni_serve.backends.onnx.convolution import Convolutions
 from omni_serve.backends.onnx.session import open_session
+from omni_serve.backends.onnx.weights import Weights
 from omni_serve.models.causal_lm.engine import CausalLM
-from omni_serve.models.causal_lm.int8.checkpoint import Architecture, Weights
+from omni_serve.models.causal_lm.int8.checkpoint import Architecture
 from omni_serve.models.causal_lm.int8.runner import Int8Runner
 from omni_serve.models.piper import voice
 from omni_serve.models.piper.graph import VoiceGraph

@@ -45,24 +45,32 @@ class CodePredictor:
         Rows that are `greedy` take the likeliest codes. `noise` is None if all are, and else
         uniform, `[batch, *noise_shape]`.
         """
-        model, device = self._model, state.device
-        cache = KeyValues(len(self._heads) + 1)
+        device, cache = state.device, None
         inputs = torch.stack([state, first], 1)
         codes: list[torch.Tensor] = []
-        for group, head in enumerate(self._heads):
+        for group in range(len(self._heads)):
             if codes:
                 inputs = self.tables[group - 1](codes[-1]).to(device)
-            hidden, count = self._project(inputs), inputs.shape[1]
-            rotation = tuple(part[:, group + 2 - count : group + 2] for part in self._rotation)
-            with packed([cache], [count]):
-                for layer in model.layers:
-                    hidden = layer(hidden, position_embeddings=rotation)
-            logits = head(model.norm(hidden[:, -1])).float().to(device)
+            logits, cache = self.logits(inputs, group, cache)
             code = logits.argmax(-1, keepdim=True)
             if noise is not None:
                 code = torch.where(greedy[:, None], code, self.draw(logits, noise[:, group]))
             codes.append(code)
         return torch.cat(codes, 1)
+
+    def logits(self, inputs: torch.Tensor, group: int, cache: Any) -> tuple[torch.Tensor, Any]:
+        """Of a further code, from the inputs that are new since `cache`, which starts as None."""
+        hidden, cache = self.advance(self._project(inputs), group + 2, cache)
+        return self._heads[group](hidden).float().to(inputs.device), cache
+
+    def advance(self, hidden: torch.Tensor, length: int, cache: Any) -> tuple[torch.Tensor, Any]:
+        """The last state, normalised, once these positions have brought the frame to `length`."""
+        cache, count = cache or KeyValues(len(self._heads) + 1), hidden.shape[1]
+        rotation = tuple(part[:, length - count : length] for part in self._rotation)
+        with packed([cache], [count]):
+            for layer in self._model.layers:
+                hidden = layer(hidden, position_embeddings=rotation)
+        return self._model.norm(hidden[:, -1]), cache
 
     def draw(self, logits: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
         scores, codes = logits.topk(min(self._top_k or logits.shape[-1], logits.shape[-1]))

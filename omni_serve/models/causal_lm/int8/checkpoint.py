@@ -1,14 +1,10 @@
 """What the int8 runner needs of a checkpoint, read without torch, which is slow to import."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (lets safetensors read bfloat16)
-import numpy as np
-from safetensors import safe_open
-
 from omni_serve.backends.checkpoint import read_json
+from omni_serve.backends.onnx.weights import Shape
 
 MAX_WEIGHTS = 1_800_000_000
 """An ONNX graph holds 2 GB."""
@@ -29,17 +25,9 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Architecture(Shape):
     kind: str
     vocab_size: int
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    positions: int
-    rope_theta: float
-    epsilon: float
     tied: bool
 
     @classmethod
@@ -47,8 +35,6 @@ class Architecture:
         config = _config(folder)
         width, heads = config["hidden_size"], config["num_attention_heads"]
         own = cls(
-            config["model_type"],
-            config["vocab_size"],
             width,
             config["num_hidden_layers"],
             heads,
@@ -57,6 +43,8 @@ class Architecture:
             config["max_position_embeddings"],
             _rope(config)["rope_theta"],
             config["rms_norm_eps"],
+            config["model_type"],
+            config["vocab_size"],
             config.get("tie_word_embeddings", False),
         )
         if config["hidden_act"] != "silu":
@@ -73,24 +61,6 @@ class Architecture:
         if width * (own.layers * layer + own.vocab_size) > MAX_WEIGHTS:
             raise Unsupported(f"it has more than {MAX_WEIGHTS:,} weights")
         return own
-
-
-class Weights:
-    def __init__(self, folder: str) -> None:
-        self.paths = sorted(Path(folder).glob("model*.safetensors"))
-        files = [safe_open(path, "np") for path in self.paths]
-        self._homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._homes
-
-    def stored(self, name: str) -> np.ndarray:
-        if name not in self:
-            raise ValueError(f"the checkpoint lacks the weight {name}")
-        return self._homes[name].get_tensor(name)
-
-    def floats(self, name: str) -> np.ndarray:
-        return self.stored(name).astype(np.float32)
 
 
 def read_tokenizer(folder: str, kind: str) -> Any:

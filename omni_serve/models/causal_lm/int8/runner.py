@@ -10,9 +10,10 @@ import numpy as np
 from omni_serve.backends.decoding.runner import Feed, Forward
 from omni_serve.backends.onnx import graph_store
 from omni_serve.backends.onnx.session import MAX_USEFUL_THREADS, Sessions
+from omni_serve.backends.onnx.weights import Weights
 from omni_serve.models.causal_lm.int8 import passes
 from omni_serve.models.causal_lm.int8.cache import Prefixes, Rows
-from omni_serve.models.causal_lm.int8.checkpoint import Architecture, Weights
+from omni_serve.models.causal_lm.int8.checkpoint import Architecture
 
 
 class Int8Runner:

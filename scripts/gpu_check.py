@@ -18,6 +18,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from string import ascii_letters
 from typing import Any
@@ -120,7 +121,7 @@ class Trial:
     async def run(self) -> None:
         self.report.table(f"{self.name}: check", "Result", "Found")
         numbers = self.family.write(self.folder, self.tiny, self.device)
-        expected = self.run_reference()
+        expected = self.family.reference and self.run_reference(self.family.reference)
         gc.collect()
         torch.cuda.empty_cache()
         memory = psutil.virtual_memory().total
@@ -130,20 +131,22 @@ class Trial:
         greedy = {"talker.sampling.temperature": 0.0}
         async with self.pipeline("float32", False, greedy) as omni:
             eager = await asyncio.gather(*(speak(omni, text) for text in self.compared))
-        self.compare("Eager steps equal generate()", eager, expected)
+        if expected:
+            self.compare("Eager steps equal generate()", eager, expected)
         small = {"talker.engine_args.cache_share": SMALL_POOL * numbers * 4 / memory}
         async with self.pipeline("float32", True, greedy | small) as omni:
             fixed = await asyncio.gather(*(speak(omni, text) for text in self.compared))
             self.compare("Graphs equal eager steps, with the KV pool full", fixed, eager)
-            self.compare("Graphs equal generate()", fixed, expected)
+            if expected:
+                self.compare("Graphs equal generate()", fixed, expected)
             if self.tiny and not self.on_gpu:  # One start fewer, where no figure means anything.
                 return await self.serve(omni)
         async with self.pipeline(self.dtype, True, {"talker.engine_args.cache_share": 0.1}) as omni:
             await self.serve(omni)
 
-    def run_reference(self) -> list[np.ndarray]:
+    def run_reference(self, reference: Any) -> list[np.ndarray]:
         """Times generate(), and returns its greedy audio in float32."""
-        generate = self.family.reference(self.folder, self.device, getattr(torch, self.dtype))
+        generate = reference(self.folder, self.device, getattr(torch, self.dtype))
         generate(texts(1, 2), False)
         for count in (1, self.crowds[-1]):
             start = time.perf_counter()
@@ -154,7 +157,7 @@ class Trial:
             else:
                 rate = samples / SAMPLE_RATE / (time.perf_counter() - start)
                 self.theirs[f"generate(), {count} at once"] = rate
-        generate = self.family.reference(self.folder, self.device, torch.float32)
+        generate = reference(self.folder, self.device, torch.float32)
         return [generate([text], True)[0] for text in self.compared]
 
     @asynccontextmanager
@@ -181,6 +184,8 @@ class Trial:
         await self.time_throughput(omni)
         for count in self.crowds:
             await self.time_listeners(omni, count)
+        if self.family.record:
+            await self.time_arrivals(omni, *self.family.record)
         if self.on_gpu:
             await self.fill_device(omni)
         await self.kill_stages(omni)
@@ -214,6 +219,17 @@ class Trial:
         stalls, refused = sum(one.player.stalls for one in heard), count - len(heard)
         found = f"{stalls}, and {refused} refused"
         self.figure(f"{title} stalls", found, "none", not stalls + refused)
+
+    async def time_arrivals(self, omni: AsyncOmni, rate: float, record: float) -> None:
+        """They arrive at random, for about 20 seconds."""
+        crowd = texts(4 if self.tiny else round(20 * rate), self.frames)
+        delays = np.random.default_rng(0).exponential(1 / rate, len(crowd)).cumsum()
+        everyone = await asyncio.gather(*map(partial(listen, omni), crowd, delays))
+        first = np.percentile([one.first for one in everyone if one], 95)
+        refused = sum(one is None for one in everyone)
+        found, target = f"{1000 * first:.0f} ms, and {refused} refused", f"{1000 * record:.0f} ms"
+        title = f"{rate:g} requests a second: p95 first audio"
+        self.figure(title, found, target, first <= record and not refused)
 
     async def fill_device(self, omni: AsyncOmni) -> None:
         """Another program takes all the free memory, and prompts longer than any before arrive."""

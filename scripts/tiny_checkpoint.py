@@ -1,4 +1,4 @@
-"""Write a small Qwen-Omni checkpoint with random weights, in the released layout.
+"""Write a small Qwen-Omni or Qwen3-TTS checkpoint with random weights, in the released layout.
 
     python scripts/tiny_checkpoint.py qwen3-omni DIR
     omni-serve run --config qwen3-omni --model DIR --txt-prompts FILE --output-wav OUT
@@ -8,6 +8,7 @@ It writes random letters and makes noise, but runs the same code as the released
 
 import argparse
 import json
+import sys
 import zlib
 from pathlib import Path
 from typing import Any
@@ -166,7 +167,7 @@ def qwen25_settings() -> dict[str, Any]:
     }
 
 
-def _fill(model: Any) -> None:
+def fill(model: Any) -> None:
     """Set every weight, at scales where each branch counts and the audio is far from silence."""
     for name, weight in model.named_parameters():
         random = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
@@ -233,7 +234,7 @@ def random_qwen3(settings: dict[str, Any], pad_weight: float = 5.0, device: str 
     config = transformers.Qwen3OmniMoeConfig(**settings)
     with torch.device("meta"):
         model = transformers.Qwen3OmniMoeForConditionalGeneration(config)
-    _fill(model.to_empty(device=device))
+    fill(model.to_empty(device=device))
     talker, codes = config.talker_config, config.code2wav_config.codebook_size
     _tame(model, model.talker.text_projection, talker.codec_eos_token_id, codes, pad_weight)
     # A speaker shares its position with tts_pad, which would otherwise drown it.
@@ -250,7 +251,7 @@ def write_qwen3(folder: Path, model: Any = None, shard_size: str = "1MB") -> Non
 def write_qwen25(folder: Path) -> None:
     config = transformers.Qwen2_5OmniConfig(**qwen25_settings())
     model = transformers.Qwen2_5OmniForConditionalGeneration(config)
-    _fill(model)
+    fill(model)
     _tame(model, model.talker.thinker_to_talker_proj, model.talker.codec_eos_token, CODES, 1.8)
     model.save_pretrained(folder, max_shard_size="1MB")
     _write_processor(folder, "Qwen2_5OmniProcessor", 14)
@@ -270,14 +271,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("family", choices=["qwen3-omni", "qwen2.5-omni"])
+    parser.add_argument("family", choices=["qwen3-omni", "qwen2.5-omni", "qwen3-tts"])
     parser.add_argument("folder", type=Path)
+    tts = parser.add_argument_group("qwen3-tts")
+    tts.add_argument("--kind", choices=["base", "custom-voice", "voice-design"], default="base")
+    tts.add_argument("--size", choices=["tiny", "0.6B", "1.7B"], default="tiny")
     args = parser.parse_args()
+    if args.family != "qwen3-tts" and (args.kind, args.size) != ("base", "tiny"):
+        parser.error("--kind and --size are for qwen3-tts")
     # Saving would delete the shards of a checkpoint that is there.
     if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):
         parser.error(f"{args.folder} is not an empty folder")
     transformers.logging.set_verbosity_error()
-    (write_qwen3 if args.family == "qwen3-omni" else write_qwen25)(args.folder)
+    if args.family == "qwen3-tts":
+        sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+        from scripts.tiny_qwen3_tts import write
+
+        write(args.folder, args.kind.replace("-", "_"), args.size)
+    else:
+        (write_qwen3 if args.family == "qwen3-omni" else write_qwen25)(args.folder)
     print(f"Wrote {args.folder}. Use it with: --config {args.family} --model {args.folder}")
 
 

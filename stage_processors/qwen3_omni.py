@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from omni_serve.backends.chunking import Chunking, growing
 from omni_serve.engines import Context, processor
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Chunk, Payload
-from omni_serve.types.schema import Count, Section
 
 _TTS = ("tts_bos_embed", "tts_eos_embed", "tts_pad_embed")
 _HEADER = 3
@@ -52,26 +52,7 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     }
 
 
-class Chunking(Section):
-    first_frames: Count = 1
-    max_frames: Count = 25
-
-
 @processor(needs=("codes",), gives=("codes",), args=Chunking)
 def talker2code2wav(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """Groups frames into chunks: small while a listener waits, larger and cheaper later."""
-    args, state = context.args, context.state
-    frames = state.setdefault("frames", [])
-    if chunk.payload:
-        frames.extend(chunk["codes"])
-    while frames:
-        sent = state.get("sent", 0)
-        # At half of what has been sent, a chunk is ready before the listener runs out as long as
-        # the talker is one and a half times as fast as speech.
-        size = max(args.first_frames, sent // 2) if context.request.live else args.max_frames
-        size = min(size, args.max_frames)
-        if len(frames) < size and not chunk.last:
-            return
-        yield {"codes": np.stack(frames[:size])}
-        state["sent"] = sent + size
-        del frames[:size]
+    return growing(chunk, context)

@@ -29,6 +29,8 @@ BUILT_IN = {
     "qwen3-omni.thinker": "omni_serve.models.qwen.thinker:Qwen3Thinker",
     "qwen3-omni.talker": "omni_serve.models.qwen.talker:Qwen3Talker",
     "qwen3-omni.vocoder": "omni_serve.models.qwen.vocoder:Qwen3Vocoder",
+    "qwen3-tts.talker": "omni_serve.models.qwen3_tts.talker:Talker",
+    "qwen3-tts.vocoder": "omni_serve.models.qwen3_tts.vocoder:Vocoder",
     "qwen2.5-omni.thinker": "omni_serve.models.qwen.thinker:Qwen25Thinker",
     "qwen2.5-omni.talker": "omni_serve.models.qwen.talker:Qwen25Talker",
     "qwen2.5-omni.vocoder": "omni_serve.models.qwen.vocoder:Qwen25Vocoder",

@@ -58,7 +58,8 @@ class Reader:
     ) -> None:
         language = re.split("[-_]", language or "en")[0].lower()
         self._segmenter = Segmenter(
-            language,
+            # An undetermined language is cut as English, which waits the least, but not spelt out.
+            "en" if language == "und" else language,
             code_blocks=not as_written,
             first_clause_words=first_clause_words,
         )

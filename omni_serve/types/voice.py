@@ -20,7 +20,7 @@ class Voice(msgspec.Struct, frozen=True, kw_only=True):
     language: str | None = None
     """One of the engine's `Abilities.languages`, in any case. None or "auto": the model tells."""
     whole_text: bool | None = None
-    """Whether the model reads each part of the text whole before it speaks. None: as trained."""
+    """Whether each part of the text is read whole before it is spoken. None: the engine's way."""
     max_frames: int | None = None
     """The most codec frames for each part of the text."""
 

@@ -16,7 +16,8 @@ HERE = Path(__file__).resolve().parent
 
 def summaries() -> dict[str, str]:
     """Read from the source, since importing them all would take seconds."""
-    modules = {path.stem: ast.parse(path.read_bytes()) for path in sorted(HERE.glob("[!_]*.py"))}
+    paths = sorted(HERE.glob("[!_]*.py"))
+    modules = {path.stem.replace("_", "-"): ast.parse(path.read_bytes()) for path in paths}
     return {name: str(ast.get_docstring(tree)).splitlines()[0] for name, tree in modules.items()}
 
 
@@ -33,7 +34,7 @@ def main() -> int | None:
         if name not in ("-h", "--help"):
             sys.exit(f"\nThere is no benchmark named {name!r}.")
         return 0
-    benchmark = importlib.import_module(f"scripts.bench.{name}")
+    benchmark = importlib.import_module(f"scripts.bench.{name.replace('-', '_')}")
     parser = argparse.ArgumentParser(
         f"python scripts/bench {name}",
         description=benchmark.__doc__,

@@ -16,9 +16,10 @@ def test_every_check_passes_at_a_tiny_size_on_the_cpu(tmp_path):
     subprocess.run([sys.executable, gpu_check.__file__, *flags], env=offline, check=True)
     tables = json.loads((tmp_path / "report.json").read_text())["tables"]
     assert len(tables) == 2 * len(gpu_check.FAMILIES)
-    for checks, figures in zip(tables[::2], tables[1::2], strict=True):
-        assert [row["cells"][1] for row in checks["rows"]] == ["passed"] * 5
+    for count, checks, figures in zip((5, 3), tables[::2], tables[1::2], strict=True):
+        assert [row["cells"][1] for row in checks["rows"]] == ["passed"] * count
         assert "4 listening: stalls" in [row["cells"][0] for row in figures["rows"]]
+    assert tables[-1]["rows"][-1]["cells"][0] == "10 requests a second: p95 first audio"
 
 
 def test_a_failed_check_sets_the_exit_status(monkeypatch, capsys):

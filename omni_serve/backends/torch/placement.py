@@ -22,13 +22,17 @@ class Placement:
         dtype = _fastest(devices[0]) if stage.dtype == "auto" else getattr(torch, stage.dtype)
         return cls(devices, dtype)
 
-    def load(self, model_class: Any, folder: str, **options: Any) -> Any:
-        """Weights go straight to their devices; several share the layers evenly."""
+    def enter(self) -> None:
+        """Set the process up for these devices."""
         if self.devices[0].type == "cuda":
             # Streams, graphs and libraries' workspaces go to the current device.
             torch.cuda.set_device(self.devices[0])
             # cuDNN plans its attention anew for each length, and a cache's changes at every step.
             torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def load(self, model_class: Any, folder: str, **options: Any) -> Any:
+        """Weights go straight to their devices; several share the layers evenly."""
+        self.enter()
         if len(self.devices) == 1:
             options["device_map"] = {"": self.devices[0]}
         else:

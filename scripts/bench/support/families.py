@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from scripts import tiny_checkpoint
+from scripts import tiny_checkpoint, tiny_qwen3_tts
 from scripts.bench import qwen
 
 Generate = Callable[[Sequence[str], bool], list[np.ndarray]]
@@ -23,8 +23,11 @@ class Family:
     write: Callable[[Path, bool, str], int]
     """Writes random weights to a folder, tiny or not, made on a device. Each character of a text
     must give about one frame. Returns how many numbers the talker keeps for a position."""
-    reference: Callable[[Path, str, torch.dtype], Generate]
+    reference: Callable[[Path, str, torch.dtype], Generate] | None
+    """None: its makers' code cannot run beside this transformers."""
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    record: tuple[float, float] | None = None
+    """The best that is published for one H100: at so many requests a second, p95 first audio."""
 
 
 def _write_omni(folder: Path, tiny: bool, device: str) -> int:
@@ -65,6 +68,14 @@ def _omni_reference(folder: Path, device: str, dtype: torch.dtype) -> Generate:
     return generate
 
 
+def _write_tts(folder: Path, tiny: bool, device: str) -> int:
+    """The 1.7B CustomVoice model, with which the record was set. It takes 4.5 GB."""
+    size = "tiny" if tiny else "1.7B"
+    talker = tiny_qwen3_tts.write(folder, "custom_voice", size, False, device)["talker_config"]
+    return 2 * talker["num_hidden_layers"] * talker["num_key_value_heads"] * talker["head_dim"]
+
+
 FAMILIES = {
     "qwen3-omni": Family(_write_omni, _omni_reference, {"thinker.system_prompt": None}),
+    "qwen3-tts": Family(_write_tts, None, record=(10, 0.034)),
 }

@@ -1,0 +1,127 @@
+"""Time the Qwen3-TTS pipeline against the qwen-tts package, on random weights of the 0.6B size.
+
+It needs the environment that scripts/test_qwen_tts.sh makes. Both sides sample, with a preset and
+the streaming-text prompt. The talker stops with its text, so the sentence makes about 100 frames,
+as 20 words do. qwen-tts gives no audio before its end.
+"""
+
+import argparse
+import asyncio
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from omni_serve import AsyncOmni
+from omni_serve.backends.torch.attention import KeyValues, packed
+from omni_serve.backends.torch.frames.utterance import Utterance
+from omni_serve.engines import Setup
+from omni_serve.models.qwen3_tts.speaker import Speaker
+from omni_serve.models.qwen3_tts.talker import Talker
+from omni_serve.types.request import SAMPLE_RATE
+from omni_serve.types.schema import Stage
+from scripts import tiny_qwen3_tts
+from scripts.bench.support.qwen_tts import PYTHON, qwen_tts
+from scripts.bench.support.report import Report
+
+SENTENCE = (
+    "The morning train left the little town at nine, and we sat by the window to watch fields "
+    "drift past."
+)
+CROWDS = (1, 8)
+
+
+def time_peer(folder: Path, text: str) -> dict[Any, float]:
+    figures: dict[Any, float] = {}
+    with qwen_tts() as call:
+        for count, said in [(1, "Hi"), *((count, text) for count in CROWDS)]:
+            requests = [{"text": said, "speaker": "ryan"}] * count
+            found = call("speak", str(folder), requests, non_streaming_mode=False)
+            figures[count] = sum(map(len, found["audio"])) / SAMPLE_RATE / found["seconds"]
+            figures |= {"first": found["seconds"]} if count == 1 else {}
+    return figures
+
+
+async def time_pipeline(folder: Path, dtype: str, text: str) -> dict[Any, float]:
+    settings = {"talker.dtype": dtype, "vocoder.dtype": "float32"}
+    settings |= {f"{stage}.devices": "cpu" for stage in ("talker", "vocoder")}
+    figures: dict[Any, float] = {}
+    async with AsyncOmni("qwen3-tts", str(folder), settings) as omni:
+
+        async def seconds(said: str, seed: int) -> float:
+            stream = omni.stream(said, voice="ryan", verbatim=True, seed=seed, priority="batch")
+            audio = (await stream.result()).audio
+            assert audio is not None
+            return len(audio) / SAMPLE_RATE
+
+        await seconds("Hi", 0)
+        for count in CROWDS:
+            start = time.perf_counter()
+            made = await asyncio.gather(*(seconds(text, seed) for seed in range(count)))
+            figures[count] = sum(made) / (time.perf_counter() - start)
+        start = time.perf_counter()
+        async with omni.stream(SENTENCE, voice="ryan", verbatim=True, seed=0) as stream:
+            async for delta in stream:
+                if delta.audio is not None:
+                    figures["first"] = time.perf_counter() - start
+                    break
+    return figures
+
+
+@torch.inference_mode()
+def logits(folder: Path, dtype: Any, frames: int = 24) -> list[torch.Tensor]:
+    """The talker's and the predictor's, `[choices, codes]`, after a fixed run of text and codes."""
+    stage = Stage(engine="qwen3-tts.talker", model=str(folder), devices="cpu", dtype=dtype)
+    model = Talker(Setup("talker", stage)).model
+    random = torch.Generator().manual_seed(0)
+    codes = torch.randint(model.codes, (frames, len(model.tables)), generator=random)
+    text = torch.randint(94, (frames - 1,), generator=random)
+    prompt = model.prompt(Utterance(Speaker(None), 0, 0, text=deque([1]), number=1)).inputs
+    inputs = torch.cat([prompt, model.follow(codes[:-1], text)])
+    with packed([KeyValues(len(inputs))], [len(inputs)]):
+        states = model.states(inputs, torch.arange(len(inputs))[:, None])[-frames:]
+    embeds = [table(own) for table, own in zip(model.tables, codes.T, strict=True)]
+    further, cache = [], None
+    for group in range(len(embeds) - 1):
+        given = torch.stack([embeds[group]] if group else [states, embeds[0]], 1)
+        found, cache = model.predictor.logits(given, group, cache)
+        further.append(found)
+    return [model.head(states)[:, : model.codes], torch.cat(further)]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tiny", action="store_true", help="tiny sizes, to try the script")
+    parser.add_argument("--frames", type=int, default=100, choices=range(8, 101), metavar="N")
+
+
+def run(args: argparse.Namespace, report: Report) -> str | None:
+    if not PYTHON.exists():
+        return f"There is no {PYTHON}. Run scripts/test_qwen_tts.sh, or set QWEN_TTS_PYTHON."
+    text = SENTENCE[: args.frames]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        tiny_qwen3_tts.write(folder, "custom_voice", "tiny" if args.tiny else "0.6B", False)
+        theirs = time_peer(folder, text)
+        report.table("", "qwen-tts, float32", "omni-serve", "Times better")
+        # In float32 a frame costs the most, and a quarter of the text shows the rate as well.
+        for dtype, said in [("int8", text), ("float32", text[: len(text) // 4])]:
+            ours = asyncio.run(time_pipeline(folder, dtype, said))
+            for key, peer in theirs.items():
+                title, times = f"{key} at once, s of audio per s", ours[key] / peer
+                if key == "first":
+                    title, times = "first audio, s", 1 / times
+                cells = f"{peer:.3f}", f"{ours[key]:.3f}", f"{times:.1f}"
+                report.row(f"{dtype}: {title}", *cells, ours=ours[key], peer=peer)
+            report.row(
+                f"{dtype}: real-time factor", f"{1 / theirs[1]:.2f}", f"{1 / ours[1]:.2f}", ""
+            )
+        report.table("int8's logits", "Error, as a share of their spread", "Same likeliest code")
+        pairs = logits(folder, "float32"), logits(folder, "int8")
+        for part, exact, rough in zip(("Talker", "Code predictor"), *pairs, strict=True):
+            error = float((rough - exact).std() / exact.std())
+            same = float((rough.argmax(1) == exact.argmax(1)).float().mean())
+            report.row(part, f"{error:.1%}", f"{same:.0%} of {len(exact)}", error=error, same=same)
+    return None

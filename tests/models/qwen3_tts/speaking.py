@@ -1,0 +1,66 @@
+"""Qwen3-TTS's two engines and their processors, driven in this process."""
+
+from concurrent.futures import wait
+
+import numpy as np
+
+from omni_serve.backends.chunking import Chunking
+from omni_serve.engines import Context
+from omni_serve.models.qwen3_tts.talker import Talker
+from omni_serve.models.qwen3_tts.vocoder import Vocoder
+from omni_serve.payload import Chunk
+from omni_serve.types.request import SAMPLE_RATE, Request
+from omni_serve.types.schema import Sampling
+from stage_processors.qwen3_tts import Args, talker2vocoder, thinker2talker
+from tests.models.driving import build, drive
+
+
+def recording(seed, seconds=1.5):
+    """A gliding buzz in noise, as `Voice.recording`."""
+    random, time = np.random.default_rng(seed), np.arange(int(seconds * SAMPLE_RATE)) / SAMPLE_RATE
+    pitch = random.uniform(90, 400) * (time + 0.02 * np.sin(9 * time))
+    samples = (pitch % 1 - 0.5) * (0.5 + 0.3 * np.sin(7 * time)) + random.normal(0, 0.02, len(time))
+    return samples.astype("<f4").tobytes()
+
+
+def processed(processor, payloads, args, finish_reason="stop"):
+    context = Context(Request(id=""), args, "und")
+    chunks = [
+        *(Chunk(payload, False, None) for payload in payloads),
+        Chunk({}, True, finish_reason),
+    ]
+    return [made for chunk in chunks for made in processor(chunk, context)]
+
+
+def parts(*pieces, **args):
+    return processed(thinker2talker, [{"text": piece} for piece in pieces], Args(**args))
+
+
+class Engines:
+    def __init__(self, folder, temperature=0.0, dtype="float32", **engine_args):
+        sampling = Sampling(temperature=temperature, repetition_penalty=1.05, max_tokens=2048)
+        self.talker = build(Talker, folder, sampling=sampling, dtype=dtype, engine_args=engine_args)
+        graphs = {"graphs": engine_args.get("graphs", "auto")}
+        self.vocoder = build(Vocoder, folder, engine_args=graphs)
+
+    def talk(self, inputs, voices, **options):
+        """An input is a text, or payloads. `drive` does not wait, so recordings are heard first."""
+        if recordings := self.talker.recordings:
+            for voice in (voice for voice in voices if voice and voice.recording):
+                wait(futures := recordings.derive(voice, True))
+                recordings.release(futures)
+        inputs = [parts(given) if isinstance(given, str) else given for given in inputs]
+        return drive(self.talker, inputs, voice_value=list(voices), **options)
+
+    def voice(self, runs, **options):
+        inputs = [processed(talker2vocoder, r.chunks, Chunking(), r.finish_reason) for r in runs]
+        return drive(self.vocoder, inputs, **options)
+
+
+def codes(run):
+    assert run.error is None
+    return np.array(run.joined("codes"))
+
+
+def audio(run):
+    return np.concatenate([chunk["audio"] for chunk in run.chunks])

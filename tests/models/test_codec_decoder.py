@@ -13,7 +13,7 @@ from omni_serve.backends.torch import graphs as graphs_module
 from omni_serve.backends.torch.codec import Stream
 from omni_serve.errors import PayloadError
 from omni_serve.models.qwen.vocoder import Qwen3Vocoder
-from scripts.tiny_checkpoint import _fill, qwen3_settings
+from scripts.tiny_checkpoint import fill, qwen3_settings
 from tests.models.capture import FakeCuda, Operations
 from tests.models.driving import build, drive
 
@@ -27,7 +27,7 @@ class Omni(Qwen3Vocoder):
         sizes = {**qwen3_settings()["code2wav_config"], "num_attention_heads": 4}
         config = qwen.Qwen3OmniMoeCode2WavConfig(**sizes)
         model = qwen.Qwen3OmniMoeCode2Wav(config).eval().requires_grad_(False)
-        _fill(model)
+        fill(model)
         return model
 
     @classmethod
@@ -47,7 +47,7 @@ class Untrimmed(Omni):
     def load(self):
         model = super().load()
         model.pre_conv = qwen.Qwen3OmniMoeCausalConvNet(32, 32, 3).requires_grad_(False)
-        _fill(model)
+        fill(model)
         for module in model.modules():
             if isinstance(module, qwen.Qwen3OmniMoeCausalTransConvNet):
                 module.left_pad = 0
@@ -138,7 +138,7 @@ def test_the_step_reads_no_value_on_the_host():
 
 
 def test_sixteen_requests_take_as_many_operations_as_one():
-    decoder, counts = vocoder(max_batch_size=16).decoder, []
+    decoder, counts = vocoder(graphs=True, max_batch_size=16).decoder, []
     for size in (1, 16):
         with Operations() as operations:
             decoder.decode([Stream() for _ in range(size)], [CODES[0, :2]] * size)
@@ -147,9 +147,11 @@ def test_sixteen_requests_take_as_many_operations_as_one():
 
 
 def test_a_reference_is_decoded_once_and_never_heard():
-    engine, reference = vocoder(Untrimmed, max_batch_tokens=4), CODES[0, :10]
-    expected = Untrimmed.whole(CODES[:1, :13])[0, 10 * 1920 :]
-    part = [{"reference": reference, "codes": CODES[0, 10:11]}, {"codes": CODES[0, 11:13]}]
+    engine, reference = vocoder(Untrimmed, max_batch_tokens=4), CODES[0, :17]
+    expected = Untrimmed.whole(CODES[:1, :20])[0, 17 * 1920 :]
+    part = [{"reference": reference, "codes": CODES[0, 17:18]}, {"codes": CODES[0, 18:20]}]
+    for tails in engine.decoder._tails:
+        tails.fill_(np.nan)  # The first seven frames are skimmed, and leave these as they are.
     steps = []
     (run,) = drive(engine, [part * 2], batches=steps)
     np.testing.assert_allclose(audio(run), np.tile(expected, 2), atol=1e-5)

@@ -5,6 +5,7 @@ only on its number of frames. What a convolution or an attention window needs fr
 comes from the rows above it and, further back, from the stream's slot.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +23,8 @@ from omni_serve.backends.torch.graphs import Graphs, bucket, buckets
 _WINDOWED = "omni_codec"
 _FEW_STEPS = 32
 """Up to this many steps a frame, one product is faster than torch's convolution."""
+_CPU_FRAMES = 16
+"""A larger pass only outgrows a CPU's caches."""
 
 
 class _Rows:
@@ -74,15 +77,15 @@ class _Convolution(torch.nn.Module):
             kernel //= stride
             weight = weight.unflatten(2, (kernel, stride)).flip(2).permute(3, 1, 0, 2).flatten(0, 1)
         self._weight = torch.nn.Parameter(weight.mT.contiguous(), requires_grad=False)
-        self._reach = (kernel - 1) * self._dilation
-        self._history = history(self._reach, conv.in_channels) if self._reach else None
+        self.reach = (kernel - 1) * self._dilation
+        self._history = history(self.reach, conv.in_channels) if self.reach else None
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         steps, kernel = hidden.shape[2], self._weight.shape[1]
         joined = self._history(hidden.mT) if self._history else hidden.mT
         bias = self._bias.repeat(self._stride) if self._stride > 1 else self._bias
         if self._groups == 1 and (kernel == 1 or self._stride > 1 or steps <= _FEW_STEPS):
-            taps = joined.unfold(1, self._reach + 1, 1)[..., :: self._dilation].mT.contiguous()
+            taps = joined.unfold(1, self.reach + 1, 1)[..., :: self._dilation].mT.contiguous()
             output = functional.linear(taps.flatten(2), self._weight.flatten(1), bias)
             return output.view(len(hidden), -1, self._channels).mT
         image, weight = (x[:, None].permute(0, 3, 1, 2) for x in (joined, self._weight))
@@ -145,6 +148,8 @@ class CodecDecoder:
     ) -> None:
         self._model, self._latents, self._most = model, latents, most_frames
         self.graphs = Graphs(model.device, graphs)
+        if model.device.type == "cpu" and not self.graphs.fixed:
+            self._most = min(most_frames, _CPU_FRAMES)
         self._rows, self._spare = _Rows(), slots
         self._tails: list[torch.Tensor] = []
         self._slots: dict[Stream, int] = {}
@@ -153,10 +158,13 @@ class CodecDecoder:
         """Steps that the model's transposed convolutions have cut from a stream's start so far.
         Here they are made, so that all frames have one shape, but count as silence."""
         use_attention(model, _WINDOWED)
+        steps, reach = 1, 0.0
         for name, module in list(model.named_modules()):
             if type(module).__name__.endswith(("CausalConvNet", "CausalTransConvNet")):
-                model.set_submodule(name, _Convolution(module.conv, self._history))
+                model.set_submodule(name, conv := _Convolution(module.conv, self._history))
+                reach += conv.reach / steps
                 if module.conv.transposed:
+                    steps *= module.conv.stride[0]
                     self._lead = self._lead * module.conv.stride[0] + module.left_pad
             elif type(module).__name__.endswith("SnakeBeta"):
                 scale = 1 / (module.beta.exp() + module.no_div_by_zero)
@@ -164,6 +172,8 @@ class CodecDecoder:
             elif hasattr(module, "k_proj"):
                 width = 2 * module.k_proj.out_features
                 module.history = self._history(module.sliding_window - 1, width)
+        self.reach = math.ceil(reach)
+        """How many frames the convolutions, all together, look back."""
 
     def _history(self, size: int, channels: int) -> _History:
         # Left empty, a CPU's memory is committed only for the slots that get used.
@@ -179,11 +189,7 @@ class CodecDecoder:
     @torch.inference_mode()
     def decode(self, streams: Sequence[Stream], chunks: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Each stream's next samples, from its next `[frames, quantizers]` codes."""
-        self._seat(streams)
-        counts = [len(chunk) for chunk in chunks]
-        slots = np.repeat([self._slots[stream] for stream in streams], counts)
-        positions = [s.frames + np.arange(n) for s, n in zip(streams, counts, strict=True)]
-        frames = np.column_stack([slots, np.concatenate(positions), np.concatenate(chunks)])
+        frames, counts = self._table(streams, chunks), [len(chunk) for chunk in chunks]
         passes = np.split(frames, range(self._most, len(frames), self._most))
         audio = np.concatenate([self._run(rows) for rows in passes])
         samples = []
@@ -191,6 +197,22 @@ class CodecDecoder:
             samples.append(own.ravel()[0 if stream.frames else self._lead :])
             stream.frames += len(own)
         return samples
+
+    @torch.inference_mode()
+    def skim(self, stream: Stream, chunk: np.ndarray) -> None:
+        """Go on without making samples, for a small part of the work.
+
+        The stream is right again once `reach` more frames have been decoded.
+        """
+        self._begin(torch.from_numpy(self._table([stream], [chunk])).to(self._model.device))
+        stream.frames += len(chunk)
+
+    def _table(self, streams: Sequence[Stream], chunks: Sequence[np.ndarray]) -> np.ndarray:
+        self._seat(streams)
+        counts = [len(chunk) for chunk in chunks]
+        slots = np.repeat([self._slots[stream] for stream in streams], counts)
+        positions = [s.frames + np.arange(n) for s, n in zip(streams, counts, strict=True)]
+        return np.column_stack([slots, np.concatenate(positions), np.concatenate(chunks)])
 
     def copy(self, stream: Stream) -> Stream:
         """A stream that goes on from where this one is now, and holds no slot yet."""
@@ -204,15 +226,18 @@ class CodecDecoder:
 
     def step(self, table: torch.Tensor) -> torch.Tensor:
         """`[frames, samples]`, from a row for each frame: its slot, its position and its codes."""
-        model, rows = self._model, self._rows
+        model, hidden = self._model, self._begin(table)
+        for block in [*(block for blocks in model.upsample for block in blocks), *model.decoder]:
+            hidden = block(hidden)
+        return hidden[:, 0].clamp(-1, 1).float()
+
+    def _begin(self, table: torch.Tensor) -> torch.Tensor:
+        rows = self._rows
         rows.slot, rows.position = table[:, 0], table[:, 1]
         same = rows.slot[:, None] == rows.slot
         rows.above = same.tril(-1).sum(1)
         rows.target = rows.slot.masked_fill(same.triu(1).any(1), self._spare)
-        hidden = self._latents(table[:, 2:, None], rows.position[:, None])
-        for block in [*(block for blocks in model.upsample for block in blocks), *model.decoder]:
-            hidden = block(hidden)
-        return hidden[:, 0].clamp(-1, 1).float()
+        return self._latents(table[:, 2:, None], rows.position[:, None])
 
     def _run(self, rows: np.ndarray) -> np.ndarray:
         table = self._padding(bucket(len(rows), self._most) if self.graphs.fixed else len(rows))

@@ -120,14 +120,17 @@ class CodecVocoder(Vocoder):
     def step(self, ids: list[str]) -> Output:
         output, requests = Output(), {id: self._requests[id] for id in ids}
         busy = {id: request for id, request in requests.items() if request.waiting}
+        for id in [id for id, request in busy.items() if request.unheard > 1]:
+            request = busy.pop(id)
+            self.decoder.skim(request.stream, request.waiting.popleft())
+            request.unheard -= 1
         streams = [request.stream for request in busy.values()]
         chunks = [request.waiting.popleft() for request in busy.values()]
         decoded = self.decoder.decode(streams, chunks) if busy else []
         for (id, request), samples in zip(busy.items(), decoded, strict=True):
             if request.unheard:
-                request.unheard -= 1
-                if not request.unheard:
-                    self._remember(request.reference, self.decoder.copy(request.stream))
+                request.unheard = 0
+                self._remember(request.reference, self.decoder.copy(request.stream))
             elif request.skip:
                 request.skip -= 1
             else:
@@ -156,10 +159,11 @@ class CodecVocoder(Vocoder):
             self._remember(request.reference, known)
             request.stream = self.decoder.copy(known)
             return
-        # In pieces, so that a long reference holds up no listener.
-        starts = range(0, len(reference), self.budget)
-        request.waiting.extend(reference[start : start + self.budget] for start in starts)
-        request.stream, request.unheard = Stream(), len(starts)
+        # In pieces, so that a long reference holds up no listener. All but the last are skimmed.
+        early, last = np.split(reference, [max(0, len(reference) - self.decoder.reach)])
+        pieces = [*np.split(early, range(self.budget, len(early), self.budget)), last]
+        request.waiting.extend(piece for piece in pieces if len(piece))
+        request.stream, request.unheard = Stream(), len(request.waiting)
 
     def _remember(self, reference: bytes, stream: "Stream") -> None:
         self._references.pop(reference, None)

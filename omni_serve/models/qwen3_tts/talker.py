@@ -10,7 +10,7 @@ from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.backends.torch.args import TalkerArgs
 from omni_serve.backends.torch.frames.talker import FrameTalker
 from omni_serve.backends.torch.frames.utterance import Utterance
-from omni_serve.engines.base import Job, Output
+from omni_serve.engines.base import Job, Output, Setup
 from omni_serve.models.qwen3_tts.speaker import Part, Speaker, Speakers
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.request import Request
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _SECONDS, _SECONDS_A_TOKEN = 3.0, 0.8
 """The most that a part may last, which is over twice what slow speech takes."""
+_CPU_BUDGET = 96
+"""Positions a step. With more, a long recording's prompt would hold up the speech under way."""
 _LANGUAGES = {
     "chinese": "zh",
     "english": "en",
@@ -52,6 +54,11 @@ class Talker(FrameTalker):
     args: Any
     model: Any
     dtypes = (*FrameTalker.dtypes, "int8")
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if self.device == "cpu":
+            self.loop.budget = setup.stage.max_batch_tokens or _CPU_BUDGET
 
     def load(self) -> "FrameModel":
         from transformers import Qwen2Tokenizer

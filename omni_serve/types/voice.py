@@ -5,6 +5,19 @@ import hashlib
 import msgspec
 import numpy as np
 
+LANGUAGE_CODES = {
+    "chinese": "zh",
+    "english": "en",
+    "french": "fr",
+    "german": "de",
+    "italian": "it",
+    "japanese": "ja",
+    "korean": "ko",
+    "portuguese": "pt",
+    "russian": "ru",
+    "spanish": "es",
+}
+
 
 class Voice(msgspec.Struct, frozen=True, kw_only=True):
     recording: bytes | None = None

@@ -7,6 +7,7 @@ as 20 words do. qwen-tts gives no audio before its end.
 
 import argparse
 import asyncio
+import os
 import tempfile
 import time
 from collections import deque
@@ -103,6 +104,7 @@ def run(args: argparse.Namespace, report: Report) -> str | None:
     text = SENTENCE[: args.frames]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        os.environ["XDG_CACHE_HOME"] = name  # Its int8 graphs go when the weights do.
         tiny_qwen3_tts.write(folder, "custom_voice", "tiny" if args.tiny else "0.6B", False)
         theirs = time_peer(folder, text)
         report.table("", "qwen-tts, float32", "omni-serve", "Times better")

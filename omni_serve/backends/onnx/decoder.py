@@ -12,11 +12,40 @@ from omni_serve.backends.onnx.weights import Shape, Weights
 
 
 class Decoder(Int8):
-    """A layer adds to its input `merged(attended(projected(x)))`, and then `mlp` of that sum."""
+    """A layer adds to its input the `merged` attention of `projected`, and then `mlp`."""
 
     def __init__(self, shape: Shape, weights: Weights) -> None:
         super().__init__()
         self._shape, self._stored = shape, weights
+
+    def states(self) -> str:
+        """All layers over `embeddings`, [tokens, width]: the final states of the rows `last`."""
+        x = "embeddings"
+        for layer in range(self._shape.layers):
+            attended = self._attended(self.projected(x, layer), layer)
+            x = self.op("Add", x, self.merged(attended, layer))
+            if layer == self._shape.layers - 1:
+                x = self.op("Gather", x, "last")
+            x = self.op("Add", x, self.mlp(x, layer))
+        return self.norm(x, self._stored.floats("model.norm.weight"))
+
+    def whole(self, output: str) -> bytes:
+        """The graph of `states`. It also takes `shape`, (requests, tokens each, -1); `lengths`,
+        each request's last position; `longest`; and keys and values by turns as `past_N`, which
+        follow `output` as `present_N`.
+        """
+        shape, value = self._shape, helper.make_tensor_value_info
+        cache: list[str | int] = ["requests", shape.kv_heads, "capacity", shape.head_size]
+        caches = range(2 * shape.layers)
+        inputs = [
+            floats("embeddings", ["tokens", shape.width]),
+            value("shape", TensorProto.INT64, [3]),
+            value("last", TensorProto.INT64, ["sampled"]),
+            value("lengths", TensorProto.INT32, ["requests"]),
+            value("longest", TensorProto.INT32, [1]),
+            *(floats(f"past_{n}", cache) for n in caches),
+        ]
+        return self.assemble(inputs, [floats(output), *(floats(f"present_{n}") for n in caches)])
 
     def projected(self, x: str, layer: int) -> str:
         """Each token's queries, keys and values, one after the other."""
@@ -36,10 +65,7 @@ class Decoder(Int8):
             parts[n] = self.norm(parts[n], self._stored.floats(f"{name}.{norm}.weight"))
         return self.op("Concat", *parts, axis=1)
 
-    def attended(self, qkv: str, layer: int) -> str:
-        """It reads `shape`, (requests, tokens each, -1); `lengths`, each request's last position;
-        `longest`; and keys and values by turns as `past_N`, which it gives back as `present_N`.
-        """
+    def _attended(self, qkv: str, layer: int) -> str:
         caches = (2 * layer, 2 * layer + 1)
         inputs = [self.op("Reshape", qkv, "shape"), "", "", *(f"past_{n}" for n in caches)]
         inputs += ["lengths", "longest", *self._rotary]
@@ -53,17 +79,6 @@ class Decoder(Int8):
             helper.make_node("GroupQueryAttention", inputs, outputs, domain=CONTRIB, **options)
         )
         return outputs[0]
-
-    def attention_inputs(self) -> list[Any]:
-        """What `attended` reads, for all layers."""
-        shape, value = self._shape, helper.make_tensor_value_info
-        cache: list[str | int] = ["requests", shape.kv_heads, "capacity", shape.head_size]
-        return [
-            value("shape", TensorProto.INT64, [3]),
-            value("lengths", TensorProto.INT32, ["requests"]),
-            value("longest", TensorProto.INT32, [1]),
-            *(floats(f"past_{n}", cache) for n in range(2 * shape.layers)),
-        ]
 
     def merged(self, attended: str, layer: int) -> str:
         shape, (o, bias) = self._shape, self._layer(f"model.layers.{layer}.self_attn.o_proj")

@@ -14,7 +14,7 @@ from omni_serve.engines.base import Job, Output, Setup
 from omni_serve.models.qwen3_tts.speaker import Part, Speaker, Speakers
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.request import Request
-from omni_serve.types.voice import Voice
+from omni_serve.types.voice import LANGUAGE_CODES, Voice
 
 if TYPE_CHECKING:
     from omni_serve.backends.torch.frames.model import FrameModel
@@ -23,18 +23,6 @@ _SECONDS, _SECONDS_A_TOKEN = 3.0, 0.8
 """The most that a part may last, which is over twice what slow speech takes."""
 _CPU_BUDGET = 96
 """Positions a step. With more, a long recording's prompt would hold up the speech under way."""
-_LANGUAGES = {
-    "chinese": "zh",
-    "english": "en",
-    "french": "fr",
-    "german": "de",
-    "italian": "it",
-    "japanese": "ja",
-    "korean": "ko",
-    "portuguese": "pt",
-    "russian": "ru",
-    "spanish": "es",
-}
 
 
 class Args(TalkerArgs):
@@ -84,7 +72,7 @@ class Talker(FrameTalker):
 
     def language(self, request: Request) -> str:
         """Undetermined, where the model tells: it then reads numbers in its own way."""
-        return _LANGUAGES.get((_voice(request).language or "").lower(), "und")
+        return LANGUAGE_CODES.get((_voice(request).language or "").lower(), "und")
 
     def open(self, job: Job) -> None:
         request, voice = job.request, _voice(job.request)

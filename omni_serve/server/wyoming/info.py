@@ -5,20 +5,9 @@ from typing import Any
 from wyoming.info import AsrModel, AsrProgram, Attribution, Info, TtsProgram, TtsVoice
 
 from omni_serve.server.service import Service
+from omni_serve.types.voice import LANGUAGE_CODES
 
 NAME = "omni-serve"
-_CODES = {
-    "chinese": "zh",
-    "english": "en",
-    "french": "fr",
-    "german": "de",
-    "italian": "it",
-    "japanese": "ja",
-    "korean": "ko",
-    "portuguese": "pt",
-    "russian": "ru",
-    "spanish": "es",
-}
 
 
 def describe(service: Service) -> Info:
@@ -42,7 +31,7 @@ def languages_of(voice: str | None, service: Service) -> list[str]:
     if own := service.omni.library.language_of(voice):
         return [own]
     named = (name for stage in service.omni.library.abilities.values() for name in stage.languages)
-    return sorted({_CODES[name] for name in named if name in _CODES}) or ["en"]
+    return sorted({LANGUAGE_CODES[name] for name in named if name in LANGUAGE_CODES}) or ["en"]
 
 
 def _about(name: str) -> dict[str, Any]:

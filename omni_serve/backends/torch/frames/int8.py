@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import TensorProto, helper
 from transformers import AttentionInterface
 
 from omni_serve.backends.onnx import graph_store
@@ -98,24 +97,14 @@ class Int8Predictor(CodePredictor):
                 layer.forward = _linear(layer)
 
     def _graph(self, weights: Weights) -> bytes:
-        shape, graph, x = self._shape, Decoder(self._shape, weights), "x"
-        for layer in range(shape.layers):
-            attended = graph.attended(graph.projected(x, layer), layer)
-            x = graph.op("Add", x, graph.merged(attended, layer))
-            if layer == shape.layers - 1:
-                x = graph.op("Gather", x, "last")
-            x = graph.op("Add", x, graph.mlp(x, layer))
-        states = graph.norm(x, weights.floats("model.norm.weight"))
-        last = helper.make_tensor_value_info("last", TensorProto.INT64, ["requests"])
-        outputs = [states, *(f"present_{n}" for n in range(2 * shape.layers))]
-        inputs = [floats("x"), last, *graph.attention_inputs()]
-        return graph.assemble(inputs, list(map(floats, outputs)))
+        graph = Decoder(self._shape, weights)
+        return graph.whole(graph.states())
 
     def advance(self, hidden: torch.Tensor, length: int, cache: Any) -> tuple[torch.Tensor, Any]:
         shape, (rows, count, _) = self._shape, hidden.shape
         empty = np.zeros((rows, shape.kv_heads, 0, shape.head_size), np.float32)
         inputs = {
-            "x": hidden.flatten(0, 1).numpy(),
+            "embeddings": hidden.flatten(0, 1).numpy(),
             "last": np.arange(count - 1, rows * count, count),
             "shape": np.array([rows, count, -1]),
             "lengths": np.full(rows, length - 1, np.int32),

@@ -23,7 +23,7 @@ def test_the_radio_stage_distorts_speech_that_can_still_be_understood():
 
 @pytest.mark.models
 def test_the_narrator_speaks_and_times_its_words():
-    text = "Good evening, everybody.\n\nOur extraordinarily old bridge cost $40."
+    text = "Good evening everybody.\n\nOur extraordinarily old bridge cost $40."
     with Omni(EXAMPLES / "narrator.yaml") as omni:
         (result,) = omni.generate([text], verbatim=True, voice="john")
         with pytest.raises(InvalidRequest, match="nobody"):

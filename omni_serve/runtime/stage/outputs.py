@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from omni_serve.engines import Output
@@ -20,6 +20,10 @@ def _is(kind: type) -> Test:
 def _number(value: Any) -> bool:
     value = value.item() if is_tensor(value) and math.prod(value.shape) == 1 else value
     return isinstance(value, Real) and math.isfinite(value)
+
+
+def _optional(test: Test) -> Test:
+    return lambda value: value is None or test(value)
 
 
 def _many(item: Test) -> Test:
@@ -44,9 +48,12 @@ def _samples(value: Any) -> bool:
 _PARTS: dict[str, tuple[Test, str]] = {
     "ids": (_many(_is(str)), "a list of request ids"),
     "fields": (_is(Mapping), "a dict by field name"),
-    "rows": (lambda rows: rows is None or _many(_number)(rows), "a list of row counts"),
-    "finished": (_by_name(_is(str)), 'a dict from request id to a reason, such as "stop"'),
-    "failed": (_by_name(_is(Exception)), "a dict from request id to an exception"),
+    "rows": (_optional(_many(_number)), "a list of row counts"),
+    "finished": (
+        _by_name(_optional(_is(str))),
+        'a dict from request id to a reason, such as "stop"',
+    ),
+    "failed": (_by_name(_optional(_is(Exception))), "a dict from request id to an exception"),
     "seconds": (_by_name(_number), "a dict from request id to a number"),
     "marks": (_is(Mapping), "a dict by request id"),
     "resting": (_many(_is(str)), "a set of request ids"),
@@ -56,7 +63,7 @@ _FOR_THE_CALLER: dict[str | None, dict[str, tuple[Test, str]]] = {
     "text": {
         "text": (_is(str), "a string"),
         "reasoning": (_is(str), "a string"),
-        "token_ids": (_many(_is(Integral)), "a list of integers"),
+        "token_ids": (_many(_number), "a list of integers"),
         "tool_calls": (_many(_is(Mapping)), "a list of dicts"),
         "warnings": _WARNINGS,
     },

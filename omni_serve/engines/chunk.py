@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from omni_serve.engines.base import Engine, Job, Output, Setup
@@ -69,6 +69,10 @@ class ChunkEngine(Engine):
         self.__runs: dict[str, _Run] = {}
         self.__voices: dict[str, Future[Any]] = {}
         self.load()
+        if self.default_voice in (voices := self.abilities.voices):
+            # A request that names no voice is given the first.
+            first = sorted(voices, key=lambda name: name != self.default_voice)
+            self.abilities = replace(self.abilities, voices=tuple(first))
         if loading := self.__loading(self.default_voice):
             loading.result()
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_serve.engines import ChunkEngine, Job, Setup, chunk
+from omni_serve.engines import Abilities, ChunkEngine, Job, Setup, chunk
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import per_request
 from omni_serve.types.request import Request
@@ -188,3 +188,12 @@ def test_parallel_requests_run_at_once_and_share_the_cores(cores):
         begin(engine, id, "")
     assert engine.step(engine.select(["a", "b"], cores)).fields == {"threads": [cores // 2] * 2}
     assert build(Speller, cores).select(["a", "b"], cores) == ["a"]
+
+
+def test_the_default_voice_is_offered_first_since_a_request_without_one_gets_the_first():
+    class Duo(Speller):
+        abilities = Abilities(voices=("ann", "bob"))
+        default_voice = "bob"
+
+    assert build(Duo).abilities.voices == ("bob", "ann")
+    assert build(Duo, voice="carl").abilities.voices == ("ann", "bob")

@@ -53,6 +53,8 @@ class _Task:
     covered: float = 0.0
     labour: float = 0.0
     """The work that it has had since its last result, where 1 is as much as anyone waits for."""
+    stepped: bool = False
+    """Since it was last fed. A step earns a slice of input, however great its labour."""
 
     @property
     def id(self) -> str:
@@ -111,7 +113,7 @@ class Worker:
                 task.idle_since = now
                 continue
             try:
-                if spare > 0 and task.labour <= 1 and self._can_feed(task):
+                if spare > 0 and (task.labour <= 1 or task.stepped) and self._can_feed(task):
                     spare -= self._feed(task)
                     task.idle_since = now
                 if (steps := self._engine.ready(task.id)) or self._can_feed(task):
@@ -154,6 +156,7 @@ class Worker:
         cpu = time.process_time() - cpu
         self._send(m.Stepped(keys, now - started, cpu, self._ready - len(keys)))
         for id, task in tasks.items():
+            task.stepped = True
             task.labour += (now - started) / len(tasks) / scheduler.PATIENCE_SECONDS
             problem = output.failed.get(id) or payloads.get(id)
             try:
@@ -193,7 +196,7 @@ class Worker:
 
     def _feed(self, task: _Task) -> float:
         """One slice of input. Returns the seconds that it took."""
-        taken, started = task.taken, self._clock()
+        taken, started, task.stepped = task.taken, self._clock(), False
         with self._accountable(task):
             self._feed_one(task)
             while self._clock() - started < FEED_SECONDS and self._can_feed(task):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import logging
+import secrets
 from collections.abc import Callable
 from functools import partial
 
@@ -56,13 +57,13 @@ async def warm_up(
     """`answers`: whether to take the thinker along. One on another server is never asked."""
     chat = pipeline.tasks.chat
     thinker = load_engine(pipeline.stages[chat].engine).settings if chat else frozenset()
+    starts = []
     if answers and chat in branch.stages and chat != branch.speak and "devices" in thinker:
-        start = partial(stream, QUESTION, sampling={"max_tokens": REPLY_TOKENS})
-    elif branch.speak:
-        start = partial(stream, TEXT, verbatim=True)
-    else:
+        starts.append(partial(stream, QUESTION, sampling={"max_tokens": REPLY_TOKENS}))
+    if branch.speak:
+        starts.append(partial(stream, TEXT, verbatim=True))
+    if not starts:
         return
-    start = partial(start, modalities=["audio"], seed=0)
     stages = [pipeline.stages[name] for name in branch.stages]
     most = min(pipeline.limits.max_requests, max(s.max_batch_size * s.replicas for s in stages))
 
@@ -70,11 +71,14 @@ async def warm_up(
         admission.costs.forget(branch.stages)
         async with asyncio.TaskGroup() as group:
             for _ in range(crowd):
-                group.create_task(_listen(start, audio_seconds))
+                group.create_task(_listen(starts[0], audio_seconds))
 
+    admission.costs.forget(branch.stages)
     try:
         async with asyncio.timeout(FIRST_AUDIO_SECONDS):
-            await measure(1, 0)
+            # A thinker that reasons first says nothing in so few tokens.
+            while not await _listen(starts[0], 0) and len(starts) > 1:
+                del starts[0]
         with contextlib.suppress(TimeoutError):  # what was done by then is measured
             async with asyncio.timeout(MEASURING_SECONDS):
                 crowd, last = 1, 0
@@ -90,9 +94,12 @@ async def warm_up(
         log.warning("%s was not warmed up, so its cost is a guess: %s", branch.name, cause)
 
 
-async def _listen(start: Callable[[], Stream], seconds: float) -> None:
-    async with start() as stream:
+async def _listen(start: Callable[..., Stream], seconds: float) -> bool:
+    """Returns whether more than `seconds` of audio came."""
+    id = f"warm-up-{secrets.token_hex(6)}"
+    async with start(modalities=["audio"], seed=0, request_id=id) as stream:
         async for delta in stream:
             seconds -= 0 if delta.audio is None else len(delta.audio) / SAMPLE_RATE
             if seconds < 0:
-                return
+                return True
+    return False

@@ -14,7 +14,7 @@ from omni_serve.payload import codec, per_request, shared
 from omni_serve.runtime import messages as m
 from omni_serve.runtime import scheduler
 from omni_serve.types.request import Request
-from tests.engines_for_tests import Writer, split_words
+from tests.engines_for_tests import Beeper, Writer, split_words
 from tests.runtime.simulation import Caller, Simulation, assert_whole
 from tests.runtime.test_branches import write_branches
 
@@ -48,6 +48,27 @@ class Prefilling(Writer):
             self.words[id].popleft()
         spend(0.01 + 0.05 * bool(long))
         return super().step([id for id in ids if id not in long])
+
+
+class Pondering(Writer):
+    """Like a reasoning model, it writes nothing within a few tokens."""
+
+    def add(self, id, payload):
+        assert id.startswith("warm-up-")
+
+
+class Polling(Beeper):
+    """It takes input at any time, is always ready, and says nothing until it has all."""
+
+    def hungry(self, id):
+        return True
+
+    def ready(self, id):
+        return True
+
+    def step(self, ids):
+        spend(0.1)
+        return super().step([id for id in ids if id in self.ended])
 
 
 @processor(needs=["text"], gives=["word"])
@@ -138,6 +159,44 @@ def test_a_flooded_branch_leaves_another_its_share_of_the_cores(tmp_path, floode
     assert sim.submit("w", branch=sim.routes.branches[not flooded]).flight.began_at is not None
 
 
+def test_listeners_of_a_branch_that_is_restarting_take_no_cores_from_another(tmp_path):
+    sim = simulate(write_branches(tmp_path), {"limits.max_wait_seconds": 3600}, cores=1)
+    high, low = sim.routes.branches
+    for branch in [low] * 10 + [high] * 2:
+        waiting = sim.submit("w", branch=branch)
+    assert waiting.flight.began_at is None
+    sim.stations[-1].kill()
+    sim.router.tick()
+    assert waiting.flight.began_at is not None
+
+
+@pytest.mark.parametrize(("cores", "at_once"), [(None, 3), (8, 3), (2, 2)])
+def test_long_steps_do_not_keep_a_newcomer_from_an_idle_replica(words, cores, at_once):
+    sim = simulate(words, {"vocoder.replicas": 3}, cores)
+    sim.router.admission.stepped("vocoder", 1.0)
+    assert sum(sim.submit("w").flight.began_at is not None for _ in range(4)) == at_once
+
+
+def test_a_short_limit_on_waiting_still_lets_a_quick_line_form(words):
+    sim = simulate(words, {"limits.max_wait_seconds": 0.5})
+    for _ in range(20):
+        caller = sim.submit("w")
+        until(sim, lambda caller=caller: caller.endings)
+    burst = [sim.submit("w") for _ in range(sim.router.admission.capacity("vocoder") + 2)]
+    assert sim.router.admission.waiting
+    sim.settle()
+    for caller in burst:
+        assert_whole(caller)
+
+
+def test_an_engine_that_is_always_ready_still_gets_its_input(words):
+    sim = simulate(words, {"vocoder.engine": f"{HERE}:Polling"})
+    caller = sim.submit("a b c d e f g h")
+    for _ in range(100):
+        sim.turn()
+    assert_whole(caller)
+
+
 def test_one_odd_request_does_not_shrink_the_capacity_for_all(words):
     sim = simulate(words, {"thinker.engine": f"{HERE}:Prefilling"})
     loads = []
@@ -200,9 +259,11 @@ def test_a_thousand_kills_lose_nothing(words):
     sim.assert_nothing_is_left()
 
 
-def test_warming_up_measures_a_stage_and_leaves_no_mark(words):
+@pytest.mark.parametrize("thinker", ["Writer", "Pondering"])
+def test_warming_up_measures_a_stage_and_leaves_no_mark(words, thinker):
     async def capacity(**overrides):
         overrides = {f"vocoder.{key}": value for key, value in overrides.items()}
+        overrides["thinker.engine"] = f"{HERE}:{thinker}"
         async with AsyncOmni(words, overrides=overrides) as omni:
             lines = omni.metrics().decode().splitlines()
         assert not any(line.startswith("omni_requests_total") for line in lines)

@@ -29,6 +29,8 @@ MARGIN_SECONDS = 0.5
 @dataclass
 class _Branch:
     stages: Sequence[str]
+    lanes: int
+    """How many steps of the last stage can run side by side."""
     listeners: set[Flight] = field(default_factory=set)
     step: Ratio = field(default_factory=lambda: Ratio(0.0))
     """A request's share of a step of the last stage. Long steps count for more."""
@@ -55,7 +57,8 @@ class Admission:
         for name in pipeline.giving("audio"):
             path = pipeline.path_to(name)
             entry = next((path.index(n) for n in pipeline.tasks.speak or () if n in path), 0)
-            self.branches[name] = _Branch(path[entry:])
+            replicas = pipeline.stages[name].replicas
+            self.branches[name] = _Branch(path[entry:], min(replicas, cores or replicas))
         self.waiting: list[Flight] = []
         self.rehearsing = False
         """While warming up, everyone begins and every measurement counts in full."""
@@ -142,19 +145,22 @@ class Admission:
 
     def _patience(self, flight: Flight) -> float:
         branch = self.branches[flight.branch]
-        return self._max_wait - branch.start.value - 2 * branch.step.value - MARGIN_SECONDS
+        margin = min(MARGIN_SECONDS, self._max_wait / 2)
+        return self._max_wait - branch.start.value - 2 * branch.step.value - margin
 
     def _has_room(self, flight: Flight, earlier: Sequence[Flight], now: float) -> bool:
         """Room is kept for the first of the `earlier` of each branch that has no listener."""
         branch, costs = self.branches[flight.branch], self.costs
         if self.rehearsing:
             return True
-        if branch.reserve and any(_fragile(f, branch.reserve, now) for f in branch.listeners):
+        reserve = branch.reserve if len(branch.listeners) >= branch.lanes else 0.0
+        if reserve and any(_fragile(f, reserve, now) for f in branch.listeners):
             return False
         loads = {}
         for name, other in self.branches.items():
             present = [f for f in other.listeners if not _absent(f, now)]
-            loads[name] = costs.load_of(present or [f for f in earlier if f.branch == name][:1])
+            present = present or [f for f in earlier if f.branch == name][:1]
+            loads[name] = costs.load_of(f for f in present if other is branch or not _parked(f))
         own = loads.pop(flight.branch)
         for resource, more in costs.load_of([flight]).items():
             used = own.get(resource, 0)
@@ -184,6 +190,11 @@ def _seniority(flight: Flight) -> float:
 
 def _absent(flight: Flight, now: float) -> bool:
     return bool(flight.unread) and now - flight.read_at > ABSENT_SECONDS
+
+
+def _parked(flight: Flight) -> bool:
+    """While a stage of its own is down, it keeps its seat but uses nothing that others need."""
+    return any(leg.parked_at is not None for leg in flight.legs)
 
 
 def _fragile(flight: Flight, reserve: float, now: float) -> bool:

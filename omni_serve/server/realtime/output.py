@@ -47,6 +47,10 @@ class Output:
         self.message.parts[0].text = self._playback.text
         self._outbox.put(f"response.{self._text_event}.delta", **self._where, delta=delta)
 
+    def begin(self) -> None:
+        """For a reply in speech alone, which has no text to open its message."""
+        self.message = self.message or self._open()
+
     async def audio(self, pcm: bytes, words: Sequence[Word]) -> None:
         if self.message is None:
             return  # A reply with nothing to say is a moment of silence.

@@ -129,6 +129,8 @@ class Response:
                 held += delta.tool_calls
                 while len(held) > 1:
                     output.call(held.pop(0))
+                if delta.audio is not None and "text" not in self._service.omni.outputs:
+                    output.begin()
                 pcm = b"" if delta.audio is None else await sound.feed(delta.audio)
                 await output.audio(pcm, delta.words)
                 delta = await anext(stream, None)

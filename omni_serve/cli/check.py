@@ -46,7 +46,9 @@ def _branches(pipeline: Pipeline) -> list[str]:
     voices, lines = Voices(pipeline, branches), [""]
     leave_out_impossible(voices, pipeline, branches)
     for branch in branches:
-        own = [name for name in voices.names if voices.locate(name)[0] == branch]
+        engines = (load_engine(pipeline.stages[name].engine) for name in branch.stages)
+        names = [*voices.names, *(name for engine in engines for name in engine.abilities.voices)]
+        own = [name for name in dict.fromkeys(names) if voices.locate(name)[0] == branch]
         named = ", ".join(name for name in own if name != f"{branch.name}:")
         default = " (the default)" * (voices.locate(None)[0] == branch)
         lines += [

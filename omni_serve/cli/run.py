@@ -71,6 +71,8 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     earlier = _as_released(args) if args.mode == "resume" else None
     tasks = plan(_prompts(args, settings, pipeline), settings, pipeline, earlier)
     _protect_prompt_file(args, tasks)
+    if settings.captions:
+        _check_timings(pipeline, _needed(pipeline, settings, tasks))
     with closing(Folder(args.output_wav, tasks, settings, args.mode)) as folder:
         asked = tasks[: args.num_prompts]
         todo = [task for task in asked if not folder.has(task)]
@@ -110,9 +112,6 @@ def _settings(args: argparse.Namespace, pipeline: Pipeline) -> Settings:
     for flag in ("verbatim", "captions"):
         if getattr(args, flag) and "audio" not in asked:
             raise ConfigError(f"--{flag} needs audio, and this run makes only text")
-    for stage in (pipeline.stages[name] for name in pipeline.giving("audio") if args.captions):
-        if "words" not in load_engine(stage.engine).declare(stage):
-            raise ConfigError(f"--captions: the engine {stage.engine} gives no word timings")
     parts = media.read_media(args)
     # A pipeline that has no thinker can do nothing but read aloud.
     verbatim = args.verbatim or not pipeline.tasks.chat
@@ -145,6 +144,12 @@ def _needed(pipeline: Pipeline, settings: Settings, tasks: list[Task]) -> list[s
     chosen = map(voices.resolve, {task.voice for task in tasks})
     used = {name for choice in chosen for name in stages_for(choice, settings, routes)}
     return [name for name in pipeline.stages if name in used]
+
+
+def _check_timings(pipeline: Pipeline, needed: list[str]) -> None:
+    for stage in (pipeline.stages[name] for name in pipeline.giving("audio") if name in needed):
+        if "words" not in load_engine(stage.engine).declare(stage):
+            raise ConfigError(f"--captions: the engine {stage.engine} gives no word timings")
 
 
 def _as_released(args: argparse.Namespace) -> Pipeline | None:

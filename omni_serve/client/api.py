@@ -197,6 +197,9 @@ class AsyncOmni:
             entry = None if "transcript" in outputs else chat
         else:
             entry = branch.speak if branch else None
+            if branch and entry is None:
+                cause = f"tasks.speak names no stage of the branch {' -> '.join(branch.stages)}"
+                raise InvalidRequest(f"this voice cannot read text verbatim: {cause}", "verbatim")
             if entry is None or (entry == chat and "text" not in self.prompts):
                 raise InvalidRequest("this pipeline cannot read text verbatim", "verbatim")
             if isinstance(prompt, AsyncIterable):

@@ -1,6 +1,7 @@
 """Declared tasks, and pipelines in which the voice picks one of several ways to audio."""
 
 import asyncio
+import base64
 import json
 import os
 import signal
@@ -10,12 +11,14 @@ import httpx
 import numpy as np
 import pytest
 import yaml
+from websockets.sync.client import connect
 
 from omni_serve import AsyncOmni, Omni
 from omni_serve.cli import main
 from omni_serve.config.loader import load_pipeline
 from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, InvalidRequest, Overloaded
+from omni_serve.payload import per_request
 from omni_serve.runtime.cores import Board
 from omni_serve.runtime.routes import Routes
 from omni_serve.runtime.stage.process import device_of
@@ -43,6 +46,13 @@ class Low(Talker):
 class Inverted(Beeper):
     def fields(self, words):
         return super().fields(words) | {"audio": [-beeps(word) for word in words]}
+
+
+class Timed(Inverted):
+    outputs = Inverted.outputs | {"words": per_request()}
+
+    def fields(self, words):
+        return super().fields(words) | {"words": [[[word, 0, 0.1]] for word in words]}
 
 
 class Placed(Beeper):
@@ -129,6 +139,16 @@ def test_run_loads_only_the_branch_that_it_needs_and_no_other_counts(two, tmp_pa
     assert "0 done, 1 kept" in capsys.readouterr().out
 
 
+def test_captions_need_word_timings_only_of_the_branch_that_speaks(two, tmp_path, capsys):
+    (tmp_path / "p.txt").write_text("a b")
+    run = ["run", "--config", str(two), "--txt-prompts", str(tmp_path / "p.txt"), "--verbatim"]
+    run += ["--output-wav", str(tmp_path / "out"), "--set", f"bass.engine={HERE}:Timed"]
+    assert main([*run, "--captions", "srt", "--voice", "ann"]) != 0
+    assert "Beeper gives no word timings" in capsys.readouterr().err
+    assert main([*run, "--captions", "srt", "--voice", "low:bob"]) == 0
+    assert "a b" in (tmp_path / "out/output_0.srt").read_text()
+
+
 def test_a_full_branch_takes_no_place_from_another(two):
     simulation = Simulation(two, {"limits.max_wait_seconds": 0})
     high, low = simulation.routes.branches
@@ -147,6 +167,29 @@ def test_a_thinker_that_returns_no_text_still_answers(words):
             return omni.metrics().decode()
 
     assert 'omni_stage_batch_size_sum{stage="thinker"} 2.0' in asyncio.run(scenario())
+
+
+def test_a_thinker_that_returns_no_text_is_heard_in_realtime(words):
+    said = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a b"}]}
+    with (
+        serving("--set", "thinker.output=null", config=str(words)) as server,
+        connect(f"ws://127.0.0.1:{server.port}/v1/realtime") as socket,
+    ):
+        for turns in ("a b", "a b a b"):  # with no reply between them, the user's are joined
+            socket.send(json.dumps({"type": "conversation.item.create", "item": said}))
+            socket.send(json.dumps({"type": "response.create"}))
+            pcm = b""
+            while (event := json.loads(socket.recv(30)))["type"] != "response.done":
+                if event["type"] == "response.output_audio.delta":
+                    pcm += base64.b64decode(event["delta"])
+            assert event["response"]["status"] == "completed"
+            np.testing.assert_allclose(np.frombuffer(pcm, "<i2") / 2**15, beeps(turns), atol=1e-3)
+
+
+def test_a_branch_that_tasks_leaves_out_says_so(two):
+    omni = Omni(two, overrides={"tasks.speak": "talker"})
+    with omni, pytest.raises(InvalidRequest, match=r"tasks\.speak names no stage of .* bass"):
+        next(omni.generate("a", voice="bob", verbatim=True))
 
 
 NO_THINKER = {"thinker": None, "talker.input.from": None}
@@ -214,7 +257,7 @@ def test_the_full_pipeline_knows_a_voices_branch_before_it_loads(voice, stage, n
 def test_check_draws_the_branches(two, capsys):
     assert main(["check", "--config", str(two)]) == 0
     shown = capsys.readouterr().out
-    assert "branch thinker -> talker -> vocoder (the default)\n#     voices: ann\n" in shown
+    assert "branch thinker -> talker -> vocoder (the default)\n#     voices: ann, both\n" in shown
     assert "(text) or thinker -> low" in shown and "branch thinker -> low -> bass" in shown
     assert yaml.safe_load(shown)["tasks"] == {"chat": "thinker", "speak": ["talker", "low"]}
 

@@ -227,3 +227,10 @@ def test_a_stage_runs_in_the_python_that_it_names(words, tmp_path):
     assert (tmp_path / "used").exists()
     with pytest.raises(StageError, match=r"stage 'talker' could not be launched.*nowhere"):
         Omni(words, overrides={"talker.python": tmp_path / "nowhere"})
+
+
+def test_a_message_of_many_slices_arrives_whole_and_in_order(words):
+    prompts = ["x" * 3_500_000 + " a", "b c"]
+    with Omni(words, overrides={"limits.max_text_chars": 4_000_000}) as omni:
+        results = omni.generate(prompts, modalities=["text"])
+        assert [result.text.strip() for result in results] == prompts

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -24,6 +25,7 @@ QUIET_THREADS = {
     "TOKENIZERS_PARALLELISM": "false",
     "MALLOC_ARENA_MAX": "2",
 }
+WRITE_BYTES = 1 << 20
 
 
 class LocalProcess(asyncio.Protocol):
@@ -40,6 +42,8 @@ class LocalProcess(asyncio.Protocol):
         self._child, self._lifeline, self._receive = child, lifeline, receive
         self._transport: asyncio.Transport | None = None
         self._lost = asyncio.Event()
+        self._unsent: deque[memoryview] = deque()
+        self._paused = False
         self.pid = child.pid
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -52,8 +56,24 @@ class LocalProcess(asyncio.Protocol):
         self._lost.set()
 
     def send(self, data: bytes) -> None:
-        if self._transport is not None and not self._transport.is_closing():
-            self._transport.write(data)
+        self._unsent.append(memoryview(data))
+        self._write()
+
+    def pause_writing(self) -> None:
+        self._paused = True
+
+    def resume_writing(self) -> None:
+        self._paused = False
+        self._write()
+
+    def _write(self) -> None:
+        """In slices: the transport copies what it cannot send, and large media would take long."""
+        transport = self._transport
+        while self._unsent and not self._paused and transport and not transport.is_closing():
+            data = self._unsent.popleft()
+            if len(data) > WRITE_BYTES:
+                self._unsent.appendleft(data[WRITE_BYTES:])
+            transport.write(data[:WRITE_BYTES])
 
     async def activity(self) -> float:
         total = 0.0

@@ -11,6 +11,8 @@ from omni_serve.payload import Chunk, Payload
 from omni_serve.text.reader import Reader
 from omni_serve.types.schema import Count, Section
 
+_LONG_SENTENCE_CHARS = 120
+
 
 class Args(Section):
     pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = {}
@@ -37,11 +39,14 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
 
 def _reader(context: Context) -> Reader:
     args: Args = context.args or Args()
+    whole = context.request.verbatim and not context.request.in_pieces
     return Reader(
         context.language,
         args.pronunciations,
         as_written=not context.request.spoken_form,
         first_clause_words=args.first_clause_words,
+        # A cut costs some prosody, and where the text is all there it saves only the talker's time.
+        first_sentence_chars=_LONG_SENTENCE_CHARS if whole else 0,
         sentence_pause=args.sentence_pause,
         paragraph_pause=args.paragraph_pause,
     )

@@ -132,8 +132,11 @@ def test_text_in_pieces_is_spoken_from_its_first_clause_and_sounds_as_the_whole(
             audio.append(delta.audio)
         return np.concatenate([part for part in audio if part is not None])
 
+    async def one_piece():
+        yield first + rest
+
     async def whole():
-        return await omni.stream(first + rest, verbatim=True, seed=1).result()
+        return await omni.stream(one_piece(), verbatim=True, seed=1).result()
 
     expected = run(whole()).audio
     for seed in range(3):

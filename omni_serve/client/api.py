@@ -175,6 +175,7 @@ class AsyncOmni:
             seed=self._seed(seed),
             live=_is_live(priority),
             verbatim=verbatim,
+            in_pieces=isinstance(prompt, AsyncIterable),
             spoken="audio" in outputs,
             speed=float(speed),
             spoken_form=spoken_form,

@@ -53,6 +53,7 @@ class Reader:
         *,
         as_written: bool = False,
         first_clause_words: int | None = None,
+        first_sentence_chars: int = 0,
         sentence_pause: float = 0.25,
         paragraph_pause: float = 0.6,
     ) -> None:
@@ -62,6 +63,7 @@ class Reader:
             "en" if language == "und" else language,
             code_blocks=not as_written,
             first_clause_words=first_clause_words,
+            first_sentence_chars=first_sentence_chars,
         )
         self._as_written = as_written
         self._rules = _rules(language, tuple((pronunciations or {}).items()))

@@ -57,7 +57,8 @@ class _Wait(Exception):
 
 
 class Segmenter:
-    """With `first_clause_words`, the first segment ends at the first clause of that many words.
+    """With `first_clause_words`, the first segment ends at the first clause of that many words,
+    provided that its sentence turns out to have at least `first_sentence_chars` characters.
     With `every_clause`, so do the others.
     """
 
@@ -67,11 +68,13 @@ class Segmenter:
         *,
         code_blocks: bool = True,
         first_clause_words: int | None = None,
+        first_sentence_chars: int = 0,
         every_clause: bool = False,
     ) -> None:
         self._language = language
         self._code_blocks = code_blocks
         self._first_words = first_clause_words
+        self._first_chars = first_sentence_chars
         self._every_clause = every_clause
         self._text = ""
         self._start = 0  # of the open segment
@@ -196,7 +199,7 @@ class Segmenter:
     def _shorten(self) -> None:
         """Cut where no sentence ends: early for the first audio, or because it is too long."""
         length = self._at - self._start
-        if self._first_words:
+        if self._first_words and self._clauses and length >= self._first_chars:
             while self._clauses:
                 end = self._start + self._clauses.pop(0)
                 if _count_words(self._text[self._start : end]) >= self._first_words:

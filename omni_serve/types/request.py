@@ -17,6 +17,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     live: bool = True
     """Someone is listening. Batch requests may take larger chunks."""
     verbatim: bool = False
+    in_pieces: bool = False
+    """Whether the verbatim text is still being written."""
     spoken: bool = False
     """Whether the caller asked for audio."""
     voice: str | None = None

@@ -41,8 +41,13 @@ def test_the_early_cut_can_be_switched_off():
     assert texts([REPLY], Args(first_clause_words=None))[0].endswith("five dollars.")
 
 
-def test_verbatim_text_is_cut_as_a_reply_is():
-    assert payloads([REPLY], verbatim=True) == payloads([REPLY])
+def test_verbatim_text_is_cut_early_only_in_a_long_first_sentence():
+    assert texts([REPLY], verbatim=True)[0].endswith("five dollars.")
+    assert texts(["As you may know, " + "it goes on and " * 9], verbatim=True)[0].endswith("know,")
+
+
+def test_text_in_pieces_is_cut_as_a_reply_is():
+    assert payloads([REPLY], verbatim=True, in_pieces=True) == payloads([REPLY])
 
 
 def test_a_request_can_keep_its_text_as_written():

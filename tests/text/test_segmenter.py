@@ -49,10 +49,12 @@ def sentences(text, **options):
     st.lists(st.integers(0, 400)),
     st.sampled_from(["en", "de", "fr"]),
     st.sampled_from([None, 1, 3]),
+    st.sampled_from([0, 120]),
     st.booleans(),
 )
-def test_cuts_depend_on_the_text_alone_and_lose_nothing(text, cuts, language, words, every):
+def test_cuts_depend_on_the_text_alone_and_lose_nothing(text, cuts, language, words, chars, every):
     options = {"language": language, "first_clause_words": words, "every_clause": every}
+    options["first_sentence_chars"] = chars
     whole = segments([text], **options)
     parts = [text[a:b] for a, b in pairwise([0, *sorted(cuts), None])]
     assert segments(parts, **options) == whole

@@ -8,7 +8,7 @@
 stages:
   talker:                       # turns text into codes
     engine: qwen3-tts.talker
-    model: Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice   # a hub id or a folder; --model sets it
+    model: Qwen/Qwen3-TTS-12Hz-0.6B-Base   # a hub id or a folder; --model sets it
     input:
       processor: "stage_processors.qwen3_tts:thinker2talker"
       processor_args:

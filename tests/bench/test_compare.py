@@ -85,7 +85,7 @@ def test_the_entry_point_lists_the_benchmarks_and_hands_each_its_flags(tmp_path)
         return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
 
     listed = [line.split()[0] for line in bench().stdout.splitlines()[2:]]
-    assert listed == sorted(path.stem for path in BENCH.glob("[!_]*.py"))
+    assert listed == sorted(path.stem.replace("_", "-") for path in BENCH.glob("[!_]*.py"))
     assert "no benchmark named 'sock'" in bench("sock").stderr
     refused = bench("compare", "--work-dir=work", "--no-peer", "--checkout=nowhere")
     assert refused.returncode == 1 and "nowhere is not a clone" in refused.stderr

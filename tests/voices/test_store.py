@@ -1,8 +1,9 @@
 import json
-import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -57,12 +58,9 @@ def _killed_while_writing(folder):
 
 def test_a_kill_in_mid_write_leaves_the_old_voice_and_no_lock(tmp_path):
     put(Store(tmp_path))
-    writer = multiprocessing.get_context("fork").Process(
-        target=_killed_while_writing, args=[tmp_path]
-    )
-    writer.start()
-    writer.join()
-    assert writer.exitcode == -signal.SIGKILL and list(tmp_path.glob("*partial"))
+    code = "import sys, tests.voices.test_store as t; t._killed_while_writing(t.Path(sys.argv[1]))"
+    writer = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=FORMAT_1.parents[2])
+    assert writer.returncode == -signal.SIGKILL and list(tmp_path.glob("*partial"))
     assert Store(tmp_path).get("me").source.read(99) == b"first"
     put(Store(tmp_path), "other")
     assert not list(tmp_path.glob("*partial"))

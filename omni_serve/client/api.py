@@ -18,6 +18,7 @@ from omni_serve.client.stream import Stream
 from omni_serve.client.warm_up import TEXT, voice_for, warm_up
 from omni_serve.client.writing import Writing, cut
 from omni_serve.config.loader import load_pipeline
+from omni_serve.config.tasks import with_tasks
 from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, InvalidRequest, Overloaded, PayloadError, Unavailable
 from omni_serve.payload import Payload, codec
@@ -52,6 +53,8 @@ class AsyncOmni:
             config = load_pipeline(config, model=model, overrides=overrides)
         elif model or overrides:
             raise TypeError("model and overrides apply to a name or a path, not to a Pipeline")
+        elif config.tasks.speak is None:  # it did not come from the loader
+            config = with_tasks(config)
         if voices_dir is not None:
             folder = os.path.abspath(os.path.expanduser(voices_dir))
             config = config.model_copy(update={"voices_dir": folder})

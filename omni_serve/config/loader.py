@@ -10,7 +10,7 @@ from omni_serve.config import wiring
 from omni_serve.config.document import Document, Key
 from omni_serve.config.layers import Layers, absolute, locate
 from omni_serve.config.plugins import shipped
-from omni_serve.config.tasks import settled_tasks
+from omni_serve.config.tasks import with_tasks
 from omni_serve.config.validation import validate
 from omni_serve.config.vllm_omni import read_any
 from omni_serve.engines import Engine
@@ -138,7 +138,7 @@ def _wire(pipeline: Pipeline, document: Document) -> Pipeline:
     wiring.check_fields(stages, engines, document)
     model = pipeline.model and stages[main].model
     pipeline = pipeline.model_copy(update={"stages": stages, "model": model})
-    return pipeline.model_copy(update={"tasks": settled_tasks(pipeline, document)})
+    return with_tasks(pipeline, document)
 
 
 def _replicas(pipeline: Pipeline, name: str, document: Document) -> int:

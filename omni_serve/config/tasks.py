@@ -1,11 +1,19 @@
 """Where each kind of request enters a pipeline. Nothing after this module infers that."""
 
-from omni_serve.config.document import Document, nearest
+from pathlib import Path
+
+from omni_serve.config.document import Document, Origin, nearest
 from omni_serve.config.plugins import load_engine, needs_of
 from omni_serve.types.schema import Pipeline, Tasks
 
 
-def settled_tasks(pipeline: Pipeline, document: Document) -> Tasks:
+def with_tasks(pipeline: Pipeline, document: Document | None = None) -> Pipeline:
+    """`document` is None for a pipeline that was built in Python."""
+    document = document or Document({}, {(): Origin("the Pipeline", Path.cwd())})
+    return pipeline.model_copy(update={"tasks": _settled(pipeline, document)})
+
+
+def _settled(pipeline: Pipeline, document: Document) -> Tasks:
     """Those that the file declares, checked, and the others as the graph implies them."""
     stages, given = pipeline.stages, pipeline.tasks
     for task, names in given:

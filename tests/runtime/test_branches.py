@@ -23,6 +23,7 @@ from omni_serve.runtime.cores import Board
 from omni_serve.runtime.routes import Routes
 from omni_serve.runtime.stage.process import device_of
 from omni_serve.runtime.voices import Voices
+from omni_serve.types.schema import Pipeline
 from tests.engines_for_tests import Beeper, Talker, beeps, write_pipeline
 from tests.runtime.simulation import Simulation
 from tests.server.live import eventually, serving
@@ -190,6 +191,11 @@ def test_a_branch_that_tasks_leaves_out_says_so(two):
     omni = Omni(two, overrides={"tasks.speak": "talker"})
     with omni, pytest.raises(InvalidRequest, match=r"tasks\.speak names no stage of .* bass"):
         next(omni.generate("a", voice="bob", verbatim=True))
+
+
+def test_a_pipeline_built_in_python_gets_its_tasks_too(words):
+    with Omni(Pipeline.model_validate(yaml.safe_load(words.read_text()))) as omni:
+        assert [result.text for result in omni.generate("a b")] == ["a b "]
 
 
 NO_THINKER = {"thinker": None, "talker.input.from": None}

@@ -11,7 +11,7 @@ from typing import Any
 from omni_serve.engines import BUILT_IN, Engine
 from omni_serve.engines.processor import Processor, declaration_of
 from omni_serve.errors import ConfigError
-from omni_serve.types.schema import Stage
+from omni_serve.types.schema import Pipeline, Stage
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 
@@ -53,6 +53,15 @@ def needs_of(stage: Stage) -> frozenset[str] | None:
     else:
         needs = load_engine(stage.engine).inputs or None
     return None if needs is None else frozenset(needs)
+
+
+def fields_in(pipeline: Pipeline, name: str) -> frozenset[str]:
+    """Those that reach the stage: what it needs, or else all that its source gives."""
+    stage = pipeline.stages[name]
+    if (needs := needs_of(stage)) is not None:
+        return needs
+    source = pipeline.stages.get(stage.input.source or "")
+    return frozenset(load_engine(source.engine).declare(source) if source else ["text"])
 
 
 def _load(reference: str) -> Any:

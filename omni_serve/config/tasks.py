@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from omni_serve.config.document import Document, Origin, nearest
-from omni_serve.config.plugins import load_engine, needs_of
+from omni_serve.config.plugins import fields_in, load_engine, needs_of
 from omni_serve.types.schema import Pipeline, Tasks
 
 
@@ -41,7 +41,7 @@ def _settled(pipeline: Pipeline, document: Document) -> Tasks:
     readers = [
         name
         for name, stage in stages.items()
-        if name not in (chat, listener) and _fields_in(pipeline, name) == {"text"}
+        if name not in (chat, listener) and fields_in(pipeline, name) == {"text"}
     ]
     paths = [pipeline.path_to(name) for name in pipeline.giving("audio")]
     entries = [
@@ -64,15 +64,7 @@ def _thinks(pipeline: Pipeline, name: str) -> bool:
     engine = load_engine(stage.engine)
     if any(name in pipeline.path_to(writer) for writer in pipeline.giving("text")):
         return True
-    if _fields_in(pipeline, name) != {"text"}:
+    if fields_in(pipeline, name) != {"text"}:
         return True
     writes = "text" in engine.declare(stage) and needs_of(stage) is None
     return writes or "messages" in engine.abilities.prompts
-
-
-def _fields_in(pipeline: Pipeline, name: str) -> frozenset[str]:
-    stage = pipeline.stages[name]
-    source = pipeline.stages.get(stage.input.source or "")
-    everything = load_engine(source.engine).declare(source) if source else ["text"]
-    needs = needs_of(stage)
-    return frozenset(everything) if needs is None else needs

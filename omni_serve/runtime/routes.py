@@ -55,13 +55,12 @@ class Routes:
         self._needs: dict[str, frozenset[str]] = {}
         self._resume: dict[str, str] = {}
         for name, stage in self._stages.items():
-            engine, needs = plugins.load_engine(stage.engine), plugins.needs_of(stage)
+            engine = plugins.load_engine(stage.engine)
             self._declared[name] = frozenset(engine.declare(stage))
             self._resume[name] = engine.resume
-            everything = self._declared.get(stage.input.source or "", frozenset({"text"}))
-            if name == tasks.chat and self.transcribes_prompts:
-                everything &= {"messages", *OPTIONS}  # the prompt, as if it had come directly
-            self._needs[name] = everything if needs is None else needs
+            self._needs[name] = plugins.fields_in(pipeline, name)
+            if name == tasks.chat and self.transcribes_prompts and plugins.needs_of(stage) is None:
+                self._needs[name] &= {"messages", *OPTIONS}  # as if the prompt had come directly
 
     def route(
         self, outputs: Collection[str], entry: str | None = None, branch: Branch | None = None

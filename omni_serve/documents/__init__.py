@@ -1,0 +1,1 @@
+"""Reads books and articles as paragraphs to be said."""

@@ -49,4 +49,5 @@ def _reader(context: Context) -> Reader:
         first_sentence_chars=_LONG_SENTENCE_CHARS if whole else 0,
         sentence_pause=args.sentence_pause,
         paragraph_pause=args.paragraph_pause,
+        warn=context.warn,
     )

@@ -41,6 +41,7 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
             first_clause_words=args.first_clause_words,
             # The model makes its own pauses. This one only marks the end of a sentence.
             sentence_pause=1,
+            warn=context.warn,
         )
         state.update(reader=reader, size=0)
     pieces = state["reader"].feed(chunk["text"]) if chunk.payload else []

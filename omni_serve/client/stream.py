@@ -1,6 +1,7 @@
 """The caller's end of one running request."""
 
 import asyncio
+import dataclasses
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Self
@@ -44,6 +45,8 @@ class Stream:
         self._error: OmniError | None = None
         self._resampler: Resampler | None = None
         self._seconds = 0.0
+        self._warnings: list[str] = []
+        self._warned = 0
         self._writer: asyncio.Task[None] | None = None
         self._preparing: asyncio.Task[None] | None = None
         if isinstance(prompt, Writing):
@@ -57,6 +60,9 @@ class Stream:
     def deliver(self, output: str, payload: dict[str, bytes]) -> None:
         self._chunks.append((output, payload))
         self._changed.set()
+
+    def warn(self, warnings: list[str]) -> None:
+        self._warnings += [warning for warning in warnings if warning not in self._warnings]
 
     def end(self, finish_reason: str | None, error: OmniError | None) -> None:
         self._over, self.finish_reason, self._error = True, finish_reason, error
@@ -112,14 +118,22 @@ class Stream:
             payload = codec.decode(encoded)
             if payload:
                 read = {"text": self._text, "audio": self._audio, "transcript": _transcript}
-                return read[output](payload)
+                delta = read[output](payload)
+                return dataclasses.replace(delta, warnings=self._news() + delta.warnings)
         if self._error:
             raise self._error
         if self._resampler:
             tail, self._resampler = self._resampler.flush(), None
             if len(tail):
                 return Delta(audio=tail)
+        if self.finish_reason != "cancelled" and (warnings := self._news()):
+            return Delta(warnings=warnings)
         raise StopAsyncIteration
+
+    def _news(self) -> list[str]:
+        """The processors' warnings that no delta has carried yet."""
+        news, self._warned = self._warnings[self._warned :], len(self._warnings)
+        return news
 
     def _wrote(self, piece: str) -> None:
         self._echo += piece

@@ -8,6 +8,9 @@ from omni_serve.payload import Chunk, Payload
 from omni_serve.types.request import Request
 from omni_serve.types.schema import Section
 
+MAX_WARNINGS = 30
+_WARNING_CHARS = 300
+
 
 @dataclass
 class Context:
@@ -19,6 +22,14 @@ class Context:
     language: str | None = None
     """The language of the request's voice, such as "de", if the stage's engine knows it."""
     state: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def warn(self, warning: str) -> None:
+        """Add to the result's `warnings`: each once, and only the first `MAX_WARNINGS`."""
+        warning = warning[:_WARNING_CHARS].encode(errors="backslashreplace").decode()
+        if warning not in self.warnings and len(self.warnings) <= MAX_WARNINGS:
+            full = len(self.warnings) == MAX_WARNINGS
+            self.warnings.append("further warnings are left out" if full else warning)
 
 
 Processor = Callable[[Chunk, Context], Iterable[Payload]]

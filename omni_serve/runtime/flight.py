@@ -31,6 +31,9 @@ class Caller(Protocol):
     def deliver(self, output: str, payload: dict[str, bytes]) -> None:
         """Take a chunk, and later call `Router.read` for it."""
 
+    def warn(self, warnings: list[str]) -> None:
+        """Some may have come before."""
+
     def end(self, finish_reason: str | None, error: OmniError | None) -> None:
         """Called exactly once. Both are None if the request was cancelled."""
 

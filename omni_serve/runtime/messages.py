@@ -121,6 +121,13 @@ class Emit(Message):
     """The inputs before this sequence number, and all earlier marks, are needed no more."""
 
 
+class Warned(Message):
+    """From a stage's processor, for the caller. A new attempt says it again."""
+
+    key: int
+    warnings: list[str]
+
+
 class Took(Message):
     key: int
     chunks: int
@@ -158,7 +165,8 @@ class Pong(Message):
 
 
 ToStage = Configure | Open | Feed | Credit | Due | Drop | Ping
-FromStage = Ready | Refused | Emit | Took | Idle | Failed | Working | Stepped | Pong
+Report = Emit | Warned | Took | Idle | Failed | Working | Stepped
+FromStage = Ready | Refused | Pong | Report
 
 _SIZE = struct.Struct("<Q")
 _ENCODER = msgspec.msgpack.Encoder()

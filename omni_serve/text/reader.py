@@ -1,7 +1,7 @@
 """From a stream of written text to the pieces that a talker says, and the pauses between them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -44,7 +44,10 @@ class Piece:
 
 
 class Reader:
-    """One text's way from `feed` to `close`. With `as_written` it is only cut, not rewritten."""
+    """One text's way from `feed` to `close`. With `as_written` it is only cut, not rewritten.
+
+    `warn` is told of whatever is skipped or not obeyed, as often as that happens.
+    """
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class Reader:
         first_sentence_chars: int = 0,
         sentence_pause: float = 0.25,
         paragraph_pause: float = 0.6,
+        warn: Callable[[str], None] = lambda warning: None,
     ) -> None:
         language = re.split("[-_]", language or "en")[0].lower()
         self._segmenter = Segmenter(
@@ -65,7 +69,7 @@ class Reader:
             first_clause_words=first_clause_words,
             first_sentence_chars=first_sentence_chars,
         )
-        self._as_written = as_written
+        self._as_written, self._warn = as_written, warn
         self._rules = _rules(language, tuple((pronunciations or {}).items()))
         self._code_note = _CODE_NOTES.get(language, "Code.")
         self._pauses = {
@@ -89,6 +93,8 @@ class Reader:
 
     def _read(self, segment: Segment) -> Iterator[Piece]:
         self._new_paragraph |= segment.starts_paragraph and segment.code != "inside"
+        if segment.code == "opening":
+            self._warn("a code block was skipped")
         words = self._words(segment)
         if not any(re.search(r"[^\s.,;:!?…\"'“”‘’()。、！？*_–—-]", said) for _, said in words):
             return

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_serve.engines import Context
+from omni_serve.engines.processor import MAX_WARNINGS
 from omni_serve.payload import Chunk
 from omni_serve.types.request import Request
 from stage_processors.cascade import Args, thinker2talker
@@ -35,6 +36,20 @@ def test_a_reply_is_spoken_from_its_first_clause_with_longer_pauses_at_larger_br
 def test_payloads_do_not_depend_on_the_thinkers_chunks(size):
     parts = [REPLY[at : at + size] for at in range(0, len(REPLY), size)]
     assert payloads(parts) == payloads([REPLY])
+
+
+def test_skipped_code_is_warned_of_once():
+    context = Context(Request(id="a"))
+    list(thinker2talker(Chunk({"text": f"{REPLY}\n{REPLY}"}, last=True), context))
+    assert context.warnings == ["a code block was skipped"]
+
+
+def test_warnings_are_bounded():
+    context = Context(Request(id="a"))
+    for number in range(100):
+        context.warn(f"{number} " * 500)
+    assert len(context.warnings) == MAX_WARNINGS + 1
+    assert max(map(len, context.warnings)) <= 300
 
 
 def test_the_early_cut_can_be_switched_off():

@@ -140,9 +140,7 @@ class Router:
             self.end(flight, error=self.admission.refusal(flight))
             self.monitor.refused.inc()
 
-    def handle(
-        self, station: Station, message: m.Emit | m.Took | m.Idle | m.Failed | m.Working | m.Stepped
-    ) -> None:
+    def handle(self, station: Station, message: m.Report) -> None:
         if isinstance(message, m.Working):
             self._working[station.slot] = message.key
         elif isinstance(message, m.Stepped):
@@ -151,6 +149,8 @@ class Router:
             return  # it ended while the message was on its way
         elif isinstance(message, m.Emit):
             self._emitted(leg, message)
+        elif isinstance(message, m.Warned):
+            leg.flight.caller.warn(message.warnings)
         elif isinstance(message, m.Took):
             leg.taken = max(leg.taken, message.chunks)
             self._credit(leg.source)

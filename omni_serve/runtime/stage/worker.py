@@ -197,10 +197,13 @@ class Worker:
     def _feed(self, task: _Task) -> float:
         """One slice of input. Returns the seconds that it took."""
         taken, started, task.stepped = task.taken, self._clock(), False
+        warned = len(task.context.warnings)
         with self._accountable(task):
             self._feed_one(task)
             while self._clock() - started < FEED_SECONDS and self._can_feed(task):
                 self._feed_one(task)
+        if warnings := task.context.warnings[warned:]:
+            self._send(m.Warned(task.opened.key, warnings))
         if task.taken != taken:
             self._send(m.Took(task.opened.key, task.taken))
         seconds = self._clock() - started

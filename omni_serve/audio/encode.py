@@ -7,7 +7,6 @@ import av
 import numpy as np
 
 from omni_serve.audio.resample import Resampler
-from omni_serve.audio.stretch import Stretcher
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.request import SAMPLE_RATE
 
@@ -65,11 +64,7 @@ class Encoder:
     """
 
     def __init__(
-        self,
-        format: str,
-        sample_rate: int = SAMPLE_RATE,
-        speed: float = 1.0,
-        file: IO[bytes] | None = None,
+        self, format: str, sample_rate: int = SAMPLE_RATE, file: IO[bytes] | None = None
     ) -> None:
         self._format = FORMATS[format]
         if sample_rate not in self._format.rates:
@@ -77,12 +72,10 @@ class Encoder:
             raise InvalidRequest(f"sample_rate for {format} must be one of {rates}", "sample_rate")
         self._wav = format == "wav"
         self._rate = sample_rate
-        self._speed = speed
         self._file = file
         self._pipe = _Pipe()
         self._sink: Any = self._pipe if file is None else file
         self._started = False
-        self._stretcher: Stretcher | None = None
         self._resampler: Resampler | None = None
         self._container: Any = None
         self.samples = 0
@@ -91,8 +84,6 @@ class Encoder:
     def feed(self, samples: np.ndarray, last: bool = False) -> bytes:
         if not self._started:
             self._start()
-        if self._stretcher:
-            samples = self._stretcher.feed(samples, last)
         if self._resampler:
             samples = self._resampler.feed(samples, last)
         if last and not self.samples and not len(samples) and self._container:
@@ -117,8 +108,6 @@ class Encoder:
     def _start(self) -> None:
         # Not in __init__: it takes milliseconds, which belong on the thread that feeds.
         self._started = True
-        if self._speed != 1:
-            self._stretcher = Stretcher(self._speed, SAMPLE_RATE)
         if self._rate != SAMPLE_RATE:
             self._resampler = Resampler(SAMPLE_RATE, self._rate)
         if self._wav:

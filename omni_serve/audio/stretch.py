@@ -1,6 +1,7 @@
 """A change of speed without a change of pitch, on a stream."""
 
 from fractions import Fraction
+from functools import cached_property
 
 import av
 import numpy as np
@@ -14,19 +15,24 @@ class Stretcher:
         self._rate = sample_rate
         self._taken = 0
         self._given = 0
+
+    @cached_property
+    def _graph(self) -> av.filter.Graph:
+        """Made on the thread that feeds, since it takes milliseconds."""
         # One filter goes no slower than 0.5, and skips samples when faster than 2.
-        factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
-        self._graph = av.filter.Graph()
-        self._graph.link_nodes(
-            self._graph.add_abuffer(
-                sample_rate=sample_rate,
+        factors = [self._speed] if 0.5 <= self._speed <= 2 else [self._speed**0.5] * 2
+        graph = av.filter.Graph()
+        graph.link_nodes(
+            graph.add_abuffer(
+                sample_rate=self._rate,
                 format="flt",
                 layout="mono",
-                time_base=Fraction(1, sample_rate),
+                time_base=Fraction(1, self._rate),
             ),
-            *(self._graph.add("atempo", str(factor)) for factor in factors),
-            self._graph.add("abuffersink"),
+            *(graph.add("atempo", str(factor)) for factor in factors),
+            graph.add("abuffersink"),
         ).configure()
+        return graph
 
     def feed(self, samples: np.ndarray, last: bool = False) -> np.ndarray:
         if len(samples):

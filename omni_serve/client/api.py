@@ -1,6 +1,5 @@
 """The Python API. The command line and the HTTP server are built on it."""
 
-import math
 import numbers
 import os
 import secrets
@@ -158,7 +157,7 @@ class AsyncOmni:
         spoken_form: bool = True,
         request_id: str | None = None,
     ) -> Stream:
-        """Start a request. A prompt's own `voice` and `seed` win over the arguments.
+        """Start a request. A prompt's own `voice`, `seed` and `speed` win over the arguments.
 
         With `verbatim`, it may be the pieces of a text that is still being written.
         """
@@ -166,8 +165,6 @@ class AsyncOmni:
         if isinstance(prompt, AsyncIterable) and not verbatim:
             raise InvalidRequest("text in pieces needs verbatim=True", "verbatim")
         fields = {} if isinstance(prompt, AsyncIterable) else prompts.as_fields(prompt)
-        if not 0 < speed < math.inf:
-            raise InvalidRequest(f"speed must be above 0, not {speed}", "speed")
         outputs = self._outputs(modalities, verbatim)
         overrides = _checked_sampling(sampling or {})
         seed = fields.pop("seed", overrides.pop("seed", None) if seed is None else seed)
@@ -180,7 +177,7 @@ class AsyncOmni:
             verbatim=verbatim,
             in_pieces=isinstance(prompt, AsyncIterable),
             spoken="audio" in outputs,
-            speed=float(speed),
+            speed=prompts.checked_speed(fields.pop("speed", speed)),
             spoken_form=spoken_form,
             sampling=overrides,
             talker_sampling=_checked_sampling(talker_sampling or {}),

@@ -6,9 +6,11 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Self
 
+import numpy as np
 from msgspec.structs import replace
 
 from omni_serve.audio.resample import Resampler
+from omni_serve.audio.stretch import Stretcher
 from omni_serve.client.writing import Writing
 from omni_serve.errors import OmniError, Overloaded, PayloadError
 from omni_serve.payload import Payload, codec
@@ -44,6 +46,10 @@ class Stream:
         self._over = False
         self._error: OmniError | None = None
         self._resampler: Resampler | None = None
+        self._speed = request.speed
+        self._stretcher = None if request.speed == 1 else Stretcher(request.speed, SAMPLE_RATE)
+        self._stretching: asyncio.Future[Delta] | None = None
+        """Kept here, so that a read which times out loses no audio."""
         self._seconds = 0.0
         self._warnings: list[str] = []
         self._warned = 0
@@ -75,10 +81,10 @@ class Stream:
     def cancel(self) -> None:
         """Stop the request in every stage. Iteration ends, and `finish_reason` is "cancelled"."""
         self._router.end(self._flight)
-        if self._chunks or not (self.finish_reason or self._error):
+        if self._chunks or self._stretching or not (self.finish_reason or self._error):
             self.finish_reason = "cancelled"
         self._chunks.clear()
-        self._resampler = None
+        self._resampler = self._stretching = None
 
     async def result(self) -> Result:
         """Wait for all that has not been read yet, and return it as one."""
@@ -105,6 +111,20 @@ class Stream:
         return self
 
     async def __anext__(self) -> Delta:
+        if self._stretching is None:
+            delta = await self._next()
+            if self._stretcher is None or delta.audio is None:
+                return delta
+            last = self._resampler is None
+            in_thread = asyncio.get_running_loop().run_in_executor
+            self._stretching = in_thread(None, _stretched, self._stretcher, delta, last)
+        delta = await asyncio.shield(self._stretching)
+        if self._stretching is None:  # cancelled meanwhile
+            raise StopAsyncIteration
+        self._stretching = None
+        return delta
+
+    async def _next(self) -> Delta:
         while self._echo or self._chunks or not self._over:
             if self._echo:
                 text, self._echo = self._echo, ""
@@ -124,7 +144,7 @@ class Stream:
             raise self._error
         if self._resampler:
             tail, self._resampler = self._resampler.flush(), None
-            if len(tail):
+            if len(tail) or self._stretcher:
                 return Delta(audio=tail)
         if self.finish_reason != "cancelled" and (warnings := self._news()):
             return Delta(warnings=warnings)
@@ -157,8 +177,9 @@ class Stream:
         return Delta(**payload)
 
     def _audio(self, payload: Payload) -> Delta:
-        start, audio = self._seconds, payload.get("audio")
-        words = [Word(text, start + a, start + b) for text, a, b in payload.get("words", ())]
+        start, speed, audio = self._seconds, self._speed, payload.get("audio")
+        timed = payload.get("words", ())
+        words = [Word(text, (start + a) / speed, (start + b) / speed) for text, a, b in timed]
         if audio is not None:
             rate = payload["sample_rate"]
             self._resampler = self._resampler or Resampler(rate, SAMPLE_RATE)
@@ -176,6 +197,10 @@ async def admitted(start: Callable[[], Stream]) -> Stream:
             return start()
         except Overloaded:
             await asyncio.sleep(0.05)
+
+
+def _stretched(stretcher: Stretcher, delta: Delta, last: bool) -> Delta:
+    return dataclasses.replace(delta, audio=stretcher.feed(np.asarray(delta.audio), last))
 
 
 def _transcript(payload: Payload) -> Delta:

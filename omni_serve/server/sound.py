@@ -15,16 +15,13 @@ class Sound:
         self,
         format: str,
         sample_rate: int = SAMPLE_RATE,
-        speed: float = 1.0,
         file: IO[bytes] | None = None,
         volume: float = 1.0,
     ) -> None:
-        self._encoder = Encoder(format, sample_rate, speed, file)
+        self._encoder = Encoder(format, sample_rate, file)
         self._rate, self._volume = sample_rate, volume
         # Converting to 16 bits takes less time than waking a thread, and first audio counts.
-        self._trivial = (
-            format in ("pcm", "wav") and sample_rate == SAMPLE_RATE and speed == 1 and file is None
-        )
+        self._trivial = format in ("pcm", "wav") and sample_rate == SAMPLE_RATE and file is None
         self._lock = threading.Lock()
         self._closed = False
 

@@ -1,6 +1,7 @@
 """Checks a caller's prompt, and puts it in the form that a first stage receives."""
 
 import json
+import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ OPTIONS = (
     *("chat_template_kwargs", "skip_special_tokens"),
 )
 MOST_LANGUAGES = 100
+SLOWEST, FASTEST = 0.25, 4
 _ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -26,7 +28,7 @@ def as_fields(prompt: Prompt) -> dict[str, Any]:
         return {"prompt": prompt}
     if not isinstance(prompt, Mapping):
         raise InvalidRequest(f"a prompt is a str or a dict, not {type(prompt).__name__}", "prompt")
-    known = (*CONTENT, *OPTIONS, "voice", "seed")
+    known = (*CONTENT, *OPTIONS, "voice", "seed", "speed")
     fields = {key: value for key, value in prompt.items() if value is not None}
     for key in fields:
         if key not in known:
@@ -34,6 +36,14 @@ def as_fields(prompt: Prompt) -> dict[str, Any]:
     if sum(key in fields for key in CONTENT) != 1:
         raise InvalidRequest(f"a prompt needs exactly one of {', '.join(CONTENT)}", "prompt")
     return fields
+
+
+def checked_speed(speed: Any) -> float:
+    number = isinstance(speed, numbers.Real) and not isinstance(speed, bool)
+    if not (number and SLOWEST <= speed <= FASTEST):
+        wanted = f"a number from {SLOWEST} to {FASTEST}"
+        raise InvalidRequest(f"speed must be {wanted}, not {speed!r:.60}", "speed")
+    return float(speed)
 
 
 def verbatim_text(fields: Mapping[str, Any], limits: Limits) -> str:

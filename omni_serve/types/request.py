@@ -26,7 +26,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     voice_value: Voice | None = None
     """A recording, a description or a language, for an engine whose `Abilities` take them."""
     speed: float = 1.0
-    """How fast the listener plays the audio. Engines ignore it; the scheduler's clock does not."""
+    """The front stretches the audio to it. Engines ignore it; the scheduler's clock does not."""
     spoken_form: bool = True
     """Whether a cascade rewrites numbers, Markdown and the like before speaking."""
     sampling: dict[str, Any] = {}

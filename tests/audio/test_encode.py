@@ -7,6 +7,7 @@ import soundfile
 
 from omni_serve.audio.decode import decode_audio
 from omni_serve.audio.encode import FORMATS, Encoder
+from omni_serve.audio.stretch import Stretcher
 from omni_serve.errors import InvalidRequest
 
 RATE = 24_000
@@ -86,7 +87,10 @@ def test_no_samples_are_still_a_valid_file(format):
 
 @pytest.mark.parametrize("speed", [0.25, 0.5, 0.9, 1.5, 2, 4])
 def test_speed_changes_the_length_and_not_the_pitch(speed):
-    heard = np.frombuffer(b"".join(encode("pcm", speed=speed)), "<i2") / 32767
+    stretcher = Stretcher(speed, RATE)
+    heard = np.concatenate(
+        [*map(stretcher.feed, np.array_split(TONE, 10)), stretcher.feed(TONE[:0], True)]
+    )
     assert len(heard) == round(len(TONE) / speed)
     assert pitch(heard) == pytest.approx(440, abs=3)
     assert loudness(heard)[2 : -int(5 / min(speed, 1))].min() > 0.25

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import os
 import signal
@@ -90,6 +91,31 @@ def test_the_voice_picks_the_branch_in_python(two):
         for voice in ("carl", "low:ann"):
             with pytest.raises(InvalidRequest, match="unknown voice"):
                 next(omni.generate("a", voice=voice))
+
+
+async def stretches(omni):
+    whole = await omni.stream("a b c d", voice="bob", speed=0.5).result()
+    assert len(whole.audio) == 2 * len(beeps("a b c d")) and whole.text == "a b c d "
+    assert [(word.start, word.end) for word in whole.words][-1] == pytest.approx((0.6, 0.8))
+    own = await omni.stream({"prompt": "a b c d", "speed": 4}, speed=0.5).result()
+    assert len(own.audio) == len(beeps("a"))
+
+    stream, pieces = omni.stream("a b c d", voice="bob", verbatim=True, speed=0.5), []
+    with contextlib.suppress(StopAsyncIteration):
+        while True:  # each read is given up as soon as it has to wait
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0):
+                    pieces.append((await anext(stream)).audio)
+    np.testing.assert_array_equal(np.concatenate(pieces[1:]), whole.audio)
+
+    for speed in (0.2, 4.1, float("nan"), "2", True):
+        with pytest.raises(InvalidRequest, match=r"speed must be a number from 0\.25 to 4"):
+            omni.stream("a", speed=speed)
+
+
+def test_speed_stretches_the_audio_and_the_words_times(two):
+    with Omni(two, overrides={"bass.engine": f"{HERE}:Timed"}) as omni:
+        omni._wait(stretches(omni._omni))
 
 
 def test_a_branch_that_dies_leaves_the_other_serving_on_every_route(two):

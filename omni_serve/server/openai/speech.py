@@ -72,7 +72,7 @@ class Speech:
                 yield data
 
     async def events(self) -> AsyncGenerator[bytes, None]:
-        speed, timed = self._body.speed, False
+        timed = False
         async with aclosing(self.encoded()) as pieces:
             async for data, words in pieces:
                 delta: dict[str, Any] = {
@@ -84,8 +84,8 @@ class Speech:
                     delta["words"] = [
                         {
                             "word": word.text,
-                            "start": round(word.start / speed, 3),
-                            "end": round(word.end / speed, 3),
+                            "start": round(word.start, 3),
+                            "end": round(word.end, 3),
                         }
                         for word in words
                     ]
@@ -108,7 +108,7 @@ class Speech:
     ) -> AsyncGenerator[tuple[bytes, list[Word]], None]:
         body = self._body
         with closing(
-            Sound(body.response_format, body.sample_rate, body.speed, file, body.volume_multiplier)
+            Sound(body.response_format, body.sample_rate, file, body.volume_multiplier)
         ) as sound:
             try:
                 stream = self._omni.stream(

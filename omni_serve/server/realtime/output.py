@@ -54,10 +54,9 @@ class Output:
     async def audio(self, pcm: bytes, words: Sequence[Word]) -> None:
         if self.message is None:
             return  # A reply with nothing to say is a moment of silence.
-        format, speed = self._settings.audio.output.format, self._settings.audio.output.speed
-        timed = [Word(word.text, word.start / speed, word.end / speed) for word in words]
-        self._playback.words += timed
-        self._new_words += timed
+        format = self._settings.audio.output.format
+        self._playback.words += words
+        self._new_words += words
         size = 2 * int(DELTA_SECONDS * format.sample_rate)
         for at in range(0, len(pcm), size):
             await self._outbox.empty()

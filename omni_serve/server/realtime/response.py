@@ -118,7 +118,7 @@ class Response:
         output, audio = self.output, self._settings.audio.output
         # Only what follows a call shows that it is whole: a grammar closes the JSON of a cut one.
         held: list[dict[str, Any]] = []
-        with closing(Sound("pcm", audio.format.sample_rate, audio.speed)) as sound:
+        with closing(Sound("pcm", audio.format.sample_rate)) as sound:
             while delta is not None:
                 self._warnings.add(delta.warnings)
                 if held and (delta.text.strip() or delta.reasoning or delta.tool_calls):

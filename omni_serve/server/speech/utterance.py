@@ -134,9 +134,8 @@ class Utterance:
         if file:
             yield (whole := file.getvalue()), len(whole)
         if config.word_timestamps:
-            ms = 1000 / config.speed
             times = [
-                {"word": w.text, "start_ms": round(w.start * ms), "end_ms": round(w.end * ms)}
+                {"word": w.text, "start_ms": round(w.start * 1000), "end_ms": round(w.end * 1000)}
                 for w in words
             ]
             yield chunk(b"", times), 0

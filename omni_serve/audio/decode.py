@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import av
 import numpy as np
 
+from omni_serve.audio.mixing import Mixer
 from omni_serve.errors import InvalidRequest
 
 # Formats that hold their own data. Playlists (hls, concat, dash, sdp) name other files and URLs.
@@ -80,12 +81,13 @@ def decode_pieces(data: bytes, sample_rate: int, max_seconds: float) -> Iterator
     """The same, a few seconds at a time."""
     held: list[np.ndarray] = []
     length = given = 0
+    mixer = Mixer(sample_rate)
     try:
         for frame in _resampled(_frames(data, max_seconds), sample_rate):
-            held.append(_mono(frame))
+            held.append(frame.to_ndarray().reshape(frame.samples, -1))
             length += frame.samples
             if length - given >= _PIECE_SECONDS * sample_rate or len(held) == _PIECE_FRAMES:
-                yield np.concatenate(held)
+                yield _mono(held, mixer)
                 held, given = [], length
     except InvalidRequest:
         raise
@@ -98,7 +100,7 @@ def decode_pieces(data: bytes, sample_rate: int, max_seconds: float) -> Iterator
     if not length:
         raise InvalidRequest("the audio has no samples", "messages")
     if held:
-        yield np.concatenate(held)
+        yield _mono(held, mixer)
 
 
 def _comments(data: bytes) -> int:
@@ -159,15 +161,13 @@ def _decoded(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
                 raise
 
 
-def _mono(frame: av.AudioFrame) -> np.ndarray:
-    channels = np.nan_to_num(frame.to_ndarray().reshape(frame.samples, -1), posinf=1, neginf=-1)
-    channels = channels.clip(-(2**31), 2**31)  # some floats are scaled as integers; none further
-    first = channels[:, 0]
-    if channels.shape[1] == 1:
-        return first
-    mixed = channels.mean(axis=1)
-    # A balanced microphone in a stereo socket gives two channels that cancel.
-    return first if 50 * np.abs(mixed).max() < np.abs(first).max() else mixed
+def _mono(frames: list[np.ndarray], mixer: Mixer) -> np.ndarray:
+    mixed = []
+    for _, alike in groupby(frames, lambda frame: frame.shape[1]):
+        channels = np.nan_to_num(np.concatenate(list(alike)), posinf=1, neginf=-1)
+        # Some floats are scaled as integers; none further.
+        mixed.append(mixer.mix(channels.clip(-(2**31), 2**31)))
+    return np.concatenate(mixed)
 
 
 def _resampled(frames: Iterator[av.AudioFrame], sample_rate: int) -> Iterator[av.AudioFrame]:

@@ -78,6 +78,27 @@ def test_channels_of_opposite_sign_do_not_cancel():
     assert decode_audio(file.getvalue(), 16_000, 2).std() == pytest.approx(0.354, abs=0.02)
 
 
+def mixed(*channels):
+    soundfile.write(file := io.BytesIO(), np.stack(channels, 1), 16_000, "FLOAT", format="WAV")
+    return decode_audio(file.getvalue(), 16_000, 20)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.floats(0.5, 1) | st.floats(-1, -0.5), min_size=2, max_size=6))
+def test_no_channel_cancels_another_under_noise_and_a_hum_that_they_share(gains):
+    draw = np.random.default_rng(0).standard_normal
+    voice, hum = 0.05 * draw(8_000), 0.3 * np.sin(np.arange(8_000) * 2 * np.pi * 50 / 16_000)
+    heard = mixed(*(gain * voice + hum + 0.02 * draw(8_000) for gain in gains))
+    assert abs(heard @ voice / (voice @ voice)) == pytest.approx(np.abs(gains).mean(), abs=0.1)
+
+
+def test_a_channel_that_turns_over_midway_is_followed_and_two_speakers_are_averaged():
+    one, other = np.random.default_rng(0).normal(0, 0.1, (2, 64_000))
+    heard = mixed(one, one * np.repeat([1, -1], 32_000))
+    assert np.corrcoef(heard, one)[0, 1] > 0.98
+    np.testing.assert_allclose(mixed(one, other), (one + other) / 2, atol=1e-6)
+
+
 @pytest.mark.parametrize("data", [tone("FLAC", seconds=3), tone(rate=1, seconds=4000)], ids=len)
 def test_long_audio_is_refused_by_the_limits_name(data):
     with pytest.raises(InvalidRequest, match="max_media_seconds"):

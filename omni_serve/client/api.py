@@ -223,7 +223,10 @@ class AsyncOmni:
         *,
         language: str | None = None,
         languages: Collection[str] = (),
+        likely_language: str | None = None,
         prompt: str | None = None,
+        words: bool = False,
+        translate: bool = False,
         temperature: float = 0.0,
         seed: int | None = None,
         priority: Literal["live", "batch"] = "live",
@@ -235,8 +238,12 @@ class AsyncOmni:
                 "this pipeline has no listener, so it cannot transcribe; --config voice has one",
                 "model",
             )
-        payload = prompts.recording(data, language, prompt, temperature, self.pipeline.limits)
-        payload |= prompts.possible_languages(languages, payload, self.pipeline.limits)
+        self._running()
+        limits, able = self.pipeline.limits, self.library.hearing_options
+        payload = prompts.recording(data, language, prompt, temperature, limits)
+        payload |= prompts.possible_languages(languages, payload, limits)
+        options = {"likely_language": likely_language, "words": words, "translate": translate}
+        payload |= prompts.hearing_options(options, able, limits)
         request = Request(
             id=request_id or _new_id(), seed=self._seed(seed), live=_is_live(priority)
         )

@@ -51,6 +51,12 @@ class Library:
         """By stage."""
         return self._voices.loaded
 
+    @property
+    def hearing_options(self) -> frozenset[str]:
+        """The listener's."""
+        listener = self._pipeline.tasks.transcribe or ""
+        return self._voices.loaded.get(listener, Abilities()).hearing_options
+
     def language_of(self, voice: str | None) -> str | None:
         """Such as "de", if an engine of the voice's branch can tell."""
         branch, name = self._voices.locate(voice)

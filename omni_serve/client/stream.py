@@ -204,7 +204,10 @@ def _stretched(stretcher: Stretcher, delta: Delta, last: bool) -> Delta:
 
 
 def _transcript(payload: Payload) -> Delta:
-    segments = [Segment(**segment) for segment in payload.get("segments", ())]
+    segments = [
+        Segment(**{**segment, "words": [Word(**word) for word in segment.get("words", ())]})
+        for segment in payload.get("segments", ())
+    ]
     language, name = payload.get("language"), payload.get("language_name")
     warnings = payload.get("warnings", [])
     heard = Transcript(segments, language, payload.get("seconds", 0.0), name, warnings)

@@ -51,6 +51,8 @@ class Abilities:
     """For a listener: the codes of the languages that it knows, such as "de"."""
     needs_voice: bool = False
     """Whether it has no voice of its own, so that a request must bring one of `voice_kinds`."""
+    hearing_options: frozenset[str] = frozenset()
+    """For a listener: those that it honours of `likely_language`, `words` and `translate`."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,11 @@ from omni_serve.server.gate import Tracked, WorkRoute
 from omni_serve.server.openai import voices
 from omni_serve.server.openai.chat import create_chat_completion
 from omni_serve.server.openai.speech import create_speech
-from omni_serve.server.openai.transcriptions import OPENAPI, create_transcription
+from omni_serve.server.openai.transcriptions import (
+    OPENAPI,
+    create_transcription,
+    create_translation,
+)
 from omni_serve.server.realtime.route import realtime
 from omni_serve.server.schemas import ErrorBody
 from omni_serve.server.service import Options, Service
@@ -47,6 +51,7 @@ def create_app(omni: "AsyncOmni", options: Options) -> FastAPI:
     post("/v1/audio/speech", create_speech, route_class_override=WorkRoute)
     post("/v1/chat/completions", create_chat_completion, route_class_override=WorkRoute)
     post("/v1/audio/transcriptions", create_transcription, openapi_extra=OPENAPI)
+    post("/v1/audio/translations", create_translation, openapi_extra=OPENAPI)
     app.router.add_api_route("/v1/audio/voices", voices.list_voices)
     post("/v1/audio/voices", voices.create_voice, openapi_extra=voices.OPENAPI)
     post("/v1/audio/voices/{name:path}", voices.delete_voice, methods=["DELETE"])

@@ -18,6 +18,11 @@ OPTIONS = (
     *("tools", "tool_choice", "json_schema", "strict_schema"),
     *("chat_template_kwargs", "skip_special_tokens"),
 )
+_HEARING = {
+    "likely_language": "take a likely language",
+    "words": "give the times of words",
+    "translate": "translate: that needs a multilingual model, not an English-only one",
+}
 MOST_LANGUAGES = 100
 SLOWEST, FASTEST = 0.25, 4
 _ROLES = ("system", "user", "assistant", "tool")
@@ -138,6 +143,21 @@ def possible_languages(languages: Any, recording: Payload, limits: Limits) -> Pa
     if len(names) == 1:
         return {"language": names[0]}
     return {"languages": names} if names else {}
+
+
+def hearing_options(given: Mapping[str, Any], honoured: Collection[str], limits: Limits) -> Payload:
+    """What a listener receives of the options that not every listener has."""
+    payload = {name: value for name, value in given.items() if value not in (None, False, "")}
+    for name, value in payload.items():
+        if name == "likely_language":
+            payload[name] = _checked_text(value, limits, name).strip()
+        elif value is not True:
+            raise InvalidRequest(f"{name} must be True or False, not {value!r}", name)
+        if name not in honoured:
+            raise InvalidRequest(f"this pipeline's listener cannot {_HEARING[name]}", name)
+    if {"words", "translate"} <= payload.keys():
+        raise InvalidRequest("the words of a translation were not said, so have no times", "words")
+    return payload
 
 
 def _checked_text(text: Any, limits: Limits, param: str) -> str:

@@ -31,6 +31,8 @@ class Segment:
     avg_logprob: float = 0.0
     compression_ratio: float = 1.0
     no_speech_prob: float = 0.0
+    words: list[Word] = field(default_factory=list)
+    """If they were asked for."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Transcript:
     @property
     def text(self) -> str:
         return "".join(segment.text for segment in self.segments).strip()
+
+    @property
+    def words(self) -> list[Word]:
+        """If they were asked for."""
+        return [word for segment in self.segments for word in segment.words]
 
     @classmethod
     def join(cls, pieces: Sequence["Transcript"]) -> "Transcript":

@@ -99,7 +99,7 @@ def test_containers_at_any_rate_are_heard(sdk, kind):
         ({"language": "klingon"}, "language", "no language 'klingon'"),
         ({"temperature": 1.5}, "temperature", "less than or equal to 1"),
         ({"response_format": "diarized_json"}, "response_format", "verbose_json"),
-        ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "not of words"),
+        ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "verbose_json"),
         ({"timestamp_granularities": ["segment"]}, "timestamp_granularities", "verbose_json"),
         ({"stream": True, "response_format": "srt"}, "stream", "json or text"),
         ({"extra_body": {"hotword": "Paris"}}, "hotword", "does not support"),

@@ -40,7 +40,7 @@ class Whisper(Engine):
         args = WhisperArgs.model_validate(setup.stage.engine_args)
         model = setup.stage.model or self.default_model
         self._steps = Steps(setup, model, args.language, args.short_windows)
-        self.abilities = Abilities(hears=self._steps.languages)
+        self.abilities = Abilities(hears=self._steps.languages, hearing_options=self._steps.options)
         self._jobs: dict[str, Job] = {}
 
     def open(self, job: Job) -> None:

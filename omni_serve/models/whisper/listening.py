@@ -85,7 +85,7 @@ class Listening:
             if clip.known:
                 continue
             transcriber = self._transcriber()
-            transcriber.language = clip.language or transcriber.language
+            transcriber.likely = clip.language or transcriber.likely
             work, answer = transcriber.run(self._pieces(clip), clip.done), None
             while (need := _resume(work, answer)) is not None:
                 if not isinstance(need, Heard):
@@ -96,7 +96,7 @@ class Listening:
                 if clip.current:
                     _report(held, need, before, transcriber)
                 if self.long:
-                    yield Chunk(held, [number, need.until, transcriber.language, text])
+                    yield Chunk(held, [number, need.until, transcriber.likely, text])
                     held = {"segments": [], "warnings": [], "seconds": seconds}
             before += clip.length / RATE if clip.current else 0
             if self._messages:
@@ -167,7 +167,7 @@ def _report(payload: Payload, heard: Heard, before: float, transcriber: Transcri
         times = {"start": segment.start + before, "end": segment.end + before}
         payload["segments"].append(asdict(segment) | times)
     payload["warnings"] += heard.warnings
-    if code := transcriber.language:
+    if code := transcriber.language or (transcriber.likely if heard.segments else None):
         payload.setdefault("language", code)
         payload.setdefault("language_name", transcriber.vocabulary.names.get(code, code))
 

@@ -48,6 +48,9 @@ class Steps:
         use_threads(setup.threads)
         self._network, self._vocabulary = _load(setup.stage, model)
         self.languages = self._vocabulary.codes
+        self.options = frozenset(
+            {"likely_language"} | ({"translate"} if self.languages[1:] else set())
+        )
         Vad().feed(np.zeros(RATE))  # loads its model, or says now that it cannot
         if short_windows:
             self._network.remember_padding()
@@ -67,6 +70,7 @@ class Steps:
         code = self._vocabulary.language
         among = tuple(code(name, "languages") for name in payload.get("languages", ()))
         given = payload.get("language") or self._language or "auto"
+        likely = payload.get("likely_language")
         transcriber = partial(
             self._transcriber,
             None if among or given.lower() == "auto" else code(given),
@@ -74,6 +78,8 @@ class Steps:
             payload.get("temperature", 0.0),
             job.request.seed,
             among,
+            likely and code(likely, "likely_language"),
+            "translate" in payload,
         )
         listening = Listening(job, payload, transcriber, self._remembered, self._max_seconds)
         param = "file" if "file" in payload else "messages"

@@ -11,6 +11,8 @@ from omni_serve.backends.decoding.sampling import Sampler
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.schema import Sampling
 
+STRONG = 4.5
+"""The log odds by which another language must beat the likely one: 90 to 1."""
 _LATEST_START = 50
 """In frames. Left free, the first timestamp tends to skip the first phrase."""
 _LOOP_TOKENS, _LOOP_TURNS = 24, 4
@@ -25,7 +27,8 @@ class Vocabulary:
         self._tokenizer, self.names = tokenizer, names
         special = tokenizer.convert_tokens_to_ids
         self.start, self.end = special("<|startoftranscript|>"), special("<|endoftext|>")
-        self._previous, self._task = special("<|startofprev|>"), special("<|transcribe|>")
+        self._previous = special("<|startofprev|>")
+        self._tasks = {False: special("<|transcribe|>"), True: special("<|translate|>")}
         no_times = special("<|notimestamps|>")
         self._no_speech, self.time_zero = no_times - 1, no_times + 1
         self.banned = [*(generation.suppress_tokens or ()), *range(self.end + 1, self.time_zero)]
@@ -46,11 +49,18 @@ class Vocabulary:
             param,
         )
 
-    def first_impression(self, logits: np.ndarray, among: Sequence[str] = ()) -> tuple[str, float]:
-        """From the logits after `start`: the language, and the chance that there is no speech."""
-        codes = [code for code in self._languages if code in among or not among]
-        code = max(codes, key=lambda code: logits[self._languages[code]], default="en")
-        return code, float(np.exp(logits[self._no_speech] - _log_sum(logits)))
+    def spoken(self, logits: np.ndarray, among: Sequence[str], likely: str | None) -> str:
+        """The language, from the logits after `start`."""
+        scores = {
+            code: logits[token] + (STRONG if code == likely else 0)
+            for code, token in self._languages.items()
+            if code in among or not among
+        }
+        return max(scores, key=scores.__getitem__, default="en")
+
+    def no_speech(self, logits: np.ndarray) -> float:
+        """Its chance, from the logits after `start`."""
+        return float(np.exp(logits[self._no_speech] - _log_sum(logits)))
 
     def hint(self, prompt: str | None, most: int) -> list[int]:
         """What goes before `start`: the end of the prompt, as though it had just been said."""
@@ -59,9 +69,9 @@ class Vocabulary:
         text = " " + prompt[-20 * most :].replace("<|", "< |")  # text, never a special token
         return [self._previous, *self._tokenizer.encode(text, add_special_tokens=False)[-most:]]
 
-    def task(self, language: str) -> list[int]:
+    def task(self, language: str, translate: bool = False) -> list[int]:
         """What goes after `start`."""
-        return [self._languages[language], self._task] if self._languages else []
+        return [self._languages[language], self._tasks[translate]] if self._languages else []
 
     def text(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.backend_tokenizer.decode(list(tokens))

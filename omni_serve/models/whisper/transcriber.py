@@ -57,12 +57,15 @@ class Transcriber:
     vocabulary: Vocabulary
     short_windows: bool
     language: str | None
-    """If None, the first speech sets it."""
+    """If None, it is detected in each window."""
     prompt: str | None = None
     temperature: float = 0.0
     seed: int = 0
     among: tuple[str, ...] = ()
     """The languages that detection chooses from. Empty: all."""
+    likely: str | None = None
+    """The language so far, which only strong evidence overturns."""
+    translate: bool = False
 
     def run(self, pieces: Iterator[np.ndarray], at: int) -> Generator[Need | Heard, Any, None]:
         """`pieces` are the recording from sample `at` on. No more than a window of it is held."""
@@ -93,8 +96,8 @@ class Transcriber:
         yield window
         reading = Reading(window)
         logits = yield Feed(reading, [self.vocabulary.start])
-        detected, no_speech = self.vocabulary.first_impression(logits, self.among)
-        language, frames = self.language or detected, int(sound[-1])
+        language = self.language or self.vocabulary.spoken(logits, self.among, self.likely)
+        no_speech, frames = self.vocabulary.no_speech(logits), int(sound[-1])
         draft = yield from self._draft(reading, language, frames, self.temperature)
         if no_speech > NO_SPEECH and (draft.logprob < UNSURE or _runs_on(draft, frames)):
             return nothing
@@ -141,7 +144,7 @@ class Transcriber:
                 )
                 sureness = draft.temperature, draft.logprob, draft.compression, no_speech
                 heard.segments.append(Segment(text, start, end, phrase.tokens, *sureness))
-                self.language = language
+                self.likely = language
         return heard
 
     def _in_parts(
@@ -161,7 +164,8 @@ class Transcriber:
     ) -> Generator[Need, Any, Draft]:
         """`reading` may have been fed the start token."""
         vocabulary, half = self.vocabulary, self.network.context // 2
-        hint, task = vocabulary.hint(self.prompt, half - 5), vocabulary.task(language)
+        hint = vocabulary.hint(self.prompt, half - 5)
+        task = vocabulary.task(language, self.translate)
         if hint or not task or not reading.length:
             reading, task = Reading(reading.window), [*hint, vocabulary.start, *task]
         # Retries draw the same numbers each time, so that at temperature 0 the seed has no say.

@@ -1,4 +1,4 @@
-"""POST /v1/audio/transcriptions: an audio file as text or captions."""
+"""POST /v1/audio/transcriptions and /v1/audio/translations: an audio file as text or captions."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -15,7 +15,7 @@ from omni_serve.server.schemas import TranscriptionRequest
 from omni_serve.server.service import Service
 from omni_serve.server.warnings import Warnings
 from omni_serve.text.captions import segment_captions
-from omni_serve.types.results import Transcript
+from omni_serve.types.results import Segment, Transcript
 
 OPENAPI = openapi(TranscriptionRequest)
 _LISTS = ("timestamp_granularities", "languages", "keywords", "hotwords", "include")
@@ -30,6 +30,15 @@ _MEDIA_TYPES = {
 
 async def create_transcription(request: Request) -> Reply:
     """Transcribe `file`."""
+    return await _reply(request, translate=False)
+
+
+async def create_translation(request: Request) -> Reply:
+    """Put what is said in `file` into English."""
+    return await _reply(request, translate=True)
+
+
+async def _reply(request: Request, translate: bool) -> Reply:
     service: Service = request.app.state.service
     check_key(request.headers.get("authorization", ""), service.options.api_key)
     check_origin(request.headers, service.options)
@@ -38,23 +47,23 @@ async def create_transcription(request: Request) -> Reply:
     if fields.get("chunking_strategy") == "auto":  # It is what the listener does.
         del fields["chunking_strategy"]
     body = TranscriptionRequest.checked(fields)
-    job = _Transcription(body, service, request.scope["request_id"])
+    job = _Transcription(body, service, request.scope["request_id"], translate)
     if body.stream:
         return Reply(job.events(), EVENT_STREAM, job.headers)
     return Reply(job.whole(), _MEDIA_TYPES[body.response_format], job.headers)
 
 
 class _Transcription:
-    def __init__(self, body: TranscriptionRequest, service: Service, id: str) -> None:
+    def __init__(
+        self, body: TranscriptionRequest, service: Service, id: str, translate: bool
+    ) -> None:
         if body.stream and body.response_format not in ("json", "text"):
             raise InvalidRequest("stream needs response_format json or text", "stream")
-        if "word" in body.timestamp_granularities:
-            message = "this server gives the times of segments, not of words"
-            raise InvalidRequest(message, "timestamp_granularities")
         if body.timestamp_granularities and body.response_format != "verbose_json":
             message = "timestamp_granularities needs response_format verbose_json"
             raise InvalidRequest(message, "timestamp_granularities")
         self._body, self._omni, self._id = body, service.omni, id
+        self._translate, self._words = translate, "word" in body.timestamp_granularities
         self.headers: dict[str, str] = {}
         self._warnings = Warnings(self.headers)
         self._warnings.add(body.unheeded())
@@ -68,7 +77,7 @@ class _Transcription:
                 data = segment_captions(heard.segments, format).encode()
             case format:
                 usage = {"type": "duration", "seconds": round(heard.seconds, 3)}
-                details = _details(heard) if format == "verbose_json" else {}
+                details = self._details(heard) if format == "verbose_json" else {}
                 data = msgspec.json.encode({"text": heard.text, **details, "usage": usage})
         self.headers["content-length"] = str(len(data))
         yield data
@@ -90,6 +99,8 @@ class _Transcription:
             language=body.language,
             languages=body.languages,
             prompt=body.prompt,
+            words=self._words,
+            translate=self._translate,
             temperature=body.temperature,
             seed=body.seed,
             priority=body.priority,
@@ -101,14 +112,18 @@ class _Transcription:
                 if delta.transcript:
                     yield delta.transcript
 
+    def _details(self, heard: Transcript) -> dict[str, Any]:
+        spoken = heard.language_name or heard.language or ""
+        words = [{"word": w.text, "start": w.start, "end": w.end} for w in heard.words]
+        return {
+            "task": "translate" if self._translate else "transcribe",
+            "language": "english" if self._translate else spoken,
+            "duration": round(heard.seconds, 3),
+            "segments": [_segment(number, each) for number, each in enumerate(heard.segments)],
+            **({"words": words} if self._words else {}),
+        }
 
-def _details(heard: Transcript) -> dict[str, Any]:
-    return {
-        "task": "transcribe",
-        "language": heard.language_name or heard.language or "",
-        "duration": round(heard.seconds, 3),
-        "segments": [
-            {"id": number, "seek": round(segment.start * 100), **vars(segment)}
-            for number, segment in enumerate(heard.segments)
-        ],
-    }
+
+def _segment(number: int, segment: Segment) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(segment).items() if name != "words"}
+    return {"id": number, "seek": round(segment.start * 100), **fields}

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 LIVE_TURNS = 3
 """A turn that finds this many waiting was not spoken just now, so it gives way to listeners."""
+TELLING_SECONDS = 2.0
+"""A shorter turn says too little of the session's language."""
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 _numbers = itertools.count(1)
 """Clients choose the ids of items, and those of requests must differ across sessions."""
@@ -32,6 +34,7 @@ class History:
         self._omni, self._outbox = omni, outbox
         self._pending: dict[Part, Transcribing] = {}
         self._ear = asyncio.Lock()
+        self._language: str | None = None
 
     def add(self, item: Item, settings: Settings, after: str | None = None) -> None:
         may_drop = settings.retention is not None
@@ -77,6 +80,8 @@ class History:
 
         async def in_turn() -> "Transcript":
             async with self._ear:
+                if "likely_language" in self._omni.library.hearing_options:
+                    hints["likely_language"] = self._language
                 return await self._omni.transcribe(wav, **hints, priority=priority, request_id=id)
 
         task = asyncio.create_task(in_turn())
@@ -122,6 +127,8 @@ class History:
                 return
             heard = task.result()
             part.text = text = heard.text.strip()
+            if text and heard.seconds >= TELLING_SECONDS:
+                self._language = heard.language
             if where:
                 if text:
                     self._outbox.put(f"{_TRANSCRIPTION}.delta", **where, delta=text)

@@ -27,10 +27,13 @@ class CrampedParrot(Parrot):
 class Ear(WordEngine):
     """Stands where a listener would. A recording's level is a code for what it does."""
 
-    LEVELS = {"nothing": 0, "hello": 0x1010, "never": 0x2020, "failure": 0x3030}
+    LEVELS = {"nothing": 0, "hello": 0x1010, "never": 0x2020, "failure": 0x3030, "french": 0x4040}
+    abilities = Abilities(hearing_options=frozenset({"likely_language"}))
     outputs = {
         "segments": per_request(),
         "warnings": per_request(),
+        "language": per_request(),
+        "seconds": per_request(),
         "messages": per_request("sometimes"),
     }
 
@@ -39,7 +42,8 @@ class Ear(WordEngine):
         level = payload["file"][1001] * 0x101
         self.words[id] += {
             "nothing": [""],
-            "hello": ["hello"],
+            "hello": ["salut" if payload.get("likely_language") == "fr" else "hello"],
+            "french": ["bonjour"],
             "never": ["sleep@listener"] * 1000,
             "failure": ["raise@listener"],
         }[next(name for name, known in self.LEVELS.items() if known == level)]
@@ -48,4 +52,6 @@ class Ear(WordEngine):
         return {
             "segments": [[{"text": word, "start": 0, "end": 0}] if word else [] for word in words],
             "warnings": [["a guess"] if word else [] for word in words],
+            "language": ["fr" if word == "bonjour" else "en" for word in words],
+            "seconds": [3.0 if word == "bonjour" else 0.2 for word in words],
         }

@@ -1,5 +1,6 @@
 """Turns that a listener transcribes, and which of them get an answer."""
 
+import httpx
 import numpy as np
 import pytest
 
@@ -48,6 +49,21 @@ def test_a_turn_is_transcribed_with_the_listeners_warnings_and_answered(client):
     (heard,) = of(events := client.respond(), f"{HEARD}.completed")
     assert (heard["transcript"], heard["warnings"]) == ("hello", ["a guess"])
     assert events[-1]["response"]["output"][0]["content"][0]["text"] == "hello"
+
+
+def test_a_session_keeps_the_language_of_its_last_long_turn(client):
+    heard = []
+    for what in ("hello", "french", "hello", "hello"):
+        say(client, what)
+        heard.append(answer(client))
+    assert heard == ["hello", "bonjour", "salut", "salut"]
+
+
+def test_an_option_that_the_listener_lacks_is_refused(listening):
+    form = {"response_format": "verbose_json", "timestamp_granularities[]": "word"}
+    for route, data, cause in [("transcriptions", form, "words"), ("translations", {}, "English")]:
+        reply = httpx.post(f"{listening.url}/v1/audio/{route}", data=data, files={"file": b"x"})
+        assert reply.status_code == 400 and cause in reply.json()["error"]["message"]
 
 
 def test_a_cough_gets_no_answer_but_does_not_silence_a_responses_own_instructions(client):

@@ -1,10 +1,13 @@
 """Writes files whole or not at all."""
 
 import errno
+import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from omni_serve.errors import OmniError
 
@@ -33,3 +36,10 @@ def write_file(path: Path, parts: Iterable[bytes]) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def json_line(record: dict[str, Any]) -> bytes:
+    text = json.dumps(record, ensure_ascii=False)
+    # JSON allows these raw, but many readers split lines at them.
+    text = re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda m: f"\\u{ord(m[0]):04x}", text)
+    return f"{text}\n".encode()

@@ -7,16 +7,20 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from omni_serve.cli.folder import Folder
 from omni_serve.cli.media import with_media
-from omni_serve.cli.plan import Settings, Task
+from omni_serve.cli.plan import Task
 from omni_serve.cli.progress import progress
+from omni_serve.cli.settings import Settings
+from omni_serve.cli.spoken import as_spoken
 from omni_serve.client.api import AsyncOmni
 from omni_serve.client.stream import admitted
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError, Unavailable
 from omni_serve.types.prompt import not_taken
+from omni_serve.types.results import Result
 
 log = logging.getLogger("omni_serve")
 
@@ -30,8 +34,9 @@ class Batch:
         self.seconds = 0.0
         self.stopped_by: signal.Signals | None = None
         self._grace = 0.0
-        # One thread, so that the disk never holds up the stages and saves never overlap.
-        self._disk = ThreadPoolExecutor(1)
+        self._modalities = set(settings.modalities)
+        # Threads, so that neither a codec nor the disk holds up the stages.
+        self._disk = ThreadPoolExecutor(4)
 
     async def run(self, omni: AsyncOmni, stages: list[str]) -> None:
         """Start these stages, work through the prompts and stop them."""
@@ -60,6 +65,9 @@ class Batch:
         print(f"Ready in {time.monotonic() - started:.1f} s", file=sys.stderr, flush=True)
         for kind in {part["type"] for part in self._settings.media} - omni.prompts:
             raise ConfigError(f"--{kind}-path: {not_taken(kind)}")
+        # The reply is recorded even where it gets no file, if it is written anyway.
+        if not self._settings.verbatim and set(pipeline.giving("text")) & set(stages):
+            self._modalities.add("text")
         self._grace = pipeline.supervision.drain_seconds
         # Enough to fill every stage's batch at once; more would only hold memory.
         slots = sum(
@@ -91,11 +99,11 @@ class Batch:
         try:
             start = partial(
                 omni.stream,
-                with_media(task.prompt.body, settings.media),
+                with_media(task.body, settings.media),
                 voice=task.voice,
                 seed=task.seed,
                 verbatim=settings.verbatim,
-                modalities=settings.modalities,
+                modalities=self._modalities,
                 spoken_form=settings.spoken_form,
                 priority="batch",
                 request_id=task.text_stem,
@@ -118,9 +126,15 @@ class Batch:
             log.warning("%s: %s", name, _printable(warning))
         if result.finish_reason == "length":
             log.warning("%s was cut at a token limit; sampling.max_tokens raises it", name)
-        await in_thread(self._disk, self._folder.save, task, result)
+        await in_thread(self._disk, self._save, omni, task, result)
         self.done += 1
         self.seconds += 0 if result.audio is None else len(result.audio) / result.sample_rate
+
+    def _save(self, omni: AsyncOmni, task: Task, result: Result) -> None:
+        read_aloud = self._settings.verbatim and isinstance(task.prompt.content, str)
+        text = task.prompt.content if read_aloud else result.text
+        spoken = None if result.audio is None else as_spoken(text, task.voice, self._settings, omni)
+        self._folder.save(task, replace(result, text=text), spoken)
 
 
 def flag_error(error: InvalidRequest) -> ConfigError:

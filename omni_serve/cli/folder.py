@@ -6,22 +6,24 @@ import io
 import json
 import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import soundfile
-
-from omni_serve.cli.atomic import PARTIAL, write_file, writing
-from omni_serve.cli.plan import Settings, Task
+from omni_serve.audio.encode import Encoder
+from omni_serve.cli import metadata
+from omni_serve.cli.atomic import PARTIAL, json_line, write_file, writing
+from omni_serve.cli.plan import Task, text_of
+from omni_serve.cli.settings import FORMATS, Settings
 from omni_serve.errors import ConfigError, OmniError
 from omni_serve.text.captions import captions
 from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.types.results import Result
 
 MANIFEST = "manifest.jsonl"
-_NUMBERED = re.compile(r"output_\d+\.wav|\d{5}\.txt")
+_NUMBERED = re.compile(rf"output_\d+\.({'|'.join(FORMATS)})|\d{{5}}\.txt")
 
 
 class Folder:
@@ -35,6 +37,7 @@ class Folder:
         """For each prompt that has a line in the manifest, where it starts."""
         self._stale: set[str] = set()
         self._begun = False
+        self._one_at_a_time = threading.Lock()
         self._lock = self._claim()
         try:
             if mode is None and self._has_results():
@@ -50,26 +53,27 @@ class Folder:
     def has(self, task: Task) -> bool:
         return task.prompt.index in self._offsets
 
-    def save(self, task: Task, result: Result) -> None:
+    def save(self, task: Task, result: Result, spoken: str | None = None) -> None:
+        """It and `fail` may be called on several threads at once."""
+        audio, name, files = result.audio, task.file(task.format), self._render(task, result)
         self.begin()
-        audio = result.audio
-        read_aloud = self._settings.verbatim and isinstance(task.prompt.content, str)
-        text = task.prompt.content if read_aloud else result.text
-        files = self._render(task, result, text)
         try:
-            for name, data in files.items():
-                write_file(self.path / name, [data])
+            for file, data in files.items():
+                write_file(self.path / file, [data])
             self._append(
                 task,
-                text=text,
-                wav=None if audio is None else task.file("wav"),
+                text=result.text,
+                spoken_text=spoken,
+                wav=None if audio is None else name,
                 seconds=None if audio is None else round(len(audio) / result.sample_rate, 3),
+                bytes=None if audio is None else len(files[name]),
                 voice=result.voice,
                 seed=result.seed,
                 finish_reason=result.finish_reason,
                 warnings=result.warnings,
                 files=list(files),
                 **({"transcript": result.transcript.text} if result.transcript else {}),
+                **_pronounced(task, result.text),
             )
         except OmniError:
             for name in files:
@@ -83,21 +87,26 @@ class Folder:
 
     def begin(self) -> None:
         """Remove the results that no longer hold."""
-        if self._begun:
-            return
-        self._rewrite()
-        self._begun = True
-        for name in os.listdir(self.path):
-            if name in self._stale or name.endswith(PARTIAL):
-                with writing(self.path / name):
-                    (self.path / name).unlink()
-        self._stale.clear()
+        with self._one_at_a_time:
+            if self._begun:
+                return
+            self._rewrite()
+            self._begun = True
+            metadata.remove(self.path)
+            for name in os.listdir(self.path):
+                if name in self._stale or name.endswith(PARTIAL):
+                    with writing(self.path / name):
+                        (self.path / name).unlink()
+            self._stale.clear()
 
     def close(self) -> None:
-        """Put the manifest in the prompts' order."""
+        """Put the manifest in the prompts' order, and list the audio as a data set."""
         try:
             if self._begun and list(self._offsets) != sorted(self._offsets):
                 self._rewrite()
+            # A folder that has nothing but an earlier release's results stays as it was.
+            if self._begun and any(r.keys() & {"spoken_text", "columns"} for r in self._heard()):
+                metadata.write(self.path, self._heard, with_prompts=not self._settings.verbatim)
         finally:
             os.close(self._lock)
 
@@ -126,13 +135,12 @@ class Folder:
         return MANIFEST in names or numbered or not names.isdisjoint(ours)
 
     def _survey(self, keep: bool) -> None:
-        by_name = {name: task for task in self._tasks for name in map(task.file, ("txt", "wav"))}
+        by_name = {name: task for task in self._tasks for name in task.files[:2]}
         kept: set[str] = set()
         for offset, record in self._records():
             self._stale.update(record["files"])
             task = by_name.get(record["files"][0])
-            same = task is not None and record.get("fingerprint") in task.fingerprints
-            if keep and task is not None and same and self._intact(record):
+            if keep and task is not None and task.made(record) and self._intact(record):
                 self._offsets[task.prompt.index] = offset
                 kept.update(record["files"])
         # A killed run may have left files that it never listed.
@@ -155,29 +163,30 @@ class Folder:
                     yield offset, record
                 offset += len(line)
 
+    def _heard(self) -> Iterator[dict[str, Any]]:
+        return (record for _, record in self._records() if record.get("wav"))
+
     def _intact(self, record: dict[str, Any]) -> bool:
-        wav_bytes = 2 * SAMPLE_RATE * ((record.get("seconds") or 0) - 0.001)
+        size = record.get("bytes") or 2 * SAMPLE_RATE * ((record.get("seconds") or 0) - 0.001)
         for name in record["files"]:
             path = self.path / name
-            if not path.is_file() or (
-                name == record.get("wav") and path.stat().st_size < wav_bytes
-            ):
+            if not path.is_file() or (name == record.get("wav") and path.stat().st_size < size):
                 return False
         return True
 
-    def _render(self, task: Task, result: Result, text: str) -> dict[str, bytes]:
+    def _render(self, task: Task, result: Result) -> dict[str, bytes]:
         files = {}
         if "text" in self._settings.modalities or self._settings.verbatim:
             prompt = task.prompt.content
             shown = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
             if result.transcript:
                 shown = "\n".join(filter(None, [result.transcript.text, shown]))
-            lines = f"Prompt:\n{shown}\nvllm_text_output:\n{text.strip()}\n"
+            lines = f"Prompt:\n{shown}\nvllm_text_output:\n{result.text.strip()}\n"
             files[task.file("txt")] = lines.encode()
         if result.audio is not None:
-            wav = io.BytesIO()
-            soundfile.write(wav, result.audio, result.sample_rate, "PCM_16", format="WAV")
-            files[task.file("wav")] = wav.getvalue()
+            file = io.BytesIO()
+            Encoder(task.format, self._settings.sample_rate, file).feed(result.audio, last=True)
+            files[task.file(task.format)] = file.getvalue()
         if kind := self._settings.captions:
             files[task.file(kind)] = captions(result.words, kind).encode()
         return files
@@ -188,18 +197,25 @@ class Folder:
             "id": task.prompt.id,
             "prompt": task.prompt.content,
             "text": None,
+            "spoken_text": None,
             "wav": None,
             "seconds": None,
+            "bytes": None,
             "voice": task.voice.name,
             "seed": task.seed,
+            "speed": task.speed,
             "finish_reason": None,
             "error": None,
             "fingerprint": task.fingerprint,
             "warnings": [],
             "files": [],
         }
-        line = _line(record | outcome)
-        with writing(self._manifest), self._manifest.open("ab", buffering=0) as file:
+        line = json_line(_updated(record | outcome, task))
+        with (
+            self._one_at_a_time,
+            writing(self._manifest),
+            self._manifest.open("ab", buffering=0) as file,
+        ):
             offset = file.tell()
             try:
                 while line:
@@ -207,18 +223,18 @@ class Folder:
             except OSError:
                 file.truncate(offset)
                 raise
-        self._offsets[task.prompt.index] = offset
+            self._offsets[task.prompt.index] = offset
 
     def _rewrite(self) -> None:
         offsets: dict[int, int] = {}
+        tasks = {task.prompt.index: task for task in self._tasks}
 
         def lines() -> Iterator[bytes]:
             position = 0
             with self._manifest.open("rb") as old:
                 for index in sorted(self._offsets):
                     old.seek(self._offsets[index])
-                    # A prompt with an id keeps its result when it moves within its file.
-                    line = _line(json.loads(old.readline()) | {"index": index})
+                    line = json_line(_updated(json.loads(old.readline()), tasks[index]))
                     offsets[index] = position
                     position += len(line)
                     yield line
@@ -227,8 +243,17 @@ class Folder:
         self._offsets = offsets
 
 
-def _line(record: dict[str, Any]) -> bytes:
-    text = json.dumps(record, ensure_ascii=False)
-    # JSON allows these raw, but many readers split lines at them.
-    text = re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda m: f"\\u{ord(m[0]):04x}", text)
-    return f"{text}\n".encode()
+def _updated(record: dict[str, Any], task: Task) -> dict[str, Any]:
+    """With what may change while a result stays: its place in the file, and the user's columns."""
+    record = record | {"index": task.prompt.index, "columns": task.prompt.columns}
+    if not task.prompt.columns:
+        del record["columns"]
+    if task.recipe.is_finer and record["fingerprint"] != task.fingerprint:
+        # It is of an earlier release, and the next change is to be judged exactly.
+        record |= {"fingerprint": task.fingerprint, **_pronounced(task, text_of(record))}
+    return record
+
+
+def _pronounced(task: Task, text: str) -> dict[str, Any]:
+    held = task.recipe.pronunciations(text)
+    return {"pronunciations": held} if held else {}

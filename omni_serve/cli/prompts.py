@@ -1,25 +1,26 @@
-"""Prompt files: a prompt a line, or JSON Lines."""
+"""Prompt files: a prompt a line, JSON Lines, or a table."""
 
-import difflib
 import json
 import logging
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from omni_serve.cli import keys, table
+from omni_serve.cli.delimited import read_table
+from omni_serve.cli.keys import FORMS, TYPES
+from omni_serve.cli.workbook import read_workbook
 from omni_serve.config.text_file import SAVE_AS_UTF8, read_text
 from omni_serve.errors import ConfigError
-from omni_serve.types.prompt import OPTIONS
+from omni_serve.types.prompt import OPTIONS, checked_speed
 from omni_serve.voices.spec import Spec, parse
 
 log = logging.getLogger("omni_serve")
 
-_FORMS: dict[str, type] = {"prompt": str, "messages": list, "prompt_token_ids": list}
-_TYPES = _FORMS | {"id": str, "seed": int}
 _TYPE_NAMES = {str: "text", int: "a whole number", list: "a list"}
-_KEYS = (*_TYPES, "voice", *OPTIONS)
 # Files joined with `cat` have byte-order marks inside.
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -34,38 +35,51 @@ class Prompt:
     seed: int | None = None
     manner: Spec | None = None
     """All of `voice`, if that was an object."""
+    speed: float | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The user's own keys, which only go to the results."""
 
     @property
     def content(self) -> Any:
         """The text, the messages or the token ids."""
-        return next(self.body[form] for form in _FORMS if form in self.body)
+        return next(self.body[form] for form in FORMS if form in self.body)
 
 
 def read_prompts(
     path: Path, encoding: str | None = None, advice: str = SAVE_AS_UTF8
 ) -> list[Prompt]:
-    text = read_text(path, encoding, advice)
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _looks_like_json_lines(text):
-        prompts = _from_json(text, path)
+    if path.suffix.lower() in (".xlsx", ".xlsm") and zipfile.is_zipfile(path):
+        if encoding is not None:
+            raise ConfigError(f"{path} is a workbook, which has no encoding. Leave --encoding out")
+        prompts = _from_records(table.records(*read_workbook(path), path), path)
     else:
-        lines = filter(None, (line.lstrip("\ufeff").strip() for line in text.split("\n")))
-        prompts = [Prompt(index, {"prompt": line}) for index, line in enumerate(lines)]
+        if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+            advice = "Save it as .xlsx or .csv, without a password"
+        prompts = _from_text(read_text(path, encoding, advice), path)
     if not prompts:
         raise ConfigError(f"{path} holds no prompts")
     return prompts
 
 
+def _from_text(text: str, path: Path) -> list[Prompt]:
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _looks_like_json_lines(text):
+        return _from_records(_records(text, path), path)
+    if found := read_table(text, path):
+        return _from_records(table.records(*found, path), path)
+    lines = filter(None, (line.lstrip("\ufeff").strip() for line in text.split("\n")))
+    return [Prompt(index, {"prompt": line}) for index, line in enumerate(lines)]
+
+
 def _looks_like_json_lines(text: str) -> bool:
-    return re.match(rf'\s*\{{(?:[^\n]*,)?\s*"(?:{"|".join(_FORMS)})"\s*:', text) is not None
+    return re.match(rf'\s*\{{(?:[^\n]*,)?\s*"(?:{"|".join(FORMS)})"\s*:', text) is not None
 
 
-def _from_json(text: str, path: Path) -> list[Prompt]:
+def _from_records(records: Iterable[tuple[int, Any]], path: Path) -> list[Prompt]:
     prompts: list[Prompt] = []
     lines: dict[str, int] = {}
-    unused: set[str] = set()
-    for line, record in _records(text, path):
+    for line, record in records:
         try:
-            prompt = _prompt(len(prompts), record, unused)
+            prompt = _prompt(len(prompts), record)
             if prompt.id in lines:
                 raise ValueError(f"the id {prompt.id!r} is already on line {lines[prompt.id]}")
         except ValueError as error:
@@ -73,8 +87,8 @@ def _from_json(text: str, path: Path) -> list[Prompt]:
         if prompt.id is not None:
             lines[prompt.id] = line
         prompts.append(prompt)
-    if unused:
-        log.warning("%s: these keys are not used: %s", path, ", ".join(map(repr, sorted(unused))))
+    if own := ", ".join(map(repr, sorted({key for p in prompts for key in p.columns}))):
+        log.warning("%s: these keys go to the results, and are otherwise not used: %s", path, own)
     return prompts
 
 
@@ -105,28 +119,28 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _prompt(index: int, record: Any, unused: set[str]) -> Prompt:
+def _prompt(index: int, record: Any) -> Prompt:
     if isinstance(record, str):
         record = {"prompt": record}
     if not isinstance(record, dict):
         raise ValueError('expected an object such as {"prompt": "Hello."}')
+    named = frozenset(record)
     # Tables exported to JSON write null or "" in their empty cells.
     record = {k: v for k, v in record.items() if v is not None and (v != "" or k == "prompt")}
-    if "text" in record and not record.keys() & _FORMS:
+    if "text" in record and not record.keys() & FORMS:
         record["prompt"] = record.pop("text")
-    for key in record.keys() - _KEYS - unused:
-        if close := difflib.get_close_matches(key.lower(), _KEYS, n=1, cutoff=0.75):
-            raise ValueError(f"unknown key {key!r}. Did you mean {close[0]!r}?")
-        unused.add(key)
-    forms = [form for form in _FORMS if form in record]
+    columns = {key: value for key, value in record.items() if key not in keys.KNOWN}
+    for key in columns:
+        keys.check_own(key, named)
+    forms = [form for form in FORMS if form in record]
     if len(forms) != 1:
-        raise ValueError(f"needs exactly one of the keys {', '.join(_FORMS)}")
+        raise ValueError(f"needs exactly one of the keys {', '.join(FORMS)}")
     for key in ("id", "seed"):
         if isinstance(record.get(key), float) and record[key].is_integer():
             record[key] = int(record[key])  # pandas writes 7.0 in a column that has gaps
     if type(record.get("id")) is int:
         record["id"] = str(record["id"])
-    for key, kind in _TYPES.items():
+    for key, kind in TYPES.items():
         if key in record and type(record[key]) is not kind:
             raise ValueError(f"{key} must be {_TYPE_NAMES[kind]}, not {record[key]!r:.60}")
     try:
@@ -140,4 +154,5 @@ def _prompt(index: int, record: Any, unused: set[str]) -> Prompt:
         voice = manner.name
     elif not isinstance(voice, str | None):
         raise ValueError(f"voice must be text or an object, not {voice!r:.60}")
-    return Prompt(index, body, record.get("id"), voice, record.get("seed"), manner)
+    speed = checked_speed(record["speed"]) if "speed" in record else None
+    return Prompt(index, body, record.get("id"), voice, record.get("seed"), manner, speed, columns)

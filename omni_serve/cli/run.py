@@ -6,19 +6,27 @@ import logging
 import sys
 import time
 from contextlib import closing
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
+from omni_serve.audio import encode
 from omni_serve.cli import media
 from omni_serve.cli.batch import VOICE_FLAGS, Batch, flag_error
 from omni_serve.cli.folder import MANIFEST, Folder
+from omni_serve.cli.metadata import METADATA
 from omni_serve.cli.pipeline_flags import load_from
-from omni_serve.cli.plan import Settings, Task, plan, stages_for
+from omni_serve.cli.plan import Task, plan
 from omni_serve.cli.prompts import Prompt, read_prompts
+from omni_serve.cli.settings import FORMATS, Settings, stages_for
 from omni_serve.client.api import AsyncOmni
 from omni_serve.config.plugins import load_engine
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.runtime.routes import Routes
 from omni_serve.runtime.voices import Voices
+from omni_serve.types.prompt import FASTEST, SLOWEST, checked_speed
+from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.types.schema import Pipeline
 from omni_serve.voices.spec import Spec, parse
 
@@ -27,7 +35,7 @@ log = logging.getLogger("omni_serve")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--txt-prompts", type=Path, metavar="FILE", help="a prompt a line, or JSON Lines")
+    add("--txt-prompts", type=Path, metavar="FILE", help="a prompt a line, JSON Lines or a table")
     add("--encoding", metavar="NAME", help="of a prompt file that is not Unicode, such as cp1251")
     add(
         "--output-wav",
@@ -50,7 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="run the file's first N prompts; without a file, ask a sample question N times",
     )
-    add("--captions", choices=("srt", "vtt"), help="write captions beside each wav")
+    add("--format", choices=FORMATS, help="of the audio files (default: wav)")
+    add("--sample-rate", type=int, metavar="HZ", help=f"8000 to 48000 (default: {SAMPLE_RATE})")
+    add("--speed", type=float, metavar="X", help=f"{SLOWEST} to {FASTEST}, at the same pitch")
+    add("--captions", choices=("srt", "vtt"), help="write captions beside the audio")
     add(
         "--no-spoken-form",
         dest="spoken_form",
@@ -68,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     settings = _settings(args, pipeline)
-    earlier = _as_released(args) if args.mode == "resume" else None
+    earlier = partial(_as_released, args)
     tasks = plan(_prompts(args, settings, pipeline), settings, pipeline, earlier)
     _protect_prompt_file(args, tasks)
     if settings.captions:
@@ -109,8 +120,8 @@ def _settings(args: argparse.Namespace, pipeline: Pipeline) -> Settings:
     if not asked or not asked <= stages.keys():
         offered = ",".join(stages)
         raise ConfigError(f"--modalities {args.modalities!r}: this pipeline gives {offered}")
-    for flag in ("verbatim", "captions"):
-        if getattr(args, flag) and "audio" not in asked:
+    for flag in ("verbatim", "captions", "format", "sample-rate", "speed"):
+        if getattr(args, flag.replace("-", "_")) and "audio" not in asked:
             raise ConfigError(f"--{flag} needs audio, and this run makes only text")
     parts = media.read_media(args)
     # A pipeline that has no thinker can do nothing but read aloud.
@@ -127,7 +138,20 @@ def _settings(args: argparse.Namespace, pipeline: Pipeline) -> Settings:
         captions=args.captions,
         media=parts,
         manner=_manner(args),
+        **_sound(args),
     )
+
+
+def _sound(args: argparse.Namespace) -> dict[str, Any]:
+    format = args.format or "wav"
+    rate = SAMPLE_RATE if args.sample_rate is None else args.sample_rate
+    if rate not in (rates := encode.FORMATS[format].rates):
+        raise ConfigError(f"--sample-rate for {format} is one of {', '.join(map(str, rates))}")
+    try:
+        speed = 1.0 if args.speed is None else checked_speed(args.speed)
+    except InvalidRequest as error:
+        raise ConfigError(f"--{error}") from None
+    return {"format": format, "sample_rate": rate, "speed": speed}
 
 
 def _manner(args: argparse.Namespace) -> Spec:
@@ -179,5 +203,5 @@ def _prompts(args: argparse.Namespace, settings: Settings, pipeline: Pipeline) -
 def _protect_prompt_file(args: argparse.Namespace, tasks: list[Task]) -> None:
     file = args.txt_prompts and args.txt_prompts.resolve()
     beside = file and file.parent == args.output_wav.resolve()
-    if beside and (file.name == MANIFEST or any(file.name in task.files for task in tasks)):
+    if beside and file.name in chain([MANIFEST, METADATA], *(task.files for task in tasks)):
         raise ConfigError(f"the results would replace {args.txt_prompts}. Choose another folder")

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from omni_serve.cli.folder import Folder
-from omni_serve.cli.plan import Settings, plan
+from omni_serve.cli.plan import plan
 from omni_serve.cli.prompts import Prompt
+from omni_serve.cli.settings import Settings
 from omni_serve.config.loader import load_pipeline
 from omni_serve.errors import ConfigError, OmniError
 from omni_serve.types.results import Result, Word
@@ -94,6 +95,7 @@ def test_overwrite_removes_old_results_and_nothing_else(tmp_path):
     assert names(out) == [
         "00000.txt",
         "manifest.jsonl",
+        "metadata.jsonl",
         "notes.txt",
         "output_0.srt",
         "output_0.wav",

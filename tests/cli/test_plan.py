@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_serve.cli.plan import Settings, plan
+from omni_serve.cli.plan import plan
 from omni_serve.cli.prompts import Prompt
+from omni_serve.cli.settings import Settings
 from omni_serve.config.loader import load_pipeline
 
 SETTINGS = Settings(("audio", "text"))
@@ -50,6 +51,10 @@ def test_any_ids_get_distinct_names_inside_the_folder(ids):
         {"verbatim": True},
         {"spoken_form": False},
         {"captions": "srt"},
+        {"format": "flac"},
+        {"sample_rate": 16_000},
+        {"speed": 1.5},
+        {"prompt": replace(HELLO, speed=1.5)},
         {"modalities": ("text",)},
         {"media": [{"type": "image", "data": b"1"}]},
         {"stage": {"model": "other"}},

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 from omni_serve.cli import main
 from omni_serve.cli.media import with_media
 from tests.engines_for_tests import beeps, write_pipeline
 
 ROOT = Path(__file__).parents[2]
+LISTS = {"manifest.jsonl", "metadata.jsonl"}
 
 
 @pytest.fixture
@@ -81,6 +83,21 @@ def test_verbatim_never_starts_the_thinker_and_waits_for_room(job, tmp_path):
     assert (tmp_path / "out/n5.txt").read_text().endswith("vllm_text_output:\nword5 end\n")
 
 
+def test_a_table_becomes_a_data_set(job, tmp_path):
+    table, out = tmp_path / "lines.csv", tmp_path / "out"
+    table.write_text("ID;Text;Speed;Topic\na;one two;;x\nb;one two;0,5;y\nc;raise@processor;;z\n")
+    flags = ["--format=flac", "--sample-rate=16000", "--speed=2", "--modalities=audio"]
+    assert main(["run", *job([], "--txt-prompts", str(table), *flags)]) == 1
+    rows = list(map(json.loads, (out / "metadata.jsonl").read_text().splitlines()))
+    found = [(row["file_name"], row["spoken_text"], row["speed"], row["Topic"]) for row in rows]
+    assert found == [("a.flac", "one two", 2, "x"), ("b.flac", "one two", 0.5, "y")]
+    files = [soundfile.info(out / row["file_name"]) for row in rows]
+    assert [(f.format, f.samplerate, f.frames) for f in files] == [
+        ("FLAC", 16_000, 1600),
+        ("FLAC", 16_000, 6400),
+    ]
+
+
 def test_text_alone_writes_no_wav(job, tmp_path):
     assert main(["run", *job(["raise@talker"], "--modalities", "text")]) == 0
     assert sorted(p.name for p in (tmp_path / "out").iterdir()) == ["00000.txt", "manifest.jsonl"]
@@ -99,7 +116,7 @@ def test_a_signal_stops_cleanly_and_resume_finishes(job, tmp_path, number):
     assert process.returncode == 128 + number
     assert "--resume finishes them" in said and "Traceback" not in said
     listed = {name for record in manifest(tmp_path) for name in record["files"]}
-    assert {path.name for path in (tmp_path / "out").iterdir()} == listed | {"manifest.jsonl"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == listed | LISTS
 
     assert main(["run", *flags, "--resume"]) == 0
     assert [record["prompt"] for record in manifest(tmp_path)] == lines
@@ -119,6 +136,9 @@ def test_a_signal_stops_cleanly_and_resume_finishes(job, tmp_path, number):
         (["--audio-path", "missing.wav"], "cannot read missing.wav"),
         (["--txt-prompts", "missing.txt"], "cannot read missing.txt"),
         (["--output-wav", f"{__file__}/out"], "Choose a place that you can write to"),
+        (["--speed", "0"], "--speed must be a number from 0.25 to 4"),
+        (["--format", "opus", "--sample-rate", "44100"], "for opus is one of 8000,"),
+        (["--modalities", "text", "--sample-rate", "8000"], "--sample-rate needs audio"),
         (["--num-prompts", "0"], "1 or more"),
         (["--set", "thinker.replicas"], "KEY=VALUE"),
     ],

@@ -10,8 +10,9 @@ import yaml
 
 from omni_serve import AsyncOmni, Omni
 from omni_serve.cli import main
-from omni_serve.cli.plan import Settings, plan
+from omni_serve.cli.plan import plan
 from omni_serve.cli.prompts import Prompt
+from omni_serve.cli.settings import Settings
 from omni_serve.client import recordings
 from omni_serve.config.loader import load_pipeline
 from omni_serve.errors import ConfigError, InvalidRequest
@@ -114,7 +115,9 @@ def test_run_clones_and_resumes_by_the_recordings_content(tmp_path, monkeypatch,
 def test_the_voices_options_are_in_both_formats_of_fingerprint(manner):
     pipeline, prompts = load_pipeline(), [Prompt(0, {"prompt": "Hi"})]
     plain, changed = (
-        plan(prompts, Settings(("audio",), manner=Spec(**one)), pipeline, pipeline)[0]
+        plan(prompts, Settings(("audio",), manner=Spec(**one)), pipeline, lambda: pipeline)[0]
         for one in ({}, manner)
     )
-    assert not {*plain.fingerprints} & {*changed.fingerprints}
+    released = plain.recipe.earlier_of_format_1(plain.body, plain.voice, plain.seed)[0]
+    for record in ({"fingerprint": plain.fingerprint}, {"fingerprint": released}):
+        assert plain.made(record) and not changed.made(record)

@@ -10,20 +10,34 @@ def _words(text: str) -> frozenset[str]:
 # Something always follows these.
 _LEADING = _words(
     "Mr Mrs Ms Mx Messrs Mme Mlle Prof Rev Hon Pres Gov Sen Rep Gen Col Maj Capt Lt Sgt Cpl Pvt "
-    "Adm Cmdr Supt Insp Det Fr Mt Ft e.g i.e E.g I.e vs cf Cf viz approx Approx incl excl esp P.S"
+    "Adm Cmdr Supt Insp Det Fr Mt Ft e.g i.e E.g I.e vs cf Cf viz approx Approx incl excl esp P.S "
+    "MR MRS PROF CAPT"
 )
 # These may also be the last word of a sentence.
 _AMBIGUOUS = _words(
     "Dr St Jr Sr Esq Ave Blvd Rd Ln Ct Pl Sq Hwy Pkwy Apt Ste Inc Ltd Co Corp Bros Dept Univ Assn "
     "Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec Mon Tue Tues Wed Thu Thur Thurs Fri Sat Sun "
-    "Ph.D al dept govt misc v"
+    "DR ST Ph.D al dept govt misc v"
 )
 # These are abbreviations only if the sentence plainly goes on.
 _TRAILING = _words(
     "etc ft in lb lbs oz mi yd sq cu pt qt gal tsp tbsp min mins max hr hrs sec secs yr yrs mo wk "
     "km kg cm mm mph avg est ed eds pkg doz"
 )
-_BEFORE_NUMBER = _words("no nos fig figs vol vols ch chap sec art eq p pp pg ext tel ca c op ver")
+_BEFORE_NUMBER = _words(
+    "no nos fig figs vol vols ch chap sec art eq p pp pg ext tel ca c op ver apt ste rm "
+    "jan feb apr jun jul aug sep sept oct nov dec"
+)
+# Some of those are also words: "He said no. 5 people left."
+_PLAIN_WORD = re.compile(
+    r"(?:(?:\b(?i:sa(?:y|ys|id|ying)|answer(?:ed|s| is| was)?|repl(?:y|ied)|vot(?:e|ed|es)|oh"
+    r"|or|but|a|(?:told|tell) \w+|shouted|whispered|firm|flat|clear|simple|well|sadly)"
+    r"[,:]? |[\"“])no"
+    r"|\b(?:said|answered|replied|Oh),? [\"“]?No"
+    r"|\b(?:an?|the|one|my|his|her|some|ate|old|dried|fresh) (?:(?!in |see |of )[a-z]+ )?"
+    r"(?:figs?|chap|sec|max|op)"
+    r"|\b(?!(?:[Ss]ee|[Uu]nder|[Pp]er|[Ii]n|to|and|by) )\w+ art|\b[a-z]+ (?:in|Max|Ed))\Z"
+)
 _OTHER_LANGUAGES = _words(
     "Hr Hrn Frl Nr Str Abs Bd Mio Mrd bzw ca evtl ggf inkl sog vgl zzgl geb Sra Srta Dra Ud Uds "
     "Sr Av Avda pág núm M MM Mmes Sig Dott Ing dhr mevr bijv np ul tzw им ул гг стр см"
@@ -35,6 +49,7 @@ _OPENERS = _words(
     "Now On Our Please See She So Some Thank Thanks That The Their Then There These They This "
     "Those Today Was We What When Where Which While Who Why Yes Yet You Your"
 )
+_LAST_WORD = re.compile(r"[^\W_][\w.:]*\Z")
 _DOTTED = re.compile(r"(?:[^\W\d_]\.)+[^\W\d_]|[\d:]+[ap]\.m", re.IGNORECASE)
 
 
@@ -51,14 +66,21 @@ def is_doubtful(word: str, language: str) -> bool:
     )
 
 
-def ends_sentence(word: str, following: str, language: str) -> bool:
-    """`word` stands before the full stop, and `following` after it and a space."""
+def last_word(text: str) -> str:
+    """The word that `text` ends with, less the marks of emphasis."""
+    last = _LAST_WORD.search(text.rstrip("*_"))
+    return last[0] if last else ""
+
+
+def ends_sentence(before: str, following: str, language: str) -> bool:
+    """`before` stands before the full stop, and the word `following` after it and a space."""
+    word = last_word(before)
     if not following:
         return True
     if word in _LEADING or following[0].islower():
         return False
     if following[0].isdigit() and word.lower() in _BEFORE_NUMBER | _TRAILING:
-        return False
+        return language == "en" and _PLAIN_WORD.search(before) is not None
     if language != "en" and word in _OTHER_LANGUAGES:
         return False
     if language in _ORDINAL_BY_FULL_STOP and word.isdigit() and len(word) <= 2:
@@ -71,4 +93,4 @@ def ends_sentence(word: str, following: str, language: str) -> bool:
 def opens_sentence(word: str) -> bool:
     """Whether a capitalised English word is likelier to begin a sentence than to be a name."""
     initial = len(word) == 2 and word[1] == "."
-    return not initial and re.split(r"\W", word)[0] in _OPENERS
+    return not initial and re.split(r"[\W_]", word)[0] in _OPENERS

@@ -95,6 +95,8 @@ class Reader:
         self._new_paragraph |= segment.starts_paragraph and segment.code != "inside"
         if segment.code == "opening":
             self._warn("a code block was skipped")
+        elif segment.code == "hidden":
+            self._warn(f"what stood in {segment.text.strip()} was skipped")
         words = self._words(segment)
         if not any(re.search(r"[^\s.,;:!?…\"'“”‘’()。、！？*_–—-]", said) for _, said in words):
             return
@@ -108,9 +110,10 @@ class Reader:
 
     def _words(self, segment: Segment) -> list[tuple[str, str]]:
         if segment.code or self._as_written:
-            text = {"opening": self._code_note, "inside": "", None: segment.text}[segment.code]
+            text = {"opening": self._code_note, None: segment.text}.get(segment.code, "")
             return [(word, word) for word in text.split()]
-        words = rewrite(plain_text(segment.text, segment.starts_line).split(), self._rules)
+        text = plain_text(segment.text, segment.starts_line, segment.end == "line", self._warn)
+        words = rewrite(text.split(), self._rules)
         # Without a full stop, a voice leaves a heading or a list's item hanging in the air.
         marked = segment.starts_line and re.match(r"\s*(?:[#|]|[-*+•] |\d+[.)] )", segment.text)
         whole = segment.end == "line" or (segment.end == "text" and marked)

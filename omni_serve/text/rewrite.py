@@ -3,9 +3,12 @@
 import re
 from collections.abc import Callable, Iterable
 
+from omni_serve.text import formulas
+
 Replacement = str | Callable[[re.Match[str]], str | None]
 """A template, or a function that may decline a match by returning None."""
 Rule = tuple[re.Pattern[str], Replacement]
+_UNMARKED = str.maketrans("", "", formulas.OPEN + formulas.CLOSE)
 
 
 def rewrite(words: list[str], rules: Iterable[Rule]) -> list[tuple[str, str]]:
@@ -19,7 +22,10 @@ def rewrite(words: list[str], rules: Iterable[Rule]) -> list[tuple[str, str]]:
     spoken: list[list[str]] = [[] for _ in words]
     for match in re.finditer(r"\S+", text):
         spoken[owners[match.start()]].append(match[0])
-    return [(word, " ".join(said)) for word, said in zip(words, spoken, strict=True)]
+    return [
+        (word.translate(_UNMARKED), " ".join(said).translate(_UNMARKED))
+        for word, said in zip(words, spoken, strict=True)
+    ]
 
 
 def _apply(rule: Rule, text: str, owners: list[int]) -> tuple[str, list[int]]:

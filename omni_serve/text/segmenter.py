@@ -8,7 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from omni_serve.text.full_stops import ends_sentence, is_doubtful
+from omni_serve.text.formulas import ends_in_formula
+from omni_serve.text.full_stops import ends_sentence, is_doubtful, last_word
 
 MAX_CHARS = 300
 """A longer sentence is cut at a clause, or else between words."""
@@ -22,20 +23,27 @@ _TIGHT_STOPS = "。！？｡"
 _SPACED_COMMAS = ",;:،؛፣"
 _TIGHT_COMMAS = "，、；："
 _CLOSERS = "\"'”’»«“)]}*_`」』）】》〉"
+_NOTE_MARKS = r"[⁰¹²³⁴-⁹]*(?:\[[\w^,– -]*\]?)*"
 
-_STOP_RUN = re.compile(f"[{_SPACED_STOPS}{_TIGHT_STOPS}]+([{re.escape(_CLOSERS)}]*)")
+_STOP_RUN = re.compile(f"[{_SPACED_STOPS}{_TIGHT_STOPS}]+([{re.escape(_CLOSERS)}]*{_NOTE_MARKS})")
 _COMMA_RUN = re.compile(f".[{re.escape(_CLOSERS)}]*")
 _DASH_RUN = re.compile(r"[-–—]+")
 _NEXT_WORD = re.compile(r"[ \t]*[\"'“‘(\[*_]*([\w.]*)")
 _NEXT_CHAR = re.compile(r"[ \t]*")
-_LAST_WORD = re.compile(r"(?:\w[\w.:]*)?\Z")
 _FENCE = re.compile(r"(`+|~+)[\w+#.-]*[ \t\r]*")
 _RUN = re.compile(r"`+|~+")
+_TAG = re.compile(r"(?:</?[a-z]*(?:>(?: [a-z]*)?)?)?")
+_DASHES = re.compile(r"<?!?-*>?")
+_HIDDEN = re.compile(
+    r"<(think|thinking|thought|reasoning|scratchpad|script|style)>"
+    r"(?! (?:tag|block|element|token|and|is))"
+)
 _LIST_NUMBER = re.compile(r"[\s>#*_]*(?:\d{1,3}|[a-zA-Z]|[ivxIVX]{2,4})")
 _BLOCK = re.compile(r"\s*[#|]")
 _LIST_ITEM = re.compile(r"\s*(?:[-*+•]|\d+[.)]) ")
 
 End = Literal["word", "clause", "sentence", "line", "text"]
+Code = Literal["opening", "hidden", "inside"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,8 @@ class Segment:
     end: End
     """What is over with this segment."""
     starts_line: bool
-    code: Literal["opening", "inside"] | None = None
+    code: Code | None = None
+    """A block that is not read: code, or else a model's reasoning or a comment."""
 
     @property
     def starts_paragraph(self) -> bool:
@@ -127,17 +136,39 @@ class Segmenter:
             end = self._ahead(_COMMA_RUN, self._at).end()
             in_numbers = self._before().isdigit() and self._next_char(end).isdigit()
             if not in_numbers and (char in _TIGHT_COMMAS or self._text[end : end + 1].isspace()):
-                self._clauses.append(end - self._start)
+                self._note_clause(end)
             return end
         elif char in "-–—":
             end = self._ahead(_DASH_RUN, self._at).end()
             spaced = self._before() == " " and self._text[end : end + 1] == " "
             if (spaced or char == "—") and self._next_char(end).isalpha():
-                self._clauses.append(end - self._start)
+                self._note_clause(end)
             return end
         elif char in "`~" and self._code_blocks:
             return self._judge_fence()
+        elif char == "<" and self._code_blocks:
+            return self._judge_tag()
         return self._at + 1
+
+    def _note_clause(self, end: int) -> None:
+        if not ends_in_formula(self._text[self._start : self._at]):
+            self._clauses.append(end - self._start)
+
+    def _judge_tag(self) -> int:
+        before = self._text[self._start : self._at]
+        if hidden := _HIDDEN.match(self._ahead(_TAG, self._at)[0]):
+            opening, closing = f"<{hidden[1]}>", f"</{hidden[1]}>"
+        elif self._ahead(_DASHES, self._at)[0].rstrip("-") == "<!" and not before.strip():
+            opening, closing = "<!--", "-->"
+        else:
+            return self._at + 1
+        is_subject = re.search(r"(?i)(?:`|\b(?:the|an?|in|inside|use|with) )\Z", before[-8:])
+        if is_subject or not self._text.startswith(opening, self._at):
+            return self._at + 1
+        self._cut(self._start + len(before.rstrip()), "word")
+        self._cut(self._at + len(opening), "word", "hidden")
+        self._fence = closing
+        return self._at + len(opening)
 
     def _judge_fence(self) -> int:
         run = self._ahead(_RUN, self._at)
@@ -151,13 +182,21 @@ class Segmenter:
             opens = self._text[end : end + 1] not in ("`", "~")
         if opens:
             self._cut(self._start + len(self._text[self._start : self._at].rstrip()), "line")
-            self._cut(run.end(), "line", opening=True)
+            self._cut(run.end(), "line", "opening")
             self._fence = run[0]
         return run.end()
 
     def _judge_code(self) -> int:
         if self._text[self._at] != self._fence[0]:
             return self._at + 1
+        if self._fence.endswith(">"):
+            if not self._ahead(_TAG if self._fence[0] == "<" else _DASHES, self._at)[0].startswith(
+                self._fence
+            ):
+                return self._at + 1
+            self._cut(self._at + len(self._fence), "word")
+            self._fence, self._at_line_start = "", True
+            return self._start
         run = self._ahead(_RUN, self._at)
         if run[0].startswith(self._fence) and not self._text[run.end() : run.end() + 1].strip():
             self._cut(run.end(), "line")
@@ -168,6 +207,8 @@ class Segmenter:
         stops = run[0].removesuffix(run[1])
         if stops[-1] in _TIGHT_STOPS:
             return True
+        if ends_in_formula(self._text[self._start : self._at], displayed=True):
+            return False
         after = self._text[run.end() : run.end() + 1]
         if not after.isspace():
             return stops[-1] in "!?" and "\u3040" <= after <= "\u9fff"
@@ -178,21 +219,24 @@ class Segmenter:
         before = self._text[self._start : self._at]
         if _LIST_NUMBER.fullmatch(before) and self._starts_line(before):
             return False
-        last = _LAST_WORD.search(before[-_LOOK:])
-        word = last[0] if last else ""
-        if not is_doubtful(word, self._language):
+        before = before[-_LOOK:]
+        if not is_doubtful(last_word(before), self._language):
             return True
         if after in "\r\n":
             return False  # the line break decides
-        return ends_sentence(word, self._ahead(_NEXT_WORD, run.end())[1], self._language)
+        return ends_sentence(before, self._ahead(_NEXT_WORD, run.end())[1], self._language)
 
     def _line_ends_segment(self) -> bool:
         if _BLOCK.match(self._line):
             return True
         following = self._next_char(self._at + 1)
-        if following.islower():
+        text = self._text[self._start : self._at]
+        is_broken_word = following.isalpha() and re.search(r"\w-\r?\Z", text[-3:])
+        if following.islower() or is_broken_word:
             return False
-        last = self._text[self._start : self._at].rstrip()[-1]
+        if following.strip() and ends_in_formula(text, displayed=True):
+            return False
+        last = text.rstrip()[-1]
         wrapped = len(self._line) >= _WRAPPED_LINE and not _LIST_ITEM.match(self._line)
         return not (wrapped and following.isalpha() and (last.isalnum() or last == ","))
 
@@ -219,17 +263,17 @@ class Segmenter:
         )
         self._cut(self._start + gap.end() if gap else self._at, "word")
 
-    def _cut(self, at: int, end: End, opening: bool = False) -> None:
+    def _cut(self, at: int, end: End, opening: Code | None = None) -> None:
         text = self._text[self._start : at]
         if not text:
             return
         starts_line = self._starts_line(text)
-        code: Literal["opening", "inside"] | None = "inside" if self._fence else None
-        self._done.append(Segment(text, end, starts_line, "opening" if opening else code))
+        code: Code | None = "inside" if self._fence else opening
+        self._done.append(Segment(text, end, starts_line, code))
         self._at_line_start = starts_line and text.isspace()
         self._clauses = [clause - len(text) for clause in self._clauses if clause > len(text)]
         self._start = at
-        if _count_words(text) and not self._every_clause:
+        if _count_words(text) and not (self._every_clause or code):
             self._first_words = None
 
     def _starts_line(self, text: str) -> bool:

@@ -28,6 +28,7 @@ FRAGMENTS = [
         "—",
     ],
     *["```", "```py\n", "~~~", "`", "# ", "| ", "**", "。", "，", "今天", "🎉", "https://"],
+    *["<think>", "</think>", " tag", "<", "<!--", "-->", "[1]", "[", "²", "$$", "$x", "a-", "no."],
     *["so on " * 30, "x" * 170, " " * 60, "." * 60, "`" * 50],
 ]
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=40).map("".join)

@@ -51,6 +51,7 @@ FRAGMENTS = [
         "IV",
     ],
     *["Dr", "No.", "@", ".com", "http://", "*", "_", "[", "](", ")", "|", "#", "```", "🎉", "ſec."],
+    *["<think>", "</think>", "<b>", "<!--", "\\(", "\\)", "\\frac", "{", "}", "]", "Ⅳ", "①", "000"],
 ]
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=25).map("".join)
 
@@ -123,3 +124,64 @@ def test_an_ellipsis_becomes_a_pause_that_espeak_makes():
 
 def test_terminal_colours_are_not_read_and_accents_are_composed():
     assert spoken_form("A \x1b[1;32mgreen\x1b[0m cafe\u0301.") == "A green caf\u00e9."
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        ("GIVE IT TO US NOW.", "Give it to us Now."),
+        ("STOP IT! He shouted, GET US OUT.", "Stop it! He shouted, Get us Out."),
+        ("IT IS THE US NAVY, NOT THE BBC.", "It is the US Navy, not the BBC."),
+        ("The US IT team knows HTML, CSS and NASA.", "The US IT team knows HTML, CSS and NASA."),
+    ],
+)
+def test_words_in_capitals_are_not_taken_for_initialisms(written, said):
+    assert spoken_form(written) == said
+
+
+@pytest.mark.parametrize(
+    ("text", "skipped"),
+    [
+        ("It fell.[4] So.", "footnote"),
+        ("It fell.⁴", "footnote"),
+        ("It fell[^a].", "footnote"),
+        ("<think>Well. No.</think>Yes.", "<think>"),
+        ("<think>It never ends.", "<think>"),
+        ("Yes <!-- no --> indeed.", "comment"),
+        ("![](cat.png)", "image"),
+        ('<img src="cat.png">', "image"),
+        ("[cat]: https://example.org/cat", "link"),
+        ("Good 🎉", "emoji"),
+        (r"So $\unheardof{x}$.", "formula"),
+        ("```\nx\n```", "code"),
+    ],
+)
+def test_what_is_skipped_gets_a_warning(text, skipped):
+    warnings = []
+    read(text, warn=warnings.append)
+    assert len(warnings) == 1
+    assert skipped in warnings[0]
+
+
+def test_markup_alone_gets_no_warning():
+    warnings = []
+    read("# A\n**Bold** [link](a.md), <i>x²</i>, $x + 1$ and row[1].", warn=warnings.append)
+    assert warnings == []
+
+
+def test_a_formula_is_captioned_in_plain_notation_and_not_cut_at_a_clause():
+    first, second = read(r"We know that $\frac{x}{2} - y$ holds, you see.", first_clause_words=3)
+    assert first.words[3:6] == [("x/2", "x over two"), ("-", "minus"), ("y", "y")]
+    assert second.text == "you see."
+
+
+def test_a_sentence_ends_after_its_citation_marks():
+    assert [piece.text for piece in read("It fell.[1][2] It rose.³ So.")] == [
+        "It fell.",
+        "It rose.",
+        "So.",
+    ]
+
+
+def test_other_languages_get_formulas_and_styled_letters_in_plain_form():
+    assert spoken_form(r"𝐀𝐥𝐬𝐨 gilt $x \leq \frac{1}{2}$.[3]", "de") == "Also gilt x ≤ 1/2."

@@ -5,16 +5,31 @@ Order matters: each module takes the digits that are its own, and `numbers` read
 
 import re
 
-from omni_serve.text.english import abbreviations, addresses, calendar, numbers, quantities
+from omni_serve.text.english import (
+    abbreviations,
+    addresses,
+    calendar,
+    mathematics,
+    numbers,
+    postal,
+    quantities,
+    roman,
+    variants,
+)
 from omni_serve.text.rewrite import Rule
 
 RULES: list[Rule] = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
+        *mathematics.RULES,
         *addresses.RULES,
+        *variants.RULES,
+        *postal.RULES,
         *calendar.RULES,
+        *abbreviations.LABEL_RULES,
         *addresses.CODE_RULES,
         *abbreviations.RULES,
+        *roman.RULES,
         *quantities.RULES,
         *numbers.RULES,
         *abbreviations.SYMBOL_RULES,

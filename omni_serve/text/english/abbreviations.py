@@ -1,14 +1,13 @@
-"""Abbreviations, Roman numerals and lone symbols."""
+"""Abbreviations and lone symbols."""
 
 from omni_serve.text.english.spelling import (
+    SYMBOLS,
     Match,
     Rules,
     any_of,
-    cardinal,
     follows,
     full_stop,
     letters,
-    ordinal,
     precedes,
     table,
 )
@@ -39,22 +38,6 @@ _BEFORE_NUMBER = table(
     "ste=suite, rm=room, c ca=circa, op=opus, ver=version, est=established, max=maximum,"
     "min=minimum"
 )
-_SYMBOLS = table(
-    "&=and, @=at, +=plus, ±=plus or minus, ×=times, ÷=divided by, ≈=approximately, %=percent,"
-    "≠=is not equal to, ≤=less than or equal to, ≥=greater than or equal to, °=degrees,"
-    "→ ⇒ ->=to, §=section, §§=sections, ¶=paragraph, ©=copyright, №=number, √=the square root of,"
-    "∞=infinity, π=pi, ‰=per mille, −=minus, $=dollars, €=euros, £=pounds, ♯=sharp, ♭=flat"
-) | {"=": "equals", "==": "equals", "=>": "to"}
-_SYMBOLS |= {"!=": _SYMBOLS["≠"], "<=": _SYMBOLS["≤"], ">=": _SYMBOLS["≥"], "+/-": _SYMBOLS["±"]}
-_COUNTED = (
-    r"(?i:\b(?:war|chapter|part|volume|book|act|scene|section|article|title|phase|stage|type|class"
-    r"|level|grade|episode|bowl|appendix|table|figure|apollo|vatican)) "
-)
-_CROWNED = (
-    r"(?:\b(?:King|Queen|Pope|Emperor|Tsar|Prince) \w+|\b(?:Henry|Edward|George|Charles|James|"
-    r"William|Richard|Elizabeth|Louis|Philip|Paul|Pius|Benedict|Leo|Napoleon|Alexander|Nicholas|"
-    r"Peter|Frederick|Catherine|Ramses|Wilhelm)) "
-)
 
 
 def _title_or_street(match: Match) -> str:
@@ -75,22 +58,13 @@ def _before_number(match: Match) -> str | None:
     return _BEFORE_NUMBER[match[1].lower()]
 
 
-def _roman(match: Match) -> str | None:
-    values = [{"I": 1, "V": 5, "X": 10, "L": 50}[letter] for letter in match[0]]
-    value = sum(-a if a < b else a for a, b in zip(values, [*values[1:], 0], strict=True))
-    if match[0] == "I":  # far more often the pronoun
-        is_name = follows(match, r"\b[A-Z]\w+ ") and precedes(match, r"[,.:;)]|\Z| (?:was|is|of)\b")
-        if not (is_name or follows(match, "World War ")):
-            return None
-    if follows(match, _CROWNED):
-        return f"the {ordinal(value)}"
-    is_sequel = match[0] in ("II", "III", "VII", "VIII") and follows(match, r"\b[A-Z]\w+ ")
-    return cardinal(value) if is_sequel or follows(match, _COUNTED) else None
-
-
 def _expand(words: dict[str, str], match: Match) -> str:
     return words[match[1]] + full_stop(match)
 
+
+LABEL_RULES: Rules = [
+    (rf"(?<![\w.])((?ai:{any_of(_BEFORE_NUMBER)}))\.(?= ?\d| [IVXivx]+\b(?<! I))", _before_number),
+]
 
 RULES: Rules = [
     (r"\b(Dr|St)\b\.?", _title_or_street),
@@ -98,7 +72,6 @@ RULES: Rules = [
     (rf"(?<![\w.])({any_of(_WITH_STOP)})\.", lambda m: _expand(_WITH_STOP, m)),
     (rf"(?<![\w.])({any_of(_BEFORE_NAME)})\.(?= [A-Z])", lambda m: _BEFORE_NAME[m[1]]),
     (r"\bMt(?= [A-Z][a-z])", "Mount"),
-    (rf"(?<![\w.])((?i:{any_of(_BEFORE_NUMBER)}))\.(?= ?\d| [IVX]{{2}})", _before_number),
     (r"\bet al\b\.?", lambda m: "and others" + full_stop(m)),
     (r"\bw/(?= )", "with"),
     (
@@ -106,19 +79,21 @@ RULES: Rules = [
         lambda m: m[0].replace("and/", "and ").replace("s/he", "she/he").replace("/", " or "),
     ),
     (r"(?<![\w.])(?:[A-Z]\.)+[A-Z]\b\.?", lambda m: letters(m[0]) + full_stop(m)),
-    (r"\bWW(II?|[12])\b", lambda m: "World War " + ("one" if m[1] in "I1" else "two")),
-    (r"\b(?=[IVXL])(?:XL|L?X{0,3})(?:IX|IV|V?I{0,3})\b(?<=[IVXL])(?!['’](?!s))", _roman),
+    (
+        r"(?<=\d) ?(AD|BCE?|CE)\b|\b(AD)(?= \d)",
+        lambda m: " " * bool(m[1]) + letters(m[0]),
+    ),
     (r"\b([CF])#", r"\1 sharp"),
     (r"#(?=\d)", "number"),
     (r"(?<!\w)#(?=\w)", "hashtag"),
     (r"(?<![\w~])~ ?(?=[\d$£€])", "about "),
     (
-        r"(?<![-=])[<>](?= ?[-\d£€]| ?\$\d)|(?<=\w )[<>](?= \w)",
+        r"(?<![-=])[<>](?= ?[-\d£€]| ?\$\d)|(?<=\w )[<>](?= \w)|(?<=\b\w)[<>](?=\w\b(?!>))",
         lambda m: "less than " if m[0] == "<" else "greater than ",
     ),
 ]
 
 SYMBOL_RULES: Rules = [
-    (any_of(_SYMBOLS), lambda m: _SYMBOLS[m[0]] + (" " if precedes(m, r"[+(]") else "")),
+    (any_of(SYMBOLS), lambda m: SYMBOLS[m[0]] + (" " if precedes(m, r"[+(]") else "")),
     (r"(?<=\w)_+(?=\w)|[#^<>{}\\~•·]+", " "),
 ]

@@ -30,8 +30,8 @@ _ENDINGS = any_of(
 _PATH = r"[^\s<>\"“”]*[\w/=]"
 _SPELT = {"www", "io", "ai", "uk", "us", "ca", "de", "eu", "au", "api"}
 _VERSIONED = (
-    r"(?i:\b(?:version|ver\.|release|python|ios|macos|android|ubuntu|linux|kernel|node|php|ruby"
-    r"|java|cuda|pytorch|section|chapter|figure|fig\.|table)) "
+    r"(?i:\b(?:version|release|python|ios|macos|android|ubuntu|linux|kernel|node|php|ruby"
+    r"|java|cuda|pytorch|section|chapter|figure|table)) "
 )
 _CALL = r"(?i:\b(?:call|dial|phone|tel|telephone|fax|text|mobile|cell)\b(?: \w+){0,2}[.:]?) "
 
@@ -71,8 +71,7 @@ def _local_phone(match: Match) -> str | None:
 
 def _code(match: Match) -> str | None:
     labels = r"(?i:\b(?:zip|code|pin|ext\.?|extension|isbn)(?: is|:)?) "
-    is_zip = len(match[0].partition("-")[0]) == 5 and follows(match, r", [A-Z]{2} ")
-    return _in_groups(match) if is_zip or follows(match, labels) else None
+    return _in_groups(match) if follows(match, labels) else None
 
 
 def _dotted(match: Match) -> str | None:

@@ -2,6 +2,8 @@
 
 # ruff: noqa: SIM905
 
+import re
+
 from omni_serve.text.english.spelling import (
     DASH,
     END,
@@ -30,13 +32,13 @@ _WEEKDAYS = table(
     "Sat=Saturday, Sun=Sunday"
 )
 _NAMES = _MONTH_NAMES | _WEEKDAYS | {name: name for name in _WEEKDAYS.values()}
-_MONTH = rf"(?P<month>{any_of(_MONTH_NAMES)})\b(?:(?<!May)(?<=\b\w{{3}})\.|(?<=Sept)\.)?"
+_MONTH = rf"(?P<month>(?ai:{any_of(_MONTH_NAMES)}))\b(?i:(?<!May)(?<=\b\w{{3}})\.|(?<=Sept)\.)?"
 _DAY = r"(?:3[01]|[12]\d|0?[1-9])"
 _DAYS = (
     rf"(?P<day>{_DAY})(?:st|nd|rd|th)?"
     rf"(?:(?P<join>[-–]| (?:[-–]|to|and|or|through) )(?P<until>{_DAY})(?:st|nd|rd|th)?)?"
 )
-_YEAR = rf"(?:(?P<comma>,?) (?P<year>[12]\d{{3}}){END})?"
+_YEAR = rf"(?:(?P<comma>,?)(?: |(?<=[A-Za-z])-)(?P<year>[12]\d{{3}}){END})?"
 _HALF = r" ?(?P<half>[AaPp])(?:\. ?[Mm]\b\.?|[Mm]\b)"
 _CLOCK = r"\d{1,2}(?::\d\d)?"
 
@@ -83,13 +85,31 @@ def _year_after(match: Match) -> str:
     return f"{match['comma']} {year(int(match['year']))}" if match["year"] else full_stop(match)
 
 
-def _month_first(match: Match) -> str:
-    return f"{_MONTH_NAMES[match['month']]} {_days(match)}{_year_after(match)}"
+def _month(match: Match) -> str | None:
+    """In lower case, "march 9 miles" and "5 may come" are no dates."""
+    if match["month"] in ("march", "may", "mar", "august"):
+        has_year = match["year"] and not precedes(match, r" (?:miles|men|people|times)\b")
+        is_cued = follows(match, r"(?i:\b(?:on|by|since|until|due|from|before|after|dated)|day,?) ")
+        has_ordinal = re.search(r"[a-z] \d+(?:st|nd|rd|th)|[a-z] of ", match[0])
+        if not (has_year or has_ordinal or is_cued) or precedes(match, r" (?:be|have|not)\b"):
+            return None
+    return _MONTH_NAMES[match["month"].capitalize()]
 
 
-def _day_first(match: Match) -> str:
+def _month_first(match: Match) -> str | None:
+    month = _month(match)
+    return month and f"{month} {_days(match)}{_year_after(match)}"
+
+
+def _month_and_year(match: Match) -> str | None:
+    month = _month(match)
+    return month and month + _year_after(match)
+
+
+def _day_first(match: Match) -> str | None:
     article = "" if follows(match, r"\b[Tt]he ") else "the "
-    return f"{article}{_days(match, 'the ')} of {_MONTH_NAMES[match['month']]}{_year_after(match)}"
+    month = _month(match)
+    return month and f"{article}{_days(match, 'the ')} of {month}{_year_after(match)}"
 
 
 def _short_name(match: Match) -> str | None:
@@ -144,6 +164,8 @@ def _span_of_years(match: Match) -> str | None:
     first, last = int(match[1]), int(match[2])
     if len(match[2]) == 2:
         return f"{year(first)} to {two_digits(last)}" if last > first % 100 else None
+    if precedes(match, r" ?(?:B\.?C|A\.?D|C\.?E)"):
+        return f"{year(first)} to {match[2]}"
     is_amount = first % 100 == last % 100 == 0 and precedes(match, r" ?[a-z]")
     return None if is_amount or last < first else f"{year(first)} to {year(last)}"
 
@@ -167,7 +189,7 @@ RULES: Rules = [
     (rf"{START}(?<!:){_DAYS}(?: of | |-){_MONTH}(?! \w+(?:st|nd|rd|th)\b){_YEAR}", _day_first),
     (
         rf"\b{_MONTH}(?P<comma>,?) (?P<year>[12]\d{{3}}){END}",
-        lambda m: _MONTH_NAMES[m["month"]] + _year_after(m),
+        _month_and_year,
     ),
     (rf"\b({any_of(key for key, name in _MONTH_NAMES.items() if key != name)})\b\.?", _short_name),
     (

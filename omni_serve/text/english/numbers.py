@@ -24,7 +24,12 @@ _IDIOMS = {
     "9/11": "nine eleven",
     "20/20": "twenty twenty",
 }
-_WHEN = r"(?i:\b(?:in|since|until|till|year|circa|during|early|late|mid|born|copyright|AD)|©)[ -]"
+_YEAR = r"(?:1\d{3}|20\d\d|2100)"
+_ERA = r" (?:A- D|B C|C E)\b"
+_WHEN = (
+    r"(?i:\b(?:in|since|until|till|years?|circa|during|early|late|mid|born|died|copyright|A- D"
+    r"|(?:in|since|until|built|founded) (?:about|around))|©)[ -]"
+)
 _PERHAPS_WHEN = r"(?i:\b(?:from|to|by|before|after|between|and|of|around|established)) |\("
 _HOW_MANY = (
     r"(?i:\b(?:about|over|under|than|nearly|almost|only|exactly|approximately|minus|plus|times"
@@ -37,22 +42,26 @@ _COUNTED = (
 )
 
 
-def _fraction(match: Match) -> str:
-    whole, top, bottom = match[1], int(match[2]), int(match[3])
-    if match[0] in _IDIOMS:
-        return _IDIOMS[match[0]]
-    is_score = precedes(match, r" (?:stars|points)") or follows(
-        match, r"\b(?:rated|scored?|rating:?) "
-    )
-    if is_score or not 0 < top < bottom or (bottom > 20 and bottom not in (32, 64, 100, 1000)):
-        link = "out of" if is_score or top == bottom else "over"
-        return f"{whole or ''} {cardinal(top)} {link} {cardinal(bottom)}".strip()
+def fraction(whole: str | None, top: int, bottom: int) -> str:
+    whole = whole and whole.strip()
+    if not 0 < top < bottom or (bottom > 20 and bottom not in (32, 64, 100, 1000)):
+        return f"{number(whole or '')} {cardinal(top)} over {cardinal(bottom)}".strip()
     name = {2: "half", 4: "quarter"}.get(bottom) or ordinal(bottom).removeprefix("one ")
     if top > 1:
         part = f"{cardinal(top)} {plural(name)}"
     else:
         part = f"{'one' if not whole else 'an' if name[0] == 'e' else 'a'} {name}"
     return f"{number(whole)} and {part}" if whole else part
+
+
+def _fraction_or_score(match: Match) -> str:
+    whole, top, bottom = match[1], int(match[2]), int(match[3])
+    if match[0] in _IDIOMS:
+        return _IDIOMS[match[0]]
+    is_rated = follows(match, r"\b(?:rated|scored?|rating:?) ")
+    if is_rated or top == bottom or precedes(match, r" (?:stars|points)"):
+        return f"{whole or ''} {cardinal(top)} out of {cardinal(bottom)}".strip()
+    return fraction(whole, top, bottom)
 
 
 def _power(match: Match) -> str:
@@ -64,8 +73,13 @@ def _power(match: Match) -> str:
 
 def _year(match: Match) -> str | None:
     value = int(match[0])
-    if precedes(match, r" ?(?:AD|BC|CE|BCE|A- D|B C)\b"):
+    if precedes(match, _ERA):
         return year(value)
+    if (
+        precedes(match, r" (?:to|and|or) (?:one|two) thousand(?! (?:[a-z]+ ){0,2}(?:A- D|B C))")
+        and value < 1900
+    ):
+        return None  # the other end of the range had a unit
     if precedes(match, _COUNTED):
         is_year = follows(match, _WHEN + r"|\b[Tt]he ") and value % 100 != 0
     elif value < 1500:
@@ -73,6 +87,20 @@ def _year(match: Match) -> str | None:
     else:
         is_year = not follows(match, _HOW_MANY)
     return year(value) if is_year else None
+
+
+def _years(match: Match) -> str | None:
+    """Both ends of a range are read alike."""
+    first, last = int(match[1]), int(match[3])
+    is_round = first % 50 == last % 50 == 0
+    is_amount = (
+        last < first
+        or (precedes(match, _COUNTED) and not follows(match, r"\b[Tt]he "))
+        or (is_round and follows(match, _HOW_MANY) and not follows(match, r"from \w+ "))
+    )
+    if is_amount and not (precedes(match, _ERA) or follows(match, _WHEN)):
+        return f"{cardinal(first)}{match[2]}{cardinal(last)}" if precedes(match, _COUNTED) else None
+    return f"{year(first)}{match[2]}{year(last)}"
 
 
 def _label(match: Match) -> str | None:
@@ -87,25 +115,33 @@ def _label(match: Match) -> str | None:
 
 
 RULES: Rules = [
-    (r"[¼-¾⅐-⅞]", lambda m: unicodedata.normalize("NFKC", m[0]).replace("⁄", "/")),
+    (
+        r"[¼-¾⅐-⅞]|[⁰¹²³⁴-⁹]+[⁄/][₀-₉]+",
+        lambda m: unicodedata.normalize("NFKC", m[0]).replace("⁄", "/"),
+    ),
     (
         rf"{START}(?<!/)(?:(\d{{1,3}}) +(?=\d\d?[/⁄]))?"
         rf"(\d{{1,4}})[/⁄](\d{{1,4}})(?:th|rd)?s?{END}(?!/)",
-        _fraction,
+        _fraction_or_score,
     ),
     (r"(?<=\d\.\d)/(?=(?:5|10)\b)", "out of"),
     (r"(?<=\d) / (?=\d)", " divided by "),
     (r"(?<=\d):(?=\d)", "to"),
     (rf"{START}({NUMBER})[eE]\+?(-?\d{{1,3}})\b", r"\1 times 10^\2"),
-    (r"(?<=[\w)])(?: ?\^ ?-?\d+|⁻?[⁰¹²³⁴-⁹]+)", _power),
-    (r"[₀-₉]+", lambda m: unicodedata.normalize("NFKC", m[0])),
+    (r"(?<=[\w)])(?: ?\^ ?-?\d+|⁻?[⁰¹²³⁴-⁹]++(?![⁺⁻]))", _power),
+    (r"(?<=\w)(?:\^(?=[a-z]\b)|ⁿ)", lambda m: "to the power of" + " n" * (m[0] == "ⁿ")),
+    (r"[₀-₉]+|[⁰¹²³⁴-⁻]+", lambda m: unicodedata.normalize("NFKC", m[0])),
     (
         rf"{START}(\d{{1,3}}(?:,\d{{3}}){{1,5}}|\d{{1,15}})(?i:st|nd|rd|th)(s?)\b",
         lambda m: ordinal(int(m[1].replace(",", ""))) + m[2],
     ),
     (rf"{START}({NUMBER})[x×](?!\w)(?! ?[-+=])", r"\1 times"),
     (rf"{START}[1-9]\d{{2,3}}(?!\d|[.,]\d)", _label),
-    (rf"{START}(?:1\d{{3}}|20\d\d|2100){END}", _year),
+    (
+        rf"{START}({_YEAR})( (?:to|and|or|until|till|through) (?:about |around )?)({_YEAR}){END}",
+        _years,
+    ),
+    (rf"{START}{_YEAR}{END}", _year),
     (r"(?<=[A-Za-z])-(?=\d)", " "),
     (NUMBER, lambda m: number(m[0])),
 ]

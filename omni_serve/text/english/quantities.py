@@ -25,10 +25,10 @@ _CURRENCIES = table(
     "$=dollar, US$ USD=U S dollar, C$ CA$ CAD=Canadian dollar, A$ AU$ AUD=Australian dollar,"
     "NZ$ NZD=New Zealand dollar, HK$ HKD=Hong Kong dollar, £ GBP=pound, € EUR=euro, ¥ JPY=yen,"
     "₹ INR Rs Rs.=rupee, ₩ KRW=won, ₽ RUB=ruble, CHF=Swiss franc, CNY RMB=yuan, ₿ BTC=bitcoin,"
-    "₪=shekel, ₱ MXN=peso, ¢=cent"
+    "₪=shekel, ₱ MXN=peso, S$ SGD=Singapore dollar, ₺=lira, ¢=cent"
 )
 _SCALES = table(
-    "k K thousand=thousand, m M mn MM million Million=million, b B bn billion Billion=billion,"
+    "k K thousand=thousand, m M mn MM mil mln million Million=million, b B bn Bn BN bln billion Billion=billion,"
     "T tn trillion Trillion=trillion"
 )
 _UNITS = table(
@@ -49,11 +49,20 @@ _UNITS = table(
     "mph MPH=mile per hour, kph kmh=kilometer per hour, mpg=mile per gallon, fps=frame per second,"
     "rpm RPM=revolution per minute, bpm BPM=beat per minute, psi=pound per square inch,"
     "ppm=part per million, dpi=dot per inch, kbps Kbps=kilobit per second, cc=cubic centimeter,"
-    "Mbps=megabit per second, Gbps=gigabit per second, mmHg=millimeter of mercury, %=percent"
+    "Mbps=megabit per second, Gbps=gigabit per second,"
+    "MBps=megabyte per second, GBps=gigabyte per second, mmHg=millimeter of mercury, %=percent"
 )
+# The case of these does not matter. Of the others it does: "5 ML models", "5G", "3 MW".
+_ANY_CASE = {
+    key.lower(): _UNITS[key]
+    for key in "kg kgs km kms cm mg mcg oz lb lbs ft yd yds tsp tbsp sec secs min mins hr hrs yrs "
+    "Hz kHz MHz GHz KB MB GB TB KiB MiB GiB kW kWh MWh kV mAh kcal kPa dB mph kph kmh mpg fps rpm "
+    "bpm psi ppm dpi px hp kbps Mbps Gbps mmHg °C °F".split()
+}
+_ATTACHED = table("ML Ml=milliliter, MM=millimeter, MS=millisecond, w=watt, v=volt")
 _KINDS = table("sq=square, cu=cubic, fl=fluid, ² 2 ^2=square, ³ 3 ^3=cubic")
 _PERIODS = "second minute hour day night week month year person user unit item share".split()
-_PER = _UNITS | {word: word for word in _PERIODS} | {"d": "day"}
+_PER = _UNITS | _ANY_CASE | {word: word for word in _PERIODS} | table("d=day, H HR=hour, S=second")
 _UNCOUNTED = ("yen", "won", "yuan", "percent", "horsepower")
 _FRACTION = r"(?:\d+ )?\d+/\d+|\d* ?[¼-¾⅐-⅞]"
 _POWER = r"[²³]|\^[23]|(?<=m)[23]"
@@ -75,15 +84,24 @@ def _describes_a_noun(match: Match) -> bool:
 
 def _money(match: Match) -> str:
     name = _CURRENCIES[match["currency"]]
-    scale = f" {_SCALES[match['scale'].strip()]}" if match["scale"] else ""
-    amount = match["amount"]
+    scale, last = (
+        f" {_SCALES[key.strip()]}" if key else "" for key in match.group("scale", "last")
+    )
+    amount, until = (
+        re.sub(r"(?<=\d)\.00?\Z", "", key or "") for key in match.group("amount", "until")
+    )
+    if not until:
+        return _price(amount, scale, name, _describes_a_noun(match))
+    if "." in amount + until and not (scale or last):
+        return f"{_price(amount, '', name)} to {_price(until, '', name)}"
+    return f"{number(amount)}{scale} to {number(until)}{last} {_counted(name, False)}"
+
+
+def _price(amount: str, scale: str, name: str, is_adjective: bool = False) -> str:
     whole, _, cents = amount.replace(",", "").partition(".")
-    if match["until"]:
-        last = f" {_SCALES[match['last'].strip()]}" if match["last"] else ""
-        return f"{number(amount)}{scale} to {number(match['until'])}{last} {_counted(name, False)}"
-    is_adjective = _describes_a_noun(match)
-    if scale or len(cents) != 2 or not name.endswith(("dollar", "pound", "euro")):
+    if scale or len(cents) not in (1, 2) or not name.endswith(("dollar", "pound", "euro")):
         return f"{number(amount)}{scale} {_counted(name, is_adjective or amount + scale == '1')}"
+    cents = cents.ljust(2, "0")
     parts = []
     if whole.strip("0") or not int(cents):
         units = number(amount.partition(".")[0] or "0")
@@ -114,7 +132,10 @@ def _measure(match: Match) -> str | None:
         return None
     if unit == "W" and precedes(match, r" (?:[A-Z]|\d+\w\w )"):
         return None  # 12 W. Main Street
-    name = _UNITS[unit.replace(" ", "")]
+    if unit in _ATTACHED and match["gap"] and not precedes(match, r" of\b|[.,)]|\Z"):
+        return None
+    unit = unit.replace(" ", "")
+    name = _UNITS.get(unit) or _ATTACHED.get(unit) or _ANY_CASE[unit.lower()]
     if kind := match["kind"] or match["power"]:
         name = f"{_KINDS[kind]} {name}"
     is_part = re.fullmatch(r"\d/\d+|[¼-¾⅐-⅞]", amount)
@@ -151,6 +172,11 @@ def _by(match: Match) -> str | None:
     return " by " if is_size and not precedes(match, r"[\d. ]+(?:=|is \d+\b|equals)") else " times "
 
 
+def _oven(match: Match) -> str | None:
+    is_heat = re.search(r"(?i)oven|bake|roast|heat", match.string) and follows(match, r"[ (/]\d{3}")
+    return f"°{match[1]}" if is_heat else None
+
+
 def _range(match: Match) -> str | None:
     return " minus " if precedes(match, r"[\d. ]+=") else " to "
 
@@ -173,6 +199,7 @@ RULES: Rules = [
     (rf"{START}{_AMOUNTS} ?(?P<currency>{_CURRENCY})(?<!\.)(?!\w)", _money),
     (rf"(?:(?<=[\d%°])|(?<=°[CF])){DASH}(?=\.?\d)", _range),
     (rf"{START}({NUMBER}[a-zA-Z]{{1,3}})[-–](?={NUMBER}[a-zA-Z]{{1,3}}\b)", r"\1 to "),
+    (r"(?<=\d\d0|\d[27]5) ?([CF])\b", _oven),
     (r"(?<=\d) ?[x×] ?(?=\d)", _by),
     (r"\b(\d)['’′] ?(\d\d?)(?:[\"”″]|'')?(?!\w)", _height),
     (rf"{START}({NUMBER})[\"″]", _inches),
@@ -183,7 +210,8 @@ RULES: Rules = [
     ),
     (
         rf"{START}(?P<amount>{_FRACTION}|{NUMBER})(?P<gap> *|-)(?:(?P<kind>sq|cu|fl)\.? ?)?"
-        rf"(?P<unit>° [CF]|{any_of(_UNITS)})(?P<power>{_POWER})?(?:/{_PER_UNIT})?"
+        rf"(?P<unit>° [CF]|(?ai:{any_of(_ANY_CASE)})|{any_of(_UNITS | _ATTACHED)})"
+        rf"(?P<power>{_POWER})?(?:/{_PER_UNIT})?"
         r"(?!\w)(?:\.(?![.\w]))?",
         _measure,
     ),

@@ -97,14 +97,24 @@ def table(text: str) -> dict[str, str]:
     return {key: " ".join(value.split()) for keys, value in entries for key in keys.split()}
 
 
+SYMBOLS = table(
+    "&=and, @=at, +=plus, ±=plus or minus, ×=times, ÷=divided by, ≈=approximately, %=percent,"
+    "≠=is not equal to, ≤=less than or equal to, ≥=greater than or equal to, °=degrees,"
+    "→ ⇒ ->=to, §=section, §§=sections, ¶=paragraph, ©=copyright, №=number, √=the square root of,"
+    "∞=infinity, π=pi, ‰=per mille, −=minus, $=dollars, €=euros, £=pounds, ♯=sharp, ♭=flat,"
+    "∛=the cube root of, ∈=in, ∉=not in, ∪=union, ∩=intersection, ∀=for all, ∝=is proportional to"
+) | {"=": "equals", "==": "equals", "=>": "to"}
+SYMBOLS |= {"!=": SYMBOLS["≠"], "<=": SYMBOLS["≤"], ">=": SYMBOLS["≥"], "+/-": SYMBOLS["±"]}
+
+
 def any_of(keys: Iterable[str]) -> str:
     return f"(?:{'|'.join(map(re.escape, sorted(keys, key=len, reverse=True)))})"
 
 
 def follows(match: Match, pattern: str) -> bool:
     """Whether the text just before the match ends with `pattern`."""
-    before = match.string[max(0, match.start() - 40) : match.start()]
-    return re.search(rf"(?:{pattern})\Z", before) is not None
+    start = match.start()
+    return re.compile(rf"(?:{pattern})\Z").search(match.string, start - 40, start) is not None
 
 
 def precedes(match: Match, pattern: str) -> bool:

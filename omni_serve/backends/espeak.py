@@ -61,10 +61,17 @@ class Pronouncer:
         text, foreign = without_foreign_letters(text, self._language)
         phonemes = self._phonemes(text) if any(map(str.isalnum, text)) else []
         warnings = [f"the voice cannot say {foreign!r}"] if foreign else []
+        symbols = sorted({char for char in text if _is_symbol(char)})
+        if silent := "".join(symbol for symbol in symbols if not self._word(symbol)):
+            warnings.append(f"the voice cannot say {silent!r}")
         if unknown := "".join(sorted({p for p in phonemes if p not in self._known})):
             warnings.append(f"the voice lacks the sounds {unknown!r} in {text!r}")
         kept = [phoneme for phoneme in phonemes if phoneme in self._known]
         return kept, align(words, ["".join(kept)], self._word), warnings
+
+
+def _is_symbol(char: str) -> bool:
+    return not char.isascii() and unicodedata.category(char) in ("Sm", "Sc", "So", "No", "Nl")
 
 
 def without_foreign_letters(text: str, language: str) -> tuple[str, str]:

@@ -19,7 +19,7 @@ _ENCLOSED_NUMBER = re.compile("[①-⒛⓪-⓿❶-➓㉑-㉟㊱-㊿]")
 _SMALL_CAPITALS = re.compile(r"\b(?=\w*[ᴀ-ᴢ])\w+")
 _CAPITALS = str.maketrans("ᴀʙᴄᴅᴇꜰғɢʜɪᴊᴋʟᴍɴᴏᴘǫʀꜱᴛᴜᴠᴡʏᴢ", "abcdeffghijklmnopqrstuvwyz")
 
-_BROKEN_WORD = re.compile(r"(?<![\w-])([\w-]*[^\W\d])[-‐][ \t]*\r?\n[ \t]*([^\W\d][\w-]*)")
+_BROKEN_WORD = re.compile(r"(?<![\w-])([\w-]*\w)[-‐][ \t]*\r?\n[ \t]*(\w[\w-]*)")
 _BEGINS_COMPOUND = re.compile(
     r"(?i:well|self|half|ill|all|high|low|long|short|full|old|so|good|non|[a-z]"
     r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|one|two|three|four|five)"
@@ -49,7 +49,7 @@ def _mended(match: re.Match[str]) -> str:
     if tail in ("and", "or"):  # "pre- and post-war"
         return match[0]
     is_compound = (
-        "-" in head + tail
+        not (head + tail).isalpha()
         or (tail[0].isupper() and not (head + tail).isupper())
         or _ENDS_COMPOUND.fullmatch(tail)
         or (_BEGINS_COMPOUND.fullmatch(head) and not _ENDS_WORD.fullmatch(tail))

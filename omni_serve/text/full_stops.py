@@ -25,7 +25,7 @@ _TRAILING = _words(
     "km kg cm mm mph avg est ed eds pkg doz"
 )
 _BEFORE_NUMBER = _words(
-    "no nos fig figs vol vols ch chap sec art eq p pp pg ext tel ca c op ver apt ste rm "
+    "no nos fig figs vol vols ch chap sec art eq p pp pg ext tel ca c op ver lat apt ste rm "
     "jan feb apr jun jul aug sep sept oct nov dec"
 )
 # Some of those are also words: "He said no. 5 people left."
@@ -63,6 +63,7 @@ def is_doubtful(word: str, language: str) -> bool:
         or word.lower().lstrip("0123456789") in _TRAILING
         or word.lower() in _BEFORE_NUMBER
         or _DOTTED.fullmatch(word) is not None
+        or re.fullmatch(r"1?\ds", word) is not None
     )
 
 
@@ -78,6 +79,8 @@ def ends_sentence(before: str, following: str, language: str) -> bool:
     if not following:
         return True
     if word in _LEADING or following[0].islower():
+        return False
+    if re.fullmatch(r"\d+s \d+d\.?", f"{word} {following}"):  # shillings and pence
         return False
     if following[0].isdigit() and word.lower() in _BEFORE_NUMBER | _TRAILING:
         return language == "en" and _PLAIN_WORD.search(before) is not None

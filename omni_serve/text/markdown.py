@@ -30,10 +30,12 @@ _BLOCK_TAGS = re.compile(
 )
 _RAISED = str.maketrans("0123456789-", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻")
 
+_REFERENCE = re.compile(r"(?<![\w\].,;”])!?\[(?![\d^])([^\[\]]{2,})\]\[[\w -]*\]")
 _NUMBERS = r"\[+[1-9]\d{0,2}(?: ?[,;–-] ?\d{1,3})*\]+"
 _NOTE_MARK = re.compile(
     r"(?P<sure>\[\^[\w-]+\]:?|【\d[^【】]{0,40}】|(?<=\S)[†‡]+|\[(?:(?:note|nb|n) \d+|edit"
-    r"|[a-z ]{1,20} needed|who\?|when\?)\]|(?<=[.,;!?”])\[[a-z]\](?!\w))"
+    r"|[a-z ]{1,20} needed|who\?|when\?)\]|(?<=[.,;!?”])\[[a-z]\](?!\w)"
+    r"|(?:(?<=[a-z]{5}[.?!])(?<!approx\.)|(?<=[.?!]”))\d{1,3}(?= [A-Z][a-z]|\Z))"
     rf"|{_NUMBERS}(?:(?:[,–-]|, )?{_NUMBERS})*(?:(?<=\]):\d+(?:–\d+)?)?"
     r"|(?P<raised>[⁰¹²³⁴-⁹]+(?:[,˒⁻–][⁰¹²³⁴-⁹]+)*)(?![⁄⁺⁻])"
 )
@@ -48,13 +50,12 @@ _INDEXED = re.compile(
 )
 _NAMES_BRACKETS = re.compile(
     r"(?i:\b(?:see|in|of|by|to|from|and|or|is|are|as|the|like|refs?\.?|references?|list|array|vector"
-    r"|range|interval|shape|returns?|gives|prints|press|option|step)|[=:∈|]) \Z"
+    r"|range|interval|shape|returns?|gives|prints|press|option|step)|[=:∈|,]) \Z|[=(]\Z"
 )
 _MARKS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\]\((?:[^\s()]|\([^\s()]*\))*(?:\s+\"[^\"]*\")?\)", "]"),
-        (r"(?<=[^\W\d]\w\w\])\[[a-zA-Z]\w{1,19}\](?!\[)|(?<=\w\])\[\]", ""),
         # "[T]he" is one word, but row[1][2] has two numbers.
         (r"(?<=\d)[.\]]*\[+(?=\d)|(?<=\d)\]+(?=\d)", ", "),
         (r"(?<=\w)\]*\[+(?=[\w-])|(?<=\d)\]+(?=\w)", " "),
@@ -83,6 +84,7 @@ def plain_text(text: str, starts_line: bool, ends_line: bool, warn: Callable[[st
     text = re.sub(r"<sup>\[?(-?\d+)\]?</sup>", lambda match: match[1].translate(_RAISED), text)
     tokens = _PARSER.parseInline(text)[0].children or []
     text = _visible(tokens, warn)
+    text = _REFERENCE.sub(r"\1", _REFERENCE.sub(r"\1", text))  # twice, for an image in a link
     text, marked = _NOTE_MARK.sub(lambda m: "" if _is_note(m) else m[0], text), text
     if text != marked:
         warn("a footnote or citation mark was skipped")
@@ -110,7 +112,7 @@ def _visible(tokens: list[Token], warn: Callable[[str], None]) -> str:
         if token.type == "formula":
             text += OPEN  # filled in when the marks of the prose are gone
         elif token.type == "code_inline":
-            text += re.sub(r"[\[\]]+", " ", token.content.replace("][", ", ")).strip()
+            text += re.sub(r"[\[\]]+", " ", token.content.replace("][", ", "))
         elif token.type == "image":
             warn("an image was skipped, but for its description")
             text += "".join(child.content for child in token.children or [])
@@ -160,7 +162,7 @@ def _is_note(match: re.Match[str]) -> bool:
         return bool(before[-1:].strip()) and not _BASE_OF_POWER.search(before)
     if not before.strip() or after == " =" or after.startswith("["):
         return False
-    if before.endswith(" "):
+    if not before[-1].isalnum() and before[-1] not in "])":
         return not _NAMES_BRACKETS.search(before)
     is_nested = "][" in match[0] and re.search(r"\b[a-z]\w*\Z", before)
     return not (is_nested or _INDEXED.search(before))

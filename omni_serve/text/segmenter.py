@@ -28,15 +28,15 @@ _NOTE_MARKS = r"[⁰¹²³⁴-⁹]*(?:\[[\w^,– -]*\]?)*"
 _STOP_RUN = re.compile(f"[{_SPACED_STOPS}{_TIGHT_STOPS}]+([{re.escape(_CLOSERS)}]*{_NOTE_MARKS})")
 _COMMA_RUN = re.compile(f".[{re.escape(_CLOSERS)}]*")
 _DASH_RUN = re.compile(r"[-–—]+")
-_NEXT_WORD = re.compile(r"[ \t]*[\"'“‘(\[*_]*([\w.]*)")
-_NEXT_CHAR = re.compile(r"[ \t]*")
+_NEXT_WORD = re.compile(r"[^\S\r\n]*[\"'“‘(\[*_]*([\w.]*)")
+_NEXT_CHAR = re.compile(r"[^\S\r\n]*")
 _FENCE = re.compile(r"(`+|~+)[\w+#.-]*[ \t\r]*")
 _RUN = re.compile(r"`+|~+")
 _TAG = re.compile(r"(?:</?[a-z]*(?:>(?: [a-z]*)?)?)?")
 _DASHES = re.compile(r"<?!?-*>?")
 _HIDDEN = re.compile(
     r"<(think|thinking|thought|reasoning|scratchpad|script|style)>"
-    r"(?! (?:tag|block|element|token|and|is))"
+    r"(?! (?:tag|block|element|token|and\b|[a-z]+s\b))"
 )
 _LIST_NUMBER = re.compile(r"[\s>#*_]*(?:\d{1,3}|[a-zA-Z]|[ivxIVX]{2,4})")
 _BLOCK = re.compile(r"\s*[#|]")
@@ -162,8 +162,11 @@ class Segmenter:
             opening, closing = "<!--", "-->"
         else:
             return self._at + 1
-        is_subject = re.search(r"(?i)(?:`|\b(?:the|an?|in|inside|use|with) )\Z", before[-8:])
-        if is_subject or not self._text.startswith(opening, self._at):
+        if not self._text.startswith(opening, self._at):
+            return self._at + 1
+        # "The <think> tag" hides nothing.
+        after = self._text[self._at + len(opening) :][:1]
+        if before.strip() and hidden and after in " ,.;:?!)`":
             return self._at + 1
         self._cut(self._start + len(before.rstrip()), "word")
         self._cut(self._at + len(opening), "word", "hidden")
@@ -231,7 +234,7 @@ class Segmenter:
             return True
         following = self._next_char(self._at + 1)
         text = self._text[self._start : self._at]
-        is_broken_word = following.isalpha() and re.search(r"\w-\r?\Z", text[-3:])
+        is_broken_word = following.isalnum() and re.search(r"\w-\r?\Z", text[-3:])
         if following.islower() or is_broken_word:
             return False
         if following.strip() and ends_in_formula(text, displayed=True):

@@ -41,7 +41,7 @@ def test_payloads_do_not_depend_on_the_thinkers_chunks(size):
 def test_skipped_code_is_warned_of_once():
     context = Context(Request(id="a"))
     list(thinker2talker(Chunk({"text": f"{REPLY}\n{REPLY}"}, last=True), context))
-    assert context.warnings == ["a code block was skipped"]
+    assert context.warnings == ["a code block was skipped", "an emoji or a pictogram was skipped"]
 
 
 def test_warnings_are_bounded():

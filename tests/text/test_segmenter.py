@@ -134,3 +134,7 @@ def test_what_is_held_stays_small_so_that_time_is_linear():
 )
 def test_only_the_first_segment_may_end_at_a_clause(expected):
     assert sentences(expected.replace("|", " "), first_clause_words=3) == expected.split("|")
+
+
+def test_a_space_that_does_not_break_ends_no_sentence_after_a_title():
+    assert sentences("Mr.\u00a0Fox left.\u00a0So.") == ["Mr.\u00a0Fox left.", "So."]

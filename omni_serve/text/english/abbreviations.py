@@ -36,7 +36,7 @@ _BEFORE_NUMBER = table(
     "no=number, nos=numbers, fig=figure, figs=figures, vol=volume, vols=volumes, ch chap=chapter,"
     "sec=section, art=article, eq=equation, p pg=page, pp=pages, ext=extension, apt=apartment,"
     "ste=suite, rm=room, c ca=circa, op=opus, ver=version, est=established, max=maximum,"
-    "min=minimum"
+    "min=minimum, lat=latitude"
 )
 
 

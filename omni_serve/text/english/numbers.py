@@ -27,8 +27,8 @@ _IDIOMS = {
 _YEAR = r"(?:1\d{3}|20\d\d|2100)"
 _ERA = r" (?:A- D|B C|C E)\b"
 _WHEN = (
-    r"(?i:\b(?:in|since|until|till|years?|circa|during|early|late|mid|born|died|copyright|A- D"
-    r"|(?:in|since|until|built|founded) (?:about|around))|©)[ -]"
+    r"(?i:\b(?:in|since|until|till|years?|circa|during|early|late|mid|born|died|dated"
+    r"|copyright|A- D|(?:in|since|until|built|founded) (?:about|around))|©)[ -]"
 )
 _PERHAPS_WHEN = r"(?i:\b(?:from|to|by|before|after|between|and|of|around|established)) |\("
 _HOW_MANY = (
@@ -128,7 +128,7 @@ RULES: Rules = [
     (r"(?<=\d) / (?=\d)", " divided by "),
     (r"(?<=\d):(?=\d)", "to"),
     (rf"{START}({NUMBER})[eE]\+?(-?\d{{1,3}})\b", r"\1 times 10^\2"),
-    (r"(?<=[\w)])(?: ?\^ ?-?\d+|⁻?[⁰¹²³⁴-⁹]++(?![⁺⁻]))", _power),
+    (r"(?<=[\w)])(?<![⁰¹²³⁴-⁹])(?: ?\^ ?-?\d+|⁻?[⁰¹²³⁴-⁹]++(?![⁺⁻]))", _power),
     (r"(?<=\w)(?:\^(?=[a-z]\b)|ⁿ)", lambda m: "to the power of" + " n" * (m[0] == "ⁿ")),
     (r"[₀-₉]+|[⁰¹²³⁴-⁻]+", lambda m: unicodedata.normalize("NFKC", m[0])),
     (

@@ -41,16 +41,15 @@ _UNITS = table(
     "kB KB kb=kilobyte, MB=megabyte, GB=gigabyte, TB=terabyte, PB=petabyte, KiB=kibibyte,"
     "MiB=mebibyte, GiB=gibibyte, TiB=tebibyte, Mb=megabit, Gb=gigabit, px=pixel, MP=megapixel,"
     "mW=milliwatt, W=watt, kW=kilowatt, MW=megawatt, GW=gigawatt, Wh=watt hour, kWh=kilowatt hour,"
-    "MWh=megawatt hour, mV=millivolt, V=volt, kV=kilovolt, mA=milliamp, mAh=milliamp hour,"
-    "Ω=ohm, kΩ=kilohm, J=joule, kJ=kilojoule, cal=calorie, kcal=kilocalorie, Pa=pascal,"
-    "hPa=hectopascal, kPa=kilopascal, MPa=megapascal, atm=atmosphere, dB=decibel, mol=mole,"
-    "mmol=millimole, Nm=newton meter, hp=horsepower, °=degree, °C ℃ ºC=degree Celsius,"
-    "°F ℉ ºF=degree Fahrenheit, °N=degree north, °S=degree south, °E=degree east, °W=degree west,"
+    "MWh=megawatt hour, mV=millivolt, V=volt, kV=kilovolt, mA=milliamp, mAh=milliamp hour, Ω=ohm,"
+    "kΩ=kilohm, J=joule, kJ=kilojoule, cal=calorie, kcal=kilocalorie, Pa=pascal, hPa=hectopascal,"
+    "kPa=kilopascal, MPa=megapascal, atm=atmosphere, dB=decibel, mol=mole, mmol=millimole,"
+    "Nm=newton meter, hp=horsepower, °=degree, °C ℃ ºC=degree Celsius, °F ℉ ºF=degree Fahrenheit,"
     "mph MPH=mile per hour, kph kmh=kilometer per hour, mpg=mile per gallon, fps=frame per second,"
     "rpm RPM=revolution per minute, bpm BPM=beat per minute, psi=pound per square inch,"
     "ppm=part per million, dpi=dot per inch, kbps Kbps=kilobit per second, cc=cubic centimeter,"
-    "Mbps=megabit per second, Gbps=gigabit per second,"
-    "MBps=megabyte per second, GBps=gigabyte per second, mmHg=millimeter of mercury, %=percent"
+    "Mbps=megabit per second, Gbps=gigabit per second, MBps=megabyte per second,"
+    "GBps=gigabyte per second, mmHg=millimeter of mercury, %=percent"
 )
 # The case of these does not matter. Of the others it does: "5 ML models", "5G", "3 MW".
 _ANY_CASE = {
@@ -60,6 +59,7 @@ _ANY_CASE = {
     "bpm psi ppm dpi px hp kbps Mbps Gbps mmHg °C °F".split()
 }
 _ATTACHED = table("ML Ml=milliliter, MM=millimeter, MS=millisecond, w=watt, v=volt")
+_COMPASS = table("N=north, S=south, E=east, W=west")
 _KINDS = table("sq=square, cu=cubic, fl=fluid, ² 2 ^2=square, ³ 3 ^3=cubic")
 _PERIODS = "second minute hour day night week month year person user unit item share".split()
 _PER = _UNITS | _ANY_CASE | {word: word for word in _PERIODS} | table("d=day, H HR=hour, S=second")
@@ -112,6 +112,14 @@ def _price(amount: str, scale: str, name: str, is_adjective: bool = False) -> st
     return " and ".join(parts)
 
 
+def _old_money(match: Match) -> str | None:
+    """As in "£3 8s. 6d."."""
+    if not (follows(match, r"£[\d,]+ |\ds\. ") or precedes(match, r" \d\d?d\.")):
+        return None
+    one, many = ("shilling", "shillings") if match[2] == "s" else ("penny", "pence")
+    return f"{cardinal(int(match[1]))} {one if match[1] == '1' else many}{full_stop(match)}"
+
+
 def _per(match: Match) -> str:
     name = _PER[match["per"]]
     if not match["per_power"]:
@@ -159,6 +167,14 @@ def _height(match: Match) -> str:
     return f"{match[1]} {feet} {match[2]} {inches}"
 
 
+def _bearing(match: Match) -> str | None:
+    if match[0] == "°":
+        return None
+    counts = zip(match.group(1, 2), ("minute", "second"), strict=True)
+    parts = [f"{count} {_counted(unit, count == '1')}" for count, unit in counts if count]
+    return " ".join(["°", *parts, _COMPASS.get(match[3], "")]).rstrip() + full_stop(match)
+
+
 def _inches(match: Match) -> str | None:
     if match.string.count('"', 0, match.start()) % 2:
         return None  # it closes a quotation
@@ -189,6 +205,7 @@ _PER_UNIT = rf"(?P<per>{any_of(_PER)})(?P<per_power>{_POWER})?"
 
 RULES: Rules = [
     (r"(?<![^\s(=:])(?<!\d )[-−–](?=[$£€¥]?\.?\d)", "minus "),
+    (r"\b(\d\d?)([sd])\b\.?", _old_money),
     (r"([$£€])[-−](?=\d)", r"minus \1"),
     (rf"(?<=[\dkKM]) ?/ ?{_PER_UNIT}\b", _per),
     (rf"\$(?P<amount>{NUMBER}) (?P<code>USD|CAD|AUD|NZD)\b", r"\g<code> \g<amount>"),
@@ -201,6 +218,7 @@ RULES: Rules = [
     (rf"{START}({NUMBER}[a-zA-Z]{{1,3}})[-–](?={NUMBER}[a-zA-Z]{{1,3}}\b)", r"\1 to "),
     (r"(?<=\d\d0|\d[27]5) ?([CF])\b", _oven),
     (r"(?<=\d) ?[x×] ?(?=\d)", _by),
+    (r"(?<=\d)°(?: ?(\d\d?)[′'](?: ?(\d[\d.]*)[″\"])?)?(?: ?([NSEW])\b\.?)?", _bearing),
     (r"\b(\d)['’′] ?(\d\d?)(?:[\"”″]|'')?(?!\w)", _height),
     (rf"{START}({NUMBER})[\"″]", _inches),
     (r"(?<=\d)(h|m|min|ft|lb)(?=\d+(?:m|min|s|in|oz)\b)", r"\1 "),

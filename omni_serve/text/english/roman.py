@@ -18,7 +18,7 @@ from omni_serve.text.full_stops import opens_sentence
 _VALUES = {"I": 1, "V": 5, "X": 10, "L": 50, "C": 100, "D": 500, "M": 1000}
 NUMERAL = r"(?=[IVXLCDM])M{0,3}(?:C[MD]|D?C{0,3})(?:X[CL]|L?X{0,3})(?:I[XV]|V?I{0,3})\b(?<=\w)"
 _COUNTED = (
-    r"(?i:\b(?:war|chapter|part|volume|book|act|scene|section|article|title|phase|stage|type|class"
+    r"(?i:\b(?:war|chapter|part|volume|tome|book|act|scene|section|article|title|phase|stage|type|class"
     r"|level|grade|episode|bowl|appendix|table|figure|plate|canto|psalm|letter|sonnet|stave|page"
     r"|annex|schedule|division|tier|category|mark|factor|adventure|apollo|vatican|saturn)s?) "
 )
@@ -33,7 +33,7 @@ _CROWNED = (
     r"Napoleon|Alexander|Nicholas|Peter|Frederick|Catherine|Ramses|Wilhelm|Francis|Ferdinand|Otto|"
     r"Pius|Ivan|Constantine|Gregory|Xerxes|[A-Z][a-z]+(?:ius|chus|rus))) "
 )
-_NOT_NUMERALS = re.compile(r"[LCDM]|MD|MC|DC|CD|CV|CM|MM|MI|DI|LI|MIX|DIV|CLI|X{0,2}XL|XXX")
+_NOT_NUMERALS = re.compile(r"[CDM].?|XC|LI|MIX|DIV|CLI|MDX|MMX|MCI|XL|XXX")
 
 
 def _numeral(match: Match) -> str | None:
@@ -53,7 +53,12 @@ def _said(match: Match, written: str, value: int, is_counted: bool) -> str | Non
         is_name = follows(match, r"\b[A-Z]\w+ ") and precedes(
             match, r"[,.:;)—]|\Z|['’]s| (?:was|is|of|and|[A-Z]\w+)\b"
         )
-        if not (is_name or follows(match, r"World War |[a-z] (?:Part|Chapter|Book|Act|Phase) ")):
+        is_cited = follows(match, _COUNTED) and precedes(match, r"[,:;)]| page| \(")
+        if not (
+            is_name
+            or is_cited
+            or follows(match, r"World War |[a-z] (?:Part|Chapter|Book|Act|Phase) ")
+        ):
             return None
     if is_counted:
         is_letter = written in ("L", "C", "D", "M") and not follows(match, "(?i:chapter) ")

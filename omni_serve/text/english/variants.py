@@ -22,8 +22,8 @@ _NUMBERED = (
     r"|december)[.:]?|\d|\d\)) |[+/:-]"
 )
 _INTERJECTIONS = {
-    r"h+m+|mmm+|(?<![\d.] )(?-i:Mm)|mm(?=[,.!?…])": "hmmm",
     r"m+-?hm+": "um-hmm",
+    r"h+m+|mmm+|(?<![\d.] )(?-i:Mm)|mm(?=[,.!?…])": "hmmm",
     r"s+hh+|ss+h(?=!)|sh(?=!)": "shush",
     r"h+m+p[hf]+": "humph",
     r"pss+t|pst(?=!)": "psst",
@@ -64,7 +64,7 @@ def _calm(match: Match) -> str:
 
 def _interjection(match: Match) -> str | None:
     is_unit = follows(match, r"(?:\d|\b(?:in|few|per|of|to|an?|the)) ?") and len(match[0]) == 2
-    if is_unit or match[0] in ("HM", "HMM", "MM", "MMM", "PST", "SSH", "PFT"):
+    if is_unit or (match[0].isupper() and not precedes(match, "[!…]")):
         return None
     return list(_INTERJECTIONS.values())[(match.lastindex or 1) - 1]
 

@@ -6,12 +6,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-import omni_serve.text.english  # noqa: F401  (compiled now, not during the first request)
 from omni_serve.backends.chunking import Chunking, growing
 from omni_serve.engines import Context, processor
 from omni_serve.payload import Chunk, Payload
-from omni_serve.text.reader import Reader
+from omni_serve.text.reader import Reader, spoken_form
 from omni_serve.types.schema import Count, Section
+
+# The rules are compiled now, not during the first request.
+spoken_form("Yes, Dr. Lee and I paid $40 for 2 kg in 1906.")
 
 _UNSPACED = re.compile(r"[\u3000-\u9fff\uff00-\uffef][\"'”’)]*\Z")
 """Chinese and Japanese have no space after a sentence."""

@@ -35,7 +35,7 @@ _PLAIN_WORD = re.compile(
     r"[,:]? |[\"“])no"
     r"|\b(?:said|answered|replied|Oh),? [\"“]?No"
     r"|\b(?:an?|the|one|my|his|her|some|ate|old|dried|fresh) (?:(?!in |see |of )[a-z]+ )?"
-    r"(?:figs?|chap|sec|max|op)"
+    r"(?:figs?|chap|sec|min|max|op)"
     r"|\b(?!(?:[Ss]ee|[Uu]nder|[Pp]er|[Ii]n|to|and|by) )\w+ art|\b[a-z]+ (?:in|Max|Ed))\Z"
 )
 _OTHER_LANGUAGES = _words(
@@ -81,6 +81,8 @@ def ends_sentence(before: str, following: str, language: str) -> bool:
     if word in _LEADING or following[0].islower():
         return False
     if re.fullmatch(r"\d+s \d+d\.?", f"{word} {following}"):  # shillings and pence
+        return False
+    if word.lower() in ("vol", "vols", "ch", "chap") and re.match(r"[IVXL]+\b", following):
         return False
     if following[0].isdigit() and word.lower() in _BEFORE_NUMBER | _TRAILING:
         return language == "en" and _PLAIN_WORD.search(before) is not None

@@ -6,13 +6,16 @@ by mark instead, since a pair may span segments.
 
 import re
 from collections.abc import Callable
-
-from markdown_it import MarkdownIt
-from markdown_it.rules_inline import StateInline
-from markdown_it.token import Token
+from functools import cache
+from typing import TYPE_CHECKING
 
 from omni_serve.text.characters import plain_characters
 from omni_serve.text.formulas import CLOSE, OPEN, formula_at, notation
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
+    from markdown_it.rules_inline import StateInline
+    from markdown_it.token import Token
 
 _RULE = re.compile(r"[\s|:=*_+-]*")
 _LINK_DEFINITION = re.compile(r"\s*\[[^\]^]+\]:\s+\S*[/.#]\S+(?:\s+[\"'(].*)?\s*")
@@ -82,7 +85,7 @@ def plain_text(text: str, starts_line: bool, ends_line: bool, warn: Callable[[st
         text = _without_line_marks(text, ends_line)
     text = " ".join(text.split())
     text = re.sub(r"<sup>\[?(-?\d+)\]?</sup>", lambda match: match[1].translate(_RAISED), text)
-    tokens = _PARSER.parseInline(text)[0].children or []
+    tokens = _parser().parseInline(text)[0].children or []
     text = _visible(tokens, warn)
     text = _REFERENCE.sub(r"\1", _REFERENCE.sub(r"\1", text))  # twice, for an image in a link
     text, marked = _NOTE_MARK.sub(lambda m: "" if _is_note(m) else m[0], text), text
@@ -105,7 +108,7 @@ def _without_line_marks(text: str, ends_line: bool) -> str:
     return line
 
 
-def _visible(tokens: list[Token], warn: Callable[[str], None]) -> str:
+def _visible(tokens: list["Token"], warn: Callable[[str], None]) -> str:
     text = ""
     for token, following in zip(tokens, [*tokens[1:], None], strict=False):
         after = following.content if following else ""
@@ -168,7 +171,7 @@ def _is_note(match: re.Match[str]) -> bool:
     return not (is_nested or _INDEXED.search(before))
 
 
-def _formula(state: StateInline, silent: bool) -> bool:
+def _formula(state: "StateInline", silent: bool) -> bool:
     match = formula_at(state.src, state.pos)
     if not match or match.end() > state.posMax:
         return False
@@ -178,5 +181,10 @@ def _formula(state: StateInline, silent: bool) -> bool:
     return True
 
 
-_PARSER = MarkdownIt("commonmark", {"maxNesting": 4}).disable("emphasis")
-_PARSER.inline.ruler.before("escape", "formula", _formula)
+@cache
+def _parser() -> "MarkdownIt":
+    from markdown_it import MarkdownIt  # a process that only cuts text need not import it
+
+    parser = MarkdownIt("commonmark", {"maxNesting": 4}).disable("emphasis")
+    parser.inline.ruler.before("escape", "formula", _formula)
+    return parser

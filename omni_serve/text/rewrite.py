@@ -8,6 +8,9 @@ from omni_serve.text import formulas
 Replacement = str | Callable[[re.Match[str]], str | None]
 """A template, or a function that may decline a match by returning None."""
 Rule = tuple[re.Pattern[str], Replacement]
+NUMERIC = "(?#numeric)"
+"""Marks a pattern that needs a number. Most sentences have none, and are spared those rules."""
+_NUMBER = re.compile(r"[\d¼-¾⅐-⅞]")
 _UNMARKED = str.maketrans("", "", formulas.OPEN + formulas.CLOSE)
 
 
@@ -17,8 +20,12 @@ def rewrite(words: list[str], rules: Iterable[Rule]) -> list[tuple[str, str]]:
         return []
     text = " ".join(words)
     owners = [index for index, word in enumerate(words) for _ in range(len(word) + 1)]
+    searched, has_number = "", False
     for rule in rules:
-        text, owners = _apply(rule, text, owners)
+        if text is not searched:
+            searched, has_number = text, _NUMBER.search(text) is not None
+        if has_number or NUMERIC not in rule[0].pattern:
+            text, owners = _apply(rule, text, owners)
     spoken: list[list[str]] = [[] for _ in words]
     for match in re.finditer(r"\S+", text):
         spoken[owners[match.start()]].append(match[0])

@@ -1,6 +1,8 @@
 """How English readers say what is not written as words.
 
-Order matters: each module takes the digits that are its own, and `numbers` reads those left.
+Order matters. Formulas and addresses go first, since nothing in them is prose, and `variants` turns
+unusual spellings into usual ones. Then each module takes the digits that are its own, and `numbers`
+reads those left.
 """
 
 import re
@@ -25,8 +27,8 @@ RULES: list[Rule] = [
         *addresses.RULES,
         *variants.RULES,
         *postal.RULES,
-        *calendar.RULES,
         *abbreviations.LABEL_RULES,
+        *calendar.RULES,
         *addresses.CODE_RULES,
         *abbreviations.RULES,
         *roman.RULES,

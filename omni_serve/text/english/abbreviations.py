@@ -12,6 +12,7 @@ from omni_serve.text.english.spelling import (
     table,
 )
 from omni_serve.text.full_stops import opens_sentence
+from omni_serve.text.rewrite import NUMERIC
 
 # With or without a full stop.
 _ALWAYS = table(
@@ -55,6 +56,9 @@ def _title_or_street(match: Match) -> str:
 def _before_number(match: Match) -> str | None:
     if follows(match, r"\d ?") and match[1].lower() in ("sec", "min", "c", "p"):
         return None  # a unit
+    is_counted = precedes(match, r" \d+ (?:people|men|more|of|(?!was|has|does)[a-z]{2,}s)\b")
+    if match[1] == "No" and is_counted and follows(match, r"\A\W?"):
+        return None  # an answer: "No. 5 people came."
     return _BEFORE_NUMBER[match[1].lower()]
 
 
@@ -63,7 +67,11 @@ def _expand(words: dict[str, str], match: Match) -> str:
 
 
 LABEL_RULES: Rules = [
-    (rf"(?<![\w.])((?ai:{any_of(_BEFORE_NUMBER)}))\.(?= ?\d| [IVXivx]+\b(?<! I))", _before_number),
+    (
+        rf"(?<![\w.])((?ai:{any_of(_BEFORE_NUMBER)}))\."
+        r"(?= ?\(?\d| [IVXivx]+\b(?!(?<= I)[ '’]))",
+        _before_number,
+    ),
 ]
 
 RULES: Rules = [
@@ -80,7 +88,7 @@ RULES: Rules = [
     ),
     (r"(?<![\w.])(?:[A-Z]\.)+[A-Z]\b\.?", lambda m: letters(m[0]) + full_stop(m)),
     (
-        r"(?<=\d) ?(AD|BCE?|CE)\b|\b(AD)(?= \d)",
+        NUMERIC + r"(?<=\d) ?(AD|BCE?|CE)\b|\b(AD)(?= \d)",
         lambda m: " " * bool(m[1]) + letters(m[0]),
     ),
     (r"\b([CF])#", r"\1 sharp"),
@@ -88,7 +96,7 @@ RULES: Rules = [
     (r"(?<!\w)#(?=\w)", "hashtag"),
     (r"(?<![\w~])~ ?(?=[\d$£€])", "about "),
     (
-        r"(?<![-=])[<>](?= ?[-\d£€]| ?\$\d)|(?<=\w )[<>](?= \w)|(?<=\b\w)[<>](?=\w\b(?!>))",
+        r"[<>](?:(?<![-=].)(?= ?[-\d£€]| ?\$\d)|(?<=\w .)(?= \w)|(?<=\b\w.)(?=\w\b(?!>)))",
         lambda m: "less than " if m[0] == "<" else "greater than ",
     ),
 ]

@@ -22,6 +22,7 @@ from omni_serve.text.english.spelling import (
     two_digits,
     year,
 )
+from omni_serve.text.rewrite import NUMERIC
 
 _MONTHS = (
     "January February March April May June July August September October November December"
@@ -33,14 +34,14 @@ _WEEKDAYS = table(
 )
 _NAMES = _MONTH_NAMES | _WEEKDAYS | {name: name for name in _WEEKDAYS.values()}
 _MONTH = rf"(?P<month>(?ai:{any_of(_MONTH_NAMES)}))\b(?i:(?<!May)(?<=\b\w{{3}})\.|(?<=Sept)\.)?"
-_DAY = r"(?:3[01]|[12]\d|0?[1-9])"
+_DAY = NUMERIC + r"(?:3[01]|[12]\d|0?[1-9])"
 _DAYS = (
     rf"(?P<day>{_DAY})(?:st|nd|rd|th)?"
     rf"(?:(?P<join>[-–]| (?:[-–]|to|and|or|through) )(?P<until>{_DAY})(?:st|nd|rd|th)?)?"
 )
 _YEAR = rf"(?:(?P<comma>,?)(?: |(?<=[A-Za-z])-)(?P<year>[12]\d{{3}}){END})?"
 _HALF = r" ?(?P<half>[AaPp])(?:\. ?[Mm]\b\.?|[Mm]\b)"
-_CLOCK = r"\d{1,2}(?::\d\d)?"
+_CLOCK = NUMERIC + r"\d{1,2}(?::\d\d)?"
 
 
 def _date(month: int, day: int, written_year: str | None) -> str | None:
@@ -177,7 +178,7 @@ RULES: Rules = [
     (rf"{START}(?<![-/])(\d\d?)([-/.])(\d\d?)\2([12]\d{{3}}|(?<=/)\d\d){END}", _numeric_date),
     (rf"{START}(\d\d?)/(\d\d?){END}(?!/)", _short_date),
     (
-        rf"(?<=[\d.a-z]){DASH}(?={any_of(_MONTH_NAMES)}\.? \d)",
+        rf"{NUMERIC}(?<=[\d.a-z]){DASH}(?={any_of(_MONTH_NAMES)}\.? \d)",
         lambda m: " to " if follows(m, r"\d(?:st|nd|rd|th)?") else None,
     ),
     (
@@ -188,7 +189,7 @@ RULES: Rules = [
     (rf"\b{_MONTH} {_DAYS}{END}(?![:%]\d|%| ?[AaPp]\.?[Mm]\b){_YEAR}", _month_first),
     (rf"{START}(?<!:){_DAYS}(?: of | |-){_MONTH}(?! \w+(?:st|nd|rd|th)\b){_YEAR}", _day_first),
     (
-        rf"\b{_MONTH}(?P<comma>,?) (?P<year>[12]\d{{3}}){END}",
+        rf"{NUMERIC}\b{_MONTH}(?P<comma>,?) (?P<year>[12]\d{{3}}){END}",
         _month_and_year,
     ),
     (rf"\b({any_of(key for key, name in _MONTH_NAMES.items() if key != name)})\b\.?", _short_name),

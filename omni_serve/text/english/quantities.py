@@ -28,7 +28,8 @@ _CURRENCIES = table(
     "₪=shekel, ₱ MXN=peso, S$ SGD=Singapore dollar, ₺=lira, ¢=cent"
 )
 _SCALES = table(
-    "k K thousand=thousand, m M mn MM mil mln million Million=million, b B bn Bn BN bln billion Billion=billion,"
+    "k K thousand=thousand, m M mn MM mil mln million Million=million,"
+    "b B bn Bn BN bln billion Billion=billion,"
     "T tn trillion Trillion=trillion"
 )
 _UNITS = table(

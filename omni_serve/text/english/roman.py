@@ -31,7 +31,9 @@ _CROWNED = (
     r"(?:\b(?:King|Queen|Pope|Emperor|Empress|Tsar|Czar|Sultan|Pharaoh|Prince|Duke) \w+|\b(?:Henry|"
     r"Edward|George|Charles|James|William|Richard|Elizabeth|Louis|Philip|Paul|Benedict|Leo|Mary|"
     r"Napoleon|Alexander|Nicholas|Peter|Frederick|Catherine|Ramses|Wilhelm|Francis|Ferdinand|Otto|"
-    r"Pius|Ivan|Constantine|Gregory|Xerxes|[A-Z][a-z]+(?:ius|chus|rus))) "
+    r"Pius|Ivan|Constantine|Gregory|Xerxes|Gustav|Mehmed|Alfonso|Ptolemy|Clement|Urban|"
+    r"Innocent|Sixtus|Christian|Leopold|Haakon|Harald|Murad|Selim|"
+    r"Thutmose|Cleopatra|Seti|[A-Z][a-z]+(?:ius|chus|rus))) "
 )
 _NOT_NUMERALS = re.compile(r"[CDM].?|XC|LI|MIX|DIV|CLI|MDX|MMX|MCI|XL|XXX")
 
@@ -49,17 +51,8 @@ def _numeral(match: Match) -> str | None:
 
 
 def _said(match: Match, written: str, value: int, is_counted: bool) -> str | None:
-    if match[0] == "I":  # far more often the pronoun
-        is_name = follows(match, r"\b[A-Z]\w+ ") and precedes(
-            match, r"[,.:;)—]|\Z|['’]s| (?:was|is|of|and|[A-Z]\w+)\b"
-        )
-        is_cited = follows(match, _COUNTED) and precedes(match, r"[,:;)]| page| \(")
-        if not (
-            is_name
-            or is_cited
-            or follows(match, r"World War |[a-z] (?:Part|Chapter|Book|Act|Phase) ")
-        ):
-            return None
+    if match[0] == "I" and not _is_one(match):
+        return None
     if is_counted:
         is_letter = written in ("L", "C", "D", "M") and not follows(match, "(?i:chapter) ")
         return None if is_letter or follows(match, r"\bletters? ") else cardinal(value)
@@ -82,6 +75,17 @@ def _said(match: Match, written: str, value: int, is_counted: bool) -> str | Non
     ):
         return None
     return cardinal(value) if follows(match, _SEQUEL) else f"the {ordinal(value)}"
+
+
+def _is_one(match: Match) -> bool:
+    """I is far more often the pronoun."""
+    if follows(match, r"World War |[a-z] (?:Part|Chapter|Book|Act|Phase) "):
+        return True
+    if follows(match, rf"(?:\A|\b(?:of|by|under) |(?=King|Queen|Pope)){_CROWNED}"):
+        return True
+    if follows(match, r"\b[A-Z]\w+ "):
+        return precedes(match, r"[,.:;)—]|\Z|['’]s| (?:was|is|of|and|[A-Z]\w+)\b")
+    return follows(match, r"\b(?:volume|tome|chapter|part) ") and precedes(match, r"[,;)]| page")
 
 
 def _small(match: Match) -> str | None:

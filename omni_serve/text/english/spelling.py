@@ -5,14 +5,14 @@
 import re
 from collections.abc import Iterable
 
-from omni_serve.text.rewrite import Replacement
+from omni_serve.text.rewrite import NUMERIC, Replacement
 
 Rules = list[tuple[str, Replacement]]
 Match = re.Match[str]
 
-NUMBER = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-START = r"(?<!\w)(?<!\d[.,])"
-"""Not inside a word or a number."""
+NUMBER = NUMERIC + r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+START = NUMERIC + r"(?<!\w)(?<!\d[.,])"
+"""Before a number, and not inside a word or another number."""
 END = r"(?!\w|[.,]\d)"
 DASH = r"(?: ?[-–] ?|[—~])"
 

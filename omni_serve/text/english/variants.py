@@ -13,7 +13,7 @@ _SMALL_WORDS = re.compile(
 # espeak knows most initialisms in any case. These are also words, or other rules look for them.
 _INITIALISM = re.compile(
     rf"(?!MRS?\Z|DR\Z|ST\Z|HM+\Z|SH+\Z)[^AEIOUY]+|(?!MIX){NUMERAL}"
-    r"|AD|BCE|CE|USA|UK|UN|EU|AI|LA|ID|EUR|USD"
+    r"|AD|BCE|CE|USA|UK|UN|EU|AI|LA|ID|EUR|USD|OK|FBI|CIA|NASA|CEO|DNA|USB|API|IBM|[CG]PU"
 )
 _CAPITALS = r"[A-Z]+(?:['’][A-Z]+)?\b"
 _NUMBERED = (
@@ -22,9 +22,9 @@ _NUMBERED = (
     r"|december)[.:]?|\d|\d\)) |[+/:-]"
 )
 _INTERJECTIONS = {
-    r"m+-?hm+": "um-hmm",
+    r"m+-h?m+|m+hm+": "um-hmm",
     r"h+m+|mmm+|(?<![\d.] )(?-i:Mm)|mm(?=[,.!?…])": "hmmm",
-    r"s+hh+|ss+h(?=!)|sh(?=!)": "shush",
+    r"s+hh+|ss+h(?=!)|(?-i:Ssh|Sh)(?=[,.!])|sh(?=!)": "shush",
     r"h+m+p[hf]+": "humph",
     r"pss+t|pst(?=!)": "psst",
     r"pf+t|pff+": "puff",
@@ -64,7 +64,8 @@ def _calm(match: Match) -> str:
 
 def _interjection(match: Match) -> str | None:
     is_unit = follows(match, r"(?:\d|\b(?:in|few|per|of|to|an?|the)) ?") and len(match[0]) == 2
-    if is_unit or (match[0].isupper() and not precedes(match, "[!…]")):
+    is_initialism = match[0].isupper() and match[0] not in ("MMM", "SHH")
+    if is_unit or (is_initialism and not precedes(match, "[!…]")):
         return None
     return list(_INTERJECTIONS.values())[(match.lastindex or 1) - 1]
 
@@ -94,7 +95,7 @@ RULES: Rules = [
     (r"[！-～￠-￦㎀-㏟]+|‑", lambda m: unicodedata.normalize("NFKC", m[0]).replace("‐", "-")),
     (rf"(?<![\w'’]){_CAPITALS}(?:[^A-Za-z]{{1,12}}\b{_CAPITALS})+", _shouted),
     (
-        rf"(?<![\w'’./:-])(?i:{'|'.join(f'({key})' for key in _INTERJECTIONS)})(?![\w/]|\.\w)",
+        rf"\b(?<!['’./:-])(?i:{'|'.join(f'({key})' for key in _INTERJECTIONS)})(?![\w/]|\.\w)",
         _interjection,
     ),
     (

@@ -209,6 +209,7 @@ def test_a_sentence_of_symbols_is_run_in_parts_that_keep_every_word(talker):
 
 def test_text_that_the_voice_cannot_say_is_reported(talker):
     assert sentences(talker, "Rain is 下雨 here.")[0]["warnings"] == ["the voice cannot say '下雨'"]
+    assert sentences(talker, "A ⊰ is no ∑ here.")[0]["warnings"] == ["the voice cannot say '⊰'"]
     assert without_foreign_letters("Привет café", "ru") == ("Привет café", "")
 
 

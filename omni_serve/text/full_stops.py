@@ -63,7 +63,7 @@ def is_doubtful(word: str, language: str) -> bool:
         or word.lower().lstrip("0123456789") in _TRAILING
         or word.lower() in _BEFORE_NUMBER
         or _DOTTED.fullmatch(word) is not None
-        or re.fullmatch(r"1?\ds", word) is not None
+        or re.fullmatch(r"\d\d?s", word) is not None
     )
 
 

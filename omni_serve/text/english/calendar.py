@@ -158,6 +158,8 @@ def _seconds(written: str | None) -> str:
 def _decade(match: Match) -> str | None:
     if len(match[1]) == 2 and follows(match, r"\b(?:for|every|after|took|takes|wait|within|in) "):
         return None  # seconds
+    if follows(match, r"£ ?[\d,]+ ") or precedes(match, r"\. \d\d?d\."):
+        return None  # shillings
     return plural(year(int(match[1])))
 
 

@@ -115,7 +115,7 @@ def _price(amount: str, scale: str, name: str, is_adjective: bool = False) -> st
 
 def _old_money(match: Match) -> str | None:
     """As in "£3 8s. 6d."."""
-    if not (follows(match, r"£[\d,]+ |\ds\. ") or precedes(match, r" \d\d?d\.")):
+    if not (follows(match, r"£ ?[\d,]+ |\ds\. ") or precedes(match, r" \d\d?d\.")):
         return None
     one, many = ("shilling", "shillings") if match[2] == "s" else ("penny", "pence")
     return f"{cardinal(int(match[1]))} {one if match[1] == '1' else many}{full_stop(match)}"

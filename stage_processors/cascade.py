@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from omni_serve.backends.reading import reader_for
 from omni_serve.engines import Context, processor
 from omni_serve.payload import Chunk, Payload
 from omni_serve.text.reader import Reader, spoken_form
@@ -18,7 +19,7 @@ _LONG_SENTENCE_CHARS = 120
 
 class Args(Section):
     pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = {}
-    """Words or phrases as written, and what to say for them."""
+    """Words or phrases as written, and what to say for them: other words, or `/IPA/`."""
     first_clause_words: Count | None = 3
     """Speech begins at the first comma, colon or dash after this many words. None: it waits for
     the whole sentence."""
@@ -36,20 +37,22 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     if chunk.last:
         pieces += reader.close()
     for piece in pieces:
-        yield {"text": piece.text, "pause": piece.pause, "words": [list(w) for w in piece.words]}
+        context.silence += piece.pause * piece.asked_for
+        payload = {"text": piece.text, "pause": piece.pause, "words": [*map(list, piece.words)]}
+        # Only a talker whose `Abilities` ask for these is ever given them.
+        directed = {"phonemes": piece.phonemes, "voice": piece.voice}
+        yield payload | {name: value for name, value in directed.items() if value}
 
 
 def _reader(context: Context) -> Reader:
     args: Args = context.args or Args()
     whole = context.request.verbatim and not context.request.in_pieces
-    return Reader(
-        context.language,
+    return reader_for(
+        context,
         args.pronunciations,
-        as_written=not context.request.spoken_form,
         first_clause_words=args.first_clause_words,
         # A cut costs some prosody, and where the text is all there it saves only the talker's time.
         first_sentence_chars=_LONG_SENTENCE_CHARS if whole else 0,
         sentence_pause=args.sentence_pause,
         paragraph_pause=args.paragraph_pause,
-        warn=context.warn,
     )

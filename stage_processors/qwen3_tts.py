@@ -7,9 +7,10 @@ from typing import Annotated
 from pydantic import Field
 
 from omni_serve.backends.chunking import Chunking, growing
+from omni_serve.backends.reading import NO_PAUSES, reader_for
 from omni_serve.engines import Context, processor
 from omni_serve.payload import Chunk, Payload
-from omni_serve.text.reader import Reader, spoken_form
+from omni_serve.text.reader import spoken_form
 from omni_serve.types.schema import Count, Section
 
 # The rules are compiled now, not during the first request.
@@ -36,19 +37,19 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """A sentence at a time, and several in a part, so that the voice flows from one to the next."""
     args, state = context.args or Args(), context.state
     if not state:
-        reader = Reader(
-            context.language,
+        reader = reader_for(
+            context,
             args.pronunciations,
-            as_written=not context.request.spoken_form,
             first_clause_words=args.first_clause_words,
             # The model makes its own pauses. This one only marks the end of a sentence.
             sentence_pause=1,
-            warn=context.warn,
         )
         state.update(reader=reader, size=0)
     pieces = state["reader"].feed(chunk["text"]) if chunk.payload else []
     if chunk.last:
         pieces += state["reader"].close()
+    if any(piece.asked_for for piece in pieces):
+        context.warn(NO_PAUSES)
     for piece in (piece for piece in pieces if piece.text):
         begins = not state["size"]
         yield {"text": piece.text if begins else state["gap"] + piece.text, "begins": begins}

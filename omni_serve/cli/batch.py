@@ -133,7 +133,8 @@ class Batch:
     def _save(self, omni: AsyncOmni, task: Task, result: Result) -> None:
         read_aloud = self._settings.verbatim and isinstance(task.prompt.content, str)
         text = task.prompt.content if read_aloud else result.text
-        spoken = None if result.audio is None else as_spoken(text, task.voice, self._settings, omni)
+        own, heard = task.body.get("pronunciations", {}), result.audio is not None
+        spoken = as_spoken(text, task.voice, own, self._settings, omni) if heard else None
         self._folder.save(task, replace(result, text=text), spoken)
 
 

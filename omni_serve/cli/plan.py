@@ -10,6 +10,7 @@ from typing import Any
 from omni_serve.cli.fingerprint import Earlier, Recipe, digest, recipes
 from omni_serve.cli.prompts import Prompt
 from omni_serve.cli.settings import Settings
+from omni_serve.text.tags import named_voices
 from omni_serve.types.schema import Pipeline
 from omni_serve.voices.spec import Spec
 
@@ -71,6 +72,7 @@ def plan(
     tasks = []
     voice_of = cache(lambda name, own: _voice(settings, name, own))
     recipe_of = recipes(settings, pipeline, earlier)
+    mapped = {name.lower(): own or pipeline.default_voice for name, own in pipeline.voices.items()}
     for prompt in prompts:
         voice = voice_of(prompt.voice, prompt.manner)
         seed = settings.seed if prompt.seed is None else prompt.seed
@@ -78,7 +80,10 @@ def plan(
         if prompt.id is not None:
             stems[prompt.index] = (_stem(prompt.id, taken),) * 2
         names = (*stems[prompt.index], settings.format)
-        tasks.append(Task(prompt, voice, seed, speed, *names, *recipe_of(voice)))
+        recipe, speaker = recipe_of(voice)
+        if settings.spoken_form and (tagged := named_voices(prompt.body.get("prompt", ""))):
+            speaker = [speaker, [mapped.get(name.lower(), name) for name in tagged]]
+        tasks.append(Task(prompt, voice, seed, speed, *names, recipe, speaker))
     return tasks
 
 

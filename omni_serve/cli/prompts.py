@@ -15,7 +15,7 @@ from omni_serve.cli.keys import FORMS, TYPES
 from omni_serve.cli.workbook import read_workbook
 from omni_serve.config.text_file import SAVE_AS_UTF8, read_text
 from omni_serve.errors import ConfigError
-from omni_serve.types.prompt import OPTIONS, checked_speed
+from omni_serve.types.prompt import OPTIONS, checked_pronunciations, checked_speed
 from omni_serve.voices.spec import Spec, parse
 
 log = logging.getLogger("omni_serve")
@@ -148,6 +148,8 @@ def _prompt(index: int, record: Any) -> Prompt:
     except UnicodeEncodeError as error:
         raise ValueError("holds half of a \\u surrogate pair") from error
     body = {key: record[key] for key in (*forms, *OPTIONS) if key in record}
+    if "pronunciations" in record:
+        body["pronunciations"] = checked_pronunciations(record["pronunciations"])
     voice, manner = record.get("voice"), None
     if isinstance(voice, dict):
         manner = parse({key: value for key, value in voice.items() if value != ""})

@@ -26,7 +26,9 @@ def pronunciations_of(pipeline: Pipeline, stages: Iterable[str], verbatim: bool)
     return found
 
 
-def as_spoken(text: str, voice: Spec, settings: Settings, omni: AsyncOmni) -> str:
+def as_spoken(
+    text: str, voice: Spec, own: Mapping[str, str], settings: Settings, omni: AsyncOmni
+) -> str:
     """The words that the talker was given. One without such a processor gets the text itself."""
     choice = omni._voices.resolve(voice)
     stages = choice.branch.stages if choice.branch else ()
@@ -38,7 +40,7 @@ def as_spoken(text: str, voice: Spec, settings: Settings, omni: AsyncOmni) -> st
         language = "en" if re.search(r"\ben(glish)?\b", named, re.IGNORECASE) else "und"
     elif language is None and omni.library.languages(voice):
         language = "und"  # the model tells for itself
-    return spoken_form(text, language, readers[0])
+    return spoken_form(text, language, {**readers[0], **own})
 
 
 def held_by(text: str, pronunciations: Pronunciations) -> Pronunciations:

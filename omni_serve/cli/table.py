@@ -20,7 +20,14 @@ NO_HEADER = "no column is headed prompt or text"
 _CONTENT = {*keys.FORMS, "text"}
 _FAILED = re.compile(r"#(N/A|REF!|NAME\?|VALUE!|DIV/0!|NUM!|NULL!|ERROR!|SPILL!|CALC!)|Err:5\d\d")
 _WHOLE = re.compile(r"([-+]?\d+)(?:[.,]0{1,2})?")
-_JSON = {"messages", "prompt_token_ids", "tools", "json_schema", "chat_template_kwargs"}
+_JSON = {
+    "pronunciations",
+    "messages",
+    "prompt_token_ids",
+    "tools",
+    "json_schema",
+    "chat_template_kwargs",
+}
 
 
 class Formatted(str):

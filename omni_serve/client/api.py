@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import pydantic
 from msgspec.structs import replace
 
+from omni_serve.client.casting import Allowance, Casting
 from omni_serve.client.library import Library
 from omni_serve.client.recordings import Listener
 from omni_serve.client.stream import Stream
@@ -61,6 +62,7 @@ class AsyncOmni:
         self._routes, self._trace = Routes(config), trace
         self._orchestrator: Orchestrator | None = None
         self._voices = Voices(config, self._routes.branches)
+        self._casting = Casting(self._voices)
         self.library = Library(config, self._voices, self._rehearse, self._listener)
         self.outputs: frozenset[str] = self._routes.outputs
 
@@ -155,9 +157,11 @@ class AsyncOmni:
         priority: Literal["live", "batch"] = "live",
         speed: float = 1.0,
         spoken_form: bool = True,
+        pronunciations: Mapping[str, str] | None = None,
+        allow_voice_tags: Allowance = None,
         request_id: str | None = None,
     ) -> Stream:
-        """Start a request. A prompt's own `voice`, `seed` and `speed` win over the arguments.
+        """Start a request. A prompt's own `voice`, `seed`, `speed` and `pronunciations` win.
 
         With `verbatim`, it may be the pieces of a text that is still being written.
         """
@@ -179,6 +183,8 @@ class AsyncOmni:
             spoken="audio" in outputs,
             speed=prompts.checked_speed(fields.pop("speed", speed)),
             spoken_form=spoken_form,
+            pronunciations=prompts.checked_pronunciations(pronunciations)
+            | prompts.checked_pronunciations(fields.pop("pronunciations", None)),
             sampling=overrides,
             talker_sampling=_checked_sampling(talker_sampling or {}),
         )
@@ -209,6 +215,7 @@ class AsyncOmni:
                 text = prompts.verbatim_text(fields, limits)
                 payloads, echo = cut(text, whole=entry == chat), text if "text" in outputs else ""
             outputs = {"audio"}
+        request = self._casting.allowed(request, choice, allow_voice_tags, fields.get("prompt"))
         route = self._routes.route(outputs, entry, branch)
         return self._begin(request, route, payloads, echo, choice)
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from omni_serve.audio.resample import Resampler
 from omni_serve.audio.stretch import Stretcher
 from omni_serve.client.writing import Writing
-from omni_serve.errors import OmniError, Overloaded, PayloadError
+from omni_serve.errors import OmniError, Overloaded
 from omni_serve.payload import Payload, codec
 from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.routes import Hop
@@ -182,11 +182,13 @@ class Stream:
         words = [Word(text, (start + a) / speed, (start + b) / speed) for text, a, b in timed]
         if audio is not None:
             rate = payload["sample_rate"]
-            self._resampler = self._resampler or Resampler(rate, SAMPLE_RATE)
-            if rate != self._resampler.source:
-                raise PayloadError(f"the sample rate of request {self.id} changed in mid-stream")
             self._seconds += len(audio) / rate
-            audio = self._resampler.feed(audio)
+            earlier = self._resampler = self._resampler or Resampler(rate, SAMPLE_RATE)
+            if rate == earlier.source:
+                audio = earlier.feed(audio)
+            else:  # the voice has changed
+                self._resampler = Resampler(rate, SAMPLE_RATE)
+                audio = np.concatenate([earlier.flush(), self._resampler.feed(audio)])
         return Delta(audio=audio, words=words, warnings=payload.get("warnings", []))
 
 

@@ -51,7 +51,8 @@ def needs_of(stage: Stage) -> frozenset[str] | None:
     if stage.input.processor:
         needs = declaration_of(load_processor(stage.input.processor)).needs
     else:
-        needs = load_engine(stage.engine).inputs or None
+        engine = load_engine(stage.engine)
+        needs = (*engine.inputs, *engine.optional_inputs) if engine.inputs else None
     return None if needs is None else frozenset(needs)
 
 

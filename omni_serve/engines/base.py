@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from omni_serve.errors import PayloadError
+from omni_serve.errors import ConfigError, InvalidRequest, PayloadError
 from omni_serve.payload import Field, Payload
 from omni_serve.types.request import Request
 from omni_serve.types.schema import Limits, Section, Stage
@@ -51,6 +51,10 @@ class Abilities:
     """For a listener: the codes of the languages that it knows, such as "de"."""
     needs_voice: bool = False
     """Whether it has no voice of its own, so that a request must bring one of `voice_kinds`."""
+    takes_phonemes: bool = False
+    """Whether it reads the field `phonemes`, in which a cascade gives words' IPA."""
+    changes_voice: bool = False
+    """Whether it speaks an input that has the field `voice` in that voice."""
     hearing_options: frozenset[str] = frozenset()
     """For a listener: those that it honours of `likely_language`, `words` and `translate`."""
 
@@ -64,6 +68,8 @@ class Job:
     """The output fields that anyone will read. The others need not be computed."""
     sent: Sequence[Any] = ()
     """With `resume = "marks"`: the marks of the chunks that an earlier attempt delivered."""
+    warn: Callable[[str], None] = lambda warning: None
+    """Adds to the result's `warnings`, as a processor's `Context.warn` does."""
 
 
 @dataclass
@@ -111,6 +117,8 @@ class Engine(ABC):
 
     inputs: ClassVar[tuple[str, ...]] = ()
     """The fields it reads from its source or its processor. A first stage gets the prompt."""
+    optional_inputs: ClassVar[tuple[str, ...]] = ()
+    """Further fields that it is sent if its source has them."""
     outputs: ClassVar[Mapping[str, Field]] = {}
     Args: ClassVar[type[Section]] = Section
     """The schema of its `engine_args`."""
@@ -161,6 +169,14 @@ class Engine(ABC):
     def language(self, request: Request) -> str | None:
         """The language of the request's voice, such as "de", for the stage's processor."""
         return None
+
+    def language_after_change(self, voice: str) -> str | None:
+        """The same of a voice that a tag names. Raises InvalidRequest if that cannot exist."""
+        try:
+            self.check_voice(self.setup.stage, voice)
+        except ConfigError as error:
+            raise InvalidRequest(str(error), "voice") from error
+        return self.language(Request(id="", voice=voice))
 
     @abstractmethod
     def open(self, job: Job) -> None:

@@ -28,7 +28,7 @@ class Task:
     state: dict[str, Any] = field(default_factory=dict)
     """It lasts for the request. With `resume = "marks"` it must be small plain data."""
     voice: Any = None
-    """What `load_voice` made of the request's voice."""
+    """What `load_voice` made of the request's voice, or of the one that this input changes to."""
     threads: int = 1
     """The cores that it may use in this step."""
 
@@ -49,6 +49,7 @@ class _Run:
     payload: Payload | None = None
     chunks: Generator[Any, None, Any] | None = None
     ended: bool = False
+    changed_to: str | None = None
 
 
 class ChunkEngine(Engine):
@@ -117,6 +118,9 @@ class ChunkEngine(Engine):
         run.added += 1
         if run.added > run.task.index:
             run.payload, run.chunks = payload, _chunks(self.process, payload, run.task)
+            if self.abilities.changes_voice and payload.get("voice") != run.changed_to:
+                name = run.changed_to = payload.get("voice")
+                run.voice = self.__loading(name or run.task.request.voice or self.default_voice)
 
     def end(self, id: str) -> None:
         self.__runs[id].ended = True

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from omni_serve.engines.base import Abilities
 from omni_serve.payload import Chunk, Payload
 from omni_serve.types.request import Request
 from omni_serve.types.schema import Section
@@ -22,7 +23,13 @@ class Context:
     language: str | None = None
     """The language of the request's voice, such as "de", if the stage's engine knows it."""
     state: dict[str, Any] = field(default_factory=dict)
+    abilities: Abilities = field(default_factory=Abilities)
+    """Those of the stage's engine."""
+    language_of: Callable[[str], str | None] = lambda voice: None
+    """That engine's `language_after_change`."""
     warnings: list[str] = field(default_factory=list)
+    silence: float = 0.0
+    """The seconds of pause that the text has asked for. Admission does not take them for speech."""
 
     def warn(self, warning: str) -> None:
         """Add to the result's `warnings`: each once, and only the first `MAX_WARNINGS`."""

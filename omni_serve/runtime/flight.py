@@ -132,11 +132,17 @@ class Flight:
     dry_at: float = 0.0
     """When the listener will have played all the audio delivered so far."""
     seconds: float = 0.0
+    silence: float = 0.0
+    """The pauses that its text has asked for, which cost nothing. They are known before made."""
     stalls: int = 0
 
     @property
     def heard(self) -> bool:
         return bool(self.branch)
+
+    @property
+    def speech(self) -> float:
+        return max(0.0, self.seconds - self.silence)
 
     @property
     def listening(self) -> bool:

@@ -121,11 +121,12 @@ class Emit(Message):
     """The inputs before this sequence number, and all earlier marks, are needed no more."""
 
 
-class Warned(Message):
-    """From a stage's processor, for the caller. A new attempt says it again."""
+class Noted(Message):
+    """All that a request's `Context` has gathered so far. A new attempt says it again."""
 
     key: int
     warnings: list[str]
+    silence: float
 
 
 class Took(Message):
@@ -165,7 +166,7 @@ class Pong(Message):
 
 
 ToStage = Configure | Open | Feed | Credit | Due | Drop | Ping
-Report = Emit | Warned | Took | Idle | Failed | Working | Stepped
+Report = Emit | Noted | Took | Idle | Failed | Working | Stepped
 FromStage = Ready | Refused | Pong | Report
 
 _SIZE = struct.Struct("<Q")

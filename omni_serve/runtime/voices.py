@@ -1,7 +1,6 @@
 """The voices on offer, and the branch that each belongs to."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -11,13 +10,12 @@ from omni_serve.config.plugins import load_engine
 from omni_serve.engines import Abilities
 from omni_serve.errors import InvalidRequest
 from omni_serve.runtime.routes import Branch
+from omni_serve.types.cast import BLENDED, MOST_BLENDED
 from omni_serve.types.schema import Pipeline
 from omni_serve.types.voice import Voice
 from omni_serve.voices.spec import File, Inline, Source, Spec, kind_of
 from omni_serve.voices.store import Stored, store_at
 
-MOST_BLENDED = 8
-_BLENDED = re.compile(r"\s*([\w-]{1,100})\s*(\([\d.]{1,12}\))?\s*")
 _CANNOT = {
     "recording": "cannot clone a voice from a recording; Qwen3-TTS's Base models can",
     "description": "takes no description of a voice; Qwen3-TTS's VoiceDesign model does",
@@ -101,6 +99,7 @@ class Voices:
             pronounces=tuple(language for stage in stages for language in stage.pronounces),
             blends=any(stage.blends for stage in stages),
             needs_voice=any(stage.needs_voice for stage in stages),
+            changes_voice=any(stage.changes_voice for stage in stages),
         )
 
     def talker_samples(self, branch: Branch | None) -> bool:
@@ -115,7 +114,7 @@ class Voices:
             raise InvalidRequest(f"a blend has at most {MOST_BLENDED} voices", "voice")
         names, parts, branches = self.names, [], set()
         for written in name.split("+"):
-            match = _BLENDED.fullmatch(written)
+            match = BLENDED.fullmatch(written)
             if not match or (part := spelt_as(match[1], names)) not in names:
                 return None
             choice = self._named(part)

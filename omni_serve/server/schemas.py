@@ -3,9 +3,17 @@
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
-from omni_serve.types.prompt import MOST_LANGUAGES
+from omni_serve.types.prompt import MOST_LANGUAGES, checked_pronunciations
 from omni_serve.types.query import FEWEST_PIXELS, FPS
 from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.voices.spec import TaskType, Words
@@ -81,7 +89,20 @@ Seed = Annotated[int, AfterValidator(lambda seed: seed % 2**63)]
 """OpenAI's are signed."""
 
 
-class Work(Body):
+Pronunciations = Annotated[dict[str, str], BeforeValidator(checked_pronunciations)]
+
+
+class Directed(Body):
+    pronunciations: Pronunciations | None = None
+    allow_voice_tags: bool | None = None
+
+    def direction(self) -> dict[str, Any]:
+        """The arguments of `AsyncOmni.stream`. A client's tags name only the voices on offer."""
+        allowance = "listed" if self.allow_voice_tags else False
+        return {"pronunciations": self.pronunciations, "allow_voice_tags": allowance}
+
+
+class Work(Directed):
     model: str = Field(default="", description="Any name: the server has one pipeline.")
     seed: Seed | None = None
     priority: Literal["live", "batch"] = "live"
@@ -115,6 +136,7 @@ class SpeechRequest(Work, VoiceFields):
     word_timings: bool = False
     volume_multiplier: float = Field(default=1.0, ge=0, le=10)
     normalization_options: Unheeded = None
+    ssml: bool = Field(default=False, description="A hint: SSML is recognised without it.")
 
 
 Language = Annotated[str, Field(max_length=64)]

@@ -27,6 +27,8 @@ _NOTE_MARKS = r"[⁰¹²³⁴-⁹]*(?:\[[\w^,– -]*\]?)*"
 
 _STOP_RUN = re.compile(f"[{_SPACED_STOPS}{_TIGHT_STOPS}]+([{re.escape(_CLOSERS)}]*{_NOTE_MARKS})")
 _COMMA_RUN = re.compile(f".[{re.escape(_CLOSERS)}]*")
+_ENDS_IN_STOP = re.compile(rf"{_STOP_RUN.pattern}\Z")
+_ENTITY = re.compile(r"&#?\w{1,8}\Z")
 _DASH_RUN = re.compile(r"[-–—]+")
 _NEXT_WORD = re.compile(r"[^\S\r\n]*[\"'“‘(\[*_]*([\w.]*)")
 _NEXT_CHAR = re.compile(r"[^\S\r\n]*")
@@ -80,7 +82,7 @@ class Segmenter:
         first_sentence_chars: int = 0,
         every_clause: bool = False,
     ) -> None:
-        self._language = language
+        self.language = language
         self._code_blocks = code_blocks
         self._first_words = first_clause_words
         self._first_chars = first_sentence_chars
@@ -119,6 +121,19 @@ class Segmenter:
         self._cut(len(self._text), "text")
         return done + self.feed("")
 
+    def flush(self, clause: bool) -> list[Segment]:
+        """All so far, though more will come. It ends a word or a `clause`, or else a sentence."""
+        self._closed = True
+        done = self.feed("")
+        stopped = _ENDS_IN_STOP.search(self._text[self._start :].rstrip()[-_LOOK:])
+        self._cut(len(self._text), "sentence" if stopped else "clause" if clause else "word")
+        self._closed = False
+        return done + self.feed("")
+
+    @property
+    def in_code(self) -> bool:
+        return bool(self._fence)
+
     def _judge(self) -> int:
         """Cut, or note a clause, at the current character. Returns where to go on."""
         char = self._text[self._at]
@@ -132,6 +147,8 @@ class Segmenter:
             if self._stop_ends_sentence(run):
                 self._cut(run.end(), "sentence")
             return run.end()
+        elif char == ";" and _ENTITY.search(self._text, max(self._start, self._at - 10), self._at):
+            pass
         elif char in _SPACED_COMMAS or char in _TIGHT_COMMAS:
             end = self._ahead(_COMMA_RUN, self._at).end()
             in_numbers = self._before().isdigit() and self._next_char(end).isdigit()
@@ -216,18 +233,18 @@ class Segmenter:
         if not after.isspace():
             return stops[-1] in "!?" and "\u3040" <= after <= "\u9fff"
         if stops in ("!", "?") and not run[1]:
-            return self._language != "fr" or self._next_char(run.end()) != "»"
+            return self.language != "fr" or self._next_char(run.end()) != "»"
         if stops != ".":
             return not self._next_char(run.end()).islower()
         before = self._text[self._start : self._at]
         if _LIST_NUMBER.fullmatch(before) and self._starts_line(before):
             return False
         before = before[-_LOOK:]
-        if not is_doubtful(last_word(before), self._language):
+        if not is_doubtful(last_word(before), self.language):
             return True
         if after in "\r\n":
             return False  # the line break decides
-        return ends_sentence(before, self._ahead(_NEXT_WORD, run.end())[1], self._language)
+        return ends_sentence(before, self._ahead(_NEXT_WORD, run.end())[1], self.language)
 
     def _line_ends_segment(self) -> bool:
         if _BLOCK.match(self._line):

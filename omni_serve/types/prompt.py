@@ -24,6 +24,7 @@ _HEARING = {
     "translate": "translate: that needs a multilingual model, not an English-only one",
 }
 MOST_LANGUAGES = 100
+MOST_PRONUNCIATIONS, PRONUNCIATION_CHARS = 1_000, 100
 SLOWEST, FASTEST = 0.25, 4
 _ROLES = ("system", "user", "assistant", "tool")
 
@@ -33,7 +34,7 @@ def as_fields(prompt: Prompt) -> dict[str, Any]:
         return {"prompt": prompt}
     if not isinstance(prompt, Mapping):
         raise InvalidRequest(f"a prompt is a str or a dict, not {type(prompt).__name__}", "prompt")
-    known = (*CONTENT, *OPTIONS, "voice", "seed", "speed")
+    known = (*CONTENT, *OPTIONS, "voice", "seed", "speed", "pronunciations")
     fields = {key: value for key, value in prompt.items() if value is not None}
     for key in fields:
         if key not in known:
@@ -49,6 +50,24 @@ def checked_speed(speed: Any) -> float:
         wanted = f"a number from {SLOWEST} to {FASTEST}"
         raise InvalidRequest(f"speed must be {wanted}, not {speed!r:.60}", "speed")
     return float(speed)
+
+
+def checked_pronunciations(given: Any) -> dict[str, str]:
+    def refuse(cause: str) -> InvalidRequest:
+        return InvalidRequest(f"pronunciations {cause}", "pronunciations")
+
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise refuse(f"must map words to what is said for them, not be {type(given).__name__}")
+    if len(given) > MOST_PRONUNCIATIONS:
+        raise refuse(f"has {len(given)} entries; the limit is {MOST_PRONUNCIATIONS}")
+    for key, said in given.items():
+        if not (isinstance(key, str) and isinstance(said, str) and key.strip()):
+            raise refuse(f"needs a word and text to say for it, not {key!r:.60}: {said!r:.60}")
+        if max(len(key), len(said)) > PRONUNCIATION_CHARS:
+            raise refuse(f"of {key!r:.60}: each side has at most {PRONUNCIATION_CHARS} characters")
+    return {" ".join(key.split()): said for key, said in given.items()}
 
 
 def verbatim_text(fields: Mapping[str, Any], limits: Limits) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from omni_serve.types.cast import Cast
 from omni_serve.types.voice import Voice
 
 SAMPLE_RATE = 24_000
@@ -29,6 +30,12 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """The front stretches the audio to it. Engines ignore it; the scheduler's clock does not."""
     spoken_form: bool = True
     """Whether a cascade rewrites numbers, Markdown and the like before speaking."""
+    pronunciations: dict[str, str] = {}
+    """Its own, which win over the pipeline's."""
+    allows_tags: bool = False
+    """Whether the caller said so outright: then `[word](/plain/)` is IPA, and no link."""
+    cast: Cast | None = None
+    """None: tags may not change its voice."""
     sampling: dict[str, Any] = {}
     """Overrides of the text stage's `sampling`."""
     talker_sampling: dict[str, Any] = {}

@@ -109,7 +109,7 @@ async def test_streamed_speech_starts_early_and_equals_plain_speech(tiny, http):
     [
         (Synthesize("a", SynthesizeVoice("../voice.onnx")), "unknown voice"),
         (Synthesize("a", SynthesizeVoice(language="fi")), "no voice speaks"),
-        (Synthesize("<speak/>", text_format="ssml"), "text_format"),
+        (Synthesize("# Hi", text_format="markdown"), "text_format"),
         (Synthesize("a" * 200_001), "max_text_chars"),
         (Synthesize(7), "text"),
         (Synthesize("raise@vocoder"), "told to raise"),

@@ -26,12 +26,20 @@ class Phonemizer:
         self._espeak = EspeakPhonemizer()
         self._vocabulary = vocabulary
         self._pronouncer = cache(
-            lambda dialect: Pronouncer(partial(self._phonemes, dialect), dialect, vocabulary)
+            lambda dialect: Pronouncer(
+                partial(self._phonemes, dialect), dialect, vocabulary, partial(_respelt, dialect)
+            )
         )
 
-    def sounds(self, text: str, words: list[list[str]], dialect: str) -> list[Sounds]:
+    def sounds(
+        self,
+        text: str,
+        words: list[list[str]],
+        dialect: str,
+        directed: list[list[str]] | None = None,
+    ) -> list[Sounds]:
         """One item, unless the text is too long for the model."""
-        phonemes, spans, warnings = self._pronouncer(dialect).say(text, words)
+        phonemes, spans, warnings = self._pronouncer(dialect).say(text, words, directed)
         parts: list[Sounds] = []
         for start, end in _parts("".join(phonemes)):
             own = [span for span in spans if span[1] < end or end == len(phonemes)]
@@ -42,11 +50,15 @@ class Phonemizer:
         return parts
 
     def _phonemes(self, dialect: str, text: str) -> str:
-        phonemes = " ".join(map("".join, self._espeak.phonemize(dialect, text)))
-        for theirs, ours in {"c\u0327": "ç", "-": "", **_SPELLINGS.get(dialect, {})}.items():
-            phonemes = phonemes.replace(theirs, ours)
+        phonemes = _respelt(dialect, " ".join(map("".join, self._espeak.phonemize(dialect, text))))
         # espeak leaves the pronoun "I" unstressed, and then the model swallows it.
         return re.sub(r"(?<!\S)I(?=(?:m|l|d|v)?\b)", "ˌI", " ".join(phonemes.split()))
+
+
+def _respelt(dialect: str, phonemes: str) -> str:
+    for theirs, ours in {"c\u0327": "ç", "-": "", **_SPELLINGS.get(dialect, {})}.items():
+        phonemes = phonemes.replace(theirs, ours)
+    return phonemes
 
 
 def _parts(phonemes: str) -> Iterator[tuple[int, int]]:

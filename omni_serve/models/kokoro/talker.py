@@ -61,6 +61,8 @@ class Talker(KokoroHalf):
             voice_kinds=_KINDS,
             pronounces=tuple(voices.LANGUAGES),
             blends=True,
+            takes_phonemes=True,
+            changes_voice=True,
         )
 
     def load_voice(self, name: str) -> tuple[str, np.ndarray]:
@@ -75,10 +77,11 @@ class Talker(KokoroHalf):
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         dialect, styles = task.voice
-        dialect = _asked_dialect(task.request) or dialect
-        if (value := task.request.voice_value) and value.embedding:
-            styles = voices.from_bytes(value.embedding)
-        *parts, last = self._phonemizer.sounds(payload["text"], payload.get("words", []), dialect)
+        if (value := task.request.voice_value) and "voice" not in payload:
+            dialect = _asked_dialect(task.request) or dialect
+            styles = voices.from_bytes(value.embedding) if value.embedding else styles
+        text, words = payload["text"], payload.get("words", [])
+        *parts, last = self._phonemizer.sounds(text, words, dialect, payload.get("phonemes"))
         for part in parts:
             yield self._chunk(part, styles, 0.0)
         return self._chunk(last, styles, payload.get("pause", 0.0))

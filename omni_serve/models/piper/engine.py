@@ -51,7 +51,9 @@ class PiperHalf(OnnxEngine):
         return voices.language(stage.model or cls.default_model, voice)
 
     def load(self) -> None:
-        self.abilities = Abilities(voices=(self.default_voice,), open_voices=True)
+        self.abilities = Abilities(
+            voices=(self.default_voice,), open_voices=True, changes_voice=True
+        )
 
     def load_voice(self, name: str) -> Any:
         files = voices.find(self.model, name)

@@ -18,8 +18,15 @@ class Phonemizer:
         self._voice = PiperVoice(session=None, config=config)
         self._pronouncer = Pronouncer(self._espeak, config.espeak_voice, config.phoneme_id_map)
 
-    def sounds(self, text: str, words: list[list[str]]) -> Sounds:
-        phonemes, spans, warnings = self._pronouncer.say(text, words)
+    def sounds(
+        self, text: str, words: list[list[str]], directed: list[list[str]] | None = None
+    ) -> Sounds:
+        takes_ipa = self.config.phoneme_type == "espeak"
+        phonemes, spans, warnings = self._pronouncer.say(
+            text, words, directed if takes_ipa else None
+        )
+        if directed and not takes_ipa:
+            warnings.append("this voice does not take IPA, so the written word was read")
         if not phonemes:
             return Sounds([], spans, warnings)
         # Piper puts a pad after the start mark and after every phoneme.

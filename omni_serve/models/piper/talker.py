@@ -1,6 +1,7 @@
 """Piper's first half: a sentence in, each phoneme's mean, scale and duration out."""
 
 from collections.abc import Generator
+from dataclasses import replace
 
 import numpy as np
 
@@ -48,7 +49,16 @@ class Talker(PiperHalf):
         "pause": per_request(),
         "words": per_request(),
         "warnings": per_request(),
+        "voice": per_request("sometimes"),
     }
+
+    def load(self) -> None:
+        super().load()
+        # Each voice has a vocoder of its own, so the next stage has to change with this one.
+        follows = all(
+            s.engine == "piper.vocoder" and not s.input.processor for s in self.setup.followers
+        )
+        self.abilities = replace(self.abilities, takes_phonemes=True, changes_voice=follows)
 
     @classmethod
     def check_voice(cls, stage: Stage, voice: str) -> None:
@@ -59,12 +69,13 @@ class Talker(PiperHalf):
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         model: TalkerModel = task.voice
-        sounds = model.phonemizer.sounds(payload["text"], payload.get("words", []))
+        words, voice = payload.get("words", []), {"voice": payload.get("voice")}
+        sounds = model.phonemizer.sounds(payload["text"], words, payload.get("phonemes"))
         random = np.random.default_rng([task.request.seed, task.index, 0])
         *parts, last = model.phonemizer.parts(sounds)
         for part in parts:
-            yield self._chunk(part, task, random, 0.0)
-        return self._chunk(last, task, random, payload.get("pause", 0.0))
+            yield self._chunk(part, task, random, 0.0) | voice
+        return self._chunk(last, task, random, payload.get("pause", 0.0)) | voice
 
     def _chunk(
         self, sounds: Sounds, task: Task, random: np.random.Generator, pause: float

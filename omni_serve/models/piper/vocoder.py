@@ -72,6 +72,7 @@ class Vocoder(PiperHalf):
         gain: float = Field(default=2.0, gt=0)
 
     inputs = ("means", "log_scales", "durations", "sentence", "pause", "words", "warnings")
+    optional_inputs = ("voice",)
     outputs = SPEECH
     Model = VocoderModel
     model_from_source = True

@@ -14,8 +14,10 @@ from omni_serve.backends.decoding.literal import BREAK
 from omni_serve.backends.decoding.reply import CALL, END_CALL, END_THINK, THINK
 from omni_serve.backends.decoding.source import Order, Prepared, Results, Sampled
 from omni_serve.backends.decoding.text_engine import PROMPTS, QUICK_CHARS, Loaded, TextEngine
+from omni_serve.backends.reading import undirected
 from omni_serve.backends.torch.args import CacheArgs
-from omni_serve.engines.base import Abilities, Output, Setup
+from omni_serve.engines.base import Abilities, Job, Output, Setup
+from omni_serve.errors import InvalidRequest
 from omni_serve.models.qwen.verbatim import split
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.query import Query
@@ -176,16 +178,21 @@ class Thinker(TextEngine):
         return dict(zip(_TTS, self.embed([bos, eos, pad]), strict=True))
 
     def add(self, id: str, payload: Payload) -> None:
+        job = self.jobs[id]
         if "text" not in payload:
+            if job.request.spoken and (job.request.pronunciations or job.request.allows_tags):
+                job.warn("this model speaks its reply as it writes it: no pronunciations or tags")
             return super().add(id, payload)
-        cut = partial(self._cut, payload["text"], len(self.jobs[id].sent))
+        cut = partial(self._cut, payload["text"], job)
         if len(payload["text"]) <= QUICK_CHARS:
             self.arrived(id, cut())
         else:
             self.errands.start(id, cut)
 
-    def _cut(self, text: str, sent: int) -> _Reading:
-        text = self.chat.literal(text)
+    def _cut(self, text: str, job: Job) -> _Reading:
+        if not (text := undirected(text, job.request, job.warn)).strip():
+            raise InvalidRequest("input has nothing to say but tags", "input")
+        text, sent = self.chat.literal(text), len(job.sent)
         tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         starts = [span[0] for span in tokens["offset_mapping"]]
         parts = split(text, starts, self.args.verbatim_part_tokens)

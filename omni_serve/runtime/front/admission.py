@@ -46,7 +46,7 @@ class _Branch:
 
     def remaining(self, flight: Flight) -> float:
         expected = self.length[flight.request.verbatim].value * flight.size
-        return max(expected - flight.seconds, expected / 10) / flight.request.speed
+        return max(expected - flight.speech, expected / 10) / flight.request.speed
 
 
 class Admission:
@@ -139,7 +139,7 @@ class Admission:
             start = flight.first_audio_at - max(flight.began_at, flight.asked_at)
             branch.start.add(min(start, self._max_wait / 2), 1, 8)
             if not self.rehearsing:
-                branch.length[flight.request.verbatim].add(flight.seconds / flight.size, 1, 8)
+                branch.length[flight.request.verbatim].add(flight.speech / flight.size, 1, 8)
         branch.listeners.remove(flight)
         return True
 

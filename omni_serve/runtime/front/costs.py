@@ -40,6 +40,7 @@ class Costs:
         """Take in the work done for `flight` since the last call."""
         for leg in flight.legs:
             name, made = leg.hop.stage, max(flight.seconds, leg.seconds, leg.covered())
+            made -= flight.silence
             if (seconds := made - leg.measured) <= 0:
                 continue
             for ratio, spent in ((self._busy[name], leg.busy), (self._cpu[name], leg.cpu)):

@@ -149,7 +149,8 @@ class Router:
             return  # it ended while the message was on its way
         elif isinstance(message, m.Emit):
             self._emitted(leg, message)
-        elif isinstance(message, m.Warned):
+        elif isinstance(message, m.Noted):
+            leg.flight.silence = max(leg.flight.silence, message.silence)
             leg.flight.caller.warn(message.warnings)
         elif isinstance(message, m.Took):
             leg.taken = max(leg.taken, message.chunks)
@@ -301,7 +302,7 @@ class Router:
         if output := leg.hop.output:
             if output == "audio" and emit.seconds:
                 flight.play(emit.seconds, now)
-                if flight.listening and flight.seconds - leg.measured > MEASURE_EVERY_SECONDS:
+                if flight.listening and flight.speech - leg.measured > MEASURE_EVERY_SECONDS:
                     self.admission.measure(flight)
             if not flight.unread:
                 flight.read_at = now

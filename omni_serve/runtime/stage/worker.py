@@ -53,6 +53,7 @@ class _Task:
     covered: float = 0.0
     labour: float = 0.0
     """The work that it has had since its last result, where 1 is as much as anyone waits for."""
+    noted: tuple[int, float] = (0, 0.0)
     stepped: bool = False
     """Since it was last fed. A step earns a slice of input, however great its labour."""
 
@@ -169,7 +170,8 @@ class Worker:
 
     def _open(self, opened: m.Open) -> None:
         replays = self._engine.resume == "replay"
-        context = Context(opened.request, self._args)
+        context = Context(opened.request, self._args, abilities=self._engine.abilities)
+        context.language_of = self._engine.language_after_change
         to_replay = deque(opened.marks if replays else ())
         task = _Task(
             opened, context, opened.sent, opened.seconds, opened.alone, self._clock(), to_replay
@@ -178,7 +180,7 @@ class Worker:
         marks = [] if replays else [codec.decode({"": mark})[""] for mark in opened.marks]
         try:
             with self._accountable(task):
-                self._engine.open(Job(opened.request, opened.wanted, marks))
+                self._engine.open(Job(opened.request, opened.wanted, marks, context.warn))
                 context.language = self._engine.language(opened.request)
         except Exception as error:
             self._fail(task, error)
@@ -197,18 +199,22 @@ class Worker:
     def _feed(self, task: _Task) -> float:
         """One slice of input. Returns the seconds that it took."""
         taken, started, task.stepped = task.taken, self._clock(), False
-        warned = len(task.context.warnings)
         with self._accountable(task):
             self._feed_one(task)
             while self._clock() - started < FEED_SECONDS and self._can_feed(task):
                 self._feed_one(task)
-        if warnings := task.context.warnings[warned:]:
-            self._send(m.Warned(task.opened.key, warnings))
+        self._note(task)
         if task.taken != taken:
             self._send(m.Took(task.opened.key, task.taken))
         seconds = self._clock() - started
         task.labour += seconds / scheduler.FEED_PATIENCE_SECONDS
         return seconds
+
+    def _note(self, task: _Task) -> None:
+        context = task.context
+        if (noted := (len(context.warnings), context.silence)) != task.noted:
+            task.noted = noted
+            self._send(m.Noted(task.opened.key, list(context.warnings), context.silence))
 
     def _feed_one(self, task: _Task) -> None:
         if task.feeding is None:
@@ -305,6 +311,7 @@ class Worker:
             if reason is None:
                 return
             emit = m.Emit(task.opened.key, {}, reason)
+        self._note(task)
         self._send(emit)
         if emit.seconds or not (task.id in output.seconds or self._stage.output == "audio"):
             task.labour = 0.0

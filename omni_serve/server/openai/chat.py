@@ -148,6 +148,7 @@ class _Chat:
                     voice=self._voice,
                     priority=body.priority,
                     spoken_form=body.spoken_form,
+                    **body.direction(),
                     request_id=self._id,
                 )
                 async with stream:

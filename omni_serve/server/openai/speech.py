@@ -50,10 +50,10 @@ class Speech:
         self._finish_reason = "stop"
         self.seconds, self.seed = 0.0, body.seed
         self.headers: dict[str, str] = {}
-        self._warnings = Warnings(self.headers)
-        self._warnings.add(body.unheeded())
+        self.warnings = Warnings(self.headers)
+        self.warnings.add(body.unheeded())
         if body.lang_code and not voice.language:
-            self._warnings.add(["lang_code has no effect: this model's voice sets the language"])
+            self.warnings.add(["lang_code has no effect: this model's voice sets the language"])
 
     async def streamed(self) -> AsyncGenerator[bytes, None]:
         async with aclosing(self.encoded()) as pieces:
@@ -92,7 +92,7 @@ class Speech:
                 if data or "words" in delta:
                     yield event(delta)
         if self._body.word_timings and not timed:
-            self._warnings.add(["the pipeline gave no word timings"])
+            self.warnings.add(["the pipeline gave no word timings"])
         yield event({"type": "speech.audio.done", **self.summary()})
 
     def summary(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class Speech:
         return {
             "usage": {"input_tokens": taken, "output_tokens": given, "total_tokens": taken + given},
             "finish_reason": self._finish_reason,
-            "warnings": self._warnings.all,
+            "warnings": self.warnings.all,
         }
 
     async def encoded(
@@ -120,13 +120,14 @@ class Speech:
                     priority=body.priority,
                     speed=body.speed,
                     spoken_form=body.spoken_form,
+                    **body.direction(),
                     request_id=self._id,
                 )
                 async with stream:
                     self.seed = stream.seed
                     self.headers["x-omni-seed"] = str(stream.seed)
                     async for delta in stream:
-                        self._warnings.add(delta.warnings)
+                        self.warnings.add(delta.warnings)
                         data = b"" if delta.audio is None else await sound.feed(delta.audio)
                         yield data, delta.words
             except InvalidRequest as error:
@@ -135,12 +136,12 @@ class Speech:
                 raise
             if stream.finish_reason == "length":
                 self._finish_reason = "length"
-                self._warnings.add(["the speech was cut at the model's token limit"])
+                self.warnings.add(["the speech was cut at the model's token limit"])
             yield await sound.finish(), []
             self.seconds = sound.seconds
-        if self._warnings.all:
+        if self.warnings.all:
             # Their text may quote the input.
             log.warning(
                 "%s had %d warnings, finish_reason %s",
-                *(self._id, len(self._warnings.all), self._finish_reason),
+                *(self._id, len(self.warnings.all), self._finish_reason),
             )

@@ -10,7 +10,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.server.realtime import conversation
 from omni_serve.server.realtime.conversation import Item
 from omni_serve.server.realtime.events import Answering, Format, Name, ResponseOptions
-from omni_serve.server.schemas import Body, Id, Language, Languages, Unheeded
+from omni_serve.server.schemas import Body, Directed, Id, Language, Languages, Unheeded
 from omni_serve.server.service import Service
 from omni_serve.server.tools import offered
 from omni_serve.types.query import check_choice
@@ -81,7 +81,7 @@ class Retention(Body):
     retention_ratio: float = Field(ge=0, le=1)
 
 
-class Settings(Answering):
+class Settings(Answering, Directed):
     type: Literal["realtime", "transcription"] = "realtime"
     model: Name
     audio: Audio = Audio()
@@ -209,7 +209,7 @@ def _merged(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
             continue
         before = old.get(key)
         alike = isinstance(before, dict) and isinstance(value, dict)
-        if alike and value.get("type") in (None, old[key].get("type")):
+        if alike and key != "pronunciations" and value.get("type") in (None, old[key].get("type")):
             value = _merged(old[key], value)
         merged[key] = value
     return merged
@@ -253,6 +253,7 @@ def request(settings: Settings, items: Sequence[Item], service: Service) -> dict
         # Again, since a stored voice may have been deleted.
         "voice": service.voice(settings.audio.output.voice, "session.audio.output.voice"),
         "speed": settings.audio.output.speed,
+        **settings.direction(),
     }
     if reads_verbatim(settings, service):
         return {**arguments, "prompt": conversation.to_read(items), "verbatim": True}

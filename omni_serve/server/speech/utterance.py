@@ -2,7 +2,7 @@
 
 import io
 from base64 import b64encode
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -15,11 +15,11 @@ from omni_serve.server.openai.speech import Speech
 from omni_serve.server.pace import Pace
 from omni_serve.server.service import Service
 from omni_serve.server.speech.bodies import Config
-from omni_serve.text.segmenter import Segment, Segmenter
+from omni_serve.server.speech.cutting import Cutter, Part
+from omni_serve.server.warnings import Warnings
 from omni_serve.types.prompt import check_piece
 from omni_serve.voices.spec import Spec
 
-CLAUSE_WORDS = 2
 Send = Callable[[dict[str, Any] | bytes], Awaitable[None]]
 
 
@@ -33,12 +33,10 @@ class Utterance:
     ) -> None:
         self._config, self._voice, self._service, self._send = config, voice, service, send
         self._id, self._index, self._limits = id, index, service.omni.pipeline.limits
-        self._segmenter = Segmenter(
-            service.omni.library.language_of(voice.name) or "en",
-            code_blocks=config.spoken_form,
-            first_clause_words=CLAUSE_WORDS if config.split_granularity == "clause" else None,
-            every_clause=True,
-        )
+        self._warnings = Warnings()
+        """The cutter's, which go with the next segment."""
+        language = service.omni.library.language_of(voice.name) or "en"
+        self._cutter = Cutter(config, language, lambda warning: self._warnings.add([warning]))
         self._kept: list[str] = []
         self._chars = self._segments = 0
         self._refused = False
@@ -59,34 +57,32 @@ class Utterance:
         if self._config.split_granularity == "none":
             self._kept += [text] if text else []
             return
-        async for segment in self._cut(text):
-            await self._say(_standing_alone(segment))
+        pace = Pace()
+        for at in range(0, len(text), TEXT_PIECE):
+            for part in self._cutter.feed(text[at : at + TEXT_PIECE]):
+                await self._say(part)
+            await pace.rest()
 
     async def finish(self) -> None:
         if not self._refused:
-            for text in ["".join(self._kept), *map(_standing_alone, self._segmenter.close())]:
-                await self._say(text)
+            if (whole := "".join(self._kept)).strip():
+                await self._say(Part(whole, whole))
+            for part in self._cutter.feed("", last=True):
+                await self._say(part)
         done = {"utterance_index": self._index, "total_sentences": self._segments}
         await self._send({"type": "session.done", **done})
 
-    async def _cut(self, text: str) -> AsyncIterator[Segment]:
-        pace = Pace()
-        for at in range(0, len(text), TEXT_PIECE):
-            for segment in self._segmenter.feed(text[at : at + TEXT_PIECE]):
-                yield segment
-            await pace.rest()
-
-    async def _say(self, text: str) -> None:
-        if not text.strip():
-            return
+    async def _say(self, part: Part) -> None:
         config, id = self._config, f"{self._id}-{self._index}-{self._segments}"
         where = {"utterance_index": self._index, "sentence_index": self._segments}
         self._segments += 1
-        start = {"sentence_text": text.strip(), "format": config.response_format}
+        start = {"sentence_text": part.shown.strip(), "format": config.response_format}
         form = {"sample_rate": config.sample_rate, "channels": 1}
         await self._send({"type": "audio.start", **where, **start, **form})
-        body = config.model_copy(update={"input": text, "seed": self._seed})
+        body = config.model_copy(update={"input": part.input, "seed": self._seed})
         speech, size, failed = Speech(body, self._voice, self._service, id), 0, False
+        speech.warnings.add(self._warnings.all)
+        self._warnings = Warnings()
         try:
             async with aclosing(self._frames(speech, where)) as frames:
                 async for frame, length in frames:
@@ -139,10 +135,3 @@ class Utterance:
                 for w in words
             ]
             yield chunk(b"", times), 0
-
-
-def _standing_alone(segment: Segment) -> str:
-    """With what followed it, since that decides its pause. Of code only the fence is noted."""
-    if segment.code == "inside":
-        return ""
-    return segment.text + {"sentence": " ", "line": "\n"}.get(segment.end, "")

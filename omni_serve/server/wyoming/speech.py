@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import closing
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from wyoming.audio import AudioChunk, AudioStart, AudioStop
@@ -28,7 +28,7 @@ class _Voice(msgspec.Struct):
 
 class _Start(msgspec.Struct):
     voice: _Voice | None = None
-    text_format: Literal["text"] | None = None
+    text_format: Literal["text", "ssml"] | None = None
 
 
 class _Text(msgspec.Struct):
@@ -36,13 +36,13 @@ class _Text(msgspec.Struct):
 
 
 async def synthesize(event: Event, wire: Wire, service: Service, id: str) -> None:
-    voice = _voice(event, service)
+    options = _options(event, service)
     text = checked(event.data, _Text, event.type).text
-    await _speak(text if text.strip() else None, voice, wire, service, id)
+    await _speak(text if text.strip() else None, options, wire, service, id)
 
 
 async def synthesize_stream(start: Event, wire: Wire, service: Service, id: str) -> None:
-    voice = _voice(start, service)
+    options = _options(start, service)
 
     async def pieces(first: str | None) -> AsyncIterator[str]:
         """Once the request runs, it bounds the writer's pauses."""
@@ -56,20 +56,24 @@ async def synthesize_stream(start: Event, wire: Wire, service: Service, id: str)
     # An assistant may have nothing to say, which is no error here.
     async for first in pieces(None):
         if first.strip():
-            await _speak(pieces(first), voice, wire, service, id)
+            await _speak(pieces(first), options, wire, service, id)
             break
     else:
-        await _speak(None, voice, wire, service, id)
+        await _speak(None, options, wire, service, id)
     await wire.write(SynthesizeStopped())
 
 
 async def _speak(
-    text: str | AsyncIterable[str] | None, voice: str | None, wire: Wire, service: Service, id: str
+    text: str | AsyncIterable[str] | None,
+    options: dict[str, Any],
+    wire: Wire,
+    service: Service,
+    id: str,
 ) -> None:
     started, warnings = False, 0
     if text is not None:
         stream = service.omni.stream(
-            text, verbatim=True, modalities=["audio"], voice=voice, request_id=id
+            text, verbatim=True, modalities=["audio"], request_id=id, **options
         )
         with closing(Sound("pcm")) as sound:
             async with stream:
@@ -88,8 +92,15 @@ async def _speak(
     await wire.write(AudioStop())
 
 
-def _voice(event: Event, service: Service) -> str | None:
-    given, listed = checked(event.data, _Start, event.type).voice or _Voice(), service.omni.voices
+def _options(event: Event, service: Service) -> dict[str, Any]:
+    """To declare SSML is the protocol's only way to allow a change of voice."""
+    start = checked(event.data, _Start, event.type)
+    allowance = "listed" if start.text_format == "ssml" else False
+    return {"voice": _voice(start.voice or _Voice(), service), "allow_voice_tags": allowance}
+
+
+def _voice(given: _Voice, service: Service) -> str | None:
+    listed = service.omni.voices
     if given.name and (listed or given.name != "default"):
         return service.voice("#".join(filter(None, [given.name, given.speaker])), "voice")
     if given.speaker:

@@ -77,7 +77,8 @@ def _columns_from(rows: list[Row], separator: str) -> int | None:
     filled = [(line, cells) for line, cells in rows if any(map(str.strip, cells))]
     while filled and len(filled[0][1]) == 1 and filled[0][0] <= 3:
         del filled[0]  # a title
-    if filled and len(filled[0][1]) > 1 and "id" in (c.strip().lower() for c in filled[0][1]):
+    top = [cell.strip().lower() for cell in filled[0][1]] if filled else []
+    if len(top) > 1 and "id" in top and all(re.fullmatch(r"[\w-]*", cell) for cell in top):
         return filled[0][0]
     mark = re.escape(separator)
     tight = re.compile(mark if separator == "\t" else rf"{mark}(?![ \"'”’]|$)(?!(?<=\d.)\d)")

@@ -94,7 +94,8 @@ def _from_records(records: Iterable[tuple[int, Any]], path: Path) -> list[Prompt
 
 def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     """Each JSON value with its line. One may span lines, and a list stands for its items."""
-    decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates)
+    # Python writes NaN for a table's empty cell, and the results must stay JSON.
+    decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates, parse_constant=lambda _: None)
     line, start, end = 1, 0, 0
     while (space := _SPACE.match(text, end)) and space.end() < len(text):
         line += text.count("\n", start, space.end())

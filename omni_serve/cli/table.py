@@ -122,7 +122,7 @@ def _value(key: str, text: str, whole_ids: bool) -> Any:
         raise ValueError(f"{key} is {text}, a formula's error. Mend that cell")
     if (whole := _WHOLE.fullmatch(text)) and (key == "seed" or (key == "id" and whole_ids)):
         return int(whole[1]) if key == "seed" else whole[1]
-    if key == "speed" and re.fullmatch(r"\d*[.,]?\d+", text):
+    if key == "speed" and re.fullmatch(r"\d*[.,]?\d+([eE][-+]?\d+)?", text):
         return float(text.replace(",", "."))  # no speed has thousands
     if key in ("strict_schema", "skip_special_tokens"):
         if text.lower() not in ("true", "false"):

@@ -67,11 +67,12 @@ def test_bytes_that_are_not_known_text_are_refused(tmp_path, data):
 
 @pytest.mark.parametrize("name", ["prompts.jsonl", "prompts.txt"])
 def test_json_lines_bring_their_own_id_voice_and_seed(tmp_path, name, caplog):
-    text = '{"id": 7, "prompt": "a", "seed": 3.0, "voice": "", "topic": 1}'
+    text = '{"id": 7, "prompt": "a", "seed": 3.0, "voice": "", "topic": 1, "gap": NaN}'
     text += '\n\n{"text": "b", "voice": "v"}'
     first, second = read(tmp_path, text, name)
     assert (first.id, first.content, first.seed, first.voice) == ("7", "a", 3, None)
     assert (second.index, second.id, second.content, second.voice) == (1, None, "b", "v")
+    assert first.columns == {"topic": 1}
     assert "not used: 'topic'" in caplog.text
 
 

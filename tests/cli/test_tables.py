@@ -57,6 +57,7 @@ SAVED = {
     "empty": [[""] * 7, *([*row, "", ""] for row in ROWS), [], [""] * 7],
     "short": [*ROWS[:2], ROWS[2][:2]],
     "floats": [ROWS[0], ["7.0", ROWS[1][1], "3.0", "1,50", "007"], ROWS[2]],
+    "exponent": [ROWS[0], ["7", ROWS[1][1], "3", "1.5E+00", "007"], ROWS[2]],
     "joined": [*ROWS[:2], ROWS[0], ROWS[2]],
     "no prompt": [*ROWS, ["c", "", "", "", "later"]],
 }
@@ -92,6 +93,7 @@ def test_any_text_survives_a_table(tmp_path_factory, rows, separator, width):
         ["Call, text, or write.", "Red, green, or blue."],
         ["It costs 1,000 dollars.", "We are 2,000."],
         ["cat", "text", "dog"],
+        ["Bring a pen, ID, and paper.", "ID, please."],
         ["one,two"],
     ],
 )

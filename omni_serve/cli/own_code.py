@@ -11,6 +11,8 @@ from omni_serve.engines import BUILT_IN
 from omni_serve.types.schema import Stage
 
 _PACKAGE = Path(__file__).resolve().parent.parent
+OUR_PROCESSORS = {"__init__", "cascade", "qwen2_5_omni", "qwen3_omni", "qwen3_tts"}
+"""In a clone, a user may keep others in the same folder."""
 
 
 def digests(stages: Iterable[Stage]) -> list[str]:
@@ -23,18 +25,26 @@ def digests(stages: Iterable[Stage]) -> list[str]:
     sources: dict[Path, bytes] = {}
     while waiting:
         file, root = waiting.pop()
-        ours = file.is_relative_to(_PACKAGE) or file.parent == shipped("stage_processors")
-        if file not in sources and not ours:
+        if file not in sources and not _is_ours(file):
             sources[file] = file.read_bytes()
             waiting += _imported(file, root, sources[file]) if file.suffix == ".py" else []
     return sorted(hashlib.sha256(source).hexdigest() for source in sources.values())
 
 
+def _is_ours(file: Path) -> bool:
+    if file.parent == shipped("stage_processors"):
+        return file.stem in OUR_PROCESSORS
+    return file.is_relative_to(_PACKAGE)
+
+
 def _named(reference: str) -> Iterator[tuple[Path, Path]]:
     """Its file, and the folder from which it was imported. Loading the pipeline has done that."""
     where = reference.rpartition(":")[0]
+    package, _, module = where.partition(".")
     if where.endswith(".py"):
         yield Path(where).resolve(), Path(where).resolve().parent
+    elif package == "stage_processors" and (file := shipped(package) / f"{module}.py").is_file():
+        yield file, file.parent.parent
     elif origin := getattr(sys.modules.get(where), "__file__", None):
         file = Path(origin).resolve()
         if file.is_file():  # not in a zip
@@ -45,7 +55,11 @@ def _imported(file: Path, root: Path, source: bytes) -> Iterator[tuple[Path, Pat
     # Among installed packages, what lies beside it is a library.
     installed = root.name in ("site-packages", "dist-packages")
     inside = root / file.relative_to(root).parts[0] if installed else None
-    for node in ast.walk(ast.parse(source, file)):
+    try:
+        tree = ast.parse(source, file)
+    except SyntaxError:
+        return  # whatever does import it says so
+    for node in ast.walk(tree):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
         names, starts = [alias.name for alias in node.names], [(root, root), (Path.cwd(),) * 2]

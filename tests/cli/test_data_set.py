@@ -12,11 +12,13 @@ import pytest
 
 from omni_serve import AsyncOmni
 from omni_serve.audio.decode import decode_audio
+from omni_serve.cli import own_code
 from omni_serve.cli.folder import Folder
 from omni_serve.cli.plan import plan
 from omni_serve.cli.prompts import Prompt, read_prompts
 from omni_serve.cli.settings import FORMATS, Settings
 from omni_serve.cli.spoken import as_spoken
+from omni_serve.config.layers import shipped_names
 from omni_serve.config.loader import load, load_pipeline
 from omni_serve.types.results import Result
 from omni_serve.voices.spec import Spec
@@ -203,3 +205,8 @@ def test_a_change_to_ones_own_code_remakes_what_it_made(tmp_path, monkeypatch, w
     assert remade_after_changing("unrelated") == []
     assert remade_after_changing("own_reader") == ["a"]
     assert remade_after_changing("helper") == ["a"]
+
+
+def test_an_upgrade_of_our_own_code_remakes_nothing():
+    stages = [stage for name in shipped_names() for stage in load_pipeline(name).stages.values()]
+    assert own_code.digests(stages) == []

@@ -2,112 +2,193 @@
 
 python -m venv .venv-peer && .venv-peer/bin/pip install kokoro-onnx
 python scripts/bench kokoro --peer-python .venv-peer/bin/python [--voices FOLDER]
+
+The peer speaks sentence by sentence, in order of arrival, as one process on all cores and as a
+process for each core. Each row takes the better.
 """
 
 import argparse
 import asyncio
-import json
-import os
-import shutil
+import re
 import statistics
-import subprocess
-import sys
+import struct
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from scripts.bench.support.report import Report
+from omni_serve import AsyncOmni
+from omni_serve.backends import hub
+from omni_serve.bench import workload
+from omni_serve.bench.playback import Player
+from omni_serve.errors import Overloaded
+from omni_serve.models.kokoro.talker import Talker
+from omni_serve.models.kokoro.voices import Voices
+from scripts.bench.support import kokoro_quality
+from scripts.bench.support.report import Report, cores
 
-MODEL, VOICE, ROUNDS = "onnx-community/Kokoro-82M-v1.0-ONNX", "af_heart", 3
+OURS, VOICE = "omni-serve", "af_heart"
+PEER = Path(__file__).parent / "support" / "peer" / "kokoro.py"
 TEXTS = {
-    "short sentence": "Good morning, and welcome aboard.",
-    "long sentence": "The road that runs along the northern shore of the lake has been closed to "
-    "all traffic ever since the storm brought down the old stone bridge.",
-    "paragraph": "The kettle had just begun to whistle when the doorbell rang. Nobody was "
+    "a short sentence": "Good morning, and welcome aboard.",
+    "a paragraph": "The kettle had just begun to whistle when the doorbell rang. Nobody was "
     "expected. She dried her hands, turned off the stove and went to see who it was. On the step "
     "stood a boy with a very large parcel.",
 }
-Figures = dict[str, list[float]]
+GROUPS = ("first-audio", "throughput", "listeners", "quality")
+APART, LONGEST_WAIT = 1.0, 5.0
+"""Seconds between listeners' arrivals, and to the first audio of one who counts as served."""
+
+Priority = Literal["live", "batch"]
+Speak = Callable[[str, Priority], AsyncIterator[np.ndarray]]
 
 
-async def measure(speak: Callable[[str], AsyncIterator[np.ndarray]]) -> Figures:
-    """For each text, the median seconds to the first audio, to the last, and of audio."""
+async def ours(omni: AsyncOmni, text: str, priority: Priority) -> AsyncIterator[np.ndarray]:
+    async with omni.stream(text, verbatim=True, voice=VOICE, priority=priority) as stream:
+        async for delta in stream:
+            if delta.audio is not None:
+                yield delta.audio
 
-    async def once(text: str) -> tuple[float, float, float]:
+
+async def theirs(idle: asyncio.Queue, text: str, priority: Priority) -> AsyncIterator[np.ndarray]:
+    for sentence in re.split(r"(?<=[.!?]) +", text):
+        worker = await idle.get()
+        worker.stdin.write(sentence.encode() + b"\n")
+        (size,) = struct.unpack("q", await worker.stdout.readexactly(8))
+        audio = np.frombuffer(await worker.stdout.readexactly(size), np.float32)
+        idle.put_nowait(worker)
+        await asyncio.sleep(0)  # so that one who has been waiting gets it
+        yield audio
+
+
+async def start(args: argparse.Namespace, stack: AsyncExitStack) -> dict[str, Speak]:
+    archive = Path(stack.enter_context(tempfile.TemporaryDirectory()), "voices.npz")
+    np.savez(archive, af_heart=Voices(Talker.default_model, args.voices).styles(VOICE)[:, None])
+    command = args.peer_python, "-P", PEER, hub.fetch(Talker.default_model, "onnx/model.onnx")
+    systems: dict[str, Speak] = {}
+    for processes, threads in {(1, cores()), (cores(), 1)}:
+        idle: asyncio.Queue = asyncio.Queue()
+        for _ in range(processes):
+            pipe = asyncio.subprocess.PIPE
+            worker = await asyncio.create_subprocess_exec(
+                *command, archive, VOICE, str(threads), stdin=pipe, stdout=pipe
+            )
+            stack.push_async_callback(worker.communicate, b"\n")  # an empty line ends it
+            idle.put_nowait(worker)
+        systems[f"{processes} x {threads} threads"] = partial(theirs, idle)
+    omni = AsyncOmni("kokoro", overrides={"talker.engine_args.voices": args.voices})
+    systems[OURS] = partial(ours, await stack.enter_async_context(omni))
+    for speak in systems.values():
+        await crowd(speak, ["Warming up."] * cores())
+    return systems
+
+
+async def crowd(
+    speak: Speak, texts: list[str], priority: Priority = "live", apart: float = 0
+) -> list[Player]:
+    async def listen(n: int, text: str) -> Player:
+        await asyncio.sleep(n * apart)
+        player, began = Player(), time.perf_counter()
+        try:
+            async for audio in speak(text, priority):
+                pcm = (audio.clip(-1, 1) * 32767).astype("<i2").tobytes()
+                player.receive(time.perf_counter() - began, pcm)
+        except Overloaded:
+            return Player()  # it has no first audio
+        return player
+
+    return await asyncio.gather(*(listen(n, text) for n, text in enumerate(texts)))
+
+
+async def first_audio(systems: dict[str, Speak], text: str, rounds: int) -> dict[str, float]:
+    """To the first audible sample, so that leading silence gains nothing."""
+    waits: dict[str, list] = {name: [] for name in systems}
+    first_sentence = re.split(r"(?<=[.!?]) ", text)[0]  # the peer's first audio needs no more
+    for _ in range(rounds):
+        for name, speak in systems.items():
+            (player,) = await crowd(speak, [text if name == OURS else first_sentence])
+            waits[name].append(player.first_audio)
+    return {name: statistics.median(each) for name, each in waits.items()}
+
+
+async def throughput(
+    systems: dict[str, Speak], texts: list[str], priority: Priority
+) -> dict[str, float]:
+    """All are credited with the same seconds of audio, so that longer pauses gain nothing."""
+    took, seconds = {}, []
+    for name, speak in systems.items():
         began = time.perf_counter()
-        chunks = [(time.perf_counter() - began, len(audio)) async for audio in speak(text)]
-        return chunks[0][0], chunks[-1][0], sum(samples for _, samples in chunks) / 24_000
-
-    await once("Warming up.")
-    figures = {}
-    for name, text in TEXTS.items():
-        runs = [await once(text) for _ in range(ROUNDS)]
-        figures[name] = [statistics.median(column) for column in zip(*runs, strict=True)]
-    return figures
+        players = await crowd(speak, texts, priority)
+        took[name] = time.perf_counter() - began
+        if not all(player.seconds for player in players):
+            raise RuntimeError(f"{name} refused a request")
+        seconds.append(sum(player.seconds for player in players))
+    return {name: min(seconds) / each for name, each in took.items()}
 
 
-async def ours(voices: str | None) -> Figures:
-    from omni_serve import AsyncOmni
+async def listeners(speak: Speak, count: int) -> int:
+    """The most who are all served with no stall. The search begins at `count`."""
 
-    async with AsyncOmni("kokoro", overrides={"talker.engine_args.voices": voices}) as omni:
+    async def holds(count: int) -> bool:
+        players = await crowd(speak, workload.texts("speech", count, seed=0), apart=APART)
+        return all(0 < (p.first_audio or 0) <= LONGEST_WAIT and not p.stalls for p in players)
 
-        async def speak(text: str) -> AsyncIterator[np.ndarray]:
-            async with omni.stream(text, verbatim=True, voice=VOICE, priority="live") as stream:
-                async for delta in stream:
-                    if delta.audio is not None and len(delta.audio):
-                        yield delta.audio
-
-        return await measure(speak)
-
-
-async def theirs(graph: str, voices: str) -> Figures:
-    """Runs in the peer's environment."""
-    import onnxruntime
-    from kokoro_onnx import Kokoro
-
-    # By default ONNX Runtime counts the machine's cores, not those that a container allows.
-    options = onnxruntime.SessionOptions()
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    options.intra_op_num_threads = len(allowed)
-    kokoro = Kokoro.from_session(onnxruntime.InferenceSession(graph, options), voices)
-
-    async def speak(text: str) -> AsyncIterator[np.ndarray]:
-        async for audio, _ in kokoro.create_stream(text, VOICE):
-            yield audio
-
-    return await measure(speak)
+    if await holds(count):
+        while await holds(count + 1):
+            count += 1
+        return count
+    while (count := count - 1) and not await holds(count):
+        pass
+    return count
 
 
-def run_peer(python: str, voices: str | None) -> Figures:
-    from omni_serve.backends import hub
-    from omni_serve.models.kokoro.voices import Voices
+async def compare(args: argparse.Namespace, report: Report) -> None:
+    def row(name: str, figures: dict[str, float], less_is_better: bool = False) -> None:
+        peers = {layout: value for layout, value in figures.items() if layout != OURS}
+        layout = (min if less_is_better else max)(peers, key=peers.__getitem__)
+        pair = figures[OURS], peers[layout]
+        more, less = pair[::-1] if less_is_better else pair
+        ratio = f"{more / less:.2f}" if less else ""
+        report.row(name, *(f"{x:.3g}" for x in pair), layout, ratio, figures=figures)
 
-    with tempfile.TemporaryDirectory() as folder:
-        archive = Path(folder, "voices.npz")
-        np.savez(archive, af_heart=Voices(MODEL, voices).styles(VOICE)[:, None])
-        command = [os.path.abspath(shutil.which(python) or python), "-m", __name__]
-        command += [str(hub.fetch(MODEL, "onnx/model.onnx")), str(archive)]
-        return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    async with AsyncExitStack() as stack:
+        systems = await start(args, stack)
+        report.table("Work", OURS, "kokoro-onnx", "Its processes and threads", "Times better")
+        if "first-audio" in args.groups:
+            for name, text in TEXTS.items():
+                row(f"First audio, {name} (s)", await first_audio(systems, text, args.rounds), True)
+        rates = dict.fromkeys(systems, float(args.first_count))
+        if "throughput" in args.groups:
+            loads: dict[Priority, list[str]] = {
+                "batch": kokoro_quality.sentences(args.sentences),
+                "live": workload.texts("speech", cores(), seed=1),
+            }
+            for priority, texts in loads.items():
+                rates = await throughput(systems, texts, priority)
+                row(f"Seconds of audio a second, {priority}", rates)
+        if "listeners" in args.groups:
+            held = {name: await listeners(systems[name], round(rates[name]) or 1) for name in rates}
+            row("Listeners with no stall", {**held})
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--peer-python", required=True, help="a Python that has kokoro-onnx")
     parser.add_argument("--voices", help="a folder of .bin files, in place of the model's own")
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--rounds", type=int, default=3, help="of first audio; default: 3")
+    parser.add_argument("--sentences", type=int, default=6, help="in the batch; default: 6")
+    parser.add_argument(
+        "--first-count", type=int, default=2, help="of listeners, if throughput is not measured"
+    )
 
 
 def run(args: argparse.Namespace, report: Report) -> None:
-    results = {
-        "kokoro-onnx": run_peer(args.peer_python, args.voices),
-        "omni-serve": asyncio.run(ours(args.voices)),
-    }
-    report.table("Text", "System", "First audio (s)", "All audio (s)", "Length (s)")
-    for name in TEXTS:
-        for system, figures in results.items():
-            report.row(name, system, *(f"{x:.2f}" for x in figures[name]), seconds=figures[name])
-
-
-if __name__ == "__main__":  # as the peer
-    print(json.dumps(asyncio.run(theirs(*sys.argv[1:]))))
+    if set(args.groups) != {"quality"}:
+        asyncio.run(compare(args, report))
+    if "quality" in args.groups:
+        kokoro_quality.run(args.voices, args.sentences, report)

@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from omni_serve.backends.onnx.builder import floats
-from omni_serve.backends.onnx.convolution import fourier
 from omni_serve.backends.onnx.session import open_session
 from omni_serve.models.piper.images import Images
 
@@ -38,15 +37,6 @@ def test_tiles_give_the_plain_sum_at_any_width_dilation_and_length(width, dilati
     builder = Images()
     made = run(builder, builder.convolve("x", kernel, bias, dilation, long), x)
     np.testing.assert_allclose(made, plain(x, kernel, bias, dilation), atol=1e-4)
-
-
-@settings(max_examples=40, deadline=None, derandomize=True)
-@given(st.integers(2, 15), st.integers(1, 6), st.integers(1, 90))
-def test_spectra_give_the_plain_sum_too(width, dilation, length):
-    x, kernel, bias = layer(3, 5, width, length + dilation * (width - 1))
-    builder = Images()
-    made = run(builder, builder.tiled("x", kernel, bias, dilation, fourier(width), True), x)
-    np.testing.assert_allclose(made, plain(x, kernel, bias, dilation), atol=1e-5)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

@@ -3,9 +3,6 @@
 Winograd's method cuts time into tiles. A kernel of `k` taps then makes a tile of `m` rows with
 `m + k - 1` products instead of `m * k`, between two cheap transforms. The result differs from the
 plain sum only by rounding: a few millionths of the signal with the points below.
-
-Long tiles of wide kernels would round badly that way, and take a Fourier transform instead: 24 rows
-give 14 outputs of 11 taps for 35 products, where the plain way takes 154.
 """
 
 import math
@@ -20,8 +17,6 @@ POINTS = (0, 1, -1, 2, -2, 1 / 2, -1 / 2, 4 / 3, -4 / 3, 3 / 4, -3 / 4)
 """Where the polynomials are evaluated, with infinity. More of them would round much worse."""
 MOST_TAPS = 7
 """A wider kernel is cut into parts, which act as more channels."""
-BLOCK = 24
-"""The rows of a Fourier transform. More are hardly faster, and their weights take more memory."""
 
 Transforms = tuple[np.ndarray, np.ndarray, np.ndarray]
 """For the input, the kernel and the output: `out @ ((kernel @ g) * (input @ x))` is `g` slid
@@ -46,16 +41,6 @@ def winograd(tile: int, taps: int) -> Transforms:
         return np.vstack([finite, np.eye(terms)[-1]])
 
     return np.linalg.inv(evaluation(size)).T, evaluation(taps), evaluation(tile).T
-
-
-def fourier(taps: int) -> Transforms:
-    """A real Fourier transform and its inverse, with three real products for a complex one."""
-    angles = 2 * np.pi * np.outer(np.arange(BLOCK // 2 + 1), np.arange(BLOCK)) / BLOCK
-    cos, sin = np.cos(angles), np.sin(angles)
-    real, c, s = cos[[0, -1]], cos[1:-1], sin[1:-1]
-    back = np.concatenate([real / 2, c - s, -s, -c]).T[: BLOCK - taps + 1] * 2 / BLOCK
-    for_kernel = np.concatenate([real, c, s - c, c + s])[:, :taps].astype(np.float32)
-    return np.concatenate([real, c - s, c, -s]), for_kernel, back
 
 
 class Convolutions(Builder):
@@ -123,14 +108,10 @@ class Convolutions(Builder):
         """ONNX Runtime packs a lone matrix once, and a stack of them at every run. That costs
         less than splitting `x` only if it is long."""
         size, inputs = len(for_kernel), by_tap.shape[1]
-        if long:
-            if for_kernel.dtype == np.float32:  # the runtime folds this, and the graph stays small
-                factors = self.weight(for_kernel), self.weight(by_tap)
-                stack = self.op("Einsum", *factors, equation="mk,kio->mio")
-            else:
-                stack = self.weight(np.tensordot(for_kernel, by_tap, 1).astype(np.float32))
-            return self.op("MatMul", self.op("Reshape", x, self.ints(size, -1, inputs)), stack)
         matrices = np.tensordot(for_kernel, by_tap, 1).astype(np.float32)
+        if long:
+            x = self.op("Reshape", x, self.ints(size, -1, inputs))
+            return self.op("MatMul", x, self.weight(matrices))
         each = self.ops("Split", size, self.op("Reshape", x, self.ints(-1, inputs)), axis=0)
         made = [self.op("MatMul", a, self.weight(b)) for a, b in zip(each, matrices, strict=True)]
         return self.op("Concat", *made, axis=0)

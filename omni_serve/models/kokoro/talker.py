@@ -106,7 +106,7 @@ class Talker(KokoroHalf):
         start, end = max(0, first - _MARGINS[0]), min(len(energy), last + _MARGINS[1])
         edges = np.clip(np.cumsum(durations[:-1]) - _LEAD, first, last) - start
         frames = {
-            "features": features.reshape(-1, len(energy), 2),
+            "features": features[0].T.reshape(len(energy), 2, -1),
             "source": source.reshape(len(energy), FRAME),
             "energy": energy,
             "style": style,

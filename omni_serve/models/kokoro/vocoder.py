@@ -6,29 +6,33 @@ cannot wait for the whole, the means and variances are estimated once, from a sa
 sentence's frames, and all its chunks use them. Those join without a seam.
 """
 
+import logging
 from collections.abc import Callable, Generator
 from functools import cache
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
 from omni_serve.audio.level import level
+from omni_serve.backends import hub
 from omni_serve.backends.onnx.engine import SPEECH
 from omni_serve.engines import Task
 from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
 from omni_serve.payload import Payload
 from omni_serve.types.schema import Section
 
+log = logging.getLogger(__name__)
+
 _SHORT, _LONG = 110, 320
 """A sentence of few frames always runs whole, and one of many never: it would hold up others."""
-_FIRST_CHUNK, _LARGEST_CHUNK = 32, 160
+_FIRST_CHUNK, _LARGEST_CHUNK = 20, 160
 _CONTEXT = 4
 """The frames on each side that a chunk's samples depend on."""
-_SAMPLED_PAIRS = 24
+_RUNS, _RUN = 10, 4
+"""The sample is so many runs of so many frames."""
 _ESTIMATE_GAIN = 0.88
 """The sample's own seams bias the estimate, which makes the audio about 1 dB louder."""
-
-Statistics = list[np.ndarray]
 
 
 class Vocoder(KokoroHalf):
@@ -40,10 +44,15 @@ class Vocoder(KokoroHalf):
     model_from_source = True
 
     def load(self) -> None:
-        from omni_serve.models.kokoro.graph import vocoder_graph
+        from omni_serve.backends.jit.function import TARGET
+        from omni_serve.models.kokoro.generator import Generator
+        from omni_serve.models.kokoro.graph import Weights
 
-        self._session = self.open_half(vocoder_graph)
-        self._given = [i.name for i in self._session.get_inputs() if i.name.endswith("/given")]
+        path = hub.fetch(self.model, "onnx/model.onnx")
+        with hub.reading(path):
+            weights = Weights(path)
+        self._generator = Generator(weights)
+        log.info("Kokoro's generator runs in float32, compiled for %s", TARGET)
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         frames, live, sent = payload["frames"], task.request.live, task.state.get("sent", 0)
@@ -51,51 +60,62 @@ class Vocoder(KokoroHalf):
         task.state["sent"] = sent + end - start
         # What a listener has been sent stands in for their reserve, which depends on timing.
         whole = total <= (min(max(_SHORT, sent // 2), _LONG) if live else _LONG)
-        statistics = cache(lambda: self._generate(frames, _sample(frames))[1])
+        estimate = None if whole else cache(lambda: self._estimate(frames, task))
         notes = {"words": payload["words"], "warnings": payload["warnings"]}
         while not whole:
             size = min(_FIRST_CHUNK + sent // 2, _LARGEST_CHUNK) if live else _LONG
             if end - start <= size + _FIRST_CHUNK // 2:
                 break
-            yield {} if task.skip else notes | self._chunk(frames, start, start + size, statistics)
+            part = slice(start, start + size)
+            yield {} if task.skip else notes | self._chunk(frames, part, estimate, task)
             start, sent, notes = start + size, sent + size, {}
-        last = self._chunk(frames, start, end, None if whole else statistics)
+        last = self._chunk(frames, slice(start, end), estimate, task)
         last["audio"] = np.pad(last["audio"], (0, round(payload["pause"] * SAMPLE_RATE)))
         return notes | last
 
     def _chunk(
-        self, frames: Payload, start: int, end: int, statistics: Callable[[], Statistics] | None
+        self, frames: Payload, part: slice, estimate: Callable[[], dict] | None, task: Task
     ) -> Payload:
-        total, audio = len(frames["energy"]), np.zeros(0, np.float32)
-        if statistics:
-            rows = np.arange(max(0, start - _CONTEXT), min(total, end + _CONTEXT))
-            audio = self._generate(frames, rows, statistics())[0] * _ESTIMATE_GAIN
-            start, end = start - rows[0], end - rows[0]
-        elif total:
-            audio = self._generate(frames, np.arange(total))[0]
-        audio = level(audio[start * FRAME : end * FRAME], self.args.gain)
-        return {"audio": audio, "sample_rate": SAMPLE_RATE}
+        audio = np.zeros(0, np.float32)
+        if estimate:
+            first = max(0, part.start - _CONTEXT)
+            rows = slice(first, part.stop + _CONTEXT)
+            wanted = slice(part.start - first, part.stop - first)
+            audio = self._generate(frames, rows, estimate(), task, wanted) * _ESTIMATE_GAIN
+        elif part.stop:
+            audio = self._generate(frames, slice(None), {}, task)
+            audio = audio[part.start * FRAME : part.stop * FRAME]
+        return {"audio": level(audio, self.args.gain), "sample_rate": SAMPLE_RATE}
+
+    def _estimate(self, frames: Payload, task: Task) -> dict:
+        statistics: dict = {}
+        self._generate(frames, _sample(frames["features"]), statistics, task)
+        return statistics
 
     def _generate(
-        self, frames: Payload, rows: np.ndarray, statistics: Statistics | None = None
-    ) -> tuple[np.ndarray, Statistics]:
-        unused = [np.zeros(1, np.float32)] * len(self._given)
-        inputs = {
-            "features": frames["features"][:, rows].reshape(1, -1, 2 * len(rows)),
-            "source": frames["source"][rows].reshape(1, 1, -1),
-            "style": frames["style"],
-            "fixed": np.array([statistics is not None]),
-            **dict(zip(self._given, statistics or unused, strict=True)),
-        }
-        waveform, *used = self._session.run(None, inputs)
-        return waveform[0], used
+        self,
+        frames: Payload,
+        rows: slice | np.ndarray,
+        statistics: dict,
+        task: Task,
+        wanted: slice = slice(None),
+    ) -> np.ndarray:
+        features, source = frames["features"][rows], frames["source"][rows]
+        style = frames["style"][0]
+        return self._generator(features, source, style, statistics, task.threads, wanted)
 
 
-def _sample(frames: Payload) -> np.ndarray:
-    """Pairs of frames with the sentence's own shares of voiced and unvoiced, loud and silent."""
-    pairs = np.arange(len(frames["energy"]) // 2 * 2).reshape(-1, 2)
-    # Where the voice rests, the source that carries the pitch is flat.
-    voiced = frames["source"][pairs].reshape(len(pairs), 4, -1).std(axis=2) > 1e-4
-    order = np.lexsort((frames["energy"][pairs].mean(axis=1), voiced.mean(axis=1) > 0.5))
-    chosen = (np.arange(_SAMPLED_PAIRS) + 0.5) * len(pairs) / _SAMPLED_PAIRS
-    return pairs[order[chosen.astype(int)]].ravel()
+def _sample(features: np.ndarray) -> np.ndarray:
+    """Runs of frames whose features have nearly the means and variances of the sentence's."""
+    x = np.maximum(features, features / 10)  # as the generator reads them
+    x -= x.mean(axis=(0, 1))
+    moments = [moment - moment.mean(axis=0) for moment in (x.mean(axis=1), (x * x).mean(axis=1))]
+    of_frames = np.hstack([moment / np.linalg.norm(moment) for moment in moments])
+    errors = sliding_window_view(of_frames, _RUN, axis=0).sum(axis=2)
+    sizes = (errors * errors).sum(axis=1)
+    chosen: list[np.intp] = []
+    # Each run is the one that best cancels the others' errors, and is chosen again twice.
+    for _ in range(3 * _RUNS):
+        others = chosen[1 - _RUNS :]
+        chosen = [*others, np.argmin(sizes + 2 * (errors @ errors[others].sum(axis=0)))]
+    return (np.sort(chosen)[:, None] + np.arange(_RUN)).ravel()

@@ -15,7 +15,6 @@ from omni_serve.backends.decoding.runner import Feed
 from omni_serve.backends.onnx.builder import Builder, attributes, floats
 from omni_serve.backends.onnx.convolution import Convolutions
 from omni_serve.backends.onnx.session import open_session
-from omni_serve.backends.onnx.weights import Weights
 from omni_serve.models.causal_lm.engine import CausalLM
 from omni_serve.models.causal_lm.int8.checkpoint import Architecture
 from omni_serve.models.causal_lm.int8.runner import Int8Runner
@@ -126,12 +125,10 @@ def thinker(report: Report) -> None:
     weights, whichever is longer.
     """
     folder = checkpoint_folder(CausalLM.default_model)
-    model, weights = Architecture.read(folder), Weights(folder)
-    runner = Int8Runner(model, folder, 16, 1)
-    parts = [*(f"self_attn.{p}" for p in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"]
-    layer = sum(weights.stored(f"model.layers.0.{part}_proj.weight").size for part in parts)
-    body, head = model.layers * layer, model.vocab_size * model.width
-    position_bytes = 2 * model.layers * model.kv_heads * model.head_size * 4
+    model = Architecture.read(folder)
+    runner, head = Int8Runner(model, folder, 1), model.vocab_size * model.width
+    body = model.weights - head
+    position_bytes = 2 * model.layers * model.kv_heads * model.head_size * 2
 
     prompt, ids = list(range(100, 100 + CONTEXT)), [str(n) for n in range(16)]
     for id in ids:

@@ -31,3 +31,15 @@ def test_the_least_recently_used_graphs_make_room(graphs, monkeypatch):
     for key in "ac":
         graph_store.remembered(key, lambda: bytes(100))
     assert sorted(path.stem for path in graphs.iterdir()) == ["a", "c"]
+
+
+def test_memory_is_filled_once_and_again_if_its_file_is_cut_short(graphs):
+    def recalled(content):
+        memory = memoryview(bytearray(5))
+        graph_store.recall("a", memory, lambda: memory.__setitem__(slice(None), content))
+        return bytes(memory)
+
+    assert [recalled(b"whole"), recalled(b"never")] == [b"whole", b"whole"]
+    (path,) = graphs.iterdir()
+    path.write_bytes(path.read_bytes()[:-1])
+    assert recalled(b"again") == b"again"

@@ -1,19 +1,17 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
-import threading
+from dataclasses import replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 from omni_serve.backends.checkpoint import checkpoint_folder
@@ -22,10 +20,11 @@ from omni_serve.backends.onnx.builder import Builder
 from omni_serve.backends.onnx.int8 import LARGEST_ACTIVATION, codes
 from omni_serve.backends.onnx.session import open_session
 from omni_serve.models.causal_lm.engine import CausalLM
-from omni_serve.models.causal_lm.int8 import graph, passes
-from omni_serve.models.causal_lm.int8.cache import Prefixes, Rows
+from omni_serve.models.causal_lm.int8 import checkpoint, forward, layout, packing
+from omni_serve.models.causal_lm.int8.cache import Prefixes
 from omni_serve.models.causal_lm.int8.checkpoint import Architecture, Unsupported, read_tokenizer
 from omni_serve.models.causal_lm.int8.runner import Int8Runner
+from omni_serve.models.causal_lm.int8.target import Target
 from tests.models.driving import build, drive
 
 TINY = {
@@ -35,15 +34,15 @@ TINY = {
     "num_hidden_layers": 2,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
-    "max_position_embeddings": 128,
+    "max_position_embeddings": 256,
 }
 
 
 pytestmark = pytest.mark.usefixtures("graphs")
 
 
-def load(folder, rows=3, threads=2):
-    return Int8Runner(Architecture.read(str(folder)), str(folder), rows, threads)
+def load(folder, threads=2):
+    return Int8Runner(Architecture.read(str(folder)), str(folder), threads)
 
 
 def tiny(kind, folder, seed=0, **changes):
@@ -66,10 +65,10 @@ def logits_alone(runner, tokens):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("llama", {}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         ("qwen2", {"intermediate_size": 127}),
-        ("qwen3", {}),
+        ("qwen3", {"head_dim": 128, "num_attention_heads": 4, "tie_word_embeddings": True}),
+        ("qwen3", {"head_dim": 48, "num_attention_heads": 7, "num_key_value_heads": 1}),
     ],
 )
 def test_logits_follow_transformers(kind, changes, tmp_path):
@@ -79,53 +78,86 @@ def test_logits_follow_transformers(kind, changes, tmp_path):
     assert np.linalg.norm(logits_alone(runner, tokens) - expected) < 0.05 * np.linalg.norm(expected)
 
 
-def test_a_request_is_untouched_by_batches_chunks_and_cached_prefixes(tmp_path):
+def test_a_request_is_untouched_by_batches_chunks_threads_and_cached_prefixes(tmp_path):
     _, runner = tiny("llama", tmp_path)
     rng = random.Random(1)
-    texts = {str(n): [7, 8, 9, *rng.choices(range(200), k=20)] for n in range(6)}
+    start = rng.choices(range(200), k=19)
+    texts = {str(n): [*start, *rng.choices(range(200), k=20 * n + 9)] for n in range(11)}
     expected = {id: logits_alone(runner, tokens) for id, tokens in texts.items()}
-    runner.open("first", [7, 8, 9, 10], 0, False)
-    runner.forward([Feed("first", 0, [7, 8, 9, 10], True)])
-    at = {id: runner.open(id, tokens[:8], 0, False) for id, tokens in texts.items()}
-    assert min(at.values()) >= 3
+    runner.open("first", [*start, 10], 0, False)
+    runner.forward([Feed("first", 0, [*start, 10], True)])
+    at = {id: runner.open(id, tokens[:24], 0, False) for id, tokens in texts.items()}
+    assert min(at.values()) >= len(start)
     while at:
-        ids = rng.sample(sorted(at), min(len(at), rng.randint(1, 3)))
-        feeds = [Feed(i, at[i], texts[i][at[i] :][: rng.choice([1, 1, 4])], True) for i in ids]
+        ids = rng.sample(sorted(at), rng.randint(1, len(at)))
+        feeds = [
+            Feed(
+                id, at[id], texts[id][at[id] :][: rng.choice([1, 1, 2, 5, 35])], rng.random() < 0.8
+            )
+            for id in ids
+        ]
         runner.use_threads(rng.randint(1, 2))
-        for feed, row in zip(feeds, runner.forward(feeds).logits, strict=True):
-            # Rounding can tip one 8-bit code; another request's keys would change everything.
-            np.testing.assert_allclose(row, expected[feed.id][feed.end - 1], atol=0.08)
+        sampled = [feed for feed in feeds if feed.sample]
+        for feed, row in zip(sampled, runner.forward(feeds).logits, strict=True):
+            np.testing.assert_array_equal(row, expected[feed.id][feed.end - 1])
+        for feed in feeds:
             at[feed.id] = feed.end
             if feed.end == len(texts[feed.id]):
                 runner.drop(feed.id)
                 del at[feed.id]
 
 
-def test_passes_side_by_side_give_each_request_its_own_logits(tmp_path):
-    tiny("llama", tmp_path)
-    runners, rng = [load(tmp_path, 16), load(tmp_path, 16)], random.Random(2)
-    runners[1].use_threads(2)
-    at = {str(n): 0 for n in range(18)}
-    for runner, id in product(runners, at):
-        runner.open(id, [int(id)], 0, False)
-    for _ in range(12):
-        sizes = zip(rng.sample(sorted(at), 16), [1] * 13 + [3, 4, 5], strict=True)
-        feeds = [Feed(id, at[id], rng.choices(range(200), k=size), True) for id, size in sizes]
-        in_turn, at_once = (runner.forward(feeds).logits for runner in runners)
-        np.testing.assert_allclose(at_once, in_turn, atol=0.08)
-        at.update((feed.id, feed.end) for feed in feeds)
-    assert any(thread.name.startswith("int8") for thread in threading.enumerate())
+def test_a_position_past_the_context_is_refused(tmp_path):
+    _, runner = tiny("llama", tmp_path)
+    runner.open("a", [1], 0, False)
+    with pytest.raises(ValueError, match="past the model's context"):
+        runner.forward([Feed("a", 256, [1], True)])
 
 
-@given(st.integers(0, 64), st.integers(1, 4))
-def test_every_row_is_in_one_pass(requests, threads):
-    groups = passes.groups(requests, threads)
-    assert all(groups) and [row for rows in groups for row in rows] == list(range(requests))
+def test_the_processors_own_products_equal_plain_ones_at_the_bounds(tmp_path, monkeypatch):
+    """Rows of the head that equal a state make every group's sum as large as it can be."""
+    model, _ = tiny("llama", tmp_path, tie_word_embeddings=True)
+    for name, weight in model.named_parameters():
+        if "norm" in name or "o_proj" in name or "down_proj" in name:
+            weight.data.fill_(float("norm" in name))
+    embeddings = model.model.embed_tokens.weight.data
+    embeddings[:96], embeddings[96:192] = torch.eye(96), -torch.eye(96) - torch.eye(96).roll(1, 1)
+    model.save_pretrained(tmp_path)
+
+    def logits():
+        runner, ids = load(tmp_path), [str(n) for n in range(199)]
+        for id in ids:
+            runner.open(id, [int(id)], 0, False)
+        return runner.forward([Feed(id, 0, [int(id)], True) for id in ids]).logits
+
+    own = logits()
+    monkeypatch.setattr(Target, "products", "portable")
+    monkeypatch.setattr(Target, "rows", 12)
+    other = replace(here := Target.here(), features=here.features[::-1])  # for a key of its own
+    monkeypatch.setattr(Target, "here", lambda: other)
+    np.testing.assert_array_equal(own, logits())
 
 
-def test_a_long_prompt_beside_a_short_step_gets_every_core():
-    assert passes.side_by_side([8, 8], 2)
-    assert not passes.side_by_side([1, 80], 2)
+def test_weights_keep_their_bounds():
+    matrix = np.random.default_rng(0).normal(size=(48, 128)).astype(np.float32)
+    matrix[0], matrix[1], matrix[2] = 1, 0, np.arange(128) == 3
+    signed = packing.codes(matrix)[0].astype(int)
+    assert np.abs(signed).max() == layout.LARGEST_WEIGHT
+    assert np.square(signed.reshape(-1, 4, 2, 2)).sum(axis=(1, 3)).max() <= layout.WEIGHTS_NORM**2
+
+
+@pytest.mark.parametrize(
+    ("triple", "name", "features", "instruction"),
+    [
+        ("x86_64-linux-gnu", "znver4", "+avx2 +avx512f +avx512vnni +f16c", "62 .. .. 4. 50"),
+        ("x86_64-linux-gnu", "alderlake", "+avx2 +avxvnni +f16c", "c4 .. .[5d] 50"),
+        ("aarch64-linux-gnu", "neoverse-n1", "+dotprod", ".. 9[4-7] [89]. 4e"),
+    ],
+)
+def test_other_processors_get_their_dot_product(triple, name, features, instruction, tmp_path):
+    cpu = Target(triple, name, tuple(features.split()))
+    compiled = cpu.compile(forward.source(Architecture.read(write_config(tmp_path)), cpu))
+    assert len(re.findall(instruction, compiled.hex(" "))) >= 16
 
 
 @pytest.mark.parametrize("tokens", [1, 7])
@@ -174,7 +206,6 @@ def test_a_config_means_what_it_means_to_transformers(kind, without, tmp_path):
         ({"kind": "qwen2", "sliding_window": 8, "use_sliding_window": True}, "sliding window"),
         ({"quantization_config": {"bits": 4}}, "quantised already"),
         ({"head_dim": 8}, "multiple of 16"),
-        ({"num_hidden_layers": 10**6}, "more than"),
     ],
 )
 def test_a_model_that_would_run_wrongly_is_declined(changes, cause, tmp_path):
@@ -182,10 +213,24 @@ def test_a_model_that_would_run_wrongly_is_declined(changes, cause, tmp_path):
         Architecture.read(write_config(tmp_path, **changes))
 
 
+@pytest.mark.models
+@pytest.mark.parametrize(("dtype", "quantised"), [("auto", False), ("int8", True)])
+def test_a_large_model_runs_in_int8_only_if_asked(dtype, quantised, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("qwen3", **{**TINY, "vocab_size": 49152})
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).symlink_to(Path(checkpoint_folder(CausalLM.default_model), name))
+    monkeypatch.setattr(checkpoint, "MAX_WEIGHTS", 1000)
+    engine = build(CausalLM, str(tmp_path), devices="cpu", dtype=dtype)
+    assert isinstance(engine.source.runner, Int8Runner) == quantised
+
+
 def test_a_checkpoint_is_quantised_once_and_again_when_it_changes(tmp_path, monkeypatch):
     first = logits_alone(tiny("llama", tmp_path)[1], [1, 2])
     with monkeypatch.context() as patch:
-        patch.delattr(graph, "build")
+        patch.delattr(packing, "pack")
+        patch.delattr(forward, "source")
         np.testing.assert_array_equal(logits_alone(load(tmp_path), [1, 2]), first)
     weights = tmp_path / "model.safetensors"
     before = weights.stat()
@@ -249,33 +294,21 @@ print(drive(engine, [[{"messages": messages}]])[0].text, "torch" in sys.modules)
     assert b"Paris" in said and said.split()[-1] == b"False"
 
 
-@given(st.lists(st.lists(st.sampled_from("abcde"), min_size=1, max_size=3, unique=True)))
-def test_rows_keep_each_requests_own_values_through_any_moves(steps):
-    rows = Rows(1, 3, 1, 4, 1)
-    for id in "abcde":
-        rows.open(id, np.full((1, 1, 2, 1), ord(id), np.float32))
-    for ids in steps:
-        placed = rows.place(ids)
-        assert sorted(placed) == sorted(ids)
-        assert rows.buffer[0, : len(ids), 0, 1, 0].tolist() == [ord(id) for id in placed]
-    assert all((rows.read(id) == ord(id)).all() for id in "abcde")
-
-
 def test_the_prefix_cache_forgets_the_least_recently_used():
-    prefixes, states = Prefixes(max_bytes=16), np.zeros((1, 1, 2, 1), np.float32)
+    prefixes, states = Prefixes(max_bytes=16), np.zeros((1, 1, 2), np.float32)
     prefixes.keep([1, 2], states)
     prefixes.keep([3, 4], states)
-    assert prefixes.find([1, 9]).shape[2] == 1
+    assert prefixes.find([1, 9])[0] == 1
     prefixes.keep([5, 6], states)
     assert prefixes.find([3, 4]) is None
-    assert prefixes.find([1, 2, 3]).shape[2] == 2
+    assert prefixes.find([1, 2, 3])[0] == 2
 
 
 @pytest.mark.models
 def test_perplexity_is_within_two_percent_of_float32():
     folder = checkpoint_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    runner = load(folder, 16, 1)
+    runner = load(folder, 1)
     text = " ".join(
         (Path(__file__).parents[2] / "scripts/bench/support/sentences.txt").read_text().split()
     )

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
+from omni_serve.backends.onnx.balanced import Balanced
 from omni_serve.backends.onnx.builder import CONTRIB, floats
-from omni_serve.backends.onnx.int8 import Int8, balance, block_for, norms, rotate
+from omni_serve.backends.onnx.int8 import Int8
 from omni_serve.backends.onnx.weights import Shape, Weights
 
 
@@ -17,6 +18,7 @@ class Decoder(Int8):
     def __init__(self, shape: Shape, weights: Weights) -> None:
         super().__init__()
         self._shape, self._stored = shape, weights
+        self._balanced = Balanced(shape, weights)
 
     def states(self) -> str:
         """All layers over `embeddings`, [tokens, width]: the final states of the rows `last`."""
@@ -51,11 +53,8 @@ class Decoder(Int8):
         """Each token's queries, keys and values, one after the other."""
         shape, name = self._shape, f"model.layers.{layer}.self_attn"
         gains = self._stored.floats(f"model.layers.{layer}.input_layernorm.weight")
-        (q, q_bias), (k, k_bias), (v, v_bias) = (self._layer(f"{name}.{p}_proj") for p in "qkv")
-        factors, block = self._value_factors(layer), block_for(shape.head_size)
-        v, v_bias = rotate(v.T / factors, block).T, rotate(v_bias / factors, block)
-        qkv = self.linear(self.norm(x, gains), np.concatenate([q, k, v]))
-        qkv = self.biased(qkv, np.concatenate([q_bias, k_bias, v_bias]))
+        matrix, bias = self._balanced.qkv(layer)
+        qkv = self.biased(self.linear(self.norm(x, gains), matrix), bias)
         if f"{name}.q_norm.weight" not in self._stored:
             return qkv
         by_head = self.op("Reshape", qkv, self.ints(0, -1, shape.head_size))
@@ -81,22 +80,9 @@ class Decoder(Int8):
         return outputs[0]
 
     def merged(self, attended: str, layer: int) -> str:
-        shape, (o, bias) = self._shape, self._layer(f"model.layers.{layer}.self_attn.o_proj")
-        o_by_head = o.reshape(len(o), shape.kv_heads, -1, shape.head_size)
-        o_by_head *= self._value_factors(layer).reshape(shape.kv_heads, 1, -1)
+        o, bias = self._balanced.o(layer)
         attended = self.op("Reshape", attended, self.ints(-1, o.shape[1]))
-        return self.biased(self.rotated(attended, rotate(o, block_for(shape.head_size))), bias)
-
-    def _value_factors(self, layer: int) -> np.ndarray:
-        """Attention only averages values, so the scaling and rotation that `o` wants of its input
-        can be part of `v`, and cost nothing in a step.
-        """
-        gains, v, o = (
-            self._stored.floats(f"model.layers.{layer}.{part}.weight")
-            for part in ("input_layernorm", "self_attn.v_proj", "self_attn.o_proj")
-        )
-        o_by_head = o.reshape(len(o), self._shape.kv_heads, -1, self._shape.head_size)
-        return balance(norms(v, gains), np.sqrt(np.square(o_by_head).sum(axis=(0, 2))).ravel())
+        return self.biased(self.rotated(attended, o), bias)
 
     @cached_property
     def _rotary(self) -> list[str]:
@@ -104,24 +90,15 @@ class Decoder(Int8):
         angles = np.outer(np.arange(self._shape.positions), frequencies)
         return [self.weight(f(angles).astype(np.float32)) for f in (np.cos, np.sin)]
 
-    def mlp(self, x: str, index: int) -> str:
-        layer = f"model.layers.{index}"
-        gains = self._stored.floats(f"{layer}.post_attention_layernorm.weight")
-        (gate, gate_bias), (up, up_bias), (down, down_bias) = (
-            self._layer(f"{layer}.mlp.{part}_proj") for part in ("gate", "up", "down")
-        )
-        factors = balance(norms(gate, gains) * norms(up, gains), norms(down.T))
-        both = self.linear(self.norm(x, gains), np.concatenate([gate, up / factors[:, None]]))
-        both = self.biased(both, np.concatenate([gate_bias, up_bias / factors]))
+    def mlp(self, x: str, layer: int) -> str:
+        gains = self._stored.floats(f"model.layers.{layer}.post_attention_layernorm.weight")
+        (gate, gate_bias), (up, up_bias), (down, down_bias) = self._balanced.mlp(layer)
+        both = self.linear(self.norm(x, gains), np.concatenate([gate, up]))
+        both = self.biased(both, np.concatenate([gate_bias, up_bias]))
         gated, linear = self.ops("Split", 2, both, axis=1)
         silu = self.op("QuickGelu", gated, alpha=1.0, domain=CONTRIB)
-        return self.biased(self.linear(self.op("Mul", silu, linear), down * factors), down_bias)
+        return self.biased(self.linear(self.op("Mul", silu, linear), down), down_bias)
 
     def norm(self, x: str, gains: np.ndarray) -> str:
         options = {"axis": -1, "epsilon": self._shape.epsilon}
         return self.op("SimplifiedLayerNormalization", x, self.weight(gains), **options)
-
-    def _layer(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        matrix, bias = self._stored.floats(f"{name}.weight"), f"{name}.bias"
-        zeros = np.zeros(len(matrix), np.float32)
-        return matrix, self._stored.floats(bias) if bias in self._stored else zeros

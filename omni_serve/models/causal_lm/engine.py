@@ -73,8 +73,11 @@ class CausalLM(TextEngine):
             if setup.stage.dtype == "int8":
                 raise ConfigError(f"dtype int8 is not possible here: {obstacle}") from None
             return None
+        if setup.stage.dtype == "auto" and model.weights > checkpoint.MAX_WEIGHTS:
+            log.info("%s would be faster, and a little less exact, with dtype: int8", setup.name)
+            return None
         tokenizer = checkpoint.read_tokenizer(folder, model.kind)
-        runner = Int8Runner(model, folder, setup.stage.max_batch_size, setup.threads)
+        runner = Int8Runner(model, folder, setup.threads)
         source = Loop(runner, setup.stage.max_batch_tokens)
         return tokenizer, source, as_ids(checkpoint.end_tokens(folder))
 

@@ -1,1 +1,1 @@
-"""A CPU runner for Llama-like models: 8-bit weights and activations on ONNX Runtime."""
+"""A CPU runner for Llama-like models: 8-bit weights and activations, in kernels of its own."""

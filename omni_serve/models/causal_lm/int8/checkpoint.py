@@ -7,7 +7,7 @@ from omni_serve.backends.checkpoint import read_json
 from omni_serve.backends.onnx.weights import Shape
 
 MAX_WEIGHTS = 1_800_000_000
-"""An ONNX graph holds 2 GB."""
+"""A larger model runs in int8 only if that is asked for."""
 _STATED = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "hidden_act"),
     *("num_attention_heads", "num_key_value_heads", "max_position_embeddings", "rms_norm_eps"),
@@ -29,6 +29,14 @@ class Architecture(Shape):
     kind: str
     vocab_size: int
     tied: bool
+    inner: int
+    """The width within a layer's MLP."""
+
+    @property
+    def weights(self) -> int:
+        """How many a token is multiplied by."""
+        layer = 3 * self.inner + 2 * (self.heads + self.kv_heads) * self.head_size
+        return self.width * (self.layers * layer + self.vocab_size)
 
     @classmethod
     def read(cls, folder: str) -> "Architecture":
@@ -46,6 +54,7 @@ class Architecture(Shape):
             config["model_type"],
             config["vocab_size"],
             config.get("tie_word_embeddings", False),
+            config["intermediate_size"],
         )
         if config["hidden_act"] != "silu":
             raise Unsupported(f"its activation is {config['hidden_act']}, not silu")
@@ -57,9 +66,6 @@ class Architecture(Shape):
             raise Unsupported("it is quantised already")
         if own.head_size % 16:
             raise Unsupported("the size of its heads is not a multiple of 16")
-        layer = 3 * config["intermediate_size"] + 2 * (heads + own.kv_heads) * own.head_size
-        if width * (own.layers * layer + own.vocab_size) > MAX_WEIGHTS:
-            raise Unsupported(f"it has more than {MAX_WEIGHTS:,} weights")
         return own
 
 

@@ -1,19 +1,29 @@
-"""The decoding loop's Runner, on the int8 graph."""
+"""The decoding loop's Runner, on the int8 kernels."""
 
+import logging
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
+import llvmlite
 import numpy as np
 
+from omni_serve.backends import jit
 from omni_serve.backends.decoding.runner import Feed, Forward
+from omni_serve.backends.jit.code import LANES
+from omni_serve.backends.jit.processor import aligned
 from omni_serve.backends.onnx import graph_store
-from omni_serve.backends.onnx.session import MAX_USEFUL_THREADS, Sessions
 from omni_serve.backends.onnx.weights import Weights
-from omni_serve.models.causal_lm.int8 import passes
-from omni_serve.models.causal_lm.int8.cache import Prefixes, Rows
+from omni_serve.models.causal_lm.int8 import layout
+from omni_serve.models.causal_lm.int8.cache import Cache, Prefixes, blocks
 from omni_serve.models.causal_lm.int8.checkpoint import Architecture
+from omni_serve.models.causal_lm.int8.layout import padded
+from omni_serve.models.causal_lm.int8.target import Target
+
+log = logging.getLogger("omni_serve")
+
+_WEIGHTS_A_THREAD = 32 << 20
+"""With fewer, threads would wait more than they work."""
 
 
 class Int8Runner:
@@ -21,106 +31,117 @@ class Int8Runner:
     budget = 96
     """On a CPU, more would hold up the replies under way."""
 
-    def __init__(self, model: Architecture, folder: str, max_batch_size: int, threads: int) -> None:
-        weights = Weights(folder)
-
-        def build() -> bytes:
-            from omni_serve.models.causal_lm.int8 import graph
-
-            return graph.build(model, weights)
-
-        key = graph_store.key(repr(model), weights.paths, Path(__file__).parent)
-        graph = graph_store.remembered(key, build)
-        self._sessions = Sessions(graph, threads, optimize=False)
-        self._embeddings = weights.stored("model.embed_tokens.weight")
+    def __init__(self, model: Architecture, folder: str, threads: int) -> None:
+        self._model, self._cpu, weights = model, Target.here(), Weights(folder)
         self.vocab_size, self.context_length = model.vocab_size, model.positions
-        self._rows = Rows(
-            2 * model.layers, max_batch_size, model.kv_heads, model.positions, model.head_size
-        )
+        log.info("int8 kernels for %s: %s products", self._cpu.name, self._cpu.products)
+        self._forward = self._cpu.load(_compiled(model, self._cpu), "forward", 3)
+        self._weights = _packed(model, weights, self._cpu.zero)
+        self._embeddings = weights.stored("model.embed_tokens.weight")
+        self._frequencies = model.rope_theta ** -np.arange(0, 1, 2 / model.head_size)
+        shape = 2 * model.layers * model.kv_heads, 0, LANES * model.head_size
+        self._nothing = np.zeros(shape, self._cpu.cached)
+        self._caches: dict[str, Cache] = {}
         self._prefixes = Prefixes()
-        self._prompts: dict[str, Sequence[int]] = {}
-        self._bindings: dict[tuple[Any, int, int], Any] = {}
-        self._threads = 1
-        self._most_threads = min(threads, MAX_USEFUL_THREADS)
-        self._pool = ThreadPoolExecutor(self._most_threads, "int8")
+        self._work: dict[str, np.ndarray] = {}
+        self._room, self._threads = 0, 1
+        useful = min(threads, max(4, len(self._weights) // _WEIGHTS_A_THREAD))
+        scores = 4 * self._cpu.rows * (model.head_size + LANES * (1 + blocks(model.positions)))
+        self._scores = [aligned(scores) for _ in range(useful)]
+        self._pool = ThreadPoolExecutor(max(1, useful - 1), "int8")
 
     def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
-        self._rows.open(id, self._prefixes.find(prompt[:-1]))
-        self._prompts[id] = list(prompt)
-        return self._rows.lengths[id]
+        length, known = self._prefixes.find(prompt[:-1]) or (0, self._nothing)
+        self._caches[id] = Cache(known, prompt)
+        return length
 
     def forward(self, feeds: Sequence[Feed]) -> Forward:
-        """The feeds of a single token share passes, and each longer feed has its own."""
-        feeds = [self._as_prompt(feed) for feed in feeds]
-        single = {feed.id: feed for feed in feeds if len(feed.tokens) == 1}
-        longer = [feed for feed in feeds if feed.id not in single]
-        placed = [single[id] for id in self._rows.place(list(single))]
-        by_first_row = {
-            rows.start: placed[rows.start : rows.stop]
-            for rows in passes.groups(len(placed), self._threads)
-        }
-        for row, feed in enumerate(longer, len(single)):
-            self._rows.place([feed.id], row)
-            by_first_row[row] = [feed]
-        rows = (row for result in self._run(by_first_row) for row in result)
-        logits = dict(zip((feed.id for feed in [*placed, *longer]), rows, strict=True))
-        self._rows.lengths.update((feed.id, feed.end) for feed in feeds)
+        arrays = self._inputs(feeds)
+        tokens, sampled = len(arrays["places"]), len(arrays["last"])
+        logits = np.empty((sampled, padded(self.vocab_size)), np.float32)
+        arrays |= {**self._scratch(tokens), "weights": self._weights, "logits": logits}
+        given = {name: array.ctypes.data for name, array in arrays.items()}
+        given |= {"tokens": tokens, "sampled": sampled, "tiles": len(arrays["tile_rows"])}
+        given["threads"] = self._threads
+        table = np.array([given[name] for name in layout.ARGUMENTS], np.int64)
+        counters = np.zeros(32, np.int64)
+        for scores in self._scores[1 : self._threads]:
+            self._pool.submit(self._join, table, counters, scores)
+        self._join(table, counters, self._scores[0])
         for feed in feeds:
-            if feed.sample and feed.id in self._prompts:
-                self._prefixes.keep(self._prompts.pop(feed.id), self._rows.read(feed.id))
-        return Forward([logits[feed.id] for feed in feeds if feed.sample])
+            if (cache := self._caches[feed.id]).prompt and feed.end >= len(cache.prompt):
+                self._prefixes.keep(cache.prompt, cache.array)
+                cache.prompt = []
+        return Forward(logits[:, : self.vocab_size])
 
     def drop(self, id: str) -> None:
-        self._prompts.pop(id, None)
-        self._rows.drop(id)
+        self._caches.pop(id, None)
 
     def use_threads(self, threads: int) -> None:
-        self._threads = self._most_threads if threads >= self._most_threads else 1
+        self._threads = min(threads, len(self._scores))
 
-    def _as_prompt(self, feed: Feed) -> Feed:
-        """A prompt's lone token is read with the one before it.
+    def _join(self, *arrays: np.ndarray) -> None:
+        """Work on a pass until it is over. A late thread finds that it is."""
+        self._forward(*(array.ctypes.data for array in arrays))
 
-        Attention has another kernel for a single token. It rounds differently, 8 bits magnify
-        that, and the reply would depend on where other requests caused the prompt to be cut.
-        """
-        prompt = self._prompts.get(feed.id, ())
-        if len(feed.tokens) > 1 or not 0 < feed.start < len(prompt):
-            return feed
-        return Feed(feed.id, feed.start - 1, [prompt[feed.start - 1], *feed.tokens], feed.sample)
-
-    def _run(self, by_first_row: dict[int, list[Feed]]) -> list[np.ndarray]:
-        sizes = [len(feeds) * len(feeds[0].tokens) for feeds in by_first_row.values()]
-        if not passes.side_by_side(sizes, self._threads):
-            return [self._pass(*each, self._threads) for each in by_first_row.items()]
-        running = [self._pool.submit(self._pass, *each, 1) for each in by_first_row.items()]
-        wait(running)  # even if one fails: the others are writing to rows
-        return [one.result() for one in running]
-
-    def _pass(self, first_row: int, feeds: Sequence[Feed], threads: int) -> np.ndarray:
-        session, each = self._sessions.using(threads), len(feeds[0].tokens)
-        binding = self._binding(session, first_row, len(feeds))
-        ends = np.array([feed.end for feed in feeds], np.int32)
-        inputs = {
-            "embeddings": self._embeddings[[t for f in feeds for t in f.tokens]].astype(np.float32),
-            "shape": np.array([len(feeds), each, -1], np.int64),
-            "last": np.arange(1, len(feeds) + 1, dtype=np.int64) * each - 1,
-            "lengths": ends - 1,
-            "longest": ends.max(keepdims=True),
+    def _inputs(self, feeds: Sequence[Feed]) -> dict[str, np.ndarray]:
+        model, tall = self._model, self._cpu.rows
+        group = model.heads // model.kv_heads
+        places: list[tuple[int, int, int]] = []
+        tiles, last = [], []
+        for feed in feeds:
+            if feed.end > self.context_length:  # The kernels check no index.
+                raise ValueError(f"position {feed.end} is past the model's context")
+            cache, first = self._caches[feed.id], group * len(places)
+            cache.reserve(feed.end)
+            places += [(at, cache.address, cache.blocks) for at in range(feed.start, feed.end)]
+            end = group * len(places)
+            tiles += [(row, min(tall, end - row)) for row in range(first, end, tall)]
+            last += [len(places) - 1] * feed.sample
+        states = np.zeros((len(places), padded(model.width)), np.float32)
+        states[:, : model.width] = self._embeddings[[t for feed in feeds for t in feed.tokens]]
+        angles = np.outer([place[0] for place in places], self._frequencies)
+        return {
+            "states": states,
+            "change": np.zeros_like(states),
+            "angles": np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32),
+            "places": np.array(places, np.int64),
+            "tile_rows": np.array(tiles, np.int64),
+            "last": np.array(last, np.int64),
         }
-        for name, array in inputs.items():
-            binding.bind_cpu_input(name, array)
-        logits = np.empty((len(feeds), self.vocab_size), np.float32)
-        binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
-        session.run_with_iobinding(binding)
-        return logits
 
-    def _binding(self, session: Any, first_row: int, count: int) -> Any:
-        """Past and present are the same memory, so attention appends in place."""
-        key = session, first_row, count
-        if key not in self._bindings:
-            binding = self._bindings[key] = session.io_binding()
-            for n, rows in enumerate(self._rows.buffer[:, first_row : first_row + count]):
-                memory = "cpu", 0, np.float32, rows.shape, rows.ctypes.data
-                binding.bind_input(f"past_{n}", *memory)
-                binding.bind_output(f"present_{n}", *memory)
-        return self._bindings[key]
+    def _scratch(self, tokens: int) -> dict[str, np.ndarray]:
+        """Arrays that a pass writes before it reads them, but for their padding."""
+        if tokens > self._room:
+            model, self._room = self._model, tokens
+            queries, inner = padded(model.heads * model.head_size), padded(model.inner)
+            longest = max(queries, inner, padded(model.width))
+            floats = {"wide": max(3 * queries, 2 * inner), "queries": queries, "attended": queries}
+            sizes = {name: 4 * count for name, count in floats.items()}
+            sizes |= {"codes": longest, "excess": longest // 4, "scales": 8}
+            rows = tokens + self._cpu.rows  # A tile with room to spare reads on.
+            self._work = {name: aligned(rows * size) for name, size in sizes.items()}
+        return self._work
+
+
+def _compiled(model: Architecture, cpu: Target) -> bytes:
+    def build() -> bytes:
+        from omni_serve.models.causal_lm.int8 import forward
+
+        return cpu.compile(forward.source(model, cpu))
+
+    code = Path(__file__).parent, Path(jit.__file__).parent
+    key = graph_store.key(f"{model} {cpu} {llvmlite.__version__}", [], *code)
+    return graph_store.remembered(key, build, however_small=True)
+
+
+def _packed(model: Architecture, weights: Weights, zero: int) -> np.ndarray:
+    def fill() -> None:
+        from omni_serve.models.causal_lm.int8 import packing
+
+        packing.pack(model, weights, zero, memory)
+
+    memory = aligned(model.layers * layout.layer(model).itemsize + layout.ending(model).itemsize)
+    key = graph_store.key(f"{model} {zero}", weights.paths, Path(__file__).parent)
+    graph_store.recall(key, memory.data, fill)
+    return memory

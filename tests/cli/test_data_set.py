@@ -126,7 +126,14 @@ def test_a_users_own_list_is_left_alone(tmp_path, caplog):
 )
 def test_the_words_as_spoken_follow_the_voices_language(voice, rewrites, spoken):
     settings, omni = replace(READING, spoken_form=rewrites), AsyncOmni(saying(SQL="sequel"))
-    assert as_spoken("SQL 2", Spec(name=voice), settings, omni) == spoken
+    assert as_spoken("SQL 2", Spec(name=voice), {}, settings, omni) == spoken
+
+
+def test_a_prompts_own_pronunciations_are_spoken_and_direction_is_not(tmp_path):
+    (tmp_path / "p.tsv").write_text('text\tpronunciations\nSQL [pause:1s] it\t{"SQL": "squeal"}')
+    (prompt,), omni = read_prompts(tmp_path / "p.tsv"), AsyncOmni(saying(SQL="sequel"))
+    spoken = as_spoken(prompt.content, Spec(), prompt.body["pronunciations"], READING, omni)
+    assert spoken == "squeal it"
 
 
 def test_a_pronunciation_remakes_only_what_holds_it(tmp_path):
@@ -135,7 +142,7 @@ def test_a_pronunciation_remakes_only_what_holds_it(tmp_path):
     assert fill(tmp_path, texts, saying(SQL="sequel")) == texts[:1]
     more = {"New York": "the city", "nginx": "engine x"}
     assert fill(tmp_path, texts, saying(SQL="sequel", **more)) == texts[2:]
-    assert fill(tmp_path, texts, saying(SQL="S Q L", **more)) == texts[:1]
+    assert fill(tmp_path, texts, saying(SQL="/ˈsiːkwəl/", **more)) == texts[:1]
     assert fill(tmp_path, texts, saying(**more)) == texts[:1]
     assert fill(tmp_path, texts) == texts[2:]
 

@@ -14,6 +14,12 @@ RATE = 16_000
 FRAME = 512
 _CONTEXT = 64
 """The model also sees this many samples from before each frame."""
+_LOUD = 32768 * 10 ** (-30 / 20)
+"""The level that a quiet stream's loudest recent frame is raised to."""
+_MOST_GAIN = 10.0
+_FADE = 10 ** (-0.5 / 20 * FRAME / RATE)
+"""Half a decibel a second. Faster, and the gain would find echoes in each pause."""
+_IDLE, _IDLE_FRAMES = 0.2, 30
 
 
 @functools.cache
@@ -46,3 +52,33 @@ class Vad:
             ["speech_probs", "hn", "cn"], {"input": frames, "h": self._hidden, "c": self._cell}
         )
         return speech.tolist()
+
+
+class LiveVad:
+    """For a microphone, whose level is unknown and which is open for long.
+
+    Silero misses a faint voice, and more so the longer it has heard no one. So a quiet stream is
+    amplified, and the model starts afresh after each second without speech.
+    """
+
+    def __init__(self) -> None:
+        self._vad, self._idle = Vad(), 0
+        self._level = 0.0
+        self._waiting = np.zeros(0, np.float32)
+
+    def feed(self, samples: np.ndarray) -> list[float]:
+        """As `Vad.feed`. How the stream is cut into pieces changes nothing."""
+        audio = np.concatenate([self._waiting, samples.astype(np.float32)])
+        whole = len(audio) // FRAME * FRAME
+        frames, self._waiting = audio[:whole].reshape(-1, FRAME), audio[whole:]
+        for frame in frames:
+            self._level = max(self._level * _FADE, float(frame.std()), _LOUD / _MOST_GAIN)
+            frame *= max(1.0, _LOUD / self._level)
+        found: list[float] = []
+        while len(batch := frames[len(found) :][: _IDLE_FRAMES - self._idle]):
+            for speech in self._vad.feed(batch.ravel()):
+                self._idle = self._idle + 1 if speech < _IDLE else 0
+                found.append(speech)
+            if self._idle == _IDLE_FRAMES:
+                self._vad, self._idle = Vad(), 0
+        return found

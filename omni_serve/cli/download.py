@@ -5,13 +5,17 @@ Only an engine knows what it fetches and prepares, so this works for anyone's.
 
 import argparse
 import asyncio
+import logging
 from typing import Any
 
+from omni_serve.backends.smart_turn import SmartTurn
 from omni_serve.client.api import AsyncOmni
-from omni_serve.errors import InvalidRequest, OmniError
+from omni_serve.errors import ConfigError, InvalidRequest, OmniError
 from omni_serve.types.schema import Pipeline
 
 TEXT = "Hello."
+
+log = logging.getLogger("omni_serve")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +48,12 @@ async def _download(omni: AsyncOmni) -> list[str]:
                 print(f"ready: voice {voice or name}", flush=True)
             except OmniError as error:
                 missing.append(f"voice {voice or name}: {error}")
+        if pipeline.turn_model and ("audio" in omni.prompts or "transcript" in omni.outputs):
+            try:
+                await asyncio.to_thread(SmartTurn, pipeline.turn_model)
+                print(f"ready: turn_model {pipeline.turn_model}", flush=True)
+            except ConfigError as error:  # The pipeline is whole without it.
+                log.warning("semantic_vad will end turns by silence alone. turn_model: %s", error)
         return missing
 
 

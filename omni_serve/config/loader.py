@@ -105,6 +105,7 @@ def _anchor_paths(document: Document) -> None:
 
     data = document.data
     weights(data, (), "model")
+    weights(data, (), "turn_model")
     weights(data, (), "voice", is_voice=True)
     if folder := data.get("voices_dir"):
         data["voices_dir"] = str(absolute(folder, document.origin(("voices_dir",)).folder))

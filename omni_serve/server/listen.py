@@ -18,6 +18,7 @@ from omni_serve.errors import ConfigError
 from omni_serve.server.app import create_app
 from omni_serve.server.errors import log
 from omni_serve.server.pace import SLICE_SECONDS
+from omni_serve.server.realtime.settings import hears
 from omni_serve.server.service import Options
 from omni_serve.server.sockets import LONG_EVENT_BYTES
 
@@ -76,12 +77,14 @@ async def serve(
     class WebSocket(_WebSocket):
         patience = limits.slow_client_seconds
 
-    if "audio" in omni.prompts:
+    app = create_app(omni, options)
+    if hears(app.state.service):
         try:
             vad.model()  # Now, because loading holds the GIL, and every listener with it.
         except ConfigError as error:
             log.warning("%s", error)
-    app = create_app(omni, options)
+        if name := omni.pipeline.turn_model:
+            app.state.service.turn_model.load(name)
     config = uvicorn.Config(
         app,
         http=Connection,

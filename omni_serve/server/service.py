@@ -11,6 +11,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.runtime.voices import spelt_as
 from omni_serve.server import request_log
 from omni_serve.server.schemas import Id
+from omni_serve.server.turn_model import TurnModel
 from omni_serve.voices.store import folded
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Service:
     sessions: set[str] = field(default_factory=set)
     """The ids of the open Realtime sessions."""
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    turn_model: TurnModel = field(default_factory=TurnModel)
 
     @property
     def model_name(self) -> str:

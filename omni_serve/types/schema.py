@@ -132,6 +132,8 @@ class Pipeline(Section):
     """Names that clients may use, each for an engine's voice. null stands for the default."""
     voices_dir: str | None = Field(default=None, min_length=1)
     """The folder of stored voices. The loader makes the path absolute."""
+    turn_model: Annotated[str, Field(min_length=1)] | Literal[False] = "pipecat-ai/smart-turn-v3"
+    """For Realtime's `semantic_vad`: a hub id, a folder or an ONNX file. False: none."""
     launcher: Literal["local", "ray"] = "local"
     ray_address: str | None = None
     """None: $RAY_ADDRESS, or else a cluster of its own on this machine."""

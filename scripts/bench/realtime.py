@@ -1,6 +1,7 @@
 """A Realtime session's delays: speech to first audio, stage by stage, and cancel to silence.
 
 Starts `omni-serve serve` twice, with and without the head start, and speaks to it in real time.
+With --recordings, people speak instead of Piper, and cut, missed and false turns are counted too.
 What follows `--` goes to the server: -- --set thinker.dtype=float32
 """
 
@@ -13,6 +14,8 @@ import tempfile
 import time
 from base64 import b64encode
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +23,7 @@ import httpx
 import numpy as np
 from websockets.asyncio.client import ClientConnection, connect
 
-from scripts.bench.support import contenders
+from scripts.bench.support import contenders, labelled
 from scripts.bench.support.report import Report
 
 QUESTIONS = (
@@ -36,6 +39,14 @@ AUDIO = "response.output_audio.delta"
 SETTLE_SECONDS = 1.0
 """Nothing else is asked for this long after a cancel, so any step in it is the reply's."""
 PIECE_SECONDS, BYTES_PER_SECOND = 0.02, 48_000
+TAIL_SECONDS = 3
+"""Of silence after a recording: enough to end any turn."""
+SERVER, SEMANTIC = ({"turn_detection": {"type": type}} for type in ("server_vad", "semantic_vad"))
+HEARING = {
+    "server_vad": SERVER,
+    "semantic_vad": SEMANTIC,
+    "with partials": {**SEMANTIC, "transcription": {"model": "any"}},
+}
 
 Event = dict[str, Any]
 Spans = dict[str, list[tuple[float, float]]]
@@ -64,9 +75,35 @@ async def until(socket: ClientConnection, *types: str) -> list[Event]:
     return events
 
 
-async def turn(address: str, speech: bytes) -> tuple[float, list[Event]]:
+async def update(socket: ClientConnection, hearing: Event) -> list[Event]:
+    """The events up to now: the server answers in order."""
+    await send(socket, "session.update", session={"audio": {"input": hearing}})
+    return await until(socket, "session.updated")
+
+
+async def has_turn_model(address: str) -> bool:
+    async with connect(f"ws://{address}/v1/realtime", proxy=None) as socket:
+        return "warnings" not in (await update(socket, SEMANTIC))[-1]
+
+
+async def found(address: str, pcm: bytes, type: str, piece: int) -> list[labelled.Span]:
+    """The turns in audio that is sent as fast as it is taken, with their padding and silence."""
+    async with connect(f"ws://{address}/v1/realtime", proxy=None, max_queue=None) as socket:
+        await update(socket, {"turn_detection": {"type": type, "create_response": False}})
+        pcm += bytes(TAIL_SECONDS * BYTES_PER_SECOND)
+        for at in range(0, len(pcm), piece):
+            audio = b64encode(pcm[at : at + piece]).decode()
+            await send(socket, "input_audio_buffer.append", audio=audio)
+        events = await update(socket, {})
+    starts = [e["audio_start_ms"] / 1000 for e in events if "audio_start_ms" in e]
+    ends = [e["audio_end_ms"] / 1000 for e in events if "audio_end_ms" in e]
+    return list(zip(starts, ends, strict=True))
+
+
+async def turn(address: str, speech: bytes, hearing: Event) -> tuple[float, list[Event]]:
     """When the speech ended, and the events up to the first audio."""
     async with connect(f"ws://{address}/v1/realtime", proxy=None) as socket:
+        await update(socket, hearing)
         began, size = time.monotonic(), int(PIECE_SECONDS * BYTES_PER_SECOND)
         speech = bytes(10 * size) + speech
         answer, sent = asyncio.create_task(until(socket, AUDIO, "response.done")), 0
@@ -109,7 +146,7 @@ def steps(trace: Path) -> dict[str, Spans]:
 def milestones(events: list[Event], requests: dict[str, Spans]) -> dict[str, float]:
     first = {event["type"]: event for event in reversed(events)}
     item = first["input_audio_buffer.committed"]["item_id"]
-    times = {"silence confirmed": first["input_audio_buffer.speech_stopped"]["at"]}
+    times = {"the turn ends": first["input_audio_buffer.speech_stopped"]["at"]}
     # Earlier pauses in the turn had transcriptions of their own. The last is the one that counted.
     for id in [id for id in requests if id.startswith(item)][-1:]:
         for stage, spans in requests[id].items():
@@ -119,23 +156,38 @@ def milestones(events: list[Event], requests: dict[str, Spans]) -> dict[str, flo
     return {**times, "first audio at the client": first[AUDIO]["at"]}
 
 
-def measure(flags: list[str], turns: int, cancels: int) -> tuple[dict[str, list[float]], ...]:
+@contextmanager
+def serving(flags: list[str], requests: dict[str, Spans]) -> Iterator[str]:
+    """Gives the address. When the server has stopped, `requests` has its steps."""
     with tempfile.TemporaryDirectory() as name:
-        trace, draw = Path(name) / "trace.json", random.Random(0)
+        trace = Path(name) / "trace.json"
         with contenders.ours("server", [*flags, "--trace", str(trace)], Path(name)) as server:
-            address = server.url.removeprefix("http://")
-            speech = [spoken(address, text) for text in QUESTIONS]
-            asyncio.run(turn(address, speech[-1]))  # warms up
-            said = [asyncio.run(turn(address, speech[n % len(speech)])) for n in range(turns)]
-            cut = [asyncio.run(cancel(address, draw.uniform(0, 0.3))) for _ in range(cancels)]
-        requests = steps(trace)
-    # A step that outlives its request is on the stage's own track only.
-    every_step = [span for spans in requests["stages"].values() for span in spans]
-    after_speech, after_cancel = defaultdict(list), defaultdict(list)
+            yield server.url.removeprefix("http://")
+        requests |= steps(trace)
+
+
+def talk(address: str, speech: list[bytes], hearing: Event) -> list[tuple[float, list[Event]]]:
+    return [asyncio.run(turn(address, one, hearing)) for one in speech]
+
+
+def after_speech(
+    said: list[tuple[float, list[Event]]], requests: dict[str, Spans], early: float = 0.0
+) -> dict[str, list[float]]:
+    """The speech ended `early` seconds before its audio did."""
+    delays = defaultdict(list)
     for ended, events in said:
         if events[-1]["type"] == AUDIO:
             for what, at in milestones(events, requests).items():
-                after_speech[what].append(at - ended)
+                delays[what].append(at - ended + early)
+    return delays
+
+
+def after_cancel(
+    cut: list[tuple[float, list[Event]]], requests: dict[str, Spans]
+) -> dict[str, list[float]]:
+    # A step that outlives its request is on the stage's own track only.
+    every_step = [span for spans in requests["stages"].values() for span in spans]
+    delays = defaultdict(list)
     for sent, events in cut:
         if events[-1]["response"]["status"] == "cancelled":
             last = max(event["at"] for event in events if event["type"] == AUDIO)
@@ -146,8 +198,40 @@ def measure(flags: list[str], turns: int, cancels: int) -> tuple[dict[str, list[
                 "last step of any stage": work,
             }
             for what, at in times.items():
-                after_cancel[what].append(max(0.0, at - sent))
-    return after_speech, after_cancel
+                delays[what].append(max(0.0, at - sent))
+    return delays
+
+
+def count_missed(report: Report, address: str, recordings: list[labelled.Recording]) -> None:
+    """Both kinds of detection start turns alike."""
+    total = sum(len(recording.speech) for recording in recordings)
+    report.table("Whole recordings", f"Missed, of {total} labels", "False turns")
+    for level, gain in {"As recorded": 1.0, "20 dB quieter": 0.1}.items():
+        missed = false = 0
+        for recording in recordings:
+            turns = asyncio.run(found(address, recording.pcm(gain), "server_vad", 8 << 20))
+            turns = [(start + 0.3, end - 0.5) for start, end in turns]  # the defaults
+            missed += labelled.untouched(recording.speech, turns)
+            false += labelled.untouched(turns, recording.speech)
+        report.row(level, missed, false)
+
+
+def count_cut(report: Report, address: str, clips: list[bytes]) -> list[bytes]:
+    """Gives the sentences that were one turn either way."""
+    report.table(f"{len(clips)} sentences", "Cut short", "Silence waited for, ms: median (mean)")
+    whole = clips
+    for type in ("server_vad", "semantic_vad"):
+        heard = {clip: asyncio.run(found(address, clip, type, BYTES_PER_SECOND)) for clip in clips}
+        whole = [clip for clip in whole if len(heard[clip]) == 1]
+        waits = [
+            1000 * (turns[-1][1] - len(clip) / BYTES_PER_SECOND + labelled.AFTER)
+            for clip, turns in heard.items()
+            if turns
+        ]
+        cut = sum(len(turns) > 1 for turns in heard.values())
+        waited = f"{statistics.median(waits):.0f} ({statistics.mean(waits):.0f})"
+        report.row(type, cut, waited, waits=waits)
+    return whole
 
 
 def table(report: Report, title: str, columns: dict[str, dict[str, list[float]]]) -> None:
@@ -166,12 +250,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", default="voice")
     parser.add_argument("--turns", type=int, default=12)
     parser.add_argument("--cancels", type=int, default=20)
+    parser.add_argument("--recordings", type=Path, metavar="DIR", help="see docs/performance.md")
     parser.add_argument("server_flags", nargs="*")
 
 
-def run(args: argparse.Namespace, report: Report) -> None:
-    flags = ["--config", args.config, *args.server_flags]
-    early, cancels = measure(flags, args.turns, args.cancels)
-    late, _ = measure([*flags, "--no-head-start"], args.turns, 0)
-    table(report, "After the end of speech", {"Head start": early, "--no-head-start": late})
+def with_people(args: argparse.Namespace, flags: list[str], report: Report) -> None:
+    recordings, requests = labelled.read(args.recordings), dict[str, Spans]()
+    with serving(flags, requests) as address:
+        if not asyncio.run(has_turn_model(address)):
+            raise SystemExit("the server has no turn model: add -- --set turn_model=FOLDER")
+        clips = [clip for recording in recordings for clip in recording.clips()]
+        count_missed(report, address, recordings)
+        clips = count_cut(report, address, clips)
+        speech = random.Random(0).sample(clips, min(args.turns, len(clips)))
+        talk(address, speech[:1], SEMANTIC)  # warms up
+        said = {name: talk(address, speech, hearing) for name, hearing in HEARING.items()}
+    columns = {name: after_speech(one, requests, labelled.AFTER) for name, one in said.items()}
+    table(report, "After the end of a sentence", columns)
+
+
+def with_piper(args: argparse.Namespace, flags: list[str], report: Report) -> None:
+    requests, draw = dict[str, Spans](), random.Random(0)
+    with serving(flags, requests) as address:
+        questions = [spoken(address, text) for text in QUESTIONS]
+        speech = [questions[n % len(questions)] for n in range(args.turns)]
+        talk(address, questions[-1:], SERVER)  # warms up
+        said = {"server_vad": talk(address, speech, SERVER)}
+        if asyncio.run(has_turn_model(address)):
+            said["semantic_vad"] = talk(address, speech, SEMANTIC)
+        cut = [asyncio.run(cancel(address, draw.uniform(0, 0.3))) for _ in range(args.cancels)]
+    cancels = after_cancel(cut, requests)
+    with serving([*flags, "--no-head-start"], requests) as address:
+        said["--no-head-start"] = talk(address, [questions[-1], *speech], SERVER)[1:]
+    columns = {name: after_speech(one, requests) for name, one in said.items()}
+    table(report, "After the end of speech", columns)
     table(report, "After response.cancel", {"Cancelled replies": cancels})
+
+
+def run(args: argparse.Namespace, report: Report) -> None:
+    measure = with_people if args.recordings else with_piper
+    measure(args, ["--config", args.config, *args.server_flags], report)

@@ -118,3 +118,32 @@ def test_livekits_realtime_model_answers_aloud(server):
 
     errors, text, seconds = asyncio.run(ask())
     assert not errors and "Paris" in text and seconds > 0.5
+
+
+def test_livekit_shows_a_turn_as_it_is_spoken_and_ends_it_by_meaning(server):
+    import aiohttp
+    import httpx
+    from livekit import rtc
+    from livekit.plugins.openai.realtime import RealtimeModel
+
+    body = {"input": TEXT, "response_format": "pcm", "seed": 1}
+    pcm = httpx.post(f"{server.url}/v1/audio/speech", json=body, timeout=120).content
+
+    async def talk():
+        async with aiohttp.ClientSession() as http:
+            model = RealtimeModel(base_url=f"{server.url}/v1", api_key="unused", http_session=http)
+            session, errors, heard, at = model.session(), [], [], 0
+            session.on("error", errors.append)
+            session.on("input_audio_transcription_completed", heard.append)
+            while not (errors or any(one.is_final for one in heard)):
+                piece = pcm[at : (at := at + 4800)].ljust(4800, b"\0")
+                session.push_audio(rtc.AudioFrame(piece, 24_000, 1, 2400))
+                await asyncio.sleep(0.1)
+            await session.aclose()
+            return errors, heard
+
+    errors, heard = asyncio.run(talk())
+    assert not errors and len({one.item_id for one in heard}) == 1
+    assert all(one.transcript.startswith("The") for one in heard)
+    assert "yellow flowers" in heard[-2].transcript and "red door" in heard[-1].transcript
+    assert "by silence alone" not in server.log

@@ -1,5 +1,6 @@
 voice: low
 voices: {alloy: null, onyx: high}
+turn_model: false
 stages:
   thinker:
     engine: tests.server.engines:Parrot

@@ -3,7 +3,10 @@
 import asyncio
 from typing import Protocol
 
-from omni_serve.backends.vad import Vad
+import numpy as np
+
+from omni_serve.backends import smart_turn
+from omni_serve.backends.vad import LiveVad
 from omni_serve.server.realtime import microphone
 from omni_serve.server.realtime.conversation import Item, Part
 from omni_serve.server.realtime.events import Refused, new_id
@@ -11,14 +14,17 @@ from omni_serve.server.realtime.head_start import HeadStart
 from omni_serve.server.realtime.history import History
 from omni_serve.server.realtime.items import audio_bytes, too_long
 from omni_serve.server.realtime.outbox import Outbox
-from omni_serve.server.realtime.settings import ServerVad, Settings
-from omni_serve.server.realtime.turns import FRAME_MS, Mark, TurnDetector
+from omni_serve.server.realtime.partials import Partials
+from omni_serve.server.realtime.settings import SemanticVad, ServerVad, Settings
+from omni_serve.server.realtime.turns import FRAME_MS, Mark, TurnDetector, silence_needed
 from omni_serve.server.service import Service
 
 IDLE_MS = 10_000
 """Turn detection keeps this much audio without speech, for padding or a commit by the client."""
 HEAD_START_MS = 60_000
 """A longer turn gets no head start: each of its pauses would have all of it transcribed again."""
+REPLY_MS = 500
+"""So far into a pause, the models are left to the head start."""
 
 
 class Conversant(Protocol):
@@ -45,20 +51,24 @@ class Ears:
         self._longest = microphone.longest_ms(service.omni.pipeline.limits)
         self._buffer = microphone.Buffer()
         self._decoder = microphone.Decoder(session.settings.audio.input.format)
-        self._detection: tuple[Vad, TurnDetector] | None = None
+        self._detection: tuple[LiveVad, TurnDetector] | None = None
         self._item_id: str | None = None
         """Of the turn that is being spoken."""
         self._paused_at = 0
         self._head_start: HeadStart | None = None
+        self._partials: Partials | None = None
 
     def retune(self) -> None:
         """The session's settings have changed."""
         settings = self._session.settings
-        self.close()
+        self._drop_head_start()
+        if self._partials and not settings.wants_partials:
+            self._partials.cancel()
         if self._decoder.format != settings.audio.input.format:
             self._decoder = microphone.Decoder(settings.audio.input.format)
-        if settings.vad is None:
-            self._detection = self._item_id = None
+        if bool(settings.vad) != bool(self._detection):
+            self._detection = None
+            self._end_turn()
 
     async def append(self, audio: str) -> None:
         data, vad = await audio_bytes(audio, "audio", self._service), self._session.settings.vad
@@ -67,18 +77,24 @@ class Ears:
             raise too_long(self._service, "audio")
         if vad:
             room = self._longest - FRAME_MS - vad.prefix_padding_ms
-            self._detection = self._detection or (Vad(), TurnDetector(room, buffer.end))
+            self._detection = self._detection or (LiveVad(), TurnDetector(room, buffer.end))
             self._detection[1].longest_ms = room  # The padding may have changed.
+        elif self._item_id is None:
+            self._item_id = new_id("item")
         for at in range(0, len(data), second):
             likelihoods = await asyncio.to_thread(self._take, data[at : at + second])
             if vad and self._detection:
-                detector = self._detection[1]
+                detector, asks = self._detection[1], isinstance(vad, SemanticVad)
                 for speech in likelihoods:
-                    for mark in detector.step(speech, vad.threshold, vad.silence_duration_ms):
-                        self._follow(mark, vad, latest=at + second >= len(data))
+                    for mark in detector.step(speech, vad.threshold, vad.silence_duration_ms, asks):
+                        if mark.kind == "ask" and isinstance(vad, SemanticVad):
+                            detector.verdict_ms = await self._judge(mark.ms, vad)
+                        else:
+                            self._follow(mark, vad, latest=at + second >= len(data))
                 if self._item_id is None:
                     buffer.drop_before(buffer.end - min(IDLE_MS, self._longest))
             await self._outbox.room()
+        self._overhear()
 
     def commit(self) -> None:
         # A little under OpenAI's 100 ms, since the resampler holds some samples back.
@@ -94,6 +110,11 @@ class Ears:
         self._outbox.put("input_audio_buffer.cleared")
 
     def close(self) -> None:
+        self._drop_head_start()
+        if self._partials:
+            self._partials.cancel()
+
+    def _drop_head_start(self) -> None:
         head_start, self._head_start = self._head_start, None
         if head_start:
             head_start.discard()
@@ -103,14 +124,31 @@ class Ears:
         self._buffer.add(samples)
         return self._detection[0].feed(samples) if self._detection else []
 
-    def _restart(self) -> None:
+    def _overhear(self) -> None:
+        settings = self._session.settings
+        quiet = self._detection[1].quiet_ms if self._detection else 0
+        if self._item_id and settings.wants_partials and not 0 < quiet < REPLY_MS:
+            self._partials = self._partials or Partials(self._history, self._buffer, self._item_id)
+            self._partials.keep_up(settings)
+
+    async def _judge(self, ms: int, vad: SemanticVad) -> int:
+        """Later audio waits, so where a turn ends does not depend on how fast its audio comes."""
+        pcm = self._buffer.between(ms - smart_turn.HEARD_MS, ms)
+        finished = await self._service.turn_model.finished(np.frombuffer(pcm, "<i2"))
+        text = await self._head_start.text() if self._head_start else None
+        return silence_needed(vad.level, finished, text)
+
+    def _end_turn(self) -> None:
         self.close()
+        self._item_id = self._partials = None
+
+    def _restart(self) -> None:
+        self._end_turn()
         self._buffer.drop_before(self._buffer.end)
-        self._item_id = None
         if self._detection:
             self._detection[1].forget()
 
-    def _follow(self, mark: Mark, vad: ServerVad, latest: bool) -> None:
+    def _follow(self, mark: Mark, vad: ServerVad | SemanticVad, latest: bool) -> None:
         """`latest`: the mark is in the last second of the audio that has come."""
         session, buffer = self._session, self._buffer
         if mark.kind == "start":
@@ -124,6 +162,7 @@ class Ears:
             if vad.interrupt_response:
                 session.interrupt()
         elif mark.kind == "pause":
+            self.close()  # A partial transcript must not delay the reply.
             self._paused_at = mark.ms
             worthwhile = latest and mark.ms - buffer.start <= HEAD_START_MS
             if self._service.options.head_start and self._item_id and worthwhile:
@@ -133,7 +172,7 @@ class Ears:
                     answer=vad.create_response and not session.answering,
                 )
         elif mark.kind == "resume":
-            self.close()
+            self._drop_head_start()
         else:
             self._outbox.put(
                 "input_audio_buffer.speech_stopped", audio_end_ms=mark.ms, item_id=self._item_id
@@ -148,8 +187,7 @@ class Ears:
                 if vad.create_response:
                     session.answer(self._head_start)
                     self._head_start = None
-            self.close()
-            self._item_id = None
+            self._end_turn()
 
     def _commit(self, wav: bytes, head_start: HeadStart | None) -> None:
         history, settings = self._history, self._session.settings
@@ -162,4 +200,5 @@ class Ears:
             previous_item_id=history.conversation.before(item),
         )
         history.announce(item, "added", "done")
-        history.listen(item, settings, head_start.transcription() if head_start else None)
+        begun = head_start.transcription() if head_start else None
+        history.listen(item, settings, begun, self._partials.captions if self._partials else None)

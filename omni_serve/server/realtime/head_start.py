@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from omni_serve.server.realtime.history import Transcribing
 
 _HOLD_SECONDS = 10.0
+_TEXT_SECONDS = 1.0
+"""The session reads no audio while it waits for the words, so it does not wait long."""
 
 
 class HeadStart:
@@ -41,6 +43,13 @@ class HeadStart:
         self._stream: Stream | None = None
         turn = Item(item_id, role="user", parts=[Part("input_audio", data=wav)])
         self._task = asyncio.create_task(self._answer(turn)) if answer else None
+
+    async def text(self) -> str | None:
+        """What was said, if the listener can tell soon."""
+        if not (task := self._transcribing):
+            return None
+        done, _ = await asyncio.wait([task], timeout=_TEXT_SECONDS)
+        return task.result().text if done and not task.exception() else None
 
     def transcription(self) -> "Transcribing | None":
         """The turn is over: hand its transcription on, and start nothing more."""

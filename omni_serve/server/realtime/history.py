@@ -4,9 +4,10 @@ import asyncio
 import itertools
 import time
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from omni_serve.errors import InvalidRequest
+from omni_serve.server.realtime.captions import Captions
 from omni_serve.server.realtime.conversation import Conversation, Item, Part
 from omni_serve.server.realtime.events import new_id
 from omni_serve.server.realtime.outbox import Outbox, described
@@ -71,17 +72,14 @@ class History:
         """None if the model hears for itself. A session has one turn transcribed at a time."""
         if "transcript" not in self._omni.outputs:
             return None
-        options = settings.audio.input.transcription or Transcription()
         # The id is for logs and traces, which a client's text does not enter.
         name = item_id if item_id.isascii() and item_id.isidentifier() else "item"
         id = f"{name}-{next(_numbers)}"
-        hints = options.model_dump(exclude={"model"}, exclude_none=True)
         priority = "live" if len(self._pending) < LIVE_TURNS else "batch"
 
         async def in_turn() -> "Transcript":
             async with self._ear:
-                if "likely_language" in self._omni.library.hearing_options:
-                    hints["likely_language"] = self._language
+                hints = self._hints(settings)
                 return await self._omni.transcribe(wav, **hints, priority=priority, request_id=id)
 
         task = asyncio.create_task(in_turn())
@@ -89,7 +87,23 @@ class History:
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
         return task
 
-    def listen(self, item: Item, settings: Settings, begun: "Transcribing | None" = None) -> None:
+    async def guess(self, wav: bytes, settings: Settings) -> str:
+        """The words in a piece of a turn. It gives way to every listener."""
+        id, hints = f"partial-{next(_numbers)}", self._hints(settings)
+        return (await self._omni.transcribe(wav, **hints, priority="batch", request_id=id)).text
+
+    def caption(self, item_id: str, delta: str) -> None:
+        if delta:
+            where = {"item_id": item_id, "content_index": 0}
+            self._outbox.put(f"{_TRANSCRIPTION}.delta", **where, delta=delta)
+
+    def listen(
+        self,
+        item: Item,
+        settings: Settings,
+        begun: "Transcribing | None" = None,
+        captions: Captions | None = None,
+    ) -> None:
         """Replace the item's audio with its transcript, when that is ready."""
         for index, part in enumerate(item.parts):
             if part.type != "input_audio" or not part.data:
@@ -97,7 +111,7 @@ class History:
             report = settings.audio.input.transcription is not None
             where = {"item_id": item.id, "content_index": index} if report else None
             if task := begun or self.transcribe(part.data, item.id, settings):
-                self._expect(part, task, where)
+                self._expect(part, task, where, captions)
             elif where:
                 error = InvalidRequest("this pipeline has no listening stage to transcribe with")
                 self._outbox.put(f"{_TRANSCRIPTION}.failed", **where, error=described(error, ""))
@@ -112,7 +126,20 @@ class History:
         for task in self._pending.values():
             task.cancel()
 
-    def _expect(self, part: Part, task: "Transcribing", where: dict[str, object] | None) -> None:
+    def _hints(self, settings: Settings) -> dict[str, Any]:
+        options = settings.audio.input.transcription or Transcription()
+        hints = options.model_dump(exclude={"model"}, exclude_none=True)
+        if "likely_language" in self._omni.library.hearing_options:
+            hints["likely_language"] = self._language
+        return hints
+
+    def _expect(
+        self,
+        part: Part,
+        task: "Transcribing",
+        where: dict[str, object] | None,
+        captions: Captions | None,
+    ) -> None:
         def done(task: "Transcribing") -> None:
             del self._pending[part]
             part.data = None
@@ -130,8 +157,8 @@ class History:
             if text and heard.seconds >= TELLING_SECONDS:
                 self._language = heard.language
             if where:
-                if text:
-                    self._outbox.put(f"{_TRANSCRIPTION}.delta", **where, delta=text)
+                if delta := captions.rest(text) if captions else text:
+                    self._outbox.put(f"{_TRANSCRIPTION}.delta", **where, delta=delta)
                 self._outbox.put(
                     f"{_TRANSCRIPTION}.completed",
                     **where,

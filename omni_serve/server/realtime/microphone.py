@@ -57,8 +57,12 @@ class Buffer:
         del self._pcm[: (ms - self.start) * _BYTES_PER_MS]
         self.start = ms
 
-    def wav_until(self, ms: int) -> bytes:
-        return wav(self._pcm[: max(0, ms - self.start) * _BYTES_PER_MS], RATE)
+    def between(self, start: int, end: int) -> bytearray:
+        first, last = (max(0, ms - self.start) * _BYTES_PER_MS for ms in (start, end))
+        return self._pcm[first:last]
+
+    def wav_until(self, ms: int, since: int = 0) -> bytes:
+        return wav(self.between(since, ms), RATE)
 
 
 def longest_ms(limits: Limits) -> int:

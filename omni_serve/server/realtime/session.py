@@ -25,6 +25,7 @@ PARALLEL_RESPONSES = 4
 """Of those outside the conversation. A client that sends every sentence of a long text at once
 plays them in turn; as so many listeners, most would be refused."""
 _CLOCK_SLACK_MS = 100
+_NO_TURN_MODEL = "semantic_vad has become server_vad, because the server's turn_model is not loaded"
 
 
 class Session:
@@ -115,10 +116,7 @@ class Session:
                 events.Event.checked(event)
                 self._ears.clear()
             case "session.update":
-                changes = events.UpdateSession.checked(event).session
-                self.settings = settings.updated(self.settings, changes, self._service)
-                self._ears.retune()
-                self._show("session.updated")
+                await self._update(events.UpdateSession.checked(event).session)
             case "conversation.item.create":
                 await self._create_item(events.CreateItem.checked(event))
             case "conversation.item.retrieve":
@@ -139,9 +137,19 @@ class Session:
                 message = f"this server takes no event of the type {kind!r:.100}"
                 raise Refused("invalid_event", message, "type")
 
-    def _show(self, event: str) -> None:
+    async def _update(self, changes: dict[str, Any]) -> None:
+        new, warnings = settings.updated(self.settings, changes, self._service), []
+        asked = new.audio.input.turn_detection
+        if isinstance(asked, settings.SemanticVad) and not await self._service.turn_model.ready():
+            new.audio.input.turn_detection = asked.by_silence()
+            warnings.append(_NO_TURN_MODEL)
+        self.settings = new
+        self._ears.retune()
+        self._show("session.updated", *warnings)
+
+    def _show(self, event: str, *more: str) -> None:
         # An update does not keep the hints of the one before, so each is warned of once.
-        warnings = self.settings.unheeded("session.")
+        warnings = [*self.settings.unheeded("session."), *more]
         noted = {"warnings": warnings} if warnings else {}
         self.outbox.put(event, session={"id": self.id, **self.settings.wire()}, **noted)
 

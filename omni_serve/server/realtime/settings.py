@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,6 +10,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.server.realtime import conversation
 from omni_serve.server.realtime.conversation import Item
 from omni_serve.server.realtime.events import Answering, Format, Name, ResponseOptions
+from omni_serve.server.realtime.turns import SILENCES_MS
 from omni_serve.server.schemas import Body, Directed, Id, Language, Languages, Unheeded
 from omni_serve.server.service import Service
 from omni_serve.server.tools import offered
@@ -22,7 +23,8 @@ want an answer use it too."""
 _NULL_CLEARS = ("turn_detection", "transcription", "language", "languages", "prompt")
 """Elsewhere, null is how a client writes a field that it did not set."""
 _OF_RESPONSES = {"create_response", "interrupt_response"}
-_SILENCE_BY_EAGERNESS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}
+_SILENCE_BY_EAGERNESS = {"high": 300, "medium": 500, "low": 1000}
+"""Of the `server_vad` that stands in for `semantic_vad` where its model is missing."""
 
 
 class ServerVad(Body):
@@ -35,12 +37,28 @@ class ServerVad(Body):
 
 
 class SemanticVad(Body):
-    """LiveKit's default. It becomes a ServerVad, and `session.updated` says so."""
-
     type: Literal["semantic_vad"]
     eagerness: Literal["low", "medium", "high", "auto"] = "auto"
     create_response: bool = True
     interrupt_response: bool = True
+    threshold: ClassVar[float] = 0.5
+    prefix_padding_ms: ClassVar[int] = 300
+
+    @property
+    def level(self) -> str:
+        return "medium" if self.eagerness == "auto" else self.eagerness
+
+    @property
+    def silence_duration_ms(self) -> int:
+        """What ends a turn however unfinished it seems."""
+        return SILENCES_MS[self.level][-1]
+
+    def by_silence(self) -> ServerVad:
+        return ServerVad(
+            type="server_vad",
+            silence_duration_ms=_SILENCE_BY_EAGERNESS[self.level],
+            **self.model_dump(include=_OF_RESPONSES),
+        )
 
 
 class Transcription(Body):
@@ -90,13 +108,17 @@ class Settings(Answering, Directed):
     tracing: Unheeded = None
 
     @property
-    def vad(self) -> ServerVad | None:
+    def vad(self) -> ServerVad | SemanticVad | None:
         detection = self.audio.input.turn_detection
-        if not isinstance(detection, ServerVad):
-            return None
-        if self.type == "transcription":
+        if detection and self.type == "transcription":
             return detection.model_copy(update={"create_response": False})
         return detection
+
+    @property
+    def wants_partials(self) -> bool:
+        """They cost several times a transcript, so the default transcription has none."""
+        asked = self.audio.input.transcription
+        return asked is not None and (asked != Transcription() or self.type == "transcription")
 
     @property
     def speaks(self) -> bool:
@@ -177,13 +199,6 @@ def updated(settings: Settings, changes: dict[str, Any], service: Service) -> Se
     new = _Update.checked({"session": _merged(settings.model_dump(), changes)}).session
     if new.type == "transcription":
         _check_transcription(changes, service)
-    if isinstance(semantic := new.audio.input.turn_detection, SemanticVad):
-        new.audio.input.turn_detection = ServerVad(
-            type="server_vad",
-            silence_duration_ms=_SILENCE_BY_EAGERNESS[semantic.eagerness],
-            create_response=semantic.create_response,
-            interrupt_response=semantic.interrupt_response,
-        )
     return _settled(new, service, "session")
 
 

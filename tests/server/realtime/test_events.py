@@ -77,10 +77,12 @@ def test_null_turns_a_feature_off_and_otherwise_changes_nothing(client):
     assert off["transcription"] is off["turn_detection"] is None
 
 
-def test_semantic_vad_is_reported_as_what_it_becomes(client):
+def test_semantic_vad_without_its_model_is_reported_as_what_it_becomes(client):
     asked = {"type": "semantic_vad", "eagerness": "low", "create_response": False}
-    vad = client.update(audio={"input": {"turn_detection": asked}})["audio"]["input"]
-    vad = vad["turn_detection"]
+    client.send("session.update", session={"audio": {"input": {"turn_detection": asked}}})
+    updated = client.receive("session.updated")
+    assert "turn_model" in updated["warnings"][0]
+    vad = updated["session"]["audio"]["input"]["turn_detection"]
     assert (vad["type"], vad["silence_duration_ms"], vad["create_response"]) == (
         *("server_vad", 1000, False),
     )

@@ -12,7 +12,7 @@ from omni_serve.server.realtime.conversation import Conversation, Item, Part, me
 from omni_serve.server.realtime.events import Format, Refused
 from omni_serve.server.realtime.microphone import Decoder
 from omni_serve.server.realtime.playback import Playback
-from omni_serve.server.realtime.turns import FRAME_MS, TurnDetector
+from omni_serve.server.realtime.turns import FRAME_MS, TurnDetector, silence_needed
 from omni_serve.types.results import Word
 from omni_serve.types.schema import Limits
 
@@ -47,6 +47,33 @@ def test_a_turn_ends_only_after_its_silence_and_its_audio_holds_all_the_speech(r
         if stop.kind == "stop":
             quiet_from = min(pause.ms, stop.ms - silence_ms)
             assert max(frames[quiet_from // FRAME_MS : stop.ms // FRAME_MS], default=0) < 0.5
+
+
+@given(RUNS, st.lists(st.sampled_from([224, 400, 700]), min_size=1))
+def test_each_long_pause_is_judged_once_and_its_verdict_ends_no_other(runs, verdicts):
+    detector, answers, kinds = TurnDetector(10**6), itertools.cycle(verdicts), ""
+    for speech in [speech for speech, count in [*runs, (0.0, 30)] for _ in range(count)]:
+        for kind, ms in detector.step(speech, 0.5, 2000, asks=True):
+            kinds += f"{kind} "
+            if kind == "ask":
+                detector.verdict_ms = next(answers)
+                due = ms - detector.quiet_ms + detector.verdict_ms
+            assert kind != "stop" or 0 <= ms - due < FRAME_MS
+    assert re.fullmatch("(start (pause (ask )?resume )*pause ask stop )*", kinds)
+
+
+@pytest.mark.parametrize(
+    ("finished", "text", "ms"),
+    [
+        *((0.9, text, 288) for text in ["Is it?", ' He said "go."', "好。", "", None]),
+        *((0.9, text, 700) for text in ["Up to the", "Well,", "But...", "But…", "At 3.5"]),
+        (0.1, "Not really.", 700),
+        *((0.1, text, 2000) for text in ["Up to the", None]),
+    ],
+)
+def test_a_turn_gets_more_time_for_each_sign_that_it_goes_on(finished, text, ms):
+    high, medium, low = (silence_needed(one, finished, text) for one in ("high", "medium", "low"))
+    assert high < medium == ms < low
 
 
 def test_a_click_is_no_turn_and_a_breath_does_not_end_one():

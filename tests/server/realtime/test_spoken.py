@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import httpx
@@ -17,7 +18,11 @@ import pytest
 import soxr
 
 from omni_serve.audio import g711
-from tests.server.live import ROOT, serving
+from omni_serve.backends import smart_turn
+from omni_serve.backends.vad import LiveVad
+from omni_serve.cli import main
+from tests.models.mock_hub import mock_hub
+from tests.server.live import ROOT, eventually, serving
 from tests.server.realtime.client import audio, check, joined, message, of, session
 
 pytestmark = pytest.mark.models
@@ -35,10 +40,22 @@ def words(text):
 
 
 @pytest.fixture(scope="module")
-def voice():
+def turn_model(tmp_path_factory):
+    """The makers' Pipecat wheel has the same file as their model repository."""
+    folder = tmp_path_factory.mktemp("smart-turn")
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "pipecat-ai==1.15.0"]
+    subprocess.run(pip, cwd=folder, check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        model = wheel.read(f"pipecat/audio/turn/smart_turn/data/{smart_turn.FILE}")
+    (folder / smart_turn.FILE).write_bytes(model)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def voice(turn_model):
     # The seed is the voice's too, so the listener judges the same audio every time.
     flags = ["--set=thinker.sampling.temperature=0", "--set=thinker.sampling.seed=1"]
-    with serving(*flags, config="voice") as server:
+    with serving(*flags, f"--set=turn_model={turn_model}", config="voice") as server:
         yield server
 
 
@@ -128,6 +145,65 @@ def test_a_telephone_call_is_heard_and_a_turn_without_words_gets_no_answer(voice
     assert words(of(events, HEARD)[0]["transcript"]) == words(STORY)
     response = events[-1]["response"]
     assert (response["status"], response["usage"]["output_tokens"]) == ("incomplete", 3)
+
+
+def test_semantic_vad_ends_a_question_soon_and_waits_in_the_middle_of_a_sentence(voice, speech):
+    unfinished = speech(STORY)[: len(speech(STORY)) * 3 // 8 * 2]  # "...a long story about"
+    semantic = {"type": "semantic_vad", "eagerness": "auto", "create_response": False}
+    with session(voice) as client:
+        shown = client.update(audio={"input": {"turn_detection": semantic}})["audio"]["input"]
+        assert shown["turn_detection"].items() >= semantic.items()
+        client.append(spoken := silence(0.3) + unfinished + silence(0.6) + speech(FRANCE))
+        client.append(silence(1))
+        events = client.until(HEARD)
+    (stopped,) = of(events, "input_audio_buffer.speech_stopped")
+    assert 250 < stopped["audio_end_ms"] - len(spoken) / 48 < 480
+    assert words(events[-1]["transcript"])[-6:] == words(FRANCE)
+
+
+@pytest.mark.parametrize("detection", [{"silence_duration_ms": 60_000}, None])
+def test_words_come_while_a_turn_is_spoken_if_transcription_is_asked_for(voice, speech, detection):
+    delta, pcm = HEARD.replace("completed", "delta"), speech(STORY)
+    hearing = {"transcription": {"language": "en"}, "turn_detection": detection}
+    with session(voice) as client:
+        client.update(audio={"input": hearing})
+        client.append(pcm)
+        early = []
+
+        def captioned():
+            client.append(silence(0.02))
+            early.extend(client.sync())
+            return joined(early, delta)
+
+        eventually(captioned)
+        client.send("input_audio_buffer.commit")
+        events = early + client.until(HEARD)
+    assert words(joined(early, delta))[0] == words(STORY)[0]
+    assert words(joined(events, delta)) == words(events[-1]["transcript"]) == words(STORY)
+    assert {event["item_id"] for event in events if "item_id" in event} == {events[-1]["item_id"]}
+
+
+def test_a_faint_voice_is_found_long_after_the_last_and_noise_is_not(speech):
+    voice = soxr.resample(np.frombuffer(speech(FRANCE), "<i2"), 24_000, 16_000) / 1000
+    noise = np.random.default_rng(0).normal(0, 1, 160_000)
+    for level in (1, 30, 1000):
+        assert max(LiveVad().feed(level * noise)) < 0.5
+    stream = np.concatenate([noise, voice + noise[: len(voice)]])
+    found, vad = LiveVad().feed(stream), LiveVad()
+    assert np.mean(np.array(found[-len(voice) // 512 :]) > 0.5) > 0.7
+    pieces = [speech for piece in np.array_split(stream, 97) for speech in vad.feed(piece)]
+    assert pieces == pytest.approx(found, abs=1e-3)
+
+
+def test_download_fetches_the_turn_model(turn_model, tmp_path, monkeypatch):
+    ear = "{engine: 'tests.server.realtime.engines:Ear', output: transcript}"
+    (path := tmp_path / "ear.yaml").write_text(f"{{turn_model: some/model, stages: {{a: {ear}}}}}")
+    with mock_hub(tmp_path / "cache", monkeypatch) as upstream:
+        upstream.publish({smart_turn.FILE: (turn_model / smart_turn.FILE).read_bytes()})
+        assert main(["download", "--config", str(path)]) == 0
+        upstream.asked.clear()
+        smart_turn.SmartTurn("some/model")
+        assert upstream.asked == []
 
 
 def test_the_events_of_pipecats_realtime_tts_get_intelligible_audio(voice):

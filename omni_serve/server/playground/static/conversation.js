@@ -55,15 +55,16 @@ export class Conversation {
 
   /** The microphone has closed. Silence lets the server end a turn that was still going on. */
   fallSilent() {
-    for (let quarter = 0; quarter < 6; quarter++) this.listen(new Int16Array(RATE / 4).buffer);
+    for (let quarter = 0; quarter < 10; quarter++) this.listen(new Int16Array(RATE / 4).buffer);
   }
 
   connect() {
     if (this.#socket) return;
     this.#socket = new Socket(this.#handle.bind(this), this.#lost.bind(this));
-    const { speaks, transcribes } = this.pipeline;
+    const { speaks, hears, transcribes } = this.pipeline;
     const audio = {};
-    if (transcribes) audio.input = { transcription: { model: "whisper-1" } };
+    if (hears) audio.input = { turn_detection: { type: "semantic_vad" } };
+    if (transcribes) audio.input = { ...audio.input, transcription: { model: "whisper-1" } };
     if (this.#voice) audio.output = { voice: this.#voice };
     const session = { type: "realtime", output_modalities: [speaks ? "audio" : "text"], audio };
     this.#socket.send("session.update", { session });

@@ -14,7 +14,7 @@ from omni_serve.cli import pipeline_flags
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError
 
 _COMMANDS = {
-    "run": "turn a file of prompts into text and wav files",
+    "run": "turn a file of prompts into text and audio, or a document into an audiobook",
     "serve": "serve the pipeline over OpenAI's HTTP routes",
     "check": "check a pipeline and print what it amounts to, without loading a model",
     "download": "fetch and prepare every model and voice, to run with no network afterwards",

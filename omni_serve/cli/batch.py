@@ -75,7 +75,7 @@ class Batch:
         )
         window = min(2 * slots, pipeline.limits.max_requests, len(self._tasks))
         waiting = iter(self._tasks)
-        with progress(len(self._tasks)) as advance:
+        with progress(self._tasks, by_text=self._settings.verbatim) as advance:
             try:
                 async with asyncio.TaskGroup() as group:
                     for _ in range(window):
@@ -84,13 +84,13 @@ class Batch:
                 raise errors.exceptions[0] from None
 
     async def _work(
-        self, omni: AsyncOmni, waiting: Iterator[Task], advance: Callable[[], object]
+        self, omni: AsyncOmni, waiting: Iterator[Task], advance: Callable[[Task], None]
     ) -> None:
         for task in waiting:
             if self.stopped_by is not None:
                 return
             await self._make(omni, task)
-            advance()
+            advance(task)
 
     async def _make(self, omni: AsyncOmni, task: Task) -> None:
         settings, seed = self._settings, task.seed

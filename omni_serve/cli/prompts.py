@@ -1,9 +1,11 @@
 """Prompt files: a prompt a line, JSON Lines, or a table."""
 
+import hashlib
 import json
 import logging
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +16,8 @@ from omni_serve.cli.delimited import read_table
 from omni_serve.cli.keys import FORMS, TYPES
 from omni_serve.cli.workbook import read_workbook
 from omni_serve.config.text_file import SAVE_AS_UTF8, read_text
+from omni_serve.documents.book import KINDS, Book
+from omni_serve.documents.plain import looks_like_document
 from omni_serve.errors import ConfigError
 from omni_serve.types.prompt import OPTIONS, checked_pronunciations, checked_speed
 from omni_serve.voices.spec import Spec, parse
@@ -48,6 +52,8 @@ class Prompt:
 def read_prompts(
     path: Path, encoding: str | None = None, advice: str = SAVE_AS_UTF8
 ) -> list[Prompt]:
+    if KINDS.get(path.suffix.lower()) in ("EPUB", "docx") and zipfile.is_zipfile(path):
+        raise ConfigError(f"{path} is no file of prompts. To read it aloud, use run --document")
     if path.suffix.lower() in (".xlsx", ".xlsm") and zipfile.is_zipfile(path):
         if encoding is not None:
             raise ConfigError(f"{path} is a workbook, which has no encoding. Leave --encoding out")
@@ -61,11 +67,26 @@ def read_prompts(
     return prompts
 
 
+def book_prompts(book: Book) -> list[Prompt]:
+    """A paragraph's id comes from its text, so it keeps its result wherever it moves."""
+    prompts: list[Prompt] = []
+    seen: Counter[str] = Counter()
+    for index, paragraph in enumerate(book.paragraphs):
+        id = f"p-{hashlib.sha256(paragraph.text.encode()).hexdigest()[:12]}"
+        seen[id] += 1
+        id += f"-{seen[id]}" if seen[id] > 1 else ""
+        prompts.append(Prompt(index, {"prompt": paragraph.text}, id))
+    return prompts
+
+
 def _from_text(text: str, path: Path) -> list[Prompt]:
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _looks_like_json_lines(text):
         return _from_records(_records(text, path), path)
     if found := read_table(text, path):
         return _from_records(table.records(*found, path), path)
+    if KINDS.get(path.suffix.lower()) in ("Markdown", "HTML") or looks_like_document(text):
+        cure = "To read it aloud by paragraphs and chapters, use run --document"
+        log.warning("%s looks like a document, but each line is taken as a prompt. %s", path, cure)
     lines = filter(None, (line.lstrip("\ufeff").strip() for line in text.split("\n")))
     return [Prompt(index, {"prompt": line}) for index, line in enumerate(lines)]
 

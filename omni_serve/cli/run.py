@@ -1,27 +1,29 @@
-"""`omni-serve run`: a file of prompts in, a folder of text and wav files out."""
+"""`omni-serve run`: prompts or a document in, a folder of text and wav files out."""
 
 import argparse
 import asyncio
 import logging
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from omni_serve.audio import encode
-from omni_serve.cli import media
+from omni_serve.cli import join, media
 from omni_serve.cli.batch import VOICE_FLAGS, Batch, flag_error
 from omni_serve.cli.folder import MANIFEST, Folder
 from omni_serve.cli.metadata import METADATA
 from omni_serve.cli.pipeline_flags import load_from
 from omni_serve.cli.plan import Task, plan
-from omni_serve.cli.prompts import Prompt, read_prompts
+from omni_serve.cli.prompts import Prompt, book_prompts, read_prompts
 from omni_serve.cli.settings import FORMATS, Settings, stages_for
 from omni_serve.client.api import AsyncOmni
 from omni_serve.config.plugins import load_engine
+from omni_serve.config.text_file import NAME_ENCODING
+from omni_serve.documents.book import Book, read_book
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.runtime.routes import Routes
 from omni_serve.runtime.voices import Voices
@@ -35,8 +37,14 @@ log = logging.getLogger("omni_serve")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--txt-prompts", type=Path, metavar="FILE", help="a prompt a line, JSON Lines or a table")
-    add("--encoding", metavar="NAME", help="of a prompt file that is not Unicode, such as cp1251")
+    source = parser.add_mutually_exclusive_group()
+    for flag, summary in {
+        "--txt-prompts": "a prompt a line, JSON Lines or a table",
+        "--document": "text, Markdown, HTML, EPUB or docx, to read aloud by paragraphs",
+    }.items():
+        source.add_argument(flag, type=Path, metavar="FILE", help=summary)
+    add("--join", type=Path, metavar="FILE", help="also write one m4b, mp3, opus, flac or wav")
+    add("--encoding", metavar="NAME", help="of a text file that is not Unicode, such as cp1251")
     add(
         "--output-wav",
         "--output-dir",
@@ -80,12 +88,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     settings = _settings(args, pipeline)
     earlier = partial(_as_released, args)
-    tasks = plan(_prompts(args, settings, pipeline), settings, pipeline, earlier)
+    book = args.document and read_book(args.document, args.encoding, args.spoken_form)
+    tasks = plan(_prompts(args, settings, pipeline, book), settings, pipeline, earlier)
     _protect_prompt_file(args, tasks)
+    if args.join:
+        join.check(args, settings, tasks)
     if settings.captions:
         _check_timings(pipeline, _needed(pipeline, settings, tasks))
-    with closing(Folder(args.output_wav, tasks, settings, args.mode)) as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(closing(Folder(args.output_wav, tasks, settings, args.mode)))
         asked = tasks[: args.num_prompts]
+        if args.join:
+            joined = join.Join(args.join, book, asked, folder, settings, pipeline)
+            stack.callback(joined.close)
         todo = [task for task in asked if not folder.has(task)]
         batch, started = Batch(todo, settings, folder), time.monotonic()
         if not todo:
@@ -98,6 +113,10 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
             left = sum(not folder.has(task) for task in todo)
             if left and (left < len(todo) or batch.stopped_by):
                 print(f"Stopped with {left} prompts to go; --resume finishes them", file=sys.stderr)
+        if args.join and (left or batch.failed):
+            print(f"{args.join} was not written, since it would have gaps", file=sys.stderr)
+        elif args.join:
+            joined.finish()
 
     done = len(todo) - left - batch.failed
     counts = {"kept": len(asked) - len(todo), "failed": batch.failed}
@@ -120,14 +139,15 @@ def _settings(args: argparse.Namespace, pipeline: Pipeline) -> Settings:
     if not asked or not asked <= stages.keys():
         offered = ",".join(stages)
         raise ConfigError(f"--modalities {args.modalities!r}: this pipeline gives {offered}")
-    for flag in ("verbatim", "captions", "format", "sample-rate", "speed"):
+    for flag in ("verbatim", "document", "join", "captions", "format", "sample-rate", "speed"):
         if getattr(args, flag.replace("-", "_")) and "audio" not in asked:
             raise ConfigError(f"--{flag} needs audio, and this run makes only text")
     parts = media.read_media(args)
     # A pipeline that has no thinker can do nothing but read aloud.
-    verbatim = args.verbatim or not pipeline.tasks.chat
+    verbatim = args.verbatim or bool(args.document) or not pipeline.tasks.chat
     if parts and verbatim:
-        raise ConfigError("--verbatim reads text aloud, so it takes no media files")
+        flag = "--document" if args.document else "--verbatim"
+        raise ConfigError(f"{flag} reads text aloud, so it takes no media files")
     seeds = (args.seed, *(stage.sampling.seed for stage in pipeline.stages.values()))
     return Settings(
         modalities=tuple(sorted(asked)),
@@ -183,25 +203,27 @@ def _as_released(args: argparse.Namespace) -> Pipeline | None:
         return None  # it uses something newer, so no result of that time can be its own
 
 
-def _prompts(args: argparse.Namespace, settings: Settings, pipeline: Pipeline) -> list[Prompt]:
+def _prompts(
+    args: argparse.Namespace, settings: Settings, pipeline: Pipeline, book: Book | None
+) -> list[Prompt]:
     if args.num_prompts is not None and args.num_prompts < 1:
         raise ConfigError("--num-prompts must be 1 or more")
-    if args.txt_prompts is not None:
-        advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1251"
-        prompts = read_prompts(args.txt_prompts, args.encoding, advice)
+    if file := args.document or args.txt_prompts:
+        prompts = book_prompts(book) if book else read_prompts(file, args.encoding, NAME_ENCODING)
         if (args.num_prompts or 0) > len(prompts):
-            log.warning("--num-prompts: %s holds only %d", args.txt_prompts, len(prompts))
+            log.warning("--num-prompts: %s holds only %d", file, len(prompts))
         return prompts
     if args.encoding is not None:
         raise ConfigError("--encoding is that of a prompt file: give one with --txt-prompts FILE")
     if not (args.query_type or args.num_prompts or settings.media):
-        raise ConfigError("give the prompts with --txt-prompts FILE")
+        raise ConfigError("give the prompts with --txt-prompts FILE, or a book with --document")
     body = {"prompt": media.default_question(settings.media, Routes(pipeline).transcribes_prompts)}
     return [Prompt(index, body) for index in range(args.num_prompts or 1)]
 
 
 def _protect_prompt_file(args: argparse.Namespace, tasks: list[Task]) -> None:
-    file = args.txt_prompts and args.txt_prompts.resolve()
+    source = args.document or args.txt_prompts
+    file = source and source.resolve()
     beside = file and file.parent == args.output_wav.resolve()
     if beside and file.name in chain([MANIFEST, METADATA], *(task.files for task in tasks)):
-        raise ConfigError(f"the results would replace {args.txt_prompts}. Choose another folder")
+        raise ConfigError(f"the results would replace {source}. Choose another folder")

@@ -9,17 +9,33 @@ from omni_serve.errors import ConfigError
 log = logging.getLogger("omni_serve")
 
 SAVE_AS_UTF8 = "Save it as UTF-8"
+NAME_ENCODING = f"{SAVE_AS_UTF8}, or name its encoding, as in --encoding cp1251"
 _UNMARKED = ["utf-8", "windows-1252"]
 _EMPTY = (codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
 
 
-def read_text(path: Path, encoding: str | None = None, advice: str = SAVE_AS_UTF8) -> str:
+def read_text(
+    path: Path, encoding: str | None = None, advice: str = SAVE_AS_UTF8, html: bool = False
+) -> str:
     """The file's text, with "\\n" for every line end. `advice` is for one that is not Unicode."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    return decode(data, path, encoding, advice, html)
+
+
+def decode(
+    data: bytes,
+    path: Path,
+    encoding: str | None = None,
+    advice: str = SAVE_AS_UTF8,
+    html: bool = False,
+) -> str:
+    """The same for bytes that are at hand. With `html`, those that are not Unicode may say what."""
     text, found = _decoded(data)
+    if html and encoding is None and found in (None, "windows-1252"):
+        encoding = _declared(data)
     if encoding is not None:
         told = _decoded_as(data, encoding, path)
         if found and found.startswith("utf") and told != text:
@@ -45,6 +61,16 @@ def _decoded(data: bytes) -> tuple[str, str | None]:
     text, found = read.unicode_markup or "", read.original_encoding
     sure = [mark] if (mark := read.detector.sniffed_encoding) else _UNMARKED
     return text, found if found in sure and "\0" not in text else None
+
+
+def _declared(data: bytes) -> str | None:
+    from bs4.dammit import EncodingDetector
+
+    name = EncodingDetector.find_declared_encoding(data, is_html=True)
+    if name == "utf-8":  # the bytes have shown that it is not
+        return None
+    # Browsers read these as Windows-1252, and pages rely on it.
+    return "cp1252" if name in ("iso-8859-1", "latin1", "us-ascii") else name
 
 
 def _decoded_as(data: bytes, encoding: str, path: Path) -> str:

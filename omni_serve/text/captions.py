@@ -4,6 +4,7 @@ import html
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Literal
 
 from omni_serve.types.results import Segment, Word
@@ -16,6 +17,7 @@ _GAP_SECONDS = 0.2
 _STOP = re.compile(r"[.!?…。！？؟।][\"'”’»)」]*$")
 _SRT_MARKUP = re.compile(r"<[^<>]*>|<(?=[/a-zA-Z])|[{}]|\\(?=[Nnh])")
 """What players act on or hide: HTML's tags, and the overrides and escapes of ASS."""
+_CUE = re.compile(r"^(\S+) --> (\S+)\n((?:.+\n)*)", re.MULTILINE)
 _FULL_WIDTH = str.maketrans("<>{}\\", "＜＞｛｝＼")
 
 
@@ -47,6 +49,24 @@ def segment_captions(segments: Iterable[Segment | Word], format: Literal["srt", 
             text = _SRT_MARKUP.sub(_widened, text.replace("-->", "→"))
             blocks.append(f"{number}\n{_time(start, ',')} --> {_time(end, ',')}\n{text}\n\n")
     return "".join(blocks)
+
+
+def joined(files: Iterable[tuple[str, float]], format: Literal["srt", "vtt"]) -> Iterator[str]:
+    """One file, in pieces, from our own files and the second at which each begins."""
+    yield segment_captions([], format)
+    numbers = count(1)
+    for text, seconds in files:
+        for *times, lines in _CUE.findall(text):
+            start, end = (
+                _time(_milliseconds(time) + round(seconds * 1000), time[-4]) for time in times
+            )
+            number = f"{next(numbers)}\n" if format == "srt" else ""
+            yield f"{number}{start} --> {end}\n{lines}\n"
+
+
+def _milliseconds(time: str) -> int:
+    hours, minutes, seconds, rest = map(int, re.split("[:,.]", time))
+    return ((hours * 60 + minutes) * 60 + seconds) * 1000 + rest
 
 
 def _widened(markup: re.Match[str]) -> str:

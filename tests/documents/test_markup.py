@@ -1,0 +1,120 @@
+import sys
+
+import pytest
+
+from omni_serve.errors import ConfigError
+from tests.documents.books import outline
+
+MARKDOWN = """\
+---
+title: "Salt: A Tale"
+author: [Ann Lee, Bo Chen]
+note: not: YAML
+---
+
+# One {#one}
+
+It was *late*,[^1] and [the shop](/docs/)
+had shut in 1932.[7] Take `items[1]`. <!-- mend this -->
+
+~~~
+
+> Roses are red,\\
+> Violets are blue
+
+## Stock
+
+3. Salt
+
+4. Tea
+
+| Name | Age |
+|---|---|
+| Ann | 7 |
+
+```py
+print(1)
+```
+
+# Two
+
+    Indented prose.
+
+[^1]: A note.
+
+    With more.
+"""
+
+
+def test_markdown(read, skipped):
+    book = read("a.md", MARKDOWN)
+    assert (book.title, book.author) == ("Salt: A Tale", "Ann Lee, Bo Chen")
+    assert outline(book) == [
+        *("# One", "One.", "It was late, and the shop had shut in 1932. Take items[1]."),
+        *("---", "Roses are red,\nViolets are blue."),
+        *("---", "Stock.", "3. Salt.", "4. Tea.", "Name, Age.", "Ann, 7."),
+        *("# Two", "Two.", "Indented prose."),
+    ]
+    kinds = ("front matter", "comments", "notes", "code blocks")
+    assert skipped() == {"footnote marks (2)", *(f"{kind} (1)" for kind in kinds)}
+
+
+@pytest.mark.parametrize(
+    ("headings", "title", "chapters"),
+    [
+        ("# T|## A|### a|### b|## B", "T", ["T", "A", "B"]),
+        ("# Part I|## A|## B|# Part II|## C", "a", ["Part I", "A", "B", "Part II", "C"]),
+        ("Opening.|## A|## B", "a", ["a", "A", "B"]),
+        ("# T|## By Ann|## Chapter 1|## Chapter 2", "T", ["T", "Chapter 1", "Chapter 2"]),
+        ("---|A rule is no front matter.|---", "a", []),
+    ],
+)
+def test_chapters_are_the_highest_headings_that_repeat(read, headings, title, chapters):
+    book = read("a.md", headings.replace("|", "\n\nText.\n\n"))
+    assert (book.title, [p.chapter for p in book.paragraphs if p.chapter]) == (title, chapters)
+    assert sum(p.text == "Text." for p in book.paragraphs) == headings.count("|")
+
+
+PAGE = """<!DOCTYPE html><meta charset=koi8-r><title>Соль</title><meta name=author content=Ann>
+<script>let a = "<p>no"</script><style>p {}</style>
+<body class=toc><header>Site</header><nav><a href=/>Home</a></nav>
+<p><a href=#one>One</a><p hidden>Hidden
+<article><header><h1 id=one>Соль</h1></header>
+<p><span class=dropcap>T</span>he moun&shy;tain<sup><a href=#n1>1</a></sup> is
+10<sup>3</sup> m<span class=pagenum>[12]</span> high, they say.<sup>2</sup>
+<p><img alt=A>nd see <a href=#one>1</a> on the 4<sup>th</sup><del> or 5th</del>.
+<pre>A line,
+  another
+
+A stanza</pre>
+<table><tr><td><p>Ann<td><td>7</table>
+<p><a id=n1 href=#back>1</a> The note.</article>
+<aside>Advert</aside><footer>Copyright</footer>"""
+
+
+def test_html(read, skipped):
+    book = read("a.html", PAGE.encode("koi8-r"))
+    assert (book.title, book.author) == ("Соль", "Ann")
+    assert outline(book) == [
+        *("# Соль", "Соль.", "The mountain is 10³ m high, they say.", "And see 1 on the 4th."),
+        *("A line,\nanother.", "A stanza.", "Ann, 7."),
+    ]
+    ones = ("lines of contents", "hidden passages", "page numbers", "deleted passages", "notes")
+    twos = ("headers and footers", "menus and sidebars", "footnote marks")
+    assert skipped() == {*(f"{kind} (1)" for kind in ones), *(f"{kind} (2)" for kind in twos)}
+    assert outline(read("a.html", PAGE)) == outline(book)  # saved again, as UTF-8
+
+
+def test_html_that_is_too_deep_is_refused_and_not_cut_short(read):
+    with pytest.raises(ConfigError, match="depth"):
+        read("a.html", "<p>Start.</p>" + "<div>" * 300 + "End.")
+
+
+def test_a_missing_library_names_the_extra_and_text_needs_none(read, monkeypatch):
+    for name in ("epub", "html", "markdown", "word"):
+        monkeypatch.delitem(sys.modules, f"omni_serve.documents.{name}", raising=False)
+        monkeypatch.delattr(f"omni_serve.documents.{name}", raising=False)
+    monkeypatch.setitem(sys.modules, "lxml", None)
+    with pytest.raises(ConfigError, match=r"needs lxml.*\[documents\]"):
+        read("a.md", "Text.")
+    assert outline(read("a.txt", "Text.")) == ["Text."]

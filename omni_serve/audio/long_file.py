@@ -45,8 +45,8 @@ class LongFile:
         track = self._container.add_stream(chosen.codec, rate, chosen.codec_options, layout="mono")
         self._track = cast(av.AudioStream, track)
         self._track.bit_rate = min(chosen.bit_rate, 4 * rate)
-        # Where the chapters come before the audio, its packets wait on disk for the last of them.
-        waits = kind not in ("m4b", "wav")
+        # Chapters come before the audio, so its packets wait on disk for the last of them.
+        waits = kind != "wav"
         self._waiting = tempfile.TemporaryFile(dir=path.parent) if waits else None  # noqa: SIM115
         self._first: av.Packet | None = None
         """It waits here, with its note of the codec's delay."""

@@ -11,7 +11,7 @@ from omni_serve.config.text_file import NAME_ENCODING, read_text
 from omni_serve.documents.archive import check_archive
 from omni_serve.documents.draft import MAX_TEXT_BYTES, Block, Draft
 from omni_serve.documents.plain import CHAPTER, CONTENTS, PART, heading_level, read_plain
-from omni_serve.documents.script import Script
+from omni_serve.documents.prompter import Prompter, undirected
 from omni_serve.errors import ConfigError
 
 log = logging.getLogger("omni_serve")
@@ -50,7 +50,7 @@ def read_book(path: Path, encoding: str | None = None, spoken_form: bool = True)
     _drop_notes(draft)
     if not any(block.chapter for block in draft.blocks):
         _mark_chapters(draft.blocks)
-    paragraphs = _paragraphs(draft.blocks, Script(spoken_form))
+    paragraphs = _paragraphs(draft.blocks, Prompter(spoken_form))
     for kind, count in (+draft.skipped).items():
         log.warning("%s: not read: %s (%d)", path, kind, count)
     if not paragraphs:
@@ -172,22 +172,22 @@ def _mark_chapters(blocks: list[Block]) -> None:
     is_title_page = all(len(block.text) < _TITLE_LINE_CHARS for block in blocks[:first])
     for block in blocks[first * is_title_page :]:
         if block.level and (block.level <= lowest or CHAPTER.match(block.text)):
-            block.chapter = block.text.replace("\n", " ")
+            block.chapter = undirected(block.text)
 
 
 def _title(blocks: list[Block]) -> str | None:
     """The opening heading, if no other is as high."""
     top = [block for block in blocks if block.level == 1]
-    return top[0].text.replace("\n", " ") if top == blocks[:1] else None
+    return undirected(top[0].text) if top == blocks[:1] else None
 
 
-def _paragraphs(blocks: list[Block], script: Script) -> list[Paragraph]:
+def _paragraphs(blocks: list[Block], prompter: Prompter) -> list[Paragraph]:
     paragraphs: list[Paragraph] = []
     new_scene, chapter, after_heading = False, None, False
     for block in blocks:
         new_scene |= not block.text or (bool(block.level) and not after_heading)
         chapter, after_heading = block.chapter or chapter, bool(block.level)
-        for text in script.prompts(block.text):
+        for text in prompter.prompts(block.text):
             paragraphs.append(Paragraph(text, new_scene, chapter))
             new_scene, chapter = False, None
     return paragraphs

@@ -10,6 +10,7 @@ from lxml import etree
 from omni_serve.config.text_file import decode
 from omni_serve.documents.draft import MAX_MARKUP_BYTES, Draft
 from omni_serve.documents.html import Element, Walker, parse, place, text_of
+from omni_serve.documents.prompter import undirected
 from omni_serve.errors import ConfigError
 
 _LOCKS = {"rights.xml": "Adobe's", "sinf.xml": "Apple's", "license.lcpl": "Readium's"}
@@ -64,7 +65,7 @@ class _Epub:
         marks = {walker.places.get(target): title for target, title in self._contents() if title}
         starts = [at for at in marks if at is not None and at < len(draft.blocks)]
         for at in starts if len(starts) > 1 else []:  # a single entry is a converter's "Start"
-            draft.blocks[at].chapter = marks[at]
+            draft.blocks[at].chapter = undirected(marks[at])
 
     def _contents(self) -> Iterator[tuple[str, str]]:
         """Each entry's place and title."""

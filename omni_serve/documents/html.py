@@ -10,8 +10,9 @@ from xml.sax.saxutils import quoteattr
 from lxml import etree
 
 from omni_serve.documents.draft import Draft
-from omni_serve.documents.script import SSML, is_pronunciation
+from omni_serve.documents.prompter import spoken_of
 from omni_serve.errors import ConfigError
+from omni_serve.text.direction import PHONETIC, SSML_ALONE
 
 Element: TypeAlias = etree._Element
 
@@ -161,15 +162,17 @@ class Walker:
             if len(initial := element.get("alt", "").strip()) == 1:  # a drop cap
                 return initial, ""
             self._draft.skipped["pictures"] += 1
-        elif tag in SSML or (tag == "sub" and "alias" in element.attrib):
+        elif SSML_ALONE.fullmatch(tag) or (tag == "sub" and "alias" in element.attrib):
             attributes = "".join(f" {key}={quoteattr(value)}" for key, value in element.items())
             if tag == "break":
                 return f"<{tag}{attributes}/>", ""
             return f"<{tag}{attributes}>", f"</{tag}>"
-        elif tag == "a" and is_pronunciation(href):
+        elif tag == "a" and re.fullmatch("/.+/", href) and PHONETIC.search(href[1:-1]):
             return "[", f"]({href})"
         elif tag == "sup" and (power := text_of(element)).isdigit():
             element[:], element.text = [], power.translate(_RAISED)
+        elif tag == "code":
+            element.text = spoken_of(element.text or "")
         elif tag == "ol":
             first = int(start) if re.fullmatch(r"\d{1,9}", start := element.get("start", "")) else 1
             for number, item in enumerate(element.iterfind("li"), first):

@@ -39,6 +39,7 @@ def read_markdown(text: str, draft: Draft) -> None:
     for rule in _HTML_FOR:
         parser.add_render_rule(rule, lambda _, tokens, at, *rest: _HTML_FOR[tokens[at].type])
     parser.add_render_rule("html_inline", _inline_html)
+    text = re.sub(r"\\(?=\[(?:pause|voice):)", r"\\\\", text)  # the talker's reader needs it too
     page = parser.render(_TILDES.sub("***", _PANDOC.sub("", text)))
     draft.skipped["comments"] += page.count("<!--")
     Walker(draft).read(parse(f"<body>{page}", draft))

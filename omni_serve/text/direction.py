@@ -13,13 +13,13 @@ MAX_SPAN_CHARS = 200
 
 _TIME = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+) ?(m?s)", re.IGNORECASE)
 _STRENGTHS = {"none": 0, "x-weak": 0.1, "weak": 0.25, "medium": 0.5, "strong": 1, "x-strong": 1.5}
-_PHONETIC = re.compile(
+PHONETIC = re.compile(
     r"[\u0250-\u02ff\u1d00-\u1dbf]|\A[a-zA-Z. ]*[æðøŋœθ][a-zA-Zæðøŋœθ. ]*\Z"
 )  # the last few are letters of some languages too
 _LETTERS = re.compile(r"(?:[^\W\d_]|[\u0300-\u036f .':])+")
 _NEEDS = {"phoneme": "ph", "sub": "alias", "say-as": "interpret-as"}
 """The elements that say how their content is read, and the attribute that says it."""
-_SSML_ALONE = re.compile(
+SSML_ALONE = re.compile(
     r"speak|break|voice|phoneme|say-as|prosody|emphasis|lexicon|(?:amazon|mstts|google):.*"
 )
 """Outside `speak`, any other element is taken for HTML."""
@@ -107,7 +107,7 @@ class Director:
                 yield from self._text(tag.source)
         elif tag.kind == "command":
             yield from self._command(tag)
-        elif _PHONETIC.search(tag.value) or (self._allows_tags and _LETTERS.fullmatch(tag.value)):
+        elif PHONETIC.search(tag.value) or (self._allows_tags and _LETTERS.fullmatch(tag.value)):
             yield from self._event(Span(tag.source, tag.name, ipa=tag.value))
         else:
             yield from self._text(tag.source)
@@ -129,7 +129,7 @@ class Director:
         name, opens = tag.name, not (tag.closes or tag.is_empty)
         if self._open and tag.closes and name == self._open.name:
             yield from self._span(self._open)
-        elif not (self.in_ssml or _SSML_ALONE.fullmatch(name) or "alias" in tag.attributes):
+        elif not (self.in_ssml or SSML_ALONE.fullmatch(name) or "alias" in tag.attributes):
             yield from self._text(tag.source)
         elif name in _ENDINGS:
             self.in_ssml = opens if name == "speak" else self.in_ssml

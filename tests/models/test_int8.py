@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 
 from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.backends.decoding.runner import Feed
+from omni_serve.backends.jit.code import I8, I32, Code
 from omni_serve.backends.onnx.builder import Builder
 from omni_serve.backends.onnx.int8 import LARGEST_ACTIVATION, codes
 from omni_serve.backends.onnx.session import open_session
@@ -114,7 +115,8 @@ def test_a_position_past_the_context_is_refused(tmp_path):
         runner.forward([Feed("a", 256, [1], True)])
 
 
-def test_the_processors_own_products_equal_plain_ones_at_the_bounds(tmp_path, monkeypatch):
+@pytest.mark.parametrize("products", ["portable", "avx512vnni", "dotprod"])
+def test_every_kind_of_product_gives_the_same_logits_at_the_bounds(products, tmp_path, monkeypatch):
     """Rows of the head that equal a state make every group's sum as large as it can be."""
     model, _ = tiny("llama", tmp_path, tie_word_embeddings=True)
     for name, weight in model.named_parameters():
@@ -130,10 +132,21 @@ def test_the_processors_own_products_equal_plain_ones_at_the_bounds(tmp_path, mo
             runner.open(id, [int(id)], 0, False)
         return runner.forward([Feed(id, 0, [int(id)], True) for id in ids]).logits
 
-    own = logits()
-    monkeypatch.setattr(Target, "products", "portable")
+    own, here, external = logits(), Target.here(), Code.external
+
+    def emulated(code, name, result, *operands):
+        """As the manuals define these instructions."""
+        if not (how := "zext" if "vpdpbusd" in name else "sext" if "sdot" in name else ""):
+            return external(code, name, result, *operands)
+        total, a, b = operands
+        a, b = (one.bits(I8, 4 * total.lanes) for one in (a, b))
+        each = a.to(I32, how) * b.to(I32, "sext")
+        return sum((each.pick(range(n, each.lanes, 4)) for n in range(4)), total)
+
+    monkeypatch.setattr(Code, "external", emulated)
+    monkeypatch.setattr(Target, "products", products)
     monkeypatch.setattr(Target, "rows", 12)
-    other = replace(here := Target.here(), features=here.features[::-1])  # for a key of its own
+    other = replace(here, features=here.features[::-1])  # for a key of its own
     monkeypatch.setattr(Target, "here", lambda: other)
     np.testing.assert_array_equal(own, logits())
 

@@ -73,23 +73,29 @@ def peer(threads: int, binaries: Path, work: Path, thinker: bool) -> Iterator[Co
     glue += ["--workers", str(cores() // threads), "--threads", str(threads)]
     with ExitStack() as stack:
         if thinker:
-            llama = [str(binaries / "llama-server"), "-m", str(_gguf(binaries, work))]
-            llama += f"--host 127.0.0.1 -np 16 -c 16384 -t {threads}".split()
-            llama += f"--top-k {TOP_K} --min-p 0".split()
-            log = work / f"llama-t{threads}.log"
-            contender.text_url, process = stack.enter_context(_server(llama, log))
-            contender.roots.append(process)
+            text = stack.enter_context(llama(MODEL, threads, 16, binaries, work))
+            contender.text_url, contender.roots = text.text_url, text.roots
             glue += ["--llm", contender.text_url]
         contender.url, process = stack.enter_context(_server(glue, work / f"glue-t{threads}.log"))
         contender.roots.append(process)
         yield contender
 
 
-def _gguf(binaries: Path, work: Path) -> Path:
-    quantised = work / "smol-q8.gguf"
+@contextmanager
+def llama(model: str, threads: int, slots: int, binaries: Path, work: Path) -> Iterator[Contender]:
+    """The slots share 16,384 positions."""
+    command = [str(binaries / "llama-server"), "-m", str(_gguf(model, binaries, work))]
+    command += f"--host 127.0.0.1 -np {slots} -c 16384 -t {threads}".split()
+    command += f"--top-k {TOP_K} --min-p 0".split()
+    with _server(command, work / f"llama-t{threads}.log") as (url, process):
+        yield Contender(f"peer-t{threads}", text_url=url, roots=[process])
+
+
+def _gguf(model: str, binaries: Path, work: Path) -> Path:
+    quantised = work / f"{model.rpartition('/')[2]}-q8.gguf"
     if not quantised.exists():
-        whole, partial = work / "smol-f16.gguf", work / "smol-q8.partial"
-        subprocess.run([sys.executable, PEER / "make_gguf.py", MODEL, whole], check=True)
+        whole, partial = work / "f16.gguf", work / "q8.partial"
+        subprocess.run([sys.executable, PEER / "make_gguf.py", model, whole], check=True)
         with (work / "quantize.log").open("w") as log:
             command = [binaries / "llama-quantize", whole, partial, Path("Q8_0")]
             subprocess.run(command, check=True, stdout=log, stderr=log)

@@ -30,6 +30,18 @@ def uniform(key: Iterable[int], shape: int | tuple[int, ...]) -> np.ndarray:
     return np.maximum(draws, np.float32(1e-10), out=draws)
 
 
+def uniform_at(key: Iterable[int], indices: np.ndarray) -> np.ndarray:
+    """`uniform(key, ...)[indices]`, for rising indices. Between a few, it leaps."""
+    if len(indices) > 64:
+        return uniform(key, indices[-1] + 1)[indices]
+    generator, position, bits = np.random.PCG64(list(key)), 0, []
+    for index in indices.tolist():
+        generator.advance(index // 2 - position)  # each output is two numbers, the low half first
+        bits.append((generator.random_raw() >> (40 if index % 2 else 8)) & 0xFFFFFF)
+        position = index // 2 + 1
+    return np.maximum(np.array(bits, np.float32) / 2**24, np.float32(1e-10))
+
+
 class Sampler:
     """Penalties, temperature, top-k and top-p, in transformers' order and with its meanings."""
 
@@ -82,7 +94,7 @@ class Sampler:
             return best
         # Gumbel-max: rounding changes the choice only when two tokens all but tie. With one draw
         # against the cumulative distribution, it would at the edge of every unlikely token.
-        noise = uniform((*self.key, position), kept[-1] + 1)[kept]
+        noise = uniform_at((*self.key, position), kept)
         return int(kept[np.argmax(scores[kept] - np.log(-np.log(noise)))])
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from omni_serve.backends.decoding.detokenize import Detokenizer, StopStrings
 from omni_serve.backends.decoding.loop import share
-from omni_serve.backends.decoding.sampling import Sampler, uniform
+from omni_serve.backends.decoding.sampling import Sampler, uniform, uniform_at
 from omni_serve.types.schema import Sampling
 
 
@@ -82,3 +82,10 @@ def test_text_ends_before_a_stop_string_however_it_is_cut(pieces, stop):
             break
     assert shown == "".join(pieces).partition(stop)[0]
     assert stops.stopped == (stop in "".join(pieces))
+
+
+@given(st.integers(0, 2**63), st.sets(st.integers(0, 300), min_size=1, max_size=80))
+def test_leaping_to_draws_gives_the_same_numbers_as_making_them_all(seed, indices):
+    indices = np.array(sorted(indices))
+    leapt = uniform_at((seed, 3), indices)
+    np.testing.assert_array_equal(leapt, uniform((seed, 3), 301)[indices], strict=True)

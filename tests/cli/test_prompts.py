@@ -102,3 +102,12 @@ def test_any_text_survives_json(tmp_path_factory, texts, indent, as_list):
     values = [records] if as_list else records
     data = "\n".join(json.dumps(value, indent=indent, ensure_ascii=False) for value in values)
     assert [p.content for p in read(tmp_path_factory.getbasetemp(), data)] == texts
+
+
+def test_a_prompt_brings_its_own_pronunciations(tmp_path):
+    table = 'text,Pronunciations,pronunciation\nSQL,"{""SQL"": ""sequel""}",mine\n'
+    (prompt,) = read(tmp_path, table, "a.csv")
+    assert prompt.body == {"prompt": "SQL", "pronunciations": {"SQL": "sequel"}}
+    assert prompt.columns == {"pronunciation": "mine"}
+    with pytest.raises(ConfigError, match=":1: pronunciations needs a word"):
+        read(tmp_path, '{"prompt": "a", "pronunciations": {"a": 1}}')

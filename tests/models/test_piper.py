@@ -2,6 +2,7 @@ import json
 import shutil
 import time
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 import onnx
@@ -184,6 +185,35 @@ def test_both_halves_resume_from_any_chunk_without_a_changed_sample(talker, voco
         np.testing.assert_equal(
             [c[0] for c in drive(vocoder, made[start:], [mark])], [c[0] for c in chunks[done:]]
         )
+
+
+def test_both_halves_change_voice_and_rate_and_resume_in_any_voice(talker, vocoder, tmp_path):
+    files, slow = voice.find(HUB, voice.DEFAULT), str(tmp_path / "slow.onnx")
+    (tmp_path / "slow.onnx").symlink_to(files.graph)
+    settings = files.settings | {"audio": {"sample_rate": 16_000}}
+    (tmp_path / "slow.onnx.json").write_text(json.dumps(settings))
+    inputs = [{"text": "One."}, {"text": "Two.", "voice": slow}, {"text": "Three."}]
+    spoken = drive(talker, inputs)
+    made = [fields for fields, _, _ in spoken]
+    np.testing.assert_equal([c[0] for c in drive(talker, inputs[1:], [spoken[0][1]])], made[1:])
+    chunks, start = drive(vocoder, made), 0
+    rates = [rate for rate, _ in groupby(fields["sample_rate"] for fields, _, _ in chunks)]
+    assert rates == [22_050, 16_000, 22_050]
+    for done, (_, mark, rested) in enumerate(chunks, 1):
+        start = rested or start
+        np.testing.assert_equal(
+            [c[0] for c in drive(vocoder, made[start:], [mark])], [c[0] for c in chunks[done:]]
+        )
+
+
+def test_ipa_that_spells_a_word_as_espeak_does_gives_the_same_sounds_and_spans():
+    phonemizer = Phonemizer(voice.find(HUB, voice.DEFAULT).settings)
+    text = "I fed a cat, then Bob's dog."
+    words = [[word, word] for word in text.split()]
+    directed = [["I"], ["fed"], ["a"], ["", "ˈkæt", ","], ["then"], ["", "ˈbɒb", "'s"], ["dog."]]
+    assert phonemizer.sounds(text, words, directed) == phonemizer.sounds(text, words)
+    (warning,) = phonemizer.sounds("x", [["x", "x"]], [["", "ə☃", ""]]).warnings
+    assert "lacks the sounds '☃'" in warning
 
 
 def test_the_seed_decides_the_sound(talker):

@@ -88,12 +88,15 @@ class Station:
 class Caller:
     def __init__(self, simulation, prompt):
         self.router, self.prompt = simulation.router, prompt
-        self.unread, self.endings = deque(), []
+        self.unread, self.endings, self.warnings = deque(), [], set()
         self.text, self.audio = "", np.zeros(0, np.float32)
 
     def deliver(self, output, payload):
         assert not self.endings
         self.unread.append((output, codec.decode(payload)))
+
+    def warn(self, warnings):
+        self.warnings.update(warnings)
 
     def end(self, finish_reason, error):
         self.endings.append(error or finish_reason)

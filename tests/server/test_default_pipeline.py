@@ -16,6 +16,8 @@ import pytest
 from omni_serve.audio.decode import decode_audio
 from tests.listening import transcribe, word_error_rate
 from tests.server.live import ROOT, serving
+from tests.server.realtime import client as realtime
+from tests.server.test_speech_socket import of, open_socket, say, send
 
 pytestmark = pytest.mark.models
 
@@ -144,3 +146,70 @@ def test_the_documented_examples_run(server, tmp_path, language, code):
     assert all(text in done.stdout for text in promised), done.stdout
     for path in saved:
         assert decode_audio(path.read_bytes(), 24_000, 600).std() > 0.01
+
+
+DIRECTED = (
+    'Good day to you. [pause:2s] <voice name="ONYX">It is <sub alias="very late">v.l.</sub>, my '
+    'friend. Go home <break time="500ms"/> now.</voice> Good night to you.'
+)
+
+
+def post(http, text, **fields):
+    body = {"input": text, "seed": 1, "response_format": "pcm", **fields}
+    return http.post("/v1/audio/speech", json=body)
+
+
+def assert_directed(pcm):
+    """A woman, two seconds of silence, a man with a pause in his second sentence, the woman."""
+    quiet = [m.span() for m in re.finditer(b"\0{20000,}", pcm)]
+    assert [round((b - a) / 48_000, 1) for a, b in quiet] == pytest.approx([2.3, 0.5], abs=0.11)
+    (first, man), (end, _) = ([at // 2 * 2 for at in span] for span in quiet)
+    assert min(pitch(pcm[:first]), pitch(pcm[-48_000:])) > 160 > pitch(pcm[man:end])
+
+
+def test_direction_is_heard_and_words_are_timed_as_written(http):
+    assert_directed(post(http, DIRECTED, allow_voice_tags=True).content)
+    reply = post(http, DIRECTED, allow_voice_tags=True, stream_format="sse", word_timings=True)
+    events = [json.loads(line[6:]) for line in reply.text.splitlines() if line]
+    words = [word for event in events for word in event.get("words", ())]
+    shown = "Good day to you. It is v.l., my friend. Go home now. Good night to you."
+    assert [word["word"] for word in words] == shown.split()
+    assert 2.2 < words[4]["start"] - words[3]["end"] < 2.7
+    assert events[-1]["warnings"] == []
+
+
+def test_ipa_is_heard_from_the_text_and_from_a_requests_pronunciations(http):
+    text = "I saw an [ant](/ˈɛləfənt/), and I gave it a pear."
+    pcm = post(http, text, pronunciations={"pear": "/bəˈnænə/"}).content
+    heard = transcribe(np.frombuffer(pcm, "<i2") / 32768).lower()
+    assert "an elephant" in heard and "a banana" in heard
+
+
+def test_voice_tags_need_allowing_and_name_only_what_is_on_offer(http):
+    reply = post(http, "[voice:onyx]How are you all?")
+    assert pitch(reply.content) > 160 and "allow_voice_tags" in reply.headers["x-omni-warnings"]
+    for name in ("en_GB-cori-high", "./mine.onnx", "onyx+alloy"):
+        error = post(http, f"Hi. [voice:{name}] Hi.", allow_voice_tags=True).json()["error"]
+        assert error["param"] == "input" and "unknown voice" in error["message"]
+
+
+@pytest.mark.parametrize("given", [["a"], {"a": 1}, {" ": "b"}, {"a": "b" * 101}])
+def test_bad_pronunciations_are_refused(http, given):
+    assert post(http, "Hi.", pronunciations=given).json()["error"]["param"] == "pronunciations"
+
+
+def test_direction_lasts_across_the_sockets_segments(server):
+    with open_socket(server) as socket:
+        config = {"split_granularity": "sentence", "stream_audio": True, "seed": 1}
+        send(socket, "session.config", allow_voice_tags=True, **config)
+        messages = say(socket, *re.findall(".{1,7}", DIRECTED))
+    assert_directed(b"".join(message for message in messages if isinstance(message, bytes)))
+    shown = [start["sentence_text"] for start in of(messages, "audio.start")]
+    assert shown[1:4] == ["It is v.l., my friend.", "Go home", "now."]
+
+
+def test_a_realtime_session_may_allow_tags(server):
+    with realtime.session(server, "tts") as client:
+        client.update(allow_voice_tags=True, pronunciations={"day": "morning"})
+        assert client.update(pronunciations={})["pronunciations"] == {}
+        assert_directed(realtime.audio(client.ask(DIRECTED)))

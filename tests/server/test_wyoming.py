@@ -181,6 +181,8 @@ async def test_what_piper_says_whisper_hears():
         assert languages["alloy"] == ["en"] and languages["german"] == ["de"]
         assert {"en", "de", "zh"} <= set(info.asr[0].models[0].languages)
         said = audio(await ask(server, "audio-stop", Synthesize("Turn on the kitchen light.")))
+        ssml = Synthesize('<speak>Go<break time="2s"/>on.</speak>', text_format="ssml")
+        assert bytes(90_000) in audio(await ask(server, "audio-stop", ssml))
         samples = Resampler(24_000, 16_000).feed(np.frombuffer(said, "<i2") / np.float32(1), True)
         pcm, form = np.clip(samples, -32768, 32767).astype("<i2").tobytes(), (16_000, 2, 1)
         chunks = [AudioChunk(*form, pcm[at : at + 320]) for at in range(0, len(pcm), 320)]

@@ -122,6 +122,19 @@ def test_a_restarted_talker_leaves_out_what_it_has_sent(engines):
     assert run(engines[0], payloads, sent=[first["mark"]]) == [second]
 
 
+def test_a_tag_changes_the_voice_and_its_language_and_ipa_the_sounds(engines, phonemizer):
+    talker = engines[0]
+    (tagged,) = run(talker, [{"text": "Hola.", "voice": "ef_dora"}])
+    (own,) = run(talker, [{"text": "Hola."}], voice="ef_dora")
+    np.testing.assert_equal(tagged["frames"], own["frames"])
+    assert talker.language_after_change("ef_dora") == "es"
+    with pytest.raises(InvalidRequest, match="unknown voice"):
+        talker.language_after_change("af_nobody")
+    words, plain = [["a", "a"], ["x", "x"]], phonemizer.sounds("a day", [], "en-us")[0].ids
+    for ipa in ("ˈdeɪ", "dˈA"):
+        assert phonemizer.sounds("a x", words, "en-us", [["a"], ["", ipa, ""]])[0].ids == plain
+
+
 def test_words_are_timed_where_they_are_heard(spoken):
     chunks = spoken[1]
     audio, words = audio_of(chunks), chunks[0]["words"]

@@ -13,7 +13,7 @@ from tests.server.live import eventually
 EVENT = pydantic.TypeAdapter(RealtimeServerEvent)
 OUR_OWN = {"words", "warnings"}
 # The SDK gives the server's session the type of the client's, which lacks these.
-SESSION_ONLY = {"id", "object"}
+SESSION_ONLY = {"id", "object", "allow_voice_tags", "pronunciations"}
 
 
 def check(event):

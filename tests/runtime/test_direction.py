@@ -1,0 +1,108 @@
+"""Which voices a text's tags may name, and what its pauses count for."""
+
+import asyncio
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+from omni_serve.backends.reading import NO_PAUSES, undirected
+from omni_serve.client.casting import Casting
+from omni_serve.client.stream import Stream
+from omni_serve.config.loader import load_pipeline
+from omni_serve.engines import Abilities, Context
+from omni_serve.errors import InvalidRequest
+from omni_serve.payload import Chunk, codec
+from omni_serve.runtime.routes import Routes
+from omni_serve.runtime.voices import Voices
+from omni_serve.text.reader import NO_IPA
+from omni_serve.types.request import Request
+from omni_serve.voices.spec import Spec
+from stage_processors import cascade, qwen3_tts
+from tests.engines_for_tests import split_words, write_pipeline
+from tests.runtime.simulation import Simulation, assert_whole
+
+ABLE = Abilities(voices=("af_heart", "af_sky"), blends=True, changes_voice=True)
+TAGGED = 'Hi [pause:1s][voice:sky]<sub alias="Leigh">L.</sub> and [Jo](/dʒoʊ/).'
+
+
+def cast(allowance, verbatim=True):
+    pipeline = load_pipeline("full", overrides={"voices.sky": "af_sky"})
+    voices = Voices(pipeline, Routes(pipeline).branches)
+    voices.loaded = {"kokoro_talker": ABLE}
+    request = Request(id="a", verbatim=verbatim, spoken=True)
+    return Casting(voices).allowed(request, voices.resolve(Spec(name="sky")), allowance, None).cast
+
+
+def test_tags_name_the_voices_of_their_own_branch_through_the_map():
+    listed = cast("listed")
+    assert listed.find("SKY") == "af_sky"
+    assert listed.find("sky(2) + af_heart") == "af_sky(2)+af_heart"
+    with pytest.raises(InvalidRequest, match="another model's"):
+        cast(True).find("en_US-ljspeech-medium")
+    assert cast(False) is None
+
+
+def test_only_a_local_callers_own_text_names_a_voice_that_is_not_on_offer():
+    assert cast(None).find("mine") == cast(True).find("mine") == "mine"
+    for closed in (cast("listed"), cast(True, verbatim=False), cast(None, verbatim=False)):
+        for name in ("mine", "sky+../mine", "+".join(["sky"] * 9)):
+            with pytest.raises(InvalidRequest, match="unknown voice"):
+                closed.find(name)
+
+
+def processed(processor, abilities):
+    context = Context(Request(id="a", cast=cast(None)), abilities=abilities)
+    return list(processor(Chunk({"text": TAGGED}, last=True), context)), context
+
+
+def test_a_talker_that_declares_nothing_gets_plain_words_and_pauses():
+    payloads, context = processed(cascade.thinker2talker, Abilities())
+    assert [payload["text"] for payload in payloads] == ["Hi", "", "Leigh and Jo."]
+    assert all(set(payload) == {"text", "pause", "words"} for payload in payloads)
+    assert (payloads[1]["pause"], context.silence, len(context.warnings)) == (1, 1, 2)
+
+
+def test_qwens_models_say_what_they_cannot_do():
+    payloads, context = processed(qwen3_tts.thinker2talker, Abilities())
+    assert "".join(payload["text"] for payload in payloads) == "Hi Leigh and Jo."
+    warnings, request = [], Request(id="a", pronunciations={"hi": "Hello"})
+    assert undirected(TAGGED, request, warnings.append).split() == ["Hello", "Leigh", "and", "Jo."]
+    assert set(warnings) == set(context.warnings) > {NO_IPA, NO_PAUSES}
+
+
+def pausing(chunk, context):
+    context.silence = 0.5
+    context.warn("it paused")
+    return split_words(chunk, context)
+
+
+def test_pauses_are_not_taken_for_speech_and_a_replay_counts_them_once(tmp_path):
+    def learnt(overrides):
+        simulation = Simulation(write_pipeline(tmp_path), overrides)
+        caller = simulation.submit("one two three four five six seven eight")
+        for _ in range(6):
+            simulation.turn()
+        simulation.stations[1].kill()
+        simulation.settle()
+        assert_whole(caller)
+        (branch,) = simulation.router.admission.branches.values()
+        return branch.length[False].value, caller.warnings
+
+    plain, _ = learnt({})
+    paused, warnings = learnt({"talker.input.processor": f"{__name__}:pausing"})
+    assert plain - paused == pytest.approx(0.5, abs=0.02)
+    assert warnings == {"it paused"}
+
+
+def test_audio_whose_rate_changes_with_the_voice_keeps_its_pitch_and_length():
+    async def heard():
+        stream = Stream(Mock(), Request(id="a"), [], [])
+        for rate in (22_050, 16_000, 24_000):
+            tone = np.sin(2 * np.pi * 440 * np.arange(rate) / rate).astype(np.float32)
+            stream.deliver("audio", codec.encode({"audio": tone, "sample_rate": rate}))
+        stream.end("stop", None)
+        return (await stream.result()).audio
+
+    seconds = asyncio.run(heard()).reshape(3, 24_000)
+    assert np.abs(np.fft.rfft(seconds)).argmax(axis=1).tolist() == [440] * 3

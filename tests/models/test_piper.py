@@ -210,7 +210,7 @@ def test_ipa_that_spells_a_word_as_espeak_does_gives_the_same_sounds_and_spans()
     phonemizer = Phonemizer(voice.find(HUB, voice.DEFAULT).settings)
     text = "I fed a cat, then Bob's dog."
     words = [[word, word] for word in text.split()]
-    directed = [["I"], ["fed"], ["a"], ["", "ˈkæt", ","], ["then"], ["", "ˈbɒb", "'s"], ["dog."]]
+    directed = [["I"], ["fed"], ["a"], ["", "ˈkat", ","], ["then"], ["", "ˈbɒb", "'s"], ["dog."]]
     assert phonemizer.sounds(text, words, directed) == phonemizer.sounds(text, words)
     (warning,) = phonemizer.sounds("x", [["x", "x"]], [["", "ə☃", ""]]).warnings
     assert "lacks the sounds '☃'" in warning

@@ -20,7 +20,8 @@ def anchors(page):
 
 
 def links(page):
-    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+    without_code = re.sub(r"`[^`\n]+`", "", prose(page))
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", without_code):
         name, _, anchor = link.partition("#")
         yield (page.parent / name).resolve() if name else page, anchor
 

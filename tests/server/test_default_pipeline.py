@@ -213,3 +213,14 @@ def test_a_realtime_session_may_allow_tags(server):
         client.update(allow_voice_tags=True, pronunciations={"day": "morning"})
         assert client.update(pronunciations={})["pronunciations"] == {}
         assert_directed(realtime.audio(client.ask(DIRECTED)))
+
+
+def test_a_spoken_reply_and_a_batchs_items_take_the_requests_pronunciations(http):
+    unsayable = {"pronunciations": dict.fromkeys(["the", "a", "is", "you", "I"], "/ə☃/")}
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    spoken = {"modalities": ["text", "audio"], "seed": 0, "max_tokens": 12}
+    reply = http.post("/v1/chat/completions", json={"messages": messages, **spoken, **unsayable})
+    assert "lacks the sounds '☃'" in reply.json()["warnings"][0]
+    items = [{"input": "It is."}, {"input": "It is.", "pronunciations": {}}]
+    results = http.post("/v1/audio/speech/batch", json={"items": items, **unsayable}).json()
+    assert [len(result["warnings"]) for result in results["results"]] == [1, 0]

@@ -28,6 +28,13 @@ def padded(channels: int) -> int:
     return -(-channels // PANEL) * PANEL
 
 
+def widened(x: np.ndarray) -> np.ndarray:
+    """A copy with zeros for those extra channels."""
+    made = np.zeros((*x.shape[:-1], padded(x.shape[-1])), np.float32)
+    made[..., : x.shape[-1]] = x
+    return made
+
+
 def share(work: Callable[..., object], items: Iterable, threads: int) -> None:
     """Each thread takes the next item, so one that starts late holds up no other."""
     left = iter(list(items))
@@ -65,7 +72,7 @@ class Convolution:
         panels = kernel.reshape(-1, PANEL, k.inputs, taps).transpose(3, 0, 2, 1).reshape(taps, -1)
         self._weights = aligned(k.points, panels.shape[1])
         np.matmul(tiling.for_kernel().astype(np.float32), panels, out=self._weights)
-        self._bias = np.pad(bias, (0, k.outputs - outputs)).astype(np.float32)
+        self._bias = widened(bias)
         self._factors = np.zeros((4, k.inputs), np.float32)
         self._factors[2:, :inputs] = slope if alpha is None else (alpha / np.pi, 1 / alpha)
 
@@ -90,15 +97,20 @@ class Convolution:
         before = [_address(x, (len(x), k.inputs))]
         before += [array.ctypes.data for array in (factors, self._weights, self._bias)]
 
-        # An even number of like blocks, which two cores finish together.
         group = k.tile * dilation
         groups = math.ceil(length / group)
-        blocks = min(groups, 2 * math.ceil(groups / (k.most_tiles // dilation) / 2))
+        blocks = math.ceil(groups / (k.most_tiles // dilation))
+        blocks += blocks % 2 if 1 < blocks < groups else 0  # so that two cores finish together
         bounds = [groups * n // blocks for n in range(blocks + 1)]
+        # With too few blocks to go round, threads share a block's outputs, and so its weights.
+        panels = k.outputs // PANEL
+        parts = min(math.ceil(threads / blocks), panels)
+        columns = [panels * n // parts * PANEL for n in range(parts + 1)]
         moments = np.zeros((blocks, 2, k.outputs), np.float32)
         made, sums = y.ctypes.data, moments.ctypes.data
 
-        def run(block: int) -> None:
+        def run(item: int) -> None:
+            block, part = divmod(item, parts)
             first, last = bounds[block : block + 2]
             row = first * group
             self._run(
@@ -109,10 +121,10 @@ class Convolution:
                 sums + 8 * block * k.outputs,
                 _scratch(k.room),
                 *(row - self._pad, len(x), length - row, last - first, dilation),
-                *(one_stride, other_stride),
+                *(one_stride, other_stride, *columns[part : part + 2]),
             )
 
-        share(run, range(blocks), min(threads, blocks))
+        share(run, range(blocks * parts), threads)
         return _signal(y, np.minimum(np.array(bounds) * group, length), moments)
 
 

@@ -16,10 +16,14 @@ from omni_serve.backends.jit.tiles import Tiling
 PANEL = 2 * LANES
 """The outputs that are summed at once. For six tiles that fills 12 of AVX2's 16 registers."""
 _UNROLLED = 4
+_BLOCK = 220_000
+"""The floats of a block's transformed tiles, if it can be so small."""
 _SINE = np.polynomial.Chebyshev.interpolate(
     lambda square: (np.pi * np.sinc(np.sqrt(square))) ** 2, 5, (0, 1 / 4)
 ).convert(kind=np.polynomial.Polynomial)
 """Of x * x, this is (sin(pi * x) / x) ** 2 to float32's precision, for x within a half."""
+
+_Bounds = tuple[Value, Value]
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,10 @@ class Kernel:
     def tile(self) -> int:
         return self.tiling.span - self.tiling.taps + 1
 
-    @property
+    @cached_property
     def most_tiles(self) -> int:
         """In a block: whole sixes, and whole groups for the usual dilations."""
-        return 30 * max(1, 1500 // 30 // self.points)
+        return 30 * max(1, _BLOCK // (30 * self.points * self._row))
 
     @property
     def _row(self) -> int:
@@ -52,15 +56,16 @@ class Kernel:
     def _point(self) -> int:
         return (self.most_tiles | 1) * self._row
 
-    @property
+    @cached_property
     def room(self) -> int:
         """The floats of scratch memory that a block needs."""
         return (self.points + 1) * self._point + self.most_tiles * self.tiling.span * self._row
 
     def write(self) -> Function:
-        f = Function(addresses=9, integers=7)
+        f = Function(addresses=9, integers=9)
         x, factors, weights, bias, y, one, other, moments, scratch = f.addresses
-        first, length, made, groups, dilation, one_stride, other_stride = f.integers
+        first, length, made, groups, dilation, one_stride, other_stride = f.integers[:7]
+        columns = f.integers[7], f.integers[8]
         # Each point's products take the place of the point before, which has been used.
         products, points = scratch, scratch + self._point
         rows = points + self.points * self._point
@@ -74,14 +79,14 @@ class Kernel:
                 self._into(f, tile, dilation, points + (g * dilation + phase) * self._row)
         for point in f.range(0, self.points):
             at, matrix = point * self._point, weights + point * self.inputs * self.outputs
-            self._multiply(f, points + at, matrix, products + at, groups * dilation)
+            self._multiply(f, points + at, matrix, products + at, groups * dilation, columns)
         for g in f.range(0, groups):
             for phase in f.range(0, dilation):
                 tile = products + (g * dilation + phase) * self._row
-                self._back(f, tile, dilation, rows + phase * self._row)
+                self._back(f, tile, dilation, rows + phase * self._row, columns)
             for row in f.range(g * group, ((g + 1) * group).min(made)):
                 plain = rows + (row - g * group) * self._row
-                for c in f.range(0, self.outputs, LANES):
+                for c in f.range(*columns, LANES):
                     value = plain[c] + one[row * one_stride + c] + other[row * other_stride + c]
                     y[row * self.outputs + c] = value = value + bias[c]
                     # About the block's first row: about zero, a large mean would round them away.
@@ -126,13 +131,17 @@ class Kernel:
             for n, value in enumerate(self.tiling.into(tile)):
                 (points + c)[n * self._point] = value
 
-    def _back(self, f: Function, products: Floats, dilation: Value, rows: Floats) -> None:
-        for c in f.range(0, self.outputs, LANES):
+    def _back(
+        self, f: Function, products: Floats, dilation: Value, rows: Floats, columns: _Bounds
+    ) -> None:
+        for c in f.range(*columns, LANES):
             tile = [(products + c)[n * self._point] for n in range(self.points)]
             for n, value in enumerate(self.tiling.back(tile)):
                 (rows + c)[dilation * (n * self._row)] = value
 
-    def _multiply(self, f: Function, x: Floats, weights: Floats, y: Floats, tiles: Value) -> None:
+    def _multiply(
+        self, f: Function, x: Floats, weights: Floats, y: Floats, tiles: Value, columns: _Bounds
+    ) -> None:
         """Six tiles at a time, then four or two. An odd tile takes a spare row along."""
         tiles = (tiles + 1) // 2 * 2
         sixes = tiles // 6 * 6
@@ -140,7 +149,7 @@ class Kernel:
         # The passes over a panel share the fetching of the next, which hides the memory's delay.
         passes = (tiles + 5) // 6
         share = (passes + (_UNROLLED * PANEL - 1)) // passes
-        for column in f.range(0, self.outputs, PANEL):
+        for column in f.range(*columns, PANEL):
             panel = weights + column * self.inputs
             for height, start, stop in (6, 0, sixes), (4, sixes, fours), (2, fours, tiles):
                 for tile in f.range(start, stop, height):

@@ -1,14 +1,14 @@
 """What Kokoro's talker and vocoder share."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from omni_serve.backends import hub
 from omni_serve.backends.onnx.engine import OnnxEngine
-from omni_serve.backends.onnx.session import open_session
 from omni_serve.models.kokoro import voices
 from omni_serve.types.schema import Stage
+
+if TYPE_CHECKING:
+    from omni_serve.models.kokoro.graph import Graph
 
 SAMPLE_RATE = 24_000
 FRAME = 600
@@ -30,7 +30,9 @@ class KokoroHalf(OnnxEngine):
     def language_of_voice(cls, stage: Stage, voice: str) -> str:
         return voices.dialect(voice).partition("-")[0]
 
-    def open_half(self, half: Callable[[Path], bytes]) -> Any:
+    def open_graph(self) -> "Graph":
+        from omni_serve.models.kokoro.graph import Graph
+
         path = hub.fetch(self.model, "onnx/model.onnx")
         with hub.reading(path):
-            return open_session(half(path), self.setup.threads)
+            return Graph(path)

@@ -11,7 +11,7 @@ import numpy as np
 from omni_serve.backends.jit.convolution import Convolution, Signal, padded
 from omni_serve.backends.jit.tiles import Fourier, Winograd
 from omni_serve.models.kokoro.engine import FRAME
-from omni_serve.models.kokoro.graph import Weights
+from omni_serve.models.kokoro.graph import Graph, Norm
 from omni_serve.models.kokoro.spectrum import BINS, HOP, WINDOW, Spectrum
 
 _STRETCH = (10, 6)
@@ -31,26 +31,24 @@ class _Run(NamedTuple):
 class _Layer:
     """Adaptive instance normalisation, Snake and a convolution that keeps the length."""
 
-    def __init__(self, weights: Weights, block: str, half: int, n: int) -> None:
+    def __init__(self, graph: Graph, block: str, half: int, n: int) -> None:
         name = f"{block}/convs{half}.{n}/Conv"
-        kernel, bias = weights.of(name)
-        taps, dilation = kernel.shape[2], weights.dilation(name)
+        kernel, bias = graph.weights(name)
+        taps, dilation = kernel.shape[2], graph.dilation(name)
         tiling = Winograd(8, taps) if taps == 3 else Fourier(32, taps)
-        alpha = weights.named(f"{block}.alpha{half}.{n}").ravel()
+        alpha = graph.named(f"{block}.alpha{half}.{n}").ravel()
         self.convolve = Convolution(kernel, bias, tiling, dilation * (taps // 2), dilation, alpha)
-        self._for_style = weights.of(f"{block}/adain{half}.{n}/fc/Gemm")
+        self._norm = Norm(graph, f"{block}/adain{half}.{n}")
 
     def __call__(self, x: Signal, run: _Run, plus: list[np.ndarray]) -> Signal:
         mean, variance = run.statistics.setdefault(self.convolve, (x.mean, x.variance))
-        matrix, bias = self._for_style
-        gain, shift = (matrix @ run.style + bias).reshape(2, -1)
-        scale = (1 + gain) / np.sqrt(variance + 1e-5)
-        return self.convolve(x.rows, run.threads, scale, shift - mean * scale, plus)
+        scale, shift = self._norm(mean, variance, run.style)
+        return self.convolve(x.rows, run.threads, scale, shift, plus)
 
 
 class _Block:
-    def __init__(self, weights: Weights, name: str) -> None:
-        self.pairs = [[_Layer(weights, name, half, n) for half in (1, 2)] for n in range(3)]
+    def __init__(self, graph: Graph, name: str) -> None:
+        self.pairs = [[_Layer(graph, name, half, n) for half in (1, 2)] for n in range(3)]
 
     def __call__(self, x: Signal, run: _Run, plus: list[np.ndarray]) -> Signal:
         for pair in self.pairs:
@@ -60,9 +58,9 @@ class _Block:
 
 
 class _Stage:
-    def __init__(self, weights: Weights, n: int) -> None:
-        self.noise = _Block(weights, f"noise_res.{n}")
-        self.blocks = [_Block(weights, f"resblocks.{3 * n + k}") for k in range(3)]
+    def __init__(self, graph: Graph, n: int) -> None:
+        self.noise = _Block(graph, f"generator/noise_res.{n}")
+        self.blocks = [_Block(graph, f"generator/resblocks.{3 * n + k}") for k in range(3)]
 
     def __call__(self, stretched: np.ndarray, source: Signal, run: _Run) -> np.ndarray:
         """Three times the stage's output."""
@@ -74,23 +72,25 @@ class _Stage:
 
 
 class Generator:
-    def __init__(self, weights: Weights) -> None:
-        self._spectrum = Spectrum(weights.input("STFT", 2))
-        self._stages = [_Stage(weights, n) for n in range(2)]
+    def __init__(self, graph: Graph) -> None:
+        self._spectrum = Spectrum(graph.input("generator/STFT", 2))
+        self._stages = [_Stage(graph, n) for n in range(2)]
         self._ups = [
-            _transposed(*weights.of(f"ups.{n}/ConvTranspose"), stride, span, slope=0.1)
+            _transposed(*graph.weights(f"generator/ups.{n}/ConvTranspose"), stride, span, slope=0.1)
             for n, (stride, span) in enumerate(zip(_STRETCH, (3, 7), strict=True))
         ]
         # A stride of 6 is a stride of 1 over rows of six.
-        kernel, bias = weights.of("noise_convs.0/Conv")
+        kernel, bias = graph.weights("generator/noise_convs.0/Conv")
         kernel = np.pad(kernel, [(0, 0), (0, padded(2 * BINS) - 2 * BINS), (0, 0)])
         kernel = kernel.reshape(len(kernel), -1, 2, 6).transpose(0, 3, 1, 2)
         self._coarse = Convolution(kernel.reshape(len(kernel), -1, 2), bias, Winograd(3, 2))
-        self._fine = Convolution(*weights.of("noise_convs.1/Conv"), Winograd(1, 1))
-        self._post = Convolution(*weights.of("conv_post/Conv"), Fourier(16, 7), pad=3, slope=0.01)
-        basis = weights.input("istft/stft/ConvTranspose", 1)
+        self._fine = Convolution(*graph.weights("generator/noise_convs.1/Conv"), Winograd(1, 1))
+        self._post = Convolution(
+            *graph.weights("generator/conv_post/Conv"), Fourier(16, 7), pad=3, slope=0.01
+        )
+        basis = graph.input("generator/istft/stft/ConvTranspose", 1)
         self._overlap = _transposed(basis * (WINDOW / HOP), np.zeros(1), HOP, 5)
-        self._first_sums = weights.named("stft.istft.stft.window_sum")[WINDOW // 2 :]
+        self._first_sums = graph.named("generator/stft.istft.stft.window_sum")[WINDOW // 2 :]
 
     def __call__(
         self,
@@ -102,11 +102,9 @@ class Generator:
         wanted: slice = slice(None),
     ) -> np.ndarray:
         """It uses the `statistics` that it is given, and adds those that it has to measure."""
-        run = _Run(style[:128], statistics, threads)
+        run = _Run(style, statistics, threads)
         spectrum = self._spectrum(source.ravel(), threads)
-        x = self._ups[0](np.ascontiguousarray(np.concatenate(features)), threads).rows.reshape(
-            -1, 256
-        )[5:-5]
+        x = self._ups[0](np.concatenate(features), threads).rows.reshape(-1, 256)[5:-5]
         sixes = np.pad(spectrum, [(3, 2), (0, 0)]).reshape(len(x) + 1, -1)
         x = self._stages[0](x, self._coarse(sixes, threads), run)
 

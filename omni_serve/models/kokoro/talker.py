@@ -7,6 +7,7 @@ import numpy as np
 
 from omni_serve.backends import hub
 from omni_serve.backends.espeak import Sounds
+from omni_serve.backends.onnx.session import open_session
 from omni_serve.engines import Abilities, Task
 from omni_serve.models.kokoro import voices
 from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
@@ -45,7 +46,7 @@ class Talker(KokoroHalf):
         voices.dialect(voice)
 
     def load(self) -> None:
-        from omni_serve.models.kokoro.graph import talker_graph
+        from omni_serve.models.kokoro.decoder import Decoder
 
         self._voices = voices.Voices(self.model, self.args.voices, self.setup.name)
         self.load_voice(self.default_voice)  # a wrong one is refused before the model is fetched
@@ -53,7 +54,9 @@ class Talker(KokoroHalf):
         with hub.reading(tokenizer):
             self._phonemizer = Phonemizer(json.loads(tokenizer.read_bytes())["model"]["vocab"])
         self._phonemizer.sounds("", [], voices.dialect(self.default_voice))  # loads espeak's data
-        self._session = self.open_half(talker_graph)
+        graph = self.open_graph()
+        self._encoder = open_session(graph.encoder(), self.setup.threads)
+        self._decoder = Decoder(graph)
         names = tuple(dict.fromkeys([self.default_voice, *self._voices.names]))
         self.abilities = Abilities(
             voices=names,
@@ -83,30 +86,31 @@ class Talker(KokoroHalf):
         text, words = payload["text"], payload.get("words", [])
         *parts, last = self._phonemizer.sounds(text, words, dialect, payload.get("phonemes"))
         for part in parts:
-            yield self._chunk(part, styles, 0.0)
-        return self._chunk(last, styles, payload.get("pause", 0.0))
+            yield self._chunk(part, styles, 0.0, task.threads)
+        return self._chunk(last, styles, payload.get("pause", 0.0), task.threads)
 
-    def _chunk(self, sounds: Sounds, styles: np.ndarray, pause: float) -> Payload:
-        frames, times = self._run(sounds, styles)
+    def _chunk(self, sounds: Sounds, styles: np.ndarray, pause: float, threads: int) -> Payload:
+        frames, times = self._run(sounds, styles, threads)
         seconds = (frames["end"] - frames["start"]) * FRAME / SAMPLE_RATE + pause
         notes = {"words": sounds.timed(times), "warnings": sounds.warnings}
         return {"frames": frames, "pause": pause, "seconds": seconds, **notes}
 
-    def _run(self, sounds: Sounds, styles: np.ndarray) -> tuple[Payload, list[float]]:
+    def _run(self, sounds: Sounds, styles: np.ndarray, threads: int) -> tuple[Payload, list[float]]:
         """What the vocoder needs, and when each phoneme begins and the last one ends."""
         if not sounds.ids:
             return {"start": 0, "end": 0, "energy": []}, [0.0]
         style = styles[None, len(sounds.ids) - 1]
         ids = np.array([[0, *sounds.ids, 0]], np.int64)
         inputs = {"input_ids": ids, "style": style, "speed": np.ones(1, np.float32)}
-        features, source, durations, energy = self._session.run(None, inputs)
+        encoded, phonemes, source, durations, energy = self._encoder.run(None, inputs)
+        features = self._decoder(encoded[0].T, phonemes[0].T, style[0], threads)
         energy = energy.reshape(-1, 2).mean(axis=1)
         heard = np.flatnonzero(energy >= min(_SILENCE, energy.max()))
         first, last = int(heard[0]), int(heard[-1]) + 1
         start, end = max(0, first - _MARGINS[0]), min(len(energy), last + _MARGINS[1])
         edges = np.clip(np.cumsum(durations[:-1]) - _LEAD, first, last) - start
         frames = {
-            "features": features[0].T.reshape(len(energy), 2, -1),
+            "features": features.reshape(len(energy), 2, -1),
             "source": source.reshape(len(energy), FRAME),
             "energy": energy,
             "style": style,

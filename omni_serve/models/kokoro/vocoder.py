@@ -1,4 +1,4 @@
-"""Kokoro's second half, the generator, which is nine tenths of the work.
+"""Kokoro's second half, the generator, which is most of the work.
 
 It normalises every layer over the whole sentence, so only a whole sentence comes out exactly.
 Chunks that are each normalised for themselves jump in loudness and colour. So where a listener
@@ -15,7 +15,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
 from omni_serve.audio.level import level
-from omni_serve.backends import hub
 from omni_serve.backends.onnx.engine import SPEECH
 from omni_serve.engines import Task
 from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
@@ -46,12 +45,8 @@ class Vocoder(KokoroHalf):
     def load(self) -> None:
         from omni_serve.backends.jit.function import TARGET
         from omni_serve.models.kokoro.generator import Generator
-        from omni_serve.models.kokoro.graph import Weights
 
-        path = hub.fetch(self.model, "onnx/model.onnx")
-        with hub.reading(path):
-            weights = Weights(path)
-        self._generator = Generator(weights)
+        self._generator = Generator(self.open_graph())
         log.info("Kokoro's generator runs in float32, compiled for %s", TARGET)
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:

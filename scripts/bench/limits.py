@@ -1,4 +1,4 @@
-"""How far each default stage is from this machine's limit, on one core."""
+"""How far each default stage, and Kokoro, is from this machine's limit, on one core."""
 
 import argparse
 import math
@@ -10,14 +10,20 @@ from unittest.mock import patch
 import numpy as np
 from onnx import TensorProto, helper
 
+from omni_serve.backends import hub
 from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.backends.decoding.runner import Feed
+from omni_serve.backends.jit.convolution import Convolution
 from omni_serve.backends.onnx.builder import Builder, attributes, floats
 from omni_serve.backends.onnx.convolution import Convolutions
 from omni_serve.backends.onnx.session import open_session
 from omni_serve.models.causal_lm.engine import CausalLM
 from omni_serve.models.causal_lm.int8.checkpoint import Architecture
 from omni_serve.models.causal_lm.int8.runner import Int8Runner
+from omni_serve.models.kokoro.decoder import Decoder
+from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
+from omni_serve.models.kokoro.generator import Generator
+from omni_serve.models.kokoro.graph import Graph
 from omni_serve.models.piper import voice
 from omni_serve.models.piper.graph import VoiceGraph
 from omni_serve.models.piper.streaming import make_streaming
@@ -151,6 +157,30 @@ def thinker(report: Report) -> None:
         row(report, name.capitalize(), took, limit)
 
 
+def kokoro(report: Report) -> None:
+    """The decoder and generator, on random features. The limit counts the tiles' products alone."""
+    graph = Graph(hub.fetch(KokoroHalf.default_model, "onnx/model.onnx"))
+    decoder, generator, frames = Decoder(graph), Generator(graph), 160
+    draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    style = draw(256) / 10
+    works: dict[str, Callable[[], object]] = {
+        "Decoder": partial(decoder, draw((frames, 514)), draw((frames, 64)), style, 1),
+        "Generator": partial(generator, draw((frames, 2, 512)), draw((frames, FRAME)), style, {}),
+    }
+    peak, seconds = peak_flops(), frames * FRAME / SAMPLE_RATE
+    report.table("Kokoro", *COLUMNS)
+    for name, work in works.items():
+        real = Convolution.__call__
+        with patch.object(Convolution, "__call__", autospec=True, side_effect=real) as spy:
+            work()
+        calls = [(call.args[0].block, len(call.args[1])) for call in spy.call_args_list]
+        flops = sum(2 * b.inputs * b.outputs * b.points * rows / b.tile for b, rows in calls)
+        row(
+            report, f"{name}, a second of audio", fastest(work, 5) / seconds, flops / peak / seconds
+        )
+
+
 def run(args: argparse.Namespace, report: Report) -> None:
     thinker(report)
     piper(report)
+    kokoro(report)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omni_serve.backends.jit.function import aligned
-from omni_serve.backends.jit.kernel import PANEL, Kernel, compiled
+from omni_serve.backends.jit.block import PANEL, Block, compiled
+from omni_serve.backends.jit.processor import aligned
 from omni_serve.backends.jit.tiles import Tiling
 
 _helpers = ThreadPoolExecutor(thread_name_prefix="convolution")
@@ -64,15 +64,15 @@ class Convolution:
         slope: float = 1.0,
     ) -> None:
         outputs, inputs, taps = kernel.shape
-        self.kernel = k = Kernel(padded(inputs), padded(outputs), tiling, alpha is not None)
+        self.block = k = Block(padded(inputs), padded(outputs), tiling, alpha is not None)
         if dilation > k.most_tiles:
             raise ValueError(f"a dilation of {dilation} is more than {k.most_tiles}")
         self._run, self._pad, self._dilation = compiled(k), pad, dilation
         kernel = np.pad(kernel, [(0, k.outputs - outputs), (0, k.inputs - inputs), (0, 0)])
         panels = kernel.reshape(-1, PANEL, k.inputs, taps).transpose(3, 0, 2, 1).reshape(taps, -1)
-        self._weights = aligned(k.points, panels.shape[1])
+        self._weights = _floats(k.points, panels.shape[1])
         np.matmul(tiling.for_kernel().astype(np.float32), panels, out=self._weights)
-        self._bias = widened(bias)
+        self._bias, self._zeros = widened(bias), np.zeros(k.outputs, np.float32)
         self._factors = np.zeros((4, k.inputs), np.float32)
         self._factors[2:, :inputs] = slope if alpha is None else (alpha / np.pi, 1 / alpha)
 
@@ -85,15 +85,13 @@ class Convolution:
         plus: Sequence[np.ndarray] = (),
     ) -> Signal:
         """The result is the same, to the bit, for any number of threads."""
-        k, dilation = self.kernel, self._dilation
+        k, dilation = self.block, self._dilation
         length = len(x) + 2 * self._pad - dilation * (k.tiling.taps - 1)
-        y, factors = aligned(length, k.outputs), self._factors.copy()
+        y, factors = _floats(length, k.outputs), self._factors.copy()
         factors[0], factors[1] = scale, shift
-        zeros = np.zeros(k.outputs, np.float32)
         added = [(_address(other, y.shape), k.outputs) for other in plus]
-        (one, one_stride), (other, other_stride) = added + [(zeros.ctypes.data, 0)] * (
-            2 - len(plus)
-        )
+        added += [(self._zeros.ctypes.data, 0)] * (2 - len(plus))  # one row, for every row
+        (one, one_stride), (other, other_stride) = added
         before = [_address(x, (len(x), k.inputs))]
         before += [array.ctypes.data for array in (factors, self._weights, self._bias)]
 
@@ -143,10 +141,15 @@ def _address(array: np.ndarray, shape: tuple[int, ...]) -> int:
     return array.ctypes.data
 
 
+def _floats(rows: int, columns: int) -> np.ndarray:
+    """Like `np.empty`, from the start of a cache line, so that no vector lies across two."""
+    spare = np.empty(rows * columns + 16, np.float32)
+    return spare[-spare.ctypes.data % 64 // 4 :][: rows * columns].reshape(rows, columns)
+
+
 def _scratch(floats: int) -> int:
     """The address of this thread's own. It is kept, because fresh memory is slow to touch."""
     if getattr(_own, "floats", 0) < floats:
-        _own.array = aligned(floats)
-        _own.array[:] = 0
+        _own.array = aligned(4 * floats)
         _own.floats, _own.address = floats, _own.array.ctypes.data
     return _own.address

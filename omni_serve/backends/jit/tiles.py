@@ -1,18 +1,20 @@
 """Ways to convolve a tile of rows with few products, between two cheap transforms.
 
-`back(for_kernel() @ g * into(x))` is `g` slid along `x`. The transforms take lists of anything that
-has arithmetic, so the same code computes with numbers and writes a kernel.
+`back(for_kernel() @ g * into(x))` is `g` slid along `x`. `into` and `back` take and
+give lists of vectors, and write the code that transforms them.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from omni_serve.backends.jit.code import Value
 from omni_serve.backends.onnx.convolution import winograd
 
-Complex = tuple[Any, Any]
+Complex = tuple[Value | None, Value | None]
+"""None is a zero, for which no code is written."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,10 @@ class Winograd:
         return self._matrices()[1]
 
     def into(self, rows: list) -> list:
-        return _times(self._matrices()[0], rows)
+        return [_mix(rows, line) for line in self._matrices()[0].tolist()]
 
     def back(self, products: list) -> list:
-        return _times(self._matrices()[2], products)
+        return [_mix(products, line) for line in self._matrices()[2].tolist()]
 
     def _matrices(self) -> tuple[np.ndarray, ...]:
         return winograd(self.span - self.taps + 1, self.taps)
@@ -52,36 +54,40 @@ class Fourier:
 
     def into(self, rows: list) -> list:
         first, *others, last = _spectrum(rows)
-        return [first[0], last[0], *(part for re, im in others for part in (re + im, re, im))]
+        return [first[0], last[0], *(part for z in others for part in (_mix(z, (1, 1)), *z))]
 
     def back(self, products: list) -> list:
         first, last, *rest = products
         threes = zip(rest[::3], rest[1::3], rest[2::3], strict=True)
-        spectrum = [(first, 0), *((a - c, a + b) for a, b, c in threes), (last, 0)]
+        spectrum = [(first, None), *((a - c, a + b) for a, b, c in threes), (last, None)]
         return _signal(spectrum)[: self.span - self.taps + 1]
 
 
 Tiling = Winograd | Fourier
 
 
-def _times(matrix: np.ndarray, rows: list) -> list:
-    return [sum(row * k for row, k in zip(rows, line, strict=True)) for line in matrix.tolist()]
+def _mix(values: Sequence[Value | None], factors: Sequence[float]) -> Value | None:
+    total = None
+    for value, factor in zip(values, factors, strict=True):
+        if value is not None and abs(factor) > 1e-12:
+            total = value * factor if total is None else value.times_plus(factor, total)
+    return total
 
 
 def _turned(z: Complex, turns: float) -> Complex:
     cos, sin = math.cos(2 * math.pi * turns), math.sin(2 * math.pi * turns)
-    return z[0] * cos - z[1] * sin, z[0] * sin + z[1] * cos
+    return _mix(z, (cos, -sin)), _mix(z, (sin, cos))
 
 
 def _spectrum(x: list) -> list[Complex]:
     """As `np.fft.rfft`, by halves."""
     if len(x) == 1:
-        return [(x[0], 0)]
+        return [(x[0], None)]
     made = {}
     for k, (even, odd) in enumerate(zip(_spectrum(x[::2]), _spectrum(x[1::2]), strict=True)):
-        re, im = _turned(odd, -k / len(x))
-        made[len(x) // 2 - k] = even[0] - re, im - even[1]
-        made[k] = even[0] + re, even[1] + im
+        real, imaginary = zip(even, _turned(odd, -k / len(x)), strict=True)
+        made[len(x) // 2 - k] = _mix(real, (1, -1)), _mix(imaginary, (-1, 1))
+        made[k] = _mix(real, (1, 1)), _mix(imaginary, (1, 1))
     return [made[k] for k in sorted(made)]
 
 
@@ -91,7 +97,7 @@ def _signal(spectrum: list[Complex]) -> list:
         return [spectrum[0][0]]
     even, odd = [], []
     for k in range(half // 2 + 1):
-        (a, b), (c, d) = spectrum[k], spectrum[half - k]
-        even.append((a + c, b - d))
-        odd.append(_turned((a - c, b + d), k / (2 * half)))
+        real, imaginary = zip(spectrum[k], spectrum[half - k], strict=True)
+        even.append((_mix(real, (1, 1)), _mix(imaginary, (1, -1))))
+        odd.append(_turned((_mix(real, (1, -1)), _mix(imaginary, (1, 1))), k / (2 * half)))
     return [x for pair in zip(_signal(even), _signal(odd), strict=True) for x in pair]

@@ -1,4 +1,4 @@
-"""Kokoro's ONNX graph, as `onnx-community` exports it: the part that we run, and the rest's weights."""
+"""Kokoro's ONNX graph, as `onnx-community` exports it: its encoder, and the rest's weights."""
 
 from pathlib import Path
 

@@ -43,11 +43,11 @@ class Vocoder(KokoroHalf):
     model_from_source = True
 
     def load(self) -> None:
-        from omni_serve.backends.jit.function import TARGET
+        from omni_serve.backends.jit.block import LANES, PROCESSOR
         from omni_serve.models.kokoro.generator import Generator
 
         self._generator = Generator(self.open_graph())
-        log.info("Kokoro's generator runs in float32, compiled for %s", TARGET)
+        log.info("Kokoro's generator runs in float32, %d at a time, on %s", LANES, PROCESSOR.name)
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         frames, live, sent = payload["frames"], task.request.live, task.state.get("sent", 0)

@@ -22,6 +22,7 @@ from omni_serve.models.kokoro.vocoder import Vocoder
 from omni_serve.models.kokoro.voices import Voices, dialect
 from omni_serve.text.reader import Reader
 from omni_serve.types.request import Request
+from scripts.bench.support.kokoro_quality import log_mel_distance
 from tests.listening import transcribe, word_error_rate
 from tests.server.live import serving
 
@@ -90,15 +91,16 @@ def test_a_whole_sentence_equals_the_original_graphs(engines, phonemizer):
     inputs = {"input_ids": [[0, *sounds.ids, 0]], "style": frames["style"], "speed": [1.0]}
     whole = open_session(str(hub.fetch(MODEL, "onnx/model.onnx")), 2).run(None, inputs)[0][0]
     start, end = frames["start"] * FRAME, frames["end"] * FRAME
-    np.testing.assert_allclose(audio_of(run(vocoder, [sentence])), whole[start:end], atol=1e-3)
+    np.testing.assert_allclose(audio_of(run(vocoder, [sentence])), whole[start:end], atol=1e-4)
     assert np.abs(np.r_[whole[:start], whole[end:]]).max() < 0.005, "only silence is trimmed"
 
 
-def test_a_long_sentence_streams_as_long_and_as_loud_as_the_whole(engines, spoken):
+def test_a_long_sentence_streams_as_long_as_loud_and_nearly_as_the_whole(engines, spoken):
     sentences, chunks = spoken
     (whole,) = run(engines[1], sentences, live=False)
-    assert len(chunks[0]["audio"]) <= 24_000 < len(audio_of(chunks)) == len(whole["audio"])
+    assert len(chunks[0]["audio"]) <= 12_000 < len(audio_of(chunks)) == len(whole["audio"])
     assert abs(20 * np.log10(audio_of(chunks).std() / whole["audio"].std())) < 1.5
+    assert log_mel_distance(audio_of(chunks), whole["audio"]) < 2.2
 
 
 def test_chunks_join_without_a_seam_wherever_they_are_cut(engines, spoken):

@@ -2,6 +2,7 @@
 
 import functools
 import io
+from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -28,6 +29,11 @@ def speak(text, name=WOMAN):
     chunks = voice.synthesize(text, SynthesisConfig(noise_scale=0, noise_w_scale=0))
     audio = np.concatenate([chunk.audio_float_array for chunk in chunks])
     return soxr.resample(audio / 2, voice.config.sample_rate, RATE)
+
+
+def french():
+    """Kokoro's ff_siwis: Ma famille habite dans une grande maison près de la mer."""
+    return soundfile.read(Path(__file__).with_name("french.ogg"), dtype="float32")[0]
 
 
 def silence(seconds):

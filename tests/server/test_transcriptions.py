@@ -6,6 +6,7 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import av
@@ -15,7 +16,7 @@ import openai
 import pytest
 
 from tests.server.live import eventually, serving
-from tests.speaking import MAN, RATE, silence, speak, wav, words
+from tests.speaking import MAN, RATE, french, silence, speak, wav, words
 
 SAID = "There is a small house behind the mountain."
 models = pytest.mark.models
@@ -70,6 +71,31 @@ def test_each_format_has_the_words(sdk):
     assert (srt, vtt) == (f"1\n{cue.replace('.', ',')}{lines}", f"WEBVTT\n\n{cue}{lines}")
     delta, done = transcribe(sdk, stream=True, language="en-GB")
     assert (delta.delta, done.type, done.text) == (SAID, "transcript.text.done", SAID)
+
+
+@models
+def test_words_come_with_their_times(sdk):
+    options = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
+    verbose = transcribe(sdk, wav(np.concatenate([silence(2), speak(SAID)])), **options)
+    type(verbose).model_validate(verbose.model_dump())
+    assert [word.word for word in verbose.words] == SAID.split()
+    times = [time for word in verbose.words for time in (word.start, word.end)]
+    assert times == sorted(times)
+    assert (times[0], times[-1]) == pytest.approx((2, verbose.duration), abs=0.4)
+
+
+@models
+def test_speech_is_translated_into_english(sdk):
+    file = ("speech", wav(french()))
+    translate = partial(sdk.audio.translations.create, file=file, model="whisper-1")
+    verbose = translate(response_format="verbose_json")
+    type(verbose).model_validate(verbose.model_dump())
+    assert verbose.language == "english" and {"family", "house"} <= set(words(verbose.text))
+    assert translate().text == verbose.text
+    assert translate(response_format="vtt").startswith("WEBVTT\n\n00:00:00.")
+    with pytest.raises(openai.BadRequestError, match="words of a translation"):
+        form = {"timestamp_granularities": ["word"]}
+        translate(response_format="verbose_json", extra_body=form)
 
 
 @models

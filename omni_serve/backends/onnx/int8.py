@@ -24,11 +24,6 @@ class Int8(Builder):
     another's.
     """
 
-    def __init__(self, full_range: bool = False) -> None:
-        """`full_range` keeps the bits that `codes` gives up. Its unsigned products are slower."""
-        super().__init__()
-        self._full_range = full_range
-
     def linear(self, x: str, matrix: np.ndarray) -> str:
         width = matrix.shape[1]
         block = block_for(width)
@@ -38,12 +33,10 @@ class Int8(Builder):
 
     def rotated(self, x: str, matrix: np.ndarray) -> str:
         """For sides that are rotated already."""
-        signed, scales = codes(matrix, self._full_range)
-        top = 127 if self._full_range else LARGEST_ACTIVATION
+        signed, scales = codes(matrix)
+        top = LARGEST_ACTIVATION
         step, zero = self.scalar(np.float32(1 / top)), self.scalar(np.uint8(top))
-        stored = self.weight(signed.view(np.uint8) ^ 128 if self._full_range else signed)
-        zeros = [zero, self.scalar(np.uint8(128))] if self._full_range else [zero]
-        factors = stored, step, self.weight(scales), *zeros
+        factors = self.weight(signed), step, self.weight(scales), zero
         peak = self.op("ReduceMax", self.op("Abs", x), axes=[1])
         x = self.op("QuantizeLinear", self.op("Div", x, peak), step, zero)
         y = self.op("MatMulIntegerToFloat", x, *factors, domain=CONTRIB)
@@ -83,7 +76,7 @@ def balance(inputs: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return np.sqrt(inputs / columns)
 
 
-def codes(matrix: np.ndarray, full_range: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def codes(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Signed codes as [inputs, outputs], and a scale for each output. `matrix` is changed.
 
     Unsigned activations by signed weights is the product that VNNI, AMX and ARM's dot products
@@ -91,9 +84,8 @@ def codes(matrix: np.ndarray, full_range: bool = False) -> tuple[np.ndarray, np.
     summed in 16 bits, which saturate. So activations give up a third of a bit, and the scale
     bounds each pair of weights, which costs them less. The sums are then exact on every CPU.
     """
-    scales = _peaks(matrix) / 127
-    if not full_range:
-        scales = np.maximum(scales, _peaks(matrix[:, 0:-1:2] + matrix[:, 1::2]) / _LARGEST_PAIR)
+    pairs = matrix[:, 0:-1:2] + matrix[:, 1::2]
+    scales = np.maximum(_peaks(matrix) / 127, _peaks(pairs) / _LARGEST_PAIR)
     matrix /= scales[:, None]
     return np.rint(matrix, out=matrix).astype(np.int8).T, scales
 

@@ -32,9 +32,11 @@ def open_session(
 class Sessions:
     """A session's threads are fixed, so this is two: for one core, and for several."""
 
-    def __init__(self, model: bytes, threads: int, optimize: bool = True) -> None:
+    def __init__(
+        self, model: bytes, threads: int, optimize: bool = True, arena: bool = True
+    ) -> None:
         self._several = min(threads, MAX_USEFUL_THREADS)
-        self._sessions = {n: open_session(model, n, optimize) for n in {1, self._several}}
+        self._sessions = {n: open_session(model, n, optimize, arena) for n in {1, self._several}}
 
     def using(self, threads: int) -> Any:
         return self._sessions[self._several if threads >= self._several else 1]

@@ -1,7 +1,7 @@
 """One request at the listener: a file to transcribe, or a prompt whose audio becomes text."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,8 +11,10 @@ import numpy as np
 from omni_serve.audio.decode import decode_pieces
 from omni_serve.engines.base import Job
 from omni_serve.errors import InvalidRequest
+from omni_serve.models.whisper.heard import Heard
 from omni_serve.models.whisper.pauses import RATE
-from omni_serve.models.whisper.transcriber import Heard, Need, Transcriber
+from omni_serve.models.whisper.recording import transcribe
+from omni_serve.models.whisper.transcriber import Need, Transcriber
 from omni_serve.payload import Payload
 from omni_serve.types.prompt import OPTIONS
 from omni_serve.types.query import Message, Query, flattened
@@ -25,6 +27,8 @@ FEW_CLIPS = 8
 REMEMBERED = 256
 _HASHED_BYTES = 4 << 20
 """In one step."""
+Remembered = dict[bytes, tuple[str, str | None]]
+"""The text and the language of clips, by their digest."""
 
 
 @dataclass
@@ -58,12 +62,14 @@ class Listening:
         self,
         job: Job,
         payload: Payload,
-        transcriber: Callable[[], Transcriber],
-        remembered: dict[bytes, str],
+        transcriber: Transcriber,
+        likely: str | None,
+        remembered: Remembered,
         max_seconds: float,
     ) -> None:
         """`remembered` spares a conversation the hearing of its earlier turns with each new one."""
         self._payload, self._transcriber = payload, transcriber
+        self._likely = likely
         self._remembered, self._max_seconds = remembered, max_seconds
         self._messages = Query.of({"messages": payload.get("messages")}).messages
         self._clips = [_Clip(payload["file"], True)] if "file" in payload else []
@@ -75,28 +81,29 @@ class Listening:
             clip = self._clips[number]
             clip.done, clip.language, clip.text = done, language, clip.text + text
 
-    def run(self) -> Generator[Need | Chunk | None, Any, None]:
+    def run(self) -> Generator[list[Need] | Chunk | None, Any, None]:
         """Yields None where it has done enough for one step."""
         yield from self._measure()
         seconds = sum(clip.length for clip in self._clips if clip.current) / RATE
         held: Payload = {"segments": [], "warnings": [], "seconds": seconds}
-        before = 0.0
+        before, language = 0.0, self._likely
         for number, clip in enumerate(self._clips):
+            language = clip.language or language
             if clip.known:
                 continue
-            transcriber = self._transcriber()
-            transcriber.likely = clip.language or transcriber.likely
-            work, answer = transcriber.run(self._pieces(clip), clip.done), None
+            work = transcribe(self._transcriber, self._pieces(clip), clip.done, language, clip.text)
+            answer = None
             while (need := _resume(work, answer)) is not None:
                 if not isinstance(need, Heard):
                     answer = yield need
                     continue
-                answer, text = None, "".join(segment.text for segment in need.segments)
+                answer, text = None, need.text
                 clip.text += text
+                clip.language = language = need.language
                 if clip.current:
-                    _report(held, need, before, transcriber)
+                    _report(held, need, before, self._transcriber)
                 if self.long:
-                    yield Chunk(held, [number, need.until, transcriber.likely, text])
+                    yield Chunk(held, [number, need.until, language, text])
                     held = {"segments": [], "warnings": [], "seconds": seconds}
             before += clip.length / RATE if clip.current else 0
             if self._messages:
@@ -113,7 +120,7 @@ class Listening:
                 hashed = 0
                 yield None
             if not (clip.current or clip.done) and clip.digest in self._remembered:
-                clip.text, clip.known = self._remembered[clip.digest], True
+                (clip.text, clip.language), clip.known = self._remembered[clip.digest], True
                 continue
             clips += 1
             for piece in self._decoded(clip):
@@ -143,7 +150,7 @@ class Listening:
             skip = max(0, skip - len(piece))
 
     def _remember(self, clip: _Clip) -> None:
-        self._remembered[clip.digest] = clip.text
+        self._remembered[clip.digest] = clip.text, clip.language
         if len(self._remembered) > REMEMBERED:
             del self._remembered[next(iter(self._remembered))]
 
@@ -155,7 +162,7 @@ class Listening:
         return {"messages": messages} | {k: v for k, v in self._payload.items() if k in OPTIONS}
 
 
-def _resume(work: Generator[Need | Heard, Any, None], answer: Any) -> Need | Heard | None:
+def _resume(work: Generator[Any, Any, None], answer: Any) -> list[Need] | Heard | None:
     try:
         return work.send(answer)
     except StopIteration:
@@ -164,10 +171,11 @@ def _resume(work: Generator[Need | Heard, Any, None], answer: Any) -> Need | Hea
 
 def _report(payload: Payload, heard: Heard, before: float, transcriber: Transcriber) -> None:
     for segment in heard.segments:
-        times = {"start": segment.start + before, "end": segment.end + before}
-        payload["segments"].append(asdict(segment) | times)
+        payload["segments"].append(fields := asdict(segment))
+        for timed in (fields, *fields["words"]):
+            timed.update(start=timed["start"] + before, end=timed["end"] + before)
     payload["warnings"] += heard.warnings
-    if code := transcriber.language or (transcriber.likely if heard.segments else None):
+    if code := transcriber.language or heard.first_language:
         payload.setdefault("language", code)
         payload.setdefault("language_name", transcriber.vocabulary.names.get(code, code))
 

@@ -9,17 +9,20 @@ FRAME = 320
 """20 ms: the step of Whisper's timestamps, and one row of its encoder."""
 LONGEST = 28 * RATE
 """Whisper leaves out a phrase that ends near its 30th second, taking it to be cut off."""
+_FIRST = 15 * RATE
+"""The first of several windows is heard alone, for its language, so it is a short one."""
 _VOICE = 0.3
 _SILENT = 1e-9
 """The power of 16-bit audio that is one step from zero."""
 _TAPER = np.hanning(FRAME + 1)[:-1]
 
 
-def window_length(samples: np.ndarray) -> int:
+def window_length(samples: np.ndarray, first: bool = False) -> int:
     """How much to hear at once: all, or up to a pause, so that no word is split."""
     if len(samples) <= LONGEST:
         return len(samples)
-    return quietest(samples, LONGEST - 10 * RATE, LONGEST)
+    longest = _FIRST if first else LONGEST
+    return quietest(samples, longest - 10 * RATE, longest)
 
 
 def quietest(samples: np.ndarray, start: int, end: int) -> int:
@@ -45,6 +48,13 @@ def voiced(samples: np.ndarray) -> np.ndarray:
     chances = np.array(vad.Vad().feed(samples * (16_000 / np.abs(samples).max())))
     frames = np.arange(len(chances) * vad.FRAME // FRAME)
     return frames[chances[frames * FRAME // vad.FRAME] > _VOICE]
+
+
+def stretches(voiced: np.ndarray) -> list[tuple[int, int]]:
+    """The frames between pauses that hold a second of voice or more, if there are several such."""
+    runs = np.split(voiced, np.flatnonzero(np.diff(voiced) > 10) + 1)
+    found = [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run) >= RATE // FRAME]
+    return found if found[1:] else []
 
 
 def _power(samples: np.ndarray) -> np.ndarray:

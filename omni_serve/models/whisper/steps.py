@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,10 @@ from omni_serve.backends.torch.placement import Placement, use_threads
 from omni_serve.backends.vad import RATE, Vad
 from omni_serve.engines.base import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.models.whisper.listening import Chunk, Listening
+from omni_serve.models.whisper.listening import Chunk, Listening, Remembered
 from omni_serve.models.whisper.network import Network, Window
 from omni_serve.models.whisper.tokens import Vocabulary
-from omni_serve.models.whisper.transcriber import Feed, Transcriber
+from omni_serve.models.whisper.transcriber import Feed, Need, Transcriber
 from omni_serve.payload import Payload
 from omni_serve.types.schema import Stage
 
@@ -35,8 +35,8 @@ class _Task:
     """What to blame if the audio is bad."""
     listening: Listening
     work: Generator[Any, Any, None]
-    need: Window | Feed | None = None
-    """None: it has work of its own to do, such as decoding its file."""
+    needs: list[Need] = field(default_factory=list)
+    """Empty: it has work of its own to do, such as decoding its file."""
 
     @property
     def urgent(self) -> bool:
@@ -49,7 +49,7 @@ class Steps:
         self._network, self._vocabulary = _load(setup.stage, model)
         self.languages = self._vocabulary.codes
         self.options = frozenset(
-            {"likely_language"} | ({"translate"} if self.languages[1:] else set())
+            {"likely_language", "words"} | ({"translate"} if self.languages[1:] else set())
         )
         Vad().feed(np.zeros(RATE))  # loads its model, or says now that it cannot
         if short_windows:
@@ -63,25 +63,29 @@ class Steps:
         # On a CPU, a step is worth one layer of one whole window: others wait no longer than that.
         on_cpu = self._network.device.type == "cpu"
         self._budget = self._network.rows * (1 if on_cpu else 8 * setup.stage.max_batch_size)
-        self._remembered: dict[bytes, str] = {}
+        # Long files have several readings each, and would make a step as many times longer.
+        self._most_feeds = (2 if on_cpu else 8) * setup.stage.max_batch_size
+        self._remembered: Remembered = {}
         self.tasks: dict[str, _Task] = {}
 
     def begin(self, job: Job, payload: Payload) -> None:
         code = self._vocabulary.language
         among = tuple(code(name, "languages") for name in payload.get("languages", ()))
         given = payload.get("language") or self._language or "auto"
-        likely = payload.get("likely_language")
-        transcriber = partial(
-            self._transcriber,
-            None if among or given.lower() == "auto" else code(given),
-            payload.get("prompt"),
-            payload.get("temperature", 0.0),
-            job.request.seed,
-            among,
-            likely and code(likely, "likely_language"),
-            "translate" in payload,
+        transcriber = self._transcriber(
+            language=None if among or given.lower() == "auto" else code(given),
+            among=among,
+            prompt=payload.get("prompt"),
+            temperature=payload.get("temperature", 0.0),
+            seed=job.request.seed,
+            translate="translate" in payload,
+            words="words" in payload,
         )
-        listening = Listening(job, payload, transcriber, self._remembered, self._max_seconds)
+        if likely := payload.get("likely_language"):
+            likely = code(likely, "likely_language")
+        listening = Listening(
+            job, payload, transcriber, likely, self._remembered, self._max_seconds
+        )
         param = "file" if "file" in payload else "messages"
         self.tasks[job.request.id] = _Task(job.request.live, param, listening, listening.run())
 
@@ -95,22 +99,28 @@ class Steps:
     def step(self, ids: list[str]) -> dict[str, Chunk | InvalidRequest]:
         """Encoding goes before decoding, so that requests catch up and then decode together."""
         tasks = {id: self.tasks[id] for id in ids}
-        answers: dict[str, Any] = {id: None for id, task in tasks.items() if task.need is None}
-        windows = {id: task.need for id, task in tasks.items() if isinstance(task.need, Window)}
-        feeds = {id: task.need for id, task in tasks.items() if isinstance(task.need, Feed)}
-        if windows:
-            self._encode(list(windows.values()))
-            answers |= {id: None for id, window in windows.items() if window.memories}
+        answers: dict[str, Any] = {id: None for id, task in tasks.items() if not task.needs}
+        needs = [need for task in tasks.values() for need in task.needs]
+        feeds: list[Feed] = []
+        for task in tasks.values():
+            if len(feeds) < self._most_feeds:
+                feeds += [need for need in task.needs if isinstance(need, Feed)]
+        logits: dict[Need, np.ndarray] = {}
+        if windows := [need for need in needs if isinstance(need, Window) and not need.memories]:
+            self._encode(windows)
         elif feeds:
-            readings = [feed.reading for feed in feeds.values()]
-            logits = self._network.decode(readings, [feed.tokens for feed in feeds.values()])
-            answers |= dict(zip(feeds, logits, strict=True))
+            readings, tokens = [feed.reading for feed in feeds], [feed.tokens for feed in feeds]
+            logits = dict(zip(feeds, self._network.decode(readings, tokens), strict=True))
+        for id, task in tasks.items():
+            met = (n.memories if isinstance(n, Window) else n in logits for n in task.needs)
+            if task.needs and all(met):
+                answers[id] = [logits.get(need) for need in task.needs]
 
         made: dict[str, Chunk | InvalidRequest] = {}
         deadline = time.monotonic() + OWN_WORK_SECONDS
         for index, (id, answer) in enumerate(answers.items()):
             task = tasks[id]
-            if index and task.need is None and time.monotonic() > deadline:
+            if index and not task.needs and time.monotonic() > deadline:
                 continue
             try:
                 need = task.work.send(answer)
@@ -119,7 +129,7 @@ class Steps:
                 continue
             if isinstance(need, Chunk):
                 made[id], need = need, None
-            task.need = need
+            task.needs = need or []
         return made
 
     def _encode(self, windows: list[Window]) -> None:

@@ -9,16 +9,14 @@ import numpy as np
 
 from omni_serve.backends.decoding.sampling import Sampler
 from omni_serve.errors import InvalidRequest
+from omni_serve.models.whisper.repeats import letters
 from omni_serve.types.schema import Sampling
 
-STRONG = 4.5
-"""The log odds by which another language must beat the likely one: 90 to 1."""
-_LATEST_START = 50
-"""In frames. Left free, the first timestamp tends to skip the first phrase."""
 _LOOP_TOKENS, _LOOP_TURNS = 24, 4
 """A loop is the same tokens at least so many times in a row, and so many tokens in all."""
 _OWN_CODES = {"nb": "no", "jv": "jw", "fil": "tl"}
 """Where Whisper departs from the codes that browsers and phones send."""
+_UNSPACED = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "bo"})
 
 
 class Vocabulary:
@@ -29,9 +27,10 @@ class Vocabulary:
         self.start, self.end = special("<|startoftranscript|>"), special("<|endoftext|>")
         self._previous = special("<|startofprev|>")
         self._tasks = {False: special("<|transcribe|>"), True: special("<|translate|>")}
-        no_times = special("<|notimestamps|>")
-        self._no_speech, self.time_zero = no_times - 1, no_times + 1
-        self.banned = [*(generation.suppress_tokens or ()), *range(self.end + 1, self.time_zero)]
+        self.no_times = special("<|notimestamps|>")
+        self._no_speech, self.time_zero = self.no_times - 1, self.no_times + 1
+        specials = range(self.end + 1, self.time_zero)
+        self.banned = np.array([*(generation.suppress_tokens or ()), *specials])
         marks = getattr(generation, "lang_to_id", None) or {}
         self._languages = {mark.strip("<|>"): token for mark, token in marks.items()}
         """Empty for a model that knows only English."""
@@ -49,10 +48,12 @@ class Vocabulary:
             param,
         )
 
-    def spoken(self, logits: np.ndarray, among: Sequence[str], likely: str | None) -> str:
-        """The language, from the logits after `start`."""
+    def spoken(
+        self, logits: np.ndarray, among: Sequence[str], likely: str | None, odds: float
+    ) -> str:
+        """The language, from the logits after `start`. Others must beat `likely` by log `odds`."""
         scores = {
-            code: logits[token] + (STRONG if code == likely else 0)
+            code: logits[token] + (odds if code == likely else 0)
             for code, token in self._languages.items()
             if code in among or not among
         }
@@ -76,6 +77,23 @@ class Vocabulary:
     def text(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.backend_tokenizer.decode(list(tokens))
 
+    def words(self, tokens: Sequence[int], language: str) -> list[list[int]]:
+        """Each word's tokens, with its punctuation. Without spaces, a token counts as a word."""
+        characters: list[list[int]] = []
+        for token in tokens:
+            if not characters or not self.text(characters[-1]).endswith("\ufffd"):
+                characters.append([])
+            characters[-1].append(token)
+        words = characters[:1]
+        for at, group in enumerate(characters[1:], 1):
+            text = self.text(group)
+            begins = letters(text) if language in _UNSPACED else text.startswith(" ")
+            ahead = (letters(self.text(later)) for later in characters[at:])
+            if begins and letters(self.text(words[-1])) and any(ahead):
+                words.append([])
+            words[-1] += group
+        return words
+
 
 @dataclass
 class Phrase:
@@ -83,6 +101,8 @@ class Phrase:
     """In frames, as is `end`."""
     end: int | None = None
     tokens: list[int] = field(default_factory=list)
+    attention: Any = None
+    """[tokens, frames], if the times of words are wanted."""
 
 
 class Draft:
@@ -95,9 +115,10 @@ class Draft:
         self._vocabulary, self._frames, self._limit = vocabulary, frames, limit
         self._sampler = Sampler(Sampling(temperature=temperature), (seed,))
         self.temperature = temperature
-        self.phrases: list[Phrase] = []
+        self.phrases = [Phrase(0)]
+        """Left to choose, Whisper tends to begin after the first phrase."""
         self.over = self.looped = self.cut = False
-        self._logprobs: list[float] = []
+        self._logprobs = [0.0]  # of that first timestamp
 
     @property
     def logprob(self) -> float:
@@ -126,7 +147,7 @@ class Draft:
             if surplus := repeated(tokens):
                 del tokens[-surplus:]
                 self.over = self.looped = True
-        elif self.phrases and self.phrases[-1].end is None:
+        elif self.phrases[-1].end is None:
             # Whatever it wrote after the end of the sound would be made up.
             self.phrases[-1].end, self.over = time, time >= self._frames
         else:
@@ -138,9 +159,6 @@ class Draft:
     def _mask(self, logits: np.ndarray) -> None:
         end, zero = self._vocabulary.end, self._vocabulary.time_zero
         logits[self._vocabulary.banned] = -np.inf
-        if not self.phrases:
-            logits[:zero] = logits[zero + _LATEST_START + 1 :] = -np.inf
-            return
         last = self.phrases[-1]
         if last.end is None and not last.tokens:
             logits[zero:] = -np.inf

@@ -6,10 +6,11 @@ from omni_serve.engines import Job
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.models.whisper.engine import Whisper
 from omni_serve.models.whisper.network import LOUDEST, Network, Reading
-from omni_serve.models.whisper.tokens import Draft
+from omni_serve.models.whisper.tokens import Draft, Phrase
+from omni_serve.models.whisper.transcriber import Transcriber
 from omni_serve.types.request import Request
 from tests.models.driving import build, drive
-from tests.speaking import MAN, RATE, WOMAN, silence, speak, wav, words
+from tests.speaking import MAN, RATE, WOMAN, french, silence, speak, wav, words
 
 pytestmark = pytest.mark.models
 
@@ -77,7 +78,9 @@ def test_requests_share_steps_and_hear_what_they_would_alone(engine, monkeypatch
     files = [[{"file": wav(speak(text))}] for text in texts]
     alone, sizes = drive(engine, files, batch=1), []
     decode = Network.decode
-    monkeypatch.setattr(Network, "decode", lambda *a: sizes.append(len(a[1])) or decode(*a))
+    monkeypatch.setattr(
+        Network, "decode", lambda *a: sizes.append(sum(r.length > 0 for r in a[1])) or decode(*a)
+    )
     together = drive(engine, files, every=1)
     assert max(sizes) == len(texts)
     assert [words(text_of(run)) for run in together] == [words(text) for text in texts]
@@ -96,7 +99,76 @@ def test_a_long_file_loses_and_doubles_no_word_and_resumes_after_any_chunk(engin
 
 def test_a_sentence_that_is_said_four_times_is_written_four_times(engine):
     once = np.pad(speak("Why do cats always sit on the one book you need?", MAN), RATE // 5)
-    assert text_of(hear(engine, np.tile(once, 4))).count("one book you need") == 4
+    run = hear(engine, np.tile(once, 4))
+    assert text_of(run).count("one book you need") == 4 and not run.joined("warnings")
+
+
+def test_a_sentence_that_the_model_copies_under_new_times_gives_way_to_what_was_said(
+    engine, monkeypatch
+):
+    write, copied = Draft.write, []
+
+    def copying(draft, logits):  # as it does with muffled speech
+        token = write(draft, logits)
+        if draft.over and not copied:
+            copied.extend(draft.phrases[0].tokens)
+            draft.phrases = [Phrase(at, at + 100, copied) for at in (0, 100, 200)]
+        return token
+
+    monkeypatch.setattr(Draft, "write", copying)
+    run = hear(engine, np.concatenate([np.pad(speak(text), 4000) for text in SENTENCES[1:3]]))
+    assert words(text_of(run)) == words(" ".join(SENTENCES[1:3]))
+    assert "lost its way" in run.joined("warnings")[0]
+
+
+def test_words_have_the_times_at_which_they_are_said_and_cost_nothing_unasked(engine, monkeypatch):
+    said = ["Monday,", "Tuesday,", "Wednesday."]
+    clips = [np.pad(speak(word), (0, RATE // 2)) for word in said]
+    ends = np.cumsum([len(clip) / RATE for clip in clips])
+    run = hear(engine, np.concatenate(clips), words=True)
+    timed = [word for segment in run.joined("segments") for word in segment["words"]]
+    assert " ".join(word["text"] for word in timed) == text_of(run).strip()
+    assert [word["start"] for word in timed] == pytest.approx([0, *ends[:-1]], abs=0.2)
+    assert [word["end"] for word in timed] == pytest.approx(ends - 0.6, abs=0.25)
+    monkeypatch.delattr(Transcriber, "_align")
+    assert text_of(hear(engine, np.concatenate(clips))) == text_of(run)
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "expected"),
+    [
+        (
+            "en",
+            ' "Well-known," he said - twice ...',
+            ['"Well-known,"', "he", "said", "- twice ..."],
+        ),
+        ("ja", "\u9b31\u3001\u72ac\u3002", ["\u9b31\u3001", "\u72ac\u3002"]),
+    ],
+)
+def test_a_word_keeps_its_punctuation_and_whole_characters(engine, language, text, expected):
+    vocabulary = engine._steps._vocabulary
+    tokens = vocabulary._tokenizer.encode(text, add_special_tokens=False)
+    assert [vocabulary.text(w).strip() for w in vocabulary.words(tokens, language)] == expected
+
+
+@pytest.mark.parametrize("pause", [0.5, 30])
+def test_each_part_is_written_in_its_own_language(engine, pause):
+    run = hear(engine, np.r_[speak(SENTENCES[4]), silence(pause), french()])
+    assert words(text_of(run))[:9] == words(SENTENCES[4]) and "une grande maison" in text_of(run)
+    assert next(chunk["language"] for chunk in run.chunks if "language" in chunk) == "en"
+
+
+@pytest.mark.parametrize(("odds", "expected"), [(3, "en"), (6, "ko")])
+def test_only_strong_evidence_overturns_the_likely_language(engine, monkeypatch, odds, expected):
+    decode, task = Network.decode, engine._steps._vocabulary.task
+
+    def leaning(network, readings, feeds):
+        logits = decode(network, readings, feeds)
+        logits[:, task("ko")[0]] = logits[:, task("en")[0]] + odds
+        return logits
+
+    monkeypatch.setattr(Network, "decode", leaning)
+    assert hear(engine, speak("Yes."), likely_language="en").chunks[0]["language"] == expected
 
 
 def test_an_utterance_does_not_share_a_step_with_a_long_file(engine, lecture):
@@ -185,14 +257,14 @@ def test_the_language_is_the_models_choice_unless_one_is_given(engine, monkeypat
     decode, german, dutch = Network.decode, vocabulary.task("de"), vocabulary.task("nl")
 
     def hears_german(network, readings, feeds):  # the voices at hand speak only English
-        fed.extend(feeds)
+        fed.extend(token for feed in feeds for token in feed)
         logits = decode(network, readings, feeds)
         logits[:, german[0]] += 100
         return logits
 
     monkeypatch.setattr(Network, "decode", hears_german)
-    assert hear(engine, audio).chunks[0]["language"] == "de" and german in fed
-    assert hear(engine, audio, language="Dutch").chunks[0]["language"] == "nl" and dutch in fed
+    assert hear(engine, audio).chunks[0]["language"] == "de" and german[0] in fed
+    assert hear(engine, audio, language="Dutch").chunks[0]["language"] == "nl" and dutch[0] in fed
     assert vocabulary.language("nb-NO") == "no"
     with pytest.raises(InvalidRequest, match="no language 'xx'"):
         hear(engine, audio, language="xx")

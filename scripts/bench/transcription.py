@@ -1,0 +1,153 @@
+"""The listener against faster-whisper (int8, greedy): time and word errors on recorded speech.
+
+    python -m venv .venv-faster-whisper && .venv-faster-whisper/bin/pip install faster-whisper
+    python scripts/bench transcription FOLDER
+
+FOLDER has audio files, each with its words in a .txt of the same name. Those of up to 15 s are the
+turns; all of them joined are the long file. Both sides run the same weights and are told the
+language. The peer runs in several layouts of threads, and its fastest counts in each case.
+"""
+
+import argparse
+import asyncio
+import io
+import itertools
+import os
+import pickle
+import subprocess
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from omni_serve import AsyncOmni
+from omni_serve.audio.decode import decode_audio
+from omni_serve.types.schema import Pipeline
+from scripts.bench.intelligibility import RATE, Judge, edit_distance
+from scripts.bench.support.report import Report, cores
+
+PEER = Path(__file__).parent / "support" / "peer" / "run_faster_whisper.py"
+TURNS, LONG = "Short turns, one at a time", "A long file"
+CROWD, FILES = "Eight turns at once", "Eight files of 20 s or more at once"
+
+Clip = tuple[str, np.ndarray]
+Files = dict[str, list[list[bytes]]]
+"""For each case its rounds, and for each round the files that are sent at once."""
+Rounds = list[tuple[float, list[str]]]
+"""Each round's seconds and texts."""
+
+
+def joined(clips: list[Clip]) -> Clip:
+    audio = np.concatenate([np.pad(samples, (0, RATE // 2)) for _, samples in clips])
+    return " ".join(text for text, _ in clips), audio
+
+
+def cases_in(folder: Path, every: int) -> dict[str, list[list[Clip]]]:
+    paths = [p for p in sorted(folder.iterdir()) if p.suffix != ".txt"][::every]
+    clips = [
+        (path.with_suffix(".txt").read_text("utf-8"), decode_audio(path.read_bytes(), RATE, 1800))
+        for path in paths
+    ]
+    if not (turns := [clip for clip in clips if len(clip[1]) <= 15 * RATE]):
+        raise SystemExit(f"{folder} has no recording of up to 15 s")
+    endless, files = itertools.cycle(turns), [[] for _ in range(8)]  # type: ignore[var-annotated]
+    for file in files:
+        while sum(len(samples) for _, samples in file) < 20 * RATE:
+            file.append(next(endless))
+    return {
+        "warm-up": [turns[:1] * cores()],
+        TURNS: [[turn] for turn in turns],
+        LONG: [[joined(clips)]],
+        CROWD: [[next(endless) for _ in range(8)] for _ in range(2)],
+        FILES: [[*map(joined, files)]],
+    }
+
+
+def wav(samples: np.ndarray) -> bytes:
+    soundfile.write(file := io.BytesIO(), samples, RATE, format="WAV")
+    return file.getvalue()
+
+
+async def ours(args: argparse.Namespace, files: Files) -> dict[str, Rounds]:
+    stage = {"engine": "whisper", "model": args.whisper, "devices": "cpu", "output": "transcript"}
+    results: dict[str, Rounds] = {name: [] for name in files}
+    async with AsyncOmni(Pipeline.model_validate({"stages": {"listener": stage}})) as omni:
+        for name, rounds in files.items():
+            for together in rounds:
+                began = time.perf_counter()
+                asked = (omni.transcribe(file, language=args.language) for file in together)
+                texts = [heard.text for heard in await asyncio.gather(*asked)]
+                results[name].append((time.perf_counter() - began, texts))
+    return results
+
+
+def theirs(args: argparse.Namespace, files: Files) -> dict[str, dict[str, Rounds]]:
+    """By case, then by layout."""
+    layouts = {
+        f"{cores()} threads": ((cores(), 1, False), [TURNS, LONG]),
+        f"{cores()} threads, batched": ((cores(), 1, True), [LONG]),
+        f"{cores()} workers": ((1, cores(), False), [CROWD, FILES]),
+        f"{cores()} workers, batched": ((1, cores(), True), [FILES]),
+    }
+    results: dict[str, dict[str, Rounds]] = {name: {} for name in files}
+    with tempfile.TemporaryDirectory() as folder:
+        # The converter needs torch and transformers, which it borrows from this environment.
+        borrowed = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
+        convert = [args.peer / "bin" / "ct2-transformers-converter", "--model", args.whisper]
+        convert += ["--output_dir", folder, "--force", "--copy_files", "tokenizer.json"]
+        subprocess.run(convert, env=borrowed, check=True)
+        for label, (layout, names) in layouts.items():
+            if wanted := {name: files[name] for name in names if name in files}:
+                request = folder, args.language, layout, wanted | {"warm-up": files["warm-up"]}
+                command = [args.peer / "bin" / "python", PEER]
+                reply = subprocess.check_output(command, input=pickle.dumps(request))
+                for name, rounds in pickle.loads(reply).items():
+                    results[name][label] = rounds
+    return results
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--peer", type=Path, default=".venv-faster-whisper", help="its environment")
+    parser.add_argument("--whisper", default="openai/whisper-base")
+    parser.add_argument("--language", default="en")
+    parser.add_argument("--every", type=int, default=1, help="take only every Nth recording")
+
+
+def run(args: argparse.Namespace, report: Report) -> None:
+    cases, words = cases_in(args.folder, args.every), Judge(args.whisper).words
+    files = {
+        name: [[wav(samples) for _, samples in clips] for clips in rounds]
+        for name, rounds in cases.items()
+    }
+    peer, own = theirs(args, files), asyncio.run(ours(args, files))
+
+    def seconds(rounds: Rounds) -> float:
+        return float(np.mean([took for took, _ in rounds]))
+
+    def errors(said: list[Clip], rounds: Rounds) -> str:
+        heard = (words(text) for _, texts in rounds for text in texts)
+        wanted = [words(text) for text, _ in said]
+        wrong, total = sum(map(edit_distance, wanted, heard)), sum(map(len, wanted))
+        return f"{wrong} of {total} ({wrong / total:.1%})"
+
+    columns = "omni-serve", "faster-whisper", "Its layout", "Times better"
+    report.table("Case", "Audio a file", *columns, "Words wrong", "Its words wrong")
+    for name in (TURNS, LONG, CROWD, FILES):
+        said = [clip for clips in cases[name] for clip in clips]
+        layout, rounds = min(peer[name].items(), key=lambda item: seconds(item[1]))
+        report.row(
+            name,
+            f"{np.mean([len(samples) for _, samples in said]) / RATE:.1f} s",
+            f"{seconds(own[name]):.2f} s",
+            f"{seconds(rounds):.2f} s",
+            layout,
+            f"{seconds(rounds) / seconds(own[name]):.2f}",
+            errors(said, own[name]),
+            errors(said, rounds),
+            ours=own[name],
+            peer=peer[name],
+        )

@@ -8,6 +8,7 @@ import os
 import resource
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from unittest.mock import patch
 
@@ -29,7 +30,7 @@ def write(model: Architecture, folder: Path) -> None:
     """A file a layer, so that writing takes less memory than what is measured."""
     noise = (np.random.default_rng(0).normal(size=1_000_003) / 50).astype(bfloat16)
 
-    def save(prefix: str, shapes: dict[str, tuple[int, ...]]) -> None:
+    def save(prefix: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
         arrays = {
             f"{prefix}.{name}.weight": np.resize(noise, shape) + bfloat16("norm" in name)
             for name, shape in shapes.items()

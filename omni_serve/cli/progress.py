@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 import sys
 import threading
 import time
@@ -49,7 +50,16 @@ def progress(
         yield advance
         return
     tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a kill would leak
+    columns, rows = shutil.get_terminal_size()  # tqdm draws nothing where a terminal gives none
     # Results come in bursts, so the time left is from the whole run's rate.
-    bar = tqdm(desc=f"0/{len(tasks)} {what}", total=total, miniters=1, smoothing=0, bar_format=_BAR)
+    bar = tqdm(
+        desc=f"0/{len(tasks)} {what}",
+        total=total,
+        miniters=1,
+        smoothing=0,
+        nrows=rows,
+        ncols=columns - 1,
+        bar_format=_BAR,
+    )
     with bar, logging_redirect_tqdm():
         yield advance

@@ -187,7 +187,7 @@ def _paragraphs(blocks: list[Block], prompter: Prompter) -> list[Paragraph]:
     for block in blocks:
         new_scene |= not block.text or (bool(block.level) and not after_heading)
         chapter, after_heading = block.chapter or chapter, bool(block.level)
-        for text in prompter.prompts(block.text):
+        for text in prompter.prompts(block.text, bool(block.level)):
             paragraphs.append(Paragraph(text, new_scene, chapter))
             new_scene, chapter = False, None
     return paragraphs

@@ -33,7 +33,9 @@ class Prompter:
         self._open: list[Tag] = []
         """The `speak` and the voices that are in force."""
 
-    def prompts(self, text: str) -> Iterator[str]:
+    def prompts(self, text: str, is_heading: bool) -> Iterator[str]:
+        if is_heading and self._spoken_form and re.match(r"[IVXL](?:$|[.:\n])", text):
+            text = "ⅠⅤⅩⅬ"["IVXL".index(text[0])] + text[1:]  # a numeral here, and no letter
         if text[-1:].isalnum():  # or the voice leaves a heading or an item hanging in the air
             text += "."
         for part in _bounded(text):

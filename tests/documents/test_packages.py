@@ -69,7 +69,7 @@ def epub(tmp_path, read):
 def test_an_epub_is_read_in_the_order_of_its_spine(epub, skipped, item):
     book, (one, two) = epub(item), ENTRIES if item else ("I", "II")
     assert (book.title, book.author) == ("Salt", "Ann")
-    first = [f"# {one}", "I.", "They left at dawn.", "Then noon."]
+    first = [f"# {one}", "Ⅰ.", "They left at dawn.", "Then noon."]
     assert outline(book) == [*first, f"# {two}", "II.", "Snow."]
     assert {"cover, title and copyright pages (1)", "notes (1)"} < skipped()
 

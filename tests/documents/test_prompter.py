@@ -64,3 +64,8 @@ def test_a_long_paragraph_is_cut_between_sentences_and_outside_tags(read, seed):
     assert " ".join(parts) == text
     assert all(len(p) <= MAX_PARAGRAPH_CHARS and p.endswith(tuple(sentences)) for p in parts)
     assert [len(part) for part in outline(read("a.txt", "a" * 6_000))] == [5_000, 1_001]
+
+
+def test_a_lone_numeral_is_a_number_only_in_a_heading(read):
+    paragraphs = read("a.md", "# I\n\nI.\n\n# V. The Gate").paragraphs
+    assert [spoken_form(p.text).lower() for p in paragraphs] == ["one.", "i.", "five. the gate."]

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ _MOST_GAIN = 10.0
 _FADE = 10 ** (-0.5 / 20 * FRAME / RATE)
 """Half a decibel a second. Faster, and the gain would find echoes in each pause."""
 _IDLE, _IDLE_FRAMES = 0.2, 30
+_PRIMING_FRAMES = 8
+"""A fresh model takes any buzz for a voice at first, so it hears this much background again."""
 
 
 @functools.cache
@@ -64,6 +67,7 @@ class LiveVad:
     def __init__(self) -> None:
         self._vad, self._idle = Vad(), 0
         self._level = 0.0
+        self._recent: deque[np.ndarray] = deque(maxlen=_PRIMING_FRAMES)
         self._waiting = np.zeros(0, np.float32)
 
     def feed(self, samples: np.ndarray) -> list[float]:
@@ -79,6 +83,8 @@ class LiveVad:
             for speech in self._vad.feed(batch.ravel()):
                 self._idle = self._idle + 1 if speech < _IDLE else 0
                 found.append(speech)
+            self._recent.extend(batch)
             if self._idle == _IDLE_FRAMES:
                 self._vad, self._idle = Vad(), 0
+                self._vad.feed(np.concatenate(self._recent))
         return found

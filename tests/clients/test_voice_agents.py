@@ -122,12 +122,14 @@ def test_livekits_realtime_model_answers_aloud(server):
 
 def test_livekit_shows_a_turn_as_it_is_spoken_and_ends_it_by_meaning(server):
     import aiohttp
-    import httpx
+    import openai
     from livekit import rtc
     from livekit.plugins.openai.realtime import RealtimeModel
 
-    body = {"input": TEXT, "response_format": "pcm", "seed": 1}
-    pcm = httpx.post(f"{server.url}/v1/audio/speech", json=body, timeout=120).content
+    text = TEXT.replace(",", "")  # The clause before a pause would be a finished turn.
+    options = {"model": "tts-1", "voice": "alloy", "response_format": "pcm"}
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
+        pcm = client.audio.speech.create(input=text, **options, extra_body={"seed": 1}).content
 
     async def talk():
         async with aiohttp.ClientSession() as http:

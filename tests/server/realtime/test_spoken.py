@@ -188,6 +188,8 @@ def test_a_faint_voice_is_found_long_after_the_last_and_noise_is_not(speech):
     noise = np.random.default_rng(0).normal(0, 1, 160_000)
     for level in (1, 30, 1000):
         assert max(LiveVad().feed(level * noise)) < 0.5
+    buzz = sum(np.sin(np.arange(96_000) * np.pi * 0.015 * k + k * k) / k for k in range(1, 12))
+    assert max(LiveVad().feed(1000 * buzz)[30:]) < 0.5
     stream = np.concatenate([noise, voice + noise[: len(voice)]])
     found, vad = LiveVad().feed(stream), LiveVad()
     assert np.mean(np.array(found[-len(voice) // 512 :]) > 0.5) > 0.7

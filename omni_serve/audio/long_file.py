@@ -40,7 +40,9 @@ class LongFile:
         self._name, self._rate, chosen = kind, rate, KINDS[kind]
         self._file = path.open("wb")
         options = {"fflags": "+bitexact", **chosen.options}
-        self._container = av.open(self._file, "w", chosen.container, container_options=options)
+        self._container = av.open(
+            self._file, "w", chosen.container, container_options=options, metadata_errors="replace"
+        )
         self._container.metadata.update(tags)
         track = self._container.add_stream(chosen.codec, rate, chosen.codec_options, layout="mono")
         self._track = cast(av.AudioStream, track)

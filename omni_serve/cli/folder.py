@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import soundfile
+
 from omni_serve.audio.encode import Encoder
 from omni_serve.cli import metadata
 from omni_serve.cli.atomic import PARTIAL, json_line, write_file, writing
@@ -185,7 +187,11 @@ class Folder:
             files[task.file("txt")] = lines.encode()
         if result.audio is not None:
             file = io.BytesIO()
-            Encoder(task.format, self._settings.sample_rate, file).feed(result.audio, last=True)
+            if (task.format, rate := self._settings.sample_rate) == ("wav", result.sample_rate):
+                # It rounds otherwise than the encoder, and a seed must give the bytes it gave.
+                soundfile.write(file, result.audio, rate, "PCM_16", format="WAV")
+            else:
+                Encoder(task.format, rate, file).feed(result.audio, last=True)
             files[task.file(task.format)] = file.getvalue()
         if kind := self._settings.captions:
             files[task.file(kind)] = captions(result.words, kind).encode()

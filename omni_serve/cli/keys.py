@@ -13,7 +13,7 @@ KNOWN = (*TYPES, "voice", "speed", "pronunciations", *OPTIONS)
 @lru_cache(maxsize=1024)
 def meant(key: str, beside: frozenset[str]) -> str | None:
     """The known key that this is a slip for. `voice_id` is none, nor `voices` beside `voice`."""
-    if key.lower() == "pronunciation":  # a word list's own column
+    if key.lower() in ("pronunciation", "spend"):  # words in their own right
         return None
     alike = [k for k in KNOWN if k not in beside and abs(len(k) - len(key)) <= len(k) // 4]
     return next(iter(difflib.get_close_matches(key.lower(), alike, n=1, cutoff=0.75)), None)

@@ -14,10 +14,10 @@ import msgspec
 from fastapi import Request
 
 from omni_serve.errors import InvalidRequest
+from omni_serve.server.openai.chat_body import AudioOptions, ChatRequest
 from omni_serve.server.openai.prompt import prompt_of
 from omni_serve.server.openai.sampling import sampling_of
 from omni_serve.server.respond import EVENT_STREAM, Reply, event
-from omni_serve.server.schemas import AudioOptions, ChatRequest
 from omni_serve.server.service import Service
 from omni_serve.server.sound import Sound
 from omni_serve.server.warnings import Warnings

@@ -5,8 +5,8 @@ from typing import Any
 from omni_serve.errors import InvalidRequest
 from omni_serve.server import schemas
 from omni_serve.server.media import Media
+from omni_serve.server.openai.chat_body import ChatRequest, Message
 from omni_serve.server.pace import Pace
-from omni_serve.server.schemas import ChatRequest, Message
 from omni_serve.server.service import Service
 from omni_serve.server.tools import called, offered
 from omni_serve.types.prompt import not_taken

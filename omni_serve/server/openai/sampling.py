@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from omni_serve.server.schemas import ChatRequest, SamplingFields, StageSampling
+from omni_serve.server.openai.chat_body import ChatRequest, SamplingFields, StageSampling
 from omni_serve.server.warnings import Warnings
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from omni_serve.config.text_file import NAME_ENCODING, read_text
 from omni_serve.documents.archive import check_archive
 from omni_serve.documents.draft import MAX_TEXT_BYTES, Block, Draft
+from omni_serve.documents.front_matter import without_front_matter
 from omni_serve.documents.plain import CHAPTER, CONTENTS, PART, heading_level, read_plain
 from omni_serve.documents.prompter import Prompter, undirected
 from omni_serve.errors import ConfigError
@@ -74,6 +75,7 @@ def _read(draft: Draft, encoding: str | None) -> None:
     else:
         draft.check_size(path.stat().st_size if path.is_file() else 0, MAX_TEXT_BYTES)
         text = read_text(path, encoding, NAME_ENCODING, html=kind == "HTML")
+        text = without_front_matter(text, draft)
     if kind == "text":
         return read_plain(text, draft)
     try:

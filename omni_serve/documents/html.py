@@ -21,7 +21,7 @@ _BLOCKS = re.compile(
     "table|tr|t[dh]|caption|figure|address|center|details|summary|body|hr"
 )
 _NEWER_BLOCKS = ("section", "article", "main", "aside", "header", "footer", "nav", "figure")
-_NOT_TEXT = {"title", "script", "style", "template", "svg", "rt", "rp", "annotation"}
+_NOT_TEXT = {"title", "script", "style", "template", "rt", "rp", "annotation"}
 _NAMES = {
     "footnote marks": "noteref backlink footnote-ref footnote-reference fnanchor",
     "notes": "footnote footnotes endnote endnotes rearnote rearnotes sidenote references",
@@ -37,20 +37,17 @@ _BY_NAME = {name: kind for kind, names in _NAMES.items() for name in names.split
 """By `epub:type`, ARIA role or class."""
 _BY_TAG = {
     **dict.fromkeys(["nav", "button", "select", "textarea", "noscript"], "menus and sidebars"),
-    **dict.fromkeys(
-        [
-            "audio",
-            "video",
-            "iframe",
-        ],
-        "pictures",
-    ),
+    **dict.fromkeys(["audio", "video", "iframe", "svg"], "pictures"),
     "figcaption": "pictures' captions",
     "del": "deleted passages",
 }
 _PROLOGUE = re.compile(r"<!DOCTYPE[^\[>]{0,500}+\[[^\]]{0,5000}+\]\s*>")
+_ENDS = re.compile(r"</(?:body|html)\s*>", re.IGNORECASE)
+"""The parser drops what follows these, and a browser does not."""
+_LAID_OUT = ("mfrac", "msup", "msubsup", "msqrt", "mroot", "mtable")
+"""Without its layout, such MathML says something else: a half is "12"."""
 _MARK = re.compile(r"[\[(]?(?:\d{1,4}|[*†‡§]+|[a-z])[\])]?|\[[\w ]{1,20}\]")
-_RAISED = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
+_RAISED = str.maketrans("0123456789-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁻")
 _CELL = "\0"
 _ROW_CHARS = 1_000
 """A table's row with more text than this lays out a page."""
@@ -59,7 +56,7 @@ _ROW_CHARS = 1_000
 def parse(text: str, draft: Draft) -> Element:
     """This parser expands no entities but HTML's own, and fetches nothing."""
     parser = etree.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True)
-    root = etree.fromstring(_PROLOGUE.sub("", text, count=1).encode(), parser)
+    root = etree.fromstring(_ENDS.sub("", _PROLOGUE.sub("", text, count=1)).encode(), parser)
     for error in parser.error_log.filter_from_fatals():
         raise ConfigError(f"cannot read {draft.path}, at line {error.line}: {error.message}")
     if root is None:
@@ -82,6 +79,10 @@ def place(page: str, href: str) -> str:
     if path:
         page = posixpath.normpath(posixpath.join(posixpath.dirname(page), path)).lstrip("/")
     return page + mark + id
+
+
+def _is_numerator(element: Element) -> bool:
+    return element.tag == "sup" and element.tail in ("/", "⁄")
 
 
 def read_html(text: str, draft: Draft) -> None:
@@ -128,12 +129,13 @@ class Walker:
             self._draft.skipped[kind] += 1
             if kind == "footnote marks":
                 self._notes.update(self._targets(element))
+            elif kind == "page numbers":  # a table of contents may lead to one
+                self._note_places(element)
             return
         block = bool(_BLOCKS.fullmatch(tag))
         if block:
             self._boundary(tag)
-        for anchor in self._anchors(element):
-            self.places[anchor] = len(self._draft.blocks)
+        self._note_places(element)
         outer = self._level, self._in_row, self._in_pre
         before, after = self._around(element)
         if re.fullmatch("h[1-6]", tag):
@@ -150,6 +152,9 @@ class Walker:
         if block:
             self._boundary(tag)
         self._level, self._in_row, self._in_pre = outer
+
+    def _note_places(self, element: Element) -> None:
+        self.places |= dict.fromkeys(self._anchors(element), len(self._draft.blocks))
 
     def _around(self, element: Element) -> tuple[str, str]:
         """What stands for an element's tags. Direction is kept, for the talker's reader."""
@@ -169,7 +174,9 @@ class Walker:
             return f"<{tag}{attributes}>", f"</{tag}>"
         elif tag == "a" and re.fullmatch("/.+/", href) and PHONETIC.search(href[1:-1]):
             return "[", f"]({href})"
-        elif tag == "sup" and (power := text_of(element)).isdigit():
+        elif _is_numerator(element):
+            return " ", ""
+        elif tag == "sup" and (power := text_of(element)).lstrip("-−").isdigit():
             element[:], element.text = [], power.translate(_RAISED)
         elif tag == "code":
             element.text = spoken_of(element.text or "")
@@ -196,7 +203,9 @@ class Walker:
             return "hidden passages"
         if tag == "pre" and element.find("code") is not None:
             return "code blocks"
-        if tag in ("a", "sup") and self._is_mark(element):
+        if tag == "math" and next(element.iter(*_LAID_OUT), None) is not None:
+            return "equations"
+        if tag in ("a", "sup") and not _is_numerator(element) and self._is_mark(element):
             return "footnote marks"
         if tag in ("p", "li", "tr", "dd", "aside"):
             leading = [element, *([] if (element.text or "").strip() else element[:1])]

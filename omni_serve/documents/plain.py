@@ -31,7 +31,7 @@ _BULLET = re.compile(r"^[ \t]*[-*•] +(?=[^\s*•-])", re.MULTILINE)
 _EMPHASIS = re.compile(r"(?<![\w*])(_{1,2}|\*{1,2})(?=[^\s_*])([^_*]+)(?<=\S)\1(?![_*])")
 _INSERT = r"\[(?:{})\b(?:[^\[\]]|\[[^\[\]]{{0,200}}+\]){{0,5000}}+\]"
 _INSERTS = {
-    "pictures": re.compile(_INSERT.format("Illustration|Picture")),
+    "pictures": re.compile(_INSERT.format(r"Illustration|Picture(?! [a-z])")),
     "notes": re.compile(_INSERT.format("Footnote|Sidenote|Transcriber")),
     "page numbers": re.compile(
         r"\[(?:Pg|Page) \w{1,6}\]|^[ \t]*(?:Page \d+(?: of \d+)?|- ?\d{1,4} ?-)[ \t]*$\n?", re.M

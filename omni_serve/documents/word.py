@@ -22,6 +22,8 @@ _UNREAD = {
     "drawing": "pictures and text boxes",
     "pict": "pictures and text boxes",
     "oMath": "equations",
+    "object": "embedded files",
+    "altChunk": "embedded files",
 }
 _NOT_TEXT = {"pPr", "rPr", "sectPr", "sdtPr", "Fallback", "rt"}
 _VALUE = qn("w:val")

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from omni_serve.errors import InvalidRequest
 from omni_serve.runtime.routes import Branch
 from omni_serve.runtime.voices import Choice, Voices
+from omni_serve.text.segmenter import BLOCKS
 from omni_serve.text.tags import named_voices
 from omni_serve.types.cast import Cast
 from omni_serve.types.request import Request
@@ -43,7 +44,7 @@ class Casting:
         open = request.verbatim and allowance != "listed"
         cast = Cast(voices=voices, blends=able.blends, open=open)
         if request.verbatim and text and not cast.open:  # too late for a status once audio has left
-            for name in named_voices(text):
+            for name in named_voices(BLOCKS.sub(" ", text)):
                 cast.find(name)
         return replace(request, cast=cast)
 

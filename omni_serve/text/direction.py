@@ -23,6 +23,7 @@ SSML_ALONE = re.compile(
     r"speak|break|voice|phoneme|say-as|prosody|emphasis|lexicon|(?:amazon|mstts|google):.*"
 )
 """Outside `speak`, any other element is taken for HTML."""
+_NAMES_A_TAG = re.compile(r"(?i)\b(?:the|an?|each|every|use|using) \Z")
 _ENDINGS = {"speak": " ", "s": "\n", "p": "\n\n"}
 
 
@@ -72,6 +73,8 @@ class Director:
         self._silence = 0.0
         self.in_ssml = False
         self._after_space = True
+        self._before = ""
+        """The last few characters since the last tag."""
         self._open: Tag | None = None
         self._content = ""
 
@@ -81,10 +84,18 @@ class Director:
                 yield from self._text(found)
             elif self._in_code():
                 yield found.source
+            elif self._is_spoken_of(found):
+                yield from self._text(found.source)
             else:
                 yield from self._tag(found)
+            self._before = (self._before + found)[-10:] if isinstance(found, str) else ""
         if last:
             yield from self._abandon()
+
+    def _is_spoken_of(self, tag: Tag) -> bool:
+        """As in "the <break> tag"."""
+        is_bare = tag.source.lower() == f"<{tag.name}>" and tag.name != "emphasis"
+        return is_bare and not self.in_ssml and _NAMES_A_TAG.search(self._before) is not None
 
     def _text(self, text: str) -> Iterator[Event]:
         if self.in_ssml:  # where line breaks and indentation mean nothing

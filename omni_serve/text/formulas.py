@@ -12,7 +12,9 @@ _FORMULA = re.compile(
     r"|(?<![\w$])\$(?P<inline>(?:\\.|[^$\\])+)\$(?!\$|(?!th\b|s\b)\w)"
     r"|(\\(?:[dt]?frac|sqrt|boxed)(?:\{(?:[^{}]|\{[^{}]*\})*\})+)"
 )
-_PROSE = re.compile(r"(?<!\S)(?:[A-Za-z]{3,}|or|to|is|of|in)\b|[-/(,;:] ?\Z")
+_PROSE = re.compile(
+    r"(?<!\S)(?:[A-Za-z]{3,}|or|to|is|of|in|vs)\b|[€£¥]|(?:[-/(,;:] ?|\b(?:US|AU|NZ|HK))\Z"
+)
 _DISPLAYED = re.compile(r"\s*(?:\$\$[^$]*|\\\[\s(?:(?!\\\]).)*)", re.DOTALL)
 _BEGUN = re.compile(r"(?:(?<![^\s(*])\$\$?(?:[a-zA-Z\\(-]|\d+(?:[a-z^]| [-+=]))|\\\()[^$]*\Z")
 

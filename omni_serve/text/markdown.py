@@ -23,7 +23,7 @@ _LINE_MARKS = re.compile(r"\s*(?:>\s*|#{1,6}\s+|[-*+•◦▪‣–]\s+(?:\[[ xX
 _LIST_NUMBER = re.compile(r"^(\d{1,3})\)(?= )")
 _NUMERALS = {"I": "Ⅰ", "V": "Ⅴ", "X": "Ⅹ", "L": "Ⅼ"}
 
-_TAG = re.compile(r"<(/?)([\w-]+)(\s[^<>]*=[^<>]*)?\s*/?>")
+_TAG = re.compile(r"<(/?)([\w-]+)(\s+(?:[\w:-]+\s*=|[^<>=]*=\s*[\"'])[^<>]*)?\s*/?>")
 _INLINE_TAGS = re.compile(
     "a|b|i|u|s|q|em|strong|code|kbd|sub|sup|span|mark|small|del|ins|abbr|cite|font|tt|var"
 )
@@ -43,17 +43,18 @@ _NOTE_MARK = re.compile(
     r"|(?P<raised>[⁰¹²³⁴-⁹]+(?:[,˒⁻–][⁰¹²³⁴-⁹]+)*)(?![⁄⁺⁻])"
 )
 _BASE_OF_POWER = re.compile(
-    r"(?:(?<![^\W\d])(?!(?:it|is|us|me|he|we|so|to|up|on|go|do|be)\Z)[^\W\d]{1,2}|[\d)⁻]"
+    r"(?:(?<![^\W\d])(?!(?i:it|is|us|me|he|we|so|to|up|on|go|do|be)\Z)[^\W\d]{1,2}|[\d)⁻]"
     r"|\b(?:sin|cos|tan|log|sec|mol|\w*met(?:er|re)s?|feet|inch(?:es)?|miles?|seconds?))\Z"
 )
 _INDEXED = re.compile(
     r"(?:\b(?:[a-z]\w?|[A-Z]|\w+_\w+|[a-z]+[A-Z]\w*|arr|array|arg[sv]|list|row|col|grid|matrix|item|num"
     r"|value|data|vec|buf|cell|line|part|token|result)s?|\]|(?i:\b(?:print|return|set|use|get|read"
-    r"|access)) \w+)\Z"
+    r"|access|array|list)) \w+)\Z"
 )
 _NAMES_BRACKETS = re.compile(
     r"(?i:\b(?:see|in|of|by|to|from|and|or|is|are|as|the|like|refs?\.?|references?|list|array|vector"
-    r"|range|interval|shape|returns?|gives|prints|press|option|step)|[=:∈|,]) \Z|[=(]\Z"
+    r"|range|interval|shape|returns?|gives|prints|press|option|step|choose|select|pick|enter"
+    r"|rated)|[=:∈|,]) \Z|[=(]\Z"
 )
 _MARKS = [
     (re.compile(pattern), replacement)
@@ -66,7 +67,8 @@ _MARKS = [
         (r"(?<=\d)\*\*(?=\d)", "^"),
         (r"(?<=[\d)])\*(?=[\d(])|(?<=[\d)] )\*(?= [\d(])|(?<=\b\w )\*(?= \w\b)", "×"),
         (r"(?<=\b[a-z])\*(?=[a-z]\b)", "×"),
-        (r"\$\$+|\*+|`+|~~+|(?<![^\W_])_++|(?<!_)_++(?![^\W_])|\s#+\s*$", ""),
+        (r"\${3,}", "$"),
+        (r"\$\$|\*+|`+|~~+|(?<![^\W_])_++|(?<!_)_++(?![^\W_])|\s#+\s*$", ""),
         (r"^[\s|]+|(?<!\|)(?<!\|\s)\|[\s|]*$", ""),
         (r"([,.;:!?]?)\s*\|[\s|]*", lambda match: f"{match[1] or ','} "),
     ]
@@ -121,8 +123,11 @@ def _visible(tokens: list["Token"], warn: Callable[[str], None]) -> str:
             text += "".join(child.content for child in token.children or [])
         elif token.type == "html_inline":
             text += _tag(token.content, text[-20:], after, warn)
-        elif token.type == "link_open" and after.isdecimal() and text[-1:].strip() and following:
-            following.content = f"[{after}]"  # a citation that links to its source
+        elif token.type == "link_open" and text[-1:].strip() and following:
+            if text[-1].isalnum() and str(token.attrs["href"]).isidentifier():
+                following.content = f" {after} {token.attrs['href']}"  # handlers[name](event)
+            elif after.isdecimal():
+                following.content = f"[{after}]"  # a citation that links to its source
         else:
             text += token.content
     return text
@@ -152,7 +157,11 @@ def _tag(source: str, before: str, after: str, warn: Callable[[str], None]) -> s
         return f" {described[2]} " if described else " "
     if _INLINE_TAGS.fullmatch(name) and not (tag[2].isupper() and before[-1:].isalpha()):
         return ""
-    return " " if is_closing or attributes or _BLOCK_TAGS.fullmatch(name) else f" {tag[2]} "
+    if is_closing or _BLOCK_TAGS.fullmatch(name):
+        return " "
+    if attributes:
+        warn(f"the tag <{name}> was skipped")
+    return " " if attributes else f" {tag[2]} "
 
 
 def _is_note(match: re.Match[str]) -> bool:

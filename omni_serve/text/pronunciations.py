@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 MAX_GROWTH = 2_000
 """The characters that pronunciations may add to one segment."""
-_START, _END = re.compile(r"(?<!\w)(?=\S)"), re.compile(r"(?<=\S)(?!\w)")
+_START, _END = re.compile(r"(?<!\w)\S"), re.compile(r"(?<=\S)(?!\w)")
 
 
 def ipa_of(said: str) -> str | None:
@@ -14,43 +14,42 @@ def ipa_of(said: str) -> str | None:
 
 
 class Pronunciations:
-    """Nothing is compiled but the keys that a text holds, so each request may bring its own."""
+    """Nothing is compiled but the phrases that a text holds, so each request may bring its own."""
 
     def __init__(self, given: Mapping[str, str]) -> None:
         self._given = given
-        self._sizes = sorted(set(map(len, given)))
+        self._sizes: dict[str, set[int]] = {}
+        """Of the keys, by their first letter."""
+        for key in given:
+            self._sizes.setdefault(key[:1].lower(), set()).add(len(key))
 
-    def held_by(self, text: str) -> dict[str, str]:
-        """Those in plain `text`. As in a search box, a key without capitals matches any case."""
-        if not self._given:
-            return {}
-        ends = {end.start() for end in _END.finditer(text)}
-        phrases = (
-            text[at : at + size]
-            for at in (start.start() for start in _START.finditer(text))
-            for size in self._sizes
-            if at + size in ends
-        )
-        keys = (key for phrase in phrases for key in (phrase, phrase.lower()))
-        return {key: self._given[key] for key in keys if key in self._given}
+    def _held_by(self, text: str) -> dict[str, str]:
+        """The longest at each place, as written. A key without capitals matches any case."""
+        ends, held, at = {end.start() for end in _END.finditer(text)}, {}, 0
+        while start := _START.search(text, at):
+            first, at = start.span()
+            for size in sorted(self._sizes.get(start[0].lower(), ()), reverse=True):
+                if first + size not in ends:
+                    continue
+                phrase = text[first : first + size]
+                if (said := self._given.get(phrase, self._given.get(phrase.lower()))) is not None:
+                    held[phrase], at = said, first + size
+                    break
+        return held
 
     def rule(
         self, text: str, say: Callable[[str, str], str], warn: Callable[[str], None]
     ) -> tuple[re.Pattern[str], Callable[[re.Match[str]], str | None]] | None:
         """What applies them to `text`, longest first. `say` gets the words and their entry."""
-        held, room = self.held_by(text), MAX_GROWTH
+        held, room = self._held_by(text) if self._given else {}, MAX_GROWTH
 
         def replace(match: re.Match[str]) -> str | None:
             nonlocal room
-            if (said := held.get(match[0], held.get(match[0].lower()))) is None:
-                return None
+            said = held[match[0]]
             if (room := room - len(said) + len(match[0])) < 0:
                 warn(f"pronunciations may add only {MAX_GROWTH} characters to a sentence")
                 return None
             return say(match[0], said)
 
-        keys = (
-            f"(?i:{re.escape(key)})" if key.islower() else re.escape(key)
-            for key in sorted(held, key=len, reverse=True)
-        )
+        keys = map(re.escape, sorted(held, key=len, reverse=True))
         return (re.compile(rf"(?<!\w)(?:{'|'.join(keys)})(?!\w)"), replace) if held else None

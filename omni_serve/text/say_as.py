@@ -2,10 +2,10 @@
 
 import re
 
+from omni_serve.text.english.calendar import MONTHS
+from omni_serve.text.english.roman import value_of
 from omni_serve.text.english.spelling import cardinal, digits, letters, ordinal, two_digits, year
 
-_ROMAN = {"I": 1, "V": 5, "X": 10, "L": 50, "C": 100, "D": 500, "M": 1000}
-_MONTHS = "January February March April May June July August September October November December"
 _SIGNS = {".": "dot", "-": "dash", "_": "underscore", "/": "slash", ",": "comma", ":": "colon"}
 _SIGNS |= {"!": "exclamation mark", "?": "question mark", "*": "star", "#": "hash", "+": "plus"}
 _BY_THE_RULES = ("time", "currency", "fraction", "unit", "address")
@@ -40,10 +40,7 @@ def _character(char: str, english: bool) -> str:
 def _whole(text: str) -> int | None:
     if re.fullmatch(r"\d[\d,]{0,19}", text):
         return int(text.replace(",", ""))
-    if not re.fullmatch(r"[IVXLCDM]{1,15}", text):
-        return None
-    values = [_ROMAN[letter] for letter in text]
-    return sum(-v if v < after else v for v, after in zip(values, [*values[1:], 0], strict=True))
+    return value_of(text) if re.fullmatch(r"[IVXLCDM]{1,15}", text) else None
 
 
 def _cardinal(text: str) -> str | None:
@@ -69,7 +66,7 @@ def _date(text: str, format: str) -> str | None:
     date = {field[0]: int(number) for field, number in zip(fields, numbers, strict=True)}
     if not (date and 1 <= date.get("m", 1) <= 12 and 1 <= date.get("d", 1) <= 31):
         return None
-    said = [_MONTHS.split()[date["m"] - 1]] if "m" in date else []
+    said = [MONTHS[date["m"] - 1]] if "m" in date else []
     said += [ordinal(date["d"]) + "," * ("y" in date)] if "d" in date else []
     if "y" in date:
         said.append(two_digits(date["y"]) if 0 < date["y"] < 100 else year(date["y"] or 2000))

@@ -12,8 +12,8 @@ from omni_serve.text.segmenter import Segment, Segmenter
 
 _FIRST, _COUNT = 0x17000, 6_000
 """More numbers than a segment has characters."""
-_STAND_IN = re.compile(f"(?:[Qq]z)?([{chr(_FIRST)}-{chr(_FIRST + _COUNT - 1)}])")
 _TANGUT = re.compile(f"[{chr(_FIRST)}-{chr(_FIRST + _COUNT - 1)}]")
+_STAND_IN = re.compile(f"(?:[Qq]z)?({_TANGUT.pattern})")
 
 
 class Script:

@@ -34,12 +34,12 @@ _NEXT_WORD = re.compile(r"[^\S\r\n]*[\"'“‘(\[*_]*([\w.]*)")
 _NEXT_CHAR = re.compile(r"[^\S\r\n]*")
 _FENCE = re.compile(r"(`+|~+)[\w+#.-]*[ \t\r]*")
 _RUN = re.compile(r"`+|~+")
-_TAG = re.compile(r"(?:</?[a-z]*(?:>(?: [a-z]*)?)?)?")
+_TAG = re.compile(r"(?:</?[a-zA-Z]*(?:>(?: [a-z]*)?)?)?")
 _DASHES = re.compile(r"<?!?-*>?")
-_HIDDEN = re.compile(
-    r"<(think|thinking|thought|reasoning|scratchpad|script|style)>"
-    r"(?! (?:tag|block|element|token|and\b|[a-z]+s\b))"
-)
+_UNREAD = "(?i:think|thinking|thought|reasoning|scratchpad|script|style)"
+_HIDDEN = re.compile(rf"<({_UNREAD})>(?! (?:tag|block|element|token|and\b|[a-z]+s\b))")
+BLOCKS = re.compile(rf"(?si)(```+|~~~+).*?(?:\1|\Z)|<({_UNREAD})>.*?(?:</\2>|\Z)|<!--.*?(?:-->|\Z)")
+"""All that may be skipped in a whole text, at a glance: it errs towards too much."""
 _LIST_NUMBER = re.compile(r"[\s>#*_]*(?:\d{1,3}|[a-zA-Z]|[ivxIVX]{2,4})")
 _BLOCK = re.compile(r"\s*[#|]")
 _LIST_ITEM = re.compile(r"\s*(?:[-*+•]|\d+[.)]) ")
@@ -181,13 +181,14 @@ class Segmenter:
             return self._at + 1
         if not self._text.startswith(opening, self._at):
             return self._at + 1
-        # "The <think> tag" hides nothing.
+        # "The <think> tag" hides nothing, and nor does List<Style>.
         after = self._text[self._at + len(opening) :][:1]
-        if before.strip() and hidden and after in " ,.;:?!)`":
+        is_type = before[-1:].isalnum() and opening.istitle()
+        if is_type or (before.strip() and hidden and after in " ,.;:?!)`"):
             return self._at + 1
         self._cut(self._start + len(before.rstrip()), "word")
         self._cut(self._at + len(opening), "word", "hidden")
-        self._fence = closing
+        self._fence = closing.lower()
         return self._at + len(opening)
 
     def _judge_fence(self) -> int:
@@ -210,9 +211,8 @@ class Segmenter:
         if self._text[self._at] != self._fence[0]:
             return self._at + 1
         if self._fence.endswith(">"):
-            if not self._ahead(_TAG if self._fence[0] == "<" else _DASHES, self._at)[0].startswith(
-                self._fence
-            ):
+            ahead = self._ahead(_TAG if self._fence[0] == "<" else _DASHES, self._at)[0]
+            if not ahead.lower().startswith(self._fence):
                 return self._at + 1
             self._cut(self._at + len(self._fence), "word")
             self._fence, self._at_line_start = "", True

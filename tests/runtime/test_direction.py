@@ -26,12 +26,12 @@ ABLE = Abilities(voices=("af_heart", "af_sky"), blends=True, changes_voice=True)
 TAGGED = 'Hi [pause:1s][voice:sky]<sub alias="Leigh">L.</sub> and [Jo](/dʒoʊ/).'
 
 
-def cast(allowance, verbatim=True):
+def cast(allowance, verbatim=True, text=None):
     pipeline = load_pipeline("full", overrides={"voices.sky": "af_sky"})
     voices = Voices(pipeline, Routes(pipeline).branches)
     voices.loaded = {"kokoro_talker": ABLE}
     request = Request(id="a", verbatim=verbatim, spoken=True)
-    return Casting(voices).allowed(request, voices.resolve(Spec(name="sky")), allowance, None).cast
+    return Casting(voices).allowed(request, voices.resolve(Spec(name="sky")), allowance, text).cast
 
 
 def test_tags_name_the_voices_of_their_own_branch_through_the_map():
@@ -49,6 +49,14 @@ def test_only_a_local_callers_own_text_names_a_voice_that_is_not_on_offer():
         for name in ("mine", "sky+../mine", "+".join(["sky"] * 9)):
             with pytest.raises(InvalidRequest, match="unknown voice"):
                 closed.find(name)
+
+
+@pytest.mark.parametrize("block", ["```\n{}\n```", "~~~xml\n{}\n~~~", "<think>{}</think>"])
+def test_an_unknown_voice_is_refused_only_outside_what_is_skipped(block):
+    text = block.format('[voice:mine] <voice name="mine">')
+    assert cast("listed", text=f"{text}\n[voice:sky] Hi.").find("sky") == "af_sky"
+    with pytest.raises(InvalidRequest, match="unknown voice 'yours'"):
+        cast("listed", text=f"{text}\n[voice:yours] Hi.")
 
 
 def processed(processor, abilities):

@@ -25,6 +25,10 @@ FRAGMENTS = [
         "12",
         "Yes, ",
         "word",
+        "the ",
+        "<break>",
+        "<THINK>",
+        "</Think>",
         "word " * 30,
     ),
     *(". ", " ", "  ", "\n", "\n\n", "`", "\n```\n", "\\", "\U00017000", "好。"),
@@ -218,8 +222,22 @@ def test_pronunciations_may_be_ipa():
 
 
 def test_a_text_holds_the_pronunciations_of_its_whole_words():
-    given = Pronunciations({"SQL": "a", "new york": "b", ".NET": "c", "C++": "d", "York": "e"})
-    assert set(given.held_by("sql SQLite New York, ASP.NET (C++)")) == {"new york", "York", "C++"}
+    given = {"SQL": "a", "new york": "b", ".NET": "c", "C++": "d", "York": "e"}
+    said = spoken_form("sql SQLite New York, York ASP.NET (C++)", "und", given)
+    assert said == "sql SQLite b, e ASP.NET (d)"
+
+
+def test_pronunciations_that_overlap_compile_no_more_than_the_text():
+    text = " ".join(random.Random(0).choices("ab", k=150))
+    given = {text[at : at + size]: "x" for at in range(0, 40, 2) for size in range(1, 100, 2)}
+    pattern, _ = Pronunciations(given).rule(text, None, None)
+    assert len(pattern.pattern) < 2 * len(text)
+
+
+@pytest.mark.parametrize("name", ["break", "voice", "speak", "say-as"])
+def test_a_tag_that_is_spoken_of_is_read(name):
+    pieces, warnings = read(*f"Use the <{name}> tag.")
+    assert ([piece.text for piece in pieces], warnings) == ([f"Use the {name} tag."], set())
 
 
 def test_pronunciations_cannot_swell_a_sentence():

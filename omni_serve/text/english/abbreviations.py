@@ -102,6 +102,7 @@ RULES: Rules = [
 ]
 
 SYMBOL_RULES: Rules = [
+    (r"(?<![\w$])\$(?=[A-Za-z_{])", " "),  # $HOME is no sum of money
     (any_of(SYMBOLS), lambda m: SYMBOLS[m[0]] + (" " if precedes(m, r"[+(]") else "")),
     (r"(?<=\w)_+(?=\w)|[#^<>{}\\~•·]+", " "),
 ]

@@ -24,10 +24,10 @@ from omni_serve.text.english.spelling import (
 )
 from omni_serve.text.rewrite import NUMERIC
 
-_MONTHS = (
+MONTHS = (
     "January February March April May June July August September October November December"
 ).split()
-_MONTH_NAMES = {key: name for name in _MONTHS for key in (name, name[:3])} | {"Sept": "September"}
+_MONTH_NAMES = {key: name for name in MONTHS for key in (name, name[:3])} | {"Sept": "September"}
 _WEEKDAYS = table(
     "Mon=Monday, Tue Tues=Tuesday, Wed=Wednesday, Thu Thur Thurs=Thursday, Fri=Friday,"
     "Sat=Saturday, Sun=Sunday"
@@ -49,7 +49,7 @@ def _date(month: int, day: int, written_year: str | None) -> str | None:
         month, day = day, month
     if not (1 <= month <= 12 and 1 <= day <= 31):
         return None
-    said = f"{_MONTHS[month - 1]} {ordinal(day)}"
+    said = f"{MONTHS[month - 1]} {ordinal(day)}"
     if not written_year:
         return said
     value = int(written_year) or 2000

@@ -141,6 +141,8 @@ def _measure(match: Match) -> str | None:
         return None
     if unit == "W" and precedes(match, r" (?:[A-Z]|\d+\w\w )"):
         return None  # 12 W. Main Street
+    if unit in ("HP", "FT") and match["gap"] and precedes(match, r" [a-z]+s\b"):
+        return None  # 3 HP laptops
     if unit in _ATTACHED and match["gap"] and not precedes(match, r" of\b|[.,)]|\Z"):
         return None
     unit = unit.replace(" ", "")

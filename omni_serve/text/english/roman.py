@@ -40,12 +40,12 @@ _NOT_NUMERALS = re.compile(r"[CDM].?|XC|LI|MIX|DIV|CLI|MDX|MMX|MCI|XL|XXX")
 
 def _numeral(match: Match) -> str | None:
     written = unicodedata.normalize("NFKC", match["numeral"]).upper()
-    value = _value(written)
+    value = value_of(written)
     is_certain = not match["numeral"].isascii()
     is_counted = follows(match, _COUNTED)
     if match["until"] and (is_counted or is_certain):
         join = match["join"] if re.search("[a-z,]", match["join"]) else " to "
-        return f"{cardinal(value)}{join}{cardinal(_value(match['until']))}"
+        return f"{cardinal(value)}{join}{cardinal(value_of(match['until']))}"
     said = _said(match, written, value, is_counted) or (cardinal(value) if is_certain else None)
     return said and said + match[0].removeprefix(match["numeral"])
 
@@ -91,10 +91,10 @@ def _is_one(match: Match) -> bool:
 def _small(match: Match) -> str | None:
     is_item = follows(match, r"\(|\A") and precedes(match, r"\)|\. ") and len(match[0]) > 1
     is_counted = follows(match, _COUNTED) and match[0] not in ("i", "x")
-    return cardinal(_value(match[0].upper())) if is_counted or is_item else None
+    return cardinal(value_of(match[0].upper())) if is_counted or is_item else None
 
 
-def _value(numeral: str) -> int:
+def value_of(numeral: str) -> int:
     values = [_VALUES[letter] for letter in numeral]
     return sum(-a if a < b else a for a, b in zip(values, [*values[1:], 0], strict=True))
 

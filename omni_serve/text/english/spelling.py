@@ -98,7 +98,7 @@ def table(text: str) -> dict[str, str]:
 
 
 SYMBOLS = table(
-    "&=and, @=at, +=plus, ±=plus or minus, ×=times, ÷=divided by, ≈=approximately, %=percent,"
+    "& &&=and, @=at, +=plus, ±=plus or minus, ×=times, ÷=divided by, ≈=approximately, %=percent,"
     "≠=is not equal to, ≤=less than or equal to, ≥=greater than or equal to, °=degrees,"
     "→ ⇒ ->=to, §=section, §§=sections, ¶=paragraph, ©=copyright, №=number, √=the square root of,"
     "∞=infinity, π=pi, ‰=per mille, −=minus, $=dollars, €=euros, £=pounds, ♯=sharp, ♭=flat,"

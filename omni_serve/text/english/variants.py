@@ -21,6 +21,7 @@ _NUMBERED = (
     r"|code|boeing|airbus|jan\w*|feb\w*|march|april|may|june|july|aug\w*|sep\w*|oct\w*|nov\w*|dec"
     r"|december)[.:]?|\d|\d\)) |[+/:-]"
 )
+_ROUND = re.compile("[1-9][05]0|32|64|128|256|384|512|768")
 _INTERJECTIONS = {
     r"m+-h?m+|m+hm+": "um-hmm",
     r"h+m+|mmm+|(?<![\d.] )(?-i:Mm)|mm(?=[,.!?…])": "hmmm",
@@ -80,7 +81,7 @@ def _grouped(match: Match) -> str | None:
         is_round = len(groups) > 2 and groups[-1] == "000"
         if decimals or not (is_price or is_round or len(groups) == 3):
             return None
-    is_series = mark == " " and all(re.fullmatch("[1-9][05]0", group) for group in groups)
+    is_series = mark == " " and all(map(_ROUND.fullmatch, groups))
     if is_series or (follows(match, _NUMBERED) and groups[-1] != "000"):
         return None
     return ",".join(groups) + (f".{decimals[1:]}" if decimals else "")

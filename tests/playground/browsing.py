@@ -1,14 +1,18 @@
-"""Chromium, and the page as a user meets it."""
+"""A browser, and the page as a user meets it."""
 
 import io
 import json
 import wave
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
 from playwright.sync_api import expect
 
 from tests.server.live import eventually
+
+WORD_SECONDS = 0.2
+LONG = " ".join(f"word{number}" for number in range(200))
 
 INSECURE_HOST = "playground.test"
 """A name for this machine that the browser does not take for localhost."""
@@ -20,6 +24,13 @@ FLAGS = [
     f"--host-resolver-rules=MAP {INSECURE_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--use-fake-device-for-media-stream",
 ]
+
+FIREFOX_PREFERENCES = {
+    "media.cubeb.force_null_context": True,  # A clock stands in for the sound card.
+    "media.navigator.streams.fake": True,
+    "permissions.default.microphone": 2,  # Blocked.
+    "network.dns.localDomains": INSECURE_HOST,
+}
 
 # Tests go by the audio that has been played. On a busy machine, the wall clock says nothing of it.
 SPEAKERS = """{
@@ -44,22 +55,30 @@ SPEAKERS = """{
 
 
 class Browsers:
-    def __init__(self, playwright, chromium):
-        self._playwright, self._chromium = playwright, chromium
+    def __init__(self, playwright, program):
+        self._playwright, self._program = playwright, program
         self._browsers, self._tabs = {}, []
 
     def visit(self, url, microphone=None, prepare=None, **options):
         """`microphone` is a wav, which plays once each time that the page opens the microphone."""
         if microphone not in self._browsers:
-            wav = [f"--use-file-for-fake-audio-capture={microphone}%noloop"] if microphone else []
-            self._browsers[microphone] = self._playwright.chromium.launch(
-                executable_path=self._chromium, args=FLAGS + wav
-            )
+            self._browsers[microphone] = self._launch(microphone)
         context = self._browsers[microphone].new_context(
             permissions=["microphone"] if microphone else [], **options
         )
         self._tabs.append(Tab(context.new_page(), url, prepare))
         return self._tabs[-1]
+
+    def _launch(self, microphone):
+        if "firefox" in Path(self._program).name:
+            assert not microphone, "only Chromium takes a wav for its microphone"
+            return self._playwright.firefox.launch(
+                channel="moz-firefox",
+                executable_path=self._program,
+                firefox_user_prefs=FIREFOX_PREFERENCES,
+            )
+        wav = [f"--use-file-for-fake-audio-capture={microphone}%noloop"] if microphone else []
+        return self._playwright.chromium.launch(executable_path=self._program, args=FLAGS + wav)
 
     def check_and_close(self):
         tabs, self._tabs = self._tabs, []
@@ -110,6 +129,14 @@ class Tab:
         expect(reply).to_be_visible()
         expect(self.button("Stop")).to_be_disabled(timeout=120_000)
         return reply.locator(".words").text_content()
+
+    def history(self):
+        """The messages that the parrot is given before the next one."""
+        words = self.type("inspect").locator(".words")
+        expect(words).to_contain_text('"messages"')
+        self.page.keyboard.press("Escape")
+        seen = json.loads(words.text_content().replace(" (not heard:) ", ""))
+        return [(message["role"], message["content"]) for message in seen["messages"][:-1]]
 
     def wait_until_played(self, seconds):
         """In all, since the page was opened."""

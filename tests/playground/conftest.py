@@ -24,9 +24,13 @@ def chromium():
 
 # Per module, because Playwright's event loop is in the way of any other while it is open.
 @pytest.fixture(scope="module")
-def browsers(chromium):
+def browsers(request):
+    if asked := os.environ.get("OMNI_SERVE_FIREFOX"):
+        program = shutil.which(asked) or pytest.fail(f"OMNI_SERVE_FIREFOX={asked} is not a program")
+    else:
+        program = request.getfixturevalue("chromium")
     with sync_playwright() as playwright:
-        yield Browsers(playwright, chromium)
+        yield Browsers(playwright, program)
 
 
 @pytest.fixture
@@ -38,5 +42,6 @@ def visit(browsers):
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("--cors-origin", "*") as server:  # One test visits it under a name.
+    flags = ["--set", "thinker.engine=tests.playground.engines:Moody"]
+    with serving(*flags, "--cors-origin", "*") as server:  # One test visits it under a name.
         yield server

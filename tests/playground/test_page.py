@@ -1,6 +1,5 @@
 """The page in Chromium, on test engines: the parrot repeats a message, and each word is a tone."""
 
-import json
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -11,22 +10,11 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
-from tests.playground.browsing import INSECURE_HOST
+from tests.playground.browsing import INSECURE_HOST, LONG, WORD_SECONDS
 from tests.server.engines import PITCH
 from tests.server.live import serving
 
-WORD_SECONDS = 0.2
-LONG = " ".join(f"word{number}" for number in range(200))
 ENDLESS = "sleep@vocoder " * 500 + "end"
-
-
-def history(tab):
-    """The messages that the thinker is given before the next one."""
-    words = tab.type("inspect").locator(".words")
-    expect(words).to_contain_text('"messages"')
-    tab.page.keyboard.press("Escape")
-    seen = json.loads(words.text_content().replace(" (not heard:) ", ""))
-    return [(message["role"], message["content"]) for message in seen["messages"][:-1]]
 
 
 def stop_at_once(server):
@@ -79,7 +67,7 @@ def test_stopping_cuts_the_history_to_what_was_played(visit, server):
     played = cut["audio_end_ms"] / 1000 / WORD_SECONDS
     seconds = tab.page.evaluate("speakers.context.currentTime - speakers.began")
     assert 499 <= cut["audio_end_ms"] <= round(1000 * seconds, 6)
-    _, (role, heard) = history(tab)
+    _, (role, heard) = tab.history()
     assert role == "assistant" and LONG.startswith(heard)
     assert abs(len(heard.split()) - played) <= 1
     expect(tab.problem).to_be_hidden()
@@ -88,7 +76,6 @@ def test_stopping_cuts_the_history_to_what_was_played(visit, server):
 def test_a_message_sent_over_a_reply_takes_its_place(visit, server):
     tab = visit(server.url)
     first = tab.type(ENDLESS)
-    # Had no word been heard, the two messages would be neighbours, and be joined.
     tab.wait_until_played(WORD_SECONDS)
     assert tab.ask("second") == "second"
     expect(first).to_contain_text("Stopped")
@@ -131,13 +118,16 @@ def test_everything_works_by_keyboard(visit, server):
     expect(tab.replies).to_have_count(0)
     expect(tab.text).to_be_focused()
     tab.page.get_by_role("radio", name="Chat").check()
-    assert history(tab) == []
+    assert tab.history() == []
 
 
-def test_a_phone_needs_no_sideways_scrolling(visit, server):
-    tab = visit(server.url, viewport={"width": 360, "height": 640}, has_touch=True)
-    tab.ask("w" * 300)
+@pytest.mark.parametrize("width", [320, 360])
+def test_a_phone_shows_what_goes_on_and_needs_no_sideways_scrolling(visit, server, width):
+    tab = visit(server.url, viewport={"width": width, "height": 640}, has_touch=True)
+    tab.stall_speakers(after=WORD_SECONDS)
+    tab.type("w" * 300 + " " + LONG)
     expect(tab.lanes).to_have_count(2)
+    expect(tab.page.get_by_text("Speaking", exact=True)).to_be_visible()
     for box in ("html", "#scroller", ".side", ".options", ".actions"):
         assert tab.page.locator(box).evaluate("box => box.scrollWidth <= box.clientWidth"), box
     expect(tab.button("Send")).to_be_in_viewport(ratio=1)
@@ -163,6 +153,8 @@ def test_the_pipeline_shows_other_clients_batches_and_a_stage_that_is_down(visit
         expect(vocoder.locator(".state")).to_have_text("failed")
         expect(tab.problem).to_contain_text(re.compile("broke off|'vocoder'"))
         expect(tab.page.locator("#connection")).to_have_text("A stage is down")
+        tab.page.set_viewport_size({"width": 320, "height": 640})
+        assert tab.page.locator("html").evaluate("box => box.scrollWidth <= box.clientWidth")
         stop_at_once(server)
 
 
@@ -185,13 +177,17 @@ def test_the_conversation_outlives_the_server_and_a_key_is_asked_for(visit):
     with serving("--port", str(server.port), "--api-key", key):
         field = tab.page.get_by_label("API key")
         expect(field).to_be_focused()
+        field.fill("  ")
+        field.press("Enter")
+        expect(tab.page.get_by_role("dialog")).to_contain_text("spaces alone")
         field.fill("wrong")
         field.press("Enter")
         expect(tab.page.get_by_role("dialog")).to_contain_text("refused that key")
         field.fill(key)
         field.press("Enter")
+        expect(tab.connected().problem).to_be_hidden()
         said = ["hello", "hello", ENDLESS, reply.locator(".words").text_content()]
-        assert history(tab) == list(zip(["user", "assistant"] * 2, said, strict=True))
+        assert tab.history() == list(zip(["user", "assistant"] * 2, said, strict=True))
         tab.page.reload()
         assert tab.ask("again") == "again"
         assert not any("like" in url for url in tab.requested)

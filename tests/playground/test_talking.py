@@ -102,6 +102,12 @@ def test_talking_interrupts_a_reply_and_goes_on_hands_free(visit, server, questi
     assert likeness(heard, answer.locator(".words").text_content()) > 0.7
 
 
+def test_a_text_with_nothing_to_say_gets_a_hint(visit, server):
+    tab = visit(server.url).connected()
+    tab.page.get_by_role("radio", name="Read aloud").check()
+    expect(tab.type("🎉 🎉")).to_contain_text("Nothing in this can be said aloud")
+
+
 def test_a_model_that_hears_for_itself_gets_a_turn_that_talk_cut_short(visit, questions, tmp_path):
     loud = np.flatnonzero(np.abs(questions[0]) > 500)
     breathless = microphone(tmp_path, *[questions[0][loud[0] : loud[-1]]] * 60)

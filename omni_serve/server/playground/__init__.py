@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
+from omni_serve.config.plugins import load_engine
 from omni_serve.runtime.observe.activity import Activity
 from omni_serve.server.gate import check_host, check_key
 from omni_serve.server.service import Service
@@ -81,6 +82,11 @@ async def state(request: Request) -> Response:
         "transcribes": "transcript" in omni.outputs,
         "thinks": bool(omni.pipeline.tasks.chat) and "messages" in omni.prompts,
         "speaks": "audio" in omni.outputs,
+        "times_words": all(
+            "words" in load_engine(stage.engine).declare(stage)
+            for stage in omni.pipeline.stages.values()
+            if stage.output == "audio"
+        ),
     }
     return _fresh({"pipeline": pipeline, "live": live})
 

@@ -5,8 +5,8 @@ import { RATE, fromBase64, toBase64 } from "./pcm.js";
 import { Socket } from "./socket.js";
 import { Turn, turns } from "./turns.js";
 
-/** Marks a cancel that may cross the response's own end on the way, which is no error. */
-const CANCEL = "cancel";
+/** Marks an event that removes what the server may have removed already, which is no error. */
+const IF_THERE = "if-there";
 
 export class Conversation {
   pipeline = null;
@@ -15,14 +15,14 @@ export class Conversation {
   #replies;
   #page;
   #count = 0;
-  #asked = new Map(); // our tag -> a reply that the server has not begun
+  #asked = new Map(); // a typed question's item id -> its reply, until the server begins that
   #running = new Map(); // response id -> reply
-  #cut = new Map(); // item id -> the turn, until the server says what is left of it
+  #cut = new Map(); // item id -> the reply, until the server says what is left of it
   #spoken = new Map(); // item id -> a user's turn that awaits its transcript
   #heard = null;
   #speaking = false;
 
-  /** `page` has `changed()`, `problem(text)` and `unreachable()`. */
+  /** `page` has `changed()`, `problem(text)`, `unreachable()` and `edit(text, asked)`. */
   constructor(replies, page) {
     this.#replies = replies;
     this.#page = page;
@@ -40,13 +40,11 @@ export class Conversation {
   ask(text) {
     this.#replies.stop();
     this.connect();
-    const turn = new Turn("user");
+    const turn = new Turn("user", { id: `ask-${++this.#count}` });
     turn.write((turn.remembered = text));
     turn.finish();
-    const tag = `ask-${++this.#count}`;
-    this.#asked.set(tag, this.#begin());
-    this.#socket.send("conversation.item.create", { item: message(turn) });
-    this.#socket?.send("response.create", { event_id: tag, response: { metadata: { tag } } });
+    this.#asked.set(turn.id, this.#begin());
+    this.#socket?.send("conversation.item.create", { event_id: turn.id, item: message(turn) });
   }
 
   listen(pcm) {
@@ -77,8 +75,8 @@ export class Conversation {
     this.#socket?.close();
     this.#socket = this.#heard = null;
     this.#speaking = false;
-    for (const reply of [...this.#asked.values(), ...this.#running.values()]) this.#replies.end(reply, "Cut off");
     for (const turn of this.#spoken.values()) turn.remove();
+    for (const reply of [...this.#asked.values(), ...this.#running.values()]) this.#failed(reply, "Cut off");
     for (const held of [this.#asked, this.#running, this.#cut, this.#spoken]) held.clear();
   }
 
@@ -98,17 +96,44 @@ export class Conversation {
     const [reply, socket] = [this.#replies.begin(), this.#socket];
     reply.onStop = (seconds) => {
       if (socket !== this.#socket) return;
-      if (!reply.done) socket.send("response.cancel", { event_id: CANCEL, response_id: reply.id ?? undefined });
+      if (!reply.done) socket.send("response.cancel", { event_id: IF_THERE, response_id: reply.id ?? undefined });
       reply.playedMs = Math.floor(1000 * seconds);
       this.#truncate(reply);
+      // Whoever speaks before the reply's first word may only be finishing the question.
+      reply.unwanted = !this.#speaking;
+      if (reply.unwanted && !(this.pipeline.speaks ? seconds : reply.turn.text.trim())) this.#withdraw(reply);
     };
     return reply;
   }
 
+  /** Leaves out the question of a reply that never came, or the model would get it with the next.
+   *  Returns its turns, of which a speaker's pauses can make several. */
+  #withdraw(reply) {
+    const before = turns.slice(0, Math.max(0, turns.indexOf(reply.turn)));
+    const answered = before.findLastIndex((turn) => turn.role === "assistant" && turn.remembered?.trim());
+    const question = before.slice(answered + 1).filter((turn) => turn.id);
+    reply.turn.remembered = null;
+    for (const turn of question) {
+      this.#socket?.send("conversation.item.delete", { event_id: IF_THERE, item_id: turn.id });
+      turn.leaveOut((text) => this.#page.edit(text, true));
+    }
+    return question;
+  }
+
+  /** `begun` is whether the conversation keeps something of the reply. */
+  #failed(reply, remark, begun = reply.turn.text.trim()) {
+    if (reply.done) return;
+    this.#replies.end(reply, remark);
+    if (begun) return;
+    const question = this.#withdraw(reply).at(-1);
+    if (question && !reply.heard) this.#page.edit(question.text, false);
+  }
+
   /** Only the page knows how much was really played. The server knows which words those were. */
-  #truncate({ turn, item: item_id, playedMs }) {
+  #truncate(reply) {
+    const { item: item_id, playedMs } = reply;
     if (!this.pipeline.speaks || !item_id || playedMs === undefined) return;
-    this.#cut.set(item_id, turn);
+    this.#cut.set(item_id, reply);
     this.#socket?.send("conversation.item.truncate", { item_id, content_index: 0, audio_end_ms: playedMs });
     this.#socket?.send("conversation.item.retrieve", { item_id });
   }
@@ -116,6 +141,8 @@ export class Conversation {
   #handle(event) {
     const reply = this.#running.get(event.response_id ?? event.response?.id);
     switch (event.type) {
+      case "conversation.item.done":
+        return this.#added(event.item.id);
       case "response.created":
         return this.#created(event.response);
       case "response.output_item.added":
@@ -132,18 +159,19 @@ export class Conversation {
       case "response.done":
         return this.#done(reply, event.response);
       case "conversation.item.retrieved":
-        this.#cut.get(event.item.id)?.cut(event.item.content[0]?.transcript ?? "");
-        return this.#cut.delete(event.item.id);
+        return this.#retrieved(event.item);
       case "input_audio_buffer.speech_started":
         this.#speaking = true;
         this.#replies.stop("Interrupted");
-        return this.#spoken.set(event.item_id, new Turn("user", { spoken: true }));
+        return this.#spoken.set(event.item_id, new Turn("user", { spoken: true, id: event.item_id }));
       case "input_audio_buffer.speech_stopped":
         this.#speaking = false;
         return this.#page.changed();
       case "input_audio_buffer.committed":
         this.#heard = event.item_id;
         return this.pipeline.transcribes || this.#transcribed(event.item_id, null);
+      case "conversation.item.input_audio_transcription.delta":
+        return this.#spoken.get(event.item_id)?.write(event.delta);
       case "conversation.item.input_audio_transcription.completed":
         return this.#transcribed(event.item_id, event.transcript.trim());
       case "conversation.item.input_audio_transcription.failed":
@@ -154,6 +182,19 @@ export class Conversation {
     }
   }
 
+  /** Only now is a reply asked for: the question was taken, and any earlier one is withdrawn. */
+  #added(tag) {
+    if (this.#asked.get(tag)?.done) this.#asked.delete(tag);
+    if (this.#asked.has(tag)) this.#socket.send("response.create", { event_id: tag, response: { metadata: { tag } } });
+  }
+
+  #retrieved({ id, content }) {
+    const [reply, heard] = [this.#cut.get(id), content[0]?.transcript ?? ""];
+    if (!this.#cut.delete(id)) return;
+    reply.turn.cut(heard);
+    if (reply.unwanted && reply.turn.text && !heard.trim()) this.#withdraw(reply);
+  }
+
   #created({ id, metadata }) {
     const asked = this.#asked.get(metadata?.tag);
     this.#asked.delete(metadata?.tag);
@@ -162,13 +203,18 @@ export class Conversation {
     this.#running.set(id, reply);
   }
 
-  #done(reply, { id, status, status_details: details, warnings = [] }) {
+  #done(reply, { id, status, status_details: details, usage, warnings = [] }) {
     this.#running.delete(id);
     const remarks = { cancelled: "Interrupted", incomplete: "Cut at the token limit", failed: "Failed" };
-    this.#replies.end(reply, [remarks[status], ...warnings].filter(Boolean).join("; "));
+    const nothing = !reply.turn.text && !reply.recording.samples;
+    // Noise is not put to the model at all.
+    const empty = nothing && status === "completed" && (!reply.heard || usage.input_tokens > 0);
+    const remark = [empty ? "The model gave an empty reply" : remarks[status], ...warnings].filter(Boolean).join("; ");
     if (status === "failed") this.#page.problem(details?.error?.message ?? "The reply failed.");
+    if (status === "failed" || empty) return this.#failed(reply, remark, this.pipeline.speaks ? reply.recording.samples : !nothing);
+    this.#replies.end(reply, remark);
     // A spoken turn that was only noise, or whose speaker went on, has no reply to show.
-    if (reply.heard && !reply.turn.text && status !== "failed") reply.turn.remove();
+    if (reply.heard && nothing) reply.turn.remove();
   }
 
   /** `text` is null from a model that hears for itself: it gives no transcript. */
@@ -177,19 +223,20 @@ export class Conversation {
     this.#spoken.delete(id);
     if (text === "") return turn?.remove();
     if (!turn) return;
+    turn.text = "";
     turn.write(text ?? "Spoken message");
     turn.remembered = text;
     turn.finish();
   }
 
   #refused({ event_id: tag, message: text }) {
-    if (tag === CANCEL) return;
-    if (this.#asked.has(tag)) this.#replies.end(this.#asked.get(tag), "Failed");
+    if (tag === IF_THERE) return;
+    if (this.#asked.has(tag)) this.#failed(this.#asked.get(tag), "Failed");
     this.#asked.delete(tag);
     this.#page.problem(text);
   }
 }
 
-function message({ role, remembered: text }) {
-  return { type: "message", role, content: [{ type: role === "user" ? "input_text" : "output_text", text }] };
+function message({ id, role, remembered: text }) {
+  return { id, type: "message", role, content: [{ type: role === "user" ? "input_text" : "output_text", text }] };
 }

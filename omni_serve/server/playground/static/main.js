@@ -32,6 +32,12 @@ const replies = new Replies(() => {
 const conversation = new Conversation(replies, {
   changed: refresh,
   problem,
+  edit(message, asked) {
+    if (!asked && text.value) return;
+    text.value = message;
+    if (asked) text.focus();
+    refresh();
+  },
   unreachable() {
     stopTalking();
     problem("Cannot open the socket to /v1/realtime. Check that the server runs and that any proxy passes WebSockets and the Host header, then try again.");
@@ -115,18 +121,20 @@ function refresh() {
 
 /** Returns whether the message was taken. */
 function submit(message) {
-  if (!message) return false;
-  if (!online) {
+  const { length } = [...message];
+  if (!length) {
+    problem(chatMode.checked ? "Type a message first." : "Type or paste the text to read aloud first.");
+  } else if (!online) {
     problem(refusal || "The server does not answer. Your text is kept: send it again when the page has reconnected.");
   } else if (!pipeline.thinks && !pipeline.speaks) {
     problem(noTalk());
-  } else if (message.length > MAX_CHARACTERS) {
-    problem(`That is ${message.length} characters, and this page takes ${MAX_CHARACTERS}. For long texts, use omni-serve run --verbatim.`);
+  } else if (length > MAX_CHARACTERS) {
+    problem(`That is ${length} characters, and this page takes ${MAX_CHARACTERS}. For long texts, use omni-serve run --verbatim.`);
   } else {
     problem("");
     replies.unlock();
     if (chatMode.checked) conversation.ask(message);
-    else replies.readAloud(message, voice.value || undefined).catch((error) => problem(error.message));
+    else replies.readAloud(message, voice.value || undefined, pipeline.times_words).catch((error) => problem(error.message));
     return true;
   }
   return false;
@@ -220,7 +228,8 @@ byId("new").addEventListener("click", () => {
 watch({
   described,
   reached(reached, why = "") {
-    if (why !== refusal) problem((refusal = why));
+    // What went wrong while the server was away is over when it is back.
+    if (why !== refusal || (reached && !online)) problem((refusal = why));
     online = reached;
     if (online && microphone?.close) conversation.connect();
     refresh();

@@ -10,19 +10,19 @@ export const toBase64 = (buffer) => btoa(String.fromCharCode(...new Uint8Array(b
 export class Recording {
   chunks = [];
   samples = 0;
-  #odd = [];
 
   get seconds() {
     return this.samples / RATE;
   }
 
-  /** Keeps the bytes and returns their samples. A network may cut in the middle of one. */
+  /** Whether there is audio, and nothing to hear in it. */
+  get silent() {
+    return this.samples > 0 && this.chunks.every((chunk) => !chunk.some(Boolean));
+  }
+
+  /** Keeps the bytes and returns their samples. */
   add(bytes) {
-    const joined = new Uint8Array(this.#odd.length + bytes.length);
-    joined.set(this.#odd);
-    joined.set(bytes, this.#odd.length);
-    const chunk = new Int16Array(joined.buffer, 0, joined.length >> 1);
-    this.#odd = joined.slice(chunk.byteLength);
+    const chunk = new Int16Array(bytes.buffer);
     this.chunks.push(chunk);
     this.samples += chunk.length;
     return chunk;

@@ -1,10 +1,13 @@
 // The reply that has the floor: its text on the page, and its audio in the one player.
 
 import { byId } from "./dom.js";
-import { Recording } from "./pcm.js";
+import { Recording, fromBase64 } from "./pcm.js";
 import { Player } from "./player.js";
-import { request } from "./server.js";
+import { events, request } from "./server.js";
 import { Turn } from "./turns.js";
+
+/** The pace that is assumed of speech that has no word times, and no end yet. */
+const CHARACTERS_PER_SECOND = 15;
 
 class Reply {
   recording = new Recording();
@@ -60,6 +63,7 @@ export class Replies {
     const { turn, recording } = reply;
     reply.done = true;
     turn.finish();
+    if (reply === this.#current && recording.silent) remark = "Nothing in this can be said aloud";
     if (remark) turn.remark(remark);
     if (recording.samples) turn.offer(recording, () => this.#replay(turn));
     // A screen reader is given only what the page does not say aloud itself.
@@ -80,26 +84,35 @@ export class Replies {
   }
 
   /** Word for word, and outside the conversation. */
-  async readAloud(text, voice) {
-    const [reply, abort] = [this.begin({ verbatim: true }), new AbortController()];
-    reply.onStop = () => abort.abort();
+  async readAloud(text, voice, timed) {
+    const [reply, abort, words] = [this.begin({ verbatim: true }), new AbortController(), []];
     reply.turn.write(text);
+    reply.onStop = (seconds) => {
+      abort.abort();
+      reply.turn.cut(text.slice(0, heardLength(reply, words, seconds)));
+    };
     try {
-      const body = { input: text, voice, response_format: "pcm" };
+      const body = { input: text, voice, response_format: "pcm", stream_format: "sse", word_timings: timed };
       const response = await request("v1/audio/speech", { body, signal: abort.signal });
       reply.id = response.headers.get("x-request-id");
-      const reader = response.body.getReader();
-      for (let piece; !(piece = await reader.read()).done; ) this.hear(reply, piece.value);
-      this.end(reply, JSON.parse(response.headers.get("x-omni-warnings") ?? "[]").join("; "));
+      for await (const event of events(response)) {
+        words.push(...(event.words ?? []));
+        if (event.type === "speech.audio.done") return this.end(reply, event.warnings.join("; "));
+        this.hear(reply, fromBase64(event.audio));
+      }
     } catch (error) {
       if (abort.signal.aborted) return;
       this.end(reply, "Failed");
-      // The server breaks the connection after a failure in mid-stream.
-      throw reply.id ? new Error("The speech broke off. The server's log has the cause.") : error;
+      throw error;
     }
   }
 
   #replay(turn) {
+    // A reply that has all arrived stays whole: it can be played again at any time.
+    if (this.#current?.done) {
+      if (this.playing) this.#current.onStop(this.#current.recording.seconds);
+      this.#current = null;
+    }
     this.stop();
     this.unlock(); // a phone suspends the sound of a page that was left
     this.#sound(turn);
@@ -116,4 +129,20 @@ export class Replies {
     this.#sounding?.item.classList.toggle("playing", this.playing);
     this.#onChange();
   }
+}
+
+/** How much of a text that is read aloud lies in its first `seconds`. */
+function heardLength({ turn: { text }, recording, done }, words, seconds) {
+  if (done && seconds >= recording.seconds) return text.length;
+  if (!words.length) {
+    const whole = Math.max(recording.seconds, done ? 0 : text.length / CHARACTERS_PER_SECOND);
+    return Math.max(0, text.lastIndexOf(" ", (text.length * seconds) / whole));
+  }
+  let length = 0;
+  for (const { word } of words.filter(({ start, end }) => start + end < 2 * seconds)) {
+    // A word comes without its Markdown, so it may not be found.
+    const at = text.indexOf(word, length);
+    if (at >= 0) length = at + word.length;
+  }
+  return length;
 }

@@ -57,6 +57,21 @@ export async function get(path) {
   });
 }
 
+/** A response's server-sent events. Their reader is to stop at the one that it knows as the last. */
+export async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = ""; ; ) {
+    const { value } = await reader.read().catch(() => ({}));
+    if (value === undefined) throw new ServerError("The server's answer broke off.");
+    const whole = (rest + value).split("\n\n");
+    rest = whole.pop();
+    for (const event of whole.map((text) => JSON.parse(text.slice("data: ".length)))) {
+      if (event.type === "error") throw new ServerError(event.error.message);
+      yield event;
+    }
+  }
+}
+
 export function openSocket() {
   const url = new URL("v1/realtime", document.baseURI);
   url.protocol = url.protocol.replace("http", "ws");

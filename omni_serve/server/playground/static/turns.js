@@ -18,7 +18,9 @@ export class Turn {
   #words = element("p", "words");
   #tools = element("div", "tools");
 
-  constructor(role, { spoken = false, verbatim = false } = {}) {
+  /** `id` is that of a question's item at the server, for as long as it is in the conversation. */
+  constructor(role, { id, spoken = false, verbatim = false } = {}) {
+    this.id = id;
     this.role = role;
     const speaker = verbatim ? "Read aloud: " : spoken ? "You said: " : role === "user" ? "You: " : "Reply: ";
     this.#words.dir = "auto";
@@ -26,7 +28,7 @@ export class Turn {
     this.item.setAttribute("aria-busy", "true");
     turns.push(this);
     byId("welcome").hidden = true;
-    following(() => byId("turns").append(this.item), role === "user");
+    following(() => byId("turns").append(this.item), role === "user" || verbatim);
     if (turns.length > MAX_TURNS) turns[0].remove();
   }
 
@@ -43,7 +45,7 @@ export class Turn {
   }
 
   finish() {
-    this.#show();
+    if (this.#timer) this.#show();
     this.item.removeAttribute("aria-busy");
   }
 
@@ -51,11 +53,20 @@ export class Turn {
     following(() => this.#words.after(element("p", "remark", text)));
   }
 
+  /** Marks a question that the thinker no longer has, and offers to `edit(text)` it. */
+  leaveOut(edit) {
+    if (this.remembered) this.#tools.append(tool("edit", "Edit", () => edit(this.text)));
+    this.#tools.prepend(element("span", "note", "Left out of the conversation"));
+    this.id = this.remembered = null;
+    following(() => this.item.append(this.#tools));
+  }
+
   /** Dims what follows the part that was heard. */
   cut(heard) {
-    this.remembered = heard;
+    this.remembered &&= heard;
     const rest = this.text.slice(heard.length);
     if (!this.text.startsWith(heard) || !rest.trim()) return;
+    this.#show();
     this.#words.replaceChildren(heard, unseen(" (not heard:) "), element("span", "unheard", rest));
   }
 

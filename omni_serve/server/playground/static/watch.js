@@ -60,6 +60,8 @@ async function follow(reply, pipeline, page) {
   const { id, heard, done } = reply;
   const timeline = id && (await get(`playground/timeline?${new URLSearchParams({ id, ...(heard && { heard }) })}`));
   if (reply !== page.lastReply()) return true;
+  // To fit the model's context, a reply may be tried again under the same id.
+  if (timeline?.outcome === "failed" && !done) return false;
   if (timeline) {
     const names = pipeline.stages.map((stage) => stage.name);
     drawTimeline(timeline, names, Boolean(heard) && pipeline.transcribes);
@@ -84,6 +86,7 @@ function askForKey() {
     dialog.onclose = () => dialog.showModal();
     byId("key-form").onsubmit = (event) => {
       event.preventDefault();
+      if (!field.value.trim()) return setText(byId("key-problem"), "Type the key: spaces alone are not one.");
       dialog.onclose = null;
       byId("key-problem").textContent = "";
       setKey(field.value.trim());

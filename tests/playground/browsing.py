@@ -26,7 +26,6 @@ FLAGS = [
 ]
 
 FIREFOX_PREFERENCES = {
-    "media.cubeb.force_null_context": True,  # A clock stands in for the sound card.
     "media.navigator.streams.fake": True,
     "permissions.default.microphone": 2,  # Blocked.
     "network.dns.localDomains": INSECURE_HOST,

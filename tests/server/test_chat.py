@@ -6,7 +6,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from omni_serve.audio.decode import decode_audio
-from omni_serve.server import schemas, service
+from omni_serve.server.openai import chat_body, service
 from omni_serve.server.openai.prompt import _processed
 from omni_serve.server.openai.sampling import sampling_of
 from omni_serve.server.warnings import Warnings
@@ -213,7 +213,7 @@ def test_the_first_of_sampling_params_list_is_the_thinkers(client):
 
 
 def test_the_second_is_that_of_a_talker_that_samples():
-    body = schemas.ChatRequest.checked({"messages": [user("a")], "sampling_params_list": STAGES})
+    body = chat_body.ChatRequest.checked({"messages": [user("a")], "sampling_params_list": STAGES})
     assert sampling_of(body, True, warnings := Warnings())["talker_sampling"] == {"top_p": 0.8}
     assert [warning.split()[0][20:] for warning in warnings.all] == ["[1].seed", "[2]"]
 
@@ -223,7 +223,7 @@ def test_mm_processor_kwargs_reach_the_pictures(client):
     options = {"max_pixels": 5000, "fps": 1, "use_audio_in_video": True}
     seen = inspect(client, user([image]), extra_body={"mm_processor_kwargs": options})
     assert seen["messages"][0]["content"] == [{"type": "image", "data": "00", "max_pixels": 5000}]
-    assert _processed({"type": "video", "data": b"v"}, schemas.Processing(**options)) == [
+    assert _processed({"type": "video", "data": b"v"}, chat_body.Processing(**options)) == [
         {"type": "video", "data": b"v", "max_pixels": 5000, "fps": 1},
         {"type": "audio", "data": b"v"},
     ]

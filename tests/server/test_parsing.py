@@ -12,6 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from omni_serve.errors import InvalidRequest
 from omni_serve.server import parsing, schemas
 from omni_serve.server.errors import explain
+from omni_serve.server.openai import chat_body
 from omni_serve.server.realtime import events, settings
 from omni_serve.types.schema import Limits
 from tests.server.realtime.client import message, session
@@ -101,7 +102,7 @@ SAMPLES = {
         "timestamp_granularities": ["word"],
         "languages": ["en"],
     },
-    schemas.ChatRequest: {
+    chat_body.ChatRequest: {
         "messages": [
             {
                 "role": "user",

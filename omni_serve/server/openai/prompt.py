@@ -3,8 +3,8 @@
 from typing import Any
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.server import schemas
 from omni_serve.server.media import Media
+from omni_serve.server.openai import chat_body
 from omni_serve.server.openai.chat_body import ChatRequest, Message
 from omni_serve.server.pace import Pace
 from omni_serve.server.service import Service
@@ -45,7 +45,7 @@ async def prompt_of(body: ChatRequest, service: Service) -> dict[str, Any]:
     return prompt
 
 
-def _processed(part: dict[str, Any], options: schemas.Processing) -> list[dict[str, Any]]:
+def _processed(part: dict[str, Any], options: chat_body.Processing) -> list[dict[str, Any]]:
     """The part with its share of `mm_processor_kwargs`, and after a video perhaps its sound."""
     if part["type"] not in ("image", "video"):
         return [part]
@@ -89,13 +89,13 @@ async def _message(
     return turn
 
 
-async def _part(part: schemas.Part, param: str, service: Service, media: Media) -> dict[str, Any]:
-    if isinstance(part, schemas.TextPart | schemas.RefusalPart):
+async def _part(part: chat_body.Part, param: str, service: Service, media: Media) -> dict[str, Any]:
+    if isinstance(part, chat_body.TextPart | chat_body.RefusalPart):
         return {"type": "text", "text": getattr(part, part.type)}
     kind = _MEDIA[part.type]
     if kind not in service.omni.prompts:
         raise InvalidRequest(f"{param}: {not_taken(kind)}", param)
-    if isinstance(part, schemas.AudioPart):
+    if isinstance(part, chat_body.AudioPart):
         data = await media.from_base64(part.input_audio.data, f"{param}.input_audio.data")
     else:
         data = await media.from_url(getattr(part, part.type).url, f"{param}.{part.type}.url")

@@ -161,11 +161,15 @@ def kokoro(report: Report) -> None:
     """The decoder and generator, on random features. The limit counts the tiles' products alone."""
     graph = Graph(hub.fetch(KokoroHalf.default_model, "onnx/model.onnx"))
     decoder, generator, frames = Decoder(graph), Generator(graph), 160
-    draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    random = np.random.default_rng(0)
+
+    def draw(*shape: int) -> np.ndarray:
+        return random.standard_normal(shape, dtype=np.float32)
+
     style = draw(256) / 10
     works: dict[str, Callable[[], object]] = {
-        "Decoder": partial(decoder, draw((frames, 514)), draw((frames, 64)), style, 1),
-        "Generator": partial(generator, draw((frames, 2, 512)), draw((frames, FRAME)), style, {}),
+        "Decoder": partial(decoder, draw(frames, 514), draw(frames, 64), style, 1),
+        "Generator": partial(generator, draw(frames, 2, 512), draw(frames, FRAME), style, {}),
     }
     peak, seconds = peak_flops(), frames * FRAME / SAMPLE_RATE
     report.table("Kokoro", *COLUMNS)

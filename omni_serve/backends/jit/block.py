@@ -194,7 +194,7 @@ def _zeros(code: Code) -> Value:
 
 def _snake(x: Value, alpha_by_pi: Value, over_alpha: Value) -> Value:
     rest = x * alpha_by_pi - (x * alpha_by_pi).apply("rint")
-    square, (*lower, highest) = rest * rest, _SINE.coef.tolist()
+    square, (*lower, highest) = rest * rest, map(float, _SINE.coef)
     series = x.like(highest)
     for coefficient in reversed(lower):
         series = series.times_plus(square, coefficient)

@@ -11,9 +11,11 @@ import httpx
 import numpy as np
 import openai
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from omni_serve import Omni
 from omni_serve.errors import InvalidRequest, StageError
+from tests.playground.browsing import Browsers, find_chromium
 from tests.server.live import ROOT, eventually, serving
 
 pytestmark = pytest.mark.models
@@ -88,6 +90,7 @@ def llama(tmp_path_factory):
 def front(llama):
     flags = ["--set", f"thinker.engine_args.base_url={llama.base_url.join('/v1')}"]
     flags += ["--set", "thinker.engine_args.api_key_env=LLAMA_KEY"]
+    flags += ["--set", "thinker.sampling.temperature=0"]
     with serving(*flags, config="remote", env={"LLAMA_KEY": KEY}) as server:
         yield server
         assert KEY not in server.log
@@ -126,6 +129,21 @@ def test_the_served_model_speaks(chat):
     samples = np.frombuffer(b64decode(audio.data), np.int16)
     assert "Paris" in audio.transcript
     assert len(samples) > 24_000 and np.abs(samples).max() > 3_000
+
+
+def test_the_playground_goes_on_after_a_message_that_the_server_refuses(front):
+    with sync_playwright() as playwright:
+        browsers = Browsers(playwright, find_chromium())
+        tab = browsers.visit(front.url)
+        tab.type(too_long := " ".join("1" * 4_500))
+        expect(tab.problem).to_contain_text("context", timeout=120_000)
+        expect(tab.text).to_have_value(too_long)
+        reply = tab.type("What is the capital of France?")
+        expect(reply).to_contain_text("Paris", timeout=120_000)
+        tab.wait_until_played(1)
+        expect(tab.lanes).to_have_text(["thinker", "talker", "vocoder"])
+        expect(tab.problem).to_be_hidden()
+        browsers.check_and_close()
 
 
 def test_seeds_and_stop_strings_reach_the_server(chat):

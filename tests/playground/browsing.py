@@ -2,14 +2,20 @@
 
 import io
 import json
+import os
+import shutil
 import wave
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from tests.server.live import eventually
+
+NAMES = ["chromium", "chromium-browser", "google-chrome"]
+SETTING = "OMNI_SERVE_CHROMIUM"
 
 WORD_SECONDS = 0.2
 LONG = " ".join(f"word{number}" for number in range(200))
@@ -51,6 +57,14 @@ SPEAKERS = """{
     return stalled(this) ? Promise.resolve() : resume.call(this);
   };
 }"""
+
+
+def find_chromium():
+    """A browser that is asked for by name must be there, so CI cannot skip these tests."""
+    if asked := os.environ.get(SETTING):
+        return shutil.which(asked) or pytest.fail(f"{SETTING}={asked} is not a program")
+    found = next(filter(None, map(shutil.which, NAMES)), None)
+    return found or pytest.skip(f"no Chromium on the PATH: install it, or set {SETTING}")
 
 
 class Browsers:

@@ -4,22 +4,15 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.playground.browsing import Browsers
+from tests.playground.browsing import Browsers, find_chromium
 from tests.server.live import serving
-
-NAMES = ["chromium", "chromium-browser", "google-chrome"]
-SETTING = "OMNI_SERVE_CHROMIUM"
 
 expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="session")
 def chromium():
-    """A browser that is asked for by name must be there, so CI cannot skip these tests."""
-    if asked := os.environ.get(SETTING):
-        return shutil.which(asked) or pytest.fail(f"{SETTING}={asked} is not a program")
-    found = next(filter(None, map(shutil.which, NAMES)), None)
-    return found or pytest.skip(f"no Chromium on the PATH: install it, or set {SETTING}")
+    return find_chromium()
 
 
 # Per module, because Playwright's event loop is in the way of any other while it is open.

@@ -214,7 +214,7 @@ export class Conversation {
     if (status === "failed" || empty) return this.#failed(reply, remark, this.pipeline.speaks ? reply.recording.samples : !nothing);
     this.#replies.end(reply, remark);
     // A spoken turn that was only noise, or whose speaker went on, has no reply to show.
-    if (reply.heard && nothing) reply.turn.remove();
+    if (reply.heard && nothing) this.#replies.discard(reply);
   }
 
   /** `text` is null from a model that hears for itself: it gives no transcript. */

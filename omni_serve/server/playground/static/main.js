@@ -65,9 +65,9 @@ function noTalk() {
 }
 
 function described(description) {
-  pipeline = conversation.pipeline = description;
   // A server that comes back as another pipeline needs a session that suits it.
-  conversation.disconnect();
+  if (["speaks", "hears", "transcribes"].some((key) => pipeline?.[key] !== description[key])) conversation.disconnect();
+  pipeline = conversation.pipeline = description;
   if (noTalk()) stopTalking();
   const { thinks, speaks, voices } = pipeline;
   const chosen = voice.value;

@@ -26,6 +26,7 @@ class Reply {
 export class Replies {
   /** The newest reply, which the timeline shows. */
   last = null;
+  #beforeLast = null;
   #current = null;
   #sounding = null;
   #player = new Player(() => this.#changed());
@@ -49,6 +50,7 @@ export class Replies {
 
   begin(options) {
     this.stop();
+    this.#beforeLast = this.last;
     this.last = this.#current = new Reply(options);
     this.#sound(this.last.turn);
     return this.last;
@@ -70,6 +72,12 @@ export class Replies {
     const news = [recording.samples ? "" : turn.text, remark].filter(Boolean);
     byId("announcer").textContent = news.join(" ");
     this.#changed();
+  }
+
+  /** As if it had never begun. */
+  discard(reply) {
+    reply.turn.remove();
+    if (reply === this.last) this.last = this.#beforeLast;
   }
 
   stop(remark = "Stopped") {

@@ -6,7 +6,8 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from omni_serve.audio.decode import decode_audio
-from omni_serve.server.openai import chat_body, service
+from omni_serve.server import service
+from omni_serve.server.openai import chat_body
 from omni_serve.server.openai.prompt import _processed
 from omni_serve.server.openai.sampling import sampling_of
 from omni_serve.server.warnings import Warnings

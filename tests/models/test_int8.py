@@ -17,15 +17,16 @@ from onnx import TensorProto, helper
 from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.backends.decoding.runner import Feed
 from omni_serve.backends.jit.code import I8, I32, Code
+from omni_serve.backends.jit.int8 import layout
+from omni_serve.backends.jit.int8.target import Target
 from omni_serve.backends.onnx.builder import Builder
 from omni_serve.backends.onnx.int8 import LARGEST_ACTIVATION, codes
 from omni_serve.backends.onnx.session import open_session
 from omni_serve.models.causal_lm.engine import CausalLM
-from omni_serve.models.causal_lm.int8 import checkpoint, forward, layout, packing
-from omni_serve.models.causal_lm.int8.cache import Prefixes
+from omni_serve.models.causal_lm.int8 import checkpoint, forward, packing
 from omni_serve.models.causal_lm.int8.checkpoint import Architecture, Unsupported, read_tokenizer
+from omni_serve.models.causal_lm.int8.prefixes import Prefixes
 from omni_serve.models.causal_lm.int8.runner import Int8Runner
-from omni_serve.models.causal_lm.int8.target import Target
 from tests.models.driving import build, drive
 
 TINY = {
@@ -154,7 +155,7 @@ def test_every_kind_of_product_gives_the_same_logits_at_the_bounds(products, tmp
 def test_weights_keep_their_bounds():
     matrix = np.random.default_rng(0).normal(size=(48, 128)).astype(np.float32)
     matrix[0], matrix[1], matrix[2] = 1, 0, np.arange(128) == 3
-    signed = packing.codes(matrix)[0].astype(int)
+    signed = layout.codes(matrix)[0].astype(int)
     assert np.abs(signed).max() == layout.LARGEST_WEIGHT
     assert np.square(signed.reshape(-1, 4, 2, 2)).sum(axis=(1, 3)).max() <= layout.WEIGHTS_NORM**2
 
@@ -169,7 +170,7 @@ def test_weights_keep_their_bounds():
 )
 def test_other_processors_get_their_dot_product(triple, name, features, instruction, tmp_path):
     cpu = Target(triple, name, tuple(features.split()))
-    compiled = cpu.compile(forward.source(Architecture.read(write_config(tmp_path)), cpu))
+    compiled = cpu.compile(forward.Forward(Architecture.read(write_config(tmp_path)), cpu).source())
     assert len(re.findall(instruction, compiled.hex(" "))) >= 16
 
 
@@ -243,7 +244,7 @@ def test_a_checkpoint_is_quantised_once_and_again_when_it_changes(tmp_path, monk
     first = logits_alone(tiny("llama", tmp_path)[1], [1, 2])
     with monkeypatch.context() as patch:
         patch.delattr(packing, "pack")
-        patch.delattr(forward, "source")
+        patch.delattr(forward, "Forward")
         np.testing.assert_array_equal(logits_alone(load(tmp_path), [1, 2]), first)
     weights = tmp_path / "model.safetensors"
     before = weights.stat()

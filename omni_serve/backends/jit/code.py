@@ -102,6 +102,10 @@ class Array:
     def __init__(self, code: "Code", raw: Any, kind: Any) -> None:
         self.code, self.raw, self.kind = code, raw, kind
 
+    @classmethod
+    def at(cls, address: Value, kind: Any) -> "Array":
+        return cls(address.code, address.to(POINTER, "inttoptr").raw, kind)
+
     def __add__(self, index: Value | int) -> "Array":
         offset = index.raw if isinstance(index, Value) else I64(index)
         moved = self.code.builder.gep(self.raw, [offset], source_etype=self.kind)

@@ -17,9 +17,11 @@ from omni_serve.backends.torch.placement import Placement, use_threads
 from omni_serve.backends.vad import RATE, Vad
 from omni_serve.engines.base import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.models.whisper.int8_network import Int8Network, fits
 from omni_serve.models.whisper.listening import Chunk, Listening, Remembered
 from omni_serve.models.whisper.network import Network, Window
 from omni_serve.models.whisper.tokens import Vocabulary
+from omni_serve.models.whisper.torch_network import TorchNetwork
 from omni_serve.models.whisper.transcriber import Feed, Need, Transcriber
 from omni_serve.payload import Payload
 from omni_serve.types.schema import Stage
@@ -57,7 +59,7 @@ class Steps:
         try:
             self._language = language and self._vocabulary.language(language)
         except InvalidRequest as error:
-            raise ConfigError(f"engine_language: {error}") from None
+            raise ConfigError(f"engine_args.language: {error}") from None
         self._transcriber = partial(Transcriber, self._network, self._vocabulary, short_windows)
         self._max_seconds = setup.limits.max_media_seconds
         # On a CPU, a step is worth one layer of one whole window: others wait no longer than that.
@@ -162,4 +164,7 @@ def _load(stage: Stage, model: str) -> tuple[Network, Vocabulary]:
         filters = transformers.WhisperFeatureExtractor(weights.config.num_mel_bins).mel_filters
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         vocabulary = Vocabulary(tokenizer, weights.generation_config, LANGUAGES)
-    return Network(weights, filters, int8), vocabulary
+    if stage.dtype == "int8" and not fits(weights.config):
+        raise ConfigError(f"{model} cannot run in int8: its sizes are those of no released Whisper")
+    network = Int8Network if int8 and fits(weights.config) else TorchNetwork
+    return network(weights, filters), vocabulary

@@ -194,8 +194,8 @@ class Transcriber:
             (logits,) = yield [opening := self._opening(window, language)]
             return (yield from self._draft(opening.reading, logits, frames, temperature))
 
-        drafts = [draft]
-        if window.bias is not None and (_runs_on(draft, frames) or draft.logprob < LOST):
+        drafts, is_short = [draft], window.rows < self.network.rows
+        if is_short and (_runs_on(draft, frames) or draft.logprob < LOST):
             yield [window := self.network.window(samples, self.network.rows)]
             drafts.append((yield from again(self.temperature)))
         for temperature in RETRY_TEMPERATURES:

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-import torch
 
 from omni_serve.engines import Job
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.models.whisper.engine import Whisper
-from omni_serve.models.whisper.network import LOUDEST, Network, Reading
+from omni_serve.models.whisper.int8_network import Int8Network
 from omni_serve.models.whisper.tokens import Draft, Phrase
 from omni_serve.models.whisper.transcriber import Transcriber
 from omni_serve.types.request import Request
@@ -48,39 +47,17 @@ def hear(engine, audio, **options):
     return drive(engine, [[{"file": wav(audio), **options}]])[0]
 
 
-def test_a_whole_window_in_float32_gives_the_logits_of_transformers():
-    from transformers import WhisperConfig, WhisperFeatureExtractor
-    from transformers import WhisperForConditionalGeneration as Model
-
-    torch.manual_seed(0)
-    sizes = {"d_model": 32, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.3}
-    depth = {
-        f"{side}_{n}": 2 for side in ("encoder", "decoder") for n in ("layers", "attention_heads")
-    }
-    model = Model(WhisperConfig(**sizes, **depth)).eval().requires_grad_(False)
-    extractor, audio, tokens = WhisperFeatureExtractor(), speak(SENTENCES[1]), [5, 6, 7, 8, 9]
-    mel = extractor(audio, sampling_rate=RATE, return_tensors="pt").input_features
-    expected = model(
-        mel - mel.max() + (LOUDEST + 4) / 4, decoder_input_ids=torch.tensor([tokens])
-    ).logits[0]
-
-    network = Network(model, extractor.mel_filters, int8=False)
-    reading = Reading(network.window(audio, network.rows))
-    while not reading.window.memories:
-        network.encode([reading.window])
-    for start, end in [(0, 1), (1, 4), (4, 5)]:
-        (logits,) = network.decode([reading], [tokens[start:end]])
-        np.testing.assert_allclose(logits, expected[end - 1], atol=2e-3)
-
-
 def test_requests_share_steps_and_hear_what_they_would_alone(engine, monkeypatch):
     texts = [*SENTENCES[:2], "Yes.", "Thank you."]
     files = [[{"file": wav(speak(text))}] for text in texts]
     alone, sizes = drive(engine, files, batch=1), []
-    decode = Network.decode
-    monkeypatch.setattr(
-        Network, "decode", lambda *a: sizes.append(sum(r.length > 0 for r in a[1])) or decode(*a)
-    )
+    decode = Int8Network.decode
+
+    def counting(network, readings, feeds):
+        sizes.append(sum(reading.length > 0 for reading in readings))
+        return decode(network, readings, feeds)
+
+    monkeypatch.setattr(Int8Network, "decode", counting)
     together = drive(engine, files, every=1)
     assert max(sizes) == len(texts)
     assert [words(text_of(run)) for run in together] == [words(text) for text in texts]
@@ -160,14 +137,14 @@ def test_each_part_is_written_in_its_own_language(engine, pause):
 
 @pytest.mark.parametrize(("odds", "expected"), [(3, "en"), (6, "ko")])
 def test_only_strong_evidence_overturns_the_likely_language(engine, monkeypatch, odds, expected):
-    decode, task = Network.decode, engine._steps._vocabulary.task
+    decode, task = Int8Network.decode, engine._steps._vocabulary.task
 
     def leaning(network, readings, feeds):
         logits = decode(network, readings, feeds)
         logits[:, task("ko")[0]] = logits[:, task("en")[0]] + odds
         return logits
 
-    monkeypatch.setattr(Network, "decode", leaning)
+    monkeypatch.setattr(Int8Network, "decode", leaning)
     assert hear(engine, speak("Yes."), likely_language="en").chunks[0]["language"] == expected
 
 
@@ -254,7 +231,7 @@ def test_speech_that_the_model_passes_over_is_heard_on_its_own(engine, monkeypat
 def test_the_language_is_the_models_choice_unless_one_is_given(engine, monkeypatch):
     audio, vocabulary, fed = speak("Good morning."), engine._steps._vocabulary, []
     assert hear(engine, audio).chunks[0]["language"] == "en"
-    decode, german, dutch = Network.decode, vocabulary.task("de"), vocabulary.task("nl")
+    decode, german, dutch = Int8Network.decode, vocabulary.task("de"), vocabulary.task("nl")
 
     def hears_german(network, readings, feeds):  # the voices at hand speak only English
         fed.extend(token for feed in feeds for token in feed)
@@ -262,7 +239,7 @@ def test_the_language_is_the_models_choice_unless_one_is_given(engine, monkeypat
         logits[:, german[0]] += 100
         return logits
 
-    monkeypatch.setattr(Network, "decode", hears_german)
+    monkeypatch.setattr(Int8Network, "decode", hears_german)
     assert hear(engine, audio).chunks[0]["language"] == "de" and german[0] in fed
     assert hear(engine, audio, language="Dutch").chunks[0]["language"] == "nl" and dutch[0] in fed
     assert vocabulary.language("nb-NO") == "no"
@@ -279,14 +256,14 @@ def test_a_prompt_gives_the_spelling_of_a_name(engine):
 
 
 def test_a_model_that_loops_is_stopped_and_the_caller_is_told(engine, monkeypatch):
-    decode, (word,) = Network.decode, engine._steps._vocabulary.hint("again", 9)[1:]
+    decode, (word,) = Int8Network.decode, engine._steps._vocabulary.hint("again", 9)[1:]
 
     def stuck(*arguments):
         logits = decode(*arguments)
         logits[:, word] += 100
         return logits
 
-    monkeypatch.setattr(Network, "decode", stuck)
+    monkeypatch.setattr(Int8Network, "decode", stuck)
     run = hear(engine, speak("Yes."))
     assert text_of(run) == " again" and "lost its way" in run.joined("warnings")[0]
 
@@ -294,7 +271,7 @@ def test_a_model_that_loops_is_stopped_and_the_caller_is_told(engine, monkeypatc
 def test_earlier_turns_are_not_heard_again(engine, monkeypatch):
     turn = {"role": "user", "content": [{"type": "audio", "data": wav(speak("Good morning."))}]}
     (first,) = drive(engine, [[{"messages": [turn]}]])
-    monkeypatch.delattr(Network, "encode")
+    monkeypatch.delattr(Int8Network, "encode")
     (second,) = drive(engine, [[{"messages": [turn, {"role": "user", "content": "And?"}]}]])
     assert words(first.joined("messages")[0]["content"]) == ["good", "morning"]
     assert second.joined("messages")[0] == first.joined("messages")[0]

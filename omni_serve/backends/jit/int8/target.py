@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from omni_serve.backends.jit.int8.layout import LARGEST_WEIGHT
 from omni_serve.backends.jit.processor import Processor
-from omni_serve.models.causal_lm.int8.layout import LARGEST_WEIGHT
 
 
 class Target(Processor):

@@ -6,6 +6,7 @@ A block has 16 positions: keys as [head size, positions], and values as [head si
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import add
 
 import numpy as np
@@ -15,64 +16,69 @@ from omni_serve.backends.jit.code import (
     F32,
     I32,
     LANES,
-    POINTER,
     Array,
     Value,
     Variable,
     exp2,
 )
-from omni_serve.models.causal_lm.int8.checkpoint import Architecture
-from omni_serve.models.causal_lm.int8.layout import padded
-from omni_serve.models.causal_lm.int8.target import Target
+from omni_serve.backends.jit.int8.layout import padded
+from omni_serve.backends.jit.int8.target import Target
 
 _LARGEST_HALF = 65504
+_BITS = math.log2(math.e)
+"""Scores are powers of 2."""
 _AHEAD = 1024
 """Keys and values are fetched so many numbers before they are needed."""
 
 
-class Attention:
-    """One layer's. `places` has each token's position, and its cache's address and blocks.
+@dataclass(frozen=True)
+class Heads:
+    count: int
+    of_keys: int
+    size: int
 
-    `queries` is [heads of keys, rows, head size], where a token has a row for each head of queries
-    that shares those keys.
+
+class Attention:
+    """One layer's. `places` has for each token a position, its cache's address and blocks, and the
+    address of what is added to its scores, which only a `biased` attention reads.
+
+    A token's keys go to that position, and its queries see as far as that. `queries` is [heads of
+    keys, rows, head size], where a token has a row for each head of queries that shares those keys.
     """
 
     def __init__(
         self,
-        model: Architecture,
+        heads: Heads,
         cpu: Target,
         layer: Value,
         tokens: Value,
         places: Array,
         queries: Array,
+        biased: bool = False,
     ) -> None:
-        self.code, self.model, self.size = layer.code, model, model.head_size
+        self.code, self.heads, self.size, self.biased = layer.code, heads, heads.size, biased
         self.layer, self.tokens, self.places, self.queries = layer, tokens, places, queries
         self.kind = F16 if cpu.cached is np.float16 else F32
-        self.group = model.heads // model.kv_heads
+        self.group = heads.count // heads.of_keys
         self.tile_sizes = sorted({self.group % cpu.rows or cpu.rows, cpu.rows})
 
-    def store(self, token: Value, qkv: Array, angles: Array) -> None:
-        """Turn a token's queries and keys by its position, and put all three in their places."""
-        code, size, heads = self.code, self.size, self.model.heads
-        position = self.places[3 * token]
-        block, within = position // LANES * (LANES * size), position % LANES
-        for head in code.range(0, heads + self.model.kv_heads):
-            own = qkv + head * size
-            for at in code.range(0, size // 2, 8):
-                cos, sin = (angles.vector(at + n, 8) for n in (0, size // 2))
-                a, b = (own.vector(at + n, 8) for n in (0, size // 2))
-                own[at], own[at + size // 2] = a * cos - b * sin, b * cos + a * sin
-        for head in code.range(0, heads):
+    def ask(self, token: Value, queries: Array) -> None:
+        code, size = self.code, self.size
+        for head in code.range(0, self.heads.count):
             query = self._query(head // self.group, token * self.group + head % self.group)
             for at in code.range(0, size, LANES):
-                query[at] = qkv.vector(head * size + at) * (math.log2(math.e) / math.sqrt(size))
-        for head in code.range(0, self.model.kv_heads):
+                query[at] = queries.vector(head * size + at) * (_BITS / math.sqrt(size))
+
+    def store(self, token: Value, given: Array) -> None:
+        """`given` is a token's keys, and then its values."""
+        code, size, position = self.code, self.size, self._place(token)[0]
+        block, within = position // LANES * (LANES * size), position % LANES
+        for head in code.range(0, self.heads.of_keys):
             keys, values = (cache + block for cache in self._cache(token, head))
             for at in code.range(0, size, LANES):
                 key, value = (
-                    self._narrow(qkv.vector((head + first) * size + at))
-                    for first in (heads, heads + self.model.kv_heads)
+                    self._narrow(given.vector((head + first) * size + at))
+                    for first in (0, self.heads.of_keys)
                 )
                 values[(at + within) * LANES] = value
                 for lane in range(LANES):
@@ -90,16 +96,18 @@ class Attention:
         code, size, tall = self.code, self.size, len(rows) * LANES
         results, totals, scores = (room + len(rows) * n for n in (0, size, size + LANES))
         keys, values = self._cache(rows[0] // self.group, head)
-        blocks = self.places[3 * (rows[-1] // self.group)] // LANES + 1
+        blocks = self._place(rows[-1] // self.group)[0] // LANES + 1
         queries = self._query(head, rows[0])
+        bias = Array.at(self._place(rows[0] // self.group)[3], F32)
         for block in code.range(0, blocks):
-            sums = [Variable(code.zeros()) for _ in rows]
+            start = bias.vector(block * LANES) * _BITS if self.biased else code.zeros()
+            sums = [Variable(start) for _ in rows]
             for at in code.range(0, size, 8):
                 self._add(sums, queries + at, size, keys + (block * size + at) * LANES)
             for n, total in enumerate(sums):
                 scores[block * tall + n * LANES] = total.value
         for row in code.range(0, len(rows)):
-            position = self.places[3 * ((rows[0] + row).min(rows[-1]) // self.group)]
+            position = self._place((rows[0] + row).min(rows[-1]) // self.group)[0]
             totals[row] = self._soften(scores + row * LANES, tall, blocks, position)
         for at in code.range(0, len(rows) * size, LANES):
             results[at] = code.zeros()
@@ -112,7 +120,7 @@ class Attention:
                 for n, total in enumerate(sums):
                     results[at + n * size] = total.value
         for row in code.range(rows[0], rows[-1] + 1):
-            own = out + row // self.group * padded(self.model.heads * size)
+            own = out + row // self.group * padded(self.heads.count * size)
             own += (head * self.group + row % self.group) * size
             for at in code.range(0, size, LANES):
                 own[at] = results.vector((row - rows[0]) * size + at) / totals[row - rows[0]]
@@ -146,10 +154,13 @@ class Attention:
     def _query(self, head: Value, row: Value) -> Array:
         return self.queries + (head * self.tokens * self.group + row) * self.size
 
+    def _place(self, token: Value) -> Array:
+        return self.places + 4 * token
+
     def _cache(self, token: Value, head: Value) -> tuple[Array, Array]:
-        cache = Array(self.code, self.places[3 * token + 1].to(POINTER, "inttoptr").raw, self.kind)
-        slab = self.places[3 * token + 2] * (LANES * self.size)
-        keys = cache + (self.layer * self.model.kv_heads + head) * 2 * slab
+        slab = self._place(token)[2] * (LANES * self.size)
+        keys = Array.at(self._place(token)[1], self.kind)
+        keys += (self.layer * self.heads.of_keys + head) * 2 * slab
         return keys, keys + slab
 
     def _narrow(self, x: Value) -> Value:

@@ -24,9 +24,9 @@ from omni_serve.backends.jit.code import (
     Value,
     Variable,
 )
-from omni_serve.models.causal_lm.int8 import layout
-from omni_serve.models.causal_lm.int8.layout import BLOCK
-from omni_serve.models.causal_lm.int8.target import Target
+from omni_serve.backends.jit.int8 import layout
+from omni_serve.backends.jit.int8.layout import BLOCK
+from omni_serve.backends.jit.int8.target import Target
 
 STREAMS = 4
 """A core reads memory half as fast again from four places at once as from one."""

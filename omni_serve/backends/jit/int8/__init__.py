@@ -1,0 +1,1 @@
+"""The parts of a transformer with 8-bit weights and activations."""

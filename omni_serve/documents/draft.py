@@ -1,6 +1,7 @@
 """What each format's reader gives: a document's blocks of text, free of its markup."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,7 +38,8 @@ class Draft:
     """How many of each kind of thing are not read."""
 
     def add(self, text: str, level: int = 0) -> None:
-        lines = (" ".join(line.split()) for line in _INVISIBLE.sub("", text).split("\n"))
+        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
+        lines = (" ".join(line.split()) for line in text.split("\n"))
         if text := "\n".join(filter(None, lines)):
             self.blocks.append(Block("") if ORNAMENT.fullmatch(text) else Block(text, level))
         if len(self.blocks) > MAX_BLOCKS:

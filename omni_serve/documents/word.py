@@ -85,7 +85,9 @@ def _convert(source: Element, parent: Element, tags: dict[str, str], draft: Draf
         elif name == "r" and _value(element, "{*}rPr/{*}vertAlign") == "superscript":
             tag = "sup"
 
-        if name in _UNREAD:
+        if name == "p" and _is_rule(element):
+            etree.SubElement(parent, "hr")
+        elif name in _UNREAD:
             draft.skipped[_UNREAD[name]] += 1
         elif name == "r" and _value(element, "{*}rPr/{*}vanish", "0") not in ("0", "false"):
             draft.skipped["hidden passages"] += 1
@@ -102,6 +104,11 @@ def _convert(source: Element, parent: Element, tags: dict[str, str], draft: Draf
                     break
                 holder.insert(0, before)
             _convert(element, holder, tags, draft)
+
+
+def _is_rule(paragraph: Element) -> bool:
+    drawn = "w:r/w:pict/*[@*[local-name() = 'hr']] or w:pPr/w:pBdr/w:bottom"
+    return bool(paragraph.xpath(f"({drawn}) and not(.//w:t)"))
 
 
 def _runs_on(paragraph: Element) -> bool:

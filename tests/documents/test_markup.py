@@ -105,6 +105,32 @@ def test_html(read, skipped):
     assert outline(read("a.html", PAGE)) == outline(book)  # saved again, as UTF-8
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "kept"),
+    [
+        ("a.md", "Set the <title> first.\n\nThen go.", ["Set the <title> first.", "Then go."]),
+        ("a.md", "<script>\n\nThen go.", ["<script>", "Then go."]),
+        ("a.md", "[Ann]: Yes.\n\n[Bo]: No.", ["[Ann]: Yes.", "[Bo]: No."]),
+        ("a.md", "---\nPlace: Paris\n\nIt rained.\n\n---\n", ["Place: Paris.", "It rained."]),
+        ("a.txt", "---\ntitle: Salt\n---\n\nIt rained.", ["It rained."]),
+        ("a.txt", "He thought: [Picture a sea.]", ["He thought: [Picture a sea.]"]),
+        ("a.html", "<html><body><p>One.</body></html><p>Two.", ["One.", "Two."]),
+        ("a.html", "<p>Add 1<sup>1</sup>/<sub>2</sub> cups.", ["Add 1 1/2 cups."]),
+        ("a.html", "<p>It is 10<sup>-3</sup> m.", ["It is 10⁻³ m."]),
+        ("a.html", "<p>Cafe\u0301", ["Café."]),
+    ],
+)
+def test_what_only_looks_like_markup_loses_no_text(read, name, content, kept):
+    texts = [paragraph.text.replace("\\", "") for paragraph in read(name, content).paragraphs]
+    assert texts == kept
+
+
+@pytest.mark.parametrize("opening", ["```", "<!-- mend"])
+def test_a_block_that_would_hide_the_rest_of_a_book_is_refused(read, opening):
+    with pytest.raises(ConfigError, match=r"a\.md:6: this .* never ends"):
+        read("a.md", f"---\ntitle: Salt\n---\nOne.\n\n{opening}\nTwo.\n\nThree.\n")
+
+
 def test_html_that_is_too_deep_is_refused_and_not_cut_short(read):
     with pytest.raises(ConfigError, match="depth"):
         read("a.html", "<p>Start.</p>" + "<div>" * 300 + "End.")

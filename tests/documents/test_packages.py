@@ -137,6 +137,21 @@ def test_a_docx_is_read_with_its_changes_accepted(tmp_path, read, skipped):
     assert skipped() == {"deleted passages (2)", *(f"{kind} (1)" for kind in ones)}
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        '<w:r><w:pict><v:rect xmlns:v="v" xmlns:o="o" o:hr="t"/></w:pict></w:r>',
+        "<w:pPr><w:pBdr><w:bottom/></w:pBdr></w:pPr>",
+    ],
+)
+def test_a_rule_in_a_docx_begins_a_scene(tmp_path, read, rule):
+    document = docx.Document()
+    first, _ = map(document.add_paragraph, ["One.", "Two."])
+    first._p.addnext(parse_xml(f"<w:p {nsdecls('w')}>{rule}</w:p>"))
+    document.save(tmp_path / "a.docx")
+    assert outline(read("a.docx")) == ["One.", "---", "Two."]
+
+
 def test_a_damaged_docx_is_refused(tmp_path, read):
     docx.Document().save(tmp_path / "good.docx")
     with zipfile.ZipFile(tmp_path / "good.docx") as good:

@@ -51,7 +51,7 @@ class Board:
     def claim(self, slot: int, slack: float, device: str = "cpu") -> int:
         """Announce work, and return how many cores it may use now: 0 means wait.
 
-        A GPU's stages run side by side, and wait only while a listener on that GPU runs dry.
+        A GPU's stages run side by side, and wait only for a listener there with nothing to play.
         """
         resource = zlib.crc32(device.encode())
         self._resources[slot], self._slacks[slot] = resource, slack

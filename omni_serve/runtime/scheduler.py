@@ -22,7 +22,7 @@ READER = 1.0
 BATCH = 5.0
 """The slack of batch work: it yields to any listener with less than this in hand."""
 WELL_AHEAD = 1.5
-"""With this much slack, a stage gives up even its one core to a listener who is running dry."""
+"""With this much slack, a stage gives up even its one core to a listener with nothing to play."""
 STARVING_AFTER = 2.0
 """After this long without a step, a stage's oldest batch request ranks as a reader, once."""
 WRITING_LEAD = 2.0
@@ -84,14 +84,22 @@ def choose(ready: Sequence[Candidate], max_size: int, starving: bool = False) ->
     return [c for c in ranked if not sits_out(c)][:max_size]
 
 
+def hands_over(before: float, slack: float) -> bool:
+    """Whether a stage's last step has just passed a newcomer on, and its next can wait.
+
+    Begun at once, that step would keep cores which the next stage is about to ask for.
+    """
+    return before == NEWCOMER and slack >= WELL_AHEAD
+
+
 def share_of_cores(slacks: Sequence[float | None], me: int, cores: int) -> int:
     """How many cores stage `me` gets, given each stage's most urgent work (None: idle).
 
     The most urgent get one each, and any more are spread evenly. Later stages win ties, since
-    finishing work frees memory. While a listener is running dry, stages that are well ahead wait.
+    finishing work frees memory. Stages well ahead wait for a listener with nothing to play.
     """
     busy = sorted((slack, -index) for index, slack in enumerate(slacks) if slack is not None)
-    if busy[0][0] < NEWCOMER * 0.9:
+    if busy[0][0] <= NEWCOMER:
         busy = [claim for claim in busy if claim[0] < WELL_AHEAD]
     ranking = [-index for _, index in busy]
     if me not in ranking:

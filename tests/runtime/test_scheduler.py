@@ -124,3 +124,10 @@ def test_under_overload_newcomers_wait_or_are_refused_and_no_listener_stalls(wor
 def test_a_stage_that_is_well_ahead_gives_its_core_to_a_listener_running_dry():
     assert [share_of_cores([4.0, 0.1], stage, 2) for stage in (0, 1)] == [0, 2]
     assert [share_of_cores([4.0, 1.0], stage, 2) for stage in (0, 1)] == [1, 1]
+
+
+def test_a_talker_leaves_all_cores_to_the_vocoder_of_its_newcomer():
+    before, after, vocoder = (listener_slack(None, covered, 1, 0.4) for covered in (0, 3, 0))
+    assert scheduler.hands_over(before, after) and not scheduler.hands_over(after, after + 3)
+    assert not scheduler.hands_over(before, listener_slack(None, 0.5, 1, 0.4))
+    assert [share_of_cores([after, vocoder], stage, 2) for stage in (0, 1)] == [0, 2]

@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import gc
 import logging
+import math
 import os
 import select
 import signal
@@ -21,6 +22,7 @@ from omni_serve.engines import Engine, Setup
 from omni_serve.errors import OmniError
 from omni_serve.runtime import messages as m
 from omni_serve.runtime.cores import Board
+from omni_serve.runtime.scheduler import hands_over
 from omni_serve.runtime.stage.worker import Worker
 from omni_serve.types.schema import Pipeline
 
@@ -30,6 +32,8 @@ RECHECK_SECONDS = 0.002
 """How often a stage with work asks again while more urgent stages hold every core."""
 YIELD_SECONDS = 0.5
 """The longest that it waits so: a stage that hangs must not hold the others."""
+HANDOVER_SECONDS = 0.025
+"""What a chunk may take to reach the next stage."""
 BACKLOG_SECONDS = 0.05
 """How long it waits for the rest of a message. A socket holds little, so the front has more to
 write; stepping between pieces would leave a listener's input queued behind other requests'."""
@@ -155,24 +159,25 @@ def serve(channel: Channel, board: Board, slot: int, cores: int) -> None:
         return
     worker, pipeline, fixed_threads, device = loaded
     timeout: float | None = None
-    free_at = time.monotonic()
+    free_at, served = time.monotonic(), math.inf
     while True:
         for message in channel.receive(timeout):
             worker.handle(message)
         now = time.monotonic()
         if timeout is None:
-            free_at = now
+            free_at, served = now, math.inf
         if not (batch := worker.plan()):
             board.release(slot)
             timeout = None
             continue
         share = board.claim(slot, batch[0].slack, device)
-        if not share and pipeline.scheduler != "fifo" and now - free_at < YIELD_SECONDS:
+        patience = HANDOVER_SECONDS if hands_over(served, batch[0].slack) else 0
+        if pipeline.scheduler != "fifo" and now - free_at < (patience if share else YIELD_SECONDS):
             timeout = RECHECK_SECONDS
             continue
         channel.flush()
         worker.step(batch, fixed_threads or max(1, share))
-        timeout, free_at = 0, time.monotonic()
+        timeout, free_at, served = 0, time.monotonic(), batch[0].slack
 
 
 def main() -> None:

@@ -157,11 +157,15 @@ def milestones(events: list[Event], requests: dict[str, Spans]) -> dict[str, flo
 
 
 @contextmanager
-def serving(flags: list[str], requests: dict[str, Spans]) -> Iterator[str]:
+def serving(
+    flags: list[str], requests: dict[str, Spans], clone: Path = contenders.THIS_CLONE
+) -> Iterator[str]:
     """Gives the address. When the server has stopped, `requests` has its steps."""
     with tempfile.TemporaryDirectory() as name:
         trace = Path(name) / "trace.json"
-        with contenders.ours("server", [*flags, "--trace", str(trace)], Path(name)) as server:
+        with contenders.ours(
+            "server", [*flags, "--trace", str(trace)], Path(name), clone
+        ) as server:
             yield server.url.removeprefix("http://")
         requests |= steps(trace)
 
@@ -202,10 +206,12 @@ def after_cancel(
     return delays
 
 
-def count_missed(report: Report, address: str, recordings: list[labelled.Recording]) -> None:
+def count_missed(
+    report: Report, address: str, recordings: list[labelled.Recording], title: str
+) -> None:
     """Both kinds of detection start turns alike."""
     total = sum(len(recording.speech) for recording in recordings)
-    report.table("Whole recordings", f"Missed, of {total} labels", "False turns")
+    report.table(title, f"Missed, of {total} labels", "False turns")
     for level, gain in {"As recorded": 1.0, "20 dB quieter": 0.1}.items():
         missed = false = 0
         for recording in recordings:
@@ -251,6 +257,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--turns", type=int, default=12)
     parser.add_argument("--cancels", type=int, default=20)
     parser.add_argument("--recordings", type=Path, metavar="DIR", help="see docs/performance.md")
+    parser.add_argument("--checkout", type=Path, help="with --recordings: a clone to compare with")
     parser.add_argument("server_flags", nargs="*")
 
 
@@ -260,11 +267,15 @@ def with_people(args: argparse.Namespace, flags: list[str], report: Report) -> N
         if not asyncio.run(has_turn_model(address)):
             raise SystemExit("the server has no turn model: add -- --set turn_model=FOLDER")
         clips = [clip for recording in recordings for clip in recording.clips()]
-        count_missed(report, address, recordings)
+        count_missed(report, address, recordings, "Whole recordings")
         clips = count_cut(report, address, clips)
         speech = random.Random(0).sample(clips, min(args.turns, len(clips)))
         talk(address, speech[:1], SEMANTIC)  # warms up
         said = {name: talk(address, speech, hearing) for name, hearing in HEARING.items()}
+    if args.checkout:
+        with serving(["--config", args.config], requests, args.checkout) as address:
+            count_missed(report, address, recordings, "The checkout")
+            said["the checkout's server_vad"] = talk(address, speech[:1] + speech, SERVER)[1:]
     columns = {name: after_speech(one, requests, labelled.AFTER) for name, one in said.items()}
     table(report, "After the end of a sentence", columns)
 

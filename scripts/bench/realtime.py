@@ -39,9 +39,14 @@ AUDIO = "response.output_audio.delta"
 SETTLE_SECONDS = 1.0
 """Nothing else is asked for this long after a cancel, so any step in it is the reply's."""
 PIECE_SECONDS, BYTES_PER_SECOND = 0.02, 48_000
-TAIL_SECONDS = 3
+TAIL_SECONDS = 5
 """Of silence after a recording: enough to end any turn."""
-SERVER, SEMANTIC = ({"turn_detection": {"type": type}} for type in ("server_vad", "semantic_vad"))
+DETECTION = {
+    "server_vad": {"type": "server_vad"},
+    "semantic_vad": {"type": "semantic_vad"},
+    "semantic_vad, low": {"type": "semantic_vad", "eagerness": "low"},
+}
+SERVER, SEMANTIC = ({"turn_detection": DETECTION[kind]} for kind in ("server_vad", "semantic_vad"))
 HEARING = {
     "server_vad": SERVER,
     "semantic_vad": SEMANTIC,
@@ -86,10 +91,10 @@ async def has_turn_model(address: str) -> bool:
         return "warnings" not in (await update(socket, SEMANTIC))[-1]
 
 
-async def found(address: str, pcm: bytes, type: str, piece: int) -> list[labelled.Span]:
+async def found(address: str, pcm: bytes, kind: str, piece: int) -> list[labelled.Span]:
     """The turns in audio that is sent as fast as it is taken, with their padding and silence."""
     async with connect(f"ws://{address}/v1/realtime", proxy=None, max_queue=None) as socket:
-        await update(socket, {"turn_detection": {"type": type, "create_response": False}})
+        await update(socket, {"turn_detection": {**DETECTION[kind], "create_response": False}})
         pcm += bytes(TAIL_SECONDS * BYTES_PER_SECOND)
         for at in range(0, len(pcm), piece):
             audio = b64encode(pcm[at : at + piece]).decode()
@@ -223,11 +228,11 @@ def count_missed(
 
 
 def count_cut(report: Report, address: str, clips: list[bytes]) -> list[bytes]:
-    """Gives the sentences that were one turn either way."""
+    """Gives the sentences that were one turn in every way."""
     report.table(f"{len(clips)} sentences", "Cut short", "Silence waited for, ms: median (mean)")
     whole = clips
-    for type in ("server_vad", "semantic_vad"):
-        heard = {clip: asyncio.run(found(address, clip, type, BYTES_PER_SECOND)) for clip in clips}
+    for kind in DETECTION:
+        heard = {clip: asyncio.run(found(address, clip, kind, BYTES_PER_SECOND)) for clip in clips}
         whole = [clip for clip in whole if len(heard[clip]) == 1]
         waits = [
             1000 * (turns[-1][1] - len(clip) / BYTES_PER_SECOND + labelled.AFTER)
@@ -236,7 +241,7 @@ def count_cut(report: Report, address: str, clips: list[bytes]) -> list[bytes]:
         ]
         cut = sum(len(turns) > 1 for turns in heard.values())
         waited = f"{statistics.median(waits):.0f} ({statistics.mean(waits):.0f})"
-        report.row(type, cut, waited, waits=waits)
+        report.row(kind, cut, waited, waits=waits)
     return whole
 
 

@@ -8,12 +8,16 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
-from onnx import TensorProto, helper
+from llvmlite import ir
 
 from omni_serve.backends import hub
 from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.backends.decoding.runner import Feed
+from omni_serve.backends.jit.code import I8, I32, LANES, POINTER, Array, Code, Variable
 from omni_serve.backends.jit.convolution import Convolution
+from omni_serve.backends.jit.int8 import products
+from omni_serve.backends.jit.int8.target import Target
+from omni_serve.backends.jit.processor import aligned
 from omni_serve.backends.onnx.builder import Builder, attributes, floats
 from omni_serve.backends.onnx.convolution import Convolutions
 from omni_serve.backends.onnx.session import open_session
@@ -64,12 +68,12 @@ def tiled_products(graph: VoiceGraph) -> dict[tuple[int, ...], float]:
     with patch.object(Convolutions, "tiled", autospec=True, side_effect=Convolutions.tiled) as spy:
         graph.talker()
         make_streaming(graph)
-    products = {}
+    counts = {}
     for call in spy.call_args_list:
         kernel, (into, for_kernel, back) = call.args[2], call.args[5]
         parts = math.ceil(kernel.shape[2] / for_kernel.shape[1])
-        products[kernel.shape] = parts * len(into) / len(back)
-    return products
+        counts[kernel.shape] = parts * len(into) / len(back)
+    return counts
 
 
 def flops_a_column(graph: VoiceGraph, outputs: list[str], given: set[str]) -> float:
@@ -108,20 +112,47 @@ def piper(report: Report) -> None:
         row(report, f"{name}, a second of audio", took[name] / seconds, flops / peak / seconds)
 
 
-def bytes_a_second() -> float:
-    """The rate of reading an array far larger than any cache."""
-    array = np.ones(1 << 27, np.int32)
-    return array.nbytes / fastest(array.max, 5)
+def kernel_seconds(write: Callable[[Array], list[Variable]], size: int) -> float:
+    """`write` makes the code that reads so many bytes, and returns its sums."""
+    code, cpu = Code(ir.Module(), "kernel", [POINTER]), Target.here()
+    data = Array(code, code.function.args[0], I32)
+    for n, total in enumerate(write(data)):
+        data[n * LANES] = total.value  # or the work would be optimised away
+    code.builder.ret_void()
+    kernel, memory = cpu.load(cpu.compile(str(code.function.module)), "kernel", 1), aligned(size)
+    memory[:] = 1
+    return fastest(lambda: kernel(memory.ctypes.data), 10)
 
 
-def products_a_second(size: int = 1024) -> float:
-    """The multiply-adds of one large 8-bit product with weights packed ahead of time."""
-    builder, value = Builder(), helper.make_tensor_value_info
-    sums = builder.op("MatMulInteger", "x", builder.weight(np.ones((size, size), np.int8)))
-    ends = [value("x", TensorProto.UINT8, None)], [value(sums, TensorProto.INT32, None)]
-    session = open_session(builder.assemble(*ends))
-    x = np.ones((size, size), np.uint8)
-    return size**3 / fastest(lambda: session.run(None, {"x": x}))
+def bytes_a_second(size: int = 1 << 29, streams: int = 4) -> float:
+    """The rate of reading an array far larger than any cache, in several places at once."""
+
+    def write(data: Array) -> list[Variable]:
+        total, part = Variable(data.code.zeros(I32)), size // 4 // streams
+        for at in data.code.range(0, part, LANES):
+            for n in range(streams):
+                total.value += data.vector(at + n * part)
+        return [total]
+
+    return size / kernel_seconds(write, size)
+
+
+def products_a_second(size: int = 1 << 14, times: int = 50_000) -> float:
+    """The multiply-adds of the kernels' dot product alone, on numbers in the nearest cache."""
+    cpu = Target.here()
+    tokens = 8 if "vnni" in cpu.products else 2
+
+    def write(data: Array) -> list[Variable]:
+        sums = [Variable(data.code.zeros(I32)) for _ in range(tokens)]
+        for _ in data.code.range(0, times):
+            for at in data.code.range(0, size // 4, 4 * LANES):
+                weights = [data.vector(at + n * LANES).bits(I8, 64) for n in range(4)]
+                for token, total in enumerate(sums):
+                    own = [data[at + 4 * token + n].spread().bits(I8, 64) for n in range(4)]
+                    total.value = products.dot(cpu, total.value, weights, own, data[at + token])
+        return sums
+
+    return size * times * tokens / kernel_seconds(write, size)
 
 
 def thinker(report: Report) -> None:

@@ -149,7 +149,7 @@ def _tile(
                 own = (inputs.codes + token * size).of(I32) + at * 4
                 fours = [own[n].spread().bits(I8, 64) for n in range(4)]
                 excess = inputs.excess[token * (size // LANES) + at]
-                total.value = _dot(cpu, total.value, weights, fours, excess)
+                total.value = dot(cpu, total.value, weights, fours, excess)
     for (panel, results), totals in zip(panels, sums, strict=True):
         scales, biases = ((panel + size * LANES).of(F32).vector(n) for n in (0, LANES))
         for token, total in zip(tokens, totals, strict=True):
@@ -157,7 +157,7 @@ def _tile(
             results[token * stride] = scaled.times_plus(scales, biases)
 
 
-def _dot(
+def dot(
     cpu: Target, total: Value, weights: Sequence[Value], inputs: Sequence[Value], excess: Value
 ) -> Value:
     """Add 16 products to each lane of `total`."""

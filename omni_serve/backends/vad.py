@@ -61,11 +61,12 @@ class LiveVad:
     """For a microphone, whose level is unknown and which is open for long.
 
     Silero misses a faint voice, and more so the longer it has heard no one. So a quiet stream is
-    amplified, and the model starts afresh after each second without speech.
+    amplified, and the model starts afresh after each second without speech. That forgets the
+    last speaker, whose next faint word it would have caught, so a second model hears it all as is.
     """
 
     def __init__(self) -> None:
-        self._vad, self._idle = Vad(), 0
+        self._steady, self._vad, self._idle = Vad(), Vad(), 0
         self._level = 0.0
         self._recent: deque[np.ndarray] = deque(maxlen=_PRIMING_FRAMES)
         self._waiting = np.zeros(0, np.float32)
@@ -75,6 +76,7 @@ class LiveVad:
         audio = np.concatenate([self._waiting, samples.astype(np.float32)])
         whole = len(audio) // FRAME * FRAME
         frames, self._waiting = audio[:whole].reshape(-1, FRAME), audio[whole:]
+        steady = self._steady.feed(frames.ravel())
         for frame in frames:
             self._level = max(self._level * _FADE, float(frame.std()), _LOUD / _MOST_GAIN)
             frame *= max(1.0, _LOUD / self._level)
@@ -87,4 +89,4 @@ class LiveVad:
             if self._idle == _IDLE_FRAMES:
                 self._vad, self._idle = Vad(), 0
                 self._vad.feed(np.concatenate(self._recent))
-        return found
+        return [*map(max, found, steady)]

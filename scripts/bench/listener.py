@@ -85,7 +85,7 @@ def listener(name: str, dtype: str, short: bool) -> Hear:
         engine.add("clip", {"file": file.getvalue()})
         while not finished:
             output = engine.step(["clip"])
-            segments += [segment for chunk in output.fields["segments"] for segment in chunk]
+            segments += [one for chunk in output.fields.get("segments", []) for one in chunk]
             finished = bool(output.finished)
         engine.drop("clip")
         return "".join(segment["text"] for segment in segments)

@@ -115,7 +115,7 @@ class Transcriber:
             cut = pauses.quietest(samples, len(samples) // 3, 2 * len(samples) // 3)
             heard.add((yield from self.hear(samples, at, language, [cut])))
             if not confirmed(draft.text, heard.text) or (draft.looped and not repeats(heard.text)):
-                heard.segments = [s for s in heard.segments if s.avg_logprob > UNSURE]
+                heard.segments = [*filter(_is_sure, heard.segments)]
                 heard.lost(at / RATE)
             return heard
 
@@ -246,6 +246,10 @@ def _span(phrase: Phrase, voiced: np.ndarray, length: int) -> list[int]:
     inside = np.concatenate([run for run in runs if len(run) > 10] or runs)
     frames = (inside[0], inside[-1] + 1) if len(inside) else (phrase.start, phrase.end or length)
     return [min(int(frame) * FRAME, length) for frame in frames]
+
+
+def _is_sure(segment: Segment) -> bool:
+    return segment.avg_logprob > UNSURE and segment.no_speech_prob < NO_SPEECH
 
 
 def _runs_on(draft: Draft, frames: int) -> bool:

@@ -19,7 +19,7 @@ import soxr
 
 from omni_serve.audio import g711
 from omni_serve.backends import smart_turn
-from omni_serve.backends.vad import LiveVad
+from omni_serve.backends.vad import LiveVad, Vad
 from omni_serve.cli import main
 from tests.models.mock_hub import mock_hub
 from tests.server.live import ROOT, eventually, serving
@@ -195,6 +195,14 @@ def test_a_faint_voice_is_found_long_after_the_last_and_noise_is_not(speech):
     assert np.mean(np.array(found[-len(voice) // 512 :]) > 0.5) > 0.7
     pieces = [speech for piece in np.array_split(stream, 97) for speech in vad.feed(piece)]
     assert pieces == pytest.approx(found, abs=1e-3)
+
+
+def test_starting_afresh_loses_no_faint_word_that_follows_a_turn(speech):
+    voice = soxr.resample(np.frombuffer(speech(FRANCE), "<i2"), 24_000, 16_000)
+    muffled = np.convolve(voice[-12_000:], np.ones(32) / 200)
+    stream = np.concatenate([voice, np.zeros(24_000), muffled, np.zeros(8_000)])
+    plain, live = (np.array(vad().feed(stream))[-40:] for vad in (Vad, LiveVad))
+    assert plain.max() > 0.5 and (live > plain - 1e-3).all()
 
 
 def test_download_fetches_the_turn_model(turn_model, tmp_path, monkeypatch):

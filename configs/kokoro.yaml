@@ -1,4 +1,4 @@
-# The default chat model with Kokoro-82M's voices: more natural than Piper's, for about five times
+# The default chat model with Kokoro-82M's voices: more natural than Piper's, for about four times
 # the CPU. docs/voices.md lists them.
 extends: default
 

@@ -78,8 +78,8 @@ class Forward(Pass):
             self._merge(own, "cross", cross)
             self._mlp(own)
         head = weights.part("head")
-        for row in self.share(self.given["sampled"]):
-            self._normalise(self.array("last", I64)[row], head.floats("norm"), row)
+        for n in self.share(self.given["sampled"]):
+            self._normalise(self.array("last", I64)[n], head.floats("norm"), n)
         self.product(head, "matrix", self.array("logits"), self.given["sampled"])
 
     def _attention(self, layer: Value, places: str) -> Attention:

@@ -18,17 +18,18 @@ class Pronunciations:
 
     def __init__(self, given: Mapping[str, str]) -> None:
         self._given = given
-        self._sizes: dict[str, set[int]] = {}
-        """Of the keys, by their first letter."""
+        sizes: dict[str, set[int]] = {}
         for key in given:
-            self._sizes.setdefault(key[:1].lower(), set()).add(len(key))
+            sizes.setdefault(key[:1].lower(), set()).add(len(key))
+        self._sizes = {letter: sorted(own, reverse=True) for letter, own in sizes.items()}
+        """Of the keys, by their first letter, longest first."""
 
     def _held_by(self, text: str) -> dict[str, str]:
         """The longest at each place, as written. A key without capitals matches any case."""
         ends, held, at = {end.start() for end in _END.finditer(text)}, {}, 0
         while start := _START.search(text, at):
             first, at = start.span()
-            for size in sorted(self._sizes.get(start[0].lower(), ()), reverse=True):
+            for size in self._sizes.get(start[0].lower(), ()):
                 if first + size not in ends:
                     continue
                 phrase = text[first : first + size]

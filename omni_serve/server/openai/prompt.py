@@ -4,8 +4,15 @@ from typing import Any
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.media import Media
-from omni_serve.server.openai import chat_body
-from omni_serve.server.openai.chat_body import ChatRequest, Message
+from omni_serve.server.openai.chat_body import (
+    AudioPart,
+    ChatRequest,
+    Message,
+    Part,
+    Processing,
+    RefusalPart,
+    TextPart,
+)
 from omni_serve.server.pace import Pace
 from omni_serve.server.service import Service
 from omni_serve.server.tools import called, offered
@@ -45,7 +52,7 @@ async def prompt_of(body: ChatRequest, service: Service) -> dict[str, Any]:
     return prompt
 
 
-def _processed(part: dict[str, Any], options: chat_body.Processing) -> list[dict[str, Any]]:
+def _processed(part: dict[str, Any], options: Processing) -> list[dict[str, Any]]:
     """The part with its share of `mm_processor_kwargs`, and after a video perhaps its sound."""
     if part["type"] not in ("image", "video"):
         return [part]
@@ -89,13 +96,13 @@ async def _message(
     return turn
 
 
-async def _part(part: chat_body.Part, param: str, service: Service, media: Media) -> dict[str, Any]:
-    if isinstance(part, chat_body.TextPart | chat_body.RefusalPart):
+async def _part(part: Part, param: str, service: Service, media: Media) -> dict[str, Any]:
+    if isinstance(part, TextPart | RefusalPart):
         return {"type": "text", "text": getattr(part, part.type)}
     kind = _MEDIA[part.type]
     if kind not in service.omni.prompts:
         raise InvalidRequest(f"{param}: {not_taken(kind)}", param)
-    if isinstance(part, chat_body.AudioPart):
+    if isinstance(part, AudioPart):
         data = await media.from_base64(part.input_audio.data, f"{param}.input_audio.data")
     else:
         data = await media.from_url(getattr(part, part.type).url, f"{param}.{part.type}.url")

@@ -84,8 +84,7 @@ async def state(request: Request) -> Response:
         "speaks": "audio" in omni.outputs,
         "times_words": all(
             "words" in load_engine(stage.engine).declare(stage)
-            for stage in omni.pipeline.stages.values()
-            if stage.output == "audio"
+            for stage in (omni.pipeline.stages[name] for name in omni.pipeline.giving("audio"))
         ),
     }
     return _fresh({"pipeline": pipeline, "live": live})

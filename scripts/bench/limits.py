@@ -189,9 +189,9 @@ def thinker(report: Report) -> None:
 
 
 def kokoro(report: Report) -> None:
-    """The decoder and generator, on random features. The limit counts the tiles' products alone."""
+    """Both halves in float32, on random features. The limit counts the tiles' products alone."""
     graph = Graph(hub.fetch(KokoroHalf.default_model, "onnx/model.onnx"))
-    decoder, generator, frames = Decoder(graph), Generator(graph), 160
+    decoder, generator, frames = Decoder(graph, True), Generator(graph, True), 160
     random = np.random.default_rng(0)
 
     def draw(*shape: int) -> np.ndarray:

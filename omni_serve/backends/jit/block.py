@@ -6,14 +6,15 @@ of time has its own tiles: a group is one tile of each phase.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import llvmlite
 import numpy as np
 from llvmlite import ir
 
-from omni_serve.backends.jit.code import F32, I64, POINTER, Array, Code, Value, Variable
+from omni_serve.backends.jit import short
+from omni_serve.backends.jit.code import F32, I32, I64, POINTER, Array, Code, Value, Variable
 from omni_serve.backends.jit.processor import Processor
 from omni_serve.backends.jit.tiles import Tiling
 from omni_serve.backends.onnx import graph_store
@@ -42,6 +43,8 @@ class Block:
     outputs: int
     tiling: Tiling
     snake: bool
+    pairs: str | None
+    """The instruction for `short` products, or None for float32."""
 
     @cached_property
     def points(self) -> int:
@@ -67,8 +70,18 @@ class Block:
         return (self.most_tiles | 1) * self._row
 
     @property
+    def _depth(self) -> int:
+        """The 32-bit words of a row that is multiplied."""
+        return self.inputs // 2 if self.pairs else self.inputs
+
+    @property
+    def _column(self) -> int:
+        """The words of a column of weights, with its scale."""
+        return self._depth + bool(self.pairs)
+
+    @property
     def _steps(self) -> int:
-        return self.inputs // _UNROLLED
+        return self._depth // _UNROLLED
 
     @cached_property
     def room(self) -> int:
@@ -93,7 +106,9 @@ class Block:
                 tile = rows + (g * group + phase) * self._row
                 self._into(tile, dilation, points + (g * dilation + phase) * self._row)
         for point in code.range(0, self.points):
-            at, matrix = point * self._point, weights + point * self.inputs * self.outputs
+            at, matrix = point * self._point, weights + point * self._column * self.outputs
+            if self.pairs:
+                short.shorten(points + at, groups * dilation, self._row, self.inputs, LANES)
             self._multiply(points + at, matrix, products + at, groups * dilation, columns)
         for g in code.range(0, groups):
             for phase in code.range(0, dilation):
@@ -137,10 +152,10 @@ class Block:
         passes = (tiles + 5) // 6
         share = (passes + (_UNROLLED * PANEL - 1)) // passes
         for column in x.code.range(*columns, PANEL):
-            panel = weights + column * self.inputs
+            panel = weights + column * self._column
             for height, start, stop in (6, 0, sixes), (4, sixes, fours), (2, fours, tiles):
                 for tile in x.code.range(start, stop, height):
-                    ahead = panel + self.inputs * PANEL + tile // 6 * share * self._steps
+                    ahead = panel + self._column * PANEL + tile // 6 * share * self._steps
                     at = tile * self._row
                     self._sum(x + at, panel, y + at + column, height, ahead, share)
 
@@ -148,17 +163,25 @@ class Block:
         self, x: Array, panel: Array, y: Array, height: int, ahead: Array, share: Value
     ) -> None:
         places = [(row * self._row, half) for row in range(height) for half in (0, LANES)]
-        sums = {place: Variable(_zeros(x.code)) for place in places}
+        zeros = _zeros(x.code).bits(I32 if self.pairs else F32, LANES)
+        sums = {place: Variable(zeros) for place in places}
+        product = partial(short.pairs_plus, self.pairs) if self.pairs else Value.times_plus
         for step in x.code.range(0, self._steps):
             for line in range(0, _UNROLLED * PANEL // 2, _LINE):
                 (ahead + step * share + line).prefetch()
             left, right = x + step * _UNROLLED, panel + step * (_UNROLLED * PANEL)
             for k in range(_UNROLLED):
-                for (row, half), total in sums.items():
-                    weight = right.vector(k * PANEL + half, LANES)
-                    total.value = weight.times_plus(left[row + k], total.value)
+                weights = {half: right.vector(k * PANEL + half, LANES) for half in (0, LANES)}
+                for row in range(0, height * self._row, self._row):
+                    factor = left[row + k].spread(LANES)
+                    for half, weight in weights.items():
+                        sums[row, half].value = product(weight, factor, sums[row, half].value)
         for (row, half), total in sums.items():
-            y[row + half] = total.value
+            value = total.value
+            if self.pairs:
+                scales = panel.vector(self._depth * PANEL + half, LANES) * x[row + self.inputs]
+                value = value.to(F32, "sitofp") * scales
+            y[row + half] = value
 
     def _back(self, products: Array, dilation: Value, rows: Array, columns: _Bounds) -> None:
         for c in rows.code.range(*columns, LANES):

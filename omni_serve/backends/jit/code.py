@@ -72,6 +72,11 @@ class Value:
     def bits(self, kind: Any, lanes: int) -> "Value":
         return Value(self.code, self.code.builder.bitcast(self.raw, ir.VectorType(kind, lanes)))
 
+    def held(self) -> "Value":
+        """The same, in an x86 register, and never regrouped with the sums before and after it."""
+        kind = ir.FunctionType(self.raw.type, [self.raw.type])
+        return Value(self.code, self.code.builder.asm(kind, "", "=v,0", [self.raw], True))
+
     def spread(self, lanes: int = LANES) -> "Value":
         return self.bits(self.kind, 1).pick([0] * lanes)
 

@@ -1,4 +1,4 @@
-"""Float32 convolutions of [time, channels] arrays, each fused with what comes before and after."""
+"""Convolutions of float32 [time, channels] arrays, each fused with what comes before and after."""
 
 import math
 import threading
@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omni_serve.backends.jit.block import PANEL, Block, compiled
+from omni_serve.backends.jit import short
+from omni_serve.backends.jit.block import PANEL, PROCESSOR, Block, compiled
 from omni_serve.backends.jit.processor import aligned
 from omni_serve.backends.jit.tiles import Tiling
 
@@ -51,6 +52,7 @@ class Convolution:
 
     The activation is Snake, `x + sin(alpha * x) ** 2 / alpha`, or without an `alpha` a leaky ReLU.
     The kernel is [outputs, inputs, taps]. `pad` rows of zeros go on each side of the activation.
+    Unless it is `exact`, it multiplies in 16 bits where the processor is faster so.
     """
 
     def __init__(
@@ -62,9 +64,11 @@ class Convolution:
         dilation: int = 1,
         alpha: np.ndarray | None = None,
         slope: float = 1.0,
+        exact: bool = True,
     ) -> None:
         outputs, inputs, taps = kernel.shape
-        self.block = k = Block(padded(inputs), padded(outputs), tiling, alpha is not None)
+        pairs = None if exact else short.instruction(PROCESSOR)
+        self.block = k = Block(padded(inputs), padded(outputs), tiling, alpha is not None, pairs)
         if dilation > k.most_tiles:
             raise ValueError(f"a dilation of {dilation} is more than {k.most_tiles}")
         self._run, self._pad, self._dilation = compiled(k), pad, dilation
@@ -72,6 +76,10 @@ class Convolution:
         panels = kernel.reshape(-1, PANEL, k.inputs, taps).transpose(3, 0, 2, 1).reshape(taps, -1)
         self._weights = _floats(k.points, panels.shape[1])
         np.matmul(tiling.for_kernel().astype(np.float32), panels, out=self._weights)
+        if pairs:
+            panels = self._weights.reshape(-1, k.inputs, PANEL)
+            self._weights = _floats(len(panels), (k.inputs // 2 + 1) * PANEL)
+            short.pack(panels, self._weights.reshape(len(panels), -1, PANEL))
         self._bias, self._zeros = widened(bias), np.zeros(k.outputs, np.float32)
         self._factors = np.zeros((4, k.inputs), np.float32)
         self._factors[2:, :inputs] = slope if alpha is None else (alpha / np.pi, 1 / alpha)

@@ -1,5 +1,7 @@
 """Kokoro's decoder, written anew from the graph's weights: it makes the generator's features."""
 
+from functools import partial
+
 import numpy as np
 
 from omni_serve.backends.jit.convolution import Convolution, widened
@@ -14,15 +16,16 @@ _TILES = Winograd(6, 3)
 class _Block:
     """Two convolutions beside a shortcut. The last block doubles the rows."""
 
-    def __init__(self, graph: Graph, name: str, doubles: bool) -> None:
+    def __init__(self, graph: Graph, name: str, doubles: bool, exact: bool) -> None:
+        convolution = partial(Convolution, exact=exact)
         self._norms = [Norm(graph, f"{name}/norm{n}") for n in (1, 2)]
         self._pool = graph.weights(f"{name}/pool/ConvTranspose") if doubles else None
         kernel, bias = graph.weights(f"{name}/conv1/Conv")
-        self._first = Convolution(kernel, bias, _TILES, pad=1, slope=1 if doubles else _SLOPE)
+        self._first = convolution(kernel, bias, _TILES, pad=1, slope=1 if doubles else _SLOPE)
         kernel, bias = graph.weights(f"{name}/conv2/Conv")
-        self._second = Convolution(kernel / 2**0.5, bias / 2**0.5, _TILES, pad=1, slope=_SLOPE)
+        self._second = convolution(kernel / 2**0.5, bias / 2**0.5, _TILES, pad=1, slope=_SLOPE)
         kernel = graph.input(f"{name}/conv1x1/Conv", 1)
-        self._shortcut = Convolution(kernel / 2**0.5, np.zeros(len(kernel)), Winograd(1, 1))
+        self._shortcut = convolution(kernel / 2**0.5, np.zeros(len(kernel)), Winograd(1, 1))
 
     def __call__(self, x: np.ndarray, style: np.ndarray, threads: int) -> np.ndarray:
         scale, shift = self._norms[0](x.mean(axis=0), x.var(axis=0), style)
@@ -38,9 +41,9 @@ class _Block:
 
 
 class Decoder:
-    def __init__(self, graph: Graph) -> None:
-        self.first = _Block(graph, "encode", False)
-        self.others = [_Block(graph, f"decode.{n}", n == 3) for n in range(4)]
+    def __init__(self, graph: Graph, exact: bool) -> None:
+        self.first = _Block(graph, "encode", False, exact)
+        self.others = [_Block(graph, f"decode.{n}", n == 3, exact) for n in range(4)]
 
     def __call__(
         self, encoded: np.ndarray, phonemes: np.ndarray, style: np.ndarray, threads: int

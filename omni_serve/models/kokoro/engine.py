@@ -1,5 +1,6 @@
 """What Kokoro's talker and vocoder share."""
 
+import logging
 from typing import TYPE_CHECKING
 
 from omni_serve.backends import hub
@@ -9,6 +10,8 @@ from omni_serve.types.schema import Stage
 
 if TYPE_CHECKING:
     from omni_serve.models.kokoro.graph import Graph
+
+log = logging.getLogger(__name__)
 
 SAMPLE_RATE = 24_000
 FRAME = 600
@@ -29,6 +32,16 @@ class KokoroHalf(OnnxEngine):
     @classmethod
     def language_of_voice(cls, stage: Stage, voice: str) -> str:
         return voices.dialect(voice).partition("-")[0]
+
+    def is_exact(self, part: str) -> bool:
+        """Whether all its products are float32, which the log says too."""
+        from omni_serve.backends.jit import short
+        from omni_serve.backends.jit.block import LANES, PROCESSOR
+
+        pairs = self.setup.stage.dtype == "auto" and short.instruction(PROCESSOR)
+        kind = f"int16 ({pairs.removeprefix('llvm.x86.')})" if pairs else "float32"
+        log.info("Kokoro's %s runs in %s, %d lanes wide, on %s", part, kind, LANES, PROCESSOR.name)
+        return not pairs
 
     def open_graph(self) -> "Graph":
         from omni_serve.models.kokoro.graph import Graph

@@ -31,13 +31,14 @@ class _Run(NamedTuple):
 class _Layer:
     """Adaptive instance normalisation, Snake and a convolution that keeps the length."""
 
-    def __init__(self, graph: Graph, block: str, half: int, n: int) -> None:
+    def __init__(self, graph: Graph, block: str, half: int, n: int, exact: bool) -> None:
         name = f"{block}/convs{half}.{n}/Conv"
         kernel, bias = graph.weights(name)
         taps, dilation = kernel.shape[2], graph.dilation(name)
         tiling = Winograd(8, taps) if taps == 3 else Fourier(32, taps)
         alpha = graph.named(f"{block}.alpha{half}.{n}").ravel()
-        self.convolve = Convolution(kernel, bias, tiling, dilation * (taps // 2), dilation, alpha)
+        pad = dilation * (taps // 2)
+        self.convolve = Convolution(kernel, bias, tiling, pad, dilation, alpha, exact=exact)
         self._norm = Norm(graph, f"{block}/adain{half}.{n}")
 
     def __call__(self, x: Signal, run: _Run, plus: list[np.ndarray]) -> Signal:
@@ -47,8 +48,8 @@ class _Layer:
 
 
 class _Block:
-    def __init__(self, graph: Graph, name: str) -> None:
-        self.pairs = [[_Layer(graph, name, half, n) for half in (1, 2)] for n in range(3)]
+    def __init__(self, graph: Graph, name: str, exact: bool) -> None:
+        self.pairs = [[_Layer(graph, name, half, n, exact) for half in (1, 2)] for n in range(3)]
 
     def __call__(self, x: Signal, run: _Run, plus: list[np.ndarray]) -> Signal:
         for pair in self.pairs:
@@ -58,9 +59,9 @@ class _Block:
 
 
 class _Stage:
-    def __init__(self, graph: Graph, n: int) -> None:
-        self.noise = _Block(graph, f"generator/noise_res.{n}")
-        self.blocks = [_Block(graph, f"generator/resblocks.{3 * n + k}") for k in range(3)]
+    def __init__(self, graph: Graph, n: int, exact: bool) -> None:
+        self.noise = _Block(graph, f"generator/noise_res.{n}", exact)
+        self.blocks = [_Block(graph, f"generator/resblocks.{3 * n + k}", exact) for k in range(3)]
 
     def __call__(self, stretched: np.ndarray, source: Signal, run: _Run) -> np.ndarray:
         """Three times the stage's output."""
@@ -72,11 +73,15 @@ class _Stage:
 
 
 class Generator:
-    def __init__(self, graph: Graph) -> None:
+    """What reads the source or writes the samples is float32, even if the rest is not `exact`."""
+
+    def __init__(self, graph: Graph, exact: bool) -> None:
         self._spectrum = Spectrum(graph.input("generator/STFT", 2))
-        self._stages = [_Stage(graph, n) for n in range(2)]
+        self._stages = [_Stage(graph, n, exact) for n in range(2)]
         self._ups = [
-            _transposed(*graph.weights(f"generator/ups.{n}/ConvTranspose"), stride, span, slope=0.1)
+            _transposed(
+                *graph.weights(f"generator/ups.{n}/ConvTranspose"), stride, span, 0.1, exact
+            )
             for n, (stride, span) in enumerate(zip(_STRETCH, (3, 7), strict=True))
         ]
         # A stride of 6 is a stride of 1 over rows of six.
@@ -125,11 +130,16 @@ class Generator:
 
 
 def _transposed(
-    kernel: np.ndarray, bias: np.ndarray, stride: int, span: int, slope: float = 1.0
+    kernel: np.ndarray,
+    bias: np.ndarray,
+    stride: int,
+    span: int,
+    slope: float = 1.0,
+    exact: bool = True,
 ) -> Convolution:
     """A transposed convolution as a plain one, each of whose rows holds `stride` rows."""
     inputs, outputs, width = kernel.shape
     taps = width // stride
     kernel = kernel.reshape(inputs, outputs, taps, stride)[:, :, ::-1].transpose(3, 1, 0, 2)
     kernel, bias = kernel.reshape(-1, inputs, taps), np.tile(bias, stride)
-    return Convolution(kernel, bias, Winograd(span, taps), pad=taps - 1, slope=slope)
+    return Convolution(kernel, bias, Winograd(span, taps), pad=taps - 1, slope=slope, exact=exact)

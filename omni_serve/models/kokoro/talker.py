@@ -56,7 +56,7 @@ class Talker(KokoroHalf):
         self._phonemizer.sounds("", [], voices.dialect(self.default_voice))  # loads espeak's data
         graph = self.open_graph()
         self._encoder = open_session(graph.encoder(), self.setup.threads)
-        self._decoder = Decoder(graph)
+        self._decoder = Decoder(graph, self.is_exact("decoder"))
         names = tuple(dict.fromkeys([self.default_voice, *self._voices.names]))
         self.abilities = Abilities(
             voices=names,

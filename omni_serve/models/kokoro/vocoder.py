@@ -6,7 +6,6 @@ cannot wait for the whole, the means and variances are estimated once, from a sa
 sentence's frames, and all its chunks use them. Those join without a seam.
 """
 
-import logging
 from collections.abc import Callable, Generator
 from functools import cache
 
@@ -20,8 +19,6 @@ from omni_serve.engines import Task
 from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
 from omni_serve.payload import Payload
 from omni_serve.types.schema import Section
-
-log = logging.getLogger(__name__)
 
 _SHORT, _LONG = 110, 320
 """A sentence of few frames always runs whole, and one of many never: it would hold up others."""
@@ -43,11 +40,9 @@ class Vocoder(KokoroHalf):
     model_from_source = True
 
     def load(self) -> None:
-        from omni_serve.backends.jit.block import LANES, PROCESSOR
         from omni_serve.models.kokoro.generator import Generator
 
-        self._generator = Generator(self.open_graph())
-        log.info("Kokoro's generator runs in float32, %d at a time, on %s", LANES, PROCESSOR.name)
+        self._generator = Generator(self.open_graph(), self.is_exact("generator"))
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         frames, live, sent = payload["frames"], task.request.live, task.state.get("sent", 0)

@@ -22,7 +22,7 @@ from omni_serve.models.kokoro.vocoder import Vocoder
 from omni_serve.models.kokoro.voices import Voices, dialect
 from omni_serve.text.reader import Reader
 from omni_serve.types.request import Request
-from scripts.bench.support.kokoro_quality import log_mel_distance
+from scripts.bench.support.kokoro_quality import log_mel_distance, through_opus
 from tests.listening import transcribe, word_error_rate
 from tests.server.live import serving
 
@@ -46,12 +46,16 @@ def phonemizer():
     return Phonemizer(json.loads(hub.fetch(MODEL, "tokenizer.json").read_bytes())["model"]["vocab"])
 
 
-@pytest.fixture(scope="module")
-def engines(overrides):
+def both_halves(overrides):
     stages = load_pipeline("kokoro", overrides=overrides).stages
     return Talker(Setup("talker", stages["talker"], 2)), Vocoder(
         Setup("vocoder", stages["vocoder"], 2)
     )
+
+
+@pytest.fixture(scope="module")
+def engines(overrides):
+    return both_halves(overrides | {"talker.dtype": "float32", "vocoder.dtype": "float32"})
 
 
 def run(engine, payloads, sent=(), **options):
@@ -108,6 +112,17 @@ def test_chunks_join_without_a_seam_wherever_they_are_cut(engines, spoken):
     later = run(engines[1], sentences, sent=[[0, 0, 0, {"sent": 14}]])
     assert len(later[0]["audio"]) == len(chunks[0]["audio"]) + 7 * FRAME
     np.testing.assert_allclose(audio_of(later), audio_of(chunks), atol=1e-3)
+
+
+def test_the_default_precision_is_far_nearer_than_opus_and_has_no_seam(overrides, engines, spoken):
+    (talker, vocoder), (exact,) = both_halves(overrides), run(engines[1], spoken[0], live=False)
+    sentences, exact = run(talker, [{"text": SENTENCE}]), exact["audio"]
+    whole = audio_of(run(vocoder, sentences, live=False))
+    assert log_mel_distance(whole, exact) < log_mel_distance(through_opus(exact), exact) / 10
+    # Other cuts make other tiles, which round otherwise. A seam would stand out from that.
+    later = run(vocoder, sentences, sent=[[0, 0, 0, {"sent": 14}]])
+    moved = np.abs(audio_of(later) - audio_of(run(vocoder, sentences)))
+    assert moved.max() < 1e-3 + 2 * np.abs(whole - exact).max()
 
 
 def test_a_restarted_vocoder_computes_only_what_it_has_not_sent(engines, spoken, monkeypatch):

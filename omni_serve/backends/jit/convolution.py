@@ -77,9 +77,9 @@ class Convolution:
         self._weights = _floats(k.points, panels.shape[1])
         np.matmul(tiling.for_kernel().astype(np.float32), panels, out=self._weights)
         if pairs:
-            panels = self._weights.reshape(-1, k.inputs, PANEL)
-            self._weights = _floats(len(panels), (k.inputs // 2 + 1) * PANEL)
-            short.pack(panels, self._weights.reshape(len(panels), -1, PANEL))
+            floats = self._weights.reshape(-1, k.inputs, PANEL)
+            self._weights = _floats(len(floats), (k.inputs // 2 + 1) * PANEL)
+            short.pack(floats, self._weights.reshape(len(floats), -1, PANEL))
         self._bias, self._zeros = widened(bias), np.zeros(k.outputs, np.float32)
         self._factors = np.zeros((4, k.inputs), np.float32)
         self._factors[2:, :inputs] = slope if alpha is None else (alpha / np.pi, 1 / alpha)

@@ -1,8 +1,8 @@
 """Products of 16-bit integers, which x86 does two to a lane where it does one of floats.
 
-Each row and each column has a scale, which brings it to a fixed length. A sum is at most the product
-of the two lengths, so it fits in 32 bits. A word holds two integers whose channels are a vector
-apart, so that packing them crosses no lanes.
+Each row and each column has a scale, which brings it to a fixed length. A sum is at most the
+product of the two lengths, so it fits in 32 bits. A word holds two integers whose channels are a
+vector apart, so that packing them crosses no lanes.
 """
 
 from functools import reduce

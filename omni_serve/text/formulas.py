@@ -63,6 +63,7 @@ def notation(source: str, warn: Callable[[str], None]) -> str:
         return " "
 
     text = _LAYOUT.sub(" ", source.replace("\\\\", ", ").replace("\\sqrt[3]", "∛"))
+    text = re.sub(r"\\binom\{([^{}]*)\}", r" \1 choose ", text)
     text = re.sub(r"\\(?:text[a-z]*|operatorname)\{([^{}]*)\}", r" \1 ", text)
     text = re.sub(r"\\([a-zA-Z]+)", command, text.replace("{,}", ","))
     for _ in range(_MAX_DEPTH):

@@ -11,7 +11,7 @@ def _words(text: str) -> frozenset[str]:
 _LEADING = _words(
     "Mr Mrs Ms Mx Messrs Mme Mlle Prof Rev Hon Pres Gov Sen Rep Gen Col Maj Capt Lt Sgt Cpl Pvt "
     "Adm Cmdr Supt Insp Det Fr Mt Ft e.g i.e E.g I.e vs cf Cf viz approx Approx incl excl esp P.S "
-    "MR MRS PROF CAPT"
+    "MR MRS PROF CAPT Rs"
 )
 # These may also be the last word of a sentence.
 _AMBIGUOUS = _words(

@@ -185,3 +185,7 @@ def test_a_sentence_ends_after_its_citation_marks():
 
 def test_other_languages_get_formulas_and_styled_letters_in_plain_form():
     assert spoken_form(r"𝐀𝐥𝐬𝐨 gilt $x \leq \frac{1}{2}$.[3]", "de") == "Also gilt x ≤ 1/2."
+
+
+def test_a_round_year_does_not_run_into_the_price_after_it():
+    assert spoken_form("In 1990 $5 was a lot.") == "In nineteen ninety, five dollars was a lot."

@@ -14,6 +14,7 @@ from omni_serve.text.english.spelling import (
     follows,
     letters,
     number,
+    precedes,
     table,
 )
 
@@ -66,6 +67,10 @@ def _called(match: Match) -> str | None:
 def _local_phone(match: Match) -> str | None:
     """555-0100 is a phone number, and 500-1000 a range."""
     is_range = match[1].endswith("0") and match[2].endswith("0") and match[2][0] != "0"
+    is_range |= int(match[1]) < int(match[2]) and (
+        follows(match, r"(?i:\b(?:pages|pp\.|lines|between|years|about)) ")
+        or precedes(match, r" ?(?:[mk]?[gml]|cm|A\.?D|C\.?E|people|(?!was|has|this)[a-z]{2,}s)\b")
+    )
     return None if is_range else _in_groups(match)
 
 

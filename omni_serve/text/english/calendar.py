@@ -40,6 +40,13 @@ _DAYS = (
     rf"(?:(?P<join>[-–]| (?:[-–]|to|and|or|through) )(?P<until>{_DAY})(?:st|nd|rd|th)?)?"
 )
 _YEAR = rf"(?:(?P<comma>,?)(?: |(?<=[A-Za-z])-)(?P<year>[12]\d{{3}}){END})?"
+_SAID_DAY = r"(?:first|second|third|(?!with)\w+th)\b"
+_BOOK = (
+    r"\b(?:Gen|Ex|Lev|Num|Deut|Josh|Judg|Ruth|Sam|Kings|Chron|Job|Ps|Prov|Eccl|Isa|Jer|Ezek|Dan|Matt"
+    r"|Mark|Luke|John|Acts|Rom|Cor|Gal|Eph|Phil|Col|Thess|Tim|Heb|James|Pet|Rev|Quran|Surah?)"
+    r"(?:\.|esis|odus|iticus|bers|eronomy|ua|es|u?el|icles|alms?|erbs|esiastes|iah|emiah|iel|hew|ans"
+    r"|inthians|atians|esians|ippians|ossians|alonians|othy|rews|er|elation)? "
+)
 _HALF = r" ?(?P<half>[AaPp])(?:\. ?[Mm]\b\.?|[Mm]\b)"
 _CLOCK = NUMERIC + r"\d{1,2}(?::\d\d)?"
 
@@ -147,6 +154,10 @@ def _time(match: Match) -> str | None:
     return _clock(hour, minute, on_the_hour) + _seconds(match[3])
 
 
+def _verse(match: Match) -> str | None:
+    return f"{cardinal(int(match[1]))}, " if follows(match, _BOOK) else None
+
+
 def _count(unit: str, count: int) -> str:
     return f"{cardinal(count)} {unit if count == 1 else plural(unit)}"
 
@@ -189,7 +200,7 @@ RULES: Rules = [
     ),
     (rf"\b({any_of(_WEEKDAYS)})\b\.?", _short_name),
     (rf"\b{_MONTH} {_DAYS}{END}(?![:%]\d|%| ?[AaPp]\.?[Mm]\b){_YEAR}", _month_first),
-    (rf"{START}(?<!:){_DAYS}(?: of | |-){_MONTH}(?! \w+(?:st|nd|rd|th)\b){_YEAR}", _day_first),
+    (rf"{START}(?<!:){_DAYS}(?: of | |-){_MONTH}(?! {_SAID_DAY}){_YEAR}", _day_first),
     (
         rf"{NUMERIC}\b{_MONTH}(?P<comma>,?) (?P<year>[12]\d{{3}}){END}",
         _month_and_year,
@@ -200,7 +211,10 @@ RULES: Rules = [
         lambda m: " to " if follows(m, r"\d(?: ?[AaPp]\.?[Mm]\.?)?") else None,
     ),
     (rf"{START}(\d\d?)(?:[:.]([0-5]\d)(?::([0-5]\d))?)?{_HALF}", _time_with_half),
+    (rf"{START}(\d{{1,3}}):(?=[1-9]\d{{0,2}}{END})", _verse),
+    (rf"{START}(?<!:)(\d\d?):(?=[0-5]\d\.\d)", lambda m: _count("minute", int(m[1]))),
     (rf"{START}(?<!\d:)([01]?\d|2[0-4]):([0-5]\d)(?::([0-5]\d))?(?!\d|[.,:]\d)", _time),
+    (rf"{START}(10{{1,3}})['’]?s(?= of\b)", lambda m: cardinal(int(m[1])).split()[-1] + "s"),
     (rf"(?<=0s){DASH}(?=['’]?\d+0s)", " to "),
     (rf"(?:(?<!\w)['’])?{START}([12]\d\d0|[1-9]0)['’]?s\b", _decade),
     (r"(?<![\w'’])['’](\d\d)\b(?!['’])", lambda m: two_digits(int(m[1])) if int(m[1]) else None),

@@ -9,7 +9,7 @@ from omni_serve.text.formulas import CLOSE, OPEN
 _OPERATORS = SYMBOLS | table(
     "-=minus, /=over, <=less than, >=greater than, ^=to the power of, _=sub, !=factorial,"
     "' ′=prime, ∑=the sum, ∏=the product, ∫=the integral, ∂=partial, ∇=del, |=bar, *=times, :=to,"
-    "~=approximately, sin=sine, cos=cosine, tan=tangent, ln=natural log, lim=the limit"
+    "~=approximately, ¬=not, sin=sine, cos=cosine, tan=tangent, ln=natural log, lim=the limit"
 )
 _TERM = re.compile(
     r"(?P<whole>(?<![\d.^_])\d{1,3} )?(?<![\^_])"
@@ -38,6 +38,7 @@ def _formula(match: Match) -> str:
     text = re.sub(r"(?<=[\d)])\(", "×(", text)
     text = re.sub(r"([∑∏∫]) ?_(\([^()]*\)|\w+)\^(\([^()]*\)|\d+|\S)", r"\1 from \2 to \3 of ", text)
     text = re.sub(r"lim ?_(\([^()]*\))", r"lim for \1 of ", text)
+    text = re.sub(r"\)(?=[/^])", "),", text)  # only a pause tells (a+b)/c from a+b/c
     said = " ".join(filter(None, map(_term, _TERM.finditer(text))))
     return re.sub(r" (?=[,.;])", "", said)
 

@@ -58,7 +58,7 @@ def _fraction_or_score(match: Match) -> str:
     whole, top, bottom = match[1], int(match[2]), int(match[3])
     if match[0] in _IDIOMS:
         return _IDIOMS[match[0]]
-    is_rated = follows(match, r"\b(?:rated|scored?|rating:?) ")
+    is_rated = follows(match, r"\b(?:rated|scored?|rating)(?::| of)? ")
     if is_rated or top == bottom or precedes(match, r" (?:stars|points)"):
         return f"{whole or ''} {cardinal(top)} out of {cardinal(bottom)}".strip()
     return fraction(whole, top, bottom)
@@ -130,6 +130,7 @@ RULES: Rules = [
     (rf"{START}({NUMBER})[eE]\+?(-?\d{{1,3}})\b", r"\1 times 10^\2"),
     (r"(?<=[\w)])(?<![⁰¹²³⁴-⁹])(?: ?\^ ?-?\d+|⁻?[⁰¹²³⁴-⁹]++(?![⁺⁻]))", _power),
     (r"(?<=\w)(?:\^(?=[a-z]\b)|ⁿ)", lambda m: "to the power of" + " n" * (m[0] == "ⁿ")),
+    (r"(?<=[\w)])\^(?=\()", "to the power of "),
     (r"[₀-₉]+|[⁰¹²³⁴-⁻]+", lambda m: unicodedata.normalize("NFKC", m[0])),
     (
         rf"{START}(\d{{1,3}}(?:,\d{{3}}){{1,5}}|\d{{1,15}})(?i:st|nd|rd|th)(s?)\b",

@@ -20,17 +20,18 @@ from omni_serve.text.english.spelling import (
     precedes,
     table,
 )
+from omni_serve.text.rewrite import NUMERIC
 
 _CURRENCIES = table(
     "$=dollar, US$ USD=U S dollar, C$ CA$ CAD=Canadian dollar, A$ AU$ AUD=Australian dollar,"
     "NZ$ NZD=New Zealand dollar, HK$ HKD=Hong Kong dollar, £ GBP=pound, € EUR=euro, ¥ JPY=yen,"
     "₹ INR Rs Rs.=rupee, ₩ KRW=won, ₽ RUB=ruble, CHF=Swiss franc, CNY RMB=yuan, ₿ BTC=bitcoin,"
-    "₪=shekel, ₱ MXN=peso, S$ SGD=Singapore dollar, ₺=lira, ¢=cent"
+    "₪=shekel, ₱ MXN=peso, S$ SGD=Singapore dollar, ₺=lira, ¢=cent, R$=real"
 )
 _SCALES = table(
     "k K thousand=thousand, m M mn MM mil mln million Million=million,"
     "b B bn Bn BN bln billion Billion=billion,"
-    "T tn trillion Trillion=trillion"
+    "T tn trillion Trillion=trillion, lakh=lakh, crore=crore"
 )
 _UNITS = table(
     "nm=nanometer, µm μm=micrometer, mm=millimeter, cm=centimeter, m=meter, km kms=kilometer,"
@@ -42,7 +43,8 @@ _UNITS = table(
     "kB KB kb=kilobyte, MB=megabyte, GB=gigabyte, TB=terabyte, PB=petabyte, KiB=kibibyte,"
     "MiB=mebibyte, GiB=gibibyte, TiB=tebibyte, Mb=megabit, Gb=gigabit, px=pixel, MP=megapixel,"
     "mW=milliwatt, W=watt, kW=kilowatt, MW=megawatt, GW=gigawatt, Wh=watt hour, kWh=kilowatt hour,"
-    "MWh=megawatt hour, mV=millivolt, V=volt, kV=kilovolt, mA=milliamp, mAh=milliamp hour, Ω=ohm,"
+    "MWh=megawatt hour, GWh=gigawatt hour, TWh=terawatt hour,"
+    "mV=millivolt, V=volt, kV=kilovolt, mA=milliamp, mAh=milliamp hour, Ω=ohm,"
     "kΩ=kilohm, J=joule, kJ=kilojoule, cal=calorie, kcal=kilocalorie, Pa=pascal, hPa=hectopascal,"
     "kPa=kilopascal, MPa=megapascal, atm=atmosphere, dB=decibel, mol=mole, mmol=millimole,"
     "Nm=newton meter, hp=horsepower, °=degree, °C ℃ ºC=degree Celsius, °F ℉ ºF=degree Fahrenheit,"
@@ -65,10 +67,15 @@ _KINDS = table("sq=square, cu=cubic, fl=fluid, ² 2 ^2=square, ³ 3 ^3=cubic")
 _PERIODS = "second minute hour day night week month year person user unit item share".split()
 _PER = _UNITS | _ANY_CASE | {word: word for word in _PERIODS} | table("d=day, H HR=hour, S=second")
 _UNCOUNTED = ("yen", "won", "yuan", "percent", "horsepower")
+_MILLIONS = (
+    r" (?:people|men|women|children|(?:user|customer|subscriber|viewer|voter|visitor|worker"
+    r"|passenger|job|home|household|share|unit|car|ton|tonne|barrel|acre|year|dollar|pound|euro"
+    r"|resident|copie|vote|view|download|follower)s)\b"
+)
 _FRACTION = r"(?:\d+ )?\d+/\d+|\d* ?[¼-¾⅐-⅞]"
 _POWER = r"[²³]|\^[23]|(?<=m)[23]"
 _CURRENCY = any_of(_CURRENCIES)
-_SCALE = rf"(?:{any_of(_SCALES)}| {any_of(key for key in _SCALES if len(key) > 1)})\b"
+_SCALE = rf"(?: (?!.[-&'’]))?{any_of(_SCALES)}\b"
 
 
 def _counted(name: str, is_one: bool) -> str:
@@ -93,8 +100,9 @@ def _money(match: Match) -> str:
     )
     if not until:
         return _price(amount, scale, name, _describes_a_noun(match))
-    if "." in amount + until and not (scale or last):
-        return f"{_price(amount, '', name)} to {_price(until, '', name)}"
+    other = _CURRENCIES.get(match["sign"], name)
+    if not name.endswith(other) or ("." in amount + until and not (scale or last)):
+        return f"{_price(amount, scale, name)} to {_price(until, last, other)}"
     return f"{number(amount)}{scale} to {number(until)}{last} {_counted(name, False)}"
 
 
@@ -141,6 +149,8 @@ def _measure(match: Match) -> str | None:
         return None
     if unit == "W" and precedes(match, r" (?:[A-Z]|\d+\w\w )"):
         return None  # 12 W. Main Street
+    if unit == "m" and not match["gap"] and precedes(match, _MILLIONS) and not match["per"]:
+        return f"{amount} million"
     if unit in ("HP", "FT") and match["gap"] and precedes(match, r" [a-z]+s\b"):
         return None  # 3 HP laptops
     if unit in _ATTACHED and match["gap"] and not precedes(match, r" of\b|[.,)]|\Z"):
@@ -179,7 +189,7 @@ def _bearing(match: Match) -> str | None:
 
 
 def _inches(match: Match) -> str | None:
-    if match.string.count('"', 0, match.start()) % 2:
+    if re.search(r'(?<![^\s(—])"[^"]*\Z', match.string[: match.start()]):
         return None  # it closes a quotation
     return f"{match[1]} {_counted('inch', match[1] == '1' or _describes_a_noun(match))}"
 
@@ -188,7 +198,8 @@ def _by(match: Match) -> str | None:
     if follows(match, r"\b0"):
         return None  # hexadecimal
     is_size = "x" in match[0] or precedes(match, r"[\d.]+ ?[cm]?m\b|\d{3,4}\b")
-    return " by " if is_size and not precedes(match, r"[\d. ]+(?:=|is \d+\b|equals)") else " times "
+    is_product = precedes(match, r"[\d. ]+(?:[=^⁻⁰¹²³⁴-⁹]|is \d+\b|equals)")
+    return " by " if is_size and not is_product else " times "
 
 
 def _oven(match: Match) -> str | None:
@@ -197,18 +208,39 @@ def _oven(match: Match) -> str | None:
 
 
 def _range(match: Match) -> str | None:
-    return " minus " if precedes(match, r"[\d. ]+=") else " to "
+    if (
+        match[0] == "—"
+        and follows(match, r"\d{4}")
+        and not precedes(match, r"\d{4}|\d\d(?! \w+s\b)")
+    ):
+        return None  # "It was 1984—20 years on."
+    return " to "
+
+
+def _minus(match: Match) -> str | None:
+    """Only what stands in an equation is a difference."""
+    terms = r"(?:[\d.\s()+×*/^²³–-]|(?<![A-Za-z])[A-Za-z](?![A-Za-z]))+"
+    is_right = follows(match, f"={terms}") and " " in match[0]
+    return " minus " if is_right or precedes(match, f"{terms}=") else None
 
 
 _AMOUNTS = (
     rf"(?P<amount>{NUMBER})(?P<scale>{_SCALE})?"
-    rf"(?:(?:{DASH}| to (?=[$£€]))[$£€]?(?P<until>{NUMBER})(?P<last>{_SCALE})?(?![\d%]))?"
+    rf"(?:(?:{DASH}|(?<=[^\W\d]) to (?=[$£€]))(?P<sign>[$£€])?"
+    rf"(?P<until>{NUMBER})(?P<last>{_SCALE})?(?![\d%]))?"
 )
 _PER_UNIT = rf"(?P<per>{any_of(_PER)})(?P<per_power>{_POWER})?"
 
 RULES: Rules = [
     (r"(?<![^\s(=:])(?<!\d )[-−–](?=[$£€¥]?\.?\d)", "minus "),
     (r"\b(\d\d?)([sd])\b\.?", _old_money),
+    (r"(?<=\w)(?: [-–] |[-–])(?=\w)|(?<=\)) [-–] ", _minus),
+    # Or "in 1990 $5" is heard as 1995.
+    (
+        rf"{NUMERIC}\b(?:\d+0|(?:twen|thir|for|fif|six|seven|eigh|nine)ty)(?= [$£€]?[1-9](?!\d?/))",
+        r"\g<0>,",
+    ),
+    (r"([$£€])\((?=[\d,.]+\))", r"(\1"),
     (r"([$£€])[-−](?=\d)", r"minus \1"),
     (rf"(?<=[\dkKM]) ?/ ?{_PER_UNIT}\b", _per),
     (rf"\$(?P<amount>{NUMBER}) (?P<code>USD|CAD|AUD|NZD)\b", r"\g<code> \g<amount>"),
@@ -237,6 +269,7 @@ RULES: Rules = [
         _measure,
     ),
     (rf"{START}({NUMBER})(k|K|M|B|bn){END}", _scaled),
+    (rf"(?<=per )(\w+)/({'|'.join(_PERIODS)}|[dh]|hr|min)\b", lambda m: f"{m[1]} per {_PER[m[2]]}"),
     (r"\bkm/h\b|\bmph\b", lambda m: "miles per hour" if m[0] == "mph" else "kilometers per hour"),
     (r"°[CF]\b|[℃℉]", lambda m: _counted(_UNITS[m[0]], False)),
     (r"(?<=per )(?:kg|km|lb|kWh|hr|sec|min|GB)\b", lambda m: _UNITS[m[0]]),

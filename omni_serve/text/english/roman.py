@@ -79,7 +79,7 @@ def _said(match: Match, written: str, value: int, is_counted: bool) -> str | Non
 
 def _is_one(match: Match) -> bool:
     """I is far more often the pronoun."""
-    if follows(match, r"World War |[a-z] (?:Part|Chapter|Book|Act|Phase) "):
+    if follows(match, rf"World War |[a-z] (?=[A-Z]){_COUNTED}(?<!Mark )"):
         return True
     if follows(match, rf"(?:\A|\b(?:of|by|under) |(?=King|Queen|Pope)){_CROWNED}"):
         return True
@@ -105,6 +105,10 @@ RULES: Rules = [
         rf"(?P<numeral>\b{NUMERAL}|[Ⅰ-ⅿ]{{1,15}})(?!['’](?!s))"
         rf"(?:(?P<join>{DASH}| and | to | or )(?P<until>(?!I\b){NUMERAL}))?",
         _numeral,
+    ),
+    (
+        r"\b([IVX]{1,6})(?:(?<=[IVX]{2})(?:st|nd|rd|th)\b|(?<=[IVX])(?= [Cc]entur))",
+        lambda m: ordinal(value_of(m[1])),
     ),
     (r"\b(?=[ivx])x{0,3}(?:i[xv]|v?i{0,3})\b(?<=[ivx])", _small),
 ]

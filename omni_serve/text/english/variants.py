@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 from omni_serve.text.english.roman import NUMERAL
-from omni_serve.text.english.spelling import START, Match, Rules, follows, precedes
+from omni_serve.text.english.spelling import END, START, Match, Rules, follows, precedes
 
 _SMALL_WORDS = re.compile(
     "A|AN|THE|AND|OR|BUT|IF|SO|OF|TO|IN|ON|AT|BY|FOR|FROM|WITH|IS|ARE|WAS|WERE|BE|DO|NOT|NO|YOU|"
@@ -88,7 +88,8 @@ def _grouped(match: Match) -> str | None:
 
 
 def _decimal_comma(match: Match) -> str | None:
-    is_amount = precedes(match, r" ?(?:[€%°]|(?:EUR|euros|k[gm]|[cm][ml]|million|billion)\b)")
+    units = r"EUR|euros|k[gm]|[cm][ml]|[mb]illion|m|bn|Mio|(?:lit|met)(?:er|re)s|tonnes|per ?cent"
+    is_amount = precedes(match, rf" ?(?:[€%°]|(?:{units})\b)")
     return f"{match[1]}.{match[2]}" if is_amount or follows(match, r"(?:€|EUR|R\$) ?") else None
 
 
@@ -106,4 +107,5 @@ RULES: Rules = [
     ),
     (rf"{START}\d\d?(?:,\d\d){{1,4}},\d{{3}}(?!,?\d)", lambda m: f"{int(m[0].replace(',', '')):,}"),
     (rf"{START}(\d+),(\d\d?)(?![.,]?\d)", _decimal_comma),
+    (rf"{START}(?<![-/])(\d\d?)-(?=[1-7]/(?:[2348]|16){END}(?!/))", r"\1 "),
 ]

@@ -25,6 +25,19 @@ _END = re.compile(r"(?:\*{3} ?)?End of (?:the |this )?Project Gutenberg", re.IGN
 _NOTES = re.compile(r"(?:foot|end)?notes[.:]?", re.IGNORECASE)
 _MARK = re.compile(r"\[(?:\d{1,3}|[A-Z*])\]")
 _TITLE_LINE_CHARS = 60
+_BYLINE = re.compile(
+    r"(?i:(?:a novel |written )?by)(?:\Z|(?:\s(?:and|[A-Z][\w.'’-]*)){2,6}(?<!\.)$)"
+)
+_IMPRINT = re.compile(
+    r"^(?:(?:copyright|©)\W+(?:c\W+)?\d{4}|ISBN\b|all rights reserved|no part of this \w+ may"
+    r"|this (?:book )?is a work of fiction|(?:about |approx\w*\.? )?[\d,]+ words$"
+    r"|(?:first )?(?:published|printed|edition)(?:\W+\w+)?\W+\d{4}\.?$)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_PROSE = re.compile(r"\b[a-z]{2,}[.!?…][\"'”’]?$|.{80}", re.MULTILINE)
+_PAGE = re.compile(r"[ .,…]{1,200}(?:\d{1,3}|[ivx]{1,5}|P(?:age|AGE))\Z")
+_PAGES = re.compile(r"(?: \d{1,3}\s\D+){2}")
+"""In a table of contents whose lines have no gaps between them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +60,8 @@ def read_book(path: Path, encoding: str | None = None, spoken_form: bool = True)
     draft = Draft(path)
     _read(draft, encoding)
     _drop_licence(draft)
+    title = draft.title or _title(draft.blocks) or path.stem
+    _drop_title_page(draft)
     _drop_contents(draft)
     _drop_notes(draft)
     if not any(block.chapter for block in draft.blocks):
@@ -56,7 +71,6 @@ def read_book(path: Path, encoding: str | None = None, spoken_form: bool = True)
         log.warning("%s: not read: %s (%d)", path, kind, count)
     if not paragraphs:
         raise ConfigError(f"{path} holds no text to read")
-    title = draft.title or _title(draft.blocks) or path.stem
     if any(paragraph.chapter for paragraph in paragraphs) and not paragraphs[0].chapter:
         paragraphs[0] = Paragraph(paragraphs[0].text, chapter=title)
     return Book(paragraphs, title, draft.author or None)
@@ -107,18 +121,37 @@ def _drop_licence(draft: Draft) -> None:
     draft.title, draft.author = about.get("Title", draft.title), about.get("Author", draft.author)
 
 
+def _drop_title_page(draft: Draft) -> None:
+    """A typed one: the lines before any prose, up to the last byline or imprint."""
+    end = 0
+    for at, block in enumerate(draft.blocks):
+        text = block.text
+        if _IMPRINT.search(text) or (_BYLINE.match(text) and not block.level):
+            end = at + 1 + (text.lower() == "by")
+        elif _PROSE.search(text) or CHAPTER.match(text) or CONTENTS.fullmatch(text):
+            draft.skipped["lines of title and copyright pages"] += end
+            del draft.blocks[:end]
+            return
+
+
 def _drop_contents(draft: Draft) -> None:
-    """After "Contents", the lines that name a chapter which comes later."""
+    """After "Contents", the lines that name a chapter which comes later, or that give pages."""
     blocks = draft.blocks
     start = next((at for at, block in enumerate(blocks) if CONTENTS.fullmatch(block.text)), None)
     if start is None:
         return
     later = Counter(map(_label, blocks[start + 1 :]))
+    paged = [bool(_PAGE.search(PART.sub("", CHAPTER.sub("", block.text)))) for block in blocks]
+    listed: set[str] = set()
     end = start + 1
-    while end < len(blocks) and later[label := _label(blocks[end])] > 1:
-        if len(blocks[end + 1].text) > 2 * _TITLE_LINE_CHARS:
+    while end < len(blocks) - 1:
+        later[label := _label(blocks[end])] -= 1
+        if len(blocks[end + 1].text) > 2 * _TITLE_LINE_CHARS and not paged[end + 1]:
             break  # a chapter itself, whose number a later part has too
-        later[label] -= 1
+        in_column = paged[end - 1] or paged[end + 1] or _PAGES.search(blocks[end].text)
+        if not later[label] and (label in listed or not (paged[end] and in_column)):
+            break
+        listed |= {label, _PAGE.sub("", label)}
         end += 1
     # The heading alone may be that of a parcel's contents.
     if end > start + 1 or draft.skipped["lines of contents"] or draft.skipped["tables of contents"]:
@@ -180,7 +213,7 @@ def _mark_chapters(blocks: list[Block]) -> None:
 def _title(blocks: list[Block]) -> str | None:
     """The opening heading, if no other is as high."""
     top = [block for block in blocks if block.level == 1]
-    return undirected(top[0].text) if top == blocks[:1] else None
+    return undirected(top[0].text) if top and top == blocks[:1] else None
 
 
 def _paragraphs(blocks: list[Block], prompter: Prompter) -> list[Paragraph]:

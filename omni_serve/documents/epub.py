@@ -15,7 +15,8 @@ from omni_serve.errors import ConfigError
 
 _LOCKS = {"rights.xml": "Adobe's", "sinf.xml": "Apple's", "license.lcpl": "Readium's"}
 _FURNITURE = re.compile(
-    r"(?:.*[\W_])?(?:cover|toc|contents|title|copyright|colophon|imprint|loi)[\W_]?(?:page)?", re.I
+    r"(?:.*[\W_])?(?:cover|jacket|toc|contents|title|copyright|colophon|imprint|loi)[\W_]?(?:page)?",
+    re.IGNORECASE,
 )
 _FURNITURE_CHARS = 3_000
 """A page with more text than this holds some of the book too, whatever it is called."""
@@ -45,7 +46,9 @@ class _Epub:
         draft.author = ", ".join(map(text_of, find("{*}metadata//{*}creator")))
         guide = {self._path(page): page.get("type", "") for page in find("{*}guide/{*}reference")}
         spine = {ref.get("idref"): ref.get("linear") for ref in find("{*}spine/{*}itemref")}
-        walker = Walker(draft)
+        sheets = [self._path(i) for i in self._items.values() if i.get("media-type") == "text/css"]
+        css = b"".join(map(self._member, set(sheets).intersection(self._archive.namelist())))
+        walker = Walker(draft, css.decode("latin-1"))
         for id, linear in spine.items():
             if (item := self._items.get(id)) is None:
                 raise ConfigError(f"{draft.path} is damaged: it does not say where {id!r} is")

@@ -24,7 +24,9 @@ _NEWER_BLOCKS = ("section", "article", "main", "aside", "header", "footer", "nav
 _NOT_TEXT = {"title", "script", "style", "template", "rt", "rp", "annotation"}
 _NAMES = {
     "footnote marks": "noteref backlink footnote-ref footnote-reference fnanchor",
-    "notes": "footnote footnotes endnote endnotes rearnote rearnotes sidenote references",
+    "notes": "footnote footnotes endnote endnotes rearnote rearnotes sidenote references "
+    "tnote transnote",
+    "pictures' captions": "caption",
     "page numbers": "pagebreak pagenum pageno page-number linenum",
     "tables of contents": "toc loi lot landmarks page-list",
     "cover, title and copyright pages": "cover titlepage halftitlepage copyright-page imprint "
@@ -47,6 +49,7 @@ _ENDS = re.compile(r"</(?:body|html)\s*>", re.IGNORECASE)
 _LAID_OUT = ("mfrac", "msup", "msubsup", "msqrt", "mroot", "mtable")
 """Without its layout, such MathML says something else: a half is "12"."""
 _MARK = re.compile(r"[\[(]?(?:\d{1,4}|[*†‡§]+|[a-z])[\])]?|\[[\w ]{1,20}\]")
+_RAISES = re.compile(r"vertical-align: ?(?:super|top|text-top)|(?<![\w-])top: ?-")
 _RAISED = str.maketrans("0123456789-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁻")
 _CELL = "\0"
 _ROW_CHARS = 1_000
@@ -81,6 +84,12 @@ def place(page: str, href: str) -> str:
     return page + mark + id
 
 
+def _raised_classes(css: str) -> set[str]:
+    rules = (rule.rpartition("{") for rule in css.split("}"))
+    selectors = " ".join(selector for selector, _, body in rules if _RAISES.search(body))
+    return set(re.findall(r"\.([\w-]+)(?:\s*,|\s*$| )", selectors))
+
+
 def _is_numerator(element: Element) -> bool:
     return element.tag == "sup" and element.tail in ("/", "⁄")
 
@@ -94,20 +103,21 @@ def read_html(text: str, draft: Draft) -> None:
     headers, footers, asides = (
         root.xpath(f"//{tag}[not({within} | @role)]") for tag in ("header", "footer", "aside")
     )
+    footers += root.xpath("//div[@title='header' or @title='footer']")  # LibreOffice's
     for element in footers + (headers if len(headers) == 1 else []):  # several begin chapters
         element.set("role", "banner")
     for element in asides:
         element.set("role", "complementary")
-    Walker(draft).read(root)
+    Walker(draft, "".join(root.xpath("//style/text()"))).read(root)
 
 
 class Walker:
     """Adds the pages of one document to its draft."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, css: str = "") -> None:
         self.places: dict[str, int] = {}
         """For each page and each `page#id`, the number of the block that it leads to."""
-        self._draft = draft
+        self._draft, self._raised = draft, _raised_classes(css)
         self._page = ""
         self._notes: set[str] = set()
         """The places that footnote marks lead to."""
@@ -122,6 +132,11 @@ class Walker:
         self._flush()
 
     def _visit(self, element: Element) -> None:
+        if element.tag == "span" and (
+            self._raised.intersection(element.get("class", "").split())
+            or _RAISES.search(element.get("style", ""))
+        ):
+            element.tag = "sup"  # word processors and converters raise a number by its style
         tag = element.tag
         if tag in _NOT_TEXT:
             return
@@ -219,10 +234,11 @@ class Walker:
         if not _MARK.fullmatch(text := text_of(element)):
             return False
         linked = any(self._targets(element))
+        before = "".join(self._parts[-12:])[-3:]
         if element.tag == "a":
-            return linked and (not text.isalnum() or element.find(".//sup") is not None)
+            is_attached = text.isdigit() and re.search(r"[\w.,;!?”’]\Z", before)
+            return linked and bool(is_attached or not text.isalnum() or element.xpath(".//sup"))
         # A number that is raised after a figure, a unit or a variable is a power.
-        before = "".join(self._parts[-6:])[-3:]
         power = re.search(r"(?:\d|\)|(?<![^\W\d])[^\W\d]{1,2})$", before)
         return linked or not (text.isalpha() or (text.isdigit() and power))
 
@@ -234,7 +250,8 @@ class Walker:
         text = text_of(element)
         if element.tag == "tr" or len(element.findall("br")) >= len(links) - 1 > 2:
             return text.startswith(label) and len(text) < 120 * len(links)
-        return re.fullmatch(r"[\d\s.]*", text.replace(label, "", 1)) is not None
+        rest = "".join(element.xpath(".//text()[not(ancestor::a[@href])]"))
+        return re.fullmatch(r"[\d\s.]*", rest) is not None
 
     def _targets(self, element: Element) -> Iterator[str]:
         """Where its links lead within the document."""

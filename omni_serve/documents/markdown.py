@@ -13,7 +13,11 @@ from omni_serve.documents.draft import Draft
 from omni_serve.documents.html import Walker, parse
 from omni_serve.errors import ConfigError
 
-_PANDOC = re.compile(r"^:::.*|^\\(?:newpage|pagebreak) *$|(?<= )\{[#.-][^{}\n]*\} *$", re.MULTILINE)
+_PANDOC = re.compile(
+    r"^:::.*|^\\(?:newpage|pagebreak) *$|(?<= )\{[#.-][^{}\n]*\} *$"
+    r"|(?<=[\])])\{(?:[#.][a-z]|(?:width|height)=)[^{}\n]*\}",
+    re.MULTILINE,
+)
 """Its fenced divisions, page breaks and attributes."""
 _TILDES = re.compile(r"(?<=\n\n)~{3,} *(?=\n\n)")
 """A scene break, which would otherwise open a code block and hide the scene."""

@@ -14,7 +14,7 @@ from omni_serve.errors import ConfigError
 
 _TAGS = {"p": "p", "tr": "tr", "tc": "td", "del": "del", "moveFrom": "del"}
 _TAGS |= {"br": "br", "cr": "br"}
-_CHARACTERS = {"tab": " ", "noBreakHyphen": "-"}
+_CHARACTERS = {"tab": " ", "ptab": " ", "noBreakHyphen": "-"}
 _UNREAD = {
     "footnoteReference": "notes",
     "endnoteReference": "notes",
@@ -22,10 +22,18 @@ _UNREAD = {
     "drawing": "pictures and text boxes",
     "pict": "pictures and text boxes",
     "oMath": "equations",
+    "sym": "signs from symbol fonts",
     "object": "embedded files",
     "altChunk": "embedded files",
 }
 _NOT_TEXT = {"pPr", "rPr", "sectPr", "sdtPr", "Fallback", "rt"}
+_STYLES = {
+    "(?:toc|contents) .*|table of figures": "nav",
+    ".*caption": "figcaption",
+    "title": "title-line",
+    "subtitle|author|date": "byline",
+    "source code": "listing",
+}
 _VALUE = qn("w:val")
 
 
@@ -46,25 +54,30 @@ def read_docx(draft: Draft) -> None:
     _convert(body, page, {id: _tag(id, styles) for id in styles}, draft)
     # For a file that has no properties, the library makes up this title.
     named = about.title if about.title != "Word Document" else None
-    draft.title = next(map(text_of, page.iterfind(".//title-line")), named)
-    draft.author = about.author
-    for title in page.iterfind(".//title-line"):
-        title.tag = "p"
+    titles = [line for line in page.iter("title-line") if text_of(line)]
+    draft.title, draft.author = text_of(titles[0]) if len(titles) == 1 else named, about.author
+    for title in titles if len(titles) > 1 else []:  # then it is the style of the chapters
+        title.tag = "h1"
+    for line in list(filter(text_of, page)):
+        if line.tag not in ("title-line", "byline"):
+            break
+        draft.skipped["lines of title and copyright pages"] += 1
+        page.remove(line)
+    for line in list(page.iter("title-line", "byline")):
+        line.tag = "p"
     Walker(draft).read(page)
 
 
 def _tag(id: str, styles: dict[str, Element]) -> str:
-    """The HTML for a paragraph of this style, by its name or that of one that it is based on."""
+    """The HTML for text of this style, by its name or that of one that it is based on."""
     for _ in range(10):
         if (style := styles.get(id)) is None:
             break
         name = _value(style, "{*}name").lower()
-        if name.startswith(("toc ", "contents ", "table of figures")):
-            return "nav"
-        if name.endswith("caption"):
-            return "figcaption"
-        if name == "title":
-            return "title-line"
+        if tag := next((tag for key, tag in _STYLES.items() if re.fullmatch(key, name)), None):
+            return tag
+        if _is_raised(style) and style.get(qn("w:type")) == "character":
+            return "sup"
         if heading := re.fullmatch("heading ([1-6])", name):
             return f"h{heading[1]}"
         if tag := _outline(style):
@@ -82,8 +95,12 @@ def _convert(source: Element, parent: Element, tags: dict[str, str], draft: Draf
             tag = _outline(element) or tags.get(_value(element, "{*}pPr/{*}pStyle"), "p")
             numbered = _value(element, "{*}pPr/{*}numPr/{*}numId", "0") != "0"
             draft.skipped["automatic numbers and bullets"] += numbered
-        elif name == "r" and _value(element, "{*}rPr/{*}vertAlign") == "superscript":
-            tag = "sup"
+        elif name == "r":
+            is_raised = (
+                _is_raised(element) or tags.get(_value(element, "{*}rPr/{*}rStyle")) == "sup"
+            )
+            tag = "sup" if is_raised else None
+        gallery = _value(element, "{*}sdtPr//{*}docPartGallery")
 
         if name == "p" and _is_rule(element):
             etree.SubElement(parent, "hr")
@@ -91,8 +108,12 @@ def _convert(source: Element, parent: Element, tags: dict[str, str], draft: Draf
             draft.skipped[_UNREAD[name]] += 1
         elif name == "r" and _value(element, "{*}rPr/{*}vanish", "0") not in ("0", "false"):
             draft.skipped["hidden passages"] += 1
-        elif tag == "nav" or "Contents" in _value(element, "{*}sdtPr//{*}docPartGallery"):
+        elif tag == "nav" or "Contents" in gallery:
             draft.skipped["lines of contents"] += len(list(element.iter("{*}p")))
+        elif gallery == "Cover Pages" or tag == "listing":
+            draft.skipped["code blocks" if tag else "cover, title and copyright pages"] += 1
+        elif name == "hyperlink" and element.get(qn("w:anchor")) and not element.get(qn("r:id")):
+            _convert(element, etree.SubElement(parent, "a", href="#"), tags, draft)
         elif name == "t" or name in _CHARACTERS:
             etree.SubElement(parent, "span").text = _CHARACTERS.get(name, element.text)
         elif name == "p" and _runs_on(element):
@@ -104,6 +125,10 @@ def _convert(source: Element, parent: Element, tags: dict[str, str], draft: Draf
                     break
                 holder.insert(0, before)
             _convert(element, holder, tags, draft)
+
+
+def _is_raised(element: Element) -> bool:
+    return _value(element, "{*}rPr/{*}vertAlign") == "superscript"
 
 
 def _is_rule(paragraph: Element) -> bool:

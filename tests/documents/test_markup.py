@@ -144,3 +144,16 @@ def test_a_missing_library_names_the_extra_and_text_needs_none(read, monkeypatch
     with pytest.raises(ConfigError, match=r"needs lxml.*\[documents\]"):
         read("a.md", "Text.")
     assert outline(read("a.txt", "Text.")) == ["Text."]
+
+
+def test_a_page_from_a_word_processor_is_read_without_its_furniture(read):
+    page = (
+        "<style>.up {vertical-align: super}</style><div title='header'><p>Draft 3</p></div>"
+        "<p>They left at dawn.<span class='up'>1</span> It was 9 m<span class='up'>2</span>.</p>"
+        "<p class='caption'>The carts</p>"
+    )
+    assert outline(read("a.html", page)) == ["They left at dawn. It was 9 m²."]
+
+
+def test_pandocs_attributes_are_not_read(read):
+    assert outline(read("a.md", "See [the gate](a.html){.big}.")) == ["See the gate."]

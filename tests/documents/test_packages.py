@@ -130,10 +130,11 @@ def test_a_docx_is_read_with_its_changes_accepted(tmp_path, read, skipped):
     book = read("a.docx")
     assert (book.title, book.author) == ("Salt", "Ann")
     assert outline(book) == [
-        *("# Salt", "Salt.", "# Gate", "Gate.", "They left at dawn.", "---", "Salt,\nsalt."),
+        *("# Gate", "Gate.", "They left at dawn.", "---", "Salt,\nsalt."),
         *("# Pass", "Pass.", "Ann, 7."),
     ]
     ones = ("headers and footers", "lines of contents", "notes", "hidden passages", "comments")
+    ones += ("lines of title and copyright pages",)
     assert skipped() == {"deleted passages (2)", *(f"{kind} (1)" for kind in ones)}
 
 

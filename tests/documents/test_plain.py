@@ -159,3 +159,16 @@ def test_limits_and_other_formats_are_named(read, monkeypatch):
         with pytest.raises(ConfigError, match=cause):
             read(name, content, **options)
     assert outline(read("a.txt", "Привет.".encode("cp1251"), encoding="cp1251")) == ["Привет."]
+
+
+def test_a_typed_title_page_and_contents_with_pages_are_not_read(read, skipped):
+    front = ["SALT", "by Ann Lee", "Copyright 2020 Ann Lee", "For my mother", "Contents"]
+    front += ["The Gate ..... 1", "The Pass ..... 9", "Chapter 1", "They left at dawn."]
+    said = outline(read("a.txt", "\n\n".join(front)))
+    assert said == ["# a", "For my mother.", "# Chapter 1", "Chapter 1.", "They left at dawn."]
+    assert "lines of title and copyright pages (3)" in skipped()
+
+
+def test_a_story_that_opens_with_by_keeps_its_first_line(read):
+    lines = ["By Monday Ann had gone.", "Nobody followed."]
+    assert outline(read("a.txt", "\n\n".join(lines))) == lines

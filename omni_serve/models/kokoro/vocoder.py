@@ -29,6 +29,8 @@ _RUNS, _RUN = 10, 4
 """The sample is so many runs of so many frames."""
 _ESTIMATE_GAIN = 0.88
 """The sample's own seams bias the estimate, which makes the audio about 1 dB louder."""
+_UNHEARD, _RUN_UP = 1e-3, 120
+"""A request's audio begins so many samples before the first that is louder than this."""
 
 
 class Vocoder(KokoroHalf):
@@ -57,11 +59,22 @@ class Vocoder(KokoroHalf):
             if end - start <= size + _FIRST_CHUNK // 2:
                 break
             part = slice(start, start + size)
-            yield {} if task.skip else notes | self._chunk(frames, part, estimate, task)
+            chunk = {} if task.skip else notes | self._chunk(frames, part, estimate, task)
+            yield self._opening(chunk) if chunk and not sent else chunk
             start, sent, notes = start + size, sent + size, {}
         last = self._chunk(frames, slice(start, end), estimate, task)
         last["audio"] = np.pad(last["audio"], (0, round(payload["pause"] * SAMPLE_RATE)))
-        return notes | last
+        return notes | last if sent else self._opening(notes | last)
+
+    def _opening(self, chunk: Payload) -> Payload:
+        """The talker can only guess where the sound begins, and errs by up to 0.15 s of silence."""
+        onset = int(np.argmax(np.r_[np.abs(chunk["audio"]) > _UNHEARD * self.args.gain, False]))
+        cut = max(0, onset - _RUN_UP)
+        words = [
+            [word, *(max(0.0, time - cut / SAMPLE_RATE) for time in times)]
+            for word, *times in chunk["words"]
+        ]
+        return chunk | {"audio": chunk["audio"][cut:], "words": words}
 
     def _chunk(
         self, frames: Payload, part: slice, estimate: Callable[[], dict] | None, task: Task

@@ -80,7 +80,8 @@ def run(voices: str | None, count: int, report: Report) -> None:
         exact = exact[frames["start"] * FRAME : frames["end"] * FRAME]
         heard = []
         for live in False, True:
-            task = Task(Request(id="a", live=live), threads=cores())
+            under_way = {"sent": 1}  # so that its opening silence stays, as in `exact`
+            task = Task(Request(id="a", live=live), state=under_way, threads=cores())
             heard.append(np.hstack([c["audio"] for c in chunks(vocoder.process(sentence, task))]))
         distances.append([log_mel_distance(x, exact) for x in (*heard, through_opus(exact))])
     report.table("Log-mel distance from the original graph", "Mean (dB)", "Worst sentence (dB)")

@@ -29,6 +29,8 @@ from tests.server.live import serving
 pytestmark = pytest.mark.models
 MODEL = Talker.default_model
 SENTENCE = "We asked over twenty different people, and they all said it was his."
+UNDER_WAY = [[0, 0, 0, {"sent": 1}]]
+"""Only a request's first chunk loses its opening silence. After that, samples line up."""
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,7 @@ def run(engine, payloads, sent=(), **options):
 def spoken(engines):
     talker, vocoder = engines
     sentences = run(talker, [{"text": SENTENCE, "words": [[w, w] for w in SENTENCE.split()]}])
-    return sentences, run(vocoder, sentences)
+    return sentences, run(vocoder, sentences, UNDER_WAY)
 
 
 def audio_of(chunks):
@@ -95,13 +97,14 @@ def test_a_whole_sentence_equals_the_original_graphs(engines, phonemizer):
     inputs = {"input_ids": [[0, *sounds.ids, 0]], "style": frames["style"], "speed": [1.0]}
     whole = open_session(str(hub.fetch(MODEL, "onnx/model.onnx")), 2).run(None, inputs)[0][0]
     start, end = frames["start"] * FRAME, frames["end"] * FRAME
-    np.testing.assert_allclose(audio_of(run(vocoder, [sentence])), whole[start:end], atol=1e-4)
+    heard = audio_of(run(vocoder, [sentence], UNDER_WAY))
+    np.testing.assert_allclose(heard, whole[start:end], atol=1e-4)
     assert np.abs(np.r_[whole[:start], whole[end:]]).max() < 0.005, "only silence is trimmed"
 
 
 def test_a_long_sentence_streams_as_long_as_loud_and_nearly_as_the_whole(engines, spoken):
     sentences, chunks = spoken
-    (whole,) = run(engines[1], sentences, live=False)
+    (whole,) = run(engines[1], sentences, UNDER_WAY, live=False)
     assert len(chunks[0]["audio"]) <= 12_000 < len(audio_of(chunks)) == len(whole["audio"])
     assert abs(20 * np.log10(audio_of(chunks).std() / whole["audio"].std())) < 1.5
     assert log_mel_distance(audio_of(chunks), whole["audio"]) < 2.2
@@ -115,14 +118,28 @@ def test_chunks_join_without_a_seam_wherever_they_are_cut(engines, spoken):
 
 
 def test_the_default_precision_is_far_nearer_than_opus_and_has_no_seam(overrides, engines, spoken):
-    (talker, vocoder), (exact,) = both_halves(overrides), run(engines[1], spoken[0], live=False)
+    talker, vocoder = both_halves(overrides)
+    (exact,) = run(engines[1], spoken[0], UNDER_WAY, live=False)
     sentences, exact = run(talker, [{"text": SENTENCE}]), exact["audio"]
-    whole = audio_of(run(vocoder, sentences, live=False))
+    whole = audio_of(run(vocoder, sentences, UNDER_WAY, live=False))
     assert log_mel_distance(whole, exact) < log_mel_distance(through_opus(exact), exact) / 10
     # Other cuts make other tiles, which round otherwise. A seam would stand out from that.
     later = run(vocoder, sentences, sent=[[0, 0, 0, {"sent": 14}]])
-    moved = np.abs(audio_of(later) - audio_of(run(vocoder, sentences)))
+    moved = np.abs(audio_of(later) - audio_of(run(vocoder, sentences, UNDER_WAY)))
     assert moved.max() < 1e-3 + 2 * np.abs(whole - exact).max()
+
+
+@pytest.mark.parametrize("text", ["Thin ice.", SENTENCE], ids=["whole", "in chunks"])
+def test_a_request_opens_with_sound_and_loses_only_silence(engines, text):
+    talker, vocoder = engines
+    payload = {"text": text, "words": [[w, w] for w in text.split()], "pause": 0.1}
+    sentences = run(talker, [payload], voice="af_sky")
+    opened, later = run(vocoder, sentences), run(vocoder, sentences, UNDER_WAY)
+    audio, uncut = audio_of(opened), audio_of(later)
+    cut = len(uncut) - len(audio)
+    assert cut > FRAME and np.abs(uncut[:cut]).max() <= 1e-3 < np.abs(audio[:240]).max()
+    np.testing.assert_array_equal(audio, uncut[cut:])
+    assert opened[0]["words"][-1][2] == pytest.approx(later[0]["words"][-1][2] - cut / 24_000)
 
 
 def test_a_restarted_vocoder_computes_only_what_it_has_not_sent(engines, spoken, monkeypatch):

@@ -134,6 +134,10 @@ def _drop_title_page(draft: Draft) -> None:
             return
 
 
+def _gives_page(block: Block) -> bool:
+    return bool(_PAGE.search(PART.sub("", CHAPTER.sub("", block.text))))
+
+
 def _drop_contents(draft: Draft) -> None:
     """After "Contents", the lines that name a chapter which comes later, or that give pages."""
     blocks = draft.blocks
@@ -141,15 +145,15 @@ def _drop_contents(draft: Draft) -> None:
     if start is None:
         return
     later = Counter(map(_label, blocks[start + 1 :]))
-    paged = [bool(_PAGE.search(PART.sub("", CHAPTER.sub("", block.text)))) for block in blocks]
     listed: set[str] = set()
     end = start + 1
     while end < len(blocks) - 1:
-        later[label := _label(blocks[end])] -= 1
-        if len(blocks[end + 1].text) > 2 * _TITLE_LINE_CHARS and not paged[end + 1]:
+        before, line, after = blocks[end - 1 : end + 2]
+        later[label := _label(line)] -= 1
+        if len(after.text) > 2 * _TITLE_LINE_CHARS and not _gives_page(after):
             break  # a chapter itself, whose number a later part has too
-        in_column = paged[end - 1] or paged[end + 1] or _PAGES.search(blocks[end].text)
-        if not later[label] and (label in listed or not (paged[end] and in_column)):
+        in_column = _gives_page(before) or _gives_page(after) or _PAGES.search(line.text)
+        if not later[label] and (label in listed or not (_gives_page(line) and in_column)):
             break
         listed |= {label, _PAGE.sub("", label)}
         end += 1

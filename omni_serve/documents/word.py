@@ -55,9 +55,11 @@ def read_docx(draft: Draft) -> None:
     # For a file that has no properties, the library makes up this title.
     named = about.title if about.title != "Word Document" else None
     titles = [line for line in page.iter("title-line") if text_of(line)]
-    draft.title, draft.author = text_of(titles[0]) if len(titles) == 1 else named, about.author
-    for title in titles if len(titles) > 1 else []:  # then it is the style of the chapters
-        title.tag = "h1"
+    draft.title = text_of(titles[0]) if len(titles) == 1 else named
+    draft.author = about.author
+    if len(titles) > 1:  # then it is the style of the chapters
+        for title in titles:
+            title.tag = "h1"
     for line in list(filter(text_of, page)):
         if line.tag not in ("title-line", "byline"):
             break

@@ -220,7 +220,7 @@ def _range(match: Match) -> str | None:
 def _minus(match: Match) -> str | None:
     """Only what stands in an equation is a difference."""
     terms = r"(?:[\d.\s()+×*/^²³–-]|(?<![A-Za-z])[A-Za-z](?![A-Za-z]))+"
-    is_right = follows(match, f"={terms}") and " " in match[0]
+    is_right = " " in match[0] and follows(match, f"={terms}")
     return " minus " if is_right or precedes(match, f"{terms}=") else None
 
 

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from omni_serve import text
-    from omni_serve.backends.token_engine import TokenEngine
     from omni_serve.client.api import AsyncOmni
     from omni_serve.client.blocking import Omni
+    from omni_serve.generation.token_engine import TokenEngine
 
 __all__ = ["AsyncOmni", "Omni", "TokenEngine", "text"]
 
 _MODULES = {
     "AsyncOmni": "client.api",
     "Omni": "client.blocking",
-    "TokenEngine": "backends.token_engine",
+    "TokenEngine": "generation.token_engine",
 }
 
 # ONNX Runtime reads this as it is imported, by us or by Piper; its own switch would come too late.

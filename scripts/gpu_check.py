@@ -32,8 +32,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from omni_serve import AsyncOmni
 from omni_serve.bench.playback import Player
-from omni_serve.config.loader import load_pipeline
 from omni_serve.errors import OmniError, Overloaded
+from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.types.request import SAMPLE_RATE
 from scripts.bench.support.families import FAMILIES
 from scripts.bench.support.report import Report

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from omni_serve.backends.chunking import Chunking, growing
 from omni_serve.engines import Context, processor
+from omni_serve.engines.chunking import Chunking, growing
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Chunk, Payload
 

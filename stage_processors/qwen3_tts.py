@@ -6,12 +6,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from omni_serve.backends.chunking import Chunking, growing
-from omni_serve.backends.reading import NO_PAUSES, reader_for
+from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Context, processor
+from omni_serve.engines.chunking import Chunking, growing
+from omni_serve.engines.reading import NO_PAUSES, reader_for
 from omni_serve.payload import Chunk, Payload
 from omni_serve.text.reader import spoken_form
-from omni_serve.types.schema import Count, Section
 
 # The rules are compiled now, not during the first request.
 spoken_form("Yes, Dr. Lee and I paid $40 for 2 kg in 1906.")

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
@@ -9,3 +10,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def graphs(tmp_path, monkeypatch):
+    """An empty disk cache that keeps even the smallest graph."""
+    from omni_serve.loading import disk_cache
+
+    monkeypatch.setattr(disk_cache, "MIN_BYTES", 0)
+    monkeypatch.setattr(disk_cache, "_folder", lambda: tmp_path / "cache/graphs")
+    return tmp_path / "cache/graphs"

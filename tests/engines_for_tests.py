@@ -15,9 +15,9 @@ from collections import deque
 import numpy as np
 import yaml
 
+from omni_serve.config.schema import Section
 from omni_serve.engines import Abilities, Engine, Output, processor
 from omni_serve.payload import per_request, shared
-from omni_serve.types.schema import Section
 
 SAMPLES_PER_WORD = 2400
 

@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from omni_serve.cli import main
-from omni_serve.config.layers import shipped_names
-from omni_serve.types.schema import Supervision
+from omni_serve.config.schema import Supervision
+from omni_serve.pipeline.layers import shipped_names
 from tests.server.live import ROOT, TINY, serving
 from tests.test_install import FILES, SOURCES
 

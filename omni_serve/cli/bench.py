@@ -13,12 +13,12 @@ from typing import Any
 
 import httpx
 
+from omni_serve.batch.atomic import write_file
+from omni_serve.batch.prompts import read_prompts
 from omni_serve.bench import workload
 from omni_serve.bench.listeners import connect, drive
 from omni_serve.bench.summary import summarise
 from omni_serve.bench.workload import Ask
-from omni_serve.cli.atomic import write_file
-from omni_serve.cli.prompts import read_prompts
 from omni_serve.errors import ConfigError, OmniError
 
 _COLUMNS = {

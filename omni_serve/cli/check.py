@@ -4,14 +4,14 @@ import argparse
 from typing import Any
 
 from omni_serve.cli.pipeline_flags import load_from, provenance
-from omni_serve.config.document import dump
-from omni_serve.config.plugins import load_engine, load_processor
-from omni_serve.config.wiring import SETTINGS
+from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.engines.processor import declaration_of
-from omni_serve.runtime.routes import Routes
-from omni_serve.runtime.voice_check import leave_out_impossible
-from omni_serve.runtime.voices import Voices
-from omni_serve.types.schema import Pipeline, Stage
+from omni_serve.pipeline.document import dump
+from omni_serve.pipeline.plugins import load_engine, load_processor
+from omni_serve.pipeline.routes import Routes
+from omni_serve.pipeline.wiring import SETTINGS
+from omni_serve.voices.check import leave_out_impossible
+from omni_serve.voices.registry import VoiceRegistry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def _graph(pipeline: Pipeline) -> list[str]:
 
 def _branches(pipeline: Pipeline) -> list[str]:
     branches = Routes(pipeline).branches
-    voices, lines = Voices(pipeline, branches), [""]
+    voices, lines = VoiceRegistry(pipeline, branches), [""]
     leave_out_impossible(voices, pipeline, branches)
     for branch in branches:
         engines = (load_engine(pipeline.stages[name].engine) for name in branch.stages)

@@ -8,10 +8,10 @@ import asyncio
 import logging
 from typing import Any
 
-from omni_serve.backends.smart_turn import SmartTurn
 from omni_serve.client.api import AsyncOmni
+from omni_serve.config.schema import Pipeline
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError
-from omni_serve.types.schema import Pipeline
+from omni_serve.vad.smart_turn import SmartTurn
 
 TEXT = "Hello."
 

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from omni_serve.cli.atomic import write_file
-from omni_serve.config.layers import locate, shipped_names
+from omni_serve.batch.atomic import write_file
 from omni_serve.errors import ConfigError
+from omni_serve.pipeline.layers import locate, shipped_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

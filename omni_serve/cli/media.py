@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.errors import ConfigError
 
 _KINDS = ("audio", "image", "video")
 # vLLM-Omni's names, each with the kinds of media that it takes.
@@ -71,13 +71,3 @@ def default_question(media: list[dict[str, Any]], listener: bool = False) -> str
     if listener and "audio" in kinds:
         return ""
     return f"Describe the {' and the '.join(kinds)}." if kinds else "Why is the sky blue?"
-
-
-def with_media(body: dict[str, Any], media: list[dict[str, Any]]) -> dict[str, Any]:
-    if not media:
-        return body
-    if "prompt" not in body:
-        raise InvalidRequest("media files go only with a `prompt`, not with messages or token ids")
-    rest = {key: value for key, value in body.items() if key != "prompt"}
-    content = [*media, {"type": "text", "text": body["prompt"]}] if body["prompt"] else media
-    return {"messages": [{"role": "user", "content": content}], **rest}

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from omni_serve.config.document import Origin, parse
-from omni_serve.config.layers import shipped_names
-from omni_serve.config.loader import Loaded, load
 from omni_serve.errors import ConfigError
+from omni_serve.pipeline.document import Origin, parse
+from omni_serve.pipeline.layers import shipped_names
+from omni_serve.pipeline.loader import Loaded, load
 
 
 def add_arguments(parser: argparse.ArgumentParser, starts: bool) -> None:

@@ -12,25 +12,26 @@ from pathlib import Path
 from typing import Any
 
 from omni_serve.audio import encode
-from omni_serve.cli import join, media
-from omni_serve.cli.batch import VOICE_FLAGS, Batch, flag_error
-from omni_serve.cli.folder import MANIFEST, Folder
-from omni_serve.cli.metadata import METADATA
+from omni_serve.batch import join
+from omni_serve.batch.documents.book import Book, read_book
+from omni_serve.batch.folder import MANIFEST, Folder
+from omni_serve.batch.metadata import METADATA
+from omni_serve.batch.plan import Task, plan
+from omni_serve.batch.prompts import Prompt, book_prompts, read_prompts
+from omni_serve.batch.runner import VOICE_FLAGS, Batch, flag_error
+from omni_serve.batch.settings import FORMATS, Settings, stages_for
+from omni_serve.cli import media
 from omni_serve.cli.pipeline_flags import load_from
-from omni_serve.cli.plan import Task, plan
-from omni_serve.cli.prompts import Prompt, book_prompts, read_prompts
-from omni_serve.cli.settings import FORMATS, Settings, stages_for
 from omni_serve.client.api import AsyncOmni
-from omni_serve.config.plugins import load_engine
-from omni_serve.config.text_file import NAME_ENCODING
-from omni_serve.documents.book import Book, read_book
+from omni_serve.config.schema import Pipeline
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.runtime.routes import Routes
-from omni_serve.runtime.voices import Voices
+from omni_serve.loading.text_file import NAME_ENCODING
+from omni_serve.pipeline.plugins import load_engine
+from omni_serve.pipeline.routes import Routes
 from omni_serve.types.prompt import FASTEST, SLOWEST, checked_speed
 from omni_serve.types.request import SAMPLE_RATE
-from omni_serve.types.schema import Pipeline
-from omni_serve.voices.spec import Spec, parse
+from omni_serve.voices.registry import VoiceRegistry
+from omni_serve.voices.request import VoiceRequest, parse
 
 log = logging.getLogger("omni_serve")
 
@@ -174,7 +175,7 @@ def _sound(args: argparse.Namespace) -> dict[str, Any]:
     return {"format": format, "sample_rate": rate, "speed": speed}
 
 
-def _manner(args: argparse.Namespace) -> Spec:
+def _manner(args: argparse.Namespace) -> VoiceRequest:
     try:
         return parse({key: getattr(args, key) for key in VOICE_FLAGS if key != "voice"})
     except InvalidRequest as error:
@@ -184,7 +185,7 @@ def _manner(args: argparse.Namespace) -> Spec:
 def _needed(pipeline: Pipeline, settings: Settings, tasks: list[Task]) -> list[str]:
     """The stages that the prompts pass through. The others are neither fetched nor loaded."""
     routes = Routes(pipeline)
-    voices = Voices(pipeline, routes.branches)
+    voices = VoiceRegistry(pipeline, routes.branches)
     chosen = map(voices.resolve, {task.voice for task in tasks})
     used = {name for choice in chosen for name in stages_for(choice, settings, routes)}
     return [name for name in pipeline.stages if name in used]

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from omni_serve.config.schema import Pipeline
 from omni_serve.errors import ConfigError
-from omni_serve.types.schema import Pipeline
 
 if TYPE_CHECKING:
     from omni_serve.server.wyoming.server import Wyoming

@@ -17,24 +17,24 @@ from omni_serve.client.recordings import Listener
 from omni_serve.client.stream import Stream
 from omni_serve.client.warm_up import TEXT, voice_for, warm_up
 from omni_serve.client.writing import Writing, cut
-from omni_serve.config.loader import load_pipeline
-from omni_serve.config.tasks import with_tasks
+from omni_serve.config.schema import Pipeline, Sampling
 from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, InvalidRequest, Overloaded, PayloadError, Unavailable
 from omni_serve.payload import Payload, codec
+from omni_serve.pipeline.loader import load_pipeline
+from omni_serve.pipeline.routes import Hop, Routes
+from omni_serve.pipeline.tasks import with_tasks
 from omni_serve.runtime.front.admission import Admission
 from omni_serve.runtime.front.orchestrator import Orchestrator
 from omni_serve.runtime.observe.activity import Activity
-from omni_serve.runtime.routes import Hop, Routes
-from omni_serve.runtime.voice_check import leave_out_impossible
-from omni_serve.runtime.voices import Choice, Voices
 from omni_serve.types import prompt as prompts
 from omni_serve.types.prompt import Prompt
 from omni_serve.types.request import Request
 from omni_serve.types.results import Transcript
-from omni_serve.types.schema import Pipeline, Sampling
 from omni_serve.types.voice import Voice
-from omni_serve.voices.spec import GivenVoice, parse
+from omni_serve.voices.check import leave_out_impossible
+from omni_serve.voices.registry import ResolvedVoice, VoiceRegistry
+from omni_serve.voices.request import GivenVoice, parse
 
 
 class AsyncOmni:
@@ -61,7 +61,7 @@ class AsyncOmni:
         self.pipeline = config
         self._routes, self._trace = Routes(config), trace
         self._orchestrator: Orchestrator | None = None
-        self._voices = Voices(config, self._routes.branches)
+        self._voices = VoiceRegistry(config, self._routes.branches)
         self._casting = Casting(self._voices)
         self.library = Library(config, self._voices, self._rehearse, self._listener)
         self.outputs: frozenset[str] = self._routes.outputs
@@ -261,7 +261,7 @@ class AsyncOmni:
             return None
         return partial(self.transcribe, priority="live" if live else "batch", seed=0)
 
-    def _rehearse(self, choice: Choice) -> Stream:
+    def _rehearse(self, choice: ResolvedVoice) -> Stream:
         entry = choice.branch.speak if choice.branch else None
         if entry is None:
             raise InvalidRequest("this pipeline cannot read text, so it cannot try a voice")
@@ -276,7 +276,7 @@ class AsyncOmni:
         route: list[Hop],
         payloads: list[Payload] | Writing,
         echo: str = "",
-        choice: Choice = Choice(),  # noqa: B008 (it is frozen)
+        choice: ResolvedVoice = ResolvedVoice(),  # noqa: B008 (it is frozen)
     ) -> Stream:
         orchestrator = self._running()
         value = None if choice.value == Voice() else choice.value

@@ -22,10 +22,10 @@ from typing import Any, Self, TypeVar
 
 from omni_serve.client.api import AsyncOmni
 from omni_serve.client.stream import Stream, admitted
+from omni_serve.config.schema import Pipeline
 from omni_serve.errors import Unavailable
 from omni_serve.types.prompt import Prompt
 from omni_serve.types.results import Delta, Result, Transcript
-from omni_serve.types.schema import Pipeline
 
 T = TypeVar("T")
 

@@ -6,25 +6,25 @@ from typing import Literal
 from msgspec.structs import replace
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.runtime.routes import Branch
-from omni_serve.runtime.voices import Choice, Voices
+from omni_serve.pipeline.routes import Branch
 from omni_serve.text.segmenter import BLOCKS
 from omni_serve.text.tags import named_voices
-from omni_serve.types.cast import Cast
+from omni_serve.types.cast import AllowedVoices
 from omni_serve.types.request import Request
-from omni_serve.voices.spec import Spec
+from omni_serve.voices.registry import ResolvedVoice, VoiceRegistry
+from omni_serve.voices.request import VoiceRequest
 
 Allowance = bool | Literal["listed"] | None
 """`listed`: only the voices on offer. None is True, except that no link is taken for IPA."""
 
 
 class Casting:
-    def __init__(self, voices: Voices) -> None:
+    def __init__(self, voices: VoiceRegistry) -> None:
         self._voices = voices
         self._offered = lru_cache(16)(self._resolved)
 
     def allowed(
-        self, request: Request, choice: Choice, allowance: Allowance, text: str | None
+        self, request: Request, choice: ResolvedVoice, allowance: Allowance, text: str | None
     ) -> Request:
         """`text` is the prompt, if that is all there."""
         if allowance not in (None, False, True, "listed"):
@@ -42,7 +42,7 @@ class Casting:
             voices = voices | {choice.label.lower(): ""}
         # What a thinker writes is not the caller's own word, so it never opens a path.
         open = request.verbatim and allowance != "listed"
-        cast = Cast(voices=voices, blends=able.blends, open=open)
+        cast = AllowedVoices(voices=voices, blends=able.blends, open=open)
         if request.verbatim and text and not cast.open:  # too late for a status once audio has left
             for name in named_voices(BLOCKS.sub(" ", text)):
                 cast.find(name)
@@ -53,7 +53,7 @@ class Casting:
     ) -> dict[str, str | None]:
         """`aliases` only tells the cache when a stored name has come to mean another voice."""
         first = next(iter(self._voices.abilities(branch).voices), None)
-        choices = {name.lower(): self._voices.resolve(Spec(name=name)) for name in names}
+        choices = {name.lower(): self._voices.resolve(VoiceRequest(name=name)) for name in names}
         return {
             name: (choice.name or first) if choice.branch == branch and not choice.kind else None
             for name, choice in choices.items()

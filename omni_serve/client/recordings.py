@@ -11,12 +11,12 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from omni_serve.audio.reference import decode_reference
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
-from omni_serve.runtime.voices import Choice
 from omni_serve.types.results import Transcript
-from omni_serve.types.schema import Limits
 from omni_serve.types.voice import Voice
-from omni_serve.voices.spec import MAX_CHARS, Source
+from omni_serve.voices.registry import ResolvedVoice
+from omni_serve.voices.request import MAX_CHARS, Source
 
 Listener = Callable[[bytes], Awaitable[Transcript]]
 
@@ -30,7 +30,9 @@ class Recordings:
         # Not the loop's own threads, which listeners' encoders wait for.
         self._decoder = ThreadPoolExecutor(1, "recording")
 
-    async def value(self, choice: Choice, listener: Listener | None, param: str = "") -> Voice:
+    async def value(
+        self, choice: ResolvedVoice, listener: Listener | None, param: str = ""
+    ) -> Voice:
         """The choice's value, complete."""
         if choice.source is None:
             return choice.value

@@ -14,8 +14,8 @@ from omni_serve.audio.stretch import Stretcher
 from omni_serve.client.writing import Writing
 from omni_serve.errors import OmniError, Overloaded
 from omni_serve.payload import Payload, codec
+from omni_serve.pipeline.routes import Hop
 from omni_serve.runtime.front.router import Router
-from omni_serve.runtime.routes import Hop
 from omni_serve.types.request import SAMPLE_RATE, Request
 from omni_serve.types.results import Delta, Result, Segment, Transcript, Word
 from omni_serve.types.voice import Voice

@@ -12,15 +12,15 @@ import numpy as np
 import soundfile
 
 from omni_serve.client.stream import Stream
-from omni_serve.config.plugins import load_engine
+from omni_serve.config.schema import Pipeline
 from omni_serve.errors import OmniError
+from omni_serve.pipeline.plugins import load_engine
+from omni_serve.pipeline.routes import Branch
 from omni_serve.runtime.front.admission import Admission
 from omni_serve.runtime.front.costs import CORES
-from omni_serve.runtime.routes import Branch
-from omni_serve.runtime.voices import Voices
 from omni_serve.types.request import SAMPLE_RATE
-from omni_serve.types.schema import Pipeline
-from omni_serve.voices.spec import Spec
+from omni_serve.voices.registry import VoiceRegistry
+from omni_serve.voices.request import VoiceRequest
 
 log = logging.getLogger("omni_serve")
 
@@ -33,18 +33,20 @@ MEASURING_SECONDS = 4.0
 ENOUGH_AUDIO_SECONDS = 6.0
 
 
-def voice_for(branch: Branch, voices: Voices) -> Spec:
+def voice_for(branch: Branch, voices: VoiceRegistry) -> VoiceRequest:
     """A branch that has no voice of its own gets one that is made up."""
     able, name = voices.abilities(branch), f"{branch.name}:"
     if not able.needs_voice:
-        return Spec(name=None if voices.locate(None)[0] == branch else name)
+        return VoiceRequest(name=None if voices.locate(None)[0] == branch else name)
     if "recording" not in able.voice_kinds:
-        return Spec(name=name, task_type="VoiceDesign", instructions="A calm, clear adult voice.")
+        return VoiceRequest(
+            name=name, task_type="VoiceDesign", instructions="A calm, clear adult voice."
+        )
     # A hum with a voice's pitch and a syllable's rhythm. It has no words to transcribe.
     time, file = np.arange(3 * SAMPLE_RATE) / SAMPLE_RATE, io.BytesIO()
     hum = (140 * time % 1 - 0.5) * np.sin(4 * np.pi * time) ** 2
     soundfile.write(file, hum / 2, SAMPLE_RATE, format="WAV")
-    return Spec(name=name, ref_audio=file.getvalue(), x_vector_only_mode=True)
+    return VoiceRequest(name=name, ref_audio=file.getvalue(), x_vector_only_mode=True)
 
 
 async def warm_up(

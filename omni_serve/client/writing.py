@@ -4,12 +4,12 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest, OmniError
 from omni_serve.payload import Payload, codec
-from omni_serve.runtime.flight import Flight
 from omni_serve.runtime.front.router import Router
+from omni_serve.runtime.request_state import RequestState
 from omni_serve.types.prompt import check_piece
-from omni_serve.types.schema import Limits
 
 TEXT_PIECE = 1_000
 """Text enters in chunks of at most this many characters, so that speech starts at once. No more is
@@ -37,7 +37,7 @@ class Writing:
             self._taken_chars = self._untaken.popleft()[1]
         self._progress.set()
 
-    async def run(self, router: Router, flight: Flight, echo: Callable[[str], None]) -> None:
+    async def run(self, router: Router, flight: RequestState, echo: Callable[[str], None]) -> None:
         """Cancel it when the request ends."""
         try:
             await self._write(router, flight, echo)
@@ -53,7 +53,9 @@ class Writing:
             if isinstance(self._pieces, AsyncGenerator):
                 await self._pieces.aclose()
 
-    async def _write(self, router: Router, flight: Flight, echo: Callable[[str], None]) -> None:
+    async def _write(
+        self, router: Router, flight: RequestState, echo: Callable[[str], None]
+    ) -> None:
         kept: list[str] = []
         blank = True
         async for piece in self._pieces:

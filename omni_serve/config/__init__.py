@@ -1,1 +1,1 @@
-"""YAML in, a validated and frozen pipeline description out."""
+"""The schema of a pipeline's YAML file."""

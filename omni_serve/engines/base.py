@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from omni_serve.config.schema import Limits, Section, Stage
 from omni_serve.errors import ConfigError, InvalidRequest, PayloadError
 from omni_serve.payload import Field, Payload
 from omni_serve.types.request import Request
-from omni_serve.types.schema import Limits, Section, Stage
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from omni_serve.config.schema import Section
 from omni_serve.engines.base import Abilities
 from omni_serve.payload import Chunk, Payload
 from omni_serve.types.request import Request
-from omni_serve.types.schema import Section
 
 MAX_WARNINGS = 30
 _WARNING_CHARS = 300

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 
 from omni_serve.server import playground
 from omni_serve.server.errors import explain
-from omni_serve.server.gate import Tracked, WorkRoute
+from omni_serve.server.middleware import Tracked, WorkRoute
 from omni_serve.server.openai import voices
 from omni_serve.server.openai.chat import create_chat_completion
 from omni_serve.server.openai.speech import create_speech

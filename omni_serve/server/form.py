@@ -7,11 +7,11 @@ from fastapi import Request
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.gate import read_body
+from omni_serve.server.middleware import read_body
 from omni_serve.server.pace import Pace
 from omni_serve.server.schemas import Body
-from omni_serve.types.schema import Limits
 
 FORM = "multipart/form-data"
 _PIECE_BYTES = 1 << 14

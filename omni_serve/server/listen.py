@@ -13,7 +13,6 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from omni_serve.backends import vad
 from omni_serve.errors import ConfigError
 from omni_serve.server.app import create_app
 from omni_serve.server.errors import log
@@ -21,6 +20,7 @@ from omni_serve.server.pace import SLICE_SECONDS
 from omni_serve.server.realtime.settings import hears
 from omni_serve.server.service import Options
 from omni_serve.server.sockets import LONG_EVENT_BYTES
+from omni_serve.vad import silero
 
 if TYPE_CHECKING:
     from omni_serve.client.api import AsyncOmni
@@ -80,7 +80,7 @@ async def serve(
     app = create_app(omni, options)
     if hears(app.state.service):
         try:
-            vad.model()  # Now, because loading holds the GIL, and every listener with it.
+            silero.model()  # Now, because loading holds the GIL, and every listener with it.
         except ConfigError as error:
             log.warning("%s", error)
         if name := omni.pipeline.turn_model:

@@ -6,10 +6,10 @@ from urllib.parse import unquote
 
 import httpx
 
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.parsing import from_base64
 from omni_serve.server.service import Options
-from omni_serve.types.schema import Limits
 
 MAX_URL_CHARS = 16_384
 """Of a data: URI, only what stands before the data counts."""

@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.pace import Pace
-from omni_serve.types.schema import Limits
 
 _SLICE = 1 << 14
 _WIDE_ESCAPE = re.compile(rb"\\u(?!00)")

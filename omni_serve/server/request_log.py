@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
 
+from omni_serve.config.schema import Limits
 from omni_serve.server.schemas import Body
-from omni_serve.types.schema import Limits
 
 log = logging.getLogger("omni_serve.server")
 

@@ -15,7 +15,7 @@ from pydantic import (
 
 from omni_serve.types.prompt import MOST_LANGUAGES, checked_pronunciations
 from omni_serve.types.request import SAMPLE_RATE
-from omni_serve.voices.spec import TaskType, Words
+from omni_serve.voices.request import TaskType, Words
 
 _T = TypeVar("_T")
 List = Annotated[list[_T], Field(fail_fast=True)]

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from cachetools import TTLCache
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.runtime.voices import spelt_as
 from omni_serve.server import request_log
 from omni_serve.server.schemas import Id
 from omni_serve.server.turn_model import TurnModel
+from omni_serve.voices.registry import spelt_as
 from omni_serve.voices.store import folded
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from omni_serve.errors import Overloaded
 from omni_serve.server import request_log
 from omni_serve.server.errors import explain
-from omni_serve.server.gate import check_key, check_origin
+from omni_serve.server.middleware import check_key, check_origin
 from omni_serve.server.service import Service
 
 LONG_EVENT_BYTES = 1 << 20

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from omni_serve.config.schema import Limits
 from omni_serve.server.parsing import parse_arguments
 from omni_serve.types.query import check_choice
-from omni_serve.types.schema import Limits
 
 
 def offered(functions: Sequence[Any], choice: Any) -> dict[str, Any]:

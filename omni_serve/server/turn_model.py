@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from omni_serve.backends.smart_turn import SmartTurn
 from omni_serve.errors import ConfigError
 from omni_serve.server.errors import log
+from omni_serve.vad.smart_turn import SmartTurn
 
 PATIENCE_SECONDS = 5.0
 """Of a session that asks while the model loads. Clients give an update 10 s."""

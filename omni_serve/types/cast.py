@@ -10,7 +10,7 @@ MOST_BLENDED = 8
 BLENDED = re.compile(r"\s*([\w-]{1,100})\s*(\([\d.]{1,12}\))?\s*")
 
 
-class Cast(msgspec.Struct, frozen=True, kw_only=True):
+class AllowedVoices(msgspec.Struct, frozen=True, kw_only=True):
     voices: dict[str, str | None]
     """Each name on offer, in lower case, and the engine's name for it. Empty for the request's own
     recording or file. None for one that only a request of its own can have."""

@@ -5,11 +5,11 @@ import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Payload
 from omni_serve.types.json_schema import weigh
 from omni_serve.types.query import Message, Query
-from omni_serve.types.schema import Limits
 
 Prompt = str | Mapping[str, Any]
 

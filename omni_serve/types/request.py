@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from omni_serve.types.cast import Cast
+from omni_serve.types.cast import AllowedVoices
 from omni_serve.types.voice import Voice
 
 SAMPLE_RATE = 24_000
@@ -34,7 +34,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """Its own, which win over the pipeline's."""
     allows_tags: bool = False
     """Whether the caller said so outright: then `[word](/plain/)` is IPA, and no link."""
-    cast: Cast | None = None
+    cast: AllowedVoices | None = None
     """None: tags may not change its voice."""
     sampling: dict[str, Any] = {}
     """Overrides of the text stage's `sampling`."""

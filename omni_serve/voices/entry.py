@@ -19,7 +19,7 @@ _FACTS, _DATA = "voice.json", "data"
 _MAX_FACTS_BYTES = 1 << 18
 
 
-class Facts(msgspec.Struct, frozen=True, kw_only=True):
+class VoiceMetadata(msgspec.Struct, frozen=True, kw_only=True):
     """`voice.json`. Keys that a later release adds within this format are passed over."""
 
     format: int = FORMAT
@@ -48,7 +48,7 @@ class Packed:
     """The uploaded file inside an entry."""
 
     path: Path
-    facts: Facts
+    facts: VoiceMetadata
 
     def read(self, most: int) -> bytes:
         try:
@@ -62,17 +62,17 @@ class Packed:
         return data
 
 
-def read_facts(path: Path) -> Facts:
+def read_facts(path: Path) -> VoiceMetadata:
     text = _member(path, _FACTS, _MAX_FACTS_BYTES)
     try:
         if (format := msgspec.json.decode(text, type=_Version).format) != FORMAT:
             raise ValueError(f"it has format {format}, which needs a newer omni-serve")
-        return msgspec.json.decode(text, type=Facts)
+        return msgspec.json.decode(text, type=VoiceMetadata)
     except msgspec.DecodeError as error:
         raise ValueError(f"{_FACTS}: {error}") from None
 
 
-def write(file: IO[bytes], facts: Facts, data: bytes | None) -> None:
+def write(file: IO[bytes], facts: VoiceMetadata, data: bytes | None) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         if data is not None:
             digest = hashlib.sha256(data).hexdigest()

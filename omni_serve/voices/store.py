@@ -18,8 +18,8 @@ from filelock import FileLock
 
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError
 from omni_serve.voices import entry
-from omni_serve.voices.entry import Facts, Packed
-from omni_serve.voices.spec import File, Source, kind_of
+from omni_serve.voices.entry import Packed, VoiceMetadata
+from omni_serve.voices.request import File, Source, kind_of
 
 log = logging.getLogger("omni_serve")
 
@@ -32,8 +32,8 @@ _LOCK_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Stored:
-    facts: Facts
+class StoredVoice:
+    facts: VoiceMetadata
     path: Path
 
     @property
@@ -46,17 +46,17 @@ class Stored:
         return Packed(self.path, self.facts) if self.uploaded else File(self.path)
 
 
-class Store:
+class VoiceStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._files: dict[str, tuple[tuple[int, ...], Stored | None]] = {}
-        self._voices: dict[str, Stored] = {}
+        self._files: dict[str, tuple[tuple[int, ...], StoredVoice | None]] = {}
+        self._voices: dict[str, StoredVoice] = {}
         self._changed: int | None = None
         self._scanned_at = 0.0
         self._scanning = threading.Lock()
 
     @property
-    def voices(self) -> Mapping[str, Stored]:
+    def voices(self) -> Mapping[str, StoredVoice]:
         """As the folder is now, by folded name."""
         try:
             changed = self.folder.stat().st_mtime_ns
@@ -67,10 +67,10 @@ class Store:
             self._scan()
         return self._voices
 
-    def get(self, name: str) -> Stored | None:
+    def get(self, name: str) -> StoredVoice | None:
         return self.voices.get(folded(name))
 
-    def put(self, facts: Facts, data: bytes | None, most: int) -> Stored:
+    def put(self, facts: VoiceMetadata, data: bytes | None, most: int) -> StoredVoice:
         """Replaces any voice of that name, whole or not at all. It blocks."""
         with self._writing():
             path = self.place(facts.name, most)
@@ -83,7 +83,7 @@ class Store:
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-            return Stored(entry.read_facts(path), path)
+            return StoredVoice(entry.read_facts(path), path)
 
     def place(self, name: str, most: int) -> Path:
         """Where a voice of this name goes, if there is room for it."""
@@ -99,7 +99,7 @@ class Store:
             raise InvalidRequest(f"{message}. Choose another name, or remove the file", "name")
         return path
 
-    def delete(self, name: str) -> Stored | None:
+    def delete(self, name: str) -> StoredVoice | None:
         """What was deleted. It blocks."""
         if self.get(name) is None:
             return None
@@ -140,9 +140,9 @@ class Store:
 
 
 @cache
-def store_at(folder: str) -> Store:
+def store_at(folder: str) -> VoiceStore:
     """One for the process, so that the folder is read once."""
-    store = Store(Path(folder).expanduser().absolute())
+    store = VoiceStore(Path(folder).expanduser().absolute())
     try:
         log.info("%d voices are stored in %s", len(store.voices), folder)
     except OSError as error:
@@ -165,20 +165,20 @@ def check_name(name: str) -> None:
         )
 
 
-def _removable(stored: Stored) -> Path:
+def _removable(stored: StoredVoice) -> Path:
     if not stored.uploaded:
         message = f"{stored.facts.name!r} is a file that the operator put in the folder of voices"
         raise InvalidRequest(f"{message}, and can only be changed there", "name")
     return stored.path
 
 
-def _read(item: os.DirEntry[str]) -> Stored | None:
+def _read(item: os.DirEntry[str]) -> StoredVoice | None:
     path, stat = Path(item.path), item.stat()
     try:
         if path.suffix == _SUFFIX:
             facts = entry.read_facts(path)
         elif (kind := kind_of(item.name)) or path.suffix == ".onnx":
-            facts = Facts(
+            facts = VoiceMetadata(
                 name=path.stem,
                 kind=kind or "alias",
                 created_at=int(stat.st_mtime),
@@ -191,4 +191,4 @@ def _read(item: os.DirEntry[str]) -> Stored | None:
     except entry.DAMAGE as error:
         log.warning("%s is no usable voice, and is left alone: %s", path, error)
         return None
-    return Stored(facts, path)
+    return StoredVoice(facts, path)

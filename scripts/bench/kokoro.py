@@ -23,10 +23,10 @@ from typing import Literal
 import numpy as np
 
 from omni_serve import AsyncOmni
-from omni_serve.backends import hub
 from omni_serve.bench import workload
 from omni_serve.bench.playback import Player
 from omni_serve.errors import Overloaded
+from omni_serve.loading import hub
 from omni_serve.models.kokoro.talker import Talker
 from omni_serve.models.kokoro.voices import Voices
 from scripts.bench.support import kokoro_quality

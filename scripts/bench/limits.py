@@ -10,20 +10,20 @@ from unittest.mock import patch
 import numpy as np
 from llvmlite import ir
 
-from omni_serve.backends import hub
-from omni_serve.backends.checkpoint import checkpoint_folder
-from omni_serve.backends.decoding.runner import Feed
-from omni_serve.backends.jit.code import I8, I32, LANES, POINTER, Array, Code, Variable
-from omni_serve.backends.jit.convolution import Convolution
-from omni_serve.backends.jit.int8 import products
-from omni_serve.backends.jit.int8.target import Target
-from omni_serve.backends.jit.processor import aligned
-from omni_serve.backends.onnx.builder import Builder, attributes, floats
-from omni_serve.backends.onnx.convolution import Convolutions
-from omni_serve.backends.onnx.session import open_session
+from omni_serve.generation.int8.runner import Int8Runner
+from omni_serve.generation.runner import Feed
+from omni_serve.kernels.code import I8, I32, LANES, POINTER, Array, Code, Variable
+from omni_serve.kernels.convolution import Convolution
+from omni_serve.kernels.int8 import products
+from omni_serve.kernels.int8.target import Target
+from omni_serve.kernels.llama.checkpoint import Architecture
+from omni_serve.kernels.processor import aligned
+from omni_serve.loading import hub
+from omni_serve.loading.checkpoint import checkpoint_folder
+from omni_serve.loading.onnx.builder import Builder, attributes, floats
+from omni_serve.loading.onnx.convolution import Convolutions
+from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.causal_lm.engine import CausalLM
-from omni_serve.models.causal_lm.int8.checkpoint import Architecture
-from omni_serve.models.causal_lm.int8.runner import Int8Runner
 from omni_serve.models.kokoro.decoder import Decoder
 from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
 from omni_serve.models.kokoro.generator import Generator

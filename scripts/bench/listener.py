@@ -17,10 +17,10 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
 
 from omni_serve import Omni
+from omni_serve.config.schema import Stage
 from omni_serve.engines import Job, Setup
 from omni_serve.models.whisper.engine import Whisper
 from omni_serve.types.request import Request
-from omni_serve.types.schema import Stage
 from scripts.bench.intelligibility import RATE, SENTENCES, Judge, edit_distance
 from scripts.bench.support.report import Report
 

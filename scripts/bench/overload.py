@@ -17,7 +17,7 @@ import httpx
 from omni_serve.bench import workload
 from omni_serve.bench.listeners import Listener, connect, drive
 from omni_serve.bench.summary import summarise
-from omni_serve.types.schema import Limits
+from omni_serve.config.schema import Limits
 from scripts.bench.support import contenders
 from scripts.bench.support.report import Report
 

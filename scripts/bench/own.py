@@ -15,9 +15,9 @@ from omni_serve import AsyncOmni
 from omni_serve.bench import workload
 from omni_serve.bench.playback import Player
 from omni_serve.cli.pipeline_flags import parse_overrides
-from omni_serve.config.loader import load_pipeline
+from omni_serve.config.schema import Pipeline
 from omni_serve.errors import Overloaded
-from omni_serve.types.schema import Pipeline
+from omni_serve.pipeline.loader import load_pipeline
 from scripts.bench.support.report import Report
 
 HOPS = 3
@@ -26,8 +26,8 @@ CHUNKS = 20
 
 _ONE_STAGE = """
 import json, sys
-from omni_serve.config.plugins import load_engine
-from omni_serve.types.schema import Pipeline
+from omni_serve.pipeline.plugins import load_engine
+from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Setup
 from omni_serve.runtime.cores import usable_cores
 pipeline = Pipeline.model_validate(json.loads(sys.argv[1]))
@@ -38,7 +38,7 @@ print("ready", flush=True)
 _ALL_STAGES = """
 import json, sys
 from omni_serve import Omni
-from omni_serve.types.schema import Pipeline
+from omni_serve.config.schema import Pipeline
 with Omni(Pipeline.model_validate(json.loads(sys.argv[1]))):
     print("ready", flush=True)
 """

@@ -17,13 +17,13 @@ from typing import Any
 import torch
 
 from omni_serve import AsyncOmni
-from omni_serve.backends.torch.attention import KeyValues, packed
-from omni_serve.backends.torch.frames.utterance import Utterance
+from omni_serve.config.schema import Stage
 from omni_serve.engines import Setup
+from omni_serve.generation.torch.attention import KeyValues, packed
+from omni_serve.generation.torch.frames.utterance import Utterance
 from omni_serve.models.qwen3_tts.speaker import Speaker
 from omni_serve.models.qwen3_tts.talker import Talker
 from omni_serve.types.request import SAMPLE_RATE
-from omni_serve.types.schema import Stage
 from scripts import tiny_qwen3_tts
 from scripts.bench.support.qwen_tts import PYTHON, qwen_tts
 from scripts.bench.support.report import Report

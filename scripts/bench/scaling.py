@@ -17,10 +17,10 @@ import soundfile
 
 from omni_serve import AsyncOmni
 from omni_serve.audio.decode import decode_audio
-from omni_serve.config.loader import load_pipeline
+from omni_serve.config.schema import Limits
+from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.server.parsing import check_json, read_json
 from omni_serve.text import spoken_form
-from omni_serve.types.schema import Limits
 from scripts.bench.intelligibility import SENTENCES
 from scripts.bench.support.report import Report
 

@@ -18,9 +18,9 @@ from pathlib import Path
 import httpx
 from tokenizers import Tokenizer
 
-from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.bench import workload
 from omni_serve.bench.workload import Ask
+from omni_serve.loading.checkpoint import checkpoint_folder
 from scripts.bench.support import contenders
 from scripts.bench.support.contenders import Contender
 from scripts.bench.support.report import Report, cores

@@ -16,9 +16,9 @@ import numpy as np
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
-from omni_serve.backends.decoding.runner import Feed
-from omni_serve.models.causal_lm.int8.checkpoint import Architecture
-from omni_serve.models.causal_lm.int8.runner import Int8Runner
+from omni_serve.generation.int8.runner import Int8Runner
+from omni_serve.generation.runner import Feed
+from omni_serve.kernels.llama.checkpoint import Architecture
 from scripts.bench.support.report import Report, cores
 
 SIZES = {"0.6B": (1024, 28, 16, 3072), "1.7B": (2048, 28, 16, 6144), "4B": (2560, 36, 32, 9728)}

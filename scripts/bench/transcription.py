@@ -25,7 +25,7 @@ import soundfile
 
 from omni_serve import AsyncOmni
 from omni_serve.audio.decode import decode_audio
-from omni_serve.types.schema import Pipeline
+from omni_serve.config.schema import Pipeline
 from scripts.bench.intelligibility import RATE, Judge, edit_distance
 from scripts.bench.support.report import Report, cores
 

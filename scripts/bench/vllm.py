@@ -18,7 +18,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from omni_serve import AsyncOmni
-from omni_serve.backends.checkpoint import checkpoint_folder
+from omni_serve.loading.checkpoint import checkpoint_folder
 from scripts.bench.support.report import Report
 
 TARGET = 0.95

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from omni_serve import AsyncOmni
-from omni_serve.backends.checkpoint import checkpoint_folder
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.loading.checkpoint import checkpoint_folder
 from tests.backends.vllm_stages import on_cpu, serving, text_only
 
 pytestmark = pytest.mark.models

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from omni_serve.cli import main
-from omni_serve.config.layers import locate, shipped_names
+from omni_serve.pipeline.layers import locate, shipped_names
 from tests.engines_for_tests import write_pipeline
 
 

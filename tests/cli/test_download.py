@@ -5,11 +5,11 @@ import pytest
 import yaml
 
 from omni_serve import Omni
-from omni_serve.backends import hub
 from omni_serve.cli import main
 from omni_serve.engines import Abilities, ChunkEngine
+from omni_serve.loading import hub
 from omni_serve.payload import per_request
-from tests.models.mock_hub import mock_hub
+from tests.loading.mock_hub import mock_hub
 
 
 class Fetcher(ChunkEngine):

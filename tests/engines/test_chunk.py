@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from omni_serve.config.schema import Stage
 from omni_serve.engines import Abilities, ChunkEngine, Job, Setup, chunk
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import per_request
 from omni_serve.types.request import Request
-from omni_serve.types.schema import Stage
 from tests.models.driving import drive
 
 

@@ -4,12 +4,12 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from omni_serve.config.schema import Stage
 from omni_serve.engines import Job, Setup
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import per_request
 from omni_serve.payload.extract import extract
 from omni_serve.types.request import Request
-from omni_serve.types.schema import Stage
 
 
 @dataclass

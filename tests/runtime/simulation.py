@@ -5,14 +5,14 @@ from collections import deque
 
 import numpy as np
 
-from omni_serve.config import plugins
-from omni_serve.config.loader import load_pipeline
 from omni_serve.engines import Setup
 from omni_serve.payload import codec
+from omni_serve.pipeline import plugins
+from omni_serve.pipeline.loader import load_pipeline
+from omni_serve.pipeline.routes import Routes
 from omni_serve.runtime import messages as m
 from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.observe.monitor import Monitor
-from omni_serve.runtime.routes import Routes
 from omni_serve.runtime.stage.worker import Worker
 from omni_serve.types.request import Request
 from tests import engines_for_tests

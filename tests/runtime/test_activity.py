@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_serve.runtime.flight import Flight
 from omni_serve.runtime.observe import activity as limits
 from omni_serve.runtime.observe.activity import Activity
+from omni_serve.runtime.request_state import RequestState
 from omni_serve.types.request import Request
 
 
 def flight(id, at=100.0):
-    return Flight(Request(id=id), None, 1, at)
+    return RequestState(Request(id=id), None, 1, at)
 
 
 def test_a_spoken_turn_starts_with_the_transcription_that_counted():

@@ -16,15 +16,15 @@ from websockets.sync.client import connect
 
 from omni_serve import AsyncOmni, Omni
 from omni_serve.cli import main
-from omni_serve.config.loader import load_pipeline
+from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, InvalidRequest, Overloaded
 from omni_serve.payload import per_request
+from omni_serve.pipeline.loader import load_pipeline
+from omni_serve.pipeline.routes import Routes
 from omni_serve.runtime.cores import Board
-from omni_serve.runtime.routes import Routes
 from omni_serve.runtime.stage.process import device_of
-from omni_serve.runtime.voices import Voices
-from omni_serve.types.schema import Pipeline
+from omni_serve.voices.registry import VoiceRegistry
 from tests.engines_for_tests import Beeper, Talker, beeps, write_pipeline
 from tests.runtime.simulation import Simulation
 from tests.server.live import eventually, serving
@@ -282,7 +282,7 @@ def test_what_cannot_work_is_refused(overrides, cause):
 )
 def test_the_full_pipeline_knows_a_voices_branch_before_it_loads(voice, stage, name):
     pipeline = load_pipeline("full")
-    branch, found = Voices(pipeline, Routes(pipeline).branches).locate(voice)
+    branch, found = VoiceRegistry(pipeline, Routes(pipeline).branches).locate(voice)
     assert (branch.name, found) == (stage, name)
 
 

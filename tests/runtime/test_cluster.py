@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.errors import ConfigError
 from omni_serve.runtime.launch import cluster
-from omni_serve.types.schema import Pipeline, Stage
 
 
 def test_an_address_that_never_answers_holds_neither_start_nor_close(monkeypatch):

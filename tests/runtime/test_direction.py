@@ -6,18 +6,18 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from omni_serve.backends.reading import NO_PAUSES, undirected
 from omni_serve.client.casting import Casting
 from omni_serve.client.stream import Stream
-from omni_serve.config.loader import load_pipeline
 from omni_serve.engines import Abilities, Context
+from omni_serve.engines.reading import NO_PAUSES, undirected
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Chunk, codec
-from omni_serve.runtime.routes import Routes
-from omni_serve.runtime.voices import Voices
+from omni_serve.pipeline.loader import load_pipeline
+from omni_serve.pipeline.routes import Routes
 from omni_serve.text.reader import NO_IPA
 from omni_serve.types.request import Request
-from omni_serve.voices.spec import Spec
+from omni_serve.voices.registry import VoiceRegistry
+from omni_serve.voices.request import VoiceRequest
 from stage_processors import cascade, qwen3_tts
 from tests.engines_for_tests import split_words, write_pipeline
 from tests.runtime.simulation import Simulation, assert_whole
@@ -28,10 +28,14 @@ TAGGED = 'Hi [pause:1s][voice:sky]<sub alias="Leigh">L.</sub> and [Jo](/dʒoʊ/)
 
 def cast(allowance, verbatim=True, text=None):
     pipeline = load_pipeline("full", overrides={"voices.sky": "af_sky"})
-    voices = Voices(pipeline, Routes(pipeline).branches)
+    voices = VoiceRegistry(pipeline, Routes(pipeline).branches)
     voices.loaded = {"kokoro_talker": ABLE}
     request = Request(id="a", verbatim=verbatim, spoken=True)
-    return Casting(voices).allowed(request, voices.resolve(Spec(name="sky")), allowance, text).cast
+    return (
+        Casting(voices)
+        .allowed(request, voices.resolve(VoiceRequest(name="sky")), allowance, text)
+        .cast
+    )
 
 
 def test_tags_name_the_voices_of_their_own_branch_through_the_map():

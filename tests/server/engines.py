@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from omni_serve.backends.decoding.reply import ReplyParser
-from omni_serve.backends.decoding.text_engine import PROMPTS
 from omni_serve.engines import Abilities
 from omni_serve.errors import InvalidRequest
+from omni_serve.generation.grammar.reply_parser import ReplyParser
+from omni_serve.generation.text.engine import PROMPTS
 from omni_serve.payload import per_request, shared
 from omni_serve.types.voice import Voice
 from tests.engines_for_tests import WordEngine

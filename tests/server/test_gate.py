@@ -7,7 +7,7 @@ import httpx
 import pytest
 from starlette.exceptions import HTTPException
 
-from omni_serve.server.gate import check_host, check_origin, check_page
+from omni_serve.server.middleware import check_host, check_origin, check_page
 from omni_serve.server.service import Options
 
 CHROME = {"user-agent": "Mozilla/5.0 (X11) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0"}

@@ -9,12 +9,12 @@ import socket
 import pytest
 from fastapi.exceptions import RequestValidationError
 
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server import parsing, schemas
 from omni_serve.server.errors import explain
 from omni_serve.server.openai import chat_body
 from omni_serve.server.realtime import events, settings
-from omni_serve.types.schema import Limits
 from tests.server.realtime.client import message, session
 
 LIMITS = Limits()

@@ -2,11 +2,11 @@ import math
 
 import pytest
 
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.json_schema import weigh
 from omni_serve.types.prompt import first_payload
 from omni_serve.types.query import Query
-from omni_serve.types.schema import Limits
 
 TAKES = {"messages", "tools", "json_schema", "image"}
 

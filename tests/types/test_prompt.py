@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.prompt import CONTENT, OPTIONS, first_payload
-from omni_serve.types.schema import Limits
 
 LONG = "x" * 1001
 TOOL = {"type": "function", "function": {"name": "f"}}

@@ -9,16 +9,16 @@ import soundfile
 import yaml
 
 from omni_serve import AsyncOmni, Omni
+from omni_serve.batch.plan import plan
+from omni_serve.batch.prompts import Prompt
+from omni_serve.batch.settings import Settings
 from omni_serve.cli import main
-from omni_serve.cli.plan import plan
-from omni_serve.cli.prompts import Prompt
-from omni_serve.cli.settings import Settings
 from omni_serve.client import recordings
-from omni_serve.config.loader import load_pipeline
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.voices.entry import Facts
-from omni_serve.voices.spec import Spec
-from omni_serve.voices.store import Store
+from omni_serve.pipeline.loader import load_pipeline
+from omni_serve.voices.entry import VoiceMetadata
+from omni_serve.voices.request import VoiceRequest
+from omni_serve.voices.store import VoiceStore
 from tests.voices.recordings import CLONING, pitch, tone
 
 
@@ -36,8 +36,8 @@ def write_branches(folder, **keys):
 def test_each_kind_of_voice_finds_its_branch(tmp_path, caplog, monkeypatch):
     (tmp_path / "me.wav").write_bytes(tone(330))
     config = write_branches(tmp_path, voices={"boss": "./me.wav"})
-    described = Facts(name="Deep", kind="description", created_at=1, prompt="Deep.")
-    Store(tmp_path / "voices").put(described, None, 9)
+    described = VoiceMetadata(name="Deep", kind="description", created_at=1, prompt="Deep.")
+    VoiceStore(tmp_path / "voices").put(described, None, 9)
     decode, threads, go_on = recordings.decode_reference, [], threading.Event()
 
     def slow_decode(*args):
@@ -115,7 +115,9 @@ def test_run_clones_and_resumes_by_the_recordings_content(tmp_path, monkeypatch,
 def test_the_voices_options_are_in_both_formats_of_fingerprint(manner):
     pipeline, prompts = load_pipeline(), [Prompt(0, {"prompt": "Hi"})]
     plain, changed = (
-        plan(prompts, Settings(("audio",), manner=Spec(**one)), pipeline, lambda: pipeline)[0]
+        plan(prompts, Settings(("audio",), manner=VoiceRequest(**one)), pipeline, lambda: pipeline)[
+            0
+        ]
         for one in ({}, manner)
     )
     released = plain.recipe.earlier_of_format_1(plain.body, plain.voice, plain.seed)[0]

@@ -12,19 +12,19 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.voices.entry import Facts
-from omni_serve.voices.store import Store, store_at
+from omni_serve.voices.entry import VoiceMetadata
+from omni_serve.voices.store import VoiceStore, store_at
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 """Written by the first release that stored voices. Never write it again."""
 
 
 def put(store, name="me", data=b"first"):
-    return store.put(Facts(name=name, kind="recording", created_at=1), data, 10)
+    return store.put(VoiceMetadata(name=name, kind="recording", created_at=1), data, 10)
 
 
 def test_format_1_is_read():
-    voices = Store(FORMAT_1).voices
+    voices = VoiceStore(FORMAT_1).voices
     assert {name: voice.facts.kind for name, voice in voices.items()} == {
         "me": "recording",
         "mix": "alias",
@@ -37,7 +37,7 @@ def test_format_1_is_read():
 
 
 def test_a_second_process_sees_each_change(tmp_path):
-    one, other = Store(tmp_path / "new"), Store(tmp_path / "new")
+    one, other = VoiceStore(tmp_path / "new"), VoiceStore(tmp_path / "new")
     assert other.get("me") is None
     put(one)
     assert other.get("ME").source.read(99) == b"first"
@@ -53,16 +53,16 @@ def test_a_file_in_place_of_the_folder_is_refused():
 
 def _killed_while_writing(folder):
     os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-    put(Store(folder), data=b"second")
+    put(VoiceStore(folder), data=b"second")
 
 
 def test_a_kill_in_mid_write_leaves_the_old_voice_and_no_lock(tmp_path):
-    put(Store(tmp_path))
+    put(VoiceStore(tmp_path))
     code = "import sys, tests.voices.test_store as t; t._killed_while_writing(t.Path(sys.argv[1]))"
     writer = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=FORMAT_1.parents[2])
     assert writer.returncode == -signal.SIGKILL and list(tmp_path.glob("*partial"))
-    assert Store(tmp_path).get("me").source.read(99) == b"first"
-    put(Store(tmp_path), "other")
+    assert VoiceStore(tmp_path).get("me").source.read(99) == b"first"
+    put(VoiceStore(tmp_path), "other")
     assert not list(tmp_path.glob("*partial"))
 
 
@@ -76,8 +76,8 @@ def newer(path):
     [(newer, "needs a newer omni-serve"), (lambda path: os.truncate(path, 40), "not a zip")],
 )
 def test_a_damaged_or_newer_entry_is_reported_once_and_left_alone(tmp_path, caplog, spoil, cause):
-    spoil(path := put(Store(tmp_path)).path)
-    content, store = path.read_bytes(), Store(tmp_path)
+    spoil(path := put(VoiceStore(tmp_path)).path)
+    content, store = path.read_bytes(), VoiceStore(tmp_path)
     put(store, "other")
     assert list(store.voices) == ["other"] and store.delete("me") is None
     with pytest.raises(InvalidRequest, match="left alone"):
@@ -90,11 +90,11 @@ def test_a_damaged_or_newer_entry_is_reported_once_and_left_alone(tmp_path, capl
 @given(st.integers(0, 1000), st.integers(0, 255))
 def test_no_changed_byte_gives_another_recording_or_another_error(tmp_path, at, byte):
     shutil.rmtree(folder := tmp_path / "voices", ignore_errors=True)
-    path = put(Store(folder)).path
+    path = put(VoiceStore(folder)).path
     data = bytearray(path.read_bytes())
     data[at % len(data)] = byte
     path.write_bytes(data)
-    for voice in Store(folder).voices.values():
+    for voice in VoiceStore(folder).voices.values():
         try:
             assert voice.source.read(99) == b"first"
         except InvalidRequest as error:

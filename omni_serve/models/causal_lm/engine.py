@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from omni_serve.backends import hub
-from omni_serve.backends.checkpoint import as_ids, checkpoint_folder, load_tokenizer
-from omni_serve.backends.decoding.loop import Loop
-from omni_serve.backends.decoding.source import Prepared, Sampled
-from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded, TextEngine
-from omni_serve.backends.torch.args import CacheArgs
+from omni_serve.config.schema import Stage
 from omni_serve.engines.base import Abilities, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.generation.backend import Prepared, Sampled
+from omni_serve.generation.loop import Loop
+from omni_serve.generation.text.engine import PROMPTS, Loaded, TextEngine
+from omni_serve.generation.torch.args import CacheArgs
+from omni_serve.loading import hub
+from omni_serve.loading.checkpoint import as_ids, checkpoint_folder, load_tokenizer
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.query import Query
-from omni_serve.types.schema import Stage
 
 log = logging.getLogger("omni_serve")
 
@@ -60,8 +60,8 @@ class CausalLM(TextEngine):
         """The fastest runner on a CPU, if the model suits it and no other dtype is asked for."""
         if setup.stage.dtype not in ("auto", "int8"):
             return None
-        from omni_serve.models.causal_lm.int8 import checkpoint
-        from omni_serve.models.causal_lm.int8.runner import Int8Runner
+        from omni_serve.generation.int8.runner import Int8Runner
+        from omni_serve.kernels.llama import checkpoint
 
         try:
             if self.layers:
@@ -82,9 +82,9 @@ class CausalLM(TextEngine):
         return tokenizer, source, as_ids(checkpoint.end_tokens(folder))
 
     def _load(self, setup: Setup, folder: str) -> Loaded:
-        from omni_serve.backends.torch.placement import Placement, use_threads
-        from omni_serve.backends.torch.runner import runner_for, sizing
-        from omni_serve.backends.torch.source import TorchLoop
+        from omni_serve.generation.torch.backend import TorchLoop
+        from omni_serve.generation.torch.placement import Placement, use_threads
+        from omni_serve.generation.torch.runner import runner_for, sizing
         from omni_serve.models.causal_lm.vision.reader import model_class, reader_for
         from omni_serve.models.causal_lm.vision.runner import ImageRunner
 
@@ -134,6 +134,6 @@ def _on_cpu(stage: Stage) -> bool:
     no_gpu = sys.platform == "linux" and not any(Path(driver).exists() for driver in _GPU_DRIVERS)
     if stage.devices == "cpu" or (stage.devices == "auto" and no_gpu):
         return True
-    from omni_serve.backends.torch.placement import Placement
+    from omni_serve.generation.torch.placement import Placement
 
     return Placement.of(stage).devices[0].type == "cpu"

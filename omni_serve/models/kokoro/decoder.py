@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from omni_serve.backends.jit.convolution import Convolution, widened
-from omni_serve.backends.jit.tiles import Winograd
+from omni_serve.kernels.convolution import Convolution, widened
+from omni_serve.kernels.tiles import Winograd
 from omni_serve.models.kokoro.graph import Graph, Norm
 
 _SLOPE = 0.2

@@ -3,10 +3,10 @@
 import logging
 from typing import TYPE_CHECKING
 
-from omni_serve.backends import hub
-from omni_serve.backends.onnx.engine import OnnxEngine
+from omni_serve.config.schema import Stage
+from omni_serve.engines.onnx_engine import OnnxEngine
+from omni_serve.loading import hub
 from omni_serve.models.kokoro import voices
-from omni_serve.types.schema import Stage
 
 if TYPE_CHECKING:
     from omni_serve.models.kokoro.graph import Graph
@@ -35,10 +35,10 @@ class KokoroHalf(OnnxEngine):
 
     def is_exact(self, part: str) -> bool:
         """Whether all its products are float32, which the log says too."""
-        from omni_serve.backends.jit import short
-        from omni_serve.backends.jit.block import LANES, PROCESSOR
+        from omni_serve.kernels import int16
+        from omni_serve.kernels.block import LANES, PROCESSOR
 
-        pairs = self.setup.stage.dtype == "auto" and short.instruction(PROCESSOR)
+        pairs = self.setup.stage.dtype == "auto" and int16.instruction(PROCESSOR)
         kind = f"int16 ({pairs.removeprefix('llvm.x86.')})" if pairs else "float32"
         log.info("Kokoro's %s runs in %s, %d lanes wide, on %s", part, kind, LANES, PROCESSOR.name)
         return not pairs

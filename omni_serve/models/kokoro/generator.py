@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omni_serve.backends.jit.convolution import Convolution, Signal, padded
-from omni_serve.backends.jit.tiles import Fourier, Winograd
+from omni_serve.kernels.convolution import Convolution, Signal, padded
+from omni_serve.kernels.tiles import Fourier, Winograd
 from omni_serve.models.kokoro.engine import FRAME
 from omni_serve.models.kokoro.graph import Graph, Norm
 from omni_serve.models.kokoro.spectrum import BINS, HOP, WINDOW, Spectrum

@@ -7,7 +7,7 @@ import onnx
 from onnx import numpy_helper
 from onnx.utils import Extractor
 
-from omni_serve.backends.onnx.builder import attributes
+from omni_serve.loading.onnx.builder import attributes
 
 _CUT = {
     "encoded": "/decoder/decoder/Concat_output_0",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import cache, partial
 
-from omni_serve.backends.espeak import Pronouncer, Sounds
+from omni_serve.text.espeak import Pronouncer, Sounds
 
 MAX_PHONEMES = 400
 """The model takes 510, but rushes near its limit."""

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from omni_serve.backends.jit.convolution import padded, share
-from omni_serve.backends.onnx.builder import Builder, floats
-from omni_serve.backends.onnx.session import open_session
+from omni_serve.kernels.convolution import padded, share
+from omni_serve.loading.onnx.builder import Builder, floats
+from omni_serve.loading.onnx.session import open_session
 
 WINDOW, HOP = 20, 5
 BINS = WINDOW // 2 + 1

@@ -5,16 +5,16 @@ from collections.abc import Generator
 
 import numpy as np
 
-from omni_serve.backends import hub
-from omni_serve.backends.espeak import Sounds
-from omni_serve.backends.onnx.session import open_session
+from omni_serve.config.schema import Section, Stage
 from omni_serve.engines import Abilities, Task
+from omni_serve.loading import hub
+from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.kokoro import voices
 from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
 from omni_serve.models.kokoro.phonemes import Phonemizer
 from omni_serve.payload import Payload, per_request
+from omni_serve.text.espeak import Sounds
 from omni_serve.types.request import Request
-from omni_serve.types.schema import Section, Stage
 
 _SILENCE = -6.0
 """The predicted energy below which nothing is heard."""

@@ -14,11 +14,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
 from omni_serve.audio.level import level
-from omni_serve.backends.onnx.engine import SPEECH
+from omni_serve.config.schema import Section
 from omni_serve.engines import Task
+from omni_serve.engines.onnx_engine import SPEECH
 from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
 from omni_serve.payload import Payload
-from omni_serve.types.schema import Section
 
 _SHORT, _LONG = 110, 320
 """A sentence of few frames always runs whole, and one of many never: it would hold up others."""

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from omni_serve.backends import hub
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.loading import hub
 
 DEFAULT = "af_heart"
 _STYLES = (510, 256)

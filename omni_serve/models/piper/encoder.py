@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from omni_serve.backends.onnx.convolution import Convolutions
+from omni_serve.loading.onnx.convolution import Convolutions
 
 _LAYERS = "enc_p.encoder"
 

@@ -4,14 +4,13 @@ import json
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from omni_serve.backends import hub
-from omni_serve.backends.memory import release_freed_memory
-from omni_serve.backends.onnx import graph_store
-from omni_serve.backends.onnx.engine import OnnxEngine
-from omni_serve.backends.onnx.session import Sessions
+from omni_serve.config.schema import Stage
 from omni_serve.engines import Abilities
+from omni_serve.engines.onnx_engine import OnnxEngine
+from omni_serve.loading import disk_cache, hub
+from omni_serve.loading.memory import release_freed_memory
+from omni_serve.loading.onnx.session import Sessions
 from omni_serve.models.piper import voice as voices
-from omni_serve.types.schema import Stage
 
 
 def open_half(
@@ -26,8 +25,8 @@ def open_half(
         graph = VoiceGraph(files.graph)
         return (graph.talker() if half == "talker" else make_streaming(graph)).SerializeToString()
 
-    key = graph_store.key(half, [files.graph], Path(__file__).parent)
-    sessions = Sessions(graph_store.remembered(key, build), threads)
+    key = disk_cache.key(half, [files.graph], Path(__file__).parent)
+    sessions = Sessions(disk_cache.remembered(key, build), threads)
     facts = sessions.using(1).get_modelmeta().custom_metadata_map
     return sessions, {name: json.loads(value) for name, value in facts.items()}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from omni_serve.backends.onnx.builder import attributes, floats
+from omni_serve.loading.onnx.builder import attributes, floats
 from omni_serve.models.piper.encoder import Encoder
 
 log = logging.getLogger("omni_serve.piper")

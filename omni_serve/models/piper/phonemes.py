@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from omni_serve.backends.espeak import Pronouncer, Sounds
+from omni_serve.text.espeak import Pronouncer, Sounds
 
 MAX_IDS = 1200
 """No sentence of words has so many, but one of symbols may, and a run's cost is their square."""

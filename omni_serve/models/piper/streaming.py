@@ -21,10 +21,10 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from omni_serve.backends.onnx.builder import attributes, floats
-from omni_serve.backends.onnx.convolution import END
+from omni_serve.loading.onnx.builder import attributes, floats
+from omni_serve.loading.onnx.convolution import END
+from omni_serve.models.piper.conv2d import MOST_CHANNELS, Images
 from omni_serve.models.piper.graph import VoiceGraph, with_facts
-from omni_serve.models.piper.images import MOST_CHANNELS, Images
 
 FLAGS = ("first", "last")
 POINTWISE = {"LeakyRelu", "Relu", "Tanh", "Sigmoid", "Identity"}

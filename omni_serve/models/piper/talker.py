@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from omni_serve.backends.espeak import Sounds
+from omni_serve.config.schema import Stage
 from omni_serve.engines import Task
 from omni_serve.models.piper.engine import PiperHalf, open_half
 from omni_serve.models.piper.phonemes import Phonemizer
 from omni_serve.models.piper.voice import VoiceFiles, check
 from omni_serve.payload import Payload, per_request, per_token
-from omni_serve.types.schema import Stage
+from omni_serve.text.espeak import Sounds
 
 
 class TalkerModel:

@@ -6,12 +6,12 @@ import numpy as np
 from pydantic import Field
 
 from omni_serve.audio.level import level
-from omni_serve.backends.onnx.engine import SPEECH
+from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Task
+from omni_serve.engines.onnx_engine import SPEECH
 from omni_serve.models.piper.engine import PiperHalf, open_half
 from omni_serve.models.piper.voice import VoiceFiles
 from omni_serve.payload import Payload
-from omni_serve.types.schema import Count, Section
 
 
 class VocoderModel:

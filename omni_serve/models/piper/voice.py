@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from omni_serve.backends import hub
 from omni_serve.errors import ConfigError
+from omni_serve.loading import hub
 
 DEFAULT = "en_US-ljspeech-medium"
 _NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(\w+)")

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from omni_serve.audio.decode import decode_audio
-from omni_serve.backends import pictures
 from omni_serve.errors import InvalidRequest
+from omni_serve.loading import pictures
 from omni_serve.types.query import Part
 
 _MOST_PATCHES = 8192

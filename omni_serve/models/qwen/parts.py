@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from omni_serve.backends import hub
-from omni_serve.backends.checkpoint import checkpoint_folder, read_json
-from omni_serve.backends.torch.placement import Placement, use_threads
 from omni_serve.engines.base import Setup
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.generation.torch.placement import Placement, use_threads
+from omni_serve.loading import hub
+from omni_serve.loading.checkpoint import checkpoint_folder, read_json
 
 _CLASSES = {
     "qwen3_omni_moe": "Qwen3OmniMoeForConditionalGeneration",

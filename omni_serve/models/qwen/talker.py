@@ -3,13 +3,13 @@
 from abc import abstractmethod
 from typing import TYPE_CHECKING, ClassVar
 
-from omni_serve.backends.torch.frames.talker import FrameTalker
-from omni_serve.backends.torch.frames.utterance import Utterance
 from omni_serve.engines.base import Abilities, Job
+from omni_serve.generation.torch.frames.talker import FrameTalker
+from omni_serve.generation.torch.frames.utterance import Utterance
 from omni_serve.payload import Payload
 
 if TYPE_CHECKING:
-    from omni_serve.backends.torch.frames.model import FrameModel
+    from omni_serve.generation.torch.frames.model import FrameModel
     from omni_serve.models.qwen.parts import Checkpoint
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_serve.backends.torch.frames.model import FrameModel, Prompt
-from omni_serve.backends.torch.frames.predictor import CodePredictor
-from omni_serve.backends.torch.frames.utterance import Utterance
-from omni_serve.backends.torch.prepack import prepack
+from omni_serve.generation.torch.frames.model import FrameModel, Prompt
+from omni_serve.generation.torch.frames.predictor import CodePredictor
+from omni_serve.generation.torch.frames.utterance import Utterance
+from omni_serve.generation.torch.prepack import prepack
 from omni_serve.types.request import SAMPLE_RATE
 
 

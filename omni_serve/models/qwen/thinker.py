@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from omni_serve.backends.checkpoint import load_tokenizer
-from omni_serve.backends.decoding.literal import BREAK
-from omni_serve.backends.decoding.reply import CALL, END_CALL, END_THINK, THINK
-from omni_serve.backends.decoding.source import Order, Prepared, Results, Sampled
-from omni_serve.backends.decoding.text_engine import PROMPTS, QUICK_CHARS, Loaded, TextEngine
-from omni_serve.backends.reading import undirected
-from omni_serve.backends.torch.args import CacheArgs
+from omni_serve.config.schema import Count, Sampling, Seconds, Section
 from omni_serve.engines.base import Abilities, Job, Output, Setup
+from omni_serve.engines.reading import undirected
 from omni_serve.errors import InvalidRequest
+from omni_serve.generation.backend import GenerationRequest, Prepared, Results, Sampled
+from omni_serve.generation.grammar.reply_parser import CALL, END_CALL, END_THINK, THINK
+from omni_serve.generation.text.engine import PROMPTS, QUICK_CHARS, Loaded, TextEngine
+from omni_serve.generation.text.special_tokens import BREAK
+from omni_serve.generation.torch.args import CacheArgs
+from omni_serve.loading.checkpoint import load_tokenizer
 from omni_serve.models.qwen.verbatim import split
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.query import Query
-from omni_serve.types.schema import Count, Sampling, Seconds, Section
 
 if TYPE_CHECKING:
     from omni_serve.models.qwen.media import Prompt
@@ -79,8 +79,8 @@ class Thinker(TextEngine):
 
     def load(self, setup: Setup) -> Loaded:
         """Choose the source, and set `config` and `embed`."""
-        from omni_serve.backends.torch.runner import sizing
-        from omni_serve.backends.torch.source import TorchLoop
+        from omni_serve.generation.torch.backend import TorchLoop
+        from omni_serve.generation.torch.runner import sizing
         from omni_serve.models.qwen.media import Encoders
         from omni_serve.models.qwen.parts import Checkpoint
         from omni_serve.models.qwen.thinker_runner import ThinkerRunner
@@ -238,7 +238,9 @@ class Thinker(TextEngine):
         if self.keeps_states(id):
             tokens = prompt + reading.reply
             self.source.room_after(len(tokens), "input")
-            self.source.open(id, Order(tokens, Sampling(temperature=0.0), 0, 1, states=True))
+            self.source.open(
+                id, GenerationRequest(tokens, Sampling(temperature=0.0), 0, 1, states=True)
+            )
 
     def _end_part(self, id: str, reading: _Reading, sampled: Sampled) -> Payload:
         reply, length = reading.reply, len(self.prompts[id].tokens)

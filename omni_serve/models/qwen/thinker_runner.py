@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_serve.backends.decoding.runner import Feed, Forward
-from omni_serve.backends.torch.attention import use_attention
-from omni_serve.backends.torch.runner import PackedRunner, Sizing
+from omni_serve.generation.runner import Feed, Forward
+from omni_serve.generation.torch.attention import use_attention
+from omni_serve.generation.torch.runner import PackedRunner, Sizing
 from omni_serve.models.qwen.media import Prompt
 from omni_serve.payload.tensors import to_numpy
 

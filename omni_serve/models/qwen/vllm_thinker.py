@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from omni_serve.backends import hub
-from omni_serve.backends.checkpoint import read_json
-from omni_serve.backends.decoding.source import Order, Prepared, Sampled
-from omni_serve.backends.decoding.streams import Put
-from omni_serve.backends.decoding.text_engine import PROMPTS, Loaded, TextEngine
-from omni_serve.backends.vllm import launch
-from omni_serve.backends.vllm.source import VllmSource
 from omni_serve.engines.base import Abilities, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.generation.backend import GenerationRequest, Prepared, Sampled
+from omni_serve.generation.streams import Put
+from omni_serve.generation.text.engine import PROMPTS, Loaded, TextEngine
+from omni_serve.generation.vllm import launch
+from omni_serve.generation.vllm.backend import VllmBackend
+from omni_serve.loading import hub
+from omni_serve.loading.checkpoint import read_json
 from omni_serve.models.qwen import vllm_states as states
 from omni_serve.models.qwen.thinker import Qwen3Thinker, ThinkerArgs
 from omni_serve.payload import Payload, codec
@@ -33,10 +33,12 @@ class Args(launch.VllmArgs, ThinkerArgs):
     model_config = launch.VllmArgs.model_config
 
 
-class _StatesSource(VllmSource):
+class _StatesSource(VllmBackend):
     """The first token comes with what the worker kept of the prompt: see `omni_serve_take`."""
 
-    async def generate(self, order: Order, input: Mapping[str, Any], params: Any, put: Put) -> None:
+    async def generate(
+        self, order: GenerationRequest, input: Mapping[str, Any], params: Any, put: Put
+    ) -> None:
         # A resumed request has already sent its prompt's states.
         if not order.states or order.sent:
             return await super().generate(order, input, params, put)
@@ -62,7 +64,7 @@ class _StatesSource(VllmSource):
 
 class Thinker(Qwen3Thinker):
     Args = Args
-    source: VllmSource
+    source: VllmBackend
 
     def load(self, setup: Setup) -> Loaded:
         from omni_serve.models.qwen.parts import checked_folder

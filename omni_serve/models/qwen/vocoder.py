@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from pydantic import field_validator
 
-from omni_serve.backends.torch.args import GraphArgs, GraphsSetting
-from omni_serve.backends.torch.vocoder import CodecVocoder, Vocoder
+from omni_serve.config.schema import Count
 from omni_serve.engines.base import Job, Output, Setup
+from omni_serve.generation.codec.vocoder import CodecVocoder, Vocoder
+from omni_serve.generation.torch.args import GraphArgs, GraphsSetting
 from omni_serve.payload import Payload
-from omni_serve.types.schema import Count
 
 _FADE = 240
 """Samples over which one window of Qwen2.5-Omni's vocoder gives way to the next."""

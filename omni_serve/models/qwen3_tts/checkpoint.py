@@ -8,11 +8,11 @@ import torch
 from accelerate import init_empty_weights
 from safetensors.torch import load_file
 
-from omni_serve.backends import hub
-from omni_serve.backends.checkpoint import checkpoint_folder, read_json
-from omni_serve.backends.torch.placement import Placement, use_threads
 from omni_serve.engines.base import Setup
 from omni_serve.errors import ConfigError
+from omni_serve.generation.torch.placement import Placement, use_threads
+from omni_serve.loading import hub
+from omni_serve.loading.checkpoint import checkpoint_folder, read_json
 from omni_serve.types.request import SAMPLE_RATE
 
 CODEC = "speech_tokenizer"

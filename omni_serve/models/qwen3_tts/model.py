@@ -7,13 +7,13 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from omni_serve.backends.checkpoint import checkpoint_folder, read_json
-from omni_serve.backends.onnx.weights import Weights
-from omni_serve.backends.torch.frames.model import FrameModel, Prompt
-from omni_serve.backends.torch.frames.predictor import CodePredictor
-from omni_serve.backends.torch.frames.utterance import Utterance
-from omni_serve.backends.torch.prepack import prepack
 from omni_serve.engines.base import Setup
+from omni_serve.generation.torch.frames.model import FrameModel, Prompt
+from omni_serve.generation.torch.frames.predictor import CodePredictor
+from omni_serve.generation.torch.frames.utterance import Utterance
+from omni_serve.generation.torch.prepack import prepack
+from omni_serve.loading.checkpoint import checkpoint_folder, read_json
+from omni_serve.loading.weights import Weights
 from omni_serve.models.qwen3_tts import networks
 from omni_serve.models.qwen3_tts.checkpoint import Checkpoint
 from omni_serve.models.qwen3_tts.speaker import Speaker
@@ -33,7 +33,7 @@ class Model(FrameModel):
         model, small = talker.model, talker.code_predictor
         predictor: Any = CodePredictor
         if self._int8:
-            from omni_serve.backends.torch.frames.int8 import Int8Backbone, Int8Predictor
+            from omni_serve.generation.torch.frames.int8 import Int8Backbone, Int8Predictor
 
             model.forward = Int8Backbone(model, Weights(folder, "talker."), setup.threads)
             weights = Weights(folder, "talker.code_predictor.")

@@ -11,9 +11,9 @@ import transformers
 from cachetools import LRUCache
 from transformers.audio_utils import mel_filter_bank
 
-from omni_serve.backends import hub
-from omni_serve.backends.torch.placement import use_threads
 from omni_serve.errors import ConfigError
+from omni_serve.generation.torch.placement import use_threads
+from omni_serve.loading import hub
 from omni_serve.models.qwen3_tts import networks
 from omni_serve.models.qwen3_tts.checkpoint import Checkpoint, tensors
 from omni_serve.types.request import SAMPLE_RATE

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from omni_serve.backends.torch.frames.utterance import Utterance
 from omni_serve.engines.base import Abilities
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.generation.torch.frames.utterance import Utterance
 from omni_serve.types.request import Request
 from omni_serve.types.voice import Voice
 

@@ -5,19 +5,19 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from omni_serve.backends import hub
-from omni_serve.backends.checkpoint import checkpoint_folder
-from omni_serve.backends.torch.args import TalkerArgs
-from omni_serve.backends.torch.frames.talker import FrameTalker
-from omni_serve.backends.torch.frames.utterance import Utterance
 from omni_serve.engines.base import Job, Output, Setup
+from omni_serve.generation.torch.args import TalkerArgs
+from omni_serve.generation.torch.frames.talker import FrameTalker
+from omni_serve.generation.torch.frames.utterance import Utterance
+from omni_serve.loading import hub
+from omni_serve.loading.checkpoint import checkpoint_folder
 from omni_serve.models.qwen3_tts.speaker import Part, Speaker, Speakers
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.request import Request
 from omni_serve.types.voice import LANGUAGE_CODES, Voice
 
 if TYPE_CHECKING:
-    from omni_serve.backends.torch.frames.model import FrameModel
+    from omni_serve.generation.torch.frames.model import FrameModel
 
 _SECONDS, _SECONDS_A_TOKEN = 3.0, 0.8
 """The most that a part may last, which is over twice what slow speech takes."""

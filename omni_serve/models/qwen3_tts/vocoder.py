@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from omni_serve.backends.torch.vocoder import CodecVocoder
 from omni_serve.engines.base import Output
+from omni_serve.generation.codec.vocoder import CodecVocoder
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.request import SAMPLE_RATE
 

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
+from omni_serve.config.schema import Count, Seconds, Section
 from omni_serve.errors import ConfigError
-from omni_serve.types.schema import Count, Seconds, Section
 
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 RENAMABLE = (

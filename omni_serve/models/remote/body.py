@@ -6,10 +6,10 @@ from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from omni_serve.backends.decoding.literal import Breaker
-from omni_serve.backends.decoding.sampling import override
 from omni_serve.engines.base import Setup
 from omni_serve.errors import InvalidRequest
+from omni_serve.generation.sampling import override
+from omni_serve.generation.text.special_tokens import SpecialTokenEscaper
 from omni_serve.models.remote.args import PENALTIES, RemoteArgs
 from omni_serve.payload import Payload
 from omni_serve.types.query import Function, Message, Query
@@ -27,7 +27,7 @@ _SIGNATURES = {
 }
 _AUDIO_RATE = 16_000
 """What speech encoders listen at."""
-_literal = Breaker(
+_literal = SpecialTokenEscaper(
     r"<[|｜][^\s<>]{1,40}>|<(?:start|end)_of_\w{1,20}>|<(?:bos|eos)>|</?(?:s|think|tool_call|"
     r"tool_response)>|\[/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS)\]",
     "\N{ZERO WIDTH SPACE}",

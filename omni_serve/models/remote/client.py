@@ -9,8 +9,8 @@ import time
 
 import httpx
 
-from omni_serve.backends.decoding.streams import Put
 from omni_serve.errors import InvalidRequest, OmniError
+from omni_serve.generation.streams import Put
 from omni_serve.models.remote.args import RemoteArgs
 from omni_serve.models.remote.events import Completion, EventStream, Loading, RemoteError, refusal
 from omni_serve.payload import Payload

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import ClassVar
 
-from omni_serve.backends.decoding.streams import Put, Streams
 from omni_serve.engines.base import Abilities, Engine, Job, Output, Setup
 from omni_serve.errors import InvalidRequest
+from omni_serve.generation.streams import Put, Streams
 from omni_serve.models.remote.args import RemoteArgs
 from omni_serve.models.remote.body import request_body
 from omni_serve.payload import Field, Payload, per_request

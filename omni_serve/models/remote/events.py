@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from omni_serve.backends.decoding.reply import ReplyParser
 from omni_serve.errors import InvalidRequest, OmniError
+from omni_serve.generation.grammar.reply_parser import ReplyParser
 from omni_serve.payload import Payload
 from omni_serve.types.query import Query
 

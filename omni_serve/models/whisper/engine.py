@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+from omni_serve.config.schema import Section
 from omni_serve.engines.base import Abilities, Engine, Job, Output, Setup
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.prompt import OPTIONS
-from omni_serve.types.schema import Section
 
 
 class WhisperArgs(Section):

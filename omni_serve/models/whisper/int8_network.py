@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_serve.backends.jit.code import LANES
-from omni_serve.backends.jit.int8 import layout, team
-from omni_serve.backends.jit.int8.cache import Cache, blocks
-from omni_serve.backends.jit.int8.target import Target
-from omni_serve.backends.jit.processor import aligned
+from omni_serve.kernels.code import LANES
+from omni_serve.kernels.int8 import layout, thread_pool
+from omni_serve.kernels.int8.cache import Cache, blocks
+from omni_serve.kernels.int8.target import Target
+from omni_serve.kernels.processor import aligned
 from omni_serve.models.whisper import kernels
 from omni_serve.models.whisper.network import STRIDE, Network, Reading, Window, memory_makers
 
@@ -37,7 +37,7 @@ class Int8Network(Network):
             *(config.d_model, config.encoder_ffn_dim, config.encoder_attention_heads),
             *(config.encoder_layers, self._depth, config.vocab_size),
         )
-        forward = team.compiled(
+        forward = thread_pool.compiled(
             str(sizes), Path(__file__).parent, cpu, lambda: kernels.Forward(sizes, cpu).source()
         )
         self._thinned = np.arange(STRIDE // 2, self.rows, STRIDE)
@@ -45,7 +45,7 @@ class Int8Network(Network):
         # A short window's blocks to spare are two at most, and its padding is thinner than speech.
         most = torch.get_num_threads(), self._size, max(self.rows + 3 * LANES, self.context)
         weights = _packed(model, sizes, cpu.zero)
-        self._team = team.Team(forward, kernels.ARGUMENTS, cpu, weights, *most)
+        self._team = thread_pool.ThreadPool(forward, kernels.ARGUMENTS, cpu, weights, *most)
         slabs = [2 * sizes.heads] * sizes.encoder + [2 * sizes.heads * self._depth]
         self._padding = [np.zeros((n, 0, LANES * self._size), cpu.cached) for n in slabs]
         """Of silence: for each encoder layer, then for the decoder."""

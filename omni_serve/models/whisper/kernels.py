@@ -7,14 +7,14 @@ from operator import add
 
 import numpy as np
 
-from omni_serve.backends.jit.code import I8, I64, LANES, Array, Value, Variable, exp2
-from omni_serve.backends.jit.int8 import team
-from omni_serve.backends.jit.int8.attention import Attention, Heads
-from omni_serve.backends.jit.int8.layout import panels
-from omni_serve.backends.jit.int8.passes import Pass, Record
-from omni_serve.backends.jit.int8.target import Target
+from omni_serve.kernels.code import I8, I64, LANES, Array, Value, Variable, exp2
+from omni_serve.kernels.int8 import thread_pool
+from omni_serve.kernels.int8.attention import Attention, Heads
+from omni_serve.kernels.int8.layout import panels
+from omni_serve.kernels.int8.passes import Pass, Record
+from omni_serve.kernels.int8.target import Target
 
-ARGUMENTS = (*team.ARGUMENTS, "layer", "seen", "asked", "apart", "sampled", "last", "logits")
+ARGUMENTS = (*thread_pool.ARGUMENTS, "layer", "seen", "asked", "apart", "sampled", "last", "logits")
 """`layer` is the encoder's. One more than its last is its end, and one more again the decoder.
 `places` are where the tokens' keys go, and `seen` what they see of a window. The decoder's queries
 of that are left in `asked`, where its layers' lie `apart`."""
@@ -137,15 +137,15 @@ class Forward(Pass):
         mean = total.value.fold(add) / width
         for at in code.range(0, width, LANES):
             change[at] = x = state.vector(at) - mean
-            squares.value = x.times_plus(x, squares.value)
+            squares.value = x.fma(x, squares.value)
         inverse = mean.like(1) / (squares.value.fold(add) / width + _EPSILON).apply("sqrt")
         for at in code.range(0, width, LANES):
             x = change.vector(at) * inverse
-            change[at] = x.times_plus(norm.vector(at), norm.vector(at + width))
+            change[at] = x.fma(norm.vector(at), norm.vector(at + width))
         self.quantise(change, width, into)
 
 
 def _gelu(x: Value) -> Value:
     """In its form with tanh, which is off by less than 0.0005."""
     factor = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
-    return x / (exp2(x * (x * x).times_plus(0.044715 * factor, factor)) + 1)
+    return x / (exp2(x * (x * x).fma(0.044715 * factor, factor)) + 1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from omni_serve.backends import vad
+from omni_serve.vad import silero
 
 RATE = 16_000
 FRAME = 320
@@ -45,9 +45,9 @@ def sounding(samples: np.ndarray) -> np.ndarray:
 
 def voiced(samples: np.ndarray) -> np.ndarray:
     """The frames in which Silero thinks that someone may be speaking, however faintly."""
-    chances = np.array(vad.Vad().feed(samples * (16_000 / np.abs(samples).max())))
-    frames = np.arange(len(chances) * vad.FRAME // FRAME)
-    return frames[chances[frames * FRAME // vad.FRAME] > _VOICE]
+    chances = np.array(silero.Vad().feed(samples * (16_000 / np.abs(samples).max())))
+    frames = np.arange(len(chances) * silero.FRAME // FRAME)
+    return frames[chances[frames * FRAME // silero.FRAME] > _VOICE]
 
 
 def stretches(voiced: np.ndarray) -> list[tuple[int, int]]:

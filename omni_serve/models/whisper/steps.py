@@ -11,12 +11,12 @@ import torch
 import transformers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from omni_serve.backends import hub
-from omni_serve.backends.checkpoint import checkpoint_folder
-from omni_serve.backends.torch.placement import Placement, use_threads
-from omni_serve.backends.vad import RATE, Vad
+from omni_serve.config.schema import Stage
 from omni_serve.engines.base import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.generation.torch.placement import Placement, use_threads
+from omni_serve.loading import hub
+from omni_serve.loading.checkpoint import checkpoint_folder
 from omni_serve.models.whisper.int8_network import Int8Network, fits
 from omni_serve.models.whisper.listening import Chunk, Listening, Remembered
 from omni_serve.models.whisper.network import Network, Window
@@ -24,7 +24,7 @@ from omni_serve.models.whisper.tokens import Vocabulary
 from omni_serve.models.whisper.torch_network import TorchNetwork
 from omni_serve.models.whisper.transcriber import Feed, Need, Transcriber
 from omni_serve.payload import Payload
-from omni_serve.types.schema import Stage
+from omni_serve.vad.silero import RATE, Vad
 
 OWN_WORK_SECONDS = 0.02
 """After so long on decoding files and finding their pauses, a step leaves the rest to the next."""

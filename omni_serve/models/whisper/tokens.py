@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from omni_serve.backends.decoding.sampling import Sampler
+from omni_serve.config.schema import Sampling
 from omni_serve.errors import InvalidRequest
+from omni_serve.generation.sampling import Sampler
 from omni_serve.models.whisper.repeats import letters
-from omni_serve.types.schema import Sampling
 
 _LOOP_TOKENS, _LOOP_TURNS = 24, 4
 """A loop is the same tokens at least so many times in a row, and so many tokens in all."""

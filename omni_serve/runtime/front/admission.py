@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from omni_serve.config.schema import Pipeline
 from omni_serve.errors import Overloaded
-from omni_serve.runtime.flight import Flight
 from omni_serve.runtime.front.costs import Costs, Ratio
-from omni_serve.types.schema import Pipeline
+from omni_serve.runtime.request_state import RequestState
 
 HEADROOM = 0.8
 """Starting a listener costs more than keeping one going, and crowds start together."""
@@ -31,7 +31,7 @@ class _Branch:
     stages: Sequence[str]
     lanes: int
     """How many steps of the last stage can run side by side."""
-    listeners: set[Flight] = field(default_factory=set)
+    listeners: set[RequestState] = field(default_factory=set)
     step: Ratio = field(default_factory=lambda: Ratio(0.0))
     """A request's share of a step of the last stage. Long steps count for more."""
     start: Ratio = field(default_factory=lambda: Ratio(0.0))
@@ -44,7 +44,7 @@ class _Branch:
         long = self.step.value > LONG_STEP_SECONDS
         return min(RESERVE_STEPS * self.step.value, MOST_RESERVE_SECONDS) if long else 0.0
 
-    def remaining(self, flight: Flight) -> float:
+    def remaining(self, flight: RequestState) -> float:
         expected = self.length[flight.request.verbatim].value * flight.size
         return max(expected - flight.speech, expected / 10) / flight.request.speed
 
@@ -59,7 +59,7 @@ class Admission:
             entry = next((path.index(n) for n in pipeline.tasks.speak or () if n in path), 0)
             replicas = pipeline.stages[name].replicas
             self.branches[name] = _Branch(path[entry:], min(replicas, cores or replicas))
-        self.waiting: list[Flight] = []
+        self.waiting: list[RequestState] = []
         self.rehearsing = False
         """While warming up, everyone begins and every measurement counts in full."""
 
@@ -68,11 +68,11 @@ class Admission:
         load = self.costs.load(dict.fromkeys(self.branches[branch].stages, 1))
         return max(1, math.floor(HEADROOM / max(*load.values(), 1e-9)))
 
-    def lets(self, flight: Flight) -> bool:
+    def lets(self, flight: RequestState) -> bool:
         """Whether its input may go to the stages as it comes."""
         return not flight.listening or flight in self.branches[flight.branch].listeners
 
-    def enter(self, flight: Flight, now: float) -> None:
+    def enter(self, flight: RequestState, now: float) -> None:
         """Put a listener in line, or refuse one who would wait too long.
 
         A writer who returns from a pause goes before those who began later, and once it has been
@@ -87,9 +87,9 @@ class Admission:
                 raise self.refusal(flight, min(wait - patience, 60))
         self.waiting.append(flight)
 
-    def next(self, now: float) -> Flight | None:
+    def next(self, now: float) -> RequestState | None:
         """Take a listener who may begin now out of the line. Each branch keeps its own order."""
-        blocked: dict[str, Flight] = {}
+        blocked: dict[str, RequestState] = {}
         for flight in self.waiting:
             if flight.branch in blocked:
                 continue
@@ -100,12 +100,12 @@ class Admission:
             blocked[flight.branch] = flight
         return None
 
-    def overdue(self, now: float) -> Iterator[Flight]:
+    def overdue(self, now: float) -> Iterator[RequestState]:
         """Those whose wait was misjudged, and whose first audio could no longer come in time."""
         unheard = [flight for flight in self.waiting if flight.first_audio_at is None]
         return (flight for flight in unheard if now - flight.asked_at > self._patience(flight))
 
-    def refusal(self, flight: Flight, retry_after: float = 1.0) -> Overloaded:
+    def refusal(self, flight: RequestState, retry_after: float = 1.0) -> Overloaded:
         return Overloaded(
             f"the server carries {self.capacity(flight.branch)} listeners of this voice at once, "
             f"and the wait for a turn passes limits.max_wait_seconds ({self._max_wait:g})",
@@ -116,17 +116,17 @@ class Admission:
         if branch := self.branches.get(stage):
             branch.step.add(share, min(share, 2 * branch.step.value + LONG_STEP_SECONDS), 10)
 
-    def measure(self, flight: Flight) -> None:
+    def measure(self, flight: RequestState) -> None:
         """A lone request cannot show what batching saves, so it counts for less than a crowd."""
         fullness = len(self.branches[flight.branch].listeners) / self.capacity(flight.branch)
         self.costs.measure(flight, 1 if self.rehearsing else min(1, fullness) ** 2)
 
-    def rest(self, flight: Flight) -> None:
+    def rest(self, flight: RequestState) -> None:
         """Its writer has paused. Further input enters the line again."""
         if flight.listening:
             self.branches[flight.branch].listeners.discard(flight)
 
-    def leave(self, flight: Flight, done: bool) -> bool:
+    def leave(self, flight: RequestState, done: bool) -> bool:
         """Returns whether that makes room."""
         branch = self.branches[flight.branch]
         if flight not in branch.listeners:
@@ -143,12 +143,12 @@ class Admission:
         branch.listeners.remove(flight)
         return True
 
-    def _patience(self, flight: Flight) -> float:
+    def _patience(self, flight: RequestState) -> float:
         branch = self.branches[flight.branch]
         margin = min(MARGIN_SECONDS, self._max_wait / 2)
         return self._max_wait - branch.start.value - 2 * branch.step.value - margin
 
-    def _has_room(self, flight: Flight, earlier: Sequence[Flight], now: float) -> bool:
+    def _has_room(self, flight: RequestState, earlier: Sequence[RequestState], now: float) -> bool:
         """Room is kept for the first of the `earlier` of each branch that has no listener."""
         branch, costs = self.branches[flight.branch], self.costs
         if self.rehearsing:
@@ -169,7 +169,7 @@ class Admission:
                 return False
         return True
 
-    def _wait(self, flight: Flight, ahead: Sequence[Flight]) -> float:
+    def _wait(self, flight: RequestState, ahead: Sequence[RequestState]) -> float:
         """Plays the line through: each takes the next seat that falls free."""
         branch = self.branches[flight.branch]
         cost = max(self.costs.load_of([flight]).values()) / flight.request.speed
@@ -184,19 +184,19 @@ class Admission:
         return begins
 
 
-def _seniority(flight: Flight) -> float:
+def _seniority(flight: RequestState) -> float:
     return math.inf if flight.began_at is None else flight.began_at
 
 
-def _absent(flight: Flight, now: float) -> bool:
+def _absent(flight: RequestState, now: float) -> bool:
     return bool(flight.unread) and now - flight.read_at > ABSENT_SECONDS
 
 
-def _parked(flight: Flight) -> bool:
+def _parked(flight: RequestState) -> bool:
     """While a stage of its own is down, it keeps its seat but uses nothing that others need."""
     return any(leg.parked_at is not None for leg in flight.legs)
 
 
-def _fragile(flight: Flight, reserve: float, now: float) -> bool:
+def _fragile(flight: RequestState, reserve: float, now: float) -> bool:
     """One that has long had no audio is waiting for its text, which a newcomer does not delay."""
     return flight.dry_at - now < reserve and now - flight.served_at < reserve

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from omni_serve.runtime.flight import Flight
+from omni_serve.runtime.request_state import RequestState
 
 CORES = ""
 """Among the stages' names, the resource that the stages of one machine share."""
@@ -36,7 +36,7 @@ class Costs:
         self._cpu = {name: Ratio(0.06) for name in replicas}
         self._measured: set[str] = set()
 
-    def measure(self, flight: Flight, weight: float) -> None:
+    def measure(self, flight: RequestState, weight: float) -> None:
         """Take in the work done for `flight` since the last call."""
         for leg in flight.legs:
             name, made = leg.hop.stage, max(flight.seconds, leg.seconds, leg.covered())
@@ -65,7 +65,7 @@ class Costs:
             load[CORES] = cpu / self._cores
         return load
 
-    def load_of(self, flights: Iterable[Flight]) -> dict[str, float]:
+    def load_of(self, flights: Iterable[RequestState]) -> dict[str, float]:
         listeners: dict[str, float] = defaultdict(float)
         for flight in flights:
             for leg in flight.legs:

@@ -9,8 +9,10 @@ from typing import Any
 
 from prometheus_client import generate_latest
 
+from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Abilities
 from omni_serve.errors import OmniError, Unavailable
+from omni_serve.pipeline.routes import Routes
 from omni_serve.runtime.front.admission import Admission
 from omni_serve.runtime.front.replica import Replica, configuration
 from omni_serve.runtime.front.router import Router
@@ -18,9 +20,7 @@ from omni_serve.runtime.launch.cluster import RayLauncher
 from omni_serve.runtime.launch.launcher import Launcher
 from omni_serve.runtime.launch.local import LocalLauncher
 from omni_serve.runtime.observe.monitor import Monitor
-from omni_serve.runtime.routes import Routes
-from omni_serve.runtime.voices import Voices
-from omni_serve.types.schema import Pipeline
+from omni_serve.voices.registry import VoiceRegistry
 
 log = logging.getLogger("omni_serve")
 
@@ -48,7 +48,7 @@ class Orchestrator:
         self._launcher = _launcher(pipeline, len(names))
         self.monitor = Monitor(list(self.replicas), trace)
         self.router = Router(pipeline, self.monitor, self._launcher.cores)
-        voices = Voices(pipeline, self._branches)
+        voices = VoiceRegistry(pipeline, self._branches)
         for slot, name in enumerate(names):
             configure = configuration(name, len(self.replicas[name]), pipeline, voices)
             replica = Replica(name, slot, pipeline, configure, self._launcher, self.router)

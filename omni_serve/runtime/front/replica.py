@@ -3,14 +3,14 @@
 import asyncio
 import logging
 
-from omni_serve.config import plugins
+from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, OmniError, StageError
+from omni_serve.pipeline import plugins
 from omni_serve.runtime import messages as m
 from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.launch.launcher import Launcher, Process
-from omni_serve.runtime.voices import Voices
-from omni_serve.types.schema import Pipeline
+from omni_serve.voices.registry import VoiceRegistry
 
 log = logging.getLogger("omni_serve")
 
@@ -164,7 +164,7 @@ class Replica:
         self._outbox = []
 
 
-def configuration(name: str, replica: int, pipeline: Pipeline, voices: Voices) -> bytes:
+def configuration(name: str, replica: int, pipeline: Pipeline, voices: VoiceRegistry) -> bytes:
     """The first message to each process of one replica."""
     description = pipeline.model_dump(by_alias=True, exclude_unset=True)
     if devices := pipeline.stages[name].replica_devices:

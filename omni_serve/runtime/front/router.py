@@ -8,15 +8,15 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+from omni_serve.config.schema import Pipeline
 from omni_serve.errors import InvalidRequest, OmniError, Overloaded, StageError, Unavailable
+from omni_serve.pipeline.routes import CALLER_READS, Hop
 from omni_serve.runtime import messages as m
-from omni_serve.runtime.flight import Caller, Flight, Leg, Station
 from omni_serve.runtime.front.admission import Admission
 from omni_serve.runtime.observe.monitor import Monitor
-from omni_serve.runtime.routes import CALLER_READS, Hop
+from omni_serve.runtime.request_state import Caller, Leg, RequestState, Station
 from omni_serve.runtime.scheduler import NEWCOMER, is_long_upload
 from omni_serve.types.request import Request
-from omni_serve.types.schema import Pipeline
 
 MEASURE_EVERY_SECONDS = 30.0
 """Of a long stream's audio. Others are measured as they end."""
@@ -33,7 +33,7 @@ class Router:
         self._pipeline, self.monitor, self._clock = pipeline, monitor, clock
         self.admission = Admission(pipeline, cores)
         self.stations: dict[str, list[Station]] = {name: [] for name in pipeline.stages}
-        self.flights: dict[str, Flight] = {}
+        self.flights: dict[str, RequestState] = {}
         self._legs: dict[int, Leg] = {}
         self._load: Counter[int] = Counter()
         self._working: dict[int, int | None] = {}
@@ -48,13 +48,13 @@ class Router:
         caller: Caller,
         on_taken: Callable[[int], None] | None = None,
         preparing: bool = False,
-    ) -> Flight:
+    ) -> RequestState:
         """Accept a request, or raise without keeping anything of it.
 
         With `on_taken`, its input comes by `write` instead of as `prompt`.
         """
         now = self._clock()
-        flight = Flight(request, caller, next(self._numbers), now, preparing=preparing)
+        flight = RequestState(request, caller, next(self._numbers), now, preparing=preparing)
         flight.on_taken, flight.asked_at, flight.wrote_at = on_taken, now, now
         flight.branch = next((hop.stage for hop in route if hop.output == "audio"), "")
         legs: dict[str | None, Leg] = {}
@@ -69,7 +69,9 @@ class Router:
         self._offer(flight)
         return flight
 
-    def write(self, flight: Flight, chunks: Sequence[dict[str, bytes]], last: bool = False) -> None:
+    def write(
+        self, flight: RequestState, chunks: Sequence[dict[str, bytes]], last: bool = False
+    ) -> None:
         """More input for a request that is `writing`. No chunks say that the writer is there."""
         flight.wrote_at = self._clock()
         if flight.drained:
@@ -82,13 +84,13 @@ class Router:
         else:
             self._offer(flight)
 
-    def release(self, flight: Flight, request: Request) -> None:
+    def release(self, flight: RequestState, request: Request) -> None:
         """Let a request that was submitted `preparing` go on, now that it is complete."""
         flight.request, flight.preparing = request, False
         if flight.began_at is not None:
             self._begin(flight)
 
-    def read(self, flight: Flight, output: str) -> None:
+    def read(self, flight: RequestState, output: str) -> None:
         """The caller has taken one chunk."""
         flight.unread, flight.read_at = flight.unread - 1, self._clock()
         for leg in flight.legs:
@@ -97,7 +99,7 @@ class Router:
                 self._credit(leg)
 
     def end(
-        self, flight: Flight, finish_reason: str | None = None, error: OmniError | None = None
+        self, flight: RequestState, finish_reason: str | None = None, error: OmniError | None = None
     ) -> None:
         """The only way out for a request. With neither reason nor error, it is cancelled."""
         if self.flights.get(flight.request.id) is not flight:
@@ -194,7 +196,7 @@ class Router:
                 self._place(leg)
         return guilty
 
-    def _check(self, flight: Flight, route: Sequence[Hop]) -> None:
+    def _check(self, flight: RequestState, route: Sequence[Hop]) -> None:
         m.check_sendable(flight.request)
         if flight.request.id in self.flights:
             raise InvalidRequest(f"request {flight.request.id} is already running", "request_id")
@@ -205,7 +207,7 @@ class Router:
         if len(self.flights) >= limit:
             raise Overloaded(f"{limit} requests are running already (limits.max_requests)")
 
-    def _hold(self, flight: Flight, chunks: Sequence[dict[str, bytes]], last: bool) -> None:
+    def _hold(self, flight: RequestState, chunks: Sequence[dict[str, bytes]], last: bool) -> None:
         """Input waits here for admission, so the line is entered by the first of it."""
         waits, flight.on_taken = bool(flight.unsent), None if last else flight.on_taken
         for number, payload in enumerate(chunks, 1):
@@ -217,7 +219,7 @@ class Router:
         if chunks and not waits and not self.admission.lets(flight):
             self.admission.enter(flight, self._clock())
 
-    def _offer(self, flight: Flight) -> None:
+    def _offer(self, flight: RequestState) -> None:
         if flight.unsent and self.admission.lets(flight):
             self._feed(flight)
         elif flight.unsent:
@@ -234,7 +236,7 @@ class Router:
         finally:
             self._letting_in = False
 
-    def _feed(self, flight: Flight) -> None:
+    def _feed(self, flight: RequestState) -> None:
         entry, feeds, flight.unsent = flight.legs[0], flight.unsent, []
         if entry.finish_reason is not None:
             return
@@ -256,7 +258,7 @@ class Router:
             self.admission.rest(flight)
             self._let_in()
 
-    def _begin(self, flight: Flight) -> None:
+    def _begin(self, flight: RequestState) -> None:
         flight.began_at = self._clock()
         for leg in flight.legs:
             if self._gone(leg.hop.stage):

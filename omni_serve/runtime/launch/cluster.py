@@ -19,9 +19,9 @@ from typing import Any
 
 import psutil
 
+from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.errors import ConfigError
 from omni_serve.runtime.launch.local import LocalLauncher, import_paths
-from omni_serve.types.schema import Pipeline, Stage
 
 log = logging.getLogger("omni_serve")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from omni_serve.types.schema import Stage
+from omni_serve.config.schema import Stage
 
 
 class Process(Protocol):

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from omni_serve.config.schema import Stage
 from omni_serve.runtime.cores import Board, usable_cores
-from omni_serve.types.schema import Stage
 
 QUIET_THREADS = {
     # Stages share cores, so a thread that waits must sleep.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from omni_serve.runtime.flight import Flight
+from omni_serve.runtime.request_state import RequestState
 
 TICK_SECONDS = 0.5
 TICKS = 60
@@ -54,11 +54,11 @@ class _Timeline:
 class Activity:
     def __init__(self, stages: Sequence[str]) -> None:
         self._peaks = {name: deque[tuple[int, int]](maxlen=TICKS) for name in stages}
-        self._running: dict[Flight, _Timeline] = {}
+        self._running: dict[RequestState, _Timeline] = {}
         self._ended: deque[_Timeline] = deque(maxlen=MAX_ENDED)
 
     def stepped(
-        self, stage: str, batch: int, flights: Sequence[Flight], start: float, end: float
+        self, stage: str, batch: int, flights: Sequence[RequestState], start: float, end: float
     ) -> None:
         peaks, tick = self._peaks[stage], int(end / TICK_SECONDS)
         if not peaks or peaks[-1][0] != tick:
@@ -70,7 +70,7 @@ class Activity:
                 timeline = self._running[flight] = _Timeline(flight.request.id, flight.arrived_at)
             timeline.lanes[stage].add(start, end, batch)
 
-    def ended(self, flight: Flight, outcome: str, now: float) -> None:
+    def ended(self, flight: RequestState, outcome: str, now: float) -> None:
         timeline = self._running.pop(flight, _Timeline(flight.request.id, flight.arrived_at))
         timeline.first_audio, timeline.end, timeline.outcome = flight.first_audio_at, now, outcome
         self._ended.append(timeline)

@@ -7,9 +7,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from omni_serve.runtime import messages as m
-from omni_serve.runtime.flight import Flight, Station
 from omni_serve.runtime.observe.activity import Activity
 from omni_serve.runtime.observe.trace import Trace
+from omni_serve.runtime.request_state import RequestState, Station
 
 SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 1, 2, 5, 15, 60)
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
@@ -44,7 +44,7 @@ class Monitor:
         self._trace = Trace(trace) if trace else None
 
     def stepped(
-        self, station: Station, step: m.Stepped, flights: Sequence[Flight], now: float
+        self, station: Station, step: m.Stepped, flights: Sequence[RequestState], now: float
     ) -> None:
         self._size.labels(station.name).observe(len(step.keys))
         self._time.labels(station.name).observe(step.seconds)
@@ -53,7 +53,7 @@ class Monitor:
         if self._trace:
             self._trace.step(station, flights, now - step.seconds, now)
 
-    def ended(self, flight: Flight, outcome: str, now: float) -> None:
+    def ended(self, flight: RequestState, outcome: str, now: float) -> None:
         self._ended.labels(outcome).inc()
         self._audio.inc(flight.seconds)
         if flight.listening and flight.first_audio_at is not None:

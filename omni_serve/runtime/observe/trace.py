@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from omni_serve.errors import ConfigError
-from omni_serve.runtime.flight import Flight, Station
+from omni_serve.runtime.request_state import RequestState, Station
 
 log = logging.getLogger("omni_serve")
 
@@ -25,7 +25,9 @@ class Trace:
         self._named: set[int] = set()
         self._write("[" + json.dumps(_label("process_name", _STAGES, 0, "stages")))
 
-    def step(self, station: Station, flights: Sequence[Flight], start: float, end: float) -> None:
+    def step(
+        self, station: Station, flights: Sequence[RequestState], start: float, end: float
+    ) -> None:
         track, ids = station.slot + 1, [flight.request.id for flight in flights]
         events = [_span(_STAGES, track, f"batch of {len(ids)}", start, end, requests=ids)]
         if track not in self._named:
@@ -34,7 +36,7 @@ class Trace:
         events += [_span(_STAGES + f.order, track, station.name, start, end) for f in flights]
         self._add(events)
 
-    def request(self, flight: Flight, outcome: str, now: float) -> None:
+    def request(self, flight: RequestState, outcome: str, now: float) -> None:
         group, start = _STAGES + flight.order, flight.arrived_at
         events = [
             _label("process_name", group, 0, flight.request.id),

@@ -16,15 +16,15 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from omni_serve.backends.memory import release_freed_memory
-from omni_serve.config import plugins
+from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Engine, Setup
 from omni_serve.errors import OmniError
+from omni_serve.loading.memory import release_freed_memory
+from omni_serve.pipeline import plugins
 from omni_serve.runtime import messages as m
 from omni_serve.runtime.cores import Board
 from omni_serve.runtime.scheduler import hands_over
 from omni_serve.runtime.stage.worker import Worker
-from omni_serve.types.schema import Pipeline
 
 log = logging.getLogger("omni_serve.stage")
 

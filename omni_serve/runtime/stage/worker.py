@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Context, Engine, Job, Output
 from omni_serve.engines.processor import Processor, declaration_of
 from omni_serve.errors import OmniError, PayloadError
@@ -19,7 +20,6 @@ from omni_serve.runtime.observe.quiet import traced
 from omni_serve.runtime.scheduler import Candidate
 from omni_serve.runtime.stage.device import device_fault
 from omni_serve.runtime.stage.outputs import check_chunk, check_output
-from omni_serve.types.schema import Pipeline
 
 log = logging.getLogger("omni_serve.stage")
 

@@ -21,7 +21,7 @@ from omni_serve.server.service import Service
 from omni_serve.server.sound import Sound
 from omni_serve.server.warnings import Warnings
 from omni_serve.types.results import Word
-from omni_serve.voices.spec import Spec
+from omni_serve.voices.request import VoiceRequest
 
 _PIECE_BYTES = 1 << 16
 _SECONDS_PER_TOKEN = 0.05
@@ -42,7 +42,7 @@ async def create_speech(body: SpeechRequest, request: Request) -> Reply:
 
 
 class Speech:
-    def __init__(self, body: SpeechRequest, voice: Spec, service: Service, id: str) -> None:
+    def __init__(self, body: SpeechRequest, voice: VoiceRequest, service: Service, id: str) -> None:
         self._body = body
         self._omni = service.omni
         self._id = id

@@ -9,7 +9,7 @@ from fastapi import Request
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.form import openapi, read_form
-from omni_serve.server.gate import check_key, check_origin
+from omni_serve.server.middleware import check_key, check_origin
 from omni_serve.server.respond import EVENT_STREAM, Reply, event
 from omni_serve.server.schemas import TranscriptionRequest
 from omni_serve.server.service import Service

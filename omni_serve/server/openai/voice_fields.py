@@ -6,7 +6,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.server.media import Media
 from omni_serve.server.schemas import VoiceFields
 from omni_serve.server.service import Service
-from omni_serve.voices.spec import Spec, parse
+from omni_serve.voices.request import VoiceRequest, parse
 
 _PLACEHOLDERS = "alloy ash ballad cedar coral default echo fable marin nova onyx sage shimmer verse"
 """OpenAI's SDK insists on a `voice`, so clients send one of these beside what really gives it."""
@@ -24,15 +24,19 @@ _LANG_CODES = {
 """Kokoro-FastAPI's letters, each with its names from the most exact on."""
 
 
-async def voice_of(body: VoiceFields, service: Service) -> Spec:
+async def voice_of(body: VoiceFields, service: Service) -> VoiceRequest:
     """The `voice` of `AsyncOmni.stream`. It fetches any `ref_audio`, so use it again if you can."""
     omni = service.omni
     if "audio" not in omni.outputs:
         raise InvalidRequest("this server's pipeline makes no audio", "model")
-    fields: dict[str, Any] = body.model_dump(include=set(Spec.model_fields) - {"instructions"})
+    fields: dict[str, Any] = body.model_dump(
+        include=set(VoiceRequest.model_fields) - {"instructions"}
+    )
     designed = body.task_type == "VoiceDesign"
     placeholder = body.voice in _PLACEHOLDERS.split() and body.voice not in omni.voices
-    described = body.instructions and placeholder and omni.library.takes_instructions(Spec())
+    described = (
+        body.instructions and placeholder and omni.library.takes_instructions(VoiceRequest())
+    )
     # With VoiceDesign, the name of a stored description still counts.
     needless = (
         body.ref_audio is not None or described or (designed and body.voice not in omni.voices)

@@ -11,12 +11,12 @@ from starlette.responses import JSONResponse
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.errors import Failure
 from omni_serve.server.form import openapi, read_form
-from omni_serve.server.gate import check_key, check_origin
+from omni_serve.server.middleware import check_key, check_origin
 from omni_serve.server.schemas import Body
 from omni_serve.server.service import Service
-from omni_serve.voices.entry import Facts, Kind
-from omni_serve.voices.spec import Words
-from omni_serve.voices.store import Stored
+from omni_serve.voices.entry import Kind, VoiceMetadata
+from omni_serve.voices.request import Words
+from omni_serve.voices.store import StoredVoice
 
 _TYPES: dict[Kind, str] = {
     "recording": "audio_sample",
@@ -82,7 +82,7 @@ async def create_voice(request: Request) -> JSONResponse:
     files = ["audio_sample", "voice_file"]
     fields, media_type = await read_form(request, omni.pipeline.limits, files)
     body = NewVoice.checked(fields)
-    facts = Facts(
+    facts = VoiceMetadata(
         kind=body.kind(),
         created_at=int(time.time()),
         mime_type=media_type and media_type[:100],
@@ -120,7 +120,7 @@ def _allowed(request: Request) -> Service:
     return service
 
 
-def _details(stored: Stored) -> dict[str, Any]:
+def _details(stored: StoredVoice) -> dict[str, Any]:
     facts = stored.facts
     always = ("name", "consent", "created_at", "mime_type", "file_size")
     # A plain file's `voice` is its path.

@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from omni_serve.config.plugins import load_engine
+from omni_serve.pipeline.plugins import load_engine
 from omni_serve.runtime.observe.activity import Activity
-from omni_serve.server.gate import check_host, check_key
+from omni_serve.server.middleware import check_host, check_key
 from omni_serve.server.service import Service
 
 STATIC = Path(__file__).with_name("static")

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.realtime.events import Refused
 from omni_serve.server.realtime.playback import Playback
 from omni_serve.server.tools import called
 from omni_serve.types.query import flattened
-from omni_serve.types.schema import Limits
 
 
 @dataclass(eq=False)

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Sequence
 
 from omni_serve.audio.encode import wav
-from omni_serve.backends.vad import RATE
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.media import Media
 from omni_serve.server.parsing import from_base64
@@ -13,6 +12,7 @@ from omni_serve.server.realtime.conversation import Item, Part
 from omni_serve.server.realtime.events import Refused, new_id
 from omni_serve.server.realtime.settings import hears
 from omni_serve.server.service import Service
+from omni_serve.vad.silero import RATE
 
 _DECODED_SECONDS = 10
 _CONTENT = {

@@ -5,9 +5,9 @@ import numpy as np
 
 from omni_serve.audio import g711
 from omni_serve.audio.encode import wav
-from omni_serve.backends.vad import RATE
+from omni_serve.config.schema import Limits
 from omni_serve.server.realtime.events import Format
-from omni_serve.types.schema import Limits
+from omni_serve.vad.silero import RATE
 
 _BYTES_PER_MS = 2 * RATE // 1000
 _WAV_HEADER = 44

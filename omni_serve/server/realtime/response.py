@@ -11,11 +11,11 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.server import request_log
 from omni_serve.server.realtime.conversation import Item, only_noise, shortened
 from omni_serve.server.realtime.events import ResponseOptions, new_id
-from omni_serve.server.realtime.head_start import HeadStart
 from omni_serve.server.realtime.history import History
 from omni_serve.server.realtime.outbox import Outbox, described
 from omni_serve.server.realtime.output import Output
 from omni_serve.server.realtime.settings import Settings, reads_verbatim, request
+from omni_serve.server.realtime.speculation import HeadStart
 from omni_serve.server.service import Service
 from omni_serve.server.sound import Sound
 from omni_serve.server.warnings import Warnings

@@ -11,13 +11,13 @@ from omni_serve.server.parsing import check_json, read_json
 from omni_serve.server.realtime import events, settings
 from omni_serve.server.realtime.beta import refuse_beta
 from omni_serve.server.realtime.conversation import Item, check_input
-from omni_serve.server.realtime.ears import Ears
 from omni_serve.server.realtime.events import Refused, ResponseOptions
-from omni_serve.server.realtime.head_start import HeadStart
 from omni_serve.server.realtime.history import History
+from omni_serve.server.realtime.input_audio import Ears
 from omni_serve.server.realtime.items import Reader
 from omni_serve.server.realtime.outbox import Outbox, described
 from omni_serve.server.realtime.response import Response
+from omni_serve.server.realtime.speculation import HeadStart
 from omni_serve.server.service import Service
 
 MAX_RESPONSES = 128

@@ -20,7 +20,7 @@ from omni_serve.server.respond import Reply
 from omni_serve.server.schemas import VoiceFields
 from omni_serve.server.service import Service
 from omni_serve.server.speech.bodies import BatchRequest, Item
-from omni_serve.voices.spec import Spec
+from omni_serve.voices.request import VoiceRequest
 
 AT_ONCE = 8
 _MEMORY_BYTES = 1 << 20
@@ -41,7 +41,7 @@ async def create_batch(body: BatchRequest, request: Request) -> Reply:
 
 
 class _Batch:
-    def __init__(self, body: BatchRequest, voice: Spec, service: Service, id: str) -> None:
+    def __init__(self, body: BatchRequest, voice: VoiceRequest, service: Service, id: str) -> None:
         self._body, self._voice, self._service, self._id = body, voice, service, id
 
     async def json(self) -> AsyncGenerator[bytes, None]:

@@ -18,7 +18,7 @@ from omni_serve.server.service import Service
 from omni_serve.server.sound import Sound
 from omni_serve.server.speech.bodies import MESSAGES, Config, Text
 from omni_serve.server.speech.utterance import Utterance, error_message
-from omni_serve.voices.spec import Spec
+from omni_serve.voices.request import VoiceRequest
 
 _MESSAGE_BYTES = 64
 """What a waiting message counts for, besides its own length."""
@@ -45,7 +45,7 @@ class _Session:
         self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._waiting_bytes = 0
         self._changed = asyncio.Condition()
-        self._setting: tuple[Config, Spec] | None = None
+        self._setting: tuple[Config, VoiceRequest] | None = None
         self._utterance: Utterance | None = None
         self._utterances = 0
         self._played_at = 0.0

@@ -18,7 +18,7 @@ from omni_serve.server.speech.bodies import Config
 from omni_serve.server.speech.cutting import Cutter, Part
 from omni_serve.server.warnings import Warnings
 from omni_serve.types.prompt import check_piece
-from omni_serve.voices.spec import Spec
+from omni_serve.voices.request import VoiceRequest
 
 Send = Callable[[dict[str, Any] | bytes], Awaitable[None]]
 
@@ -29,7 +29,7 @@ def error_message(error: Exception, id: str) -> dict[str, Any]:
 
 class Utterance:
     def __init__(
-        self, config: Config, voice: Spec, service: Service, id: str, index: int, send: Send
+        self, config: Config, voice: VoiceRequest, service: Service, id: str, index: int, send: Send
     ) -> None:
         self._config, self._voice, self._service, self._send = config, voice, service, send
         self._id, self._index, self._limits = id, index, service.omni.pipeline.limits

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import msgspec
 from wyoming.event import Event, Eventable, async_write_event
 
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.pace import Pace
 from omni_serve.server.parsing import check_json, read_json
-from omni_serve.types.schema import Limits
 
 MAX_PAYLOAD_BYTES = 1 << 20
 """Half a minute of Home Assistant's audio, which it sends in hundredths of a second."""

@@ -19,9 +19,9 @@ import soundfile
 from websockets.asyncio.client import connect
 
 from omni_serve.audio.encode import wav
+from omni_serve.config.schema import Limits
 from omni_serve.server import parsing
 from omni_serve.server.listen import MAX_HEAD_BYTES
-from omni_serve.types.schema import Limits
 
 Say = Callable[[str], None]
 Send = Callable[[str, Say], None]

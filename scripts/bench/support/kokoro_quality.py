@@ -11,14 +11,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from omni_serve.audio.decode import decode_audio
 from omni_serve.audio.level import level
-from omni_serve.backends import hub
-from omni_serve.backends.onnx.session import open_session
-from omni_serve.config.loader import load_pipeline
 from omni_serve.engines import Setup, Task
+from omni_serve.loading import hub
+from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE
 from omni_serve.models.kokoro.phonemes import Phonemizer
 from omni_serve.models.kokoro.talker import Talker
 from omni_serve.models.kokoro.vocoder import Vocoder
+from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.types.request import Request
 from scripts.bench.support.report import Report, cores
 

@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 
 from omni_serve import Omni
-from omni_serve.backends import hub
-from omni_serve.backends.onnx.session import open_session
-from omni_serve.config.loader import load_pipeline
 from omni_serve.engines import Job, Setup
 from omni_serve.errors import InvalidRequest
+from omni_serve.loading import hub
+from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.kokoro.engine import FRAME
 from omni_serve.models.kokoro.phonemes import MAX_PHONEMES, Phonemizer
 from omni_serve.models.kokoro.talker import Talker
 from omni_serve.models.kokoro.vocoder import Vocoder
 from omni_serve.models.kokoro.voices import Voices, dialect
+from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.text.reader import Reader
 from omni_serve.types.request import Request
 from scripts.bench.support.kokoro_quality import log_mel_distance, through_opus

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from omni_serve.config.schema import Stage
 from omni_serve.errors import ConfigError
 from omni_serve.models.kokoro.talker import Talker
 from omni_serve.models.kokoro.vocoder import Vocoder
 from omni_serve.models.kokoro.voices import Voices, dialect
-from omni_serve.types.schema import Stage
 
 
 @pytest.fixture

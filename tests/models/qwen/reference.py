@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
-from omni_serve.config.loader import load_pipeline
+from omni_serve.pipeline.loader import load_pipeline
 
 TEXT_TOKENS, TALKER_TOKENS, PICTURE_TOKENS = 12, 15, 9
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from omni_serve.config.plugins import load_engine, load_processor
 from omni_serve.engines import Context, Job, Setup
 from omni_serve.engines.processor import declaration_of
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.payload import Chunk
+from omni_serve.pipeline.plugins import load_engine, load_processor
 from omni_serve.types.query import Query
 from omni_serve.types.request import Request
 from tests.models.driving import drive
@@ -156,7 +156,7 @@ def test_long_verbatim_text_is_spoken_in_parts(reference, engines):
 
 
 def test_verbatim_text_that_waits_for_a_slot_is_not_stepped(qwen25, monkeypatch):
-    monkeypatch.setattr("omni_serve.backends.torch.runner.pool_size", lambda *_, **__: 20)
+    monkeypatch.setattr("omni_serve.generation.torch.runner.pool_size", lambda *_, **__: 20)
     batches = []
     runs = drive(engine_of(qwen25, "thinker"), [[{"text": "Red door."}]] * 2, batches=batches)
     assert batches[:2] == [["0", "1"], ["0"]]
@@ -244,7 +244,7 @@ def test_bad_media_are_refused_with_the_cause(engines, parts, message):
 
 
 def test_each_stage_holds_only_its_own_weights(reference, monkeypatch):
-    from omni_serve.backends.torch.placement import Placement
+    from omni_serve.generation.torch.placement import Placement
 
     loaded, load = [], Placement.load
     monkeypatch.setattr(Placement, "load", lambda *a: loaded.append(load(*a)) or loaded[-1])
@@ -269,7 +269,7 @@ def agreement(runs, exact, name):
 
 
 def test_each_stage_in_bfloat16_stays_near_float32(reference, engines, monkeypatch):
-    from omni_serve.backends.torch.placement import Placement
+    from omni_serve.generation.torch.placement import Placement
 
     loaded, load = [], Placement.load
     monkeypatch.setattr(Placement, "load", lambda *a: loaded.append(load(*a)) or loaded[-1])

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from omni_serve.backends import pictures
 from omni_serve.errors import InvalidRequest
+from omni_serve.loading import pictures
 from omni_serve.models.qwen.verbatim import split
 from tests.models.qwen.reference import pixels, video
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from omni_serve.config.loader import load_pipeline
 from omni_serve.errors import ConfigError
 from omni_serve.models.qwen import media
+from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.types.query import Query
 from tests.models.driving import drive
 from tests.models.qwen.reference import CASES, image, user, video

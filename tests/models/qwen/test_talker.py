@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 
-from omni_serve.backends.torch.args import TalkerArgs
-from omni_serve.backends.torch.frames import loop
-from omni_serve.backends.torch.graphs import Graphs
 from omni_serve.engines import Job
+from omni_serve.generation.torch.args import TalkerArgs
+from omni_serve.generation.torch.frames import loop
+from omni_serve.generation.torch.graphs import Graphs
 from omni_serve.types.request import Request
 from tests.models.capture import FakeCuda, Operations
 from tests.models.driving import drive
@@ -68,7 +68,7 @@ def test_in_a_full_pool_requests_wait_and_then_equal_generate(
     reference, inputs, graphs, monkeypatch
 ):
     hold(monkeypatch, 90)
-    monkeypatch.setattr("omni_serve.backends.torch.pool.MOST_AHEAD", 3)
+    monkeypatch.setattr("omni_serve.generation.torch.kv_cache.MOST_AHEAD", 3)
     talker = engine_of(reference, "talker", **{"talker.engine_args.graphs": graphs})
     batches = []
     assert codes(drive(talker, inputs, voice=VOICES, batches=batches)) == expected(reference)

@@ -4,13 +4,13 @@ from concurrent.futures import wait
 
 import numpy as np
 
-from omni_serve.backends.chunking import Chunking
+from omni_serve.config.schema import Sampling
 from omni_serve.engines import Context
+from omni_serve.engines.chunking import Chunking
 from omni_serve.models.qwen3_tts.talker import Talker
 from omni_serve.models.qwen3_tts.vocoder import Vocoder
 from omni_serve.payload import Chunk
 from omni_serve.types.request import SAMPLE_RATE, Request
-from omni_serve.types.schema import Sampling
 from stage_processors.qwen3_tts import Args, talker2vocoder, thinker2talker
 from tests.models.driving import build, drive
 

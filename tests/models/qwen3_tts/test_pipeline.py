@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from omni_serve import AsyncOmni
-from omni_serve.config.loader import load_pipeline
+from omni_serve.pipeline.loader import load_pipeline
 
 DOCS = Path(__file__).parents[3] / "docs/qwen3-tts.md"
 TEXT = "The first sentence is here. " + "Another follows it. " * 14

@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 import soundfile
 
-from omni_serve.backends.decoding.streams import BUFFERED_ITEMS
-from omni_serve.config.loader import load_pipeline
+from omni_serve.config.schema import Stage
 from omni_serve.engines import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.generation.streams import BUFFERED_ITEMS
 from omni_serve.models.remote import client
 from omni_serve.models.remote.engine import Remote
 from omni_serve.models.remote.events import RemoteError
+from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.types.request import Request
-from omni_serve.types.schema import Stage
 from tests.models.driving import Run
 from tests.models.remote.upstream import delta, says, stall, status, upstream
 from tests.server.live import eventually

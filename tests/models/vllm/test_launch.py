@@ -2,9 +2,9 @@
 
 import pytest
 
-from omni_serve.backends.vllm.launch import show_devices
-from omni_serve.config.loader import load_pipeline
 from omni_serve.errors import ConfigError
+from omni_serve.generation.vllm.launch import show_devices
+from omni_serve.pipeline.loader import load_pipeline
 
 
 @pytest.mark.parametrize(

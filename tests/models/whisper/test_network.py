@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
-from omni_serve.backends.torch.placement import use_threads
+from omni_serve.generation.torch.placement import use_threads
 from omni_serve.models.whisper.int8_network import Int8Network, fits
 from omni_serve.models.whisper.network import LOUDEST, Reading
 from omni_serve.models.whisper.pauses import FRAME, RATE

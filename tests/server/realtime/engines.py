@@ -1,6 +1,6 @@
-from omni_serve.backends.decoding.text_engine import PROMPTS
 from omni_serve.engines import Abilities
 from omni_serve.errors import InvalidRequest
+from omni_serve.generation.text.engine import PROMPTS
 from omni_serve.payload import per_request
 from tests.engines_for_tests import WordEngine
 from tests.server.engines import Parrot

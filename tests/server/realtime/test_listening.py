@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from omni_serve.client.api import AsyncOmni
-from omni_serve.config.loader import load_pipeline
+from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
+from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.server.realtime import settings
 from omni_serve.server.realtime.conversation import Conversation, Item, Part
 from omni_serve.server.service import Options, Service
-from omni_serve.types.schema import Limits
 from tests.server.live import serving
 from tests.server.realtime.client import message, of, session
 from tests.server.realtime.engines import Ear

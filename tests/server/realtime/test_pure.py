@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from omni_serve.config.schema import Limits
 from omni_serve.server.realtime.conversation import Conversation, Item, Part, messages, shortened
 from omni_serve.server.realtime.events import Format, Refused
 from omni_serve.server.realtime.microphone import Decoder
 from omni_serve.server.realtime.playback import Playback
 from omni_serve.server.realtime.turns import FRAME_MS, TurnDetector, silence_needed
 from omni_serve.types.results import Word
-from omni_serve.types.schema import Limits
 
 RUNS = st.lists(st.tuples(st.sampled_from([0.0, 0.4, 0.9]), st.integers(1, 25)), max_size=20)
 ROLES = st.sampled_from(["user", "assistant", "system"])

@@ -18,10 +18,10 @@ import pytest
 import soxr
 
 from omni_serve.audio import g711
-from omni_serve.backends import smart_turn
-from omni_serve.backends.vad import LiveVad, Vad
 from omni_serve.cli import main
-from tests.models.mock_hub import mock_hub
+from omni_serve.vad import smart_turn
+from omni_serve.vad.silero import LiveVad, Vad
+from tests.loading.mock_hub import mock_hub
 from tests.server.live import ROOT, eventually, serving
 from tests.server.realtime.client import audio, check, joined, message, of, session
 

@@ -8,9 +8,9 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from omni_serve.backends import pictures
-from omni_serve.backends.checkpoint import read_json
 from omni_serve.errors import InvalidRequest
+from omni_serve.loading import pictures
+from omni_serve.loading.checkpoint import read_json
 from omni_serve.types.query import Part
 
 log = logging.getLogger("omni_serve")

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from omni_serve.backends.decoding.runner import Feed, Forward
-from omni_serve.backends.torch.attention import PACKED
-from omni_serve.backends.torch.runner import Sizing, runner_for
+from omni_serve.generation.runner import Feed, Forward
+from omni_serve.generation.torch.attention import PACKED
+from omni_serve.generation.torch.runner import Sizing, runner_for
 
 
 class ImageRunner:

@@ -1,1 +1,0 @@
-"""What several models share: ways to fetch, load and run a network."""

@@ -1,0 +1,1 @@
+"""Streaming decoders that turn codec frames into samples."""

@@ -1,0 +1,1 @@
+"""Guided decoding: grammars for JSON schemas and tool calls."""

@@ -1,0 +1,1 @@
+"""The runner that computes a Llama-like model on the int8 kernels."""

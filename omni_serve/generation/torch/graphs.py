@@ -1,0 +1,89 @@
+"""Steps of fixed shapes, replayed as CUDA graphs.
+
+A small step's time goes into launching its kernels, and a graph launches them all at once. It
+holds addresses and shapes, so a batch is padded to one of a few sizes, its bucket.
+"""
+
+import logging
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from omni_serve.generation.torch.args import GraphsSetting
+
+log = logging.getLogger(__name__)
+
+
+def buckets(most: int, least: int = 1) -> list[int]:
+    """Sizes that double from `least`, and end with `most`."""
+    return [*(least << shift for shift in range(((most - 1) // least).bit_length())), most]
+
+
+def bucket(size: int, most: int, least: int = 1) -> int:
+    """The smallest of `buckets` that holds `size`."""
+    return min(room for room in buckets(most, least) if room >= size)
+
+
+@dataclass(frozen=True)
+class _Captured:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Any]
+    result: Any
+
+
+class Graphs:
+    """Runs one stage's steps. Their graphs share one pool of memory."""
+
+    def __init__(self, device: torch.device, setting: GraphsSetting) -> None:
+        self.fixed = device.type == "cuda" if setting == "auto" else setting
+        """Whether the caller is to pad its steps to buckets."""
+        self._device = device
+        self._captured: dict[Hashable, _Captured] = {}
+        self.capturing = self.fixed and device.type == "cuda"
+        """Whether new shapes are captured. If so, run each bucket once, all padding, at the start:
+        the largest first, so that the others fit in its memory."""
+        if self.capturing:
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    @torch.inference_mode()
+    def run(self, step: Callable[..., Any], *inputs: Any) -> Any:
+        """`step(*inputs)`, with the tensors moved to the device. It takes effect exactly once.
+
+        There is a graph for each `step`, each shape of the tensors and each value of the other
+        inputs. So `step` must read no tensor's value on the host, draw no random numbers, and
+        change nothing but tensors, in place. The next `run` may overwrite the result.
+        """
+        key = step, *((x.shape, x.dtype) if torch.is_tensor(x) else x for x in inputs)
+        if captured := self._captured.get(key):
+            for buffer, given in zip(captured.inputs, inputs, strict=True):
+                if torch.is_tensor(given):
+                    buffer.copy_(given, non_blocking=True)
+            captured.graph.replay()
+            return captured.result
+        moved = [
+            x.to(self._device, copy=self.capturing) if torch.is_tensor(x) else x for x in inputs
+        ]
+        return self._capture(key, step, moved) if self.capturing else step(*moved)
+
+    def _capture(self, key: Hashable, step: Callable[..., Any], inputs: list[Any]) -> Any:
+        """The warm-up is the real step. The capture after it records kernels and runs none."""
+        main = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(main)
+        # This also restores the stream after a failed capture, which `torch.cuda.graph` does not.
+        with torch.cuda.stream(self._stream):
+            result = step(*inputs)
+            main.wait_stream(self._stream)
+            graph = torch.cuda.CUDAGraph()
+            try:
+                # The stage's other threads may use CUDA meanwhile.
+                with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                    recorded = step(*inputs)
+            except RuntimeError:
+                # A failure can leave torch's allocator unfit for another capture.
+                self.capturing = False
+                log.warning("no CUDA graph could be captured, so steps run eagerly", exc_info=True)
+            else:
+                self._captured[key] = _Captured(graph, inputs, recorded)
+        return result

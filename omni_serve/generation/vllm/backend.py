@@ -1,0 +1,163 @@
+"""vLLM chooses the tokens. It schedules itself, so they wait in streams for the stage."""
+
+import asyncio
+import logging
+import os
+import uuid
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from omni_serve.engines.base import Setup
+from omni_serve.errors import InvalidRequest
+from omni_serve.generation.backend import Backend, GenerationRequest, Prepared, Results, Sampled
+from omni_serve.generation.grammar.grammar import Grammar
+from omni_serve.generation.streams import Put, Streams
+from omni_serve.generation.vllm import launch
+from omni_serve.generation.vllm.media import Media
+from omni_serve.loading import hub
+from omni_serve.loading.checkpoint import as_ids
+
+log = logging.getLogger("omni_serve")
+
+_WATCH_SECONDS = 0.5
+
+
+def _starts_over(order: GenerationRequest) -> bool:
+    """Whether a resumed reply is written again from its seed, or goes on from what was sent.
+
+    vLLM's grammar cannot start in the middle, and its penalties count only what it has written.
+    """
+    return bool(order.guide) or order.sampling.counts_tokens
+
+
+class VllmBackend(Backend):
+    def __init__(self, setup: Setup, args: launch.VllmArgs, **arguments: Any) -> None:
+        """`arguments` go to AsyncEngineArgs, beside the stage's own."""
+        self.llm, self.device = launch.start(setup.stage, {**(args.model_extra or {}), **arguments})
+        config = self.llm.model_config
+        self.vocab_size, self.context_length = config.get_vocab_size(), config.max_model_len
+        with hub.reading(config.tokenizer):
+            self.tokenizer = _tokenizer(config)
+        eos = config.try_get_generation_config().get("eos_token_id")
+        self.eos_ids = {*as_ids(self.tokenizer.eos_token_id), *as_ids(eos)}
+        self.media = Media(self.llm, args, setup.limits.max_media_seconds)
+        self.inputs: dict[str, dict[str, Any]] = {}
+        """vLLM's form of each prompt. One with media is filled in by the time it is `Prepared`."""
+        self._prioritised = self.llm.vllm_config.scheduler_config.policy == "priority"
+        self._guides: dict[str, Grammar] = {}
+        self.streams = Streams(setup.wake)
+        self._watcher = self.streams.start(self._watch())
+
+    def prepares(self, id: str, prompt: Prepared) -> bool:
+        input = self.inputs[id] = {"type": "token"}
+
+        async def prepare(put: Put) -> None:
+            input.update(prepared := await self.media.prepare(prompt.tokens, parts))
+            await put(replace(prompt, tokens=list(prepared["prompt_token_ids"])))
+
+        if parts := prompt.query.media:
+            # Decoding takes long, and the other requests' tokens must flow meanwhile.
+            self.streams.open(id, prepare)
+        return bool(parts)
+
+    def open(self, id: str, order: GenerationRequest) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+        known = [] if _starts_over(order) else list(order.sent)
+        params = SamplingParams(
+            temperature=order.sampling.temperature,
+            top_p=order.sampling.top_p,
+            top_k=order.sampling.top_k,
+            repetition_penalty=order.sampling.repetition_penalty,
+            frequency_penalty=order.sampling.frequency_penalty,
+            presence_penalty=order.sampling.presence_penalty,
+            seed=order.seed,
+            max_tokens=order.limit - len(known),
+            ignore_eos=True,
+            stop_token_ids=sorted(self.eos_ids),
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+            structured_outputs=order.guide and StructuredOutputsParams(grammar=order.guide.grammar),
+        )
+        if order.guide:
+            self._guides[id] = order.guide
+        input = {**self.inputs[id], "prompt_token_ids": order.prompt + known}
+        self.streams.open(id, partial(self.generate, order, input, params))
+
+    async def generate(
+        self, order: GenerationRequest, input: Mapping[str, Any], params: Any, put: Put
+    ) -> None:
+        """Cancelling it closes AsyncLLM's generator, which aborts the request."""
+        from vllm.exceptions import VLLMClientError
+
+        priority = int(self._prioritised and not order.live)
+        # A retry has the id of the attempt before it, which vLLM may still be aborting.
+        outputs = self.llm.generate(input, params, uuid.uuid4().hex, priority=priority)
+        repeated, reason = deque(order.sent if _starts_over(order) else ()), None
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    reason = output.outputs[0].finish_reason
+                    for token in output.outputs[0].token_ids:
+                        if not repeated:
+                            await put(Sampled(token))
+                        elif token != repeated.popleft():
+                            raise RuntimeError(
+                                "it was interrupted, and its replay differs from what was sent"
+                            )
+        except VLLMClientError as error:
+            raise InvalidRequest(f"vLLM refuses this request: {error}") from error
+        # A reply that is complete is dropped at its last token, and never reads this.
+        raise RuntimeError(f"vLLM ended the reply early, with the reason {reason!r}")
+
+    def __contains__(self, id: str) -> bool:
+        return id in self.streams or id in self._guides
+
+    def ready(self, id: str) -> bool:
+        return self._closing(id) or self.streams.ready(id)
+
+    def _closing(self, id: str) -> bool:
+        """Whether the guide dictates the last tokens, to close JSON within the limit."""
+        return id in self._guides and self._guides[id].cut
+
+    def step(self, ids: Sequence[str]) -> Results:
+        results: Results = {}
+        for id in filter(self._closing, ids):
+            self.streams.drop(id)
+            results[id] = Sampled(self._guides[id].ending[0])
+        results |= self.streams.step(ids)
+        self._exit_if_dead()  # before any request is blamed for it
+        return results
+
+    def drop(self, id: str) -> None:
+        self.streams.drop(id)
+        self._guides.pop(id, None)
+        self.inputs.pop(id, None)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            self._exit_if_dead()
+
+    def _exit_if_dead(self) -> None:
+        """A dead vLLM stays dead. The supervisor restarts the stage and resumes its requests."""
+        if self.llm.errored:
+            log.error("vLLM's engine has died, so its stage ends")
+            os._exit(1)
+
+
+def _tokenizer(config: Any) -> Any:
+    """One of our own: a tokenizer cannot be shared with vLLM's threads."""
+    from transformers import AutoTokenizer, ProcessorMixin
+
+    options = {"revision": config.tokenizer_revision, "trust_remote_code": config.trust_remote_code}
+    tokenizer = AutoTokenizer.from_pretrained(config.tokenizer, **options)
+    if config.is_multimodal_model:
+        # The template that knows media is often in the processor's files.
+        processor, _ = ProcessorMixin.get_processor_dict(config.model, revision=config.revision)
+        tokenizer.chat_template = processor.get("chat_template") or tokenizer.chat_template
+    return tokenizer

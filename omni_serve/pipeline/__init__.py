@@ -1,0 +1,1 @@
+"""A pipeline's YAML, checked against its engines, and the routes that requests take through it."""

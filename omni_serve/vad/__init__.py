@@ -1,0 +1,1 @@
+"""Voice activity detection, and the detection of a turn's end."""

@@ -1,0 +1,150 @@
+import json
+import re
+import zipfile
+
+import av
+import numpy as np
+import pytest
+import soundfile
+
+from omni_serve.audio.level import even
+from omni_serve.audio.long_file import KINDS
+from omni_serve.batch.runner import Batch
+from omni_serve.cli import main
+from omni_serve.types.results import Result, Word
+from tests.engines_for_tests import write_pipeline
+
+BOOK = "---\ntitle: Salé\nauthor: Ann\n---\n# One\n\nsoft\n\n***\n\nloud\n\n# Twö\n\nsoft\n"
+STARTS = [0, 1.6, 4.4, 8.0, 9.6]
+"""Each paragraph lasts a second. Then comes 0.6 s, with 1.2 more for a scene or 2 for a chapter."""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "book.md").write_text(BOOK)
+    return lambda flags: main(["run", "--output-wav", "work", *flags.split()])
+
+
+@pytest.fixture
+def tones(monkeypatch):
+    """No stage starts: each prompt gets a second of a tone, the last one first."""
+
+    async def make(batch, omni, stages):
+        for task in reversed(batch._tasks):
+            text = task.prompt.content
+            gain = {"soft.": 0.02, "loud.": 0.9}.get(text, 0.2)
+            audio = gain * np.sin(np.arange(24_000, dtype=np.float32) / 10)
+            words = [Word(text, 0.25, 0.75)]
+            batch._folder.save(task, Result(text, "", [], [], audio, words, [], "stop", 1, None, 0))
+
+    monkeypatch.setattr(Batch, "run", make)
+
+
+def heard(path):
+    """When each tone starts, its level in dB, and the file's tags and chapters."""
+    with av.open(path) as file:
+        track = file.streams.audio[0]
+        tags, marks = {**file.metadata, **track.metadata}, file.chapters()
+        audio = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(track)])
+        rate = track.rate
+    audio = audio / (32768 if audio.dtype.kind == "i" else 1)
+    loud = np.flatnonzero(np.abs(audio) > 0.05)
+    starts = loud[np.diff(loud, prepend=-rate) > rate / 10]
+    levels = [10 * np.log10(np.mean(audio[at : at + rate] ** 2)) for at in starts]
+    chapters = {m["metadata"]["title"]: float(m["start"] * m["time_base"]) for m in marks}
+    return starts / rate, levels, tags, chapters
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_book_is_one_even_file_with_its_chapters_and_pauses(run, tones, tmp_path, kind):
+    assert run(f"--document book.md --join book.{kind}") == 0
+    starts, levels, tags, chapters = heard(f"book.{kind}")
+    np.testing.assert_allclose(starts, STARTS, atol=0.005)
+    np.testing.assert_allclose(levels, -21, atol=0.7)
+    assert (tags["title"], tags["artist"]) == ("Salé", "Ann")
+    assert chapters == ({} if kind == "wav" else {"One": 0, "Twö": 8})
+    assert {path.name for path in tmp_path.iterdir()} == {"book.md", f"book.{kind}", "work"}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["flac --sample-rate 8000", "mp3 --sample-rate 44100", "opus --sample-rate 16000", "opus"],
+)
+def test_any_format_of_results_is_joined_in_time(run, tones, flags):
+    assert run(f"--document book.md --join work/book.m4b --format {flags}") == 0
+    np.testing.assert_allclose(heard("work/book.m4b")[0], STARTS, atol=0.02)
+
+
+@pytest.mark.parametrize("kind", ["srt", "vtt"])
+def test_there_is_one_caption_file(run, tones, tmp_path, kind):
+    assert run(f"--document book.md --join book.wav --captions {kind}") == 0
+    text = (tmp_path / f"book.{kind}").read_text()
+    cues = re.findall(r"00:00:(\S+) --> 00:00:(\S+)\n(.*)\n\n", text)
+    assert [cue[2] for cue in cues] == ["One.", "soft.", "loud.", "Twö.", "soft."]
+    times = [[float(time.replace(",", ".")) for time in cue[:2]] for cue in cues]
+    np.testing.assert_allclose(times, np.add.outer(STARTS, [0.25, 0.75]))
+    assert text.count("WEBVTT") == (kind == "vtt")
+    assert re.findall(r"^\d+$", text, re.MULTILINE) == list("12345" if kind == "srt" else "")
+
+
+def test_prompts_are_joined_with_the_pipelines_pause(run, tones, tmp_path, caplog):
+    pause = "--set talker.input.processor_args.paragraph_pause=1"
+    assert run(f"--txt-prompts book.md --num-prompts 3 --verbatim --join a.flac {pause}") == 0
+    np.testing.assert_allclose(heard("a.flac")[0], [0, 2, 4], atol=0.005)
+    assert "--document" in caplog.text
+
+
+def test_evening_neither_clips_nor_raises_silence():
+    audio = 0.01 * np.sin(np.arange(48_000, dtype=np.float32))
+    audio[100] = 1
+    assert np.abs(even(audio, 24_000)).max() < 0.8
+    assert not even(np.zeros(24_000, np.float32), 24_000).any()
+    assert len(even(np.zeros(0, np.float32), 24_000)) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        ("--document book.md --join a.ogg", "must end in .m4b, .mp3"),
+        ("--document book.md --join no/a.m4b", "there is no folder no"),
+        ("--document book.md --join old.mp3", "old.mp3 exists"),
+        ("--document book.md --join old.wav --captions srt", "old.srt exists"),
+        ("--document book.md --join a.opus --sample-rate 44100", "--sample-rate for opus"),
+        ("--document book.md --join a.m4b --format aac", "cannot read --format aac"),
+        ("--document book.md --modalities text", "--document needs audio"),
+        ("--txt-prompts book.md --join work/output_0.wav --overwrite", "in use"),
+        ("--txt-prompts a.epub", "--document"),
+        ("--txt-prompts a.docx", "--document"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(run, tmp_path, capsys, monkeypatch, flags, says):
+    monkeypatch.setattr("omni_serve.cli.run.AsyncOmni", None)
+    for name in ("old.mp3", "old.srt", "a.epub", "a.docx"):
+        zipfile.ZipFile(name, "w").close()
+    assert run(flags) == 2
+    assert says in capsys.readouterr().err
+    assert not (tmp_path / "work").exists()
+
+
+def test_resume_makes_only_what_changed_and_a_failure_leaves_the_old_book(tmp_path, capsys):
+    def run(*paragraphs):
+        (tmp_path / "book.txt").write_text("\n\n".join(paragraphs))
+        paths = {"--config": write_pipeline(tmp_path), "--document": tmp_path / "book.txt"}
+        paths |= {"--output-wav": tmp_path / "work", "--join": tmp_path / "book.wav"}
+        status = main(["run", "--resume", *(f"{flag}={path}" for flag, path in paths.items())])
+        return status, *capsys.readouterr()
+
+    assert "4 done" in run("Yes.", "Old words.", "Yes.", "Moves.")[1]
+    before = (tmp_path / "book.wav").read_bytes()
+    assert soundfile.info(tmp_path / "book.wav").duration == pytest.approx(0.5 + 4 * 0.6)
+
+    edited = ["Moves.", "Yes.", "New words.", "Yes.", "Yes."]
+    status, out, err = run(*edited, "raise@processor now.")
+    assert status == 1 and "2 done, 3 kept, 1 failed" in out and "was not written" in err
+    assert (tmp_path / "book.wav").read_bytes() == before and not list(tmp_path.glob(".*"))
+
+    assert "0 done, 5 kept" in run(*edited)[1]
+    lines = (tmp_path / "work/manifest.jsonl").read_text().splitlines()
+    assert [json.loads(line)["prompt"] for line in lines] == edited
+    assert soundfile.info(tmp_path / "book.wav").duration == pytest.approx(0.6 + 5 * 0.6)

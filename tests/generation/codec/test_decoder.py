@@ -1,0 +1,167 @@
+"""The streaming codec decoder, against its model's whole decode."""
+
+from itertools import chain
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as qwen
+
+from omni_serve.errors import PayloadError
+from omni_serve.generation.codec.decoder import Stream
+from omni_serve.generation.torch import graphs as graphs_module
+from omni_serve.models.qwen.vocoder import Qwen3Vocoder
+from scripts.tiny_checkpoint import fill, qwen3_settings
+from tests.models.capture import FakeCuda, Operations
+from tests.models.driving import build, drive
+
+CODES = np.random.default_rng(0).integers(0, 64, (6, 30, 4))
+
+
+class Omni(Qwen3Vocoder):
+    """Two heads share each key."""
+
+    def load(self):
+        sizes = {**qwen3_settings()["code2wav_config"], "num_attention_heads": 4}
+        config = qwen.Qwen3OmniMoeCode2WavConfig(**sizes)
+        model = qwen.Qwen3OmniMoeCode2Wav(config).eval().requires_grad_(False)
+        fill(model)
+        return model
+
+    @classmethod
+    def whole(cls, codes):
+        self = object.__new__(cls)
+        self.model = self.load()
+        hidden = self.latents(torch.from_numpy(codes).mT, torch.arange(codes.shape[1])[None])
+        for block in chain(*self.model.upsample, self.model.decoder):
+            hidden = block(hidden)
+        assert hidden.std() > 0.01
+        return hidden[:, 0].clamp(-1, 1).numpy()
+
+
+class Untrimmed(Omni):
+    """Like Qwen3-TTS's: a convolution comes before the transformer, and no sample is lost."""
+
+    def load(self):
+        model = super().load()
+        model.pre_conv = qwen.Qwen3OmniMoeCausalConvNet(32, 32, 3).requires_grad_(False)
+        fill(model)
+        for module in model.modules():
+            if isinstance(module, qwen.Qwen3OmniMoeCausalTransConvNet):
+                module.left_pad = 0
+        return model
+
+    def latents(self, codes, positions):
+        embeds = self.model.code_embedding(codes + self.model.code_offset).mean(1)
+        return self.model.pre_transformer(
+            inputs_embeds=self.model.pre_conv(embeds.mT).mT, position_ids=positions, use_cache=False
+        ).last_hidden_state.mT
+
+
+class OnMeta(Omni):
+    def load(self):
+        return super().load().to("meta")
+
+
+def vocoder(family=Omni, graphs=True, **stage):
+    return build(family, "none", engine_args={"graphs": graphs}, **stage)
+
+
+def chunks(codes, cuts):
+    return [{"codes": piece} for piece in np.split(codes, cuts)]
+
+
+def audio(run):
+    return np.concatenate([chunk["audio"] for chunk in run.chunks])
+
+
+@pytest.mark.parametrize(("family", "graphs"), [(Omni, False), (Omni, True), (Untrimmed, True)])
+def test_any_cutting_in_any_company_equals_the_whole_decode(family, graphs):
+    """Six streams pass through four slots, which begin full of rubbish."""
+    decoder = vocoder(family, graphs, max_batch_size=2, max_batch_tokens=12).decoder
+    whole = family.whole(CODES)
+    assert whole.shape[1] == 30 * 1920 - (555 if family is Omni else 0)
+    for tails in decoder._tails:
+        tails.fill_(torch.nan)
+    turn = st.dictionaries(st.integers(0, 5), st.integers(1, 10), min_size=1, max_size=4)
+
+    @settings(max_examples=6, deadline=None, derandomize=True)
+    @given(st.lists(st.tuples(turn, st.integers(0, 11)), min_size=5, max_size=7))
+    def check(turns):
+        streams, heard = [Stream() for _ in CODES], [0] * len(CODES)
+        for counts, leaving in turns:
+            pieces = {i: CODES[i, streams[i].frames :][:count] for i, count in counts.items()}
+            pieces = {i: piece for i, piece in pieces.items() if len(piece)}
+            if not pieces:
+                continue
+            decoded = decoder.decode([streams[i] for i in pieces], list(pieces.values()))
+            for i, samples in zip(pieces, decoded, strict=True):
+                end = whole.shape[1] - 1920 * (30 - streams[i].frames)
+                np.testing.assert_allclose(samples, whole[i, heard[i] : end], atol=1e-5)
+                heard[i] = end
+            if leaving < len(streams):
+                decoder.release(streams[leaving])
+                streams[leaving], heard[leaving] = Stream(), 0
+
+    check()
+
+
+def test_more_streams_than_slots_take_turns():
+    decoder, streams = vocoder(max_batch_size=1).decoder, [Stream() for _ in range(3)]
+    turns = [
+        [decoder.decode([stream], [own])[0] for stream, own in zip(streams, codes, strict=True)]
+        for codes in np.split(CODES[:3, :12], 3, axis=1)
+    ]
+    np.testing.assert_allclose(np.hstack(turns), Omni.whole(CODES[:3, :12]), atol=1e-5)
+
+
+def test_graphs_captured_at_the_start_serve_every_later_batch(monkeypatch):
+    cuda, graphs = FakeCuda(monkeypatch), graphs_module.Graphs
+    monkeypatch.setattr(
+        "omni_serve.generation.codec.decoder.Graphs",
+        lambda _, setting: graphs(cuda.device, setting),
+    )
+    engine = vocoder(graphs="auto", max_batch_tokens=6)
+    assert len(cuda.graphs) == len([1, 2, 4, 6])
+    monkeypatch.setattr(engine.decoder, "_latents", None)
+    cuts = [1, 2, 5], [3], [2, 9]
+    runs = drive(engine, list(map(chunks, CODES[:3, :12], cuts)), every=1)
+    np.testing.assert_allclose(list(map(audio, runs)), Omni.whole(CODES[:3, :12]), atol=1e-5)
+    assert not engine.decoder._slots
+
+
+def test_the_step_reads_no_value_on_the_host():
+    """Meta tensors have no values, so a shape or a branch that depends on one would raise."""
+    table = torch.empty(8, 6, dtype=torch.long, device="meta")
+    assert vocoder(OnMeta).decoder.step(table).shape == (8, 1920)
+
+
+def test_sixteen_requests_take_as_many_operations_as_one():
+    decoder, counts = vocoder(graphs=True, max_batch_size=16).decoder, []
+    for size in (1, 16):
+        with Operations() as operations:
+            decoder.decode([Stream() for _ in range(size)], [CODES[0, :2]] * size)
+        counts.append(len(operations.names))
+    assert counts[0] == counts[1] > 100
+
+
+def test_a_reference_is_decoded_once_and_never_heard():
+    engine, reference = vocoder(Untrimmed, max_batch_tokens=4), CODES[0, :17]
+    expected = Untrimmed.whole(CODES[:1, :20])[0, 17 * 1920 :]
+    part = [{"reference": reference, "codes": CODES[0, 17:18]}, {"codes": CODES[0, 18:20]}]
+    for tails in engine.decoder._tails:
+        tails.fill_(np.nan)  # The first seven frames are skimmed, and leave these as they are.
+    steps = []
+    (run,) = drive(engine, [part * 2], batches=steps)
+    np.testing.assert_allclose(audio(run), np.tile(expected, 2), atol=1e-5)
+    assert len(steps) == 3 + 2 + 2
+    (rest,) = drive(vocoder(Untrimmed), [part * 2], sent=run.marks[:3])
+    np.testing.assert_allclose(audio(rest), expected[1920:], atol=1e-5)
+
+
+@pytest.mark.parametrize("codes", [[[0, 0, 0, 64]], [[-1, 0, 0, 0]], [[0, 0, 0]], [0, 0, 0, 0]])
+def test_codes_that_the_model_lacks_are_refused(codes):
+    with pytest.raises(PayloadError, match="4 codes, each from 0 to 63"):
+        drive(vocoder(), [[{"codes": np.array(codes)}]])

@@ -1,0 +1,77 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omni_serve.generation.torch.graphs import Graphs, bucket, buckets
+from tests.models.capture import FakeCuda
+
+
+class Counters:
+    """A step that changes state in slots."""
+
+    def __init__(self):
+        self.totals, self.calls = torch.zeros(4), 0
+
+    def step(self, slots, amounts, scale):
+        self.calls += 1
+        self.totals[slots] += amounts * scale
+        return self.totals[slots]
+
+    def add(self, graphs, amounts, scale=1):
+        slots, values = torch.tensor(list(amounts)), torch.tensor(list(amounts.values()))
+        return graphs.run(self.step, slots, values, scale).tolist()
+
+
+def test_each_step_takes_effect_once_whether_captured_or_replayed(monkeypatch):
+    cuda, counters = FakeCuda(monkeypatch), Counters()
+    graphs = Graphs(cuda.device, "auto")
+    assert counters.add(graphs, {0: 1, 1: 2}) == [1, 2]
+    assert counters.add(graphs, {1: 5, 2: 7}) == [7, 7]
+    assert (counters.calls, len(cuda.graphs)) == (2, 1)
+    assert counters.add(graphs, {0: 1}) == [2]
+    assert counters.add(graphs, {0: 1}, scale=10) == [12]
+    assert counters.add(graphs, {3: 1}) == [1]
+    assert counters.totals.tolist() == [12, 7, 7, 1]
+    assert len(cuda.graphs) == 3
+    assert len({graph.pool for graph in cuda.graphs}) == 1
+
+
+def test_the_callers_tensors_do_not_become_a_graphs_buffers(monkeypatch):
+    graphs, first = Graphs(FakeCuda(monkeypatch).device, True), torch.ones(1)
+    graphs.run(torch.neg, first)
+    assert graphs.run(torch.neg, torch.full((1,), 5.0)) == -5
+    assert first == 1
+
+
+def test_a_failed_capture_is_explained_once_and_steps_go_on_eagerly(monkeypatch, caplog):
+    class Reading(Counters):
+        def step(self, slots, amounts, scale):
+            return super().step(slots, amounts, int(amounts.max()))
+
+    cuda, counters = FakeCuda(monkeypatch), Reading()
+    graphs = Graphs(cuda.device, True)
+    assert [counters.add(graphs, {0: 2}), counters.add(graphs, {0: 3})] == [[4], [13]]
+    assert len(caplog.records) == 1
+    assert "not permitted when stream is capturing" in caplog.text
+    assert cuda.current is cuda.main
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "fixed"),
+    [("cpu", "auto", False), ("cpu", True, True), ("cpu", False, False), ("cuda", False, False)],
+)
+def test_without_cuda_or_when_turned_off_the_step_is_only_called(monkeypatch, kind, setting, fixed):
+    cuda, counters = FakeCuda(monkeypatch), Counters()
+    graphs = Graphs(cuda.device if kind == "cuda" else torch.device("cpu"), setting)
+    assert [counters.add(graphs, {0: 1}) for _ in range(3)] == [[1], [2], [3]]
+    assert (graphs.fixed, counters.calls, cuda.graphs) == (fixed, 3, [])
+
+
+@given(st.integers(1, 5000), st.integers(1, 300), st.data())
+def test_a_bucket_holds_its_size_and_wastes_less_than_half(most, least, data):
+    size = data.draw(st.integers(1, most))
+    room = bucket(size, most, least)
+    assert size <= room <= most
+    assert room <= least or room < 2 * size
+    assert buckets(most, least) == sorted(set(buckets(most, least)))

@@ -1,0 +1,354 @@
+import json
+import shutil
+import time
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+import onnx
+import pytest
+
+from omni_serve.audio.level import level
+from omni_serve.config.schema import Stage
+from omni_serve.engines import Job, Setup
+from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.loading.onnx.builder import floats
+from omni_serve.loading.onnx.session import open_session
+from omni_serve.models.piper import voice
+from omni_serve.models.piper.graph import VoiceGraph
+from omni_serve.models.piper.phonemes import MAX_IDS, Phonemizer
+from omni_serve.models.piper.talker import Talker, TalkerModel
+from omni_serve.models.piper.vocoder import Decoding, Vocoder, VocoderModel
+from omni_serve.text.espeak import without_foreign_letters
+from omni_serve.types.request import Request
+
+pytestmark = pytest.mark.models
+
+HUB = "rhasspy/piper-voices"
+
+
+def whole(files, ids, frames, channels):
+    """The voice's own uncut graph, given the noise that the two halves draw."""
+    model = onnx.load(files.graph)
+    draws = [node for node in model.graph.node if node.op_type == "RandomNormalLike"]
+    for number, node in enumerate(draws):
+        node.CopyFrom(onnx.helper.make_node("Identity", [f"noise{number}"], node.output))
+        model.graph.input.append(floats(f"noise{number}"))
+    scales = files.settings["inference"]
+    inputs = {
+        "input": np.array([ids]),
+        "input_lengths": np.array([len(ids)]),
+        "scales": np.float32([scales["noise_scale"], scales["length_scale"], scales["noise_w"]]),
+        "noise0": np.random.default_rng(0).standard_normal((1, 2, len(ids)), np.float32),
+        "noise1": np.random.default_rng(1).standard_normal((frames, channels), np.float32).T[None],
+    }
+    return open_session(model.SerializeToString()).run(None, inputs | files.speaker)[0].ravel()
+
+
+def assert_chunks_equal_whole(files, text, sizes):
+    talker, vocoder = TalkerModel(files), VocoderModel(files)
+    for ids in (talker.phonemizer.sounds(words, []).ids for words in (text, "a")):
+        sentence = talker.run(ids, np.random.default_rng(0))
+        expected = whole(files, ids, sentence["durations"].sum(), sentence["means"].shape[1])
+        assert np.abs(expected).max() > 0.01
+        for size in sizes:
+            decoding, pieces = Decoding(vocoder, sentence, np.random.default_rng(1)), []
+            while not decoding.done:
+                pieces.append(decoding.next(size))
+            assert all(len(piece) for piece in pieces)
+            np.testing.assert_allclose(np.concatenate(pieces), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"), [(voice.DEFAULT, (1, 7, 64, 9999)), ("en_GB-cori-high", (16,))]
+)
+def test_chunked_audio_equals_the_uncut_voice(name, sizes):
+    assert_chunks_equal_whole(voice.find(HUB, name), "Red door, and a blue door.", sizes)
+
+
+def test_a_sentence_that_ends_at_the_edge_of_the_first_chunk_equals_its_whole():
+    model = VocoderModel(voice.find(HUB, voice.DEFAULT))
+    rows = np.random.default_rng(0).standard_normal((1, 192), np.float32)
+
+    def decoded(frames, size):
+        sentence = {"means": rows, "log_scales": rows * 0, "durations": np.int32([frames])}
+        decoding, pieces = Decoding(model, sentence, np.random.default_rng(1)), []
+        while not decoding.done:
+            pieces.append(decoding.next(size))
+        return np.concatenate(pieces)
+
+    for frames in (1, 2, *range(model.lookahead, model.lookahead + 4)):
+        at_once = decoded(frames, 9999)
+        assert len(at_once) == 256 * frames
+        np.testing.assert_allclose(decoded(frames, 1), at_once, atol=1e-4)
+
+
+def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_encoder(tmp_path, graphs):
+    files = voice.find(HUB, voice.DEFAULT)
+    renamed = replace(files, graph=tmp_path / "renamed.onnx")
+    renamed.graph.write_bytes(files.graph.read_bytes().replace(b".emb_rel_k", b".relative0"))
+    rebuilt, exported = (len(VoiceGraph(f.graph).talker().graph.node) for f in (files, renamed))
+    assert rebuilt < exported
+    fast, slow = TalkerModel(files), TalkerModel(renamed)
+    for length in (1, 4, 5, 9, 10, 120):  # around the width of the band of relative positions
+        ids = np.random.default_rng(length).integers(1, 100, length).tolist()
+        made, expected = (model.run(ids, np.random.default_rng(0)) for model in (fast, slow))
+        for name, value in expected.items():
+            np.testing.assert_allclose(made[name], value, atol=1e-4)
+
+
+def test_a_voice_is_rewritten_once_and_then_says_the_same_from_the_store(graphs, monkeypatch):
+    def audio():
+        files = voice.find(HUB, voice.DEFAULT)
+        sentence = TalkerModel(files).run([1, 0, 14, 0, 2], np.random.default_rng(0))
+        return Decoding(VocoderModel(files), sentence, np.random.default_rng(1)).next(9999)
+
+    first = audio()
+    assert len(list(graphs.iterdir())) == 2
+    monkeypatch.delattr(VoiceGraph, "__init__")
+    np.testing.assert_array_equal(audio(), first)
+
+
+@pytest.fixture(scope="module")
+def talker():
+    return Talker(Setup("talker", Stage(engine="piper.talker"), threads=2))
+
+
+@pytest.fixture(scope="module")
+def vocoder():
+    return Vocoder(Setup("vocoder", Stage(engine="piper.vocoder"), threads=2))
+
+
+def drive(engine, inputs, sent=(), **request):
+    """One request's outputs, as (fields, mark, inputs added if it rested)."""
+    engine.open(Job(Request(id="a", **request), frozenset(engine.outputs), sent))
+    added, chunks = 0, []
+    try:
+        while True:
+            while added < len(inputs) and engine.hungry("a"):
+                engine.add("a", inputs[added])
+                added += 1
+            if added == len(inputs):
+                engine.end("a")
+            while not engine.ready("a"):
+                time.sleep(0.01)  # its voice is loading
+            output = engine.step(["a"])
+            if output.failed:
+                raise output.failed["a"]
+            if output.ids:
+                fields = {name: column[0] for name, column in output.fields.items()}
+                chunks.append((fields, output.marks.get("a"), added if output.resting else None))
+            if output.finished:
+                return chunks
+    finally:
+        engine.drop("a")
+
+
+def sentences(talker, *texts, **options):
+    inputs = [{"text": t, "pause": 0.1, "words": [[w, w] for w in t.split()]} for t in texts]
+    return [fields for fields, _, _ in drive(talker, inputs, **options)]
+
+
+def test_the_first_chunk_is_small_and_later_ones_grow(talker, vocoder):
+    chunks = drive(vocoder, sentences(talker, "We asked over twenty different people today."))
+    sizes = [len(fields["audio"]) / fields["sample_rate"] for fields, _, _ in chunks]
+    assert 0.1 < sizes[0] < 0.25
+    assert sizes[0] < sizes[1] < sizes[2]
+
+
+def test_a_batch_step_makes_way_for_a_listener(talker, monkeypatch):
+    ids = [f"batch{n}" for n in range(5)]
+    for n, id in enumerate(ids):
+        talker.open(Job(Request(id=id, live=False), frozenset(talker.outputs)))
+        talker.add(id, {"text": "Go on. " * (n + 1)})
+    assert talker.select(ids, 2) == ids[::-1]
+    talker.open(Job(Request(id="live"), frozenset(talker.outputs)))
+    assert talker.select(ids, 2) == ids[:2]
+    talker.select(ids, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(talker, "setup", replace(talker.setup, has_newcomer=lambda: True))
+        assert talker.step(ids).ids == ids[:1]
+    assert talker.step(ids).ids == ids[1:]
+    for id in (*ids, "live"):
+        talker.drop(id)
+
+
+def test_both_halves_resume_from_any_chunk_without_a_changed_sample(talker, vocoder):
+    texts = ("The first sentence is a longer one.", "Second.")
+    made = sentences(talker, *texts)
+    inputs = [{"text": text} for text in texts]
+    (_, mark, _), second = drive(talker, inputs)
+    np.testing.assert_equal(drive(talker, inputs[1:], [mark])[0][0], second[0])
+    chunks, start = drive(vocoder, made), 0
+    for done, (_, mark, rested) in enumerate(chunks, 1):
+        start = rested or start
+        np.testing.assert_equal(
+            [c[0] for c in drive(vocoder, made[start:], [mark])], [c[0] for c in chunks[done:]]
+        )
+
+
+def test_both_halves_change_voice_and_rate_and_resume_in_any_voice(talker, vocoder, tmp_path):
+    files, slow = voice.find(HUB, voice.DEFAULT), str(tmp_path / "slow.onnx")
+    (tmp_path / "slow.onnx").symlink_to(files.graph)
+    settings = files.settings | {"audio": {"sample_rate": 16_000}}
+    (tmp_path / "slow.onnx.json").write_text(json.dumps(settings))
+    inputs = [{"text": "One."}, {"text": "Two.", "voice": slow}, {"text": "Three."}]
+    spoken = drive(talker, inputs)
+    made = [fields for fields, _, _ in spoken]
+    np.testing.assert_equal([c[0] for c in drive(talker, inputs[1:], [spoken[0][1]])], made[1:])
+    chunks, start = drive(vocoder, made), 0
+    rates = [rate for rate, _ in groupby(fields["sample_rate"] for fields, _, _ in chunks)]
+    assert rates == [22_050, 16_000, 22_050]
+    for done, (_, mark, rested) in enumerate(chunks, 1):
+        start = rested or start
+        np.testing.assert_equal(
+            [c[0] for c in drive(vocoder, made[start:], [mark])], [c[0] for c in chunks[done:]]
+        )
+
+
+def test_ipa_that_spells_a_word_as_espeak_does_gives_the_same_sounds_and_spans():
+    phonemizer = Phonemizer(voice.find(HUB, voice.DEFAULT).settings)
+    text = "I fed a cat, then Bob's dog."
+    words = [[word, word] for word in text.split()]
+    directed = [["I"], ["fed"], ["a"], ["", "ˈkat", ","], ["then"], ["", "ˈbɒb", "'s"], ["dog."]]
+    assert phonemizer.sounds(text, words, directed) == phonemizer.sounds(text, words)
+    (warning,) = phonemizer.sounds("x", [["x", "x"]], [["", "ə☃", ""]]).warnings
+    assert "lacks the sounds '☃'" in warning
+
+
+def test_the_seed_decides_the_sound(talker):
+    one, same, other = (sentences(talker, "Good morning to you.", seed=s)[0] for s in (1, 1, 2))
+    assert one["durations"].tolist() == same["durations"].tolist() != other["durations"].tolist()
+
+
+def test_words_are_timed_in_order_within_the_sentence(talker):
+    (made,) = sentences(talker, "One of the extraordinarily red doors.")
+    words, starts, ends = zip(*made["words"], strict=True)
+    assert " ".join(words) == "One of the extraordinarily red doors."
+    assert all(a < b <= c for a, b, c in zip(starts, ends, starts[1:], strict=False))
+    assert words[np.argmax(np.subtract(ends, starts))] == "extraordinarily"
+
+
+def test_a_sentence_of_symbols_is_run_in_parts_that_keep_every_word(talker):
+    text = "a∑ " * 75
+    parts = sentences(talker, text)
+    assert len(parts) > 1 and max(len(part["durations"]) for part in parts) <= MAX_IDS
+    assert [word for part in parts for word, _, _ in part["words"]] == text.split()
+    assert [part["pause"] for part in parts] == [0] * (len(parts) - 1) + [0.1]
+
+
+def test_text_that_the_voice_cannot_say_is_reported(talker):
+    assert sentences(talker, "Rain is 下雨 here.")[0]["warnings"] == ["the voice cannot say '下雨'"]
+    assert sentences(talker, "A ⊰ is no ∑ here.")[0]["warnings"] == ["the voice cannot say '⊰'"]
+    assert without_foreign_letters("Привет café", "ru") == ("Привет café", "")
+
+
+def test_control_characters_and_brackets_are_only_text(talker):
+    plain, nul, brackets = sentences(talker, "red green", "red\0green", "[[red]] green")
+    assert len(nul["durations"]) == len(plain["durations"]) <= len(brackets["durations"])
+
+
+def test_a_voice_comes_from_a_folder_or_a_file(tmp_path):
+    files = voice.find(HUB, voice.DEFAULT)
+    shutil.copy(files.graph, tmp_path / "mine.onnx")
+    settings = files.settings | {"espeak": {"voice": "de"}}
+    (tmp_path / "mine.onnx.json").write_text(json.dumps(settings))
+    assert voice.find(str(tmp_path), "mine").graph == tmp_path / "mine.onnx"
+    assert voice.language(HUB, str(tmp_path / "mine.onnx")) == "de"
+    with pytest.raises(ConfigError, match="has no speaker 'bob'"):
+        voice.find(str(tmp_path), "mine#bob")
+
+
+@pytest.mark.parametrize("half", [Talker, Vocoder])
+def test_its_voices_are_told_by_their_names_or_files(half, tmp_path):
+    (tmp_path / "mine.onnx").touch()
+    hub, folder = Stage(engine="x"), Stage(engine="x", model=str(tmp_path))
+    for name in ("de_DE-thorsten-high", "en_US-libritts-high#12", "~no/a.onnx", "a.onnx#bob"):
+        assert half.has_voice(hub, name)
+    assert half.has_voice(folder, "mine#2")
+    for name in ("mine", "af_heart", "af_bella(2)+af_sky", "", "x" * 5000, "\0"):
+        assert not half.has_voice(hub, name)
+    assert not half.has_voice(folder, "x" * 5000)
+
+
+def test_a_damaged_or_unknown_voice_fails_with_advice(talker, tmp_path):
+    files = voice.find(HUB, voice.DEFAULT)
+    (tmp_path / "cut.onnx").write_bytes(files.graph.read_bytes()[:100_000])
+    (tmp_path / "cut.onnx.json").write_text(json.dumps(files.settings))
+    with pytest.raises(InvalidRequest, match=r"cut\.onnx.*delete it"):
+        sentences(talker, "Hello.", voice=str(tmp_path / "cut.onnx"))
+    with pytest.raises(InvalidRequest, match="'bob' is no Piper voice"):
+        sentences(talker, "Hello.", voice="bob")
+
+
+def test_the_limiter_keeps_quiet_audio_linear_and_loud_audio_in_range():
+    out = level(np.float32([-0.3, 0.1, 0.45, 0.5, -3]), 2)
+    np.testing.assert_allclose(out[:2], [-0.6, 0.2])
+    assert 0.8 < out[2] < out[3] < 1 and out[4] >= -1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_voice_with_several_speakers_and_other_sizes_streams_too(tmp_path, graphs):
+    """No such voice is small enough to download, so Piper's own model code makes a random one."""
+    import torch
+    from piper.train.vits.models import SynthesizerTrn
+
+    class Voice(SynthesizerTrn):
+        def forward(self, ids, lengths, scales, sid):
+            noises = {"noise_scale": scales[0], "noise_scale_w": scales[2]}
+            return self.infer(ids, lengths, sid, length_scale=scales[1], **noises)[0].unsqueeze(1)
+
+    torch.manual_seed(0)
+    encoder, decoder = (256, 9, 8, 16, 16, 32, 2, 1, 3, 0.0), ("1", (3,), ((1, 3, 5),), (4, 2), 32)
+    model = Voice(*encoder, *decoder, (8, 4), n_speakers=3, gin_channels=8).eval()
+    for weight in (*model.flow.parameters(), *model.dec.parameters()):
+        weight.data = torch.randn_like(weight) * 0.2
+    example = torch.arange(30)[None], torch.tensor([30]), torch.ones(3), torch.tensor([0])
+    torch.onnx.export(
+        model,
+        example,
+        tmp_path / "choir.onnx",
+        input_names=["input", "input_lengths", "scales", "sid"],
+        dynamic_axes={"input": {0: "batch", 1: "phonemes"}, "input_lengths": {0: "batch"}},
+        opset_version=15,
+        dynamo=False,
+    )
+    speakers = {"num_speakers": 3, "speaker_id_map": {"ann": 2}}
+    settings = voice.find(HUB, voice.DEFAULT).settings | speakers
+    (tmp_path / "choir.onnx.json").write_text(json.dumps(settings))
+    files = voice.find(str(tmp_path), "choir#ann")
+    assert files.speaker["sid"] == [2]
+    assert_chunks_equal_whole(files, "Red door, and a blue door, and one more door.", (5,))
+
+
+def voice_with(folder, **changes):
+    (folder / "v.onnx").touch()
+    settings = voice.find(HUB, voice.DEFAULT).settings | changes
+    (folder / "v.onnx.json").write_text(json.dumps(settings))
+    return str(folder / "v.onnx")
+
+
+def test_the_default_speaker_is_the_voices_own(tmp_path):
+    path = voice_with(tmp_path, num_speakers=3, default_speaker_id=2)
+    assert [voice.find(HUB, path + n).speaker["sid"][0] for n in ("", "#0")] == [2, 0]
+
+
+@pytest.mark.parametrize("kind", ["pinyin", "japanese", "thai", "unheard-of"])
+def test_phonemes_that_need_more_than_is_installed_are_refused_by_name(tmp_path, kind):
+    with pytest.raises(ConfigError, match=rf"v\.onnx has phonemes of type '{kind}'"):
+        voice.find(HUB, voice_with(tmp_path, phoneme_type=kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "language", "text"), [("text", "en", "Café now"), ("hebrew", "he", "שלום עולם")]
+)
+def test_other_phonemes_are_those_of_piper_tts(tmp_path, kind, language, text):
+    from piper import PiperConfig, PiperVoice
+
+    known = voice.find(HUB, voice.DEFAULT).settings["phoneme_id_map"] | {"\u0301": [200]}
+    path = voice_with(tmp_path, phoneme_type=kind, espeak={"voice": language}, phoneme_id_map=known)
+    settings = voice.find(HUB, path).settings
+    theirs = PiperVoice(session=None, config=PiperConfig.from_dict(settings))
+    sounds = Phonemizer(settings).sounds(text, [[word, word] for word in text.split()])
+    assert sounds.ids == theirs.phonemes_to_ids(theirs.phonemize(text.lower())[0])
+    assert ([word for word, *_ in sounds.words], sounds.warnings) == (text.split(), [])

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import soundfile
 
+from omni_serve.batch.runner import with_media
 from omni_serve.cli import main
-from omni_serve.cli.media import with_media
 from tests.engines_for_tests import beeps, write_pipeline
 
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from omni_serve.config.schema import Sampling, Stage
 from omni_serve.errors import ConfigError
 from omni_serve.generation.sampling import Sampler
-from omni_serve.generation.torch import attention
+from omni_serve.generation.torch import attention, kv_cache
 from omni_serve.generation.torch.kv_cache import KVCachePool, pool_size
 from omni_serve.generation.torch.placement import Placement
 from omni_serve.generation.torch.sampling import Choice, Choices, choose

@@ -61,15 +61,22 @@ class AsyncOmni:
         self.pipeline = config
         self._routes, self._trace = Routes(config), trace
         self._orchestrator: Orchestrator | None = None
-        self._voices = VoiceRegistry(config, self._routes.branches)
-        self._casting = Casting(self._voices)
-        self.library = Library(config, self._voices, self._rehearse, self._listener)
+        self.voice_registry = VoiceRegistry(config, self._routes.branches)
+        self._voices = self.voice_registry
+        self._casting = Casting(self.voice_registry)
+        self.library = Library(config, self.voice_registry, self._rehearse, self._listener)
         self.outputs: frozenset[str] = self._routes.outputs
 
-    async def start(self) -> None:
+    async def start(self, stages: Collection[str] | None = None, *, warm_up: bool = True) -> None:
+        """Start the stages that are named, or all of them.
+
+        The warm-up measures what a live request costs. Batch requests have no need of it.
+        """
         if self._orchestrator:
             return
-        await self._start(self.pipeline.stages)
+        await self._start(self.pipeline.stages if stages is None else stages)
+        if not warm_up:
+            return
         try:
             with self._running().rehearsal() as admission:
                 await self._warm_up(admission)
@@ -79,26 +86,28 @@ class AsyncOmni:
 
     async def _warm_up(self, admission: Admission) -> None:
         branches, replicas = self._routes.branches, self._running().replicas
-        default = self._voices.locate(None)[0]
+        default = self.voice_registry.locate(None)[0]
         for branch in branches:
-            if all(replicas[name][0].state == "ready" for name in branch.stages):
-                stream = partial(self.stream, voice=voice_for(branch, self._voices))
+            if all(
+                name in replicas and replicas[name][0].state == "ready" for name in branch.stages
+            ):
+                stream = partial(self.stream, voice=voice_for(branch, self.voice_registry))
                 answers = branch == default and "messages" in self._takes
                 await warm_up(stream, self.pipeline, branch, answers, admission)
 
     async def _start(self, stages: Collection[str]) -> None:
         """A branch that cannot start is left down, unless it is the only one or the default's."""
         branches = [branch for branch in self._routes.branches if branch.name in stages]
-        default = self._voices.locate(None)[0]
+        default = self.voice_registry.locate(None)[0]
         main = default if default in branches else next(iter(branches), None)
-        leave_out_impossible(self._voices, self.pipeline, branches)
+        leave_out_impossible(self.voice_registry, self.pipeline, branches)
         orchestrator = Orchestrator(self.pipeline, stages, self._trace)
         try:
             await orchestrator.start({n for b in branches if b != main for n in b.own})
-            self._voices.loaded = orchestrator.abilities()
-            leave_out_impossible(self._voices, self.pipeline, branches)
+            self.voice_registry.loaded = orchestrator.abilities()
+            leave_out_impossible(self.voice_registry, self.pipeline, branches)
             await self.library.check_configured()
-            if len(branches) > 1 and self._voices.locate(None)[0] is None:
+            if len(branches) > 1 and self.voice_registry.locate(None)[0] is None:
                 known = ", ".join(self.voices)
                 raise ConfigError(f"voice: no branch has {self.pipeline.voice!r}, only {known}")
         except BaseException:
@@ -125,12 +134,12 @@ class AsyncOmni:
 
     @property
     def _takes(self) -> frozenset[str]:
-        return self._voices.loaded.get(self.pipeline.tasks.chat or "", Abilities()).prompts
+        return self.voice_registry.loaded.get(self.pipeline.tasks.chat or "", Abilities()).prompts
 
     @property
     def voices(self) -> list[str]:
         """The voices on offer: the YAML's names, what they stand for, the engines', the stored."""
-        return self._voices.names
+        return self.voice_registry.names
 
     def health(self) -> dict[str, Any]:
         if self._orchestrator is None:
@@ -172,7 +181,7 @@ class AsyncOmni:
         outputs = self._outputs(modalities, verbatim)
         overrides = _checked_sampling(sampling or {})
         seed = fields.pop("seed", overrides.pop("seed", None) if seed is None else seed)
-        choice = self._voices.choose(parse(fields.pop("voice", voice)), "audio" in outputs)
+        choice = self.voice_registry.choose(parse(fields.pop("voice", voice)), "audio" in outputs)
         branch, voice = choice.branch, choice.label or choice.name
         request = Request(
             id=request_id or _new_id(),
@@ -188,7 +197,7 @@ class AsyncOmni:
             sampling=overrides,
             talker_sampling=_checked_sampling(talker_sampling or {}),
         )
-        if talker_sampling and not self._voices.talker_samples(branch):
+        if talker_sampling and not self.voice_registry.talker_samples(branch):
             raise InvalidRequest("this voice's talker does not sample", "talker_sampling")
         if "seed" in request.talker_sampling:
             raise InvalidRequest("a request has one seed for all stages", "talker_sampling")
@@ -257,7 +266,7 @@ class AsyncOmni:
         return self._begin(request, self._routes.route(["transcript"]), [payload])
 
     def _listener(self, live: bool) -> Listener | None:
-        if self.pipeline.tasks.transcribe not in self._voices.loaded:
+        if self.pipeline.tasks.transcribe not in self.voice_registry.loaded:
             return None
         return partial(self.transcribe, priority="live" if live else "batch", seed=0)
 

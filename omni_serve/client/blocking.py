@@ -48,7 +48,7 @@ class Omni:
         self._thread.start()
         try:
             # No warming up: most of its requests are batch work, which admission does not count.
-            self._submit(self._omni._start(self._omni.pipeline.stages)).result()
+            self._submit(self._omni.start(warm_up=False)).result()
         except BaseException:
             self.close()
             raise

@@ -57,6 +57,8 @@ class Abilities:
     """Whether it speaks an input that has the field `voice` in that voice."""
     hearing_options: frozenset[str] = frozenset()
     """For a listener: those that it honours of `likely_language`, `words` and `translate`."""
+    remote: bool = False
+    """Whether the model runs on someone else's server, which is sent no work that may be wasted."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """Writes a file whole or not at all."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from omni_serve.errors import OmniError
 
 PARTIAL_SUFFIX = ".omni-serve-partial"
 """Ends the name of a file that is still being written, or that a killed process left behind."""
@@ -31,3 +34,16 @@ def atomic_write(path: Path, *, mode: int = 0o666, overwrite: bool = True) -> It
             os.link(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def explain_write_errors(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into an error that names the file and the cure."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "Free some space"
+        else:
+            advice = "Choose a place that you can write to"
+        raise OmniError(f"cannot write {path}: {error.strerror}. {advice}") from error

@@ -1,1 +1,1 @@
-"""Resampling, encoding and decoding of audio."""
+"""Decoding, resampling, levelling and encoding of audio."""

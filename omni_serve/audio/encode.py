@@ -1,66 +1,74 @@
-"""One continuous audio file, in any of OpenAI's formats, from chunks of samples."""
+"""Encodes chunks of samples as one continuous audio file, in any of OpenAI's formats."""
 
 import struct
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple, cast
 
 import av
 import numpy as np
 
+from omni_serve.audio.guarded_file import GuardedFile
 from omni_serve.audio.resample import Resampler
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.request import SAMPLE_RATE
 
 RATES = (8_000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 _UNKNOWN_SIZE = 0xFFFFFFFF
+_BYTES_PER_SAMPLE = 2
 
 
-class Format(NamedTuple):
+class EncoderFormat(NamedTuple):
+    """How FFmpeg writes one format. The formats that have no codec are written without FFmpeg."""
+
     media_type: str
     container: str | None = None
     codec: str | None = None
     bit_rate: int = 0
-    options: dict[str, str] = {}
+    container_options: dict[str, str] = {}
+    codec_options: dict[str, str] = {}
     rates: tuple[int, ...] = RATES
 
 
 FORMATS = {
-    "pcm": Format("audio/pcm"),
-    "wav": Format("audio/wav"),
-    "flac": Format("audio/flac", "flac", "flac", options={"metadata_header_padding": "0"}),
-    "mp3": Format("audio/mpeg", "mp3", "libmp3lame", 64_000, {"id3v2_version": "0"}),
-    "aac": Format("audio/aac", "adts", "aac", 48_000),
-    # Ogg sends whole pages, by default of a second each.
-    "opus": Format(
+    "pcm": EncoderFormat("audio/pcm"),
+    "wav": EncoderFormat("audio/wav"),
+    "flac": EncoderFormat(
+        "audio/flac",
+        container="flac",
+        codec="flac",
+        container_options={"metadata_header_padding": "0"},
+    ),
+    "mp3": EncoderFormat(
+        "audio/mpeg",
+        container="mp3",
+        codec="libmp3lame",
+        bit_rate=64_000,
+        container_options={"id3v2_version": "0"},
+    ),
+    "aac": EncoderFormat(
+        "audio/aac",
+        container="adts",
+        codec="aac",
+        bit_rate=48_000,
+        codec_options={"aac_coder": "fast"},
+    ),
+    "opus": EncoderFormat(
         "audio/ogg",
-        "ogg",
-        "libopus",
-        48_000,
-        {"page_duration": "60000"},
-        (8_000, 12_000, 16_000, 24_000, 48_000),
+        container="ogg",
+        codec="libopus",
+        bit_rate=48_000,
+        # Ogg sends whole pages, which by default hold a second each.
+        container_options={"page_duration": "60000"},
+        rates=(8_000, 12_000, 16_000, 24_000, 48_000),
     ),
 }
 
 
-class _Pipe:
-    """A file that cannot seek, so that a muxer does not go back to bytes already sent."""
-
-    def __init__(self) -> None:
-        self._pieces: list[bytes] = []
-
-    def write(self, data: bytes) -> int:
-        self._pieces.append(bytes(data))
-        return len(data)
-
-    def take(self) -> bytes:
-        data, self._pieces = b"".join(self._pieces), []
-        return data
-
-
 class Encoder:
-    """Takes mono float32 at 24 kHz. Not for two threads at once.
+    """Encodes mono float32 audio that arrives at 24 kHz. It is not thread-safe.
 
-    Without `file`, `feed` returns the bytes to send next, and headers say that the length is not
-    known. With a seekable `file`, everything goes there, and headers end up with true sizes.
+    Without `file`, `feed` returns the bytes to send next, and the headers say that the length is
+    unknown. With an empty, seekable `file`, everything is written there, the headers end up with
+    the true sizes, and `feed` raises OSError if a write fails.
     """
 
     def __init__(
@@ -70,79 +78,112 @@ class Encoder:
         if sample_rate not in self._format.rates:
             rates = ", ".join(map(str, self._format.rates))
             raise InvalidRequest(f"sample_rate for {format} must be one of {rates}", "sample_rate")
-        self._wav = format == "wav"
+        self._is_wav = format == "wav"
         self._rate = sample_rate
-        self._file = file
-        self._pipe = _Pipe()
-        self._sink: Any = self._pipe if file is None else file
+        self._output: _Pipe | GuardedFile = _Pipe()
+        if file is not None:
+            self._output = GuardedFile(file)
         self._started = False
         self._resampler: Resampler | None = None
-        self._container: Any = None
+        self._container: av.container.OutputContainer | None = None
         self.samples = 0
-        """How many it has written, at `sample_rate`."""
+        """The number of samples written so far, at `sample_rate`."""
 
     def feed(self, samples: np.ndarray, last: bool = False) -> bytes:
+        """Encodes the next samples. `last` also flushes the codec and ends the file."""
         if not self._started:
             self._start()
-        if self._resampler:
+        if self._resampler is not None:
             samples = self._resampler.feed(samples, last)
-        if last and not self.samples and not len(samples) and self._container:
-            samples = np.zeros(self._rate // 10, np.float32)  # No frames would be no valid file.
+        is_empty_file = last and self.samples == 0 and len(samples) == 0
+        if is_empty_file and self._format.codec:
+            # A compressed file with no frames would not be valid.
+            samples = np.zeros(self._rate // 10, np.float32)
+
         pcm = np.rint(np.clip(samples, -1, 1) * 32767).astype("<i2")
-        if self._container:
-            self._compress(pcm, last)
+        if self._container is None:
+            self._output.write(pcm.tobytes())
         else:
-            self._sink.write(pcm.tobytes())
+            self._compress(self._container, pcm, last)
         self.samples += len(pcm)
-        if last and self._wav and self._file is not None:
-            self._file.seek(0)
-            self._file.write(_wav_header(self._rate, 2 * self.samples))
-        return self._pipe.take()
+
+        if isinstance(self._output, _Pipe):
+            return self._output.take()
+        if last and self._is_wav:
+            self._output.seek(0)
+            self._output.write(_wav_header(self._rate, _BYTES_PER_SAMPLE * self.samples))
+        self._output.raise_if_failed()
+        return b""
 
     def close(self) -> None:
-        """Free the codec, finished or not."""
-        container, self._container = self._container, None
-        if container:
+        """Frees the codec, whether or not the file was finished."""
+        container = self._container
+        self._container = None
+        if container is not None:
             container.close()
 
     def _start(self) -> None:
-        # Not in __init__: it takes milliseconds, which belong on the thread that feeds.
+        # This takes milliseconds, so it runs on the thread that feeds and not in __init__.
         self._started = True
         if self._rate != SAMPLE_RATE:
             self._resampler = Resampler(SAMPLE_RATE, self._rate)
-        if self._wav:
-            self._sink.write(_wav_header(self._rate, _UNKNOWN_SIZE))
+        if self._is_wav:
+            self._output.write(_wav_header(self._rate, _UNKNOWN_SIZE))
         elif self._format.codec:
-            # bitexact: otherwise Ogg draws a serial number, and one seed gives different bytes.
-            options = {"flush_packets": "1", "fflags": "+bitexact", **self._format.options}
+            # Without bitexact, Ogg draws a serial number, and one seed gives different bytes.
+            options = {"flush_packets": "1", "fflags": "+bitexact"} | self._format.container_options
             self._container = av.open(
-                self._sink, "w", format=self._format.container, container_options=options
+                self._output, "w", format=self._format.container, container_options=options
             )
-            self._track = self._container.add_stream(self._format.codec, self._rate, layout="mono")
-            self._track.bit_rate = self._format.bit_rate
-            if self._format.codec == "aac":
-                self._track.options = {"aac_coder": "fast"}
+            stream = self._container.add_stream(
+                self._format.codec, self._rate, self._format.codec_options, layout="mono"
+            )
+            self._stream = cast(av.AudioStream, stream)
+            self._stream.codec_context.bit_rate = self._format.bit_rate
 
-    def _compress(self, pcm: np.ndarray, last: bool) -> None:
+    def _compress(
+        self, container: av.container.OutputContainer, pcm: np.ndarray, last: bool
+    ) -> None:
         if len(pcm):
             frame = av.AudioFrame.from_ndarray(pcm[None], format="s16", layout="mono")
             frame.sample_rate = self._rate
             frame.pts = self.samples
-            self._container.mux(self._track.encode(frame))
+            container.mux(self._stream.encode(frame))
         if last:
-            self._container.mux(self._track.encode(None))
+            container.mux(self._stream.encode(None))
             self.close()
 
 
 def wav(pcm: bytes | bytearray, rate: int) -> bytes:
-    """A whole file of these 16-bit samples."""
+    """Returns a whole wav file that holds these mono 16-bit samples."""
     return _wav_header(rate, len(pcm)) + pcm
 
 
-def _wav_header(rate: int, size: int) -> bytes:
-    return struct.pack(
-        "<4sI4s4sIHHIIHH4sI",
-        *(b"RIFF", min(size + 36, _UNKNOWN_SIZE), b"WAVE"),
-        *(b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16),
-        *(b"data", min(size, _UNKNOWN_SIZE)),
+def _wav_header(rate: int, data_size: int) -> bytes:
+    pcm_format = 1
+    channels = 1
+    byte_rate = _BYTES_PER_SAMPLE * rate
+    bits = 8 * _BYTES_PER_SAMPLE
+    riff = struct.pack("<4sI4s", b"RIFF", min(data_size + 36, _UNKNOWN_SIZE), b"WAVE")
+    format_chunk = struct.pack(
+        "<4sIHHIIHH", b"fmt ", 16, pcm_format, channels, rate, byte_rate, _BYTES_PER_SAMPLE, bits
     )
+    data_header = struct.pack("<4sI", b"data", min(data_size, _UNKNOWN_SIZE))
+    return riff + format_chunk + data_header
+
+
+class _Pipe:
+    """A file in memory that cannot seek, so that a muxer never returns to bytes already sent."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+
+    def write(self, data: bytes) -> int:
+        self._pieces.append(bytes(data))
+        return len(data)
+
+    def take(self) -> bytes:
+        """Returns what has been written since the last call."""
+        data = b"".join(self._pieces)
+        self._pieces = []
+        return data

@@ -1,4 +1,4 @@
-"""The telephone's audio: one byte a sample, at 8 kHz."""
+"""G.711, the codec of telephones, which stores one byte a sample at 8 kHz."""
 
 import io
 from typing import Literal
@@ -11,6 +11,7 @@ Law = Literal["ULAW", "ALAW"]
 
 
 def compress(pcm: bytes, law: Law) -> bytes:
+    """Encodes 16-bit samples as G.711."""
     file = io.BytesIO()
     # libsndfile gives the lowest sample the wrong sign.
     samples = np.maximum(np.frombuffer(pcm, "<i2"), -32767)
@@ -19,7 +20,7 @@ def compress(pcm: bytes, law: Law) -> bytes:
 
 
 def expand(data: bytes, law: Law) -> np.ndarray:
-    """As 16-bit samples."""
+    """Decodes G.711 to 16-bit samples."""
     file = io.BytesIO(data)
     samples, _ = soundfile.read(
         file, dtype="int16", samplerate=RATE, channels=1, format="RAW", subtype=law

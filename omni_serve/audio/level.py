@@ -3,27 +3,35 @@
 import numpy as np
 
 KNEE = 0.8
-_SPEECH = 10 ** (-21 / 20)
+"""The soft limiter leaves samples below this amplitude unchanged."""
+_SPEECH_RMS = 10 ** (-21 / 20)
 _CEILING = 10 ** (-2 / 20)
-"""A lossy codec's peaks overshoot those that it was given."""
+"""Peaks stay below full scale, because a lossy codec overshoots the peaks that it is given."""
 _MAX_GAIN = 20.0
+_SILENT_POWER = 1e-7
 
 
 def level(audio: np.ndarray, gain: float) -> np.ndarray:
-    """A fixed gain, then a soft limit at full scale. It has no memory, so seams cannot show."""
+    """Applies a fixed gain, then a soft limit at full scale.
+
+    Each sample is treated alone, so the chunks of a stream join without a seam.
+    """
     audio = audio * np.float32(gain)
-    loud = np.abs(audio) > KNEE
-    over = (np.abs(audio[loud]) - KNEE) / (1 - KNEE)
-    audio[loud] = np.sign(audio[loud]) * (KNEE + (1 - KNEE) * np.tanh(over))
+    is_loud = np.abs(audio) > KNEE
+    excess = (np.abs(audio[is_loud]) - KNEE) / (1 - KNEE)
+    audio[is_loud] = np.sign(audio[is_loud]) * (KNEE + (1 - KNEE) * np.tanh(excess))
     return audio
 
 
 def even(audio: np.ndarray, rate: int) -> np.ndarray:
-    """With its speech at -21 dB RMS and no peak above -2 dB. Pauses do not count."""
-    size = rate // 20
-    powers = np.square(audio[: len(audio) // size * size]).reshape(-1, size).mean(axis=1)
-    sounds = powers[powers > 1e-7]
-    if not len(sounds):
+    """Normalises a recording's speech to -21 dB RMS, not counting pauses, with peaks to -2 dB."""
+    window = rate // 20
+    windows = audio[: len(audio) // window * window].reshape(-1, window)
+    powers = np.square(windows).mean(axis=1)
+    audible = powers[powers > _SILENT_POWER]
+    if len(audible) == 0:
         return level(audio, 1) * np.float32(_CEILING)
-    speech = np.sqrt(sounds[sounds > sounds.mean() / 100].mean())
-    return level(audio, min(_SPEECH / speech, _MAX_GAIN) / _CEILING) * np.float32(_CEILING)
+    # A window that is 20 dB below the mean is a pause.
+    speech_rms = np.sqrt(audible[audible > audible.mean() / 100].mean())
+    gain = min(_SPEECH_RMS / speech_rms, _MAX_GAIN)
+    return level(audio, gain / _CEILING) * np.float32(_CEILING)

@@ -1,116 +1,207 @@
-"""An audio file of any length, with tags and chapter marks that are known only at its end."""
+"""Writes an audio file of any length, with chapter marks that are known only at its end."""
 
 import os
 import struct
 import tempfile
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, suppress
 from fractions import Fraction
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import IO, Literal, NamedTuple, cast
 
 import av
 import numpy as np
 
+from omni_serve.audio.guarded_file import GuardedFile
 
-class Kind(NamedTuple):
+
+class LongFileFormat(NamedTuple):
+    """How FFmpeg writes one kind of file, and where that kind keeps its chapters."""
+
     container: str
     codec: str
+    chapters: Literal["native", "vorbis comments"] | None
     bit_rate: int = 0
     codec_options: dict[str, str] = {}
-    options: dict[str, str] = {}
+    container_options: dict[str, str] = {}
 
 
-# The codecs' default efforts would take up to a quarter of the time that Piper needs to speak.
+# At their default effort, the codecs would take up to a quarter of the time that Piper needs.
 KINDS = {
-    "m4b": Kind("ipod", "aac", 64_000, {"aac_coder": "fast", "aac_pns": "0", "aac_tns": "0"}),
-    "mp3": Kind("mp3", "libmp3lame", 64_000, {"compression_level": "7"}, {"id3v2_version": "3"}),
-    "opus": Kind("ogg", "libopus", 48_000, {"compression_level": "2"}),
-    "flac": Kind("flac", "flac"),
-    "wav": Kind("wav", "pcm_s16le", options={"rf64": "auto"}),
+    "m4b": LongFileFormat(
+        "ipod",
+        codec="aac",
+        chapters="native",
+        bit_rate=64_000,
+        codec_options={"aac_coder": "fast", "aac_pns": "0", "aac_tns": "0"},
+    ),
+    "mp3": LongFileFormat(
+        "mp3",
+        codec="libmp3lame",
+        chapters="native",
+        bit_rate=64_000,
+        codec_options={"compression_level": "7"},
+        container_options={"id3v2_version": "3"},
+    ),
+    "opus": LongFileFormat(
+        "ogg",
+        codec="libopus",
+        chapters="vorbis comments",
+        bit_rate=48_000,
+        codec_options={"compression_level": "2"},
+    ),
+    "flac": LongFileFormat("flac", codec="flac", chapters="vorbis comments"),
+    "wav": LongFileFormat(
+        "wav", codec="pcm_s16le", chapters=None, container_options={"rf64": "auto"}
+    ),
 }
-_PACKET = struct.Struct("<qqi")
 
 
 class LongFile:
-    """Takes mono float32. Not for two threads at once."""
+    """Encodes mono float32 audio into a file with tags and chapters. It is not thread-safe.
+
+    When the disk is full, the constructor, `write` and `finish` raise the system's own OSError.
+    `close` never raises one.
+    """
 
     def __init__(self, path: Path, kind: str, rate: int, tags: dict[str, str]) -> None:
-        self._name, self._rate, chosen = kind, rate, KINDS[kind]
-        self._file = path.open("wb")
-        options = {"fflags": "+bitexact", **chosen.options}
-        self._container = av.open(
-            self._file, "w", chosen.container, container_options=options, metadata_errors="replace"
-        )
-        self._container.metadata.update(tags)
-        track = self._container.add_stream(chosen.codec, rate, chosen.codec_options, layout="mono")
-        self._track = cast(av.AudioStream, track)
-        self._track.bit_rate = min(chosen.bit_rate, 4 * rate)
-        # Chapters come before the audio, so its packets wait on disk for the last of them.
-        waits = kind != "wav"
-        self._waiting = tempfile.TemporaryFile(dir=path.parent) if waits else None  # noqa: SIM115
-        self._first: av.Packet | None = None
-        """It waits here, with its note of the codec's delay."""
-        self._starts: list[int] = []
-        self._titles: list[str] = []
+        self._format = KINDS[kind]
+        self._rate = rate
+        self._chapter_starts_ms: list[int] = []
+        self._chapter_titles: list[str] = []
         self.samples = 0
+        """The number of samples written so far."""
+
+        with ExitStack() as files:
+            self._file = files.enter_context(path.open("wb"))
+            self._output = GuardedFile(self._file)
+            options = {"fflags": "+bitexact"} | self._format.container_options
+            self._container = av.open(
+                self._output, "w", self._format.container, container_options=options
+            )
+            for key, value in tags.items():
+                self._container.metadata[key] = _encodable(value)
+            stream = self._container.add_stream(
+                self._format.codec, rate, self._format.codec_options, layout="mono"
+            )
+            self._stream = cast(av.AudioStream, stream)
+            self._stream.codec_context.bit_rate = min(self._format.bit_rate, 4 * rate)
+
+            # Chapters precede the audio in the file, so the audio waits until all are known.
+            self._spool: _PacketSpool | None = None
+            if self._format.chapters:
+                spool_file = files.enter_context(tempfile.TemporaryFile(dir=path.parent))
+                self._spool = _PacketSpool(spool_file)
+            self._files = files.pop_all()
 
     def begin_chapter(self, title: str) -> None:
-        self._starts.append(self.samples)
-        self._titles.append(title)
+        """Starts a chapter at the next sample."""
+        self._chapter_starts_ms.append(self._length_ms())
+        self._chapter_titles.append(_encodable(title))
 
     def write(self, samples: np.ndarray) -> None:
-        if not len(samples):
+        if len(samples) == 0:
             return
         frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-        frame.sample_rate, frame.pts = self._rate, self.samples
+        frame.sample_rate = self._rate
+        frame.pts = self.samples
         self.samples += len(samples)
-        for packet in self._track.encode(frame):
-            if self._waiting is None:
-                self._container.mux(packet)
-            elif self._first is None:
-                self._first = packet
+        for packet in self._stream.encode(frame):
+            if self._spool is None:
+                self._mux(packet)
             else:
-                self._waiting.write(_PACKET.pack(packet.pts, packet.duration, packet.size))
-                self._waiting.write(packet)
+                self._spool.append(packet)
 
     def finish(self) -> None:
-        self._mark_chapters()
-        for packet in self._waited():
-            self._container.mux(packet)
-        self._container.mux(self._track.encode(None))
+        """Writes the chapters and the rest of the audio, and waits until they are on the disk."""
+        if self._format.chapters == "native":
+            self._set_native_chapters()
+        elif self._format.chapters == "vorbis comments":
+            self._set_chapter_comments()
+        if self._spool is not None:
+            for packet in self._spool.replay(self._stream, Fraction(1, self._rate)):
+                self._mux(packet)
+        for packet in self._stream.encode(None):
+            self._mux(packet)
         self._container.close()
+        self._output.raise_if_failed()
         self._file.flush()
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        """Free its files, finished or not."""
-        with self._file, self._waiting or nullcontext():
-            self._container.close()
+        """Frees the codec and the files. Without `finish`, the file is left incomplete."""
+        self._output.discard_the_rest()
+        self._container.close()
+        # Closing flushes the buffers, which after `finish` hold nothing that is still needed.
+        with suppress(OSError):
+            self._files.close()
 
-    def _mark_chapters(self) -> None:
-        times = [at * 1000 // self._rate for at in (*self._starts, self.samples)]
-        chapters: list[Any] = []
-        for id, (title, (start, end)) in enumerate(zip(self._titles, pairwise(times), strict=True)):
-            if self._name in ("m4b", "mp3"):
-                span = {"start": start, "end": end, "time_base": Fraction(1, 1000)}
-                chapters.append({"id": id, "metadata": {"title": title}, **span})
-            elif self._name != "wav":  # as Vorbis comments, which FFmpeg would not write for FLAC
-                minutes, rest = divmod(start, 60_000)
-                time = f"{minutes // 60:02}:{minutes % 60:02}:{rest / 1000:06.3f}"
-                self._container.metadata[f"CHAPTER{id:03}"] = time
-                self._container.metadata[f"CHAPTER{id:03}NAME"] = title
-        self._container.set_chapters(chapters)
+    def _mux(self, packet: av.Packet) -> None:
+        self._container.mux(packet)
+        self._output.raise_if_failed()
 
-    def _waited(self) -> Iterator[av.Packet]:
-        if self._waiting is None or self._first is None:
+    def _length_ms(self) -> int:
+        return self.samples * 1000 // self._rate
+
+    def _set_native_chapters(self) -> None:
+        boundaries_ms = [*self._chapter_starts_ms, self._length_ms()]
+        self._container.set_chapters(
+            [
+                {
+                    "id": index,
+                    "start": boundaries_ms[index],
+                    "end": boundaries_ms[index + 1],
+                    "time_base": Fraction(1, 1000),
+                    "metadata": {"title": title},
+                }
+                for index, title in enumerate(self._chapter_titles)
+            ]
+        )
+
+    def _set_chapter_comments(self) -> None:
+        """Writes the chapters as Vorbis comments, which FFmpeg would not do by itself for FLAC."""
+        for index, title in enumerate(self._chapter_titles):
+            total_minutes, milliseconds = divmod(self._chapter_starts_ms[index], 60_000)
+            hours, minutes = divmod(total_minutes, 60)
+            timestamp = f"{hours:02}:{minutes:02}:{milliseconds / 1000:06.3f}"
+            self._container.metadata[f"CHAPTER{index:03}"] = timestamp
+            self._container.metadata[f"CHAPTER{index:03}NAME"] = title
+
+
+class _PacketSpool:
+    """Keeps encoded packets in a temporary file, since a book's would not fit in memory."""
+
+    _HEADER = struct.Struct("<qqi")
+    """A packet's timestamp, duration and size."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._first_packet: av.Packet | None = None
+        """This one stays in memory, because its side data holds the codec's delay."""
+
+    def append(self, packet: av.Packet) -> None:
+        if self._first_packet is None:
+            self._first_packet = packet
+        else:
+            self._file.write(self._HEADER.pack(packet.pts, packet.duration, packet.size))
+            self._file.write(packet)
+
+    def replay(self, stream: av.AudioStream, time_base: Fraction) -> Iterator[av.Packet]:
+        if self._first_packet is None:
             return
-        yield self._first
-        self._waiting.seek(0)
-        while head := self._waiting.read(_PACKET.size):
-            pts, duration, size = _PACKET.unpack(head)
-            packet = av.Packet(self._waiting.read(size))
-            packet.stream, packet.time_base = self._track, Fraction(1, self._rate)
-            packet.pts, packet.dts, packet.duration = pts, pts, duration
+        yield self._first_packet
+        self._file.seek(0)
+        while header := self._file.read(self._HEADER.size):
+            pts, duration, size = self._HEADER.unpack(header)
+            packet = av.Packet(self._file.read(size))
+            packet.stream = stream
+            packet.time_base = time_base
+            packet.pts = pts
+            packet.dts = pts
+            packet.duration = duration
             yield packet
+
+
+def _encodable(text: str) -> str:
+    """Replaces lone surrogates, which come from file names that are not UTF-8, with "?"."""
+    return text.encode(errors="replace").decode()

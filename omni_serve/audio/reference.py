@@ -1,4 +1,4 @@
-"""A recording of someone's voice, as a model that clones takes it."""
+"""Decodes and checks the recording of a voice that is to be cloned."""
 
 import numpy as np
 
@@ -6,32 +6,40 @@ from omni_serve.audio.decode import decode_pieces
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.request import SAMPLE_RATE
 
-MIN_SECONDS, MAX_SECONDS = 1, 60
-_SILENCE = 10 ** (-60 / 20)
+MIN_SECONDS = 1
+MAX_SECONDS = 60
+_SILENCE_RMS = 10 ** (-60 / 20)
 _WINDOW = SAMPLE_RATE // 20
-_AUDIBLE_WINDOWS = 4
-"""A click is no voice."""
+_MIN_AUDIBLE_WINDOWS = 4
+"""A recording with fewer audible windows than this holds a click at most, and no voice."""
 
 
 def decode_reference(data: bytes, param: str) -> bytes:
-    """For `Voice.recording`. It blocks."""
+    """Returns a recording as mono little-endian float32 at 24 kHz. Errors name the field `param`.
+
+    Decoding blocks, so an event loop should call this in a thread.
+    """
     try:
-        return _checked(data).astype("<f4").tobytes()
+        return _decode_and_check(data).astype("<f4").tobytes()
     except InvalidRequest as error:
         raise InvalidRequest(f"{param}: {error}", param) from None
 
 
-def _checked(data: bytes) -> np.ndarray:
+def _decode_and_check(data: bytes) -> np.ndarray:
     pieces = []
-    # The decoder's own limit, whose message names another setting, is never the first reached.
+    num_samples = 0
+    # The decoder's limit is set higher than ours, because its message names another setting.
     for piece in decode_pieces(data, SAMPLE_RATE, 2 * MAX_SECONDS):
         pieces.append(piece)
-        if sum(map(len, pieces)) > MAX_SECONDS * SAMPLE_RATE:
+        num_samples += len(piece)
+        if num_samples > MAX_SECONDS * SAMPLE_RATE:
             raise InvalidRequest(f"the recording is longer than {MAX_SECONDS} seconds; cut it")
-    samples = np.concatenate(pieces)
-    if (seconds := len(samples) / SAMPLE_RATE) < MIN_SECONDS:
+    seconds = num_samples / SAMPLE_RATE
+    if seconds < MIN_SECONDS:
         raise InvalidRequest(f"the recording is under a second ({seconds:.2f} s); give 3 to 15")
-    windows = samples[: len(samples) // _WINDOW * _WINDOW].reshape(-1, _WINDOW)
-    if np.count_nonzero(windows.std(axis=1) > _SILENCE) < _AUDIBLE_WINDOWS:
+
+    samples = np.concatenate(pieces)
+    windows = samples[: num_samples // _WINDOW * _WINDOW].reshape(-1, _WINDOW)
+    if np.count_nonzero(windows.std(axis=1) > _SILENCE_RMS) < _MIN_AUDIBLE_WINDOWS:
         raise InvalidRequest("the recording is silent; check the microphone")
     return samples / max(1.0, np.abs(samples).max())

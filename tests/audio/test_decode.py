@@ -182,3 +182,24 @@ def test_comments_are_counted_before_they_are_read(format, codec):
     assert len(decode_audio(tagged(990), 16_000, 60)) == pytest.approx(1600, abs=200)
     with pytest.raises(InvalidRequest, match="more than 1000 tags"):
         decode_audio(tagged(1001), 16_000, 60)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"),
+    [("wav", "pcm_s16le"), ("flac", "flac"), ("ogg", "libopus"), ("mp4", "aac"), ("mp3", "mp3")],
+)
+def test_tags_that_are_not_utf8_do_not_matter(format, codec):
+    with av.open(file := io.BytesIO(), "w", format) as target:
+        target.metadata["title"] = "Caf????"
+        track = target.add_stream(codec, 48_000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 48_000), "<i2"), "s16", "mono")
+        frame.sample_rate = 48_000
+        target.mux([*track.encode(frame), *track.encode(None)])
+    assert b"Caf????" in file.getvalue()
+    # Ogg's checksum is a plain CRC, so adding its polynomial to a page leaves the page valid.
+    polynomial = bytes.fromhex("0104c11db7")
+    damaged = bytes(a ^ b for a, b in zip(b"f????", polynomial, strict=True))
+    with pytest.raises(UnicodeDecodeError):
+        damaged.decode()
+    data = file.getvalue().replace(b"Caf????", b"Ca" + damaged)
+    assert len(decode_audio(data, 16_000, 2)) == pytest.approx(16_000, abs=800)

@@ -94,3 +94,10 @@ def test_speed_changes_the_length_and_not_the_pitch(speed):
     assert len(heard) == round(len(TONE) / speed)
     assert pitch(heard) == pytest.approx(440, abs=3)
     assert loudness(heard)[2 : -int(5 / min(speed, 1))].min() > 0.25
+
+
+def test_samples_are_rounded_to_the_nearest_step():
+    samples = np.random.default_rng(0).uniform(-1, 1, 10_000).astype(np.float32)
+    pcm = np.frombuffer(b"".join(encode("pcm", samples)), "<i2")
+    # The product is made in float32, whose own error is a thousandth of a step.
+    assert np.abs(pcm - samples.astype(np.float64) * 32767).max() < 0.501

@@ -1,23 +1,28 @@
-"""Reads a text file as people's editors save it."""
+"""Reads a text file whose encoding is known for certain, and refuses any other."""
 
 import codecs
-import logging
 from pathlib import Path
 
 from omni_serve.errors import ConfigError
 
-log = logging.getLogger("omni_serve")
-
 SAVE_AS_UTF8 = "Save it as UTF-8"
-NAME_ENCODING = f"{SAVE_AS_UTF8}, or name its encoding, as in --encoding cp1251"
-_UNMARKED = ["utf-8", "windows-1252"]
-_EMPTY = (codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
+NAME_ENCODING = (
+    f"{SAVE_AS_UTF8}, or name its encoding: --encoding cp1252 for Western European text from "
+    "Windows, cp1250 for Central European, cp1251 for Cyrillic, shift_jis for Japanese, and so on"
+)
+# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def read_text(
     path: Path, encoding: str | None = None, advice: str = SAVE_AS_UTF8, html: bool = False
 ) -> str:
-    """The file's text, with "\\n" for every line end. `advice` is for one that is not Unicode."""
+    """Return the file's text, with "\\n" for every line end. The arguments are `decode`'s."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -32,54 +37,67 @@ def decode(
     advice: str = SAVE_AS_UTF8,
     html: bool = False,
 ) -> str:
-    """The same for bytes that are at hand. With `html`, those that are not Unicode may say what."""
-    text, found = _decoded(data)
-    if html and encoding is None and found in (None, "windows-1252"):
-        encoding = _declared(data)
+    """Decode the bytes of the file `path`: UTF-8, or UTF-16 or UTF-32 with a byte-order mark.
+
+    Other bytes need an `encoding`, which with `html` the page itself may declare. Without one they
+    are refused, and the error ends with `advice`.
+    """
+    own_encoding = next(
+        (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8"
+    )
+    text = _decode_or_none(data, own_encoding)
+    # Stateful encodings such as ISO-2022-JP use only ASCII's bytes, so those prove nothing.
+    is_unicode = text is not None and not data.isascii()
+
     if encoding is not None:
-        told = _decoded_as(data, encoding, path)
-        if found and found.startswith("utf") and told != text:
-            raise ConfigError(f"{path} is {found.upper()}, not {encoding}. Leave --encoding out")
-        text = told
-    elif found is None:
-        known = "UTF-8, Windows-1252 or UTF-16 with a byte-order mark"
+        named_text = _decode_as(data, encoding, path, "--encoding")
+        if is_unicode and named_text != text:
+            raise ConfigError(
+                f"{path} is {own_encoding.upper()}, not {encoding}. Leave --encoding out"
+            )
+        text = named_text
+    elif html and not is_unicode:
+        declared = _declared_encoding(data)
+        if declared is not None:
+            text = _decode_as(data, declared, path, "its declared encoding")
+
+    if text is None:
+        known = "UTF-8, or in UTF-16 or UTF-32 with a byte-order mark"
         raise ConfigError(f"{path} is not text in {known}. {advice}")
-    elif found == "windows-1252":
-        log.warning("%s is not Unicode, and was read as Windows-1252. Garbled? %s", path, advice)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decoded(data: bytes) -> tuple[str, str | None]:
-    """By its mark, or else as UTF-8 or Windows-1252. The encoding is None if it is none of them."""
-    if data.isascii() or data in _EMPTY:  # Most are, and the import would slow every command.
-        text = "" if data in _EMPTY else data.decode()
-        return text, None if "\0" in text else "ascii"
-    from bs4.dammit import UnicodeDammit
-
-    # Latin-1 fits any bytes, so it never comes to guessing, which misreads short files.
-    read = UnicodeDammit(data, user_encodings=[*_UNMARKED, "latin-1"])
-    text, found = read.unicode_markup or "", read.original_encoding
-    sure = [mark] if (mark := read.detector.sniffed_encoding) else _UNMARKED
-    return text, found if found in sure and "\0" not in text else None
-
-
-def _declared(data: bytes) -> str | None:
-    from bs4.dammit import EncodingDetector
-
-    name = EncodingDetector.find_declared_encoding(data, is_html=True)
-    if name == "utf-8":  # the bytes have shown that it is not
-        return None
-    # Browsers read these as Windows-1252, and pages rely on it.
-    return "cp1252" if name in ("iso-8859-1", "latin1", "us-ascii") else name
-
-
-def _decoded_as(data: bytes, encoding: str, path: Path) -> str:
+def _decode_or_none(data: bytes, encoding: str) -> str | None:
     try:
-        text = data.decode(encoding).removeprefix("\ufeff")
+        text = data.decode(encoding)
+    except UnicodeError:
+        return None
+    if "\0" in text:  # UTF-16 without a mark, or no text at all
+        return None
+    return text.removeprefix("\ufeff")
+
+
+def _decode_as(data: bytes, encoding: str, path: Path, named_by: str) -> str:
+    try:
+        text = data.decode(encoding)
     except LookupError:
-        raise ConfigError(f"--encoding {encoding!r} is unknown. Try one like cp1251") from None
+        raise ConfigError(
+            f"{path}: {named_by} {encoding!r} is unknown. Try one like --encoding cp1252"
+        ) from None
     except UnicodeError as error:
-        raise ConfigError(f"{path} is not text in {encoding} (--encoding): {error}") from error
+        raise ConfigError(f"{path} is not text in {encoding} ({named_by}): {error}") from error
     if "\0" in text:
-        raise ConfigError(f"{path} is not text in {encoding} (--encoding): it has zero bytes")
-    return text
+        raise ConfigError(f"{path} is not text in {encoding} ({named_by}): it has zero bytes")
+    return text.removeprefix("\ufeff")
+
+
+def _declared_encoding(page: bytes) -> str | None:
+    """Return the encoding that an HTML page declares, unless that is one of Unicode's."""
+    from bs4.dammit import EncodingDetector  # slow to import, and only HTML needs it
+
+    name = EncodingDetector.find_declared_encoding(page, is_html=True)
+    if name is None or name.startswith("utf"):
+        return None
+    if name in ("iso-8859-1", "latin1", "us-ascii"):
+        return "cp1252"  # Browsers read these names so, and pages rely on it.
+    return name

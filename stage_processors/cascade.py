@@ -10,6 +10,7 @@ from omni_serve.engines import Context, processor
 from omni_serve.engines.reading import reader_for
 from omni_serve.payload import Chunk, Payload
 from omni_serve.text.reader import Reader, spoken_form
+from omni_serve.types.results import SpokenPiece
 
 # The rules are compiled now, not during the first request.
 spoken_form("Yes, Dr. Lee and I paid $40 for 2 kg in 1906.")
@@ -27,7 +28,7 @@ class Args(Section):
     paragraph_pause: float = Field(default=0.6, ge=0, le=10)
 
 
-@processor(needs=["text"], gives=["text", "pause", "words"], args=Args)
+@processor(needs=["text"], gives=["text", "pause", "words"], args=Args, reads_aloud=True)
 def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """One payload for each piece of speech, as soon as the text shows that it is complete."""
     if "reader" not in context.state:
@@ -37,6 +38,7 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     if chunk.last:
         pieces += reader.close()
     for piece in pieces:
+        context.spoken.append(SpokenPiece(piece.text, dict(reader.applied)))
         context.silence += piece.pause * piece.asked_for
         payload = {"text": piece.text, "pause": piece.pause, "words": [*map(list, piece.words)]}
         # Only a talker whose `Abilities` ask for these is ever given them.

@@ -12,6 +12,7 @@ from omni_serve.engines.chunking import Chunking, growing
 from omni_serve.engines.reading import NO_PAUSES, reader_for
 from omni_serve.payload import Chunk, Payload
 from omni_serve.text.reader import spoken_form
+from omni_serve.types.results import SpokenPiece
 
 # The rules are compiled now, not during the first request.
 spoken_form("Yes, Dr. Lee and I paid $40 for 2 kg in 1906.")
@@ -32,7 +33,7 @@ class Args(Section):
     languages is about half a minute of speech. At twice the size it ends in mid-sentence."""
 
 
-@processor(needs=["text"], gives=["text", "begins"], args=Args)
+@processor(needs=["text"], gives=["text", "begins"], args=Args, reads_aloud=True)
 def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """A sentence at a time, and several in a part, so that the voice flows from one to the next."""
     args, state = context.args or Args(), context.state
@@ -48,6 +49,7 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     pieces = state["reader"].feed(chunk["text"]) if chunk.payload else []
     if chunk.last:
         pieces += state["reader"].close()
+    context.spoken += [SpokenPiece(piece.text, dict(state["reader"].applied)) for piece in pieces]
     if any(piece.asked_for for piece in pieces):
         context.warn(NO_PAUSES)
     for piece in (piece for piece in pieces if piece.text):

@@ -8,14 +8,15 @@ from omni_serve.config.schema import Section
 from omni_serve.engines.base import Abilities
 from omni_serve.payload import Chunk, Payload
 from omni_serve.types.request import Request
+from omni_serve.types.results import SpokenPiece
 
 MAX_WARNINGS = 30
-_WARNING_CHARS = 300
+_MAX_WARNING_CHARS = 300
 
 
 @dataclass
 class Context:
-    """One request's view. It lasts from the request's first chunk to its last."""
+    """What a processor knows about one request. It lasts from the first chunk to the last."""
 
     request: Request
     args: Any = None
@@ -23,42 +24,63 @@ class Context:
     language: str | None = None
     """The language of the request's voice, such as "de", if the stage's engine knows it."""
     state: dict[str, Any] = field(default_factory=dict)
+    """Whatever the processor keeps from one chunk to the next."""
     abilities: Abilities = field(default_factory=Abilities)
-    """Those of the stage's engine."""
+    """The abilities of the stage's engine."""
     language_of: Callable[[str], str | None] = lambda voice: None
-    """That engine's `language_after_change`."""
+    """Gives the language of a voice that a tag names: the engine's `language_after_change`."""
     warnings: list[str] = field(default_factory=list)
     silence: float = 0.0
     """The seconds of pause that the text has asked for. Admission does not take them for speech."""
+    spoken: list[SpokenPiece] = field(default_factory=list)
+    """What the talker has been given to say. It becomes the result's `spoken_text`."""
 
     def warn(self, warning: str) -> None:
         """Add to the result's `warnings`: each once, and only the first `MAX_WARNINGS`."""
-        warning = warning[:_WARNING_CHARS].encode(errors="backslashreplace").decode()
-        if warning not in self.warnings and len(self.warnings) <= MAX_WARNINGS:
-            full = len(self.warnings) == MAX_WARNINGS
-            self.warnings.append("further warnings are left out" if full else warning)
+        warning = warning[:_MAX_WARNING_CHARS].encode(errors="backslashreplace").decode()
+        if warning in self.warnings:
+            return
+        if len(self.warnings) < MAX_WARNINGS:
+            self.warnings.append(warning)
+        elif len(self.warnings) == MAX_WARNINGS:
+            self.warnings.append("further warnings are left out")
 
 
 Processor = Callable[[Chunk, Context], Iterable[Payload]]
-P = TypeVar("P", bound=Processor)
+ProcessorT = TypeVar("ProcessorT", bound=Processor)
 
 
 @dataclass(frozen=True)
 class Declaration:
+    """What the `processor` decorator records about a function."""
+
     needs: tuple[str, ...] | None = None
-    """The source's fields that it reads; only these are sent to it. None: all of them."""
+    """The source's fields that it reads; only these are sent to it. None means all of them."""
     gives: tuple[str, ...] | None = None
-    """The fields that it yields. None: not checked before the start."""
+    """The fields that it yields. With None, they are not checked before the start."""
     args: type[Section] = Section
+    """The schema of the stage's `processor_args`."""
+    reads_aloud: bool = False
+    """Whether it passes its chunks, unchanged, to `omni_serve.engines.reading.read_aloud`.
+
+    Its `pronunciations` argument then applies to its input text, and it takes parsed spans.
+    """
 
 
 def processor(
-    *, needs: Iterable[str], gives: Iterable[str] | None = None, args: type[Section] = Section
-) -> Callable[[P], P]:
+    *,
+    needs: Iterable[str],
+    gives: Iterable[str] | None = None,
+    args: type[Section] = Section,
+    reads_aloud: bool = False,
+) -> Callable[[ProcessorT], ProcessorT]:
     """Declare a processor's fields, so that a pipeline which cannot work is refused at once."""
-    declaration = Declaration(tuple(needs), None if gives is None else tuple(gives), args)
+    given_fields = None
+    if gives is not None:
+        given_fields = tuple(gives)
+    declaration = Declaration(tuple(needs), given_fields, args, reads_aloud)
 
-    def declare(function: P) -> P:
+    def declare(function: ProcessorT) -> ProcessorT:
         vars(function)["declaration"] = declaration
         return function
 
@@ -66,4 +88,5 @@ def processor(
 
 
 def declaration_of(function: Processor) -> Declaration:
+    """Return the function's declaration, or the defaults if it was not decorated."""
     return getattr(function, "declaration", Declaration())

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from omni_serve.config.schema import Pipeline
+from omni_serve.engines.processor import declaration_of
 from omni_serve.pipeline import plugins
 from omni_serve.types.prompt import OPTIONS
 
@@ -80,6 +81,13 @@ class Routes:
             source = None if name == entry else self._stages[name].input.source
             hops.append(Hop(name, source, self._needs[name], wanted, output, self._resume[name]))
         return hops
+
+    def reads_aloud(self, stage: str) -> bool:
+        """Whether the stage's processor declares `reads_aloud`, and so takes parsed spans."""
+        processor = self._stages[stage].input.processor
+        if not processor:
+            return False
+        return declaration_of(plugins.load_processor(processor)).reads_aloud
 
     def _branch(self, name: str) -> Branch:
         path_to = self._pipeline.path_to

@@ -13,6 +13,7 @@ import msgspec
 from omni_serve import errors
 from omni_serve.engines import Abilities
 from omni_serve.types.request import Request
+from omni_serve.types.results import SpokenPiece
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -129,6 +130,15 @@ class Noted(Message):
     silence: float
 
 
+class Spoken(Message):
+    """What the stage's processor has given its talker to say. A new attempt starts again at 0."""
+
+    key: int
+    start: int
+    """How many pieces this attempt has reported before these."""
+    pieces: list[SpokenPiece]
+
+
 class Took(Message):
     key: int
     chunks: int
@@ -166,7 +176,7 @@ class Pong(Message):
 
 
 ToStage = Configure | Open | Feed | Credit | Due | Drop | Ping
-Report = Emit | Noted | Took | Idle | Failed | Working | Stepped
+Report = Emit | Noted | Spoken | Took | Idle | Failed | Working | Stepped
 FromStage = Ready | Refused | Pong | Report
 
 _SIZE = struct.Struct("<Q")

@@ -10,6 +10,7 @@ from omni_serve.pipeline.routes import Hop
 from omni_serve.runtime import messages as m
 from omni_serve.runtime.scheduler import NEWCOMER, WRITING_LEAD
 from omni_serve.types.request import Request
+from omni_serve.types.results import SpokenPiece
 
 STALL_SECONDS = 0.1
 PAUSE_SECONDS = 1.0
@@ -134,6 +135,8 @@ class RequestState:
     seconds: float = 0.0
     silence: float = 0.0
     """The pauses that its text has asked for, which cost nothing. They are known before made."""
+    spoken: dict[str, list[SpokenPiece]] = field(default_factory=dict)
+    """What each stage that reads text aloud has given its talker, in the order of the route."""
     stalls: int = 0
 
     @property

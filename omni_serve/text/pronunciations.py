@@ -18,6 +18,7 @@ class Pronunciations:
 
     def __init__(self, given: Mapping[str, str]) -> None:
         self._given = given
+        self.applied: dict[str, str] = {}
         sizes: dict[str, set[int]] = {}
         for key in given:
             sizes.setdefault(key[:1].lower(), set()).add(len(key))
@@ -50,6 +51,7 @@ class Pronunciations:
             if (room := room - len(said) + len(match[0])) < 0:
                 warn(f"pronunciations may add only {MAX_GROWTH} characters to a sentence")
                 return None
+            self.applied[match[0] if match[0] in self._given else match[0].lower()] = said
             return say(match[0], said)
 
         keys = map(re.escape, sorted(held, key=len, reverse=True))

@@ -108,6 +108,10 @@ class Reader:
         self._has_spoken = self._has_paused = False
         self._new_paragraph = False
 
+    @property
+    def applied(self) -> dict[str, str]:
+        return self._pronunciations.applied
+
     def feed(self, text: str) -> list[Piece]:
         return list(self._pieces(text))
 
@@ -218,6 +222,16 @@ def spoken_form(
     """
     reader = Reader(language, pronunciations)
     return " ".join(piece.text for piece in reader.feed(text) + reader.close() if piece.words)
+
+
+def pronunciations_in(text: str, pronunciations: Mapping[str, str]) -> dict[str, str]:
+    """Return the entries of `pronunciations` that apply when `text` is read aloud."""
+    if not pronunciations:
+        return {}
+    reader = Reader("und", pronunciations)
+    reader.feed(text)
+    reader.close()
+    return reader.applied
 
 
 @lru_cache(maxsize=32)

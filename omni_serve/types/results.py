@@ -1,6 +1,6 @@
 """What a caller receives: deltas while a request runs, and their sum."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,11 +19,20 @@ class Word:
 
 
 @dataclass(frozen=True)
-class Segment:
-    """A phrase that a listener heard, with its times in seconds and how sure the model was."""
+class SpokenPiece:
+    """A sentence or a part of one, as a processor gave it to the talker."""
 
     text: str
-    """As it joins the others: with a space before it, in languages that have them."""
+    pronunciations: dict[str, str] = field(default_factory=dict)
+    """The entries of the table of pronunciations that were applied to it."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A phrase that the ASR model heard, with its times in seconds and how sure the model was."""
+
+    text: str
+    """The phrase, with a space before it in languages that separate their words so."""
     start: float
     end: float
     tokens: list[int] = field(default_factory=list)
@@ -32,12 +41,12 @@ class Segment:
     compression_ratio: float = 1.0
     no_speech_prob: float = 0.0
     words: list[Word] = field(default_factory=list)
-    """If they were asked for."""
+    """The timed words, if the request asked for them."""
 
 
 @dataclass(frozen=True)
 class Transcript:
-    """What a listener heard in some audio."""
+    """What the ASR model heard in some audio."""
 
     segments: list[Segment]
     language: str | None
@@ -45,7 +54,7 @@ class Transcript:
     seconds: float
     """The length of the audio."""
     language_name: str | None = None
-    """Such as "english"."""
+    """The language in full, such as "english"."""
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -54,11 +63,12 @@ class Transcript:
 
     @property
     def words(self) -> list[Word]:
-        """If they were asked for."""
+        """The timed words, if the request asked for them."""
         return [word for segment in self.segments for word in segment.words]
 
     @classmethod
     def join(cls, pieces: Sequence["Transcript"]) -> "Transcript":
+        """Put consecutive pieces together. The language is that of the first piece with one."""
         segments = [segment for piece in pieces for segment in piece.segments]
         seconds = max((piece.seconds for piece in pieces), default=0.0)
         first = next((piece for piece in pieces if piece.language), cls([], None, 0.0))
@@ -80,7 +90,7 @@ class Delta:
     words: list[Word] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     transcript: Transcript | None = None
-    """The next piece of what a listener heard in the prompt."""
+    """The next piece of what the ASR model heard in the prompt."""
 
 
 @dataclass(frozen=True)
@@ -101,21 +111,8 @@ class Result:
     prompt_tokens: int
     sample_rate: int = SAMPLE_RATE
     transcript: Transcript | None = None
-    """What a listener heard in the prompt's audio, one clip after another."""
-
-    @classmethod
-    def join(cls, deltas: Iterable[Delta], with_audio: bool, **rest: Any) -> "Result":
-        deltas = list(deltas)
-        audio = [delta.audio for delta in deltas if delta.audio is not None]
-        heard = [delta.transcript for delta in deltas if delta.transcript]
-        return cls(
-            transcript=Transcript.join(heard) if heard else None,
-            text="".join(delta.text for delta in deltas),
-            reasoning="".join(delta.reasoning for delta in deltas),
-            tool_calls=[call for delta in deltas for call in delta.tool_calls],
-            token_ids=[token for delta in deltas for token in delta.token_ids],
-            audio=np.concatenate([np.zeros(0, np.float32), *audio]) if with_audio else None,
-            words=[word for delta in deltas for word in delta.words],
-            warnings=[warning for delta in deltas for warning in delta.warnings],
-            **rest,
-        )
+    """What the ASR model heard in the prompt's audio, one clip after another."""
+    spoken_text: str | None = None
+    """The words that the talker was given, in spoken form. None if no processor reported them."""
+    pronunciations: dict[str, str] = field(default_factory=dict)
+    """The entries of the pipeline's and the request's pronunciations that were applied."""

@@ -109,7 +109,7 @@ def test_pauses_are_not_taken_for_speech_and_a_replay_counts_them_once(tmp_path)
 
 def test_audio_whose_rate_changes_with_the_voice_keeps_its_pitch_and_length():
     async def heard():
-        stream = Stream(Mock(), Request(id="a"), [], [])
+        stream = Stream(Mock(**{"submit.return_value.spoken": {}}), Request(id="a"), [], [])
         for rate in (22_050, 16_000, 24_000):
             tone = np.sin(2 * np.pi * 440 * np.arange(rate) / rate).astype(np.float32)
             stream.deliver("audio", codec.encode({"audio": tone, "sample_rate": rate}))

@@ -172,7 +172,7 @@ def test_an_unread_stream_stops_pulling_and_a_cancelled_one_closes_its_input(omn
 
     async def main(omni: AsyncOmni):
         async with omni.stream(endless(), verbatim=True) as stream:
-            while stream._flight.seconds < 10:
+            while stream._state.seconds < 10:
                 await asyncio.sleep(0.02)
             await asyncio.sleep(0.3)
         assert closed.is_set() and stream.finish_reason == "cancelled"

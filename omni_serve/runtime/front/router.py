@@ -154,6 +154,10 @@ class Router:
         elif isinstance(message, m.Noted):
             leg.flight.silence = max(leg.flight.silence, message.silence)
             leg.flight.caller.warn(message.warnings)
+        elif isinstance(message, m.Spoken):
+            # A new attempt repeats the pieces of the one before, and so writes over them.
+            pieces = leg.flight.spoken.setdefault(leg.hop.stage, [])
+            pieces[message.start : message.start + len(message.pieces)] = message.pieces
         elif isinstance(message, m.Took):
             leg.taken = max(leg.taken, message.chunks)
             self._credit(leg.source)
@@ -214,8 +218,8 @@ class Router:
             reason = "stop" if last and number == len(chunks) else None
             flight.unsent.append(m.Feed(0, flight.written, payload, reason))
             flight.written += 1
-            if flight.request.verbatim:
-                flight.size += sum(len(data) - 1 for data in payload.values())
+            if flight.request.verbatim and "text" in payload:
+                flight.size += len(payload["text"]) - 1
         if chunks and not waits and not self.admission.lets(flight):
             self.admission.enter(flight, self._clock())
 

@@ -54,6 +54,7 @@ class _Task:
     labour: float = 0.0
     """The work that it has had since its last result, where 1 is as much as anyone waits for."""
     noted: tuple[int, float] = (0, 0.0)
+    num_spoken_reported: int = 0
     stepped: bool = False
     """Since it was last fed. A step earns a slice of input, however great its labour."""
 
@@ -215,6 +216,10 @@ class Worker:
         if (noted := (len(context.warnings), context.silence)) != task.noted:
             task.noted = noted
             self._send(m.Noted(task.opened.key, list(context.warnings), context.silence))
+        start = task.num_spoken_reported
+        if len(context.spoken) > start:
+            task.num_spoken_reported = len(context.spoken)
+            self._send(m.Spoken(task.opened.key, start, context.spoken[start:]))
 
     def _feed_one(self, task: _Task) -> None:
         if task.feeding is None:

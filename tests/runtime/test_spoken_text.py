@@ -1,0 +1,27 @@
+"""A result says what was spoken, and which pronunciations applied."""
+
+import pytest
+
+from omni_serve.types.results import SpokenPiece
+from tests.engines_for_tests import split_words, write_pipeline
+from tests.runtime.simulation import Simulation, assert_whole
+
+
+def reporting(chunk, context):
+    for payload in split_words(chunk, context):
+        context.spoken.append(SpokenPiece(payload["word"]))
+        yield payload
+
+
+@pytest.mark.parametrize("turns", [3, 6, 9])
+def test_a_restart_does_not_double_what_was_spoken(tmp_path, turns):
+    overrides = {"talker.input.processor": f"{__name__}:reporting"}
+    simulation = Simulation(write_pipeline(tmp_path), overrides)
+    caller = simulation.submit("one two three four five six seven eight nine ten")
+    for _ in range(turns):
+        simulation.turn()
+    assert caller.flight.spoken and not caller.endings
+    simulation.stations[1].kill()
+    simulation.settle()
+    assert_whole(caller)
+    assert [piece.text for piece in caller.flight.spoken["talker"]] == caller.text.split()

@@ -1,266 +1,228 @@
-"""A causal codec decoder as a stream: any cutting of the codes gives the whole decode's samples.
+"""Runs a streaming codec decoder for many streams at once.
 
-Each frame is a row of the batch, so chunks of any lengths share a pass, and a pass's shapes depend
-only on its number of frames. What a convolution or an attention window needs from before a frame
-comes from the rows above it and, further back, from the stream's slot.
+However a stream's frames are cut into chunks, and whatever shares their batch, the samples are
+those of decoding the whole stream in one call.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
-from transformers import AttentionInterface
+from torch import Tensor, nn
 
+from omni_serve.errors import PayloadError
+from omni_serve.generation.codec.layers import (
+    FrameBatch,
+    StatefulLayer,
+    StatePool,
+    StreamingSequential,
+)
 from omni_serve.generation.torch.args import GraphsSetting
-from omni_serve.generation.torch.attention import use_attention
 from omni_serve.generation.torch.graphs import Graphs, bucket, buckets
 
-_WINDOWED = "omni_codec"
-_FEW_STEPS = 32
-"""Up to this many steps a frame, one product is faster than torch's convolution."""
-_CPU_FRAMES = 16
-"""A larger pass only outgrows a CPU's caches."""
+_MAX_CPU_FRAMES = 16
+"""A forward pass of more frames than this only outgrows a CPU's caches."""
 
 
-class _Rows:
-    """Where each frame of the running pass belongs."""
+class StreamingDecoder(nn.Module):
+    """A codec's decoder, which a family builds in two halves from the parts in `layers`.
 
-    slot: torch.Tensor
-    target: torch.Tensor
-    """The slot that keeps its tails: the spare one, unless it is its stream's last row."""
-    above: torch.Tensor
-    """How many rows of its stream come before it."""
-    position: torch.Tensor
+    `to_latents` takes `[frames, 1, frame_size]` and holds the layers with a long memory, such as
+    attention. `to_samples` does most of the work, looks back only a few frames, and returns
+    `[frames, samples, 1]`. The split lets a prompt be read without making its audio.
 
+    A frame is `frame_size` codes below `codebook_size`, or, if that is None, so many floats.
 
-class _History:
-    """Puts before each frame the `size` steps that came before it in its stream."""
-
-    def __init__(self, rows: _Rows, tails: torch.Tensor, lead: int) -> None:
-        self.rows, self._tails, self._lead = rows, tails, lead
-        self.size: int = tails.shape[1]
-
-    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
-        """From `[frames, steps, channels]` to `[frames, size + steps, channels]`."""
-        rows, size, (frames, steps, _) = self.rows, self.size, hidden.shape
-        span = torch.arange(-size, self._lead, device=hidden.device)
-        in_pass = span[:size] + steps * torch.arange(frames, device=hidden.device)[:, None]
-        in_chunk = span[:size] + steps * rows.above[:, None]
-        before = torch.where(
-            in_chunk[..., None] < 0,
-            self._tails[rows.slot[:, None], in_chunk.clamp(max=-1)],
-            hidden.flatten(0, 1)[in_pass.clamp(min=0)],
-        )
-        joined = torch.cat([before, hidden], 1)
-        # A stream starts from silence, whatever its slot held.
-        silent = span + steps * rows.position[:, None] < self._lead
-        joined[:, : len(span)].masked_fill_(silent[..., None], 0)
-        self._tails[rows.target] = joined[:, steps:]
-        return joined
-
-
-class _Convolution(torch.nn.Module):
-    """Stands in for a causal convolution. Its tensors lie in memory with the channels last."""
-
-    def __init__(self, conv: Any, history: Callable[[int, int], _History]) -> None:
-        super().__init__()
-        (kernel,), (self._dilation,), (stride,) = conv.kernel_size, conv.dilation, conv.stride
-        self._groups, self._channels = conv.groups, conv.out_channels
-        weight, self._bias, self._stride = conv.weight, conv.bias, stride
-        if conv.transposed:
-            # It is a plain convolution that gives `stride` steps at once.
-            kernel //= stride
-            weight = weight.unflatten(2, (kernel, stride)).flip(2).permute(3, 1, 0, 2).flatten(0, 1)
-        self._weight = torch.nn.Parameter(weight.mT.contiguous(), requires_grad=False)
-        self.reach = (kernel - 1) * self._dilation
-        self._history = history(self.reach, conv.in_channels) if self.reach else None
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        steps, kernel = hidden.shape[2], self._weight.shape[1]
-        joined = self._history(hidden.mT) if self._history else hidden.mT
-        bias = self._bias.repeat(self._stride) if self._stride > 1 else self._bias
-        if self._groups == 1 and (kernel == 1 or self._stride > 1 or steps <= _FEW_STEPS):
-            taps = joined.unfold(1, self.reach + 1, 1)[..., :: self._dilation].mT.contiguous()
-            output = functional.linear(taps.flatten(2), self._weight.flatten(1), bias)
-            return output.view(len(hidden), -1, self._channels).mT
-        image, weight = (x[:, None].permute(0, 3, 1, 2) for x in (joined, self._weight))
-        return functional.conv2d(
-            image, weight, bias, dilation=(1, self._dilation), groups=self._groups
-        )[:, :, 0]
-
-
-def _snake(frequency: torch.Tensor, scale: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-    """The model's activation, with one new tensor where its own code makes five."""
-    wave = (hidden * frequency).sin_().square_()
-    return torch.addcmul(hidden, wave, scale, out=wave)
-
-
-def _attention(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: None,
-    scaling: float,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    frames, heads, _steps, size = key.shape
-    history = module.history
-    seen = history(torch.cat([key, value], 1).view(frames, 1, -1))
-    keys, values = seen.view(frames, -1, 2 * heads, size).transpose(1, 2).chunk(2, 1)
-    age = torch.arange(history.size, -1, -1, device=key.device)
-    mask = age <= history.rows.position[:, None, None, None]
-    # Heads that share keys become rows of one product.
-    grouped = query.reshape(frames, heads, -1, size)
-    output = functional.scaled_dot_product_attention(grouped, keys, values, mask, scale=scaling)
-    return output.reshape(frames, 1, -1, size), None
-
-
-AttentionInterface.register(_WINDOWED, _attention)
-
-
-@dataclass(eq=False)
-class Stream:
-    frames: int = 0
-    tails: Sequence[torch.Tensor] = field(default=(), repr=False)
-    """Its state on the host, while it has no slot."""
-
-
-class CodecDecoder:
-    """Takes over a model that is built like transformers' Qwen3OmniMoeCode2Wav.
-
-    `latents(codes, positions)` runs all that comes before `model.upsample` and `model.decoder`,
-    from `[frames, quantizers, 1]` and `[frames, 1]` to `[frames, channels, 1]`.
+    Some models trim steps from the start of a signal. A stream makes those steps all the same, so
+    that every frame has one shape. The layers after the trim are told by `silent_steps` to take
+    them for zeros, and the first `trimmed_samples` samples of a stream are dropped.
     """
 
     def __init__(
         self,
-        model: Any,
-        latents: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-        slots: int,
-        most_frames: int,
-        graphs: GraphsSetting,
+        to_latents: StreamingSequential,
+        to_samples: StreamingSequential,
+        *,
+        sample_rate: int,
+        frame_size: int,
+        codebook_size: int | None,
+        trimmed_samples: int = 0,
     ) -> None:
-        self._model, self._latents, self._most = model, latents, most_frames
-        self.graphs = Graphs(model.device, graphs)
-        if model.device.type == "cpu" and not self.graphs.fixed:
-            self._most = min(most_frames, _CPU_FRAMES)
-        self._rows, self._spare = _Rows(), slots
-        self._tails: list[torch.Tensor] = []
-        self._slots: dict[Stream, int] = {}
-        """The stream that has rested longest comes first."""
-        self._lead = 0
-        """Steps that the model's transposed convolutions have cut from a stream's start so far.
-        Here they are made, so that all frames have one shape, but count as silence."""
-        use_attention(model, _WINDOWED)
-        steps, reach = 1, 0.0
-        for name, module in list(model.named_modules()):
-            if type(module).__name__.endswith(("CausalConvNet", "CausalTransConvNet")):
-                model.set_submodule(name, conv := _Convolution(module.conv, self._history))
-                reach += conv.reach / steps
-                if module.conv.transposed:
-                    steps *= module.conv.stride[0]
-                    self._lead = self._lead * module.conv.stride[0] + module.left_pad
-            elif type(module).__name__.endswith("SnakeBeta"):
-                scale = 1 / (module.beta.exp() + module.no_div_by_zero)
-                module.forward = partial(_snake, module.alpha.exp()[:, None], scale[:, None])
-            elif hasattr(module, "k_proj"):
-                width = 2 * module.k_proj.out_features
-                module.history = self._history(module.sliding_window - 1, width)
-        self.reach = math.ceil(reach)
-        """How many frames the convolutions, all together, look back."""
+        super().__init__()
+        self.to_latents = to_latents
+        self.to_samples = to_samples
+        self.sample_rate = sample_rate
+        self.frame_size = frame_size
+        self.codebook_size = codebook_size
+        self.frame_dtype = np.float32 if codebook_size is None else np.int64
+        self.trimmed_samples = trimmed_samples
+        self.context_frames = self._count_context_frames()
+        """How many frames `to_samples` looks back: its receptive field."""
 
-    def _history(self, size: int, channels: int) -> _History:
-        # Left empty, a CPU's memory is committed only for the slots that get used.
-        shape, model = (self._spare + 1, size, channels), self._model
-        self._tails.append(torch.empty(shape, dtype=model.dtype, device=model.device))
-        return _History(self._rows, self._tails[-1], self._lead)
+    def _count_context_frames(self) -> int:
+        steps_per_frame = math.prod(layer.upsampling for layer in _stateful(self.to_latents))
+        frames = 0.0
+        for layer in _stateful(self.to_samples):
+            frames += layer.context_steps / steps_per_frame
+            steps_per_frame *= layer.upsampling
+        return math.ceil(frames)
+
+    def validate(self, frames: np.ndarray) -> np.ndarray:
+        """Return `frames` in the decoder's dtype, or raise PayloadError.
+
+        On a GPU, a code outside its table would end the process and not just the request.
+        """
+        if self.codebook_size is None:
+            in_range = np.isfinite(frames)
+            expected = "finite numbers"
+        else:
+            in_range = (frames >= 0) & (frames < self.codebook_size)
+            expected = f"codes, each from 0 to {self.codebook_size - 1}"
+        if frames.shape[1:] != (self.frame_size,) or not in_range.all():
+            raise PayloadError(f"a frame must be {self.frame_size} {expected}")
+        return frames.astype(self.frame_dtype, casting="same_kind")
+
+
+def _stateful(network: nn.Module) -> list[StatefulLayer]:
+    return [layer for layer in network.modules() if isinstance(layer, StatefulLayer)]
+
+
+@dataclass(eq=False)
+class CodecStream:
+    """One sequence of frames that is being decoded."""
+
+    num_frames: int = 0
+    """How many of its frames have been read."""
+    saved_state: Sequence[Tensor] = field(default=(), repr=False)
+    """Its state on the host, while it has no slot in the pool."""
+
+
+class CodecRunner:
+    """Gives streams their slots, and runs their chunks in batches, eagerly or as CUDA graphs.
+
+    One call takes at most `num_slots` streams. Any number may be open between calls.
+    """
+
+    def __init__(
+        self, decoder: StreamingDecoder, num_slots: int, max_frames: int, graphs: GraphsSetting
+    ) -> None:
+        self.decoder = decoder
+        self.pool = StatePool(decoder, num_slots)
+        self.slots: OrderedDict[CodecStream, int] = OrderedDict()
+        """The streams that have a slot, the least recently used first."""
+        self._device = next(decoder.parameters()).device
+        self._graphs = Graphs(self._device, graphs)
+        self._max_frames = max_frames
+        if self._device.type == "cpu" and not self._graphs.fixed:
+            self._max_frames = min(max_frames, _MAX_CPU_FRAMES)
 
     def warm_up(self) -> None:
-        """Read the weights from disk and capture the graphs, which no listener should wait for."""
-        for size in reversed(buckets(self._most)) if self.graphs.capturing else [1]:
-            self.graphs.run(self.step, torch.from_numpy(self._padding(size)))
+        """Read the weights from disk and capture the graphs, so that no request waits for that."""
+        sizes = [1]
+        if self._graphs.capturing:
+            sizes = buckets(self._max_frames)
+        for size in reversed(sizes):
+            self._graphs.run(self.forward, *map(torch.from_numpy, self._padding(size)))
 
     @torch.inference_mode()
-    def decode(self, streams: Sequence[Stream], chunks: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Each stream's next samples, from its next `[frames, quantizers]` codes."""
-        frames, counts = self._table(streams, chunks), [len(chunk) for chunk in chunks]
-        passes = np.split(frames, range(self._most, len(frames), self._most))
-        audio = np.concatenate([self._run(rows) for rows in passes])
-        samples = []
-        for stream, own in zip(streams, np.split(audio, np.cumsum(counts)[:-1]), strict=True):
-            samples.append(own.ravel()[0 if stream.frames else self._lead :])
-            stream.frames += len(own)
-        return samples
+    def decode(
+        self, streams: Sequence[CodecStream], chunks: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """Return each stream's next samples, given its next `[frames, frame_size]` chunk."""
+        addresses = self._address(streams, chunks)
+        frames = np.concatenate(chunks)
+        passes = []
+        for start in range(0, len(frames), self._max_frames):
+            rows = slice(start, start + self._max_frames)
+            passes.append(self._run_pass(addresses[rows], frames[rows]))
+        audio = np.concatenate(passes)
+
+        decoded = []
+        start = 0
+        for stream, chunk in zip(streams, chunks, strict=True):
+            samples = audio[start : start + len(chunk)].ravel()
+            if stream.num_frames == 0:
+                samples = samples[self.decoder.trimmed_samples :]
+            decoded.append(samples)
+            stream.num_frames += len(chunk)
+            start += len(chunk)
+        return decoded
 
     @torch.inference_mode()
-    def skim(self, stream: Stream, chunk: np.ndarray) -> None:
-        """Go on without making samples, for a small part of the work.
+    def prefill(self, stream: CodecStream, chunk: np.ndarray) -> None:
+        """Read a chunk without making its samples, which is a small part of the work.
 
-        The stream is right again once `reach` more frames have been decoded.
+        The stream's samples are right again after `decoder.context_frames` more decoded frames.
         """
-        self._begin(torch.from_numpy(self._table([stream], [chunk])).to(self._model.device))
-        stream.frames += len(chunk)
+        addresses = torch.from_numpy(self._address([stream], [chunk])).to(self._device)
+        frames = torch.tensor(chunk, device=self._device)
+        self.decoder.to_latents(frames[:, None], self._batch(addresses))
+        stream.num_frames += len(chunk)
 
-    def _table(self, streams: Sequence[Stream], chunks: Sequence[np.ndarray]) -> np.ndarray:
-        self._seat(streams)
-        counts = [len(chunk) for chunk in chunks]
-        slots = np.repeat([self._slots[stream] for stream in streams], counts)
-        positions = [s.frames + np.arange(n) for s, n in zip(streams, counts, strict=True)]
-        return np.column_stack([slots, np.concatenate(positions), np.concatenate(chunks)])
+    def fork(self, stream: CodecStream) -> CodecStream:
+        """Return a new stream that goes on from where `stream` is now. It holds no slot yet."""
+        if stream in self.slots:
+            return CodecStream(stream.num_frames, self.pool.save(self.slots[stream]))
+        return CodecStream(stream.num_frames, stream.saved_state)
 
-    def copy(self, stream: Stream) -> Stream:
-        """A stream that goes on from where this one is now, and holds no slot yet."""
-        if stream not in self._slots:
-            return Stream(stream.frames, stream.tails)
-        slot = self._slots[stream]
-        return Stream(stream.frames, [tails[slot].to("cpu", copy=True) for tails in self._tails])
+    def release(self, stream: CodecStream) -> None:
+        self.slots.pop(stream, None)
 
-    def release(self, stream: Stream) -> None:
-        self._slots.pop(stream, None)
+    def forward(self, addresses: Tensor, frames: Tensor) -> Tensor:
+        """One pass, which a CUDA graph can capture. It returns `[frames, samples]`.
 
-    def step(self, table: torch.Tensor) -> torch.Tensor:
-        """`[frames, samples]`, from a row for each frame: its slot, its position and its codes."""
-        model, hidden = self._model, self._begin(table)
-        for block in [*(block for blocks in model.upsample for block in blocks), *model.decoder]:
-            hidden = block(hidden)
-        return hidden[:, 0].clamp(-1, 1).float()
+        `addresses` has a row for each frame: its stream's slot, and its position in the stream.
+        """
+        batch = self._batch(addresses)
+        latents = self.decoder.to_latents(frames[:, None], batch)
+        return self.decoder.to_samples(latents, batch)[:, :, 0].float()
 
-    def _begin(self, table: torch.Tensor) -> torch.Tensor:
-        rows = self._rows
-        rows.slot, rows.position = table[:, 0], table[:, 1]
-        same = rows.slot[:, None] == rows.slot
-        rows.above = same.tril(-1).sum(1)
-        rows.target = rows.slot.masked_fill(same.triu(1).any(1), self._spare)
-        return self._latents(table[:, 2:, None], rows.position[:, None])
+    def _batch(self, addresses: Tensor) -> FrameBatch:
+        return FrameBatch(self.pool, slots=addresses[:, 0], positions=addresses[:, 1])
 
-    def _run(self, rows: np.ndarray) -> np.ndarray:
-        table = self._padding(bucket(len(rows), self._most) if self.graphs.fixed else len(rows))
-        table[: len(rows)] = rows
-        return self.graphs.run(self.step, torch.from_numpy(table))[: len(rows)].cpu().numpy()
+    def _run_pass(self, addresses: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        count = len(frames)
+        size = bucket(count, self._max_frames) if self._graphs.fixed else count
+        padded_addresses, padded_frames = self._padding(size)
+        padded_addresses[:count] = addresses
+        padded_frames[:count] = frames
+        audio = self._graphs.run(
+            self.forward, torch.from_numpy(padded_addresses), torch.from_numpy(padded_frames)
+        )
+        return audio[:count].cpu().numpy()
 
-    def _padding(self, size: int) -> np.ndarray:
-        table = np.zeros((size, 2 + self._model.config.num_quantizers), np.int64)
-        table[:, 0] = self._spare
-        return table
+    def _padding(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The addresses and frames of a pass whose rows belong to no stream."""
+        addresses = np.zeros((size, 2), np.int64)
+        addresses[:, 0] = self.pool.scratch_slot
+        frames = np.zeros((size, self.decoder.frame_size), self.decoder.frame_dtype)
+        return addresses, frames
 
-    def _seat(self, streams: Sequence[Stream]) -> None:
-        """With no slot free, the stream that has rested longest moves to the host: none waits."""
-        self._slots.update({s: self._slots.pop(s) for s in streams if s in self._slots})
+    def _address(self, streams: Sequence[CodecStream], chunks: Sequence[np.ndarray]) -> np.ndarray:
+        """Give each stream a slot, and return the slot and the position of every frame."""
+        # This call's streams are all marked as used first, so that none of them is evicted.
         for stream in streams:
-            if stream in self._slots:
-                continue
-            if len(self._slots) == self._spare:
-                resting = next(iter(self._slots))
-                resting.tails = self.copy(resting).tails
-                self.release(resting)
-            slot = self._slots[stream] = min(set(range(self._spare)) - set(self._slots.values()))
-            if stream.frames:
-                for tails, own in zip(self._tails, stream.tails, strict=True):
-                    tails[slot] = own
-            stream.tails = ()
+            if stream in self.slots:
+                self.slots.move_to_end(stream)
+        addresses = []
+        for stream, chunk in zip(streams, chunks, strict=True):
+            if stream not in self.slots:
+                self._allocate_slot(stream)
+            slot = self.slots[stream]
+            addresses += [(slot, stream.num_frames + index) for index in range(len(chunk))]
+        return np.array(addresses, np.int64)
+
+    def _allocate_slot(self, stream: CodecStream) -> None:
+        """If no slot is free, the least recently used stream moves to the host, so none waits."""
+        if len(self.slots) == self.pool.num_slots:
+            evicted, slot = self.slots.popitem(last=False)
+            evicted.saved_state = self.pool.save(slot)
+        else:
+            slot = min(set(range(self.pool.num_slots)) - set(self.slots.values()))
+        self.slots[stream] = slot
+        if stream.num_frames:
+            self.pool.restore(slot, stream.saved_state)
+        stream.saved_state = ()

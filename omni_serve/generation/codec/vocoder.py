@@ -1,34 +1,41 @@
-"""Engines that turn codes into samples. The front process imports them, so torch comes late."""
+"""The base classes of the engines that turn a codec's frames into samples with torch.
+
+The front process imports engines for their declarations, so torch is imported only in methods.
+"""
 
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from omni_serve.engines.base import Engine, Job, Output, Setup
-from omni_serve.errors import ConfigError, PayloadError
+from omni_serve.errors import ConfigError
 from omni_serve.generation.torch.args import GraphArgs
 from omni_serve.payload import Field, Payload, per_request, shared
-from omni_serve.types.request import SAMPLE_RATE
 
 if TYPE_CHECKING:
-    from omni_serve.generation.codec.decoder import Stream
+    from omni_serve.generation.codec.decoder import CodecStream, StreamingDecoder
 
-MAX_REFERENCES = 32
-"""For how many references the decoder's state is kept. The least recently used goes first."""
+MAX_CACHED_REFERENCES = 32
+"""For how many reference recordings the decoder's state is kept."""
 
 
-class Vocoder(Engine):
+class TorchVocoder(Engine):
+    """A vocoder on one torch device, whose batches are limited by a number of frames."""
+
     inputs = ("codes",)
     outputs: ClassVar[Mapping[str, Field]] = {"audio": per_request(), "sample_rate": shared()}
     settings = frozenset({"model", "devices", "dtype", "max_batch_tokens"})
     model_from_source = True
     # A replay in another batch rounds differently, so chunks are counted and not compared.
     resume = "marks"
-    default_budget: ClassVar[int]
+    default_max_batch_frames: ClassVar[int]
+    sample_rate: int
+    """The rate of the model's samples, which a subclass must set."""
 
     def __init__(self, setup: Setup) -> None:
         from omni_serve.generation.torch.placement import Placement, use_threads
@@ -37,136 +44,152 @@ class Vocoder(Engine):
         if len(Placement.of(setup.stage).devices) > 1:
             raise ConfigError(f"{setup.name}.devices: the vocoder runs on one device")
         use_threads(setup.threads)
-        self.budget = setup.stage.max_batch_tokens or self.default_budget
+        self.max_batch_frames = setup.stage.max_batch_tokens or self.default_max_batch_frames
 
-    def within_budget(self, frames: Mapping[str, int], threads: int) -> list[str]:
+    @abstractmethod
+    def next_chunk_frames(self, ids: list[str]) -> dict[str, int]:
+        """Return those of `ids` that may share a batch with the first, with their frame counts."""
+
+    def select(self, ids: list[str], threads: int) -> list[str]:
         from omni_serve.generation.torch.placement import use_threads
 
         use_threads(threads)
         chosen: list[str] = []
-        left = self.budget
-        for id, count in frames.items():
-            if count <= left or not chosen:
+        frames_left = self.max_batch_frames
+        for id, num_frames in self.next_chunk_frames(ids).items():
+            if num_frames <= frames_left or not chosen:
                 chosen.append(id)
-                left -= count
+                frames_left -= num_frames
         return chosen
 
-    def send(self, output: Output, id: str, samples: np.ndarray) -> None:
-        output.emit(id, audio=samples, sample_rate=SAMPLE_RATE)
-        output.seconds[id], output.marks[id] = len(samples) / SAMPLE_RATE, 1
+    def emit_audio(self, output: Output, id: str, samples: np.ndarray) -> None:
+        output.emit(id, audio=samples, sample_rate=self.sample_rate)
+        output.seconds[id] = len(samples) / self.sample_rate
+        output.marks[id] = 1
 
 
 @dataclass
-class _Chunks:
-    stream: "Stream"
-    skip: int
-    """Chunks that an earlier attempt has sent."""
-    waiting: deque[np.ndarray] = field(default_factory=deque)
-    unheard: int = 0
-    """How many of the waiting chunks are pieces of the reference."""
-    reference: bytes = b""
-    ended: bool = False
+class _CodecRequest:
+    stream: "CodecStream"
+    chunks_to_skip: int
+    """How many chunks of audio an earlier attempt sent before it crashed."""
+    pending: deque[np.ndarray] = field(default_factory=deque)
+    """The chunks of frames that are still to be decoded."""
+    reference_chunks: int = 0
+    """How many of the pending chunks are pieces of the reference, whose audio is not sent."""
+    reference_key: bytes = b""
+    input_ended: bool = False
 
 
-class CodecVocoder(Vocoder):
-    """Each payload's `codes`, `[frames, quantizers]`, become one chunk of audio.
+class CodecVocoder(TorchVocoder):
+    """A vocoder for a causal codec. A family supplies only `load_decoder`.
 
-    A payload may also bring a `reference`: codes from which the stream begins anew, and whose own
-    audio is left out. A family supplies `load` and `latents`, as `CodecDecoder` describes them.
+    Each payload's `codes`, `[frames, frame_size]`, become one chunk of audio. A payload may also
+    bring a `reference`: frames from which the stream begins anew, and whose own audio is left out.
     """
 
     Args = GraphArgs
-    default_budget = 64
+    default_max_batch_frames = 64
 
     def __init__(self, setup: Setup) -> None:
-        from omni_serve.generation.codec.decoder import CodecDecoder
+        from omni_serve.generation.codec.decoder import CodecRunner
 
         super().__init__(setup)
-        self.model = self.load()
-        graphs = GraphArgs.model_validate(setup.stage.engine_args).graphs
-        slots = 2 * setup.stage.max_batch_size
-        self.decoder = CodecDecoder(self.model, self.latents, slots, self.budget, graphs)
-        self.decoder.warm_up()
-        self._requests: dict[str, _Chunks] = {}
-        self._references: dict[bytes, Stream] = {}
+        self.decoder = self.load_decoder()
+        self.sample_rate = self.decoder.sample_rate
+        self.runner = CodecRunner(
+            self.decoder,
+            num_slots=2 * setup.stage.max_batch_size,
+            max_frames=self.max_batch_frames,
+            graphs=GraphArgs.model_validate(setup.stage.engine_args).graphs,
+        )
+        self.runner.warm_up()
+        self._requests: dict[str, _CodecRequest] = {}
+        self._reference_cache: LRUCache[bytes, CodecStream] = LRUCache(MAX_CACHED_REFERENCES)
 
     @abstractmethod
-    def load(self) -> Any: ...
-
-    @abstractmethod
-    def latents(self, codes: Any, positions: Any) -> Any: ...
+    def load_decoder(self) -> "StreamingDecoder":
+        """Load the weights onto their device, and build the decoder from streaming layers."""
 
     def open(self, job: Job) -> None:
-        from omni_serve.generation.codec.decoder import Stream
+        from omni_serve.generation.codec.decoder import CodecStream
 
-        self._requests[job.request.id] = _Chunks(Stream(), len(job.sent))
+        self._requests[job.request.id] = _CodecRequest(CodecStream(), chunks_to_skip=len(job.sent))
 
     def add(self, id: str, payload: Payload) -> None:
+        request = self._requests[id]
         if "reference" in payload:
-            self._begin(self._requests[id], self._checked(payload["reference"]))
+            self._start_from_reference(request, self.decoder.validate(payload["reference"]))
         if len(payload["codes"]):
-            self._requests[id].waiting.append(self._checked(payload["codes"]))
+            request.pending.append(self.decoder.validate(payload["codes"]))
 
     def end(self, id: str) -> None:
-        self._requests[id].ended = True
+        self._requests[id].input_ended = True
 
     def ready(self, id: str) -> bool:
-        return self._requests[id].ended or bool(self._requests[id].waiting)
+        request = self._requests[id]
+        return request.input_ended or bool(request.pending)
 
-    def select(self, ids: list[str], threads: int) -> list[str]:
-        waiting = {id: self._requests[id].waiting for id in ids}
-        return self.within_budget({id: len(w[0]) if w else 0 for id, w in waiting.items()}, threads)
+    def next_chunk_frames(self, ids: list[str]) -> dict[str, int]:
+        counts = {}
+        for id in ids:
+            pending = self._requests[id].pending
+            counts[id] = len(pending[0]) if pending else 0
+        return counts
 
     def step(self, ids: list[str]) -> Output:
-        output, requests = Output(), {id: self._requests[id] for id in ids}
-        busy = {id: request for id, request in requests.items() if request.waiting}
-        for id in [id for id, request in busy.items() if request.unheard > 1]:
-            request = busy.pop(id)
-            self.decoder.skim(request.stream, request.waiting.popleft())
-            request.unheard -= 1
-        streams = [request.stream for request in busy.values()]
-        chunks = [request.waiting.popleft() for request in busy.values()]
-        decoded = self.decoder.decode(streams, chunks) if busy else []
-        for (id, request), samples in zip(busy.items(), decoded, strict=True):
-            if request.unheard:
-                request.unheard = 0
-                self._remember(request.reference, self.decoder.copy(request.stream))
-            elif request.skip:
-                request.skip -= 1
-            else:
-                self.send(output, id, samples)
-        output.finished = {id: "stop" for id, r in requests.items() if r.ended and not r.waiting}
+        output = Output()
+        to_decode = []
+        for id in ids:
+            request = self._requests[id]
+            if request.reference_chunks > 1:
+                self.runner.prefill(request.stream, request.pending.popleft())
+                request.reference_chunks -= 1
+            elif request.pending:
+                to_decode.append(id)
+        if to_decode:
+            self._decode(to_decode, output)
+
+        for id in ids:
+            request = self._requests[id]
+            if request.input_ended and not request.pending:
+                output.finished[id] = "stop"
         return output
 
     def drop(self, id: str) -> None:
-        if request := self._requests.pop(id, None):
-            self.decoder.release(request.stream)
+        request = self._requests.pop(id, None)
+        if request:
+            self.runner.release(request.stream)
 
-    def _checked(self, codes: np.ndarray) -> np.ndarray:
-        """On a GPU, a code outside its table would end the process and not just the request."""
-        width, size = self.model.config.num_quantizers, self.model.config.codebook_size
-        if codes.shape[1:] != (width,) or not ((codes >= 0) & (codes < size)).all():
-            raise PayloadError(f"a frame must be {width} codes, each from 0 to {size - 1}")
-        return codes.astype(np.int64, casting="same_kind")
+    def _decode(self, ids: list[str], output: Output) -> None:
+        requests = [self._requests[id] for id in ids]
+        streams = [request.stream for request in requests]
+        chunks = [request.pending.popleft() for request in requests]
+        decoded = self.runner.decode(streams, chunks)
+        for id, request, samples in zip(ids, requests, decoded, strict=True):
+            if request.reference_chunks:
+                request.reference_chunks = 0
+                self._reference_cache[request.reference_key] = self.runner.fork(request.stream)
+            elif request.chunks_to_skip:
+                request.chunks_to_skip -= 1
+            else:
+                self.emit_audio(output, id, samples)
 
-    def _begin(self, request: _Chunks, reference: np.ndarray) -> None:
-        """Nothing waits, since input comes only to a hungry request."""
-        from omni_serve.generation.codec.decoder import Stream
+    def _start_from_reference(self, request: _CodecRequest, reference: np.ndarray) -> None:
+        """Replace the request's stream. Nothing is pending, since only a hungry one gets input."""
+        from omni_serve.generation.codec.decoder import CodecStream
 
-        self.decoder.release(request.stream)
-        request.reference = reference.tobytes()
-        if known := self._references.get(request.reference):
-            self._remember(request.reference, known)
-            request.stream = self.decoder.copy(known)
+        self.runner.release(request.stream)
+        request.reference_key = reference.tobytes()
+        cached = self._reference_cache.get(request.reference_key)
+        if cached:
+            request.stream = self.runner.fork(cached)
             return
-        # In pieces, so that a long reference holds up no listener. All but the last are skimmed.
-        early, last = np.split(reference, [max(0, len(reference) - self.decoder.reach)])
-        pieces = [*np.split(early, range(self.budget, len(early), self.budget)), last]
-        request.waiting.extend(piece for piece in pieces if len(piece))
-        request.stream, request.unheard = Stream(), len(request.waiting)
 
-    def _remember(self, reference: bytes, stream: "Stream") -> None:
-        self._references.pop(reference, None)
-        self._references[reference] = stream
-        if len(self._references) > MAX_REFERENCES:
-            del self._references[next(iter(self._references))]
+        # Only the end of the reference reaches the state of the costly layers, so only that is
+        # decoded. The rest is prefilled in pieces, so that it holds up no other stream.
+        num_prefilled = max(0, len(reference) - self.decoder.context_frames)
+        cuts = [*range(self.max_batch_frames, num_prefilled, self.max_batch_frames), num_prefilled]
+        request.pending.extend(piece for piece in np.split(reference, cuts) if len(piece))
+        request.reference_chunks = len(request.pending)
+        request.stream = CodecStream()

@@ -1,32 +1,46 @@
-"""The Qwen-Omni vocoders: codes in, samples out."""
+"""The vocoders of Qwen3-Omni and Qwen2.5-Omni, which turn the talker's codes into samples."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import field_validator
 
 from omni_serve.config.schema import Count
 from omni_serve.engines.base import Job, Output, Setup
-from omni_serve.generation.codec.vocoder import CodecVocoder, Vocoder
+from omni_serve.generation.codec.vocoder import CodecVocoder, TorchVocoder
 from omni_serve.generation.torch.args import GraphArgs, GraphsSetting
 from omni_serve.payload import Payload
 
-_FADE = 240
-"""Samples over which one window of Qwen2.5-Omni's vocoder gives way to the next."""
+if TYPE_CHECKING:
+    import torch
+
+    from omni_serve.generation.codec.decoder import StreamingDecoder
+
+SAMPLE_RATE = 24_000
+"""The rate of both models, which their configurations do not state."""
+_CROSSFADE_SAMPLES = 240
+"""Over so many samples, one window of Qwen2.5-Omni's vocoder gives way to the next."""
 
 
 class Qwen3Vocoder(CodecVocoder):
-    def load(self) -> Any:
+    def load_decoder(self) -> "StreamingDecoder":
         from omni_serve.models.qwen.parts import Checkpoint
 
-        return Checkpoint(self.setup, "qwen3_omni_moe").load("code2wav")
+        return build_decoder(Checkpoint(self.setup, "qwen3_omni_moe").load("code2wav"))
 
-    def latents(self, codes: Any, positions: Any) -> Any:
-        embeds = self.model.code_embedding(codes + self.model.code_offset).mean(1)
-        return self.model.pre_transformer(
-            inputs_embeds=embeds, position_ids=positions, use_cache=False
-        ).last_hidden_state.mT
+
+def build_decoder(model: "torch.nn.Module") -> "StreamingDecoder":
+    """Build the streaming form of transformers' `Qwen3OmniMoeCode2Wav`."""
+    from omni_serve.generation.codec import code2wav
+    from omni_serve.generation.codec.layers import StreamingSequential
+
+    tables = model.code_embedding.weight.unflatten(0, (model.config.num_quantizers, -1))
+    to_latents = StreamingSequential(
+        code2wav.CodebookEmbedding(tables, average=True),
+        code2wav.streaming_transformer(model.pre_transformer),
+    )
+    return code2wav.streaming_code2wav(model, to_latents, SAMPLE_RATE)
 
 
 class Qwen25VocoderArgs(GraphArgs):
@@ -45,91 +59,118 @@ class Qwen25VocoderArgs(GraphArgs):
 
 
 @dataclass
-class _Codes:
+class _Token2WavRequest:
     seed: int
-    speaker: dict[str, Any]
-    done: int
-    skip: bool
-    """Whether the next chunk is decoded only for the sake of its overlap."""
+    speaker: "dict[str, torch.Tensor]"
+    num_decoded: int
+    """How many codes have been decoded."""
+    skip_next_chunk: bool
+    """After a crash, the last chunk that was sent is decoded again, only for its overlap."""
     codes: list[int] = field(default_factory=list)
     overlap: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
-    ended: bool = False
+    """The samples that the last window made beyond its chunk, which fade into the next chunk."""
+    input_ended: bool = False
 
 
-class Qwen25Vocoder(Vocoder):
+class Qwen25Vocoder(TorchVocoder):
     """The model is not causal, so each chunk is decoded in a window with some codes either side."""
 
     Args = Qwen25VocoderArgs
     dtypes = ("auto", "float32")
-    default_budget = 1024
+    default_max_batch_frames = 1024
+    sample_rate = SAMPLE_RATE
 
     def __init__(self, setup: Setup) -> None:
         from omni_serve.models.qwen.parts import Checkpoint
         from omni_serve.models.qwen.token2wav import Token2Wav
 
-        super().__init__(replace(setup, stage=setup.stage.model_copy(update={"dtype": "float32"})))
-        self._chunk = Qwen25VocoderArgs.model_validate(setup.stage.engine_args).chunk_codes
+        stage = setup.stage.model_copy(update={"dtype": "float32"})
+        super().__init__(replace(setup, stage=stage))
+        self._chunk_codes = Qwen25VocoderArgs.model_validate(stage.engine_args).chunk_codes
         checkpoint = Checkpoint(self.setup, "qwen2_5_omni")
         self._speakers = checkpoint.speakers()
         self.model = Token2Wav(checkpoint.load("token2wav"))
-        self._requests: dict[str, _Codes] = {}
+        self._requests: dict[str, _Token2WavRequest] = {}
 
     def open(self, job: Job) -> None:
         from omni_serve.models.qwen.parts import speaker
 
-        request, done = job.request, max(0, len(job.sent) - 1) * self._chunk
-        voice = speaker(self._speakers, request.voice)
-        self._requests[request.id] = _Codes(request.seed, voice, done, skip=bool(job.sent))
+        self._requests[job.request.id] = _Token2WavRequest(
+            seed=job.request.seed,
+            speaker=speaker(self._speakers, job.request.voice),
+            num_decoded=max(0, len(job.sent) - 1) * self._chunk_codes,
+            skip_next_chunk=bool(job.sent),
+        )
 
     def add(self, id: str, payload: Payload) -> None:
         self._requests[id].codes += payload["codes"].tolist()
 
     def end(self, id: str) -> None:
-        self._requests[id].ended = True
+        self._requests[id].input_ended = True
 
     def ready(self, id: str) -> bool:
         request = self._requests[id]
-        return request.ended or len(request.codes) >= request.done + self._chunk + self.model.ahead
+        return request.input_ended or len(request.codes) >= self._full_window_end(request)
 
-    def _window(self, id: str) -> range:
-        request, model = self._requests[id], self.model
-        start = max(0, request.done - model.behind) // model.block * model.block
-        end = min(len(request.codes), request.done + self._chunk + model.ahead)
-        return range(start, end) if end > request.done else range(0)
-
-    def select(self, ids: list[str], threads: int) -> list[str]:
+    def next_chunk_frames(self, ids: list[str]) -> dict[str, int]:
         # Padding would be heard, so only windows of one shape share a batch.
-        shapes = {
-            id: (len(self._window(id)), self._requests[id].speaker["ref_mel"].shape) for id in ids
-        }
-        alike = {id: shape[0] for id, shape in shapes.items() if shape == shapes[ids[0]]}
-        return self.within_budget(alike, threads)
+        shapes = {}
+        for id in ids:
+            request = self._requests[id]
+            shapes[id] = (len(self._next_window(request)), request.speaker["ref_mel"].shape)
+        return {id: shape[0] for id, shape in shapes.items() if shape == shapes[ids[0]]}
 
     def step(self, ids: list[str]) -> Output:
-        from omni_serve.models.qwen.token2wav import Window
+        from omni_serve.models.qwen.token2wav import CodeWindow
 
-        requests = {id: self._requests[id] for id in ids}
-        windows = {
-            id: Window(
-                request.codes[span.start : span.stop], span.start, request.seed, request.speaker
-            )
-            for id, request in requests.items()
-            if (span := self._window(id))
-        }
+        windows = {}
+        for id in ids:
+            request = self._requests[id]
+            span = self._next_window(request)
+            if span:
+                codes = request.codes[span.start : span.stop]
+                windows[id] = CodeWindow(codes, span.start, request.seed, request.speaker)
+
         output = Output()
-        decoded = self.model.decode(list(windows.values())) if windows else ()
-        for (id, window), samples in zip(windows.items(), decoded, strict=True):
-            request, rate = requests[id], self.model.samples_per_code
-            samples = samples[(request.done - window.start) * rate :]
-            fade = np.linspace(1, 0, len(request.overlap), dtype=np.float32)
-            samples[: len(fade)] += fade * (request.overlap - samples[: len(fade)])
-            request.overlap = samples[self._chunk * rate :][:_FADE].copy()
-            request.done += self._chunk
-            if not request.skip:
-                self.send(output, id, samples[: self._chunk * rate])
-            request.skip = False
-        output.finished = {id: "stop" for id in ids if requests[id].ended and not self._window(id)}
+        if windows:
+            decoded = self.model.decode(list(windows.values()))
+            for (id, window), samples in zip(windows.items(), decoded, strict=True):
+                request = self._requests[id]
+                chunk = self._take_chunk(request, samples, window.start)
+                if not request.skip_next_chunk:
+                    self.emit_audio(output, id, chunk)
+                request.skip_next_chunk = False
+
+        for id in ids:
+            request = self._requests[id]
+            if request.input_ended and not self._next_window(request):
+                output.finished[id] = "stop"
         return output
 
     def drop(self, id: str) -> None:
         self._requests.pop(id, None)
+
+    def _full_window_end(self, request: _Token2WavRequest) -> int:
+        return request.num_decoded + self._chunk_codes + self.model.right_context
+
+    def _next_window(self, request: _Token2WavRequest) -> range:
+        """The indices of the next chunk's codes and their context. Empty if no codes are left."""
+        end = min(len(request.codes), self._full_window_end(request))
+        if end <= request.num_decoded:
+            return range(0)
+        start = max(0, request.num_decoded - self.model.left_context)
+        return range(start - start % self.model.block_codes, end)
+
+    def _take_chunk(
+        self, request: _Token2WavRequest, samples: np.ndarray, window_start: int
+    ) -> np.ndarray:
+        """Cut the next chunk out of a window's samples, and cross-fade it with the one before."""
+        samples_per_code = self.model.samples_per_code
+        samples = samples[(request.num_decoded - window_start) * samples_per_code :]
+        faded = samples[: len(request.overlap)]
+        faded += np.linspace(1, 0, len(faded), dtype=np.float32) * (request.overlap - faded)
+
+        chunk_end = self._chunk_codes * samples_per_code
+        request.overlap = samples[chunk_end : chunk_end + _CROSSFADE_SAMPLES].copy()
+        request.num_decoded += self._chunk_codes
+        return samples[:chunk_end]

@@ -1,4 +1,7 @@
-"""Qwen3-TTS's networks, put together from transformers' blocks under the released names."""
+"""Qwen3-TTS's networks, for which transformers has no classes.
+
+They are put together from transformers' blocks, under the names that the released weights have.
+"""
 
 from collections import OrderedDict
 from types import SimpleNamespace
@@ -14,15 +17,31 @@ from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import (
     Qwen3OmniMoeCode2WavConfig,
 )
 
-_DECODER_KEYS = (
-    *("hidden_size", "intermediate_size", "num_hidden_layers", "hidden_act", "rms_norm_eps"),
-    *("num_attention_heads", "num_key_value_heads", "attention_bias", "max_position_embeddings"),
+from omni_serve.errors import ConfigError
+from omni_serve.generation.codec import code2wav
+from omni_serve.generation.codec.decoder import StreamingDecoder
+from omni_serve.generation.codec.layers import StreamingConv1d, StreamingSequential
+
+_TRANSFORMER_KEYS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "hidden_act",
+    "rms_norm_eps",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "attention_bias",
+    "max_position_embeddings",
 )
 _CODEC_KEYS = (
-    *("codebook_size", "num_quantizers", "sliding_window"),
-    *("decoder_dim", "upsample_rates", "upsampling_ratios"),
+    "codebook_size",
+    "num_quantizers",
+    "sliding_window",
+    "decoder_dim",
+    "upsample_rates",
+    "upsampling_ratios",
 )
-_SPEAKER_ENCODER = {
+_SPEAKER_ENCODER_DEFAULTS = {
     "mel_dim": 128,
     "enc_dim": 1024,
     "enc_channels": [512, 512, 512, 512, 1536],
@@ -32,133 +51,170 @@ _SPEAKER_ENCODER = {
     "enc_res2net_scale": 8,
     "enc_se_channels": 128,
 }
-"""What the released configurations leave out."""
+"""The settings that the released configurations leave out."""
 
 
-def _settings(config: dict[str, Any], *more: str) -> dict[str, Any]:
-    """The talker's three rotary axes are always equal, so plain RoPE does the same."""
-    size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+def _transformer_settings(config: dict[str, Any], *extra_keys: str) -> dict[str, Any]:
+    """Translate one of the checkpoint's transformer configurations into transformers' terms.
+
+    The talker's RoPE has three axes, but their positions are always equal, so plain RoPE does the
+    same. A setting that would change the results, and that is not carried over, is refused.
+    """
+    scaling = config.get("rope_scaling") or {}
+    rope_type = scaling.get("type", scaling.get("rope_type", "default"))
+    if rope_type != "default":
+        raise ConfigError(f"Qwen3-TTS cannot run with a rope_scaling of type {rope_type!r}")
+    if config.get("use_sliding_window"):
+        raise ConfigError("Qwen3-TTS cannot run with use_sliding_window")
+
+    settings = {key: config[key] for key in (*_TRANSFORMER_KEYS, *extra_keys) if key in config}
+    default_head_dim = config["hidden_size"] // config["num_attention_heads"]
     rope = {"rope_type": "default", "rope_theta": float(config["rope_theta"])}
-    given = {key: config[key] for key in (*_DECODER_KEYS, *more) if key in config}
-    return {**given, "head_dim": size, "rope_parameters": rope}
+    settings["head_dim"] = config.get("head_dim") or default_head_dim
+    settings["rope_parameters"] = rope
+    return settings
 
 
-def _decoder(config: dict[str, Any], layers: bool) -> Any:
-    model = Qwen3Model(Qwen3Config(**_settings(config, "vocab_size")))
+def _backbone(config: dict[str, Any], layers: bool) -> Qwen3Model:
+    model = Qwen3Model(Qwen3Config(**_transformer_settings(config, "vocab_size")))
     del model.embed_tokens
     if not layers:
         del model.layers
     return model
 
 
-def _group(**parts: Any) -> Any:
-    return nn.ModuleDict(parts)
+def talker(config: dict[str, Any], layers: bool = True) -> nn.ModuleDict:
+    """The talker with its code predictor.
 
+    Without `layers`, neither has transformer layers, for a runner that brings its own.
+    """
+    predictor_config = config["code_predictor_config"]
+    hidden_size = config["hidden_size"]
+    text_size = config["text_hidden_size"]
+    predictor_size = predictor_config["hidden_size"]
+    codebook_size = predictor_config["vocab_size"]
+    residual_codebooks = range(config["num_code_groups"] - 1)
 
-def talker(config: dict[str, Any], layers: bool = True) -> Any:
-    """Without `layers`, its two decoders wait for something to stand in for them."""
-    small = config["code_predictor_config"]
-    width, narrow, text = config["hidden_size"], small["hidden_size"], config["text_hidden_size"]
-    codes, further = small["vocab_size"], range(config["num_code_groups"] - 1)
-    model, predictor = _decoder(config, layers), _decoder(small, layers)
-    model.codec_embedding = nn.Embedding(config["vocab_size"], width)
-    model.text_embedding = nn.Embedding(config["text_vocab_size"], text)
-    predictor.codec_embedding = nn.ModuleList(nn.Embedding(codes, width) for _ in further)
-    projection = OrderedDict(
-        linear_fc1=nn.Linear(text, text),
+    model = _backbone(config, layers)
+    model.codec_embedding = nn.Embedding(config["vocab_size"], hidden_size)
+    model.text_embedding = nn.Embedding(config["text_vocab_size"], text_size)
+    text_projection = OrderedDict(
+        linear_fc1=nn.Linear(text_size, text_size),
         act=ACT2FN[model.config.hidden_act],
-        linear_fc2=nn.Linear(text, width),
-    )
-    return _group(
-        model=model,
-        text_projection=nn.Sequential(projection),
-        codec_head=nn.Linear(width, config["vocab_size"], bias=False),
-        code_predictor=_group(
-            model=predictor,
-            lm_head=nn.ModuleList(nn.Linear(narrow, codes, bias=False) for _ in further),
-            small_to_mtp_projection=nn.Identity() if narrow == width else nn.Linear(width, narrow),
-        ),
+        linear_fc2=nn.Linear(text_size, hidden_size),
     )
 
+    predictor = _backbone(predictor_config, layers)
+    predictor.codec_embedding = nn.ModuleList(
+        nn.Embedding(codebook_size, hidden_size) for _ in residual_codebooks
+    )
+    heads = [nn.Linear(predictor_size, codebook_size, bias=False) for _ in residual_codebooks]
+    projection = nn.Identity()
+    if predictor_size != hidden_size:
+        projection = nn.Linear(hidden_size, predictor_size)
+    code_predictor = {
+        "model": predictor,
+        "lm_head": nn.ModuleList(heads),
+        "small_to_mtp_projection": projection,
+    }
 
-def speaker_encoder(config: dict[str, Any]) -> Any:
-    return ECAPA_TimeDelayNet(SimpleNamespace(**_SPEAKER_ENCODER | config))
+    return nn.ModuleDict(
+        {
+            "model": model,
+            "text_projection": nn.Sequential(text_projection),
+            "codec_head": nn.Linear(hidden_size, config["vocab_size"], bias=False),
+            "code_predictor": nn.ModuleDict(code_predictor),
+        }
+    )
 
 
-def encoder_config(config: dict[str, Any]) -> Any:
+def speaker_encoder(config: dict[str, Any]) -> ECAPA_TimeDelayNet:
+    return ECAPA_TimeDelayNet(SimpleNamespace(**_SPEAKER_ENCODER_DEFAULTS | config))
+
+
+def encoder_config(config: dict[str, Any]) -> MimiConfig:
     """The codec's encoder is Mimi's. As qwen-tts runs it, it attends to the whole recording."""
     return MimiConfig(**config | {"decoder_config": None, "sliding_window": 1 << 20})
 
 
-class _Codebooks(nn.Module):
-    """Residual codebooks. They are stored as in training: sums of vectors, and their counts."""
+class _ResidualQuantizer(nn.Module):
+    """Its codebooks are stored as in training: as sums of vectors, and how many each sum has."""
 
-    def __init__(self, count: int, size: int, width: int) -> None:
+    def __init__(self, num_codebooks: int, codebook_size: int, channels: int) -> None:
         super().__init__()
-        books = (
-            nn.ParameterDict(
-                {"embedding_sum": torch.empty(size, width // 2), "cluster_usage": torch.empty(size)}
-            )
-            for _ in range(count)
-        )
-        self.vq = _group(layers=nn.ModuleList(_group(_codebook=book) for book in books))
-        self.output_proj = nn.Conv1d(width // 2, width, 1, bias=False)
+        layers = nn.ModuleList()
+        for _ in range(num_codebooks):
+            codebook = {
+                "embedding_sum": torch.empty(codebook_size, channels // 2),
+                "cluster_usage": torch.empty(codebook_size),
+            }
+            layers.append(nn.ModuleDict({"_codebook": nn.ParameterDict(codebook)}))
+        self.vq = nn.ModuleDict({"layers": layers})
+        self.output_proj = nn.Conv1d(channels // 2, channels, 1, bias=False)
 
     def tables(self) -> torch.Tensor:
-        """`[count, size, width]`: what each code adds to a frame."""
-        books = [layer._codebook for layer in self.vq.layers]
-        means = [book.embedding_sum / book.cluster_usage.clamp(min=1e-5)[:, None] for book in books]
-        return torch.stack(means) @ self.output_proj.weight[:, :, 0].T
+        """What each code adds to a frame, as `[codebooks, codebook_size, channels]`."""
+        centroids = []
+        for layer in self.vq.layers:
+            codebook = layer._codebook
+            counts = codebook.cluster_usage.clamp(min=1e-5)
+            centroids.append(codebook.embedding_sum / counts[:, None])
+        return torch.stack(centroids) @ self.output_proj.weight[:, :, 0].T
 
 
 class CodecDecoder(nn.Module):
-    """Qwen3-Omni's Code2Wav with another way in, and transposed convolutions that lose nothing."""
+    """Holds the weights of the codec's decoder, from which `to_streaming` builds what runs.
+
+    It is Qwen3-Omni's Code2Wav with other first layers, and its transposed convolutions trim
+    nothing from the start of the signal.
+    """
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        self.config = own = Qwen3OmniMoeCode2WavConfig(**_settings(config, *_CODEC_KEYS))
-        size, width, latent = own.codebook_size, config["codebook_dim"], config["latent_dim"]
-        self.quantizer = _group(
-            rvq_first=_Codebooks(1, size, width),
-            rvq_rest=_Codebooks(own.num_quantizers - 1, size, width),
+        self.config = Qwen3OmniMoeCode2WavConfig(**_transformer_settings(config, *_CODEC_KEYS))
+        codebook_size = self.config.codebook_size
+        codebook_dim = config["codebook_dim"]
+        latent_dim = config["latent_dim"]
+        num_residual = self.config.num_quantizers - 1
+        self.quantizer = nn.ModuleDict(
+            {
+                "rvq_first": _ResidualQuantizer(1, codebook_size, codebook_dim),
+                "rvq_rest": _ResidualQuantizer(num_residual, codebook_size, codebook_dim),
+            }
         )
-        self.pre_conv = omni.Qwen3OmniMoeCausalConvNet(width, latent, 3)
-        self.pre_transformer = omni.Qwen3OmniMoeCode2WavTransformerModel(own)
-        self.pre_transformer.input_proj = nn.Linear(latent, own.hidden_size)
-        self.pre_transformer.output_proj = nn.Linear(own.hidden_size, latent)
-        self.upsample = nn.ModuleList(
-            nn.Sequential(
-                omni.Qwen3OmniMoeCausalTransConvNet(latent, latent, ratio, ratio),
-                omni.Qwen3OmniMoeConvNeXtBlock(latent),
-            )
-            for ratio in own.upsampling_ratios
-        )
-        blocks = range(len(own.upsample_rates))
+        self.pre_conv = omni.Qwen3OmniMoeCausalConvNet(codebook_dim, latent_dim, 3)
+        self.pre_transformer = omni.Qwen3OmniMoeCode2WavTransformerModel(self.config)
+        self.pre_transformer.input_proj = nn.Linear(latent_dim, self.config.hidden_size)
+        self.pre_transformer.output_proj = nn.Linear(self.config.hidden_size, latent_dim)
+
+        self.upsample = nn.ModuleList()
+        for ratio in self.config.upsampling_ratios:
+            conv = omni.Qwen3OmniMoeCausalTransConvNet(latent_dim, latent_dim, ratio, ratio)
+            self.upsample.append(nn.Sequential(conv, omni.Qwen3OmniMoeConvNeXtBlock(latent_dim)))
+
+        blocks = range(len(self.config.upsample_rates))
+        last_channels = self.config.decoder_dim // 2 ** len(blocks)
         self.decoder = nn.Sequential(
-            omni.Qwen3OmniMoeCausalConvNet(latent, own.decoder_dim, 7),
-            *(omni.Qwen3OmniMoeCode2WavDecoderBlock(own, block) for block in blocks),
-            omni.Qwen3OmniMoeSnakeBeta(own.decoder_dim >> len(blocks)),
-            omni.Qwen3OmniMoeCausalConvNet(own.decoder_dim >> len(blocks), 1, 7),
+            omni.Qwen3OmniMoeCausalConvNet(latent_dim, self.config.decoder_dim, 7),
+            *(omni.Qwen3OmniMoeCode2WavDecoderBlock(self.config, index) for index in blocks),
+            omni.Qwen3OmniMoeSnakeBeta(last_channels),
+            omni.Qwen3OmniMoeCausalConvNet(last_channels, 1, 7),
         )
         for module in self.modules():
             if isinstance(module, omni.Qwen3OmniMoeCausalTransConvNet):
                 module.left_pad = 0
 
-    def prepare(self, dtype: torch.dtype) -> None:
-        """With the weights loaded in float32, make one table of the codebooks."""
-        tables = torch.cat([books.tables() for books in self.quantizer.values()])
-        del self.quantizer
-        self.device, self.dtype, self._table = tables.device, dtype, tables.flatten(0, 1).to(dtype)
-        self._offsets = torch.arange(len(tables), device=self.device)[:, None] * tables.shape[1]
-        for weight in self.parameters():  # The rotary frequencies, a buffer, keep their precision.
+    def to_streaming(self, dtype: torch.dtype, sample_rate: int) -> StreamingDecoder:
+        """Load the weights in float32 first: the codebooks are worked out before they are cast."""
+        tables = torch.cat([quantizer.tables() for quantizer in self.quantizer.values()])
+        # Unlike `self.to(dtype)`, this leaves the rotary frequencies, a buffer, in float32.
+        for weight in self.parameters():
             weight.data = weight.data.to(dtype)
-
-    def latents(self, codes: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        transformer = self.pre_transformer
-        hidden = self.pre_conv(
-            nn.functional.embedding(codes + self._offsets, self._table).sum(1).mT
+        to_latents = StreamingSequential(
+            code2wav.CodebookEmbedding(tables.to(dtype)),
+            StreamingConv1d(self.pre_conv.conv),
+            self.pre_transformer.input_proj,
+            code2wav.streaming_transformer(self.pre_transformer),
+            self.pre_transformer.output_proj,
         )
-        hidden = transformer(
-            inputs_embeds=transformer.input_proj(hidden.mT), position_ids=positions, use_cache=False
-        )
-        return transformer.output_proj(hidden.last_hidden_state).mT
+        return code2wav.streaming_code2wav(self, to_latents, sample_rate)

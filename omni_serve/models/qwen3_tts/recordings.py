@@ -1,4 +1,4 @@
-"""What a Base model takes from a recording: the speaker's x-vector, and the speech's codes."""
+"""What a Base model takes from a recording to clone it: an x-vector, and the speech's codes."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from cachetools import LRUCache
+from transformers import MimiModel
 from transformers.audio_utils import mel_filter_bank
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils.logging import disable_progress_bar
 
 from omni_serve.errors import ConfigError
 from omni_serve.generation.torch.placement import use_threads
@@ -19,88 +21,123 @@ from omni_serve.models.qwen3_tts.checkpoint import Checkpoint, tensors
 from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.types.voice import Voice
 
-MAX_KEPT = 512
+MAX_CACHED = 512
 """How many x-vectors and sets of codes are kept. The largest takes 100 kB."""
-_FFT, _HOP, _BANDS = 1024, 256, 128
+_FFT_SIZE = 1024
+_HOP_LENGTH = 256
+_MEL_BANDS = 128
+_MIMI_DECODER_PREFIXES = ("decoder", "upsample")
+"""Mimi's decoder is never run, though older versions of transformers build it all the same."""
 
 
 class Encoders:
-    """They run in float32, whatever the talker's precision."""
+    """The speaker encoder and the codec's encoder. They run in float32, whatever the talker's."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._device, codec = checkpoint.placement.devices[0], checkpoint.codec_config
-        self._speaker = checkpoint.load(
+        self._device = checkpoint.placement.devices[0]
+        self._speaker_encoder = checkpoint.load(
             lambda: networks.speaker_encoder(checkpoint.config["speaker_encoder_config"]),
-            *(checkpoint.talker_files(), "speaker_encoder.", torch.float32),
+            checkpoint.talker_files(),
+            "speaker_encoder.",
+            torch.float32,
         )
         with hub.reading(checkpoint.model):
-            self._quantizers = codec["encoder_valid_num_quantizers"]
+            codec_config = checkpoint.codec_config
+            self._num_quantizers = codec_config["encoder_valid_num_quantizers"]
             weights = tensors(checkpoint.codec_files(), "encoder.")
-            self._mimi = load_mimi(codec["encoder_config"], weights).to(self._device)
-        bands = mel_filter_bank(
-            _FFT // 2 + 1, _BANDS, 0, SAMPLE_RATE / 2, SAMPLE_RATE, "slaney", "slaney"
+            self._mimi = load_mimi(codec_config["encoder_config"], weights).to(self._device)
+        filters = mel_filter_bank(
+            num_frequency_bins=_FFT_SIZE // 2 + 1,
+            num_mel_filters=_MEL_BANDS,
+            min_frequency=0,
+            max_frequency=SAMPLE_RATE / 2,
+            sampling_rate=SAMPLE_RATE,
+            norm="slaney",
+            mel_scale="slaney",
         )
-        self._bands = torch.tensor(bands, dtype=torch.float32)
+        self._mel_filters = torch.tensor(filters, dtype=torch.float32)
 
     @torch.inference_mode()
     def x_vector(self, samples: np.ndarray) -> np.ndarray:
-        padded = torch.tensor(np.pad(samples, (_FFT - _HOP) // 2, "reflect"))
-        window = torch.hann_window(_FFT)
-        spectrum = torch.stft(padded, _FFT, _HOP, window=window, center=False, return_complex=True)
+        """Return the embedding of the recording's speaker."""
+        padded = torch.tensor(np.pad(samples, (_FFT_SIZE - _HOP_LENGTH) // 2, "reflect"))
+        window = torch.hann_window(_FFT_SIZE)
+        spectrum = torch.stft(
+            padded, _FFT_SIZE, _HOP_LENGTH, window=window, center=False, return_complex=True
+        )
         magnitudes = (spectrum.real**2 + spectrum.imag**2 + 1e-9).sqrt()
-        mels = (magnitudes.T @ self._bands).clamp(min=1e-5).log()
-        return self._speaker(mels[None].to(self._device))[0].cpu().numpy()
+        log_mel = (magnitudes.T @ self._mel_filters).clamp(min=1e-5).log()
+        return self._speaker_encoder(log_mel[None].to(self._device))[0].cpu().numpy()
 
     def codes(self, samples: np.ndarray) -> np.ndarray:
-        return encode(self._mimi, samples, self._quantizers)
+        return encode(self._mimi, samples, self._num_quantizers)
 
 
-def load_mimi(config: dict[str, Any], weights: dict[str, torch.Tensor]) -> Any:
-    transformers.logging.disable_progress_bar()
-    mimi, report = transformers.MimiModel.from_pretrained(
-        None,
-        config=networks.encoder_config(config),
-        state_dict=weights,
-        dtype=torch.float32,
-        output_loading_info=True,
+def load_mimi(config: dict[str, Any], weights: dict[str, torch.Tensor]) -> MimiModel:
+    """Build Mimi's encoder, and refuse weights that are not exactly the ones that it has."""
+    disable_progress_bar()
+    mimi = MimiModel.from_pretrained(
+        None, config=networks.encoder_config(config), state_dict=weights, dtype=torch.float32
     )
-    unused = "decoder", "upsample"  # which older versions of transformers build all the same
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
-        raise ConfigError(f"the codec's encoder lacks {len(missing)} weights, such as {missing[0]}")
+    # transformers' own report of unexpected weights leaves out all those of Mimi's encoder.
+    stored_form = revert_weight_conversion(mimi, mimi.state_dict())
+    needed = {name for name in stored_form if not name.startswith(_MIMI_DECODER_PREFIXES)}
+    given = {name for name in weights if not name.startswith(_MIMI_DECODER_PREFIXES)}
+    missing = needed - given
+    if missing:
+        raise ConfigError(
+            f"the codec's encoder lacks {len(missing)} weights, such as {min(missing)}"
+        )
+    unused = given - needed
+    if unused:
+        raise ConfigError(
+            f"the codec's encoder has {len(unused)} weights that its configuration has no place "
+            f"for, such as {min(unused)}"
+        )
     return mimi
 
 
 @torch.inference_mode()
-def encode(mimi: Any, samples: np.ndarray, quantizers: int) -> np.ndarray:
-    """`[frames, quantizers]`."""
+def encode(mimi: MimiModel, samples: np.ndarray, num_quantizers: int) -> np.ndarray:
+    """Return the codes of `samples`, as `[frames, quantizers]`."""
     values = torch.tensor(samples, device=mimi.device)[None, None]
-    return mimi.encode(values, num_quantizers=quantizers).audio_codes[0].T.cpu().numpy()
+    return mimi.encode(values, num_quantizers=num_quantizers).audio_codes[0].T.cpu().numpy()
 
 
 class Recordings:
-    """Derives each thing once for a recording's content, on a thread beside the talker's steps."""
+    """Encodes recordings on a thread beside the talker's steps, and caches by their content."""
 
     def __init__(self, encoders: Encoders, wake: Callable[[], None]) -> None:
-        self.encoders, self._wake = encoders, wake
-        self._thread = ThreadPoolExecutor(1, "recordings", use_threads, (1,))
-        self._kept: LRUCache[tuple[bytes, str], Future[np.ndarray]] = LRUCache(MAX_KEPT)
-        self._users: Counter[Future[np.ndarray]] = Counter()
+        self.encoders = encoders
+        self._wake = wake
+        self._executor = ThreadPoolExecutor(1, "recordings", initializer=use_threads, initargs=(1,))
+        self._cache: LRUCache[tuple[bytes, str], Future[np.ndarray]] = LRUCache(MAX_CACHED)
+        self._reference_counts: Counter[Future[np.ndarray]] = Counter()
 
     def derive(self, voice: Voice, with_codes: bool) -> list[Future[np.ndarray]]:
-        """The x-vector, and perhaps the codes. Give them to `release` at the request's end."""
-        futures, digest = [], voice.digest
-        for work in (self.encoders.x_vector, self.encoders.codes)[: 1 + with_codes]:
-            future = self._kept.get(key := (digest, work.__name__))
-            if future is None or future.cancelled() or (future.done() and future.exception()):
-                future = self._kept[key] = self._thread.submit(work, voice.samples)
+        """Start on the x-vector, and perhaps the codes. `release` them at the request's end."""
+        encoders = {"x_vector": self.encoders.x_vector}
+        if with_codes:
+            encoders["codes"] = self.encoders.codes
+        digest = voice.digest
+        futures = []
+        for name, encoder in encoders.items():
+            future = self._cache.get((digest, name))
+            if future is None or _has_failed(future):
+                future = self._executor.submit(encoder, voice.samples)
                 future.add_done_callback(lambda _: self._wake())
+                self._cache[digest, name] = future
             futures.append(future)
-        self._users.update(futures)
+        self._reference_counts.update(futures)
         return futures
 
     def release(self, futures: list[Future[np.ndarray]]) -> None:
-        """Work that has not begun, and that no one waits for any more, is not done."""
-        self._users -= Counter(futures)
+        """Cancel the work that has not begun and that no other request is waiting for."""
+        self._reference_counts -= Counter(futures)
         for future in futures:
-            if future not in self._users:
+            if future not in self._reference_counts:
                 future.cancel()
+
+
+def _has_failed(future: Future[np.ndarray]) -> bool:
+    return future.cancelled() or (future.done() and future.exception() is not None)

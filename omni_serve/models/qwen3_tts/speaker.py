@@ -1,4 +1,4 @@
-"""From a request's voice to what the talker's prompts say of it."""
+"""Turns a request's voice into what the talker's prompts need to know of it."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -16,114 +16,141 @@ from omni_serve.types.voice import Voice
 
 @dataclass
 class Part:
+    """A stretch of a request's text that is spoken from one prompt."""
+
     utterance: Utterance
     text: list[int] = field(default_factory=list)
 
 
 @dataclass
 class Speaker:
-    """One request's voice. Every part of its text gets a prompt from this."""
+    """One request's voice, from which every part of its text gets a prompt."""
 
     language: int | None
+    """The id of the language's control token. With None, the model tells it from the text."""
     preset: int | None = None
+    """The id of a CustomVoice model's own speaker."""
     instruction: Sequence[int] = ()
+    """The tokens of the user's turn that describes the voice."""
     whole_text: bool = False
     transcript: Sequence[int] = ()
-    """With one, the recording's codes are an example that the talker continues."""
+    """With a transcript, the recording's codes are an example that the talker continues."""
     derived: list[Future[np.ndarray]] = field(default_factory=list)
     """The recording's x-vector, and with a transcript its codes."""
     parts: list[Part] = field(default_factory=list)
-    _frames: dict[int, list[list[int]]] = field(default_factory=dict)
-    """What a designed voice has said, by the number of the part."""
+    _frames_by_part: dict[int, list[list[int]]] = field(default_factory=dict)
+    """The frames that a designed voice has said, by the number of the part."""
 
     @property
     def designed(self) -> bool:
+        """Whether the voice comes from a description alone."""
         return self.preset is None and not self.derived
 
     def note(self, mark: Sequence[Any]) -> None:
-        """Take note of a frame that has been sent."""
-        number, _, codes = mark
+        """Record a frame that has been sent, given the mark of its chunk."""
+        part_number, _, codes = mark
         if self.designed:
-            self._frames.setdefault(number, []).append(codes)
+            self._frames_by_part.setdefault(part_number, []).append(codes)
 
-    def example(self, number: int) -> tuple[Sequence[int], Any]:
-        """Text and its frames, which come before a part's as if the talker had just said them.
+    def example(self, number: int) -> tuple[Sequence[int], np.ndarray | Sequence[list[int]]]:
+        """The text and frames that precede part `number`, as if the talker had just said them.
 
-        A description gives another voice each time, so later parts go on from the first one that
-        came to its own end.
+        A description gives another voice each time. So the later parts of a designed voice all go
+        on from the first part that ended by itself, and was not cut off at its limit.
         """
         if self.transcript:
             return self.transcript, self.derived[1].result()
         for part in self.parts[: number - 1]:
-            frames = self._frames.get(part.utterance.number, ())
-            if 0 < len(frames) < (part.utterance.max_frames or 0) - 1:
-                self._frames = {part.utterance.number: self._frames[part.utterance.number]}
+            frames = self._frames_by_part.get(part.utterance.number, [])
+            limit = part.utterance.max_frames or 0
+            if 0 < len(frames) < limit - 1:
+                self._frames_by_part = {part.utterance.number: frames}
                 return part.text, frames
         return (), ()
 
 
 class Speakers:
-    """What one checkpoint can do with a voice."""
+    """Knows what one checkpoint can do with a voice, and makes each request's `Speaker`."""
 
     def __init__(
         self, config: dict[str, Any], default: str | None, encode: Callable[[str], list[int]]
     ) -> None:
-        talker, self._kind = config["talker_config"], config["tts_model_type"]
-        self._config, self._encode = config, encode
-        self._languages, presets, self._dialects = (
-            {name.lower(): value for name, value in (talker.get(key) or {}).items()}
-            for key in ("codec_language_id", "spk_id", "spk_is_dialect")
-        )
-        self._presets, kinds = {}, {"recording" if self._kind == "base" else "description"}
-        if self._kind == "custom_voice":
-            first = (default or next(iter(presets), "")).lower()
-            if first not in presets:
+        """`default` names the default preset, and `encode` turns text into tokens."""
+        self._config = config
+        self._encode = encode
+        self._model_type = config["tts_model_type"]
+        talker_config = config["talker_config"]
+        self._language_ids = _with_lower_case_keys(talker_config.get("codec_language_id"))
+        self._preset_dialects = _with_lower_case_keys(talker_config.get("spk_is_dialect"))
+        self._preset_ids: dict[str, int] = {}
+        if self._model_type == "custom_voice":
+            presets = _with_lower_case_keys(talker_config.get("spk_id"))
+            default = (default or next(iter(presets), "")).lower()
+            if default not in presets:
                 raise ConfigError(f"voice: the model's speakers are {', '.join(presets) or 'none'}")
-            self._presets = {first: presets[first], **presets}
-            if config.get("tts_model_size") == "0b6":  # It was not trained on instructions.
-                kinds = set()
+            self._preset_ids = {default: presets[default], **presets}
         self.abilities = Abilities(
-            voices=tuple(self._presets),
-            voice_kinds=frozenset(kinds),
-            languages=tuple(self._languages),
-            needs_voice=not self._presets,
+            voices=tuple(self._preset_ids),
+            voice_kinds=self._voice_kinds(),
+            languages=tuple(self._language_ids),
+            needs_voice=not self._preset_ids,
         )
 
     def of(self, request: Request) -> Speaker:
+        """Return the request's speaker, or raise InvalidRequest if the model cannot be that."""
         voice = request.voice_value or Voice()
         description = (voice.description or "").strip()
-        transcript = (voice.transcript or "").strip()
-        self._check(voice, description)
-        language, preset = (voice.language or "auto").lower(), None
-        if language != "auto" and language not in self._languages:
-            known = ", ".join(["auto", *self._languages])
+        self._check_kind(voice, description)
+
+        language = (voice.language or "auto").lower()
+        if language != "auto" and language not in self._language_ids:
+            known = ", ".join(["auto", *self._language_ids])
             raise InvalidRequest(f"no language {voice.language!r}: there are {known}", "language")
-        if self._presets:
-            name = (request.voice or next(iter(self._presets))).lower()
-            if (preset := self._presets.get(name)) is None:
-                known = ", ".join(self._presets)
+
+        preset_id = None
+        if self._preset_ids:
+            name = (request.voice or next(iter(self._preset_ids))).lower()
+            if name not in self._preset_ids:
+                known = ", ".join(self._preset_ids)
                 raise InvalidRequest(f"no voice {request.voice!r}: the model has {known}", "voice")
+            preset_id = self._preset_ids[name]
             if language in ("auto", "chinese"):
-                language = self._dialects.get(name) or language
-        speaker = Speaker(self._languages.get(language), preset)
+                language = self._preset_dialects.get(name) or language
+
+        speaker = Speaker(self._language_ids.get(language), preset_id)
         if description:
-            start, end = self._config["im_start_token_id"], self._config["im_end_token_id"]
-            turn = self._encode(f"user\n{description}")
-            speaker.instruction = [start, *turn, end, *self._encode("\n")]
+            speaker.instruction = self._user_turn(description)
         if voice.recording and not voice.x_vector_only:
-            speaker.transcript = self._encode(transcript)
+            speaker.transcript = self._encode((voice.transcript or "").strip())
         return speaker
 
-    def _check(self, voice: Voice, description: str) -> None:
+    def _voice_kinds(self) -> frozenset[str]:
+        if self._model_type == "base":
+            return frozenset({"recording"})
+        if self._model_type == "custom_voice" and self._config.get("tts_model_size") == "0b6":
+            # The 0.6B CustomVoice model was not trained on instructions.
+            return frozenset()
+        return frozenset({"description"})
+
+    def _user_turn(self, text: str) -> list[int]:
+        start = self._config["im_start_token_id"]
+        end = self._config["im_end_token_id"]
+        return [start, *self._encode(f"user\n{text}"), end, *self._encode("\n")]
+
+    def _check_kind(self, voice: Voice, description: str) -> None:
         kinds = self.abilities.voice_kinds
         if voice.recording and "recording" not in kinds:
             raise InvalidRequest("this model cannot clone a voice; a Base model can", "ref_audio")
         if description and "description" not in kinds:
             message = "this model takes no instructions; VoiceDesign and the 1.7B CustomVoice do"
             raise InvalidRequest(message, "instructions")
-        if self._kind == "base" and not voice.recording:
+        if self._model_type == "base" and not voice.recording:
             message = "a Base model has no voice of its own: give a recording, or a stored voice"
             raise InvalidRequest(message, "voice")
-        if self._kind == "voice_design" and not description:
+        if self._model_type == "voice_design" and not description:
             message = "a VoiceDesign model has no voice of its own: describe one in instructions"
             raise InvalidRequest(message, "instructions")
+
+
+def _with_lower_case_keys(table: dict[str, Any] | None) -> dict[str, Any]:
+    return {name.lower(): value for name, value in (table or {}).items()}

@@ -1,41 +1,42 @@
-"""The Qwen3-TTS vocoder: its codec's decoder, as a stream."""
+"""The Qwen3-TTS vocoder, which streams the decoder of the model's codec."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from omni_serve.engines.base import Output
+from omni_serve.engines.base import Output, Setup
 from omni_serve.generation.codec.vocoder import CodecVocoder
 from omni_serve.payload import Field, Payload, per_request
-from omni_serve.types.request import SAMPLE_RATE
+
+if TYPE_CHECKING:
+    from omni_serve.generation.codec.decoder import StreamingDecoder
 
 
 class Vocoder(CodecVocoder):
-    """A payload's `warnings` go to the caller after the audio."""
+    """It also passes a payload's `warnings` on to the caller, after the request's audio."""
 
     outputs: ClassVar[Mapping[str, Field]] = {
         **CodecVocoder.outputs,
         "warnings": per_request("sometimes"),
     }
 
-    def load(self) -> Any:
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._warnings: dict[str, list[str]] = {}
+
+    def load_decoder(self) -> "StreamingDecoder":
         import torch
 
         from omni_serve.models.qwen3_tts.checkpoint import Checkpoint
         from omni_serve.models.qwen3_tts.networks import CodecDecoder
 
-        self._warnings: dict[str, list[str]] = {}
         checkpoint = Checkpoint(self.setup)
-        model = checkpoint.load(
-            lambda: CodecDecoder(checkpoint.codec_config["decoder_config"]),
-            *(checkpoint.codec_files(), "decoder.", torch.float32),
-        )
-        model.prepare(checkpoint.placement.dtype)
-        return model
-
-    def latents(self, codes: Any, positions: Any) -> Any:
-        return self.model.latents(codes, positions)
+        config = checkpoint.codec_config
+        build = partial(CodecDecoder, config["decoder_config"])
+        model = checkpoint.load(build, checkpoint.codec_files(), "decoder.", torch.float32)
+        return model.to_streaming(checkpoint.placement.dtype, config["output_sample_rate"])
 
     def add(self, id: str, payload: Payload) -> None:
         super().add(id, payload)
@@ -45,11 +46,13 @@ class Vocoder(CodecVocoder):
     def step(self, ids: list[str]) -> Output:
         output = super().step(ids)
         for id in output.finished.keys() & self._warnings.keys():
-            if id in output.ids:  # A step gives a request one chunk.
+            if id in output.ids:
+                # A step gives a request only one chunk, so the warnings wait for the next step.
                 del output.finished[id]
             else:
-                silence = np.zeros(0, np.float32)
-                output.emit(id, audio=silence, sample_rate=SAMPLE_RATE, warnings=self._warnings[id])
+                empty = np.zeros(0, np.float32)
+                warnings = self._warnings[id]
+                output.emit(id, audio=empty, sample_rate=self.sample_rate, warnings=warnings)
         return output
 
     def drop(self, id: str) -> None:

@@ -1,0 +1,144 @@
+"""Code2Wav, the decoder architecture of Qwen3-Omni and Qwen3-TTS, built from streaming parts.
+
+It lives here because two families use it and no model imports another. The functions take the
+loaded modules of transformers' `Qwen3OmniMoeCode2Wav`, and share or copy their weights.
+"""
+
+import torch
+from torch import Tensor, nn
+from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as qwen
+
+from omni_serve.generation.codec.decoder import StreamingDecoder
+from omni_serve.generation.codec.layers import (
+    Residual,
+    StreamingConv1d,
+    StreamingConvTranspose1d,
+    StreamingSequential,
+    WindowedAttention,
+)
+
+
+class CodebookEmbedding(nn.Module):
+    """Adds up the embeddings of a frame's codes, or with `average` takes their mean."""
+
+    def __init__(self, tables: Tensor, average: bool = False) -> None:
+        """`tables` is `[codebooks, codebook_size, channels]`."""
+        super().__init__()
+        num_codebooks, codebook_size, _ = tables.shape
+        self.weight = nn.Parameter(tables.flatten(0, 1), requires_grad=False)
+        self.offsets = torch.arange(num_codebooks, device=tables.device) * codebook_size
+        self.average = average
+
+    def forward(self, codes: Tensor) -> Tensor:
+        embeddings = nn.functional.embedding(codes + self.offsets, self.weight)
+        if self.average:
+            return embeddings.mean(2)
+        return embeddings.sum(2)
+
+
+class _SnakeBeta(nn.Module):
+    """The model's activation, with one new tensor where transformers' code makes five."""
+
+    def __init__(self, snake: qwen.Qwen3OmniMoeSnakeBeta) -> None:
+        super().__init__()
+        self.frequency = snake.alpha.exp()
+        self.scale = 1 / (snake.beta.exp() + snake.no_div_by_zero)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        wave = (hidden * self.frequency).sin_().square_()
+        return torch.addcmul(hidden, wave, self.scale, out=wave)
+
+
+class _ChannelScale(nn.Module):
+    def __init__(self, scale: nn.Parameter) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.scale * hidden
+
+
+def streaming_transformer(model: qwen.Qwen3OmniMoeCode2WavTransformerModel) -> StreamingSequential:
+    layers = []
+    for layer in model.layers:
+        original = layer.self_attn
+        attention = WindowedAttention(
+            original.q_proj,
+            original.k_proj,
+            original.v_proj,
+            original.o_proj,
+            head_dim=original.head_dim,
+            window=original.sliding_window,
+            rotary=model.rotary_emb,
+        )
+        layers.append(Residual(layer.input_layernorm, attention, layer.self_attn_layer_scale))
+        layers.append(Residual(layer.post_attention_layernorm, layer.mlp, layer.mlp_layer_scale))
+    return StreamingSequential(*layers, model.norm)
+
+
+def streaming_code2wav(
+    model: nn.Module, to_latents: StreamingSequential, sample_rate: int
+) -> StreamingDecoder:
+    """Complete a decoder with the layers of `model.upsample` and `model.decoder`.
+
+    The families differ in what comes before those, so each brings its own `to_latents`.
+    """
+    builder = _UpsamplerBuilder()
+    layers = []
+    for transposed_conv, convnext_block in model.upsample:
+        layers.append(builder.transposed_conv(transposed_conv))
+        layers.append(builder.convnext_block(convnext_block))
+
+    first_conv, *blocks, last_activation, last_conv = model.decoder
+    layers.append(builder.conv(first_conv))
+    for block in blocks:
+        activation, transposed_conv, *units = block.block
+        layers.append(_SnakeBeta(activation))
+        layers.append(builder.transposed_conv(transposed_conv))
+        layers += [builder.residual_unit(unit) for unit in units]
+    layers += [_SnakeBeta(last_activation), builder.conv(last_conv), nn.Hardtanh()]
+
+    return StreamingDecoder(
+        to_latents,
+        StreamingSequential(*layers),
+        sample_rate=sample_rate,
+        frame_size=model.config.num_quantizers,
+        codebook_size=model.config.codebook_size,
+        trimmed_samples=builder.trimmed_steps,
+    )
+
+
+class _UpsamplerBuilder:
+    """Converts the convolutional layers, which must be given in the order in which they run."""
+
+    def __init__(self) -> None:
+        self.trimmed_steps = 0
+        """How many steps the transposed convolutions so far trim from the start of the signal."""
+
+    def conv(self, layer: qwen.Qwen3OmniMoeCausalConvNet) -> StreamingConv1d:
+        return StreamingConv1d(layer.conv, silent_steps=self.trimmed_steps)
+
+    def transposed_conv(
+        self, layer: qwen.Qwen3OmniMoeCausalTransConvNet
+    ) -> StreamingConvTranspose1d:
+        streaming = StreamingConvTranspose1d(layer.conv, silent_steps=self.trimmed_steps)
+        self.trimmed_steps = self.trimmed_steps * streaming.upsampling + layer.left_pad
+        return streaming
+
+    def convnext_block(self, block: qwen.Qwen3OmniMoeConvNeXtBlock) -> Residual:
+        return Residual(
+            self.conv(block.dwconv),
+            block.norm,
+            block.pwconv1,
+            block.act,
+            block.pwconv2,
+            _ChannelScale(block.gamma),
+        )
+
+    def residual_unit(self, unit: qwen.Qwen3OmniMoeCode2WavDecoderResidualUnit) -> Residual:
+        return Residual(
+            _SnakeBeta(unit.act1),
+            self.conv(unit.conv1),
+            _SnakeBeta(unit.act2),
+            self.conv(unit.conv2),
+        )

@@ -24,10 +24,14 @@ fi
 # setuptools keeps files in build/ that have left the sources, so the build starts from a copy.
 source=$(mktemp -d)
 cp -r omni_serve configs stage_processors pyproject.toml setup.py README.md LICENSE "$source"
+# uv fetches the same wheels as pip, torch's CUDA build included, in a fraction of the time.
 "$venv/bin/uv" pip install --quiet --system-certs --python "$venv/bin/python" \
-    --upgrade --reinstall-package omni-serve "$source[documents,vision,wyoming]" pytest pytest-timeout
+    --upgrade --reinstall-package omni-serve \
+    "${source}[documents,vision,wyoming]" hypothesis pytest pytest-timeout
 rm -r "$source"
 
 # uv compiles nothing, and without cached bytecode every process starts slowly.
 unset PYTHONDONTWRITEBYTECODE PYTHONPATH
-exec "$venv/bin/pytest" -o testpaths=tests/smoke "$@"
+export OMNI_SERVE_PYTHON=$venv/bin/python
+# PyAV's newest releases need a newer Python than the main tests have, so the audio tests run too.
+exec "$venv/bin/pytest" -o "testpaths=tests/smoke tests/audio" "$@"

@@ -1,1 +1,1 @@
-"""Listeners who play what a server sends them, and what they would have heard."""
+"""The load generator of `omni-serve bench`, whose simulated clients play what a server sends."""

@@ -1,4 +1,4 @@
-"""A run's listeners, as a few figures."""
+"""Reduces the clients of one run to the figures that `omni-serve bench` prints and saves."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,28 +8,44 @@ import numpy as np
 
 from omni_serve.bench.listeners import Listener
 
+RunFigures = dict[str, Any]
+"""One run's figures, as `--json` saves them."""
 
-def summarise(listeners: Sequence[Listener]) -> dict[str, Any]:
-    """Times and rates are those of the listeners who got a whole reply."""
-    ended = [one for one in listeners if one.ended is not None]
-    served = [one for one in ended if not one.refused and one.error is None]
-    firsts = [one.player.first_audio for one in served if one.player.first_audio is not None]
-    gaps = [gap for one in served for gap in one.player.gaps]
-    wall = max((one.ended or 0 for one in ended), default=0)
-    audio = sum(one.player.seconds for one in served)
+
+def summarise(clients: Sequence[Listener]) -> RunFigures:
+    """Returns a run's figures. Times and rates count only the clients that got a whole reply."""
+    ended = [client for client in clients if client.ended is not None]
+    served = [client for client in ended if not client.refused and client.error is None]
+    players = [client.player for client in served]
+    latencies = [player.first_audio for player in players if player.first_audio is not None]
+    wall_seconds = max((client.ended or 0 for client in ended), default=0)
+    audio_seconds = sum(player.seconds for player in players)
+    num_tokens = sum(client.tokens for client in served)
     return {
-        "listeners": len(listeners),
+        "listeners": len(clients),
         "served": len(served),
-        "refused": sum(one.refused for one in ended),
-        "errors": dict(Counter(one.error for one in ended if one.error is not None)),
-        "first_audio_p50": float(np.percentile(firsts, 50)) if firsts else None,
-        "first_audio_p90": float(np.percentile(firsts, 90)) if firsts else None,
-        "first_audio_max": max(firsts, default=None),
-        "stalls": sum(one.player.stalls for one in served),
-        "stalled_listeners": sum(one.player.stalls > 0 for one in served),
-        "inserted_silence_seconds": sum(gaps),
-        "audio_seconds": audio,
-        "wall_seconds": wall,
-        "audio_per_second": audio / wall if wall else 0.0,
-        "tokens_per_second": sum(one.tokens for one in served) / wall if wall else 0.0,
+        "refused": sum(client.refused for client in ended),
+        "errors": dict(Counter(client.error for client in ended if client.error is not None)),
+        "first_audio_p50": _percentile(latencies, 50),
+        "first_audio_p90": _percentile(latencies, 90),
+        "first_audio_max": max(latencies, default=None),
+        "stalls": sum(player.stalls for player in players),
+        "stalled_listeners": sum(player.stalls > 0 for player in players),
+        "inserted_silence_seconds": sum(gap for player in players for gap in player.gaps),
+        "audio_seconds": audio_seconds,
+        "wall_seconds": wall_seconds,
+        "audio_per_second": _rate(audio_seconds, wall_seconds),
+        "tokens_per_second": _rate(num_tokens, wall_seconds),
     }
+
+
+def _percentile(values: list[float], percent: int) -> float | None:
+    if not values:
+        return None
+    return float(np.percentile(values, percent))
+
+
+def _rate(amount: float, seconds: float) -> float:
+    if not seconds:
+        return 0.0
+    return amount / seconds

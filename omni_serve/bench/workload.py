@@ -1,8 +1,7 @@
-"""When listeners arrive and what they ask for. The seed alone decides both."""
+"""Decides, from a seed alone, when the simulated clients arrive and what they ask for."""
 
 import random
 from dataclasses import dataclass
-from typing import Any
 
 _SENTENCES = (
     "The morning train left the station so quietly that nobody on the platform noticed it go.",
@@ -42,36 +41,43 @@ _TOPICS = (
 )
 
 
-def crowd(listeners: int, within: float, seed: int) -> list[float]:
-    """Arrival times, the first at 0 and the rest at random within `within` seconds."""
-    draw = random.Random(seed)
-    return [0.0, *sorted(draw.uniform(0, within) for _ in range(listeners - 1))]
+def crowd(size: int, within: float, seed: int) -> list[float]:
+    """Returns `size` arrival times, the first at 0 and the rest at random in `within` seconds."""
+    rng = random.Random(seed)
+    later = [rng.uniform(0, within) for _ in range(size - 1)]
+    return [0.0, *sorted(later)]
 
 
 def poisson(rate: float, seconds: float, seed: int) -> list[float]:
-    """Arrival times from 0 on. One seed gives the same pattern at every rate, only faster."""
-    draw, times = random.Random(seed), [0.0]
-    while (following := times[-1] + draw.expovariate(1) / rate) < seconds:
-        times.append(following)
-    return times
+    """Returns Poisson arrival times from 0. A seed gives one pattern, which `rate` only scales."""
+    rng = random.Random(seed)
+    times = [0.0]
+    while True:
+        arrival = times[-1] + rng.expovariate(1) / rate
+        if arrival >= seconds:
+            return times
+        times.append(arrival)
 
 
 def texts(route: str, count: int, seed: int) -> list[str]:
-    """About 16 s of speech, or a short question. They differ, so a cache of results is no help."""
-    draw = random.Random(f"texts {seed}")
+    """Returns passages of about 16 s for the speech route, and short questions for the others.
+
+    The texts differ from each other, so that a server gains nothing from a cache of results.
+    """
+    rng = random.Random(f"texts {seed}")
     if route == "speech":
-        return [" ".join(draw.sample(_SENTENCES, 3)) for _ in range(count)]
+        return [" ".join(rng.sample(_SENTENCES, 3)) for _ in range(count)]
     questions = [form.format(topic) for form in _QUESTIONS for topic in _TOPICS.split(", ")]
-    draw.shuffle(questions)
+    rng.shuffle(questions)
     return [questions[index % len(questions)] for index in range(count)]
 
 
 @dataclass(frozen=True)
 class Ask:
-    """What every request of a run has in common."""
+    """The settings that every request of a run has in common."""
 
     route: str = "speech"
-    """speech, chat (text and audio), or text (chat without audio)."""
+    """One of "speech", "chat" (for text and audio) and "text" (for chat without audio)."""
     model: str | None = None
     voice: str = "alloy"
     system_prompt: str = "You are a helpful voice assistant. Answer in a few short sentences."
@@ -81,16 +87,22 @@ class Ask:
 
     @property
     def path(self) -> str:
-        return "/v1/audio/speech" if self.route == "speech" else "/v1/chat/completions"
+        if self.route == "speech":
+            return "/v1/audio/speech"
+        return "/v1/chat/completions"
 
-    def body(self, text: str, seed: int) -> dict[str, Any]:
+    def body(self, text: str, seed: int) -> dict[str, object]:
+        """Returns the JSON body of the request for `text`."""
         if self.route == "speech":
             model = self.model or "tts-1"
             return {"model": model, "input": text, "voice": self.voice, "response_format": "pcm"}
-        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
-        body = {
+        messages = []
+        if self.system_prompt:
+            messages.append({"role": "system", "content": self.system_prompt})
+        messages.append({"role": "user", "content": text})
+        body: dict[str, object] = {
             "model": self.model or "gpt-4o-audio-preview",
-            "messages": [*system, {"role": "user", "content": text}],
+            "messages": messages,
             "max_tokens": self.max_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
@@ -98,6 +110,9 @@ class Ask:
             "stream": True,
         }
         if self.route == "text":
-            return body | {"modalities": ["text"], "stream_options": {"include_usage": True}}
-        audio = {"voice": self.voice, "format": "pcm16"}
-        return body | {"modalities": ["text", "audio"], "audio": audio}
+            body["modalities"] = ["text"]
+            body["stream_options"] = {"include_usage": True}
+        else:
+            body["modalities"] = ["text", "audio"]
+            body["audio"] = {"voice": self.voice, "format": "pcm16"}
+        return body

@@ -1,132 +1,277 @@
-"""`omni-serve bench`: what listeners would hear from any OpenAI-compatible server."""
+"""`omni-serve bench`: measures first audio and stalls of any OpenAI-compatible server."""
 
 import argparse
 import asyncio
 import json
 import math
 import sys
-import time
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import httpx
 
-from omni_serve.batch.atomic import write_file
 from omni_serve.batch.prompts import read_prompts
-from omni_serve.bench import workload
-from omni_serve.bench.listeners import connect, drive
-from omni_serve.bench.summary import summarise
+from omni_serve.bench.benchmark import CrowdLoad, Load, PoissonLoad, run_loads, warm_up
+from omni_serve.bench.listeners import connect
+from omni_serve.bench.summary import RunFigures
 from omni_serve.bench.workload import Ask
-from omni_serve.errors import ConfigError, OmniError
+from omni_serve.errors import ConfigError
+from omni_serve.files import atomic_write, explain_write_errors
 
-_COLUMNS = {
-    "listeners": "listeners",
-    "429": "refused",
-    "failed": "failed",
-    "first audio p50": "first_audio_p50",
-    "first audio p90": "first_audio_p90",
-    "stalls": "stalls",
-    "audio s/s": "audio_per_second",
-}
+_DEFAULT_CROWDS = [1, 8]
+_DESCRIPTION = """\
+Measures any OpenAI-compatible server under load. Each simulated listener sends one request and
+streams the reply into a player that has no extra buffer. "First audio" is the time from sending the
+request until the first sample above -40 dB plays; playing begins once 100 ms of audio has arrived.
+A "stall" is a gap of more than 100 ms after that. "Audio s/s" is the seconds of audio received for
+each second of the run. One warm-up request comes first and is not counted. The exit status is 1 if
+a request failed; a refusal with 429 is counted apart and is no failure."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add(flag: str, summary: str, default: Any = None, **options: Any) -> None:
-        shown = summary if default is None else f"{summary} (default: %(default)s)"
-        parser.add_argument(flag, default=default, help=shown, **options)
-
-    count, seconds = _at_least(1, int), _at_least(0.001, float)
-    add("--url", "the server, with or without /v1", "http://127.0.0.1:8000")
-    add("--api-key", "sent as a bearer token")
-    routes = ("speech", "chat", "text")
-    add("--route", "text is chat without audio, for tokens a second", Ask.route, choices=routes)
-    add("--listeners", "the sizes of the crowds (default: 1 8)", type=count, nargs="+", metavar="N")
-    add("--within", "the seconds in which a crowd arrives", 4.0, type=_at_least(0, float))
-    add("--rate", "Poisson arrivals a second", type=seconds, nargs="+", metavar="R")
-    add("--seconds", "how long Poisson arrivals go on", 60.0, type=seconds)
-    add("--runs", "how often to run each load", 3, type=count)
-    add("--seed", "decides arrivals and texts", 0, type=_at_least(0, int))
-    add("--txt-prompts", "your own inputs or questions", type=Path, metavar="FILE")
-    add("--model", "the model's name (default: OpenAI's for the route)")
-    add("--voice", "the voice", Ask.voice)
-    add("--system-prompt", 'for chat; "" sends none', Ask.system_prompt)
-    add("--max-tokens", "for chat", Ask.max_tokens, type=count)
-    add("--temperature", "for chat", Ask.temperature, type=float)
-    add("--top-p", "for chat", Ask.top_p, type=float)
-    add("--timeout", "the seconds without a byte that fail a request", 120.0, type=seconds)
-    add("--json", "save every figure here", type=Path, metavar="FILE")
+    parser.description = _DESCRIPTION
+    parser.add_argument(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="Save every figure of every run to this file, with the CPU time of this command.",
+    )
+    _add_server_arguments(parser)
+    _add_load_arguments(parser)
+    _add_request_arguments(parser)
 
 
-def _at_least(least: float, kind: type) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        if not least <= kind(text) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be {least} or more")
-        return kind(text)
+def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("server")
+    group.add_argument(
+        "--url",
+        default="http://127.0.0.1:8000",
+        help="The server's address, with or without /v1. The default is %(default)s.",
+    )
+    group.add_argument("--api-key", metavar="KEY", help="Send this key as a bearer token.")
+    group.add_argument(
+        "--timeout",
+        type=_at_least(0.001, float),
+        default=120.0,
+        metavar="S",
+        help="A request fails after this many seconds without a byte. The default is %(default)g.",
+    )
+
+
+def _add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("load")
+    group.add_argument(
+        "--listeners",
+        type=_at_least(1, int),
+        nargs="+",
+        metavar="N",
+        help="Measure a crowd of N listeners, for each N given. "
+        "Without this flag or --rate, the crowds are of 1 and of 8.",
+    )
+    group.add_argument(
+        "--within",
+        type=_at_least(0, float),
+        default=4.0,
+        metavar="S",
+        help="A crowd's listeners arrive at random within this many seconds. "
+        "The default is %(default)g.",
+    )
+    group.add_argument(
+        "--rate",
+        type=_at_least(0.001, float),
+        nargs="+",
+        metavar="R",
+        help="Measure Poisson arrivals of R listeners a second, for each R given.",
+    )
+    group.add_argument(
+        "--seconds",
+        type=_at_least(0.001, float),
+        default=60.0,
+        metavar="S",
+        help="The arrivals of --rate go on for this many seconds. The default is %(default)g.",
+    )
+    group.add_argument(
+        "--runs",
+        type=_at_least(1, int),
+        default=3,
+        metavar="N",
+        help="Run each crowd and each rate this many times. The default is %(default)s.",
+    )
+    group.add_argument(
+        "--seed",
+        type=_at_least(0, int),
+        default=0,
+        metavar="N",
+        help="The same seed gives the same arrival times and texts. The default is %(default)s.",
+    )
+
+
+def _add_request_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("requests")
+    group.add_argument(
+        "--route",
+        choices=("speech", "chat", "text"),
+        default=Ask.route,
+        help='"speech" has three sentences read aloud, which take about 16 s. "chat" asks a short '
+        'question and gets text and audio. "text" asks the same without audio, and reports the '
+        "tokens a second by the server's own count. The default is %(default)s.",
+    )
+    group.add_argument(
+        "--txt-prompts",
+        type=Path,
+        metavar="FILE",
+        help="Send the texts in this prompt file, in order, instead of the built-in ones.",
+    )
+    group.add_argument(
+        "--model",
+        metavar="NAME",
+        help="The model that each request names. The default is OpenAI's name for the route.",
+    )
+    group.add_argument(
+        "--voice",
+        default=Ask.voice,
+        metavar="NAME",
+        help="The voice that each request names. The default is %(default)s.",
+    )
+    group.add_argument(
+        "--system-prompt",
+        default=Ask.system_prompt,
+        metavar="TEXT",
+        help='The system prompt for chat and text; "" sends none. The default is "%(default)s"',
+    )
+    group.add_argument(
+        "--max-tokens",
+        type=_at_least(1, int),
+        default=Ask.max_tokens,
+        metavar="N",
+        help="The most tokens in a reply, for chat and text. The default is %(default)s.",
+    )
+    group.add_argument(
+        "--temperature",
+        type=float,
+        default=Ask.temperature,
+        metavar="T",
+        help="The sampling temperature, for chat and text. The default is %(default)s.",
+    )
+    group.add_argument(
+        "--top-p",
+        type=float,
+        default=Ask.top_p,
+        metavar="P",
+        help="The nucleus sampling threshold, for chat and text. The default is %(default)s.",
+    )
+
+
+def _at_least(minimum: float, parse: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = parse(text)
+        if not minimum <= value < math.inf:
+            raise argparse.ArgumentTypeError(f"must be {minimum} or more")
+        return value
 
     return number
 
 
 def main(args: argparse.Namespace) -> int:
-    try:
-        valid = httpx.URL(args.url).scheme in ("http", "https")
-    except httpx.InvalidURL:
-        valid = False
-    if not valid:
+    if not _is_http_url(args.url):
         raise ConfigError(f"--url {args.url!r} should look like http://127.0.0.1:8000")
     if args.json and not args.json.absolute().parent.is_dir():
         raise ConfigError(f"--json: there is no folder {args.json.parent}")
-    ask = Ask(**{field.name: getattr(args, field.name) for field in fields(Ask)})
-    runs = asyncio.run(_measure(args, ask))
+    template = Ask(
+        route=args.route,
+        model=args.model,
+        voice=args.voice,
+        system_prompt=args.system_prompt,
+        max_tokens=args.max_tokens,
+        temperature=args.temperature,
+        top_p=args.top_p,
+    )
+    runs = asyncio.run(_run_and_print(args, template))
     if args.json:
-        report = {"url": args.url, "request": asdict(ask), "runs": runs}
-        write_file(args.json, [json.dumps(report, indent=2).encode(), b"\n"])
-    return 1 if any(run["errors"] for run in runs) else 0
+        report = {"url": args.url, "request": asdict(template), "runs": runs}
+        with explain_write_errors(args.json), atomic_write(args.json) as file:
+            file.write(json.dumps(report, indent=2).encode() + b"\n")
+    if any(run["errors"] for run in runs):
+        return 1
+    return 0
 
 
-async def _measure(args: argparse.Namespace, ask: Ask) -> list[dict[str, Any]]:
-    own = [prompt.content for prompt in read_prompts(args.txt_prompts)] if args.txt_prompts else []
-    if not all(isinstance(text, str) for text in own):
-        raise ConfigError(f"{args.txt_prompts}: bench takes only prompts that are text")
-    crowds = args.listeners or ([] if args.rate else [1, 8])
-    loads = [("crowd", size) for size in crowds] + [("rate", rate) for rate in args.rate or []]
-    columns = _COLUMNS
-    if ask.route == "text":
-        columns = dict(list(_COLUMNS.items())[:3]) | {"tokens/s": "tokens_per_second"}
-    runs: list[dict[str, Any]] = []
-    asked = 0
-    async with connect(args.url, args.api_key, args.timeout) as client:
-        (first,) = await drive(client, ask, [0], ["Say hello to warm up."], 0)
-        if first.error is not None:
-            raise OmniError(f"the warm-up request to {args.url} failed: {first.error}")
-        print(f"{'load':<12}" + "".join(f"  {title:>6}" for title in columns))
-        for kind, size in loads:
-            for _ in range(args.runs):
-                seed = args.seed * 1000 + len(runs)
-                if kind == "crowd":
-                    arrivals = workload.crowd(size, args.within, seed)
-                else:
-                    arrivals = workload.poisson(size, args.seconds, seed)
-                texts = workload.texts(ask.route, len(arrivals), seed)
-                if own:
-                    texts = [own[(asked + index) % len(own)] for index in range(len(arrivals))]
-                asked += len(arrivals)
-                cpu = time.process_time()
-                run = summarise(await drive(client, ask, arrivals, texts, seed))
-                run |= {kind: size, "seed": seed, "client_cpu_seconds": time.process_time() - cpu}
-                runs.append(run)
-                _print_row(f"{kind} {size:g}", run, columns)
+def _is_http_url(url: str) -> bool:
+    try:
+        return httpx.URL(url).scheme in ("http", "https")
+    except httpx.InvalidURL:
+        return False
+
+
+def _loads(args: argparse.Namespace) -> list[Load]:
+    """Returns the load of every run, in order."""
+    sizes = args.listeners or []
+    rates = args.rate or []
+    if not sizes and not rates:
+        sizes = _DEFAULT_CROWDS
+    loads: list[Load] = []
+    for size in sizes:
+        loads += [CrowdLoad(size, args.within)] * args.runs
+    for rate in rates:
+        loads += [PoissonLoad(rate, args.seconds)] * args.runs
+    return loads
+
+
+def _own_texts(path: Path | None) -> list[str]:
+    if path is None:
+        return []
+    texts = []
+    for prompt in read_prompts(path):
+        if not isinstance(prompt.content, str):
+            raise ConfigError(f"{path}: bench takes only prompts that are text")
+        texts.append(prompt.content)
+    return texts
+
+
+async def _run_and_print(args: argparse.Namespace, template: Ask) -> list[RunFigures]:
+    own_texts = _own_texts(args.txt_prompts)
+    runs: list[RunFigures] = []
+    async with connect(args.url, args.api_key, args.timeout) as http:
+        await warm_up(http, template)
+        columns = _columns(template.route)
+        titles = list(columns)
+        _print_row("load", titles, titles)
+        async for load, figures in run_loads(http, template, _loads(args), args.seed, own_texts):
+            runs.append(figures)
+            cells = [cell(figures) for cell in columns.values()]
+            _print_row(f"{load.kind} {load.size:g}", titles, cells)
+            for error, count in figures["errors"].items():
+                print(f"  {count} failed: {error}", file=sys.stderr)
     return runs
 
 
-def _print_row(load: str, run: dict[str, Any], columns: dict[str, str]) -> None:
-    row = f"{load:<12}"
-    for title, key in columns.items():
-        value = sum(run["errors"].values()) if key == "failed" else run[key]
-        if isinstance(value, float):
-            value = f"{value:.3f} s" if key.startswith("first") else f"{value:.1f}"
-        row += f"  {'-' if value is None else value:>{max(len(title), 6)}}"
+def _columns(route: str) -> dict[str, Callable[[RunFigures], str]]:
+    """Returns the title of each column of the table, and the function that gives its cell."""
+    counts: dict[str, Callable[[RunFigures], str]] = {
+        "listeners": lambda run: str(run["listeners"]),
+        "429": lambda run: str(run["refused"]),
+        "failed": lambda run: str(sum(run["errors"].values())),
+    }
+    if route == "text":
+        return {**counts, "tokens/s": lambda run: f"{run['tokens_per_second']:.1f}"}
+    return {
+        **counts,
+        "first audio p50": lambda run: _format_seconds(run["first_audio_p50"]),
+        "first audio p90": lambda run: _format_seconds(run["first_audio_p90"]),
+        "stalls": lambda run: str(run["stalls"]),
+        "audio s/s": lambda run: f"{run['audio_per_second']:.1f}",
+    }
+
+
+def _format_seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:.3f} s"
+
+
+def _print_row(label: str, titles: list[str], cells: list[str]) -> None:
+    row = label.ljust(12)
+    for title, cell in zip(titles, cells, strict=True):
+        row += "  " + cell.rjust(max(len(title), 6))
     print(row, flush=True)
-    for error, count in run["errors"].items():
-        print(f"  {count} failed: {error}", file=sys.stderr)

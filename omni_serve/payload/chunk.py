@@ -1,4 +1,4 @@
-"""One request's share of one step, as the next stage sees it."""
+"""The data that one stage sends to the next for one request."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 from omni_serve.errors import PayloadError
 
 Payload = dict[str, Any]
-"""Field names to values. Tensors are read-only NumPy arrays, whatever they were at the sender."""
+"""Maps field names to values. A tensor arrives as a read-only NumPy array, whatever was sent."""
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """One request's share of one step's output, as the next stage receives it."""
+
     payload: Payload
-    """Empty in a last chunk that only says that the stream is over."""
+    """The payload is empty in a last chunk that only says that the stream is over."""
     last: bool = False
     finish_reason: str | None = None
 

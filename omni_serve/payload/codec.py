@@ -1,7 +1,6 @@
-"""Payloads as MessagePack. Arrays travel as raw bytes; nothing is pickled."""
+"""Serialises payloads as MessagePack. Arrays travel as raw bytes, and nothing is pickled."""
 
 import struct
-from typing import Any
 
 import ml_dtypes
 import msgspec
@@ -11,36 +10,43 @@ from omni_serve.errors import PayloadError
 from omni_serve.payload.chunk import Payload
 from omni_serve.payload.tensors import is_tensor, to_numpy
 
-_ARRAY = 1
+_ARRAY_EXTENSION = 1
+"""An array is stored as the size of its header, the header (dtype and shape), and its bytes."""
 _HEADER_SIZE = struct.Struct("<I")
 
 
-def _pack(value: Any) -> Any:
+def _encode_array(value: object) -> object:
+    """Converts what MessagePack has no type for. Only tensors and NumPy scalars are accepted."""
     if isinstance(value, np.generic):
         return value.item()
     if not is_tensor(value):
         raise TypeError(f"a {type(value).__name__} is not a tensor or plain data")
     array = to_numpy(value)
-    bfloat16 = array.dtype == ml_dtypes.bfloat16
-    if not bfloat16 and array.dtype.kind not in "biufc":
+    if array.dtype == ml_dtypes.bfloat16:
+        dtype = "bfloat16"
+    elif array.dtype.kind in "biufc":
+        dtype = array.dtype.str
+    else:
         raise TypeError(f"an array of {array.dtype} is not numeric")
-    header = msgspec.msgpack.encode(("bfloat16" if bfloat16 else array.dtype.str, array.shape))
-    return msgspec.msgpack.Ext(_ARRAY, _HEADER_SIZE.pack(len(header)) + header + array.tobytes())
+    header = msgspec.msgpack.encode((dtype, array.shape))
+    data = _HEADER_SIZE.pack(len(header)) + header + array.tobytes()
+    return msgspec.msgpack.Ext(_ARRAY_EXTENSION, data)
 
 
-def _unpack(code: int, data: memoryview) -> np.ndarray:
-    start = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(data)[0]
+def _decode_array(code: int, data: memoryview) -> np.ndarray:
+    (header_size,) = _HEADER_SIZE.unpack_from(data)
+    start = _HEADER_SIZE.size + header_size
     dtype, shape = msgspec.msgpack.decode(data[_HEADER_SIZE.size : start])
     # bytes() makes an aligned copy that does not keep the whole message alive.
     return np.frombuffer(bytes(data[start:]), np.dtype(dtype)).reshape(shape)
 
 
-_encoder = msgspec.msgpack.Encoder(enc_hook=_pack)
-_decoder = msgspec.msgpack.Decoder(ext_hook=_unpack)
+_encoder = msgspec.msgpack.Encoder(enc_hook=_encode_array)
+_decoder = msgspec.msgpack.Decoder(ext_hook=_decode_array)
 
 
 def encode(payload: Payload) -> dict[str, bytes]:
-    """Each field on its own, so that a router can pick fields without decoding any."""
+    """Encodes each field on its own, so that a router can pick fields without decoding any."""
     encoded = {}
     for name, value in payload.items():
         try:

@@ -1,8 +1,7 @@
-"""Cuts a batch's output into per-request payloads, by declaration and never by shape."""
+"""Splits a batch's output into one payload per request, by declaration and never by shape."""
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 
@@ -16,88 +15,96 @@ def extract(
     stage: str,
     declared: Mapping[str, Field],
     ids: Sequence[str],
-    fields: Mapping[str, Any],
+    fields: Mapping[str, object],
     rows: Sequence[int] | None = None,
     *,
     first: Collection[str] = (),
     wanted: Mapping[str, Collection[str]] | None = None,
 ) -> dict[str, Payload | PayloadError]:
-    """Return each request's payload on the CPU, or the error that is that request's alone.
+    """Returns each request's payload on the CPU, or an error that concerns that request alone.
 
-    `first` holds the requests for which this is the first chunk, and `wanted` the fields that
-    anyone reads of each request (by default, all). Raises PayloadError where the output cannot be
-    divided at all.
+    `rows` holds each request's number of tokens, and `first` the requests for which this is the
+    first chunk. `wanted` holds, for each request, the fields that anyone reads; the default is all
+    of them. Raises PayloadError if the output cannot be split at all.
     """
-
-    def problem(requests: Sequence[str], name: str, what: str) -> PayloadError:
-        return PayloadError(
-            f"stage {stage!r}, request {', '.join(requests)}: field {name!r} {what}"
-        )
-
-    columns: dict[str, Sequence[Any]] = {}
+    batch_size = len(ids)
+    columns: dict[str, Sequence[object]] = {}
     for name, value in fields.items():
         if name not in declared:
-            what = f"is not declared: expected one of {sorted(declared)}, got {_shape(value)}"
-            raise problem(ids, name, what)
+            problem = f"is not declared: expected one of {sorted(declared)}, got {_describe(value)}"
+            raise _field_error(stage, ids, name, problem)
         if value is not None:
             try:
-                columns[name] = _divide(declared[name], value, len(ids), rows)
+                columns[name] = _split(declared[name], value, batch_size, rows)
             except ValueError as error:
-                raise problem(ids, name, str(error)) from None
+                raise _field_error(stage, ids, name, str(error)) from None
 
-    def payload_of(index: int, request: str) -> Payload | PayloadError:
+    def payload_of(index: int, request_id: str) -> Payload | PayloadError:
         payload = {}
         for name, field in declared.items():
-            if wanted is not None and name not in wanted[request]:
+            if wanted is not None and name not in wanted[request_id]:
                 continue
-            value = columns[name][index] if name in columns else None
-            if value is not None:
-                payload[name] = _own_copy(value)
-            elif field.when == "always" or (field.when == "first" and request in first):
-                expected = _expected(field, len(ids), rows)
-                return problem([request], name, f"is missing: expected {expected}, got nothing")
+            if name in columns and columns[name][index] is not None:
+                payload[name] = _deep_copy(columns[name][index])
+            elif field.when == "always" or (field.when == "first" and request_id in first):
+                problem = f"is missing: expected {_expected(field, batch_size, rows)}, got nothing"
+                return _field_error(stage, [request_id], name, problem)
         return payload
 
-    return {request: payload_of(index, request) for index, request in enumerate(ids)}
+    return {request_id: payload_of(index, request_id) for index, request_id in enumerate(ids)}
 
 
-def _divide(field: Field, value: Any, size: int, rows: Sequence[int] | None) -> Sequence[Any]:
+def _split(
+    field: Field, value: object, batch_size: int, rows: Sequence[int] | None
+) -> Sequence[object]:
+    """Returns each request's share of one field, or raises ValueError if its shape is wrong."""
     if field.owner == "all":
-        return [value] * size
-    is_list = isinstance(value, list | tuple)
+        return [value] * batch_size
     if field.owner == "request":
-        # A tensor is refused even where its first dimension fits: that could be a coincidence.
-        if is_list and len(value) == size:
+        # A tensor is refused even if its first dimension fits, which could be a coincidence.
+        if isinstance(value, list | tuple) and len(value) == batch_size:
             return value
-    elif rows is None or len(rows) != size or any(count < 0 for count in rows):
-        raise ValueError(f"has a row per token: expected {size} row counts, got rows={rows}")
-    elif (is_list or (is_tensor(value) and value.ndim > 0)) and len(value) == sum(rows):
-        whole = value if is_list else to_numpy(value)
-        return [whole[start:end] for start, end in pairwise(accumulate(rows, initial=0))]
-    expected = _expected(field, size, rows)
-    raise ValueError(f"has the wrong shape: expected {expected}, got {_shape(value)}")
+    else:
+        if rows is None or len(rows) != batch_size or any(count < 0 for count in rows):
+            raise ValueError(
+                f"has a row per token: expected {batch_size} row counts, got rows={rows}"
+            )
+        bounds = pairwise(accumulate(rows, initial=0))
+        if isinstance(value, list | tuple) and len(value) == sum(rows):
+            return [value[start:end] for start, end in bounds]
+        if is_tensor(value) and value.ndim > 0 and len(value) == sum(rows):
+            array = to_numpy(value)
+            return [array[start:end] for start, end in bounds]
+    expected = _expected(field, batch_size, rows)
+    raise ValueError(f"has the wrong shape: expected {expected}, got {_describe(value)}")
 
 
-def _expected(field: Field, size: int, rows: Sequence[int] | None) -> str:
+def _deep_copy(value: object) -> object:
+    """Copies a value's tensors to NumPy, since engines reuse the buffers that they return."""
+    if is_tensor(value):
+        return np.array(to_numpy(value))
+    if isinstance(value, list | tuple):
+        return [_deep_copy(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _deep_copy(item) for key, item in value.items()}
+    return value
+
+
+def _field_error(stage: str, ids: Sequence[str], name: str, problem: str) -> PayloadError:
+    return PayloadError(f"stage {stage!r}, request {', '.join(ids)}: field {name!r} {problem}")
+
+
+def _expected(field: Field, batch_size: int, rows: Sequence[int] | None) -> str:
     if field.owner == "token":
         return f"{sum(rows or ())} rows, one per token"
-    return f"a list of {size}, one per request" if field.owner == "request" else "a shared value"
+    if field.owner == "request":
+        return f"a list of {batch_size}, one per request"
+    return "a shared value"
 
 
-def _shape(value: Any) -> str:
+def _describe(value: object) -> str:
     if is_tensor(value):
         return f"a tensor of shape {tuple(value.shape)}"
     if isinstance(value, list | tuple):
         return f"a list of {len(value)}"
     return f"a {type(value).__name__}"
-
-
-def _own_copy(value: Any) -> Any:
-    """Engines reuse their buffers, so a payload must not be a view of one."""
-    if is_tensor(value):
-        return np.array(to_numpy(value))
-    if isinstance(value, list | tuple):
-        return [_own_copy(item) for item in value]
-    if isinstance(value, Mapping):
-        return {key: _own_copy(item) for key, item in value.items()}
-    return value

@@ -1,4 +1,4 @@
-"""How an engine says which requests own each of its outputs."""
+"""The declarations by which an engine says how each output divides among a batch's requests."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,20 +9,25 @@ When = Literal["always", "first", "sometimes"]
 
 @dataclass(frozen=True)
 class Field:
+    """Declares one output of an engine. Make one with `per_token`, `per_request` or `shared`."""
+
     owner: Literal["token", "request", "all"]
     when: When = "always"
 
 
 def per_token(when: When = "always") -> Field:
-    """One tensor or list with a row per token, request after request, cut by the step's `rows`."""
+    """Declares a tensor or list with one row for each token of the batch.
+
+    The requests' rows follow each other, and the step's `rows` says how many each request has.
+    """
     return Field("token", when)
 
 
 def per_request(when: When = "always") -> Field:
-    """A list with one item per request. An item is any nesting of lists, dicts and tensors."""
+    """Declares a list with one item per request. An item may nest lists, dicts and tensors."""
     return Field("request", when)
 
 
 def shared(when: When = "always") -> Field:
-    """One value that every request of the step receives whole."""
+    """Declares one value that every request of the step receives whole."""
     return Field("all", when)

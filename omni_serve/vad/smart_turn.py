@@ -1,4 +1,4 @@
-"""How likely a speaker is to have finished, from the sound of their turn, by Smart Turn v3."""
+"""Estimates from the sound of a turn whether its speaker has finished, with Smart Turn v3."""
 
 from pathlib import Path
 
@@ -11,50 +11,61 @@ from omni_serve.vad.silero import RATE
 
 FILE = "smart-turn-v3.2-cpu.onnx"
 HEARD_MS = 8_000
-"""Of a longer turn, the model hears the end."""
-_SAMPLES = HEARD_MS * RATE // 1000
-_WINDOW, _HOP, _BANDS = 400, 160, 80
-_TAPER = np.hanning(_WINDOW + 1)[:-1].astype(np.float32)
+"""The model gets this much of the end of a turn."""
+_NUM_SAMPLES = HEARD_MS * RATE // 1000
+_FFT_SIZE = 400
+_HOP_LENGTH = 160
+_NUM_MELS = 80
+_HANN_WINDOW = np.hanning(_FFT_SIZE + 1)[:-1].astype(np.float32)
 
 
 def _mel_filters() -> np.ndarray:
-    """Slaney's: the scale is linear to 1 kHz, which is mel 15, and each filter has an area of 1."""
-    step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(RATE / 2000) / step, _BANDS + 2)
-    edges = 1000 * np.where(mels < 15, mels / 15, np.exp(step * (mels - 15)))
-    hertz = np.fft.rfftfreq(_WINDOW, 1 / RATE)
-    triangles = [edges[band : band + 3] for band in range(_BANDS)]
-    filters = [np.interp(hertz, at, [0, 2 / (at[2] - at[0]), 0]) for at in triangles]
+    """Returns Slaney's mel filters: linear up to 1 kHz, which is mel 15, and each of area 1."""
+    log_step = np.log(6.4) / 27
+    mels = np.linspace(0, 15 + np.log(RATE / 2000) / log_step, _NUM_MELS + 2)
+    edges_hz = 1000 * np.where(mels < 15, mels / 15, np.exp(log_step * (mels - 15)))
+    bins_hz = np.fft.rfftfreq(_FFT_SIZE, 1 / RATE)
+    filters = []
+    for band in range(_NUM_MELS):
+        low, centre, high = edges_hz[band : band + 3]
+        filters.append(np.interp(bins_hz, [low, centre, high], [0, 2 / (high - low), 0]))
     return np.array(filters, np.float32)
 
 
-_FILTERS = _mel_filters()
+_MEL_FILTERS = _mel_filters()
 
 
 def features(samples: np.ndarray) -> np.ndarray:
-    """Whisper's, which transformers cannot compute without loading torch."""
-    audio = samples[-_SAMPLES:].astype(np.float32) / 32768
-    audio = np.pad(audio, (_SAMPLES - len(audio), 0))
-    audio = np.pad((audio - audio.mean()) / np.sqrt(audio.var() + 1e-7), _WINDOW // 2, "reflect")
-    frames = np.lib.stride_tricks.sliding_window_view(audio, _WINDOW)[::_HOP][:-1]
-    power = np.abs(np.fft.rfft(frames * _TAPER)) ** 2
-    # Not `@`: BLAS would wake a thread for every core, which then spin beside the stages.
-    mel = np.log10(np.einsum("bf,tf->bt", _FILTERS, power).clip(min=1e-10))
-    return (mel.clip(min=mel.max() - 8) + 4) / 4
+    """Returns Whisper's log-mel spectrogram, for which transformers would have to load torch."""
+    audio = samples[-_NUM_SAMPLES:].astype(np.float32) / 32768
+    audio = np.pad(audio, (_NUM_SAMPLES - len(audio), 0))
+    audio = (audio - audio.mean()) / np.sqrt(audio.var() + 1e-7)
+    audio = np.pad(audio, _FFT_SIZE // 2, "reflect")
+    frames = np.lib.stride_tricks.sliding_window_view(audio, _FFT_SIZE)[::_HOP_LENGTH][:-1]
+    power = np.abs(np.fft.rfft(frames * _HANN_WINDOW)) ** 2
+    # With `@`, BLAS would wake a thread for every core, and those would spin beside the stages.
+    mel_power = np.einsum("bf,tf->bt", _MEL_FILTERS, power)
+    log_mel = np.log10(mel_power.clip(min=1e-10))
+    return (log_mel.clip(min=log_mel.max() - 8) + 4) / 4
 
 
 class SmartTurn:
-    """All sessions share one. Loading may download, and `finished` computes: use a thread."""
+    """The end-of-turn model, which all sessions share. Its methods block, so use a thread."""
 
     def __init__(self, model: str) -> None:
-        """`model` is a hub id, a folder with the makers' file, or an ONNX file."""
-        path = Path(model) if model.endswith(".onnx") else hub.fetch(model, FILE)
+        """Loads `model`, which is a hub id, a folder with the makers' file, or an ONNX file."""
+        if model.endswith(".onnx"):
+            path = Path(model)
+        else:
+            path = hub.fetch(model, FILE)
         if not path.is_file():
             raise ConfigError(f"there is no file {path}")
         with hub.reading(path):
             self._session = open_session(str(path))
-            self.finished(np.zeros(RATE))  # Or another model would fail in each session.
+            # A file that holds some other model fails here, and not later in every session.
+            self.finished(np.zeros(RATE))
 
     def finished(self, samples: np.ndarray) -> float:
-        """Takes a turn up to a pause, as 16-bit samples at 16 kHz."""
-        return self._session.run(None, {"input_features": features(samples)[None]})[0].item()
+        """Returns the probability that a turn is over, from its 16-bit samples at 16 kHz."""
+        outputs = self._session.run(None, {"input_features": features(samples)[None]})
+        return outputs[0].item()

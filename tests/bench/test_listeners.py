@@ -21,7 +21,7 @@ def events(*items):
         for at in range(0, len(text), 999):
             yield text[at : at + 999].encode()
 
-    return httpx.Response(200, content=pieces())
+    return httpx.Response(200, headers={"content-type": "text/event-stream"}, content=pieces())
 
 
 def client_of(replies):
@@ -74,3 +74,21 @@ def test_the_command_saves_each_run_after_an_uncounted_warm_up(monkeypatch, tmp_
     assert main(["bench", *flags, "--json", str(tmp_path / "out.json")]) == 0
     (run,) = json.loads((tmp_path / "out.json").read_text())["runs"]
     assert (run["crowd"], run["served"], run["refused"]) == (3, 2, 1)
+
+
+def test_own_texts_go_on_from_run_to_run_and_each_run_prints_a_row(monkeypatch, tmp_path, capsys):
+    sent = []
+
+    def reply(request):
+        sent.append(json.loads(request.content)["input"])
+        return httpx.Response(200, content=SECOND)
+
+    client = httpx.AsyncClient(base_url="http://mock.invalid", transport=httpx.MockTransport(reply))
+    monkeypatch.setattr(bench, "connect", lambda *options: client)
+    (tmp_path / "texts.txt").write_text("One.\nTwo.\nThree.\n")
+    flags = ["--url", "http://mock.invalid", "--listeners", "2", "--within", "0", "--runs", "2"]
+    assert main(["bench", *flags, "--txt-prompts", str(tmp_path / "texts.txt")]) == 0
+    assert sent[1:] == ["One.", "Two.", "Three.", "One."]
+    header, *rows = capsys.readouterr().out.splitlines()
+    assert header.split()[:4] == ["load", "listeners", "429", "failed"]
+    assert [row.split()[:5] for row in rows] == [["crowd", "2", "2", "0", "0"]] * 2

@@ -1,0 +1,116 @@
+"""Keys and values as the attention kernel reads them.
+
+A sequence's cache is an array of [layers * KV heads * 2, blocks, 16 * head_dim], in which a head's
+keys come before its values. A block holds 16 positions: keys as [head_dim, positions], and values
+as [head_dim / 16, positions, 16].
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from omni_serve.kernels.code import LANES
+from omni_serve.kernels.int8.target import Target
+from omni_serve.kernels.processor import aligned
+
+BLOCK_POSITIONS = LANES
+_SPARE_POSITIONS = 96
+"""A cache grows by a quarter and by this many positions, so that it is seldom copied."""
+
+
+def count_blocks(positions: int) -> int:
+    return math.ceil(positions / BLOCK_POSITIONS)
+
+
+def empty_blocks(num_layers: int, num_kv_heads: int, head_dim: int, cpu: Target) -> np.ndarray:
+    """Returns the array of a cache that has no blocks yet."""
+    return np.zeros((2 * num_layers * num_kv_heads, 0, BLOCK_POSITIONS * head_dim), cpu.cached)
+
+
+def zeroed_blocks(like: np.ndarray, num_blocks: int) -> np.ndarray:
+    """Returns an aligned array with the layout of `like` and another number of blocks."""
+    shape = (like.shape[0], num_blocks, like.shape[2])
+    return aligned(math.prod(shape) * like.itemsize).view(like.dtype).reshape(shape)
+
+
+class BlockKVCache:
+    """One sequence's keys and values."""
+
+    def __init__(self, initial: np.ndarray, length: int = 0, expected_length: int = 0) -> None:
+        """Starts with the first `length` positions of `initial`, which is never written to."""
+        if not 0 <= length <= initial.shape[1] * BLOCK_POSITIONS:
+            raise ValueError(f"the prefix does not hold {length} positions")
+        self.blocks = initial[:, : count_blocks(length)]
+        self.length = length
+        self._expected_length = expected_length
+        self._capacity = 0
+
+    def reserve(self, positions: int) -> None:
+        """Makes `blocks` an array of this cache's own, with room for so many positions."""
+        if positions <= self._capacity:
+            return
+        wanted = max(positions * 5 // 4, self._expected_length) + _SPARE_POSITIONS
+        grown = zeroed_blocks(self.blocks, count_blocks(wanted))
+        grown[:, : self.blocks.shape[1]] = self.blocks
+        self.blocks = grown
+        self._capacity = grown.shape[1] * BLOCK_POSITIONS
+
+    def truncate(self, length: int) -> None:
+        """Forgets all but the first `length` positions, and keeps the memory."""
+        self._check_holds(length)
+        self.length = length
+
+    def snapshot(self, length: int) -> np.ndarray:
+        """Returns a read-only copy of the first `length` positions, to start other caches with."""
+        self._check_holds(length)
+        copy = self.blocks[:, : count_blocks(length)].copy()
+        copy.flags.writeable = False
+        return copy
+
+    def has_layout_of(self, blocks: np.ndarray) -> bool:
+        """Whether the cache is for the same layers, heads and number type as `blocks`."""
+        return self.blocks.dtype == blocks.dtype and self.blocks.shape[::2] == blocks.shape[::2]
+
+    def _check_holds(self, length: int) -> None:
+        if not 0 <= length <= self.length:
+            raise ValueError(f"the cache holds {self.length} positions, not {length}")
+
+
+class SlotMapping:
+    """Tells the attention kernel, for each token of a pass, its position and its cache.
+
+    The kernel gets raw addresses. This object keeps the arrays at those addresses alive.
+    """
+
+    def __init__(self) -> None:
+        self.positions: list[int] = []
+        self._rows: list[tuple[int, int, int, int]] = []
+        self._arrays: list[np.ndarray] = []
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(
+        self, blocks: np.ndarray, positions: Iterable[int], bias: np.ndarray | None = None
+    ) -> None:
+        """Adds a token for each position. `bias` has a number to add to the score of each key."""
+        num_blocks = blocks.shape[1]
+        capacity = num_blocks * BLOCK_POSITIONS
+        positions = list(positions)
+        if not blocks.flags.c_contiguous or max(positions) >= capacity:
+            raise ValueError("the KV cache has no room for these positions")
+        self._arrays.append(blocks)
+        bias_address = 0
+        if bias is not None:
+            if bias.size != capacity or bias.dtype != np.float32 or not bias.flags.c_contiguous:
+                raise ValueError(f"the attention bias must be {capacity} contiguous float32s")
+            self._arrays.append(bias)
+            bias_address = bias.ctypes.data
+        address = blocks.ctypes.data
+        self.positions += positions
+        self._rows += [(position, address, num_blocks, bias_address) for position in positions]
+
+    def table(self) -> np.ndarray:
+        """Returns [tokens, 4]: the position, the cache's address and blocks, the bias's address."""
+        return np.array(self._rows, np.int64)

@@ -1,0 +1,179 @@
+"""The sizes and options of a Llama-like decoder, read strictly from a transformers config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from omni_serve.kernels.int8.checks import UnsupportedModel, check_config
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3")
+
+_SIZE_KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+)
+_KNOWN_KEYS = (
+    *_SIZE_KEYS,
+    "head_dim",
+    "rms_norm_eps",
+    "attention_bias",
+    "mlp_bias",
+    "tie_word_embeddings",
+    "rope_theta",
+    "rope_scaling",
+    "rope_parameters",
+    "sliding_window",
+    "use_sliding_window",
+    "max_window_layers",
+    "layer_types",
+    # Released checkpoints have these, and transformers does not act on them.
+    "is_llama_config",
+    "pretraining_tp",
+    "max_sequence_length",
+)
+_FIXED_VALUES = {
+    "hidden_act": "silu",
+    "is_encoder_decoder": False,
+    "rope_interleaved": False,
+    "use_mrope": False,
+    "partial_rotary_factor": 1,
+}
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    """A stack of layers with RMSNorm, RoPE, grouped-query attention and a SwiGLU MLP."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_positions: int
+    rope_theta: float
+    rms_norm_eps: float
+    qk_norm: bool = False
+    """Whether each head's queries and keys are normalised, as in Qwen3."""
+    qkv_bias: bool = False
+    o_bias: bool = False
+    mlp_bias: bool = False
+
+    def __post_init__(self) -> None:
+        if self.head_dim % 16:
+            raise UnsupportedModel("the size of its heads is not a multiple of 16")
+        if self.num_heads % self.num_kv_heads:
+            raise UnsupportedModel("its query heads are not a multiple of its key-value heads")
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> Self:
+        """Reads the contents of a config.json, or raises UnsupportedModel with the reason."""
+        config = with_defaults(config)
+        check_config(config, _KNOWN_KEYS, _FIXED_VALUES)
+        _check_rope(_rope_parameters(config))
+        _check_full_attention(config)
+        for key in _SIZE_KEYS:
+            if type(config[key]) is not int or config[key] <= 0:
+                raise UnsupportedModel(f"its {key} is {config[key]!r}, not a positive integer")
+
+        model_type = config["model_type"]
+        num_heads = config["num_attention_heads"]
+        # Qwen2 always has biases on q, k and v and none elsewhere, whatever its config says.
+        attention_bias = model_type != "qwen2" and bool(config.get("attention_bias"))
+        return cls(
+            hidden_size=config["hidden_size"],
+            intermediate_size=config["intermediate_size"],
+            num_layers=config["num_hidden_layers"],
+            num_heads=num_heads,
+            num_kv_heads=config["num_key_value_heads"],
+            head_dim=config.get("head_dim") or config["hidden_size"] // num_heads,
+            max_positions=config["max_position_embeddings"],
+            rope_theta=_rope_parameters(config)["rope_theta"],
+            rms_norm_eps=config["rms_norm_eps"],
+            qk_norm=model_type == "qwen3",
+            qkv_bias=attention_bias or model_type == "qwen2",
+            o_bias=attention_bias,
+            mlp_bias=model_type == "llama" and bool(config.get("mlp_bias")),
+        )
+
+    def tensor_shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
+        """Returns the name and shape of each tensor of the layers and of the final norm."""
+        hidden = self.hidden_size
+        queries = self.num_heads * self.head_dim
+        keys = self.num_kv_heads * self.head_dim
+        linears = [
+            ("self_attn.q_proj", queries, hidden, self.qkv_bias),
+            ("self_attn.k_proj", keys, hidden, self.qkv_bias),
+            ("self_attn.v_proj", keys, hidden, self.qkv_bias),
+            ("self_attn.o_proj", hidden, queries, self.o_bias),
+            ("mlp.gate_proj", self.intermediate_size, hidden, self.mlp_bias),
+            ("mlp.up_proj", self.intermediate_size, hidden, self.mlp_bias),
+            ("mlp.down_proj", hidden, self.intermediate_size, self.mlp_bias),
+        ]
+        layer: dict[str, tuple[int, ...]] = {
+            "input_layernorm.weight": (hidden,),
+            "post_attention_layernorm.weight": (hidden,),
+        }
+        if self.qk_norm:
+            layer["self_attn.q_norm.weight"] = (self.head_dim,)
+            layer["self_attn.k_norm.weight"] = (self.head_dim,)
+        for name, out_features, in_features, has_bias in linears:
+            layer[f"{name}.weight"] = (out_features, in_features)
+            if has_bias:
+                layer[f"{name}.bias"] = (out_features,)
+
+        shapes: dict[str, tuple[int, ...]] = {f"{prefix}norm.weight": (hidden,)}
+        for index in range(self.num_layers):
+            for name, shape in layer.items():
+                shapes[f"{prefix}layers.{index}.{name}"] = shape
+        return shapes
+
+
+def with_defaults(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns a config with transformers' defaults for the sizes that it leaves out.
+
+    Released checkpoints state them all, which spares the slow import of transformers and torch.
+    """
+    model_type = config.get("model_type")
+    if model_type not in MODEL_TYPES:
+        raise UnsupportedModel(f"it is a {model_type} model, not llama, qwen2 or qwen3")
+    required = [*_SIZE_KEYS, "hidden_act", "rms_norm_eps"]
+    if model_type == "qwen3":
+        required.append("head_dim")
+    if all(config.get(key) for key in required) and _rope_parameters(config)["rope_theta"]:
+        return config
+
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(**config).to_dict()
+
+
+def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Checkpoints from before transformers 5 have `rope_theta` and `rope_scaling` instead."""
+    parameters = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return {"rope_theta": config.get("rope_theta"), **parameters}
+
+
+def _check_rope(parameters: Mapping[str, object]) -> None:
+    for key in ("rope_type", "type"):
+        if parameters.get(key) not in (None, "default"):
+            raise UnsupportedModel("it scales its positions")
+    for key in parameters:
+        if key not in ("rope_theta", "rope_type", "type"):
+            raise UnsupportedModel(f"its RoPE has the parameter {key}, which int8 does not know")
+
+
+def _check_full_attention(config: Mapping[str, Any]) -> None:
+    # Qwen's configs state a window that is not in use, and its default is not None.
+    if config["model_type"] == "llama":
+        has_window = config.get("sliding_window") or config.get("use_sliding_window")
+    else:
+        has_window = config.get("use_sliding_window")
+    layer_types = set(config.get("layer_types") or ())
+    if has_window or layer_types - {"full_attention"}:
+        raise UnsupportedModel("it has a sliding window")

@@ -1,9 +1,10 @@
-"""The Python API. The command line and the HTTP server are built on it."""
+"""The asynchronous Python API, on which the command line and the HTTP server are built."""
 
 import numbers
 import os
 import secrets
 from collections.abc import AsyncIterable, Collection, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,34 +12,49 @@ from typing import Any, Literal, Self
 import pydantic
 from msgspec.structs import replace
 
-from omni_serve.client.casting import Allowance, Casting
 from omni_serve.client.library import Library
-from omni_serve.client.recordings import Listener
 from omni_serve.client.stream import Stream
-from omni_serve.client.warm_up import TEXT, voice_for, warm_up
+from omni_serve.client.warm_up import SAMPLE_TEXT, warm_up_branch
 from omni_serve.client.writing import Writing, cut
 from omni_serve.config.schema import Pipeline, Sampling
-from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, InvalidRequest, Overloaded, PayloadError, Unavailable
+from omni_serve.models.qwen3_tts.task_type import check_task_type
 from omni_serve.payload import Payload, codec
 from omni_serve.pipeline.loader import load_pipeline
-from omni_serve.pipeline.routes import Hop, Routes
+from omni_serve.pipeline.routes import Branch, Hop, Routes
 from omni_serve.pipeline.tasks import with_tasks
-from omni_serve.runtime.front.admission import Admission
 from omni_serve.runtime.front.orchestrator import Orchestrator
 from omni_serve.runtime.observe.activity import Activity
+from omni_serve.text.segmenter import BLOCKS
+from omni_serve.text.tags import named_voices
 from omni_serve.types import prompt as prompts
 from omni_serve.types.prompt import Prompt
 from omni_serve.types.request import Request
 from omni_serve.types.results import Transcript
 from omni_serve.types.voice import Voice
-from omni_serve.voices.check import leave_out_impossible
+from omni_serve.voices.loader import VoiceLoader
 from omni_serve.voices.registry import ResolvedVoice, VoiceRegistry
-from omni_serve.voices.request import GivenVoice, parse
+from omni_serve.voices.request import GivenVoice, VoiceRequest, parse
+from omni_serve.voices.uploads import VoiceUploads
+
+Priority = Literal["live", "batch"]
+AllowVoiceTags = bool | Literal["listed"] | None
+"""With "listed", tags may name only voices on offer. None is True, but no link is taken as IPA."""
+
+
+@dataclass(frozen=True)
+class _RoutedPrompt:
+    """A checked prompt, and the stages that it will pass through."""
+
+    route: list[Hop]
+    payloads: list[Payload] | Writing
+    """The input of the route's first stage."""
+    echo: str = ""
+    """Verbatim text that the caller wants back as output, though no stage will return it."""
 
 
 class AsyncOmni:
-    """A pipeline's processes, from `async with` to its end."""
+    """Runs a pipeline's stages in their own processes, for the length of an `async with` block."""
 
     def __init__(
         self,
@@ -53,22 +69,30 @@ class AsyncOmni:
             config = load_pipeline(config, model=model, overrides=overrides)
         elif model or overrides:
             raise TypeError("model and overrides apply to a name or a path, not to a Pipeline")
-        elif config.tasks.speak is None:  # it did not come from the loader
+        elif config.tasks.speak is None:  # It was built in Python, and not by the loader.
             config = with_tasks(config)
         if voices_dir is not None:
             folder = os.path.abspath(os.path.expanduser(voices_dir))
             config = config.model_copy(update={"voices_dir": folder})
+
         self.pipeline = config
-        self._routes, self._trace = Routes(config), trace
+        self._routes = Routes(config)
+        self._trace = trace
         self._orchestrator: Orchestrator | None = None
-        self.voice_registry = VoiceRegistry(config, self._routes.branches)
-        self._voices = self.voice_registry
-        self._casting = Casting(self.voice_registry)
-        self.library = Library(config, self.voice_registry, self._rehearse, self._listener)
+        self._voice_loader = VoiceLoader(config.limits)
         self.outputs: frozenset[str] = self._routes.outputs
+        """What the pipeline can give, of `text`, `audio` and `transcript`."""
+        self.voice_registry = VoiceRegistry(config, self._routes.branches)
+        """Lists and resolves voices. It can be used before the pipeline has started."""
+        self.voice_uploads = VoiceUploads(self.voice_registry, self._load_voice, self._try_voice)
+        """Adds voices to `voices_dir` and deletes them, while the pipeline runs."""
+        self._voices = self.voice_registry
+        self.library = Library(self.voice_registry)
+
+    # Starting and stopping
 
     async def start(self, stages: Collection[str] | None = None, *, warm_up: bool = True) -> None:
-        """Start the stages that are named, or all of them.
+        """Start the named stages, or all of them.
 
         The warm-up measures what a live request costs. Batch requests have no need of it.
         """
@@ -78,36 +102,28 @@ class AsyncOmni:
         if not warm_up:
             return
         try:
-            with self._running().rehearsal() as admission:
-                await self._warm_up(admission)
+            await self._warm_up()
         except BaseException:
             await self.close()
             raise
 
-    async def _warm_up(self, admission: Admission) -> None:
-        branches, replicas = self._routes.branches, self._running().replicas
-        default = self.voice_registry.locate(None)[0]
-        for branch in branches:
-            if all(
-                name in replicas and replicas[name][0].state == "ready" for name in branch.stages
-            ):
-                stream = partial(self.stream, voice=voice_for(branch, self.voice_registry))
-                answers = branch == default and "messages" in self._takes
-                await warm_up(stream, self.pipeline, branch, answers, admission)
-
     async def _start(self, stages: Collection[str]) -> None:
-        """A branch that cannot start is left down, unless it is the only one or the default's."""
+        """The default voice's branch must start. Any other that cannot is left down."""
+        registry = self.voice_registry
         branches = [branch for branch in self._routes.branches if branch.name in stages]
-        default = self.voice_registry.locate(None)[0]
-        main = default if default in branches else next(iter(branches), None)
-        leave_out_impossible(self.voice_registry, self.pipeline, branches)
+        required = registry.default_branch
+        if required not in branches:
+            required = next(iter(branches), None)
+        optional = {stage for branch in branches if branch != required for stage in branch.own}
+
+        registry.drop_impossible(branches)
         orchestrator = Orchestrator(self.pipeline, stages, self._trace)
         try:
-            await orchestrator.start({n for b in branches if b != main for n in b.own})
-            self.voice_registry.loaded = orchestrator.abilities()
-            leave_out_impossible(self.voice_registry, self.pipeline, branches)
-            await self.library.check_configured()
-            if len(branches) > 1 and self.voice_registry.locate(None)[0] is None:
+            await orchestrator.start(optional)
+            registry.loaded = orchestrator.abilities()
+            registry.drop_impossible(branches)
+            await self._check_configured_files()
+            if len(branches) > 1 and registry.default_branch is None:
                 known = ", ".join(self.voices)
                 raise ConfigError(f"voice: no branch has {self.pipeline.voice!r}, only {known}")
         except BaseException:
@@ -115,8 +131,36 @@ class AsyncOmni:
             raise
         self._orchestrator = orchestrator
 
+    async def _check_configured_files(self) -> None:
+        """Refuse to start if the YAML gives a running stage an unusable recording or embedding."""
+        registry = self.voice_registry
+        names = [name for name in self.pipeline.voices if name not in registry.dropped]
+        for name in (None, *names):
+            request = VoiceRequest(name=name)
+            voice = registry.resolve(request)
+            stages = [voice.branch.name] if voice.branch else self.pipeline.giving("audio")
+            if voice.source is None or not all(stage in registry.loaded for stage in stages):
+                continue
+            try:
+                await self._voice_loader.load(registry.validate(request), None, "voice")
+            except InvalidRequest as error:
+                key = f"voices.{name}" if name else "voice"
+                cause = str(error).removeprefix("voice: ")
+                raise ConfigError(f"{key}: {voice.label}: {cause}") from None
+
+    async def _warm_up(self) -> None:
+        orchestrator = self._running()
+        replicas = orchestrator.replicas
+        ready = {stage for stage, group in replicas.items() if group[0].state == "ready"}
+        with orchestrator.rehearsal() as admission:
+            for branch in self._routes.branches:
+                if ready.issuperset(branch.stages):
+                    await warm_up_branch(branch, self.stream, self.voice_registry, admission)
+
     async def close(self) -> None:
-        orchestrator, self._orchestrator = self._orchestrator, None
+        """Stop every stage. Requests that are still running fail with Unavailable."""
+        orchestrator = self._orchestrator
+        self._orchestrator = None
         if orchestrator:
             await orchestrator.close()
 
@@ -127,31 +171,44 @@ class AsyncOmni:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    def _running(self) -> Orchestrator:
+        if self._orchestrator is None:
+            raise Unavailable("the pipeline is not running: use it in a `with` block")
+        return self._orchestrator
+
+    # What the pipeline offers, and how it is doing
+
     @property
     def prompts(self) -> frozenset[str]:
         """The prompt keys and the media that the pipeline takes."""
-        return self._takes | {"audio"} if self._routes.transcribes_prompts else self._takes
+        if self._routes.transcribes_prompts:
+            return self._thinker_prompts | {"audio"}
+        return self._thinker_prompts
 
     @property
-    def _takes(self) -> frozenset[str]:
-        return self.voice_registry.loaded.get(self.pipeline.tasks.chat or "", Abilities()).prompts
+    def _thinker_prompts(self) -> frozenset[str]:
+        return self.voice_registry.stage_abilities(self.pipeline.tasks.chat).prompts
 
     @property
     def voices(self) -> list[str]:
-        """The voices on offer: the YAML's names, what they stand for, the engines', the stored."""
+        """The names of the voices on offer: the YAML's, the engines' and the stored ones."""
         return self.voice_registry.names
 
     def health(self) -> dict[str, Any]:
+        """The state of each stage's replicas, as `GET /health` returns it."""
         if self._orchestrator is None:
             return {"status": "stopped", "stages": []}
         return self._orchestrator.health()
 
     def metrics(self) -> bytes:
+        """The metrics, in Prometheus's text format."""
         return self._running().metrics()
 
     def activity(self) -> Activity:
         """Recent steps and requests, which the playground draws. Its shape may change."""
         return self._running().monitor.activity
+
+    # Answering and reading aloud
 
     def stream(
         self,
@@ -163,73 +220,210 @@ class AsyncOmni:
         modalities: Collection[str] | None = None,
         sampling: Mapping[str, Any] | None = None,
         talker_sampling: Mapping[str, Any] | None = None,
-        priority: Literal["live", "batch"] = "live",
+        priority: Priority = "live",
         speed: float = 1.0,
         spoken_form: bool = True,
         pronunciations: Mapping[str, str] | None = None,
-        allow_voice_tags: Allowance = None,
+        allow_voice_tags: AllowVoiceTags = None,
         request_id: str | None = None,
     ) -> Stream:
         """Start a request. A prompt's own `voice`, `seed`, `speed` and `pronunciations` win.
 
-        With `verbatim`, it may be the pieces of a text that is still being written.
+        With `verbatim`, the prompt may be the pieces of a text that is still being written.
         """
         self._running()
-        if isinstance(prompt, AsyncIterable) and not verbatim:
-            raise InvalidRequest("text in pieces needs verbatim=True", "verbatim")
-        fields = {} if isinstance(prompt, AsyncIterable) else prompts.as_fields(prompt)
-        outputs = self._outputs(modalities, verbatim)
-        overrides = _checked_sampling(sampling or {})
-        seed = fields.pop("seed", overrides.pop("seed", None) if seed is None else seed)
-        choice = self.voice_registry.choose(parse(fields.pop("voice", voice)), "audio" in outputs)
-        branch, voice = choice.branch, choice.label or choice.name
+        fields = _prompt_fields(prompt, verbatim)
+        outputs = self._checked_outputs(modalities, verbatim)
+        resolved = self._checked_voice(fields.pop("voice", voice), speaks="audio" in outputs)
+        thinker_sampling = _checked_sampling(sampling)
+        if seed is None:
+            seed = thinker_sampling.pop("seed", None)
         request = Request(
-            id=request_id or _new_id(),
-            seed=self._seed(seed),
+            id=request_id or _new_request_id(),
+            seed=self._checked_seed(fields.pop("seed", seed)),
             live=_is_live(priority),
             verbatim=verbatim,
             in_pieces=isinstance(prompt, AsyncIterable),
             spoken="audio" in outputs,
             speed=prompts.checked_speed(fields.pop("speed", speed)),
             spoken_form=spoken_form,
-            pronunciations=prompts.checked_pronunciations(pronunciations)
-            | prompts.checked_pronunciations(fields.pop("pronunciations", None)),
-            sampling=overrides,
-            talker_sampling=_checked_sampling(talker_sampling or {}),
+            pronunciations=_pronunciations(pronunciations, fields.pop("pronunciations", None)),
+            allows_tags=bool(allow_voice_tags),
+            sampling=thinker_sampling,
+            talker_sampling=self._checked_talker_sampling(talker_sampling, resolved.branch),
         )
-        if talker_sampling and not self.voice_registry.talker_samples(branch):
-            raise InvalidRequest("this voice's talker does not sample", "talker_sampling")
-        if "seed" in request.talker_sampling:
-            raise InvalidRequest("a request has one seed for all stages", "talker_sampling")
-        chat, echo, limits = self.pipeline.tasks.chat, "", self.pipeline.limits
-        if not verbatim:
-            if "audio" in outputs and branch and chat not in branch.stages:
-                raise InvalidRequest(f"the voice {voice!r} only reads text verbatim", "voice")
-            listener = self._routes.transcribes_prompts
-            payload, query = prompts.first_payload(fields, self._takes, limits, listener)
-            payloads: list[Payload] | Writing = [payload]
-            if listener and any(part.type == "audio" for part in query.media):
-                outputs.add("transcript")
-            entry = None if "transcript" in outputs else chat
+        if isinstance(prompt, AsyncIterable):
+            routed = self._route_pieces(prompt, outputs, resolved.branch)
+        elif verbatim:
+            routed = self._route_text(fields, outputs, resolved.branch)
         else:
-            entry = branch.speak if branch else None
-            if branch and entry is None:
-                cause = f"tasks.speak names no stage of the branch {' -> '.join(branch.stages)}"
-                raise InvalidRequest(f"this voice cannot read text verbatim: {cause}", "verbatim")
-            if entry is None or (entry == chat and "text" not in self.prompts):
-                raise InvalidRequest("this pipeline cannot read text verbatim", "verbatim")
-            if isinstance(prompt, AsyncIterable):
-                payloads = Writing(prompt, limits, whole=entry == chat, echoes="text" in outputs)
-            else:
-                text = prompts.verbatim_text(fields, limits)
-                payloads, echo = cut(text, whole=entry == chat), text if "text" in outputs else ""
-            outputs = {"audio"}
-        request = self._casting.allowed(request, choice, allow_voice_tags, fields.get("prompt"))
-        route = self._routes.route(outputs, entry, branch)
-        return self._begin(request, route, payloads, echo, choice)
+            routed = self._route_chat(fields, outputs, resolved)
+        request = self._allow_voice_tags(request, resolved, allow_voice_tags, fields.get("prompt"))
+        return self._submit(request, routed, resolved)
+
+    def _checked_outputs(self, modalities: Collection[str] | None, verbatim: bool) -> set[str]:
+        if self.outputs == {"transcript"}:
+            raise InvalidRequest("this pipeline has only a listener: it only transcribes", "model")
+        offered = set(self.outputs - {"transcript"})
+        if verbatim:
+            offered.add("text")
+        if modalities is None:
+            modalities = offered
+        elif isinstance(modalities, str):
+            modalities = [modalities]
+        outputs = set(modalities)
+        if not outputs or not outputs <= offered:
+            message = f"this pipeline gives {sorted(offered)}, not {sorted(outputs)}"
+            raise InvalidRequest(message, "modalities")
+        if verbatim and "audio" not in outputs:
+            raise InvalidRequest("verbatim reading needs audio among the outputs", "modalities")
+        if not verbatim and not self.pipeline.tasks.chat:
+            raise InvalidRequest("this pipeline has no thinker: it only reads verbatim", "verbatim")
+        return outputs
+
+    def _checked_voice(self, given: GivenVoice, *, speaks: bool) -> ResolvedVoice:
+        request = parse(given)
+        voice = self.voice_registry.validate(request, speaks=speaks)
+        if speaks and request.task_type:
+            check_task_type(request.task_type, voice, self.voice_registry.abilities(voice.branch))
+        return voice
+
+    def _checked_seed(self, seed: object) -> int:
+        """The caller's seed, or else the first that a stage is configured with, or a random one."""
+        if seed is None:
+            for stage in self.pipeline.stages.values():
+                if stage.sampling.seed is not None:
+                    return stage.sampling.seed
+            return secrets.randbelow(2**31)
+        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+            raise InvalidRequest(f"seed must be an integer, not {seed!r}", "seed")
+        return int(seed) % 2**63
+
+    def _checked_talker_sampling(
+        self, sampling: Mapping[str, Any] | None, branch: Branch | None
+    ) -> dict[str, Any]:
+        checked = _checked_sampling(sampling)
+        if checked and not self.voice_registry.branch_samples(branch):
+            raise InvalidRequest("this voice's talker does not sample", "talker_sampling")
+        if "seed" in checked:
+            raise InvalidRequest("a request has one seed for all stages", "talker_sampling")
+        return checked
+
+    def _route_chat(
+        self, fields: Mapping[str, Any], outputs: set[str], voice: ResolvedVoice
+    ) -> _RoutedPrompt:
+        """A prompt for the thinker to answer. If it has audio, it enters at the ASR stage."""
+        thinker = self.pipeline.tasks.chat
+        if "audio" in outputs and voice.branch and thinker not in voice.branch.stages:
+            message = f"the voice {voice.display_name!r} only reads text verbatim"
+            raise InvalidRequest(message, "voice")
+        has_asr = self._routes.transcribes_prompts
+        limits = self.pipeline.limits
+        payload, query = prompts.first_payload(fields, self._thinker_prompts, limits, has_asr)
+        if has_asr and any(part.type == "audio" for part in query.media):
+            route = self._routes.route(outputs | {"transcript"}, None, voice.branch)
+        else:
+            route = self._routes.route(outputs, thinker, voice.branch)
+        return _RoutedPrompt(route, [payload])
+
+    def _route_text(
+        self, fields: Mapping[str, Any], outputs: set[str], branch: Branch | None
+    ) -> _RoutedPrompt:
+        """A whole text to read aloud."""
+        entry = self._reading_stage(branch)
+        text = prompts.verbatim_text(fields, self.pipeline.limits)
+        payloads = cut(text, whole=entry == self.pipeline.tasks.chat)
+        echo = text if "text" in outputs else ""
+        return _RoutedPrompt(self._routes.route(["audio"], entry, branch), payloads, echo)
+
+    def _route_pieces(
+        self, pieces: AsyncIterable[str], outputs: set[str], branch: Branch | None
+    ) -> _RoutedPrompt:
+        """A text to read aloud while it is still being written."""
+        entry = self._reading_stage(branch)
+        whole = entry == self.pipeline.tasks.chat
+        writing = Writing(pieces, self.pipeline.limits, whole=whole, echoes="text" in outputs)
+        return _RoutedPrompt(self._routes.route(["audio"], entry, branch), writing)
+
+    def _reading_stage(self, branch: Branch | None) -> str:
+        """The stage at which text to read aloud enters a branch."""
+        cannot_read = "this pipeline cannot read text verbatim"
+        if branch is None:
+            raise InvalidRequest(cannot_read, "verbatim")
+        if branch.speak is None:
+            cause = f"tasks.speak names no stage of the branch {' -> '.join(branch.stages)}"
+            raise InvalidRequest(f"this voice cannot read text verbatim: {cause}", "verbatim")
+        if branch.speak == self.pipeline.tasks.chat and "text" not in self.prompts:
+            raise InvalidRequest(cannot_read, "verbatim")
+        return branch.speak
+
+    def _allow_voice_tags(
+        self, request: Request, voice: ResolvedVoice, allow: AllowVoiceTags, text: str | None
+    ) -> Request:
+        """Tell a request which voices its tags may name. `text` is the prompt, if it is whole."""
+        if allow not in (None, False, True, "listed"):
+            message = f"allow_voice_tags is True, False or 'listed', not {allow!r:.60}"
+            raise InvalidRequest(message, "allow_voice_tags")
+        if allow is False or not request.spoken or not request.spoken_form:
+            return request
+        if not self.voice_registry.abilities(voice.branch).changes_voice:
+            return request
+        # Only the caller's own text may name a path, and never what a thinker has written.
+        is_trusted = request.verbatim and allow != "listed"
+        allowed = self.voice_registry.allowed_voices(voice, open=is_trusted)
+        if request.verbatim and text and not is_trusted:
+            # Refuse an unknown voice now: once audio has left, it is too late for an HTTP status.
+            for name in named_voices(BLOCKS.sub(" ", text)):
+                allowed.find(name)
+        return replace(request, cast=allowed)
+
+    def _submit(
+        self, request: Request, prompt: _RoutedPrompt, voice: ResolvedVoice | None = None
+    ) -> Stream:
+        """Hand a request to the router. If its voice has a file, the stages wait for that."""
+        orchestrator = self._running()
+        voice = voice or ResolvedVoice()
+        request = replace(request, voice=voice.name)
+        if voice.value != Voice():
+            request = replace(request, voice_value=voice.value)
+        load_voice = None
+        if voice.source:
+            param = "voice" if voice.label else "ref_audio"
+            load_voice = partial(self._load_voice, voice, param, live=request.live)
+
+        encoded = _encoded(prompt.payloads)
+        router = orchestrator.router
+        try:
+            stream = Stream(router, request, prompt.route, encoded, prompt.echo, load_voice)
+        except Overloaded:
+            orchestrator.monitor.refused.inc()
+            raise
+        stream.voice = voice.display_name
+        return stream
+
+    async def _load_voice(self, voice: ResolvedVoice, param: str, *, live: bool = True) -> Voice:
+        """Read a voice's file. If the ASR stage runs, it makes a recording's missing transcript."""
+        transcribe = None
+        if self.pipeline.tasks.transcribe in self.voice_registry.loaded:
+            priority = "live" if live else "batch"
+            transcribe = partial(self.transcribe, priority=priority, seed=0)
+        return await self._voice_loader.load(voice, transcribe, param)
+
+    async def _try_voice(self, voice: ResolvedVoice) -> None:
+        """Begin to speak a short text, and raise whatever the engine has against the voice."""
+        branch = voice.branch
+        if branch is None or branch.speak is None:
+            raise InvalidRequest("this pipeline cannot read text, so it cannot try a voice")
+        request = Request(id=_new_request_id(), verbatim=True)
+        route = self._routes.route(["audio"], branch.speak, branch)
+        prompt = _RoutedPrompt(route, [{"text": SAMPLE_TEXT}])
+        async with self._submit(request, prompt, voice) as stream:
+            await anext(stream, None)
+
+    # Transcribing
 
     async def transcribe(self, data: bytes, **options: Any) -> Transcript:
-        """What the listener hears in an audio file's bytes. Options: `transcription`."""
+        """Transcribe the bytes of an audio file. The options are those of `transcription`."""
         result = await self.transcription(data, **options).result()
         return result.transcript or Transcript.join([])
 
@@ -245,96 +439,41 @@ class AsyncOmni:
         translate: bool = False,
         temperature: float = 0.0,
         seed: int | None = None,
-        priority: Literal["live", "batch"] = "live",
+        priority: Priority = "live",
         request_id: str | None = None,
     ) -> Stream:
-        """Start to transcribe. Each delta's `transcript` is the next piece."""
+        """Start to transcribe an audio file's bytes. Each delta's `transcript` is the next part."""
         if "transcript" not in self.outputs:
             raise InvalidRequest(
                 "this pipeline has no listener, so it cannot transcribe; --config voice has one",
                 "model",
             )
         self._running()
-        limits, able = self.pipeline.limits, self.library.hearing_options
+        limits = self.pipeline.limits
+        asr = self.voice_registry.stage_abilities(self.pipeline.tasks.transcribe)
+        options = {"likely_language": likely_language, "words": words, "translate": translate}
         payload = prompts.recording(data, language, prompt, temperature, limits)
         payload |= prompts.possible_languages(languages, payload, limits)
-        options = {"likely_language": likely_language, "words": words, "translate": translate}
-        payload |= prompts.hearing_options(options, able, limits)
+        payload |= prompts.hearing_options(options, asr.hearing_options, limits)
         request = Request(
-            id=request_id or _new_id(), seed=self._seed(seed), live=_is_live(priority)
+            id=request_id or _new_request_id(),
+            seed=self._checked_seed(seed),
+            live=_is_live(priority),
         )
-        return self._begin(request, self._routes.route(["transcript"]), [payload])
-
-    def _listener(self, live: bool) -> Listener | None:
-        if self.pipeline.tasks.transcribe not in self.voice_registry.loaded:
-            return None
-        return partial(self.transcribe, priority="live" if live else "batch", seed=0)
-
-    def _rehearse(self, choice: ResolvedVoice) -> Stream:
-        entry = choice.branch.speak if choice.branch else None
-        if entry is None:
-            raise InvalidRequest("this pipeline cannot read text, so it cannot try a voice")
-        route = self._routes.route(["audio"], entry, choice.branch)
-        return self._begin(
-            Request(id=_new_id(), verbatim=True), route, [{"text": TEXT}], "", choice
-        )
-
-    def _begin(
-        self,
-        request: Request,
-        route: list[Hop],
-        payloads: list[Payload] | Writing,
-        echo: str = "",
-        choice: ResolvedVoice = ResolvedVoice(),  # noqa: B008 (it is frozen)
-    ) -> Stream:
-        orchestrator = self._running()
-        value = None if choice.value == Voice() else choice.value
-        request = replace(request, voice=choice.name, voice_value=value)
-        later = partial(self.library.value, choice, request.live) if choice.source else None
-        try:
-            encoded = payloads if isinstance(payloads, Writing) else [*map(codec.encode, payloads)]
-        except PayloadError as error:
-            raise InvalidRequest(f"the prompt's {error}", "messages") from None
-        try:
-            stream = Stream(orchestrator.router, request, route, encoded, echo, later)
-        except Overloaded:
-            orchestrator.monitor.refused.inc()
-            raise
-        stream.voice = choice.label or choice.name
-        return stream
-
-    def _running(self) -> Orchestrator:
-        if self._orchestrator is None:
-            raise Unavailable("the pipeline is not running: use it in a `with` block")
-        return self._orchestrator
-
-    def _outputs(self, modalities: Collection[str] | None, verbatim: bool) -> set[str]:
-        if self.outputs == {"transcript"}:
-            raise InvalidRequest("this pipeline has only a listener: it only transcribes", "model")
-        offered = (self.outputs | {"text"} if verbatim else self.outputs) - {"transcript"}
-        if isinstance(modalities, str):
-            modalities = [modalities]
-        outputs = set(offered if modalities is None else modalities)
-        if not outputs or not outputs <= offered:
-            message = f"this pipeline gives {sorted(offered)}, not {sorted(outputs)}"
-            raise InvalidRequest(message, "modalities")
-        if verbatim and "audio" not in outputs:
-            raise InvalidRequest("verbatim reading needs audio among the outputs", "modalities")
-        if not verbatim and not self.pipeline.tasks.chat:
-            raise InvalidRequest("this pipeline has no thinker: it only reads verbatim", "verbatim")
-        return outputs
-
-    def _seed(self, seed: Any) -> int:
-        if seed is None:
-            configured = (stage.sampling.seed for stage in self.pipeline.stages.values())
-            return next((s for s in configured if s is not None), secrets.randbelow(2**31))
-        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
-            raise InvalidRequest(f"seed must be an integer, not {seed!r}", "seed")
-        return int(seed) % 2**63
+        return self._submit(request, _RoutedPrompt(self._routes.route(["transcript"]), [payload]))
 
 
-def _new_id() -> str:
+def _new_request_id() -> str:
     return f"req-{secrets.token_hex(6)}"
+
+
+def _prompt_fields(prompt: Prompt | AsyncIterable[str], verbatim: bool) -> dict[str, Any]:
+    """The prompt as a dict. Text that is still being written has no fields yet."""
+    if not isinstance(prompt, AsyncIterable):
+        return prompts.as_fields(prompt)
+    if not verbatim:
+        raise InvalidRequest("text in pieces needs verbatim=True", "verbatim")
+    return {}
 
 
 def _is_live(priority: str) -> bool:
@@ -343,10 +482,27 @@ def _is_live(priority: str) -> bool:
     return priority == "live"
 
 
-def _checked_sampling(sampling: Mapping[str, Any]) -> dict[str, Any]:
+def _pronunciations(
+    of_option: Mapping[str, str] | None, of_prompt: Mapping[str, str] | None
+) -> dict[str, str]:
+    return prompts.checked_pronunciations(of_option) | prompts.checked_pronunciations(of_prompt)
+
+
+def _checked_sampling(sampling: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not sampling:
+        return {}
     try:
         return Sampling.model_validate(dict(sampling)).model_dump(exclude_unset=True)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         param = str(problem["loc"][0])
         raise InvalidRequest(f"{param}: {problem['msg']}", param) from None
+
+
+def _encoded(payloads: list[Payload] | Writing) -> list[dict[str, bytes]] | Writing:
+    if isinstance(payloads, Writing):
+        return payloads  # It encodes each piece as the piece comes.
+    try:
+        return [codec.encode(payload) for payload in payloads]
+    except PayloadError as error:
+        raise InvalidRequest(f"the prompt's {error}", "messages") from None

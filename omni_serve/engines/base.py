@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from omni_serve.config.schema import Limits, Section, Stage
@@ -166,6 +167,15 @@ class Engine(ABC):
     @classmethod
     def language_of_voice(cls, stage: Stage, voice: str) -> str | None:
         """The language of `voice`, such as "de", for lists. It too is told without loading."""
+        return None
+
+    @classmethod
+    def voice_files(cls, stage: Stage, voice: str | None) -> list[Path] | None:
+        """The local files that the engine loads to speak in `voice`, told without a download.
+
+        `run --resume` makes a result again when one of them has changed. None stands for all the
+        weights and settings in the local folders that the stage names.
+        """
         return None
 
     def language(self, request: Request) -> str | None:

@@ -1,9 +1,16 @@
-"""A voice as a value: what a request says about its speech, beyond a name."""
+"""What a request tells the stages about its voice, beyond a name."""
 
 import hashlib
+import re
+from dataclasses import dataclass
 
 import msgspec
 import numpy as np
+
+from omni_serve.errors import InvalidRequest
+
+MAX_BLENDED_VOICES = 8
+_BLEND_PART = re.compile(r"\s*([\w-]{1,100})\s*(\([\d.]{1,12}\))?\s*")
 
 LANGUAGE_CODES = {
     "chinese": "zh",
@@ -20,6 +27,8 @@ LANGUAGE_CODES = {
 
 
 class Voice(msgspec.Struct, frozen=True, kw_only=True):
+    """A voice that is given by a recording, a description or an embedding, and its options."""
+
     recording: bytes | None = None
     """Speech to clone, checked and decoded: mono little-endian float32 at `SAMPLE_RATE`."""
     transcript: str | None = None
@@ -31,17 +40,82 @@ class Voice(msgspec.Struct, frozen=True, kw_only=True):
     embedding: bytes | None = None
     """A voice file in the engine's own form, such as Kokoro's .bin. The engine checks it."""
     language: str | None = None
-    """One of the engine's `Abilities.languages`, in any case. None or "auto": the model tells."""
+    """One of the engine's `Abilities.languages`, in any case. With None the model detects it."""
     whole_text: bool | None = None
-    """Whether each part of the text is read whole before it is spoken. None: the engine's way."""
+    """Whether each part of the text is read whole before it is spoken. The engine has a default."""
     max_frames: int | None = None
     """The most codec frames for each part of the text."""
 
     @property
     def samples(self) -> np.ndarray:
+        """The recording as an array, which is empty if there is no recording."""
         return np.frombuffer(self.recording or b"", "<f4")
 
     @property
     def digest(self) -> bytes:
-        """Names the recording by its content, for a cache of what is derived from it."""
+        """A hash of the recording, as the key for a cache of what is derived from it."""
         return hashlib.sha256(self.recording or b"").digest()
+
+
+@dataclass(frozen=True)
+class BlendPart:
+    """One voice of a blend such as `af_bella(2)+af_sky`."""
+
+    name: str
+    weight: str
+    """The weight as it was written, with its brackets. It is empty if there was none."""
+
+
+def parse_blend(blend: str) -> list[BlendPart] | None:
+    """The parts of a blend, or None if the text is no blend or has too many parts."""
+    if blend.count("+") >= MAX_BLENDED_VOICES:
+        return None
+    parts = []
+    for written in blend.split("+"):
+        match = _BLEND_PART.fullmatch(written)
+        if match is None:
+            return None
+        parts.append(BlendPart(name=match[1], weight=match[2] or ""))
+    return parts
+
+
+class AllowedVoices(msgspec.Struct, frozen=True, kw_only=True):
+    """The voices that the tags in a request's text may change to."""
+
+    voices: dict[str, str | None]
+    """The engine's name for each voice on offer, by its name in lower case.
+
+    The request's own recording or file has the empty string. A voice that needs a request of its
+    own, such as another model's, has None.
+    """
+    blends: bool = False
+    """Whether a tag may name a blend of `voices`."""
+    open: bool = False
+    """Whether any other name or path goes to the engine as it is."""
+
+    def find(self, name: str) -> str:
+        """The engine's name for the voice that a tag names. Raises InvalidRequest if unknown."""
+        if name.lower() in self.voices:
+            engine_name = self.voices[name.lower()]
+            if engine_name is None:
+                cause = "it is another model's, a recording or a file"
+                raise InvalidRequest(f"a tag cannot change to the voice {name!r}: {cause}", "input")
+            return engine_name
+        blend = self._find_blend(name)
+        if blend is not None:
+            return blend
+        if self.open:
+            return name
+        raise InvalidRequest(f"a tag names the unknown voice {name[:100]!r}", "input")
+
+    def _find_blend(self, name: str) -> str | None:
+        parts = parse_blend(name)
+        if not self.blends or parts is None:
+            return None
+        terms = []
+        for part in parts:
+            engine_name = self.voices.get(part.name.lower())
+            if not engine_name or "+" in engine_name:
+                return None
+            terms.append(engine_name + part.weight)
+        return "+".join(terms)

@@ -1,100 +1,244 @@
-"""The voices on offer, and the branch that each belongs to."""
+"""Knows the voices that a pipeline offers, and resolves a request's voice to a branch and a name.
 
+A branch is one chain of stages that ends in audio. A name is looked up in this order: the YAML's
+`voices` map, the engines' own voices, the stored voices, and last as a path or as a name that an
+engine may be able to load. Among several branches, `STAGE:VOICE` names the branch outright.
+"""
+
+import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from omni_serve.config.schema import Pipeline
+from cachetools import LRUCache, cachedmethod
+
+from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.engines import Abilities
-from omni_serve.errors import InvalidRequest
+from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.pipeline.plugins import load_engine
 from omni_serve.pipeline.routes import Branch
-from omni_serve.types.cast import BLENDED, MOST_BLENDED
-from omni_serve.types.voice import Voice
-from omni_serve.voices.request import File, Inline, Source, VoiceRequest, kind_of
-from omni_serve.voices.store import StoredVoice, store_at
+from omni_serve.types.voice import MAX_BLENDED_VOICES, AllowedVoices, Voice, parse_blend
+from omni_serve.voices.request import InlineFile, LocalFile, Source, VoiceRequest, kind_of_file
+from omni_serve.voices.store import StoredVoice, VoiceStore, describe_clash, store_at
 
-_CANNOT = {
+log = logging.getLogger("omni_serve")
+
+_UNSUPPORTED_KIND = {
     "recording": "cannot clone a voice from a recording; Qwen3-TTS's Base models can",
     "description": "takes no description of a voice; Qwen3-TTS's VoiceDesign model does",
     "embedding": "takes no .bin file as a voice; Kokoro does",
 }
-_WAYS = {
-    "recording": "a recording, as ref_audio or with run --voice ./me.wav",
-    "description": "a description, as instructions or with run --instructions",
+_HOW_TO_GIVE_KIND = {
+    "recording": "give a recording, as ref_audio or with run --voice ./me.wav",
+    "description": "give a description, as instructions or with run --instructions",
 }
-
-
-def spelt_as(voice: str, names: Sequence[str]) -> str:
-    """The one of `names` that differs from `voice` at most in case, or else `voice` itself."""
-    alike = [name for name in names if name.lower() == voice.lower()]
-    return alike[0] if alike and voice not in alike else voice
+_HOW_TO_STORE = "store one in --voices-dir, by the playground or POST /v1/audio/voices"
 
 
 @dataclass(frozen=True)
 class ResolvedVoice:
-    """What a caller's voice stands for."""
+    """What a caller's voice stands for in one pipeline."""
 
     branch: Branch | None = None
+    """The branch that speaks it. None if no branch does, or only a loaded engine could tell."""
     name: str | None = None
-    """The engine's own."""
+    """The engine's own name for the voice."""
     label: str | None = None
-    """The stored voice or the file, if it is one."""
+    """The name of the stored voice, or the path of the file, if the voice is one of those."""
     kind: str | None = None
-    """What the branch must take of `Abilities.voice_kinds`."""
+    """The one of `Abilities.voice_kinds` that the branch must take. A preset voice has none."""
     source: Source | None = None
-    """The recording or the embedding, which `value` still lacks."""
-    value: Voice = Voice()  # noqa: RUF009 (it is frozen)
+    """The recording or the embedding, which the `VoiceLoader` has yet to put into `value`."""
+    value: Voice = field(default_factory=Voice)
+    """What the engine receives as `Request.voice_value`."""
+
+    @property
+    def display_name(self) -> str | None:
+        """The name by which results and errors call this voice."""
+        return self.label or self.name
 
     @property
     def untranscribed(self) -> bool:
-        return self.kind == "recording" and not (self.value.transcript or self.value.x_vector_only)
+        """Whether this is a recording that ASR should transcribe, if the pipeline has ASR."""
+        if self.kind != "recording":
+            return False
+        return not self.value.transcript and not self.value.x_vector_only
+
+
+@dataclass(frozen=True)
+class _AmbiguousFile:
+    """Stands for the file of a stored voice whose name several files claim. None is chosen."""
+
+    namesakes: tuple[StoredVoice, ...]
+
+    def refusal(self) -> InvalidRequest:
+        return InvalidRequest(describe_clash(self.namesakes), "voice")
+
+    def read(self, max_bytes: int) -> bytes:
+        raise self.refusal()
 
 
 class VoiceRegistry:
-    """Where there are several branches, `STAGE:VOICE` names one outright, by any of its stages."""
+    """The voices of one pipeline. It works before the engines load, and knows more afterwards."""
 
     def __init__(self, pipeline: Pipeline, branches: Sequence[Branch]) -> None:
-        self._pipeline, self._branches = pipeline, branches
-        self.store = store_at(pipeline.voices_dir) if pipeline.voices_dir else None
+        self.pipeline = pipeline
+        self.store: VoiceStore | None = None
+        if pipeline.voices_dir:
+            self.store = store_at(pipeline.voices_dir)
         self.loaded: Mapping[str, Abilities] = {}
-        """By stage, once the engines have said what they offer."""
-        self.left_out: set[str] = set()
-        """The YAML's names that cannot exist, and what they stand for."""
-        self._claims = lru_cache(4096)(self._engine_claims)
+        """The abilities of each running stage. The client sets it once the engines have loaded."""
+        self.dropped: set[str] = set()
+        """The YAML's names that `drop_impossible` took off offer, and what they stand for."""
+        self._branches = branches
+        self._claims: LRUCache[object, bool] = LRUCache(4096)
+        self._tag_voices: LRUCache[object, dict[str, str | None]] = LRUCache(16)
+
+    # What is on offer
 
     @property
     def names(self) -> list[str]:
-        """The pipeline's own, and the stored ones that it can speak with."""
-        stored = self.store.voices.values() if self.store else ()
-        kinds = self.kinds
-        usable = (s.facts.name for s in stored if s.facts.kind in kinds or self._is_own(s))
-        return list(dict.fromkeys([*self.presets, *usable]))
+        """Every name on offer: the presets, then the stored voices that this pipeline can use."""
+        names = self.presets
+        if self.store:
+            kinds = self.kinds
+            for namesakes in self.store.voices.values():
+                usable = [voice for voice in namesakes if self._can_use(voice, kinds)]
+                if len(usable) == 1:
+                    names.append(usable[0].metadata.name)
+        return list(dict.fromkeys(names))
 
     @property
     def presets(self) -> list[str]:
-        """The YAML's names, what they stand for, and the engines' own."""
-        mapped = self._pipeline.voices
-        named = [voice for voice in (self._pipeline.default_voice, *mapped.values()) if voice]
-        own = self._own()
-        listed = (v for v in named if "/" not in v and not (v not in own and self._stored(v)))
-        names = dict.fromkeys([*mapped, *listed, *(v for v in own if "/" not in v)])
-        return [name for name in names if name not in self.left_out]
+        """The names on offer that are not stored: the YAML's, their targets, and the engines'."""
+        aliases = self.pipeline.voices
+        engine_voices = self._engine_voices()
+        names = list(aliases)
+        for name in (self.pipeline.default_voice, *aliases.values(), *engine_voices):
+            if not name or "/" in name:
+                continue
+            if name in engine_voices or not self._find_stored(name):
+                names.append(name)
+        return [name for name in dict.fromkeys(names) if name not in self.dropped]
+
+    @property
+    def stored(self) -> list[StoredVoice]:
+        """All stored voices, including those that only another pipeline can speak with."""
+        if self.store is None:
+            return []
+        return [voice for namesakes in self.store.voices.values() for voice in namesakes]
 
     @property
     def kinds(self) -> frozenset[str]:
-        """All that some branch takes of `Abilities.voice_kinds`."""
-        return frozenset().union(*(self.abilities(b).voice_kinds for b in self._branches))
+        """The `Abilities.voice_kinds` that at least one branch takes."""
+        branches = [self.abilities(branch) for branch in self._branches]
+        return frozenset(kind for abilities in branches for kind in abilities.voice_kinds)
+
+    @property
+    def advice(self) -> str:
+        """How to give this pipeline a voice, as the end of an error message."""
+        ways = []
+        names = self.names
+        if names:
+            ways.append(f"the voices are {', '.join(names)}")
+        branches = [self.abilities(branch) for branch in self._branches]
+        voiceless = [abilities for abilities in branches if abilities.needs_voice]
+        kinds = {kind for abilities in voiceless for kind in abilities.voice_kinds}
+        ways_to_give = [way for kind, way in _HOW_TO_GIVE_KIND.items() if kind in kinds]
+        if ways_to_give:
+            ways += [*ways_to_give, _HOW_TO_STORE]
+        return "; or ".join(ways) or "the model has one voice, so name none"
+
+    def find_offered(self, name: str, param: str) -> str:
+        """Accept only a name on offer, in any letter case, or a blend of such names.
+
+        Engines can load a voice from any path, so names from the network must pass through here.
+        """
+        names = self.names
+        name = spelt_as(name, names)
+        if name in names:
+            return name
+        blend = self.blend(name, param)
+        if blend is not None:
+            return blend
+        stored = self._find_stored(name)
+        if len(stored) > 1:
+            raise InvalidRequest(describe_clash(stored), param)
+        cause = "unknown voice"
+        if stored:
+            cause = "this pipeline's model cannot use the stored voice"
+        raise InvalidRequest(f"{cause} {name[:100]!r}; {self.advice}", param)
+
+    def blend(self, name: str, param: str = "voice") -> str | None:
+        """Rewrite `one(2)+other` in the engine's own names. None if a part is not on offer."""
+        if name.count("+") >= MAX_BLENDED_VOICES:
+            raise InvalidRequest(f"a blend has at most {MAX_BLENDED_VOICES} voices", param)
+        parts = parse_blend(name)
+        if parts is None:
+            return None
+        names = self.names
+        terms = []
+        branches = set()
+        for part in parts:
+            offered = spelt_as(part.name, names)
+            if offered not in names:
+                return None
+            voice = self._resolve_name(offered)
+            abilities = self.abilities(voice.branch)
+            engine_name = voice.name or _first_voice(abilities) or ""
+            is_preset = not voice.kind and engine_name in abilities.voices
+            if not abilities.blends or not is_preset or "+" in engine_name:
+                raise InvalidRequest(f"the voice {offered!r} cannot be part of a blend", param)
+            terms.append(engine_name + part.weight)
+            branches.add(voice.branch)
+        if len(branches) > 1:
+            raise InvalidRequest("a blend's voices must be those of one model", param)
+        return "+".join(terms)
+
+    def allowed_voices(self, voice: ResolvedVoice, *, open: bool) -> AllowedVoices:
+        """The voices that tags may change to, in a request that begins in `voice`."""
+        # The stored voices are in the key because a stored name can come to mean another voice.
+        names = tuple(self.names)
+        stored = tuple((one.metadata.kind, one.metadata.voice) for one in self.stored)
+        key = (voice.branch, names, stored)
+        if key not in self._tag_voices:
+            self._tag_voices[key] = self._engine_names_in(voice.branch, names)
+        voices = self._tag_voices[key]
+        if voice.kind and voice.label:
+            voices = voices | {voice.label.lower(): ""}
+        return AllowedVoices(voices=voices, blends=self.abilities(voice.branch).blends, open=open)
+
+    def _engine_names_in(
+        self, branch: Branch | None, names: Sequence[str]
+    ) -> dict[str, str | None]:
+        default = _first_voice(self.abilities(branch))
+        engine_names: dict[str, str | None] = {}
+        for name in names:
+            voice = self.resolve(VoiceRequest(name=name))
+            if voice.branch == branch and not voice.kind:
+                engine_names[name.lower()] = voice.name or default
+            else:
+                engine_names[name.lower()] = None
+        return engine_names
+
+    # What the engines can do
+
+    def stage_abilities(self, stage: str | None) -> Abilities:
+        """The abilities of one stage. A stage that is absent or not running has none."""
+        if stage is None or stage not in self.loaded:
+            return Abilities()
+        return self.loaded[stage]
 
     def abilities(self, branch: Branch | None) -> Abilities:
-        """Those of all its stages together."""
-        stages = [self.loaded[s] for s in (branch.stages if branch else ()) if s in self.loaded]
+        """What the running stages of a branch can do with voices, taken together."""
+        if branch is None:
+            return Abilities()
+        stages = [self.loaded[name] for name in branch.stages if name in self.loaded]
         return Abilities(
             voices=tuple(dict.fromkeys(voice for stage in stages for voice in stage.voices)),
             open_voices=any(stage.open_voices for stage in stages),
-            voice_kinds=frozenset().union(*(stage.voice_kinds for stage in stages)),
+            voice_kinds=frozenset(kind for stage in stages for kind in stage.voice_kinds),
             languages=tuple(language for stage in stages for language in stage.languages),
             pronounces=tuple(language for stage in stages for language in stage.pronounces),
             blends=any(stage.blends for stage in stages),
@@ -102,210 +246,345 @@ class VoiceRegistry:
             changes_voice=any(stage.changes_voice for stage in stages),
         )
 
-    def talker_samples(self, branch: Branch | None) -> bool:
-        stages = (self._pipeline.stages[name] for name in (branch.stages if branch else ()))
-        return any(
-            s.output != "text" and load_engine(s.engine).takes_talker_sampling for s in stages
-        )
+    def language_of(self, name: str | None) -> str | None:
+        """The code of a voice's language, such as "de", if an engine of its branch can tell."""
+        branch, engine_name = self.locate(name)
+        engine_name = engine_name or _first_voice(self.abilities(branch)) or ""
+        for stage in self._stages_of(branch):
+            try:
+                language = load_engine(stage.engine).language_of_voice(stage, engine_name)
+            except ConfigError:
+                continue  # A list must still come. A request for this voice will get the cause.
+            if language:
+                return language
+        return None
 
-    def blend(self, name: str) -> str | None:
-        """`one(2)+other` in the engine's own names, if all are on offer and it can blend them."""
-        if name.count("+") >= MOST_BLENDED:
-            raise InvalidRequest(f"a blend has at most {MOST_BLENDED} voices", "voice")
-        names, parts, branches = self.names, [], set()
-        for written in name.split("+"):
-            match = BLENDED.fullmatch(written)
-            if not match or (part := spelt_as(match[1], names)) not in names:
-                return None
-            choice = self._named(part)
-            able = self.abilities(choice.branch)
-            own = choice.name or next(iter(able.voices), "")
-            if choice.kind or not able.blends or own not in able.voices or "+" in own:
-                raise InvalidRequest(f"the voice {part!r} cannot be part of a blend", "voice")
-            parts.append(own + (match[2] or ""))
-            branches.add(choice.branch)
-        if len(branches) > 1:
-            raise InvalidRequest("a blend's voices must be those of one model", "voice")
-        return "+".join(parts)
+    def languages(self, request: VoiceRequest) -> tuple[str, ...]:
+        """The values of `language` that the branch of this voice takes."""
+        abilities = self.abilities(self.resolve(request).branch)
+        return (*abilities.languages, *abilities.pronounces)
 
-    def locate(self, voice: str | None) -> tuple[Branch | None, str | None]:
-        """The branch, if that can be told yet, and the engine's name for the voice."""
-        choice = self.resolve(VoiceRequest(name=voice))
-        return choice.branch, choice.name
+    def takes_instructions(self, request: VoiceRequest) -> bool:
+        """Whether `instructions`, if added to this request, would reach a model that takes them."""
+        voice = self.resolve(request.model_copy(update={"instructions": "any"}))
+        return "description" in self.abilities(voice.branch).voice_kinds
 
-    def resolve(self, spec: VoiceRequest) -> ResolvedVoice:
-        """Refuses nothing, and needs no engine loaded."""
-        choice = self._named(spec.name)
-        designed = spec.task_type == "VoiceDesign"
-        if spec.ref_audio is not None or designed:
-            # A name beside them says only which branch is preferred.
-            source = None if spec.ref_audio is None else Inline(spec.ref_audio)
-            if source or choice.kind != "description":
-                choice = ResolvedVoice(choice.branch, kind="recording" if source else "description")
-            choice = replace(choice, source=source)
-        elif spec.instructions and not (spec.name or choice.kind):
-            takes = "description" in self.abilities(choice.branch).voice_kinds
-            choice = choice if takes else ResolvedVoice(choice.branch, kind="description")
-        choice = self._moved(choice, designed)
-        value = Voice(
-            transcript=spec.ref_text or choice.value.transcript,
-            x_vector_only=spec.x_vector_only_mode,
-            description=" ".join(filter(None, [choice.value.description, spec.instructions]))
-            or None,
-            language=spec.language if spec.language and spec.language.lower() != "auto" else None,
-            whole_text=spec.non_streaming_mode,
-            max_frames=spec.max_new_tokens,
-        )
-        return replace(choice, value=value)
+    def talker_samples(self, name: str | None) -> bool:
+        """Whether the talker of this voice honours `talker_sampling`."""
+        branch, _ = self.locate(name)
+        return self.branch_samples(branch)
 
-    def choose(self, spec: VoiceRequest, speaks: bool = True) -> ResolvedVoice:
-        """As `resolve`, for a request to a running pipeline. It refuses what cannot be honoured."""
-        if spec.name:
-            spec = spec.model_copy(update={"name": spelt_as(spec.name, self.presets)})
-        choice = self.resolve(spec)
-        if not self._branches:
-            return ResolvedVoice(name=choice.name)
-        able = self.abilities(choice.branch)
-        if choice.kind and choice.kind not in able.voice_kinds and speaks:
-            given = "ref_audio" if choice.source else "instructions"
-            param = "voice" if choice.label else "task_type" if spec.task_type else given
-            raise InvalidRequest(f"this pipeline's model {_CANNOT[choice.kind]}", param)
-        if choice.kind is None or (choice.branch and not able.needs_voice):
-            offered = able.voices
-            name = spelt_as(choice.name, offered) if choice.name else next(iter(offered), None)
-            closed = (offered or able.needs_voice) and not able.open_voices
-            if choice.branch is None or (name and closed and name not in offered):
-                raise InvalidRequest(f"unknown voice {name!r}; {self.advice}", "voice")
-            choice = replace(choice, name=name)
-        if not speaks:
-            return ResolvedVoice(choice.branch, choice.name, choice.label)
-        _check_options(spec, choice, able)
-        if able.needs_voice and not (choice.source or choice.value.description):
-            raise InvalidRequest(f"the model has no voice of its own; {self.advice}", "voice")
-        return choice
+    def branch_samples(self, branch: Branch | None) -> bool:
+        """Whether the talker of this branch honours `talker_sampling`."""
+        stages = [stage for stage in self._stages_of(branch) if stage.output != "text"]
+        return any(load_engine(stage.engine).takes_talker_sampling for stage in stages)
+
+    # Resolving
+
+    def locate(self, name: str | None) -> tuple[Branch | None, str | None]:
+        """The branch of a voice, if that can be told yet, and the engine's name for the voice."""
+        voice = self.resolve(VoiceRequest(name=name))
+        return voice.branch, voice.name
 
     @property
-    def advice(self) -> str:
-        """How to give a voice."""
-        lacking = [a for a in map(self.abilities, self._branches) if a.needs_voice]
-        ways = [way for kind, way in _WAYS.items() if any(kind in a.voice_kinds for a in lacking)]
-        listed = [f"the voices are {', '.join(names)}"] if (names := self.names) else []
-        if ways:
-            stored = "store one in --voices-dir, by the playground or POST /v1/audio/voices"
-            listed += [*(f"give {way}" for way in ways), stored]
-        return "; or ".join(listed) or "the model has one voice, so name none"
+    def default_branch(self) -> Branch | None:
+        """The branch of the pipeline's default voice, if that can be told yet."""
+        return self.resolve(VoiceRequest()).branch
 
     def default_for(self, stage: str) -> str | None:
-        """The pipeline's default voice, if it is this stage's to load."""
-        choice = self.resolve(VoiceRequest())
-        branch, name = choice.branch, choice.name
-        if branch and self.is_outside(branch) and choice.label and kind_of(choice.label):
-            name = choice.label  # see `_opens_files`
-        return name if len(self._branches) < 2 or (branch and stage in branch.stages) else None
+        """The engine's name for the pipeline's default voice, if this stage is to load it."""
+        branch, name = self.locate(None)
+        if len(self._branches) < 2 or (branch and stage in branch.stages):
+            return name
+        return None
 
-    def with_file(self, choice: ResolvedVoice, kind: str, source: Source) -> ResolvedVoice:
-        if kind not in self.kinds:
-            raise InvalidRequest(f"this pipeline's model {_CANNOT[kind]}", "voice")
-        return self._moved(replace(choice, kind=kind, source=source))
+    def resolve(self, request: VoiceRequest) -> ResolvedVoice:
+        """Find what a request's voice stands for. This refuses nothing, and needs no engine."""
+        voice = self._resolve_name(request.name)
+        # Beside a recording or a design, a name says only which branch is preferred.
+        if request.ref_audio is not None:
+            recording = InlineFile(request.ref_audio)
+            voice = ResolvedVoice(voice.branch, kind="recording", source=recording)
+        elif request.designs_voice:
+            if voice.kind != "description":
+                voice = ResolvedVoice(voice.branch, kind="description")
+        elif request.instructions and not request.name and not voice.kind:
+            styles_default = "description" in self.abilities(voice.branch).voice_kinds
+            if not styles_default:
+                voice = ResolvedVoice(voice.branch, kind="description")
+        voice = self._move_to_able_branch(voice, request.designs_voice)
 
-    def _moved(self, choice: ResolvedVoice, designed: bool = False) -> ResolvedVoice:
-        """To the first branch that takes its kind, unless its own does."""
-        if not choice.kind or len(self._branches) < 2:
-            return choice
-        able = [b for b in self._branches if choice.kind in self.abilities(b).voice_kinds]
-        able = [b for b in able if not designed or self.abilities(b).needs_voice]
-        if choice.branch in able:
-            return choice
-        return replace(choice, branch=next(iter(able), None), name=None)
+        descriptions = [text for text in (voice.value.description, request.instructions) if text]
+        value = Voice(
+            transcript=request.ref_text or voice.value.transcript,
+            x_vector_only=request.x_vector_only_mode,
+            description=" ".join(descriptions) or None,
+            language=request.explicit_language,
+            whole_text=request.non_streaming_mode,
+            max_frames=request.max_new_tokens,
+        )
+        return replace(voice, value=value)
 
-    def _named(self, voice: str | None) -> ResolvedVoice:
-        name = (voice and self._pipeline.voices.get(voice, voice)) or self._pipeline.default_voice
-        if not (name and name not in self._own() and (stored := self._stored(name))):
-            return self._placed(name)
-        facts = stored.facts
-        choice = replace(self._placed(facts.voice), label=facts.name)
-        if facts.kind == "alias":
-            return choice
-        source = None if facts.kind == "description" else stored.source
-        value = Voice(transcript=facts.ref_text, description=facts.prompt)
-        return replace(choice, kind=facts.kind, source=source, value=value)
+    def validate(self, request: VoiceRequest, *, speaks: bool = True) -> ResolvedVoice:
+        """Resolve a request's voice for a running pipeline, and refuse what it cannot honour.
 
-    def _placed(self, name: str | None) -> ResolvedVoice:
-        """An engine's voice or a file, perhaps after `STAGE:`."""
-        branch, several = next(iter(self._branches), None), len(self._branches) > 1
-        stage, colon, rest = (name or "").partition(":")
-        outright = [b for b in self._branches if colon and (stage in b.own or stage == b.name)]
-        if several and outright:
-            branch, name = outright[0], rest or None
-        elif several and name:
-            listing = (b for b in self._branches if name in self.abilities(b).voices)
-            claiming = (b for b in self._branches if self._claims(b, name))
-            branch = next(listing, None) or next(claiming, None)
-        kind = kind_of(name) if name else None
-        if name and kind and not self._opens_files(branch, name, kind):
-            return ResolvedVoice(branch, None, name, kind, File(Path(name).expanduser()))
-        return ResolvedVoice(branch, name)
+        A request that asks for no audio passes `speaks=False`, and only its name is checked.
+        """
+        if request.name:
+            request = request.model_copy(update={"name": spelt_as(request.name, self.presets)})
+        voice = self.resolve(request)
+        if not self._branches:
+            return ResolvedVoice(name=voice.name)
+        abilities = self.abilities(voice.branch)
 
-    def _opens_files(self, branch: Branch | None, name: str, kind: str) -> bool:
-        """An engine of the user's that takes no voice as a value may read such a path itself."""
-        able = self.abilities(branch)
-        if branch is None or kind in able.voice_kinds or not self.is_outside(branch):
-            return False
-        if self.loaded:
-            return able.open_voices or name in able.voices
-        return self._claims(branch, name) or not os.path.isfile(name)
+        if speaks and isinstance(voice.source, _AmbiguousFile):
+            raise voice.source.refusal()
+        if speaks and voice.kind and voice.kind not in abilities.voice_kinds:
+            message = f"this pipeline's model {_UNSUPPORTED_KIND[voice.kind]}"
+            raise InvalidRequest(message, _field_that_gave(voice, request))
+        if voice.kind is None or (voice.branch and not abilities.needs_voice):
+            voice = replace(voice, name=self._checked_engine_name(voice, abilities))
+        if not speaks:
+            return ResolvedVoice(voice.branch, voice.name, voice.label)
 
-    def is_outside(self, branch: Branch) -> bool:
-        stages = (self._pipeline.stages[name] for name in branch.stages)
-        return any(":" in stage.engine for stage in stages if stage.output != "text")
+        _check_options(request, voice, abilities)
+        if abilities.needs_voice and not voice.source and not voice.value.description:
+            param = "task_type" if request.task_type else "voice"
+            raise InvalidRequest(f"the model has no voice of its own; {self.advice}", param)
+        return voice
 
-    def _own(self) -> dict[str, None]:
-        own: dict[str, None] = {}
+    def with_embedding(self, voice: ResolvedVoice, data: bytes) -> ResolvedVoice:
+        """A voice that has this embedding, and speaks the language of `voice`."""
+        if "embedding" not in self.kinds:
+            message = f"this pipeline's model {_UNSUPPORTED_KIND['embedding']}"
+            raise InvalidRequest(message, "voice")
+        return self._move_to_able_branch(replace(voice, kind="embedding", source=InlineFile(data)))
+
+    def _checked_engine_name(self, voice: ResolvedVoice, abilities: Abilities) -> str | None:
+        """The voice's name as its engine spells it, or else the engine's first voice."""
+        name = _first_voice(abilities)
+        if voice.name:
+            name = spelt_as(voice.name, abilities.voices)
+        has_list = bool(abilities.voices) or abilities.needs_voice
+        is_unlisted = has_list and name is not None and name not in abilities.voices
+        if voice.branch is None or (is_unlisted and not abilities.open_voices):
+            raise InvalidRequest(f"unknown voice {name!r}; {self.advice}", "voice")
+        return name
+
+    def _move_to_able_branch(self, voice: ResolvedVoice, designed: bool = False) -> ResolvedVoice:
+        """Give a voice to the first branch that takes its kind, unless its own branch does."""
+        if not voice.kind or len(self._branches) < 2:
+            return voice
+        able = []
         for branch in self._branches:
-            able = self.abilities(branch)
-            offered = able.voices or [""] * (len(self._branches) > 1 and not able.needs_voice)
-            own |= {f"{branch.name}:{v}" if v in own or not v else v: None for v in offered}
-        return own
+            abilities = self.abilities(branch)
+            if voice.kind in abilities.voice_kinds and (abilities.needs_voice or not designed):
+                able.append(branch)
+        if voice.branch in able:
+            return voice
+        return replace(voice, branch=next(iter(able), None), name=None)
 
-    def _stored(self, name: str) -> StoredVoice | None:
-        return self.store.get(name) if self.store else None
+    def _resolve_name(self, name: str | None) -> ResolvedVoice:
+        if name:
+            name = self.pipeline.voices.get(name, name)
+        name = name or self.pipeline.default_voice
+        if name:
+            stored = self._find_stored(name)
+            if stored and name not in self._engine_voices():
+                return self._resolve_stored(stored)
+        return self._resolve_engine_voice(name)
 
-    def _is_own(self, stored: StoredVoice) -> bool:
-        """Whether it is another name for a voice that one of these engines can load."""
-        voice = stored.facts.voice if stored.facts.kind == "alias" else None
-        return bool(voice) and any(
-            self._claims(branch, voice) or voice in self.abilities(branch).voices
+    def _resolve_stored(self, namesakes: Sequence[StoredVoice]) -> ResolvedVoice:
+        metadata = namesakes[0].metadata
+        voice = replace(self._resolve_engine_voice(metadata.voice), label=metadata.name)
+        if len(namesakes) > 1:
+            return replace(voice, source=_AmbiguousFile(tuple(namesakes)))
+        if metadata.kind == "alias":
+            return voice
+        source = None if metadata.kind == "description" else namesakes[0].source
+        value = Voice(transcript=metadata.ref_text, description=metadata.prompt)
+        return replace(voice, kind=metadata.kind, source=source, value=value)
+
+    def _resolve_engine_voice(self, name: str | None) -> ResolvedVoice:
+        """Resolve an engine's name for a voice, or a file's path. Either may follow `STAGE:`."""
+        branch = next(iter(self._branches), None)
+        if name and len(self._branches) > 1:
+            branch, name = self._find_branch(name)
+        if name is None:
+            return ResolvedVoice(branch)
+        kind = kind_of_file(name)
+        if kind is None or name in self.abilities(branch).voices:
+            return ResolvedVoice(branch, name)
+        file = LocalFile(Path(os.path.expanduser(name)))
+        return ResolvedVoice(branch, label=name, kind=kind, source=file)
+
+    def _find_branch(self, name: str) -> tuple[Branch | None, str | None]:
+        """The branch that a name belongs to, and the name without any `STAGE:`."""
+        stage, colon, rest = name.partition(":")
+        for branch in self._branches:
+            if colon and (stage in branch.own or stage == branch.name):
+                return branch, rest or None
+        for branch in self._branches:
+            if name in self.abilities(branch).voices:
+                return branch, name
+        for branch in self._branches:
+            if self._engine_claims(branch, name):
+                return branch, name
+        return None, name
+
+    def _engine_voices(self) -> list[str]:
+        """The voices that the engines list, each under a name that no other branch has."""
+        names: dict[str, None] = {}
+        for branch in self._branches:
+            abilities = self.abilities(branch)
+            if len(self._branches) > 1 and not abilities.voices and not abilities.needs_voice:
+                names[f"{branch.name}:"] = None  # The branch's one voice has no name.
+            for name in abilities.voices:
+                if name in names:
+                    name = f"{branch.name}:{name}"
+                names[name] = None
+        return list(names)
+
+    def _find_stored(self, name: str) -> Sequence[StoredVoice]:
+        """The stored voices of this name. Of several, those that this pipeline can use win."""
+        if self.store is None:
+            return ()
+        namesakes = self.store.find(name)
+        if len(namesakes) < 2 or not self.loaded:
+            return namesakes
+        kinds = self.kinds
+        return [voice for voice in namesakes if self._can_use(voice, kinds)] or namesakes
+
+    def _can_use(self, stored: StoredVoice, kinds: frozenset[str]) -> bool:
+        if stored.metadata.kind != "alias":
+            return stored.metadata.kind in kinds
+        target = stored.metadata.voice
+        if not target:
+            return False
+        return any(
+            self._engine_claims(branch, target) or target in self.abilities(branch).voices
             for branch in self._branches
         )
 
-    def _engine_claims(self, branch: Branch, voice: str) -> bool:
-        stages = (self._pipeline.stages[name] for name in branch.stages)
-        return any(load_engine(stage.engine).has_voice(stage, voice) for stage in stages)
+    @cachedmethod(lambda self: self._claims)
+    def _engine_claims(self, branch: Branch, name: str) -> bool:
+        stages = self._stages_of(branch)
+        return any(load_engine(stage.engine).has_voice(stage, name) for stage in stages)
+
+    def _stages_of(self, branch: Branch | None) -> list[Stage]:
+        if branch is None:
+            return []
+        return [self.pipeline.stages[name] for name in branch.stages]
+
+    # Checking the YAML
+
+    def drop_impossible(self, running: Sequence[Branch]) -> None:
+        """Take the YAML's voices that cannot exist off offer, and refuse such a default voice.
+
+        This downloads nothing. A second call, once the engines have loaded, can tell more.
+        """
+        cause = self._why_impossible(None, running)
+        if cause:
+            raise ConfigError(f"voice: {cause}")
+        names_by_cause: dict[str, list[str]] = {}
+        for name, target in self.pipeline.voices.items():
+            if name in self.dropped:
+                continue
+            cause = self._why_impossible(name, running)
+            if cause:
+                names_by_cause.setdefault(cause, []).append(name)
+                self.dropped.add(name)
+                if target and target not in self.pipeline.voices:
+                    self.dropped.add(target)
+        for cause, names in names_by_cause.items():
+            log.warning("voices: %s left out: %s", ", ".join(names), cause)
+
+    def _why_impossible(self, name: str | None, running: Sequence[Branch]) -> str | None:
+        voice = self.resolve(VoiceRequest(name=name))
+        branches = [branch for branch in running if voice.branch in (None, branch)]
+        file = voice.source
+        if branches and isinstance(file, LocalFile) and not os.path.isfile(file.path):
+            return f"the voice's file {file.path} does not exist"
+        if file or voice.kind or not voice.name:
+            return None
+        causes = []
+        for branch in branches:
+            cause = self._why_branch_lacks(branch, voice.name)
+            if cause is None:
+                return None
+            causes.append(cause)
+        return "; ".join(causes) or None
+
+    def _why_branch_lacks(self, branch: Branch, name: str) -> str | None:
+        stages = self._stages_of(branch)
+        if any(":" in stage.engine and stage.output != "text" for stage in stages):
+            return None  # A user's own engine may know voices that it never declared.
+        abilities = self.abilities(branch)
+        listed = abilities.voices
+        if listed and not abilities.open_voices and spelt_as(name, listed) not in listed:
+            return f"unknown voice {name!r}; the model has {', '.join(listed)}"
+        if self.pipeline.launcher == "ray":
+            return None  # The voice's files may be on other machines.
+        try:
+            for stage in stages:
+                load_engine(stage.engine).check_voice(stage, name)
+        except ConfigError as error:
+            return str(error)
+        return None
 
 
-def _check_options(spec: VoiceRequest, choice: ResolvedVoice, able: Abilities) -> None:
-    def refuse(param: str, cause: str) -> InvalidRequest:
-        return InvalidRequest(f"{param}: {cause}", param)
+def spelt_as(name: str, known: Sequence[str]) -> str:
+    """The one of `known` that differs from `name` at most in letter case, or else `name` itself."""
+    if name in known:
+        return name
+    lowered = name.lower()
+    return next((other for other in known if other.lower() == lowered), name)
 
-    cloned, value = choice.kind == "recording", choice.value
-    for param in ("ref_text", "x_vector_only_mode"):
-        if getattr(spec, param) and not cloned:
-            raise refuse(param, "it goes with a recording, and this voice is none")
-    if spec.instructions and "description" not in able.voice_kinds:
-        raise refuse("instructions", f"this voice's model {_CANNOT['description']}")
-    languages = (*able.languages, *able.pronounces)
-    if value.language and value.language.lower() not in languages:
-        known = ", ".join(["auto", *languages])
-        cause = f"this model takes {known}" if languages else "here the voice sets it"
-        raise refuse("language", f"{cause}, so it cannot be {value.language!r}")
-    for param in ("non_streaming_mode", "max_new_tokens"):
-        if getattr(spec, param) is not None and not (able.languages or able.needs_voice):
-            raise refuse(param, "this voice's model has no such setting")
-    if spec.task_type == "Base" and not cloned:
-        raise refuse("task_type", "Base needs ref_audio, or a stored recording as the voice")
-    if spec.task_type == "VoiceDesign" and not (able.needs_voice and value.description):
-        raise refuse("task_type", "VoiceDesign needs instructions, and a VoiceDesign model")
-    if spec.task_type == "VoiceDesign" and cloned:
-        raise refuse("task_type", "VoiceDesign takes no ref_audio")
-    if spec.task_type == "CustomVoice" and able.needs_voice and not choice.label:
-        raise refuse("task_type", "CustomVoice needs a model with preset voices")
+
+def _first_voice(abilities: Abilities) -> str | None:
+    """The voice in which an engine speaks a request that names none."""
+    return next(iter(abilities.voices), None)
+
+
+def _field_that_gave(voice: ResolvedVoice, request: VoiceRequest) -> str:
+    """The request field to blame for a kind of voice that the model does not take."""
+    if voice.label:
+        return "voice"
+    if request.task_type:
+        return "task_type"
+    if voice.source:
+        return "ref_audio"
+    return "instructions"
+
+
+def _check_options(request: VoiceRequest, voice: ResolvedVoice, abilities: Abilities) -> None:
+    """Refuse, by its name, any option that would have no effect on this voice."""
+    if voice.kind != "recording":
+        cause = "it goes with a recording, and this voice is none"
+        if request.ref_text:
+            raise _bad_option("ref_text", cause)
+        if request.x_vector_only_mode:
+            raise _bad_option("x_vector_only_mode", cause)
+
+    if request.instructions and "description" not in abilities.voice_kinds:
+        raise _bad_option("instructions", f"this voice's model {_UNSUPPORTED_KIND['description']}")
+
+    language = request.explicit_language
+    languages = (*abilities.languages, *abilities.pronounces)
+    if language and language.lower() not in languages:
+        cause = "here the voice sets it"
+        if languages:
+            cause = f"this model takes auto, {', '.join(languages)}"
+        raise _bad_option("language", f"{cause}, so it cannot be {language!r}")
+
+    # No ability names these two. The models that take a language or a whole voice have them.
+    if not abilities.languages and not abilities.needs_voice:
+        cause = "this voice's model has no such setting"
+        if request.non_streaming_mode is not None:
+            raise _bad_option("non_streaming_mode", cause)
+        if request.max_new_tokens is not None:
+            raise _bad_option("max_new_tokens", cause)
+
+
+def _bad_option(param: str, cause: str) -> InvalidRequest:
+    return InvalidRequest(f"{param}: {cause}", param)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import subprocess
 
 import httpx
@@ -196,6 +197,7 @@ def test_curl_stores_a_voice_as_vllm_omni_documents(server, http, tmp_path):
     (tmp_path / "me.m4a").write_bytes(data := tone(310, 2, "ipod", 44_100))
     upload(http).raise_for_status()  # to be replaced
     fields = ["name=me", "consent=yes", "audio_sample=@me.m4a", "ref_text=Grüß dich…"]
+    fields.append("overwrite=true")
     command = ["curl", "-s", "--noproxy", "*", server.url + VOICES, "--oauth2-bearer", "sesame"]
     output = subprocess.check_output([*command, *(f"-F{one}" for one in fields)], cwd=tmp_path)
     reply = json.loads(output)
@@ -215,7 +217,7 @@ def test_names_and_numbers_are_bounded(http, folder):
     for number in range(6):
         upload(http, f"v{number}").raise_for_status()
     assert "limits.max_voices" in refusal(upload(http, "more"))
-    assert upload(http, "V0").status_code == 200
+    assert upload(http, "V0", overwrite="true").status_code == 200
     assert http.delete(f"{VOICES}/..%2Fvoices").status_code == 404
     assert [path.name for path in folder.parent.iterdir()] == ["voices"]
 
@@ -225,7 +227,6 @@ def test_changes_need_the_key_and_an_allowed_page(server, http):
     for headers, status in [({"authorization": ""}, 401), ({"origin": "http://b.example"}, 403)]:
         assert upload(http, "other", headers=headers).status_code == status
         assert http.delete(f"{VOICES}/me", headers=headers).status_code == status
-    assert httpx.get(server.url + VOICES).json() == {"voices": [{"id": "me", "name": "me"}]}
     asking = {"origin": PAGE, "access-control-request-method": "DELETE"}
     assert http.options(f"{VOICES}/me", headers=asking).status_code == 200
     assert http.delete(f"{VOICES}/me", headers={"origin": PAGE}).status_code == 200
@@ -237,3 +238,61 @@ def test_a_file_put_in_the_folder_is_a_voice_that_clients_cannot_change(http, fo
     assert pitch(speak(http, voice="ann").content) == 390
     assert "operator" in refusal(upload(http, "ann"))
     assert "operator" in refusal(http.delete(f"{VOICES}/ann"))
+
+
+def test_a_taken_name_is_replaced_only_with_overwrite(client, http):
+    upload(http, "ann", tone(330)).raise_for_status()
+    for fields in ({}, {"overwrite": "false"}):
+        reply = upload(http, "ANN", tone(550), **fields)
+        assert reply.status_code == 409
+        assert "'ann' is stored already" in reply.text and "overwrite" in reply.text
+    with pytest.raises(openai.ConflictError):
+        client.audio.voices.create(name="Ann", consent="yes", audio_sample=("a.wav", tone(550)))
+    assert refusal(upload(http, "ANN", tone(550), overwrite="perhaps")).startswith("overwrite |")
+    assert "silent" in refusal(upload(http, "ANN", tone(level=0), overwrite="true"))
+    assert pitch(speak(http, voice="ann").content) == 330
+
+    upload(http, "ANN", tone(550), overwrite="true").raise_for_status()
+    assert http.get(VOICES).json()["voices"] == [{"id": "ANN", "name": "ANN"}]
+    assert pitch(speak(http, voice="ann").content) == 550
+
+
+@pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer wrong"}])
+def test_no_route_tells_a_stored_name_without_the_key(server, http, folder, headers):
+    upload(http, "Uploaded person").raise_for_status()
+    (folder / "Copied person.wav").write_bytes(tone())
+    for name in ("Uploaded person", "Copied person"):
+        speak(http, voice=name).raise_for_status()
+        assert name in http.get(VOICES).text
+
+    routes = http.get("/openapi.json").json()["paths"]
+    calls = [(method, path) for path, methods in routes.items() for method in methods]
+    calls += [("get", path) for path in ("/", "/openapi.json", "/playground/state")]
+    for method, path in calls:
+        body = {"input": "Hi", "voice": "nobody"}
+        reply = httpx.request(method, server.url + path, json=body, headers=headers)
+        assert "Uploaded person" not in reply.text and "Copied person" not in reply.text, path
+    assert httpx.get(server.url + VOICES, headers=headers).json() == {"voices": []}
+    for name in ("Uploaded person", "nobody"):
+        assert httpx.delete(f"{server.url}{VOICES}/{name}", headers=headers).status_code == 401
+
+
+def test_odd_entries_in_the_folder_harm_no_other_voice(http, folder):
+    upload(http, data=tone(330)).raise_for_status()
+    (folder / "loop.wav").symlink_to("loop.wav")
+    os.mkfifo(folder / "pipe.voice")
+    (folder / "graph.onnx").write_text("no graph")
+    assert pitch(speak(http, voice="me").content) == 330
+    assert pitch(speak(http, ref_audio=uri(tone(350))).content) == 350
+    assert "unknown voice" in refusal(speak(http, voice="loop"))
+    upload(http, "other").raise_for_status()
+
+
+def test_of_files_with_one_name_the_usable_one_speaks_and_two_usable_are_refused(http, folder):
+    folder.mkdir(exist_ok=True)
+    (folder / "ann.bin").write_bytes(bytes(1024))
+    (folder / "ann.aif").write_bytes(tone(390))
+    assert pitch(speak(http, voice="ann").content) == 390
+
+    (folder / "Ann.wav").write_bytes(tone(550))
+    assert http.get(VOICES).json()["voices"] == []

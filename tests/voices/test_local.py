@@ -13,12 +13,11 @@ from omni_serve.batch.plan import plan
 from omni_serve.batch.prompts import Prompt
 from omni_serve.batch.settings import Settings
 from omni_serve.cli import main
-from omni_serve.client import recordings
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.pipeline.loader import load_pipeline
-from omni_serve.voices.entry import VoiceMetadata
+from omni_serve.voices import loader
 from omni_serve.voices.request import VoiceRequest
-from omni_serve.voices.store import VoiceStore
+from omni_serve.voices.store import VoiceMetadata, VoiceStore
 from tests.voices.recordings import CLONING, pitch, tone
 
 
@@ -37,8 +36,8 @@ def test_each_kind_of_voice_finds_its_branch(tmp_path, caplog, monkeypatch):
     (tmp_path / "me.wav").write_bytes(tone(330))
     config = write_branches(tmp_path, voices={"boss": "./me.wav"})
     described = VoiceMetadata(name="Deep", kind="description", created_at=1, prompt="Deep.")
-    VoiceStore(tmp_path / "voices").put(described, None, 9)
-    decode, threads, go_on = recordings.decode_reference, [], threading.Event()
+    VoiceStore(tmp_path / "voices").put(described, None, max_voices=9)
+    decode, threads, go_on = loader.decode_reference, [], threading.Event()
 
     def slow_decode(*args):
         threads.append(threading.current_thread())
@@ -68,7 +67,7 @@ def test_each_kind_of_voice_finds_its_branch(tmp_path, caplog, monkeypatch):
                     await say(voice)
 
             # While a recording is decoded, others are served, and one who leaves harms no one.
-            monkeypatch.setattr(recordings, "decode_reference", slow_decode)
+            monkeypatch.setattr(loader, "decode_reference", slow_decode)
             voice = {"ref_audio": tone(500)}
             leaving = omni.stream("Hi", verbatim=True, voice=voice)
             waiting = asyncio.gather(*(say(voice) for _ in range(3)))

@@ -1,15 +1,18 @@
-"""From the fields that say who speaks to a voice, for every route that reads text aloud."""
-
-from typing import Any
+"""Makes a `VoiceRequest` of an HTTP body's fields, for every route that reads text aloud."""
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.media import Media
 from omni_serve.server.schemas import VoiceFields
 from omni_serve.server.service import Service
+from omni_serve.voices.registry import VoiceRegistry
 from omni_serve.voices.request import VoiceRequest, parse
 
-_PLACEHOLDERS = "alloy ash ballad cedar coral default echo fable marin nova onyx sage shimmer verse"
+_PLACEHOLDER_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "default", "echo"),
+    *("fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
 """OpenAI's SDK insists on a `voice`, so clients send one of these beside what really gives it."""
+
 _LANG_CODES = {
     "a": ("american english", "english"),
     "b": ("british english", "english"),
@@ -21,44 +24,53 @@ _LANG_CODES = {
     "p": ("portuguese",),
     "z": ("chinese",),
 }
-"""Kokoro-FastAPI's letters, each with its names from the most exact on."""
+"""The values of Kokoro-FastAPI's `lang_code`, each with its languages, the most exact first."""
 
 
 async def voice_of(body: VoiceFields, service: Service) -> VoiceRequest:
-    """The `voice` of `AsyncOmni.stream`. It fetches any `ref_audio`, so use it again if you can."""
+    """Return the `voice` for `AsyncOmni.stream`. This fetches any `ref_audio`, so call it once."""
     omni = service.omni
+    registry = omni.voice_registry
     if "audio" not in omni.outputs:
         raise InvalidRequest("this server's pipeline makes no audio", "model")
-    fields: dict[str, Any] = body.model_dump(
-        include=set(VoiceRequest.model_fields) - {"instructions"}
-    )
-    designed = body.task_type == "VoiceDesign"
-    placeholder = body.voice in _PLACEHOLDERS.split() and body.voice not in omni.voices
-    described = (
-        body.instructions and placeholder and omni.library.takes_instructions(VoiceRequest())
-    )
-    # With VoiceDesign, the name of a stored description still counts.
-    needless = (
-        body.ref_audio is not None or described or (designed and body.voice not in omni.voices)
-    )
-    fields["name"] = None if needless else service.voice(body.voice, "voice")
+
+    fields = body.model_dump(include=set(VoiceRequest.model_fields) - {"instructions"})
+    if not _name_is_placeholder(body, registry):
+        fields["name"] = service.voice(body.voice, "voice")
     if body.ref_audio is not None:
         media = Media(service.options, omni.pipeline.limits)
         fields["ref_audio"] = await media.from_url(body.ref_audio, "ref_audio")
+    request = parse(fields)
+
     if body.lang_code:
-        if (body.language or "auto").lower() != "auto":
+        if request.explicit_language:
             raise InvalidRequest("give language or lang_code, not both", "lang_code")
-        fields["language"] = _language(body.lang_code, omni.library.languages(parse(fields)))
-    spec = parse(fields)
-    # OpenAI's clients send `instructions` to any model.
-    if body.instructions and (designed or omni.library.takes_instructions(spec)):
-        return parse(fields | {"instructions": body.instructions})
-    return spec
+        fields["language"] = _language_of_code(body.lang_code, registry.languages(request))
+    # OpenAI's clients send `instructions` to any model, so one that takes none does not get them.
+    if body.instructions and (request.designs_voice or registry.takes_instructions(request)):
+        fields["instructions"] = body.instructions
+    return parse(fields)
 
 
-def _language(code: str, taken: tuple[str, ...]) -> str | None:
-    """None for a model that takes none, because its voices each speak one."""
-    known = {c: name for c, names in _LANG_CODES.items() for name in names[::-1] if name in taken}
-    if (code := code.lower()) not in (letters := known or _LANG_CODES):
-        raise InvalidRequest(f"lang_code must be one of {', '.join(letters)}", "lang_code")
-    return known.get(code)
+def _name_is_placeholder(body: VoiceFields, registry: VoiceRegistry) -> bool:
+    """Whether a recording or a description gives the voice, and `voice` only had to be filled."""
+    if body.ref_audio is not None:
+        return True
+    if body.task_type == "VoiceDesign":  # The name of a stored description still counts.
+        return body.voice not in registry.names
+    if body.instructions and body.voice in _PLACEHOLDER_VOICES:
+        return body.voice not in registry.names and registry.takes_instructions(VoiceRequest())
+    return False
+
+
+def _language_of_code(code: str, model_languages: tuple[str, ...]) -> str | None:
+    """The model's name for a `lang_code`. None if it takes none, as each voice has its own."""
+    language_by_code: dict[str, str] = {}
+    for letter, languages in _LANG_CODES.items():
+        for language in languages:
+            if language in model_languages:
+                language_by_code.setdefault(letter, language)
+    valid_codes = list(language_by_code or _LANG_CODES)
+    if code.lower() not in valid_codes:
+        raise InvalidRequest(f"lang_code must be one of {', '.join(valid_codes)}", "lang_code")
+    return language_by_code.get(code.lower())

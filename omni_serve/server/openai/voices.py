@@ -1,7 +1,7 @@
-"""/v1/audio/voices. A reply has the keys of both OpenAI's and vLLM-Omni's, where they differ."""
+"""The routes under /v1/audio/voices. A reply has the keys of both OpenAI's and vLLM-Omni's."""
 
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import Request
 from pydantic import ConfigDict, Field
@@ -14,43 +14,46 @@ from omni_serve.server.form import openapi, read_form
 from omni_serve.server.middleware import check_key, check_origin
 from omni_serve.server.schemas import Body
 from omni_serve.server.service import Service
-from omni_serve.voices.entry import Kind, VoiceMetadata
 from omni_serve.voices.request import Words
-from omni_serve.voices.store import StoredVoice
+from omni_serve.voices.store import StoredVoice, VoiceExists, VoiceKind, VoiceMetadata
 
-_TYPES: dict[Kind, str] = {
+_FIELD_OF_KIND: dict[VoiceKind, str] = {
     "recording": "audio_sample",
     "description": "prompt",
     "embedding": "voice_file",
     "alias": "voice",
 }
-"""The field that gives each kind of voice, which is also its `type`."""
-_Short = Annotated[str, Field(max_length=512)]
+"""The form field that gives each kind of voice. Its name is also the voice's `type`."""
+_FILE_FIELDS = ["audio_sample", "voice_file"]
+_ShortText = Annotated[str, Field(max_length=512)]
 
 
 class NewVoice(Body):
-    """A form, whose values all come as text."""
+    """The form that uploads a voice."""
 
-    model_config = ConfigDict(strict=False)
+    model_config = ConfigDict(strict=False)  # A form's values all come as text.
 
     name: str
     type: Literal["audio_sample", "prompt", "voice_file", "voice"] | None = None
     audio_sample: bytes | None = None
-    consent: _Short | None = Field(default=None, description="Any text. A recording needs it.")
+    consent: _ShortText | None = Field(default=None, description="Any text. A recording needs it.")
     ref_text: Words | None = None
     prompt: Words | None = Field(default=None, description="The voice, in words.")
     voice_file: bytes | None = Field(default=None, description="A Kokoro .bin file.")
-    voice: _Short | None = Field(default=None, description="A blend, or voice_file's language.")
+    voice: _ShortText | None = Field(default=None, description="A blend, or voice_file's language.")
     speaker_description: Words | None = Field(default=None, description="A note for people.")
+    overwrite: bool = Field(default=False, description="Replace a stored voice of this name.")
     model: str = Field(default="", description="Any name: the server has one pipeline.")
 
-    def kind(self) -> Kind:
-        given = [kind for kind, field in _TYPES.items() if getattr(self, field) not in (None, "")]
+    def kind(self) -> VoiceKind:
+        """The kind of voice that the form gives. Raises InvalidRequest if its fields disagree."""
+        given = [k for k, field in _FIELD_OF_KIND.items() if getattr(self, field) not in (None, "")]
+        # Beside a voice_file, `voice` only chooses the language.
         if len(given) != 1 and given != ["embedding", "alias"]:
-            message = f"give exactly one of {', '.join(_TYPES.values())}"
+            message = f"give exactly one of {', '.join(_FIELD_OF_KIND.values())}"
             raise InvalidRequest(message, self.type or "audio_sample")
         kind = given[0]
-        if self.type not in (None, _TYPES[kind]):
+        if self.type not in (None, _FIELD_OF_KIND[kind]):
             raise InvalidRequest(f"type {self.type} needs the field {self.type}", "type")
         if kind == "recording" and not (self.consent or "").strip():
             message = "consent is missing: give any text that says the speaker has agreed"
@@ -63,67 +66,95 @@ class NewVoice(Body):
 OPENAPI = openapi(NewVoice)
 
 
-async def list_voices(request: Request) -> dict[str, Any]:
-    """The names that a request may give as its `voice`."""
+async def list_voices(request: Request) -> JSONResponse:
+    """List the names that a request may give as its `voice`. Stored voices need the API key."""
     service: Service = request.app.state.service
-    omni = service.omni
-    names = {"voices": [{"id": name, "name": name} for name in omni.voices]}
+    registry = service.omni.voice_registry
     try:
         check_key(request.headers.get("authorization", ""), service.options.api_key)
     except HTTPException:
-        return names  # these have always been open; what people said in a recording is not
-    uploaded = [_details(stored) for stored in omni.library.stored]
-    return names | ({"uploaded_voices": uploaded} if omni.pipeline.voices_dir else {})
+        # A stored voice's name is often a person's. The pipeline's own names are no secret.
+        return JSONResponse({"voices": _listing(registry.presets)})
+    if registry.store is None:
+        return JSONResponse({"voices": _listing(registry.names)})
+    uploaded = [_details(stored) for stored in registry.stored]
+    return JSONResponse({"voices": _listing(registry.names), "uploaded_voices": uploaded})
 
 
 async def create_voice(request: Request) -> JSONResponse:
-    """Store a voice, in place of any that has its name."""
-    omni = _allowed(request).omni
-    files = ["audio_sample", "voice_file"]
-    fields, media_type = await read_form(request, omni.pipeline.limits, files)
-    body = NewVoice.checked(fields)
-    facts = VoiceMetadata(
-        kind=body.kind(),
+    """Store a voice. A name that is taken, in any letter case, gets 409 without `overwrite`."""
+    omni = _authorize_change(request).omni
+    fields, media_type = await read_form(request, omni.pipeline.limits, _FILE_FIELDS)
+    form = NewVoice.checked(fields)
+    metadata = VoiceMetadata(
+        name=form.name,
+        kind=form.kind(),
         created_at=int(time.time()),
+        consent=form.consent,
+        ref_text=form.ref_text,
+        prompt=form.prompt,
+        voice=form.voice,
+        speaker_description=form.speaker_description,
         mime_type=media_type and media_type[:100],
-        **body.model_dump(exclude={"type", "model", *files}),
     )
-    data = body.voice_file if body.audio_sample is None else body.audio_sample
+    data = form.voice_file if form.audio_sample is None else form.audio_sample
     try:
-        details = _details(await omni.library.add(facts, data))
+        stored = await omni.voice_uploads.add(metadata, data, overwrite=form.overwrite)
+    except VoiceExists as error:
+        # OpenAI's SDKs would otherwise send the recording twice more.
+        return Failure(409, str(error), error.param, {"x-should-retry": "false"}).response()
     except InvalidRequest as error:
-        if error.param in ("voice", "ref_audio", "instructions"):
-            error.param = _TYPES[facts.kind]
+        if error.param in ("voice", "ref_audio", "instructions"):  # a speech request's fields
+            error.param = _FIELD_OF_KIND[metadata.kind]
         raise
-    keys = details.keys() & {"name", "type", "created_at", "prompt"}
-    shared = {key: details[key] for key in sorted(keys)}
-    openai = {"id": facts.name, "object": "audio.voice", **shared}
-    return JSONResponse(openai | {"success": True, "voice": details})
+
+    details = _details(stored)
+    reply: dict[str, object] = {"id": metadata.name, "object": "audio.voice"}
+    for key in ("created_at", "name", "prompt", "type"):
+        if key in details:
+            reply[key] = details[key]
+    return JSONResponse(reply | {"success": True, "voice": details})
 
 
 async def delete_voice(name: str, request: Request) -> JSONResponse:
-    """Requests that are speaking with it finish."""
-    stored = await _allowed(request).omni.library.delete(name)
+    """Delete a stored voice. Requests that are speaking with it go on to their end."""
+    stored = await _authorize_change(request).omni.voice_uploads.delete(name)
     if stored is None:
         failure = Failure(404, f"there is no stored voice {name[:100]!r}", "name")
         return JSONResponse(failure.body() | {"success": False}, failure.status)
-    name = stored.facts.name
-    openai = {"id": name, "object": "audio.voice.deleted", "deleted": True}
-    return JSONResponse(openai | {"success": True, "message": f"The voice {name!r} is deleted"})
+    name = stored.metadata.name
+    reply = {"id": name, "object": "audio.voice.deleted", "deleted": True}
+    return JSONResponse(reply | {"success": True, "message": f"The voice {name!r} is deleted"})
 
 
-def _allowed(request: Request) -> Service:
+def _authorize_change(request: Request) -> Service:
+    """Refuse, before its body is read, a request that may not or cannot change the store."""
     service: Service = request.app.state.service
     check_key(request.headers.get("authorization", ""), service.options.api_key)
     check_origin(request.headers, service.options)
-    service.omni.library.store()
+    service.omni.voice_uploads.require_store()
     return service
 
 
-def _details(stored: StoredVoice) -> dict[str, Any]:
-    facts = stored.facts
-    always = ("name", "consent", "created_at", "mime_type", "file_size")
-    # A plain file's `voice` is its path.
-    optional = ["ref_text", "speaker_description", "prompt", *["voice"] * stored.uploaded]
-    keys = [*always, *(key for key in optional if getattr(facts, key))]
-    return {key: getattr(facts, key) for key in keys} | {"type": _TYPES[facts.kind]}
+def _listing(names: list[str]) -> list[dict[str, str]]:
+    return [{"id": name, "name": name} for name in names]
+
+
+def _details(stored: StoredVoice) -> dict[str, object]:
+    metadata = stored.metadata
+    details: dict[str, object] = {
+        "name": metadata.name,
+        "consent": metadata.consent,
+        "created_at": metadata.created_at,
+        "mime_type": metadata.mime_type,
+        "file_size": metadata.file_size,
+        "type": _FIELD_OF_KIND[metadata.kind],
+    }
+    texts = {
+        "ref_text": metadata.ref_text,
+        "speaker_description": metadata.speaker_description,
+        "prompt": metadata.prompt,
+    }
+    if stored.uploaded:  # The `voice` of a plain file is its path on the server.
+        texts["voice"] = metadata.voice
+    return details | {key: text for key, text in texts.items() if text}

@@ -76,7 +76,7 @@ async def state(request: Request) -> Response:
         "model": service.model_name,
         "stages": stages,
         "voices": _voices(service),
-        "clones": "recording" in omni.library.kinds,
+        "clones": "recording" in omni.voice_registry.kinds,
         "stores": omni.pipeline.voices_dir is not None,
         "hears": "audio" in omni.prompts,
         "transcribes": "transcript" in omni.outputs,

@@ -1,0 +1,106 @@
+"""Adds clients' voices to the store, once they have proved usable, and deletes them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from omni_serve.errors import InvalidRequest
+from omni_serve.types.voice import Voice
+from omni_serve.voices.registry import ResolvedVoice, VoiceRegistry, spelt_as
+from omni_serve.voices.request import VoiceRequest
+from omni_serve.voices.store import StoredVoice, VoiceMetadata, VoiceStore, normalize_name
+
+
+class VoiceUploads:
+    """The rules for changing the store of a running pipeline."""
+
+    def __init__(
+        self,
+        registry: VoiceRegistry,
+        load_voice: Callable[[ResolvedVoice, str], Awaitable[Voice]],
+        try_voice: Callable[[ResolvedVoice], Awaitable[None]],
+    ) -> None:
+        """`load_voice` decodes and transcribes a recording. `try_voice` speaks a short text."""
+        self._registry = registry
+        self._load_voice = load_voice
+        self._try_voice = try_voice
+
+    def require_store(self) -> VoiceStore:
+        """Return the store, or raise InvalidRequest if the pipeline has none."""
+        if self._registry.store is None:
+            raise InvalidRequest("this server stores no voices; start it with --voices-dir DIR")
+        return self._registry.store
+
+    async def add(
+        self, metadata: VoiceMetadata, data: bytes | None, *, overwrite: bool = False
+    ) -> StoredVoice:
+        """Check and store a voice. Raises VoiceExists for a taken name, unless `overwrite`."""
+        store = self.require_store()
+        max_voices = self._registry.pipeline.limits.max_voices
+        name = metadata.name
+        if self._is_preset(name) and not self._is_awaited_by_yaml(name):
+            message = f"{name!r} is one of the pipeline's own voices; choose another name"
+            raise InvalidRequest(message, "name")
+        store.check_put(name, max_voices=max_voices, overwrite=overwrite)
+        metadata = await self._verify(metadata, data)
+        return await asyncio.to_thread(
+            store.put, metadata, data, max_voices=max_voices, overwrite=overwrite
+        )
+
+    async def delete(self, name: str) -> StoredVoice | None:
+        """Delete a stored voice, and return it if there was one."""
+        store = self.require_store()
+        if not store.find(name) and self._is_preset(name):
+            raise InvalidRequest(f"{name!r} is one of the pipeline's own voices", "name")
+        return await asyncio.to_thread(store.delete, name)
+
+    def _is_preset(self, name: str) -> bool:
+        return normalize_name(name) in map(normalize_name, self._registry.presets)
+
+    def _is_awaited_by_yaml(self, name: str) -> bool:
+        """Whether a preset is only the YAML's reference to a voice that is yet to be stored."""
+        if normalize_name(name) in map(normalize_name, self._registry.pipeline.voices):
+            return False
+        try:
+            self._registry.validate(VoiceRequest(name=name), speaks=False)
+        except InvalidRequest:
+            return True
+        return False
+
+    async def _verify(self, metadata: VoiceMetadata, data: bytes | None) -> VoiceMetadata:
+        """Refuse a voice that the pipeline cannot speak with. Returns the metadata to store."""
+        registry = self._registry
+        if metadata.kind == "description":
+            registry.validate(VoiceRequest(instructions=metadata.prompt))
+            return metadata
+        if metadata.kind == "recording":
+            voice = registry.validate(VoiceRequest(ref_audio=data, ref_text=metadata.ref_text))
+            value = await self._load_voice(voice, "audio_sample")
+            return replace(metadata, ref_text=value.transcript)
+
+        # Only the engine can tell whether an embedding or a blend is usable.
+        if metadata.voice:
+            metadata = replace(metadata, voice=self._engine_name_of_preset(metadata.voice))
+        voice = registry.validate(VoiceRequest(name=metadata.voice), speaks=data is None)
+        if data is not None:
+            voice = registry.with_embedding(voice, data)
+        await self._try_voice(voice)
+        return metadata
+
+    def _engine_name_of_preset(self, name: str) -> str:
+        """Engines load a voice from any path, so an upload may refer only to voices on offer."""
+        registry = self._registry
+        presets = registry.presets
+        preset = spelt_as(name.strip(), presets)
+        if preset not in presets:
+            blend = registry.blend(name)
+            if blend is None:
+                raise InvalidRequest(f"unknown voice {preset[:100]!r}; {registry.advice}", "voice")
+            return blend
+        engine_name = registry.pipeline.voices.get(preset, preset)
+        if not engine_name:  # The YAML maps this name to the default voice.
+            engine_name = registry.validate(VoiceRequest()).name
+        if engine_name is None or "/" in engine_name:
+            raise InvalidRequest(f"the voice {preset!r} cannot be given another name", "voice")
+        return engine_name

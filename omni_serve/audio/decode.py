@@ -96,7 +96,7 @@ def open_container(data: bytes) -> av.container.InputContainer:
 
 
 def decodable(stream: _StreamT) -> _StreamT:
-    """Returns the stream if its codec is known. Before 18.1, PyAV crashes on one that is not."""
+    """Returns the stream, or raises ValueError if FFmpeg does not know its codec."""
     if stream.codec_context is None:
         raise ValueError("unknown codec")
     return stream

@@ -148,10 +148,31 @@ class Encoder:
             frame = av.AudioFrame.from_ndarray(pcm[None], format="s16", layout="mono")
             frame.sample_rate = self._rate
             frame.pts = self.samples
-            container.mux(self._stream.encode(frame))
+            container.mux(encode_frame(self._stream, frame))
         if last:
-            container.mux(self._stream.encode(None))
+            container.mux(encode_frame(self._stream, None))
             self.close()
+
+
+def encode_frame(stream: av.AudioStream, frame: av.AudioFrame | None) -> list[av.Packet]:
+    """Returns the packets that `frame` completes. None flushes the codec."""
+    packets = stream.encode(frame)
+    if stream.codec_context.name == "libmp3lame":
+        for packet in packets:
+            _declare_mp3_delay(packet)
+    return packets
+
+
+def _declare_mp3_delay(packet: av.Packet) -> None:
+    """Makes a packet that starts before time zero ask players to skip all the way to zero.
+
+    The FFmpeg in PyAV 19 divides the encoder's delay between two packets, but its muxer records
+    only the first one's share. Everything in the file would then play 529 samples late.
+    """
+    if packet.pts is not None and packet.pts < 0 and packet.has_sidedata("skip_samples"):
+        side_data = packet.get_sidedata("skip_samples")
+        side_data.update(struct.pack("<I", -packet.pts) + bytes(side_data)[4:])
+        packet.set_sidedata(side_data)
 
 
 def wav(pcm: bytes | bytearray, rate: int) -> bytes:

@@ -12,6 +12,7 @@ from typing import IO, Literal, NamedTuple, cast
 import av
 import numpy as np
 
+from omni_serve.audio.encode import encode_frame
 from omni_serve.audio.guarded_file import GuardedFile
 
 
@@ -106,7 +107,7 @@ class LongFile:
         frame.sample_rate = self._rate
         frame.pts = self.samples
         self.samples += len(samples)
-        for packet in self._stream.encode(frame):
+        for packet in encode_frame(self._stream, frame):
             if self._spool is None:
                 self._mux(packet)
             else:
@@ -121,7 +122,7 @@ class LongFile:
         if self._spool is not None:
             for packet in self._spool.replay(self._stream, Fraction(1, self._rate)):
                 self._mux(packet)
-        for packet in self._stream.encode(None):
+        for packet in encode_frame(self._stream, None):
             self._mux(packet)
         self._container.close()
         self._output.raise_if_failed()

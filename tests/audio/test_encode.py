@@ -59,7 +59,7 @@ def test_a_rate_that_the_codec_lacks_is_refused():
         Encoder("opus", 44_100)
 
 
-@pytest.mark.parametrize("format", ["wav", "flac"])
+@pytest.mark.parametrize("format", ["wav", "flac", "mp3", "opus"])
 def test_a_file_gets_its_true_length(format):
     file = io.BytesIO()
     assert not any(encode(format, file=file))

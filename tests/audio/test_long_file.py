@@ -7,6 +7,7 @@ import av
 import numpy as np
 import pytest
 
+from omni_serve.audio.decode import decode_audio
 from omni_serve.audio.encode import FORMATS, Encoder
 from omni_serve.audio.long_file import KINDS, LongFile
 
@@ -35,6 +36,13 @@ def write_book(path, kind, title="One"):
     finally:
         file.close()
         file.close()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_codecs_delay_does_not_shift_the_audio_against_the_chapters(kind, tmp_path):
+    write_book(tmp_path / "book", kind)
+    heard = decode_audio((tmp_path / "book").read_bytes(), RATE, 10)
+    assert np.correlate(heard[:6000], NOISE[:3000]).argmax() == 0
 
 
 @pytest.mark.parametrize("kind", KINDS)

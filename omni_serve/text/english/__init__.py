@@ -1,11 +1,11 @@
-"""How English readers say what is not written as words.
+"""English text normalisation: rules that turn digits, signs and abbreviations into spoken words.
 
-Order matters. Formulas and addresses go first, since nothing in them is prose, and `variants` turns
-unusual spellings into usual ones. Then each module takes the digits that are its own, and `numbers`
-reads those left.
+A rule is a regular expression and a replacement, which may decline a match by returning None. The
+rules run one after another over a whole sentence, so each sees what the earlier ones have written,
+and their order matters. Formulas and addresses go first, since nothing in them is prose. `variants`
+turns unusual spellings into usual ones. Then each module takes the digits that are its own, and
+`numbers` reads those that are left.
 """
-
-import re
 
 from omni_serve.text.english import (
     abbreviations,
@@ -21,19 +21,16 @@ from omni_serve.text.english import (
 from omni_serve.text.rewrite import Rule
 
 RULES: list[Rule] = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        *mathematics.RULES,
-        *addresses.RULES,
-        *variants.RULES,
-        *postal.RULES,
-        *abbreviations.LABEL_RULES,
-        *calendar.RULES,
-        *addresses.CODE_RULES,
-        *abbreviations.RULES,
-        *roman.RULES,
-        *quantities.RULES,
-        *numbers.RULES,
-        *abbreviations.SYMBOL_RULES,
-    ]
+    *mathematics.RULES,
+    *addresses.RULES,
+    *variants.RULES,
+    *postal.RULES,
+    *abbreviations.LABEL_RULES,
+    *calendar.RULES,
+    *addresses.CODE_RULES,
+    *abbreviations.RULES,
+    *roman.RULES,
+    *quantities.RULES,
+    *numbers.RULES,
+    *abbreviations.SYMBOL_RULES,
 ]

@@ -1,28 +1,18 @@
-"""Numbers as words, and what the rules share."""
+"""Spells out numbers, letters and symbols as English words."""
 
 # ruff: noqa: SIM905
 
 import re
-from collections.abc import Iterable
 
-from omni_serve.text.rewrite import NUMERIC, Replacement
+from omni_serve.text.english.patterns import table
 
-Rules = list[tuple[str, Replacement]]
-Match = re.Match[str]
-
-NUMBER = NUMERIC + r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-START = NUMERIC + r"(?<!\w)(?<!\d[.,])"
-"""Before a number, and not inside a word or another number."""
-END = r"(?!\w|[.,]\d)"
-DASH = r"(?: ?[-–] ?|[—~])"
-
-_SMALL = (
+_BELOW_TWENTY = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
     "fifteen sixteen seventeen eighteen nineteen"
 ).split()
 _TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
 _SCALES = ["thousand", "million", "billion", "trillion", "quadrillion", "quintillion"]
-_ORDINALS = {
+_IRREGULAR_ORDINALS = {
     "one": "first",
     "two": "second",
     "three": "third",
@@ -31,71 +21,6 @@ _ORDINALS = {
     "nine": "ninth",
     "twelve": "twelfth",
 }
-
-
-def cardinal(value: int) -> str:
-    if value < 20:
-        return _SMALL[value]
-    if value < 100:
-        head, rest = _TENS[value // 10 - 2], value % 10
-    elif value < 1000:
-        head, rest = f"{_SMALL[value // 100]} hundred", value % 100
-    else:
-        power = min((len(str(value)) - 1) // 3, len(_SCALES))
-        count, rest = divmod(value, 1000**power)
-        head = f"{cardinal(count)} {_SCALES[power - 1]}"
-    return f"{head} {cardinal(rest)}" if rest else head
-
-
-def ordinal(value: int) -> str:
-    *head, last = cardinal(value).split()
-    return " ".join([*head, _ORDINALS.get(last) or re.sub("y$", "ie", last) + "th"])
-
-
-def digits(text: str) -> str:
-    return " ".join(_SMALL[int(char)] for char in text if char.isdecimal())
-
-
-def number(text: str) -> str:
-    """A match of NUMBER. One that can only be a code is read digit by digit."""
-    whole, _, fraction = text.replace(",", "").partition(".")
-    is_code = len(whole) > 9 and "," not in text and not whole.endswith("000")
-    if not whole or is_code or len(whole) > 21 or whole[0] == "0":
-        said = digits(whole)
-    else:
-        said = cardinal(int(whole))
-    return f"{said} point {digits(fraction)}".strip() if fraction else said
-
-
-def two_digits(value: int) -> str:
-    """The end of a year or of a time of day."""
-    return "hundred" if value == 0 else f"oh {_SMALL[value]}" if value < 10 else cardinal(value)
-
-
-def year(value: int) -> str:
-    if value < 1000 or value % 1000 < 10:
-        return cardinal(value)
-    return f"{cardinal(value // 100)} {two_digits(value % 100)}"
-
-
-def plural(words: str) -> str:
-    if words.endswith("foot"):
-        return words.removesuffix("foot") + "feet"
-    if words.endswith(("s", "z")):
-        return words
-    return re.sub(r"(?<!a)y$", "ie", words) + ("es" if words.endswith(("ch", "x")) else "s")
-
-
-def letters(text: str) -> str:
-    """The hyphen keeps espeak from taking the letter A for the article."""
-    return " ".join("A-" if char == "A" else char for char in text.upper() if char.isalpha())
-
-
-def table(text: str) -> dict[str, str]:
-    """From "kg kgs=kilogram, g=gram": entries between commas, each for one or more keys."""
-    entries = (entry.split("=") for entry in text.split(","))
-    return {key: " ".join(value.split()) for keys, value in entries for key in keys.split()}
-
 
 SYMBOLS = table(
     "& &&=and, @=at, +=plus, ±=plus or minus, ×=times, ÷=divided by, ≈=approximately, %=percent,"
@@ -107,20 +32,79 @@ SYMBOLS = table(
 SYMBOLS |= {"!=": SYMBOLS["≠"], "<=": SYMBOLS["≤"], ">=": SYMBOLS["≥"], "+/-": SYMBOLS["±"]}
 
 
-def any_of(keys: Iterable[str]) -> str:
-    return f"(?:{'|'.join(map(re.escape, sorted(keys, key=len, reverse=True)))})"
+def cardinal(value: int) -> str:
+    """Spells out a whole number that is not negative: 121 is "one hundred twenty one"."""
+    if value < 20:
+        return _BELOW_TWENTY[value]
+    if value < 100:
+        tens, rest = divmod(value, 10)
+        head = _TENS[tens - 2]
+    elif value < 1000:
+        hundreds, rest = divmod(value, 100)
+        head = f"{_BELOW_TWENTY[hundreds]} hundred"
+    else:
+        power = min((len(str(value)) - 1) // 3, len(_SCALES))
+        count, rest = divmod(value, 1000**power)
+        head = f"{cardinal(count)} {_SCALES[power - 1]}"
+    if rest == 0:
+        return head
+    return f"{head} {cardinal(rest)}"
 
 
-def follows(match: Match, pattern: str) -> bool:
-    """Whether the text just before the match ends with `pattern`."""
-    start = match.start()
-    return re.compile(rf"(?:{pattern})\Z").search(match.string, start - 40, start) is not None
+def ordinal(value: int) -> str:
+    """Spells out a position: 21 is "twenty first"."""
+    *head, last = cardinal(value).split()
+    regular = re.sub("y$", "ie", last) + "th"
+    return " ".join([*head, _IRREGULAR_ORDINALS.get(last, regular)])
 
 
-def precedes(match: Match, pattern: str) -> bool:
-    return re.match(pattern, match.string[match.end() : match.end() + 40]) is not None
+def digits(text: str) -> str:
+    """Spells out each digit of `text` and drops the rest: "0-7" is "zero seven"."""
+    return " ".join(_BELOW_TWENTY[int(char)] for char in text if char.isdecimal())
 
 
-def full_stop(match: Match) -> str:
-    """The full stop that an abbreviation shares with the end of its sentence."""
-    return "." if match[0].endswith(".") and precedes(match, r"[\"'”’)]*\Z") else ""
+def number(text: str) -> str:
+    """Spells out a match of `NUMBER`. One that can only be a code is read digit by digit."""
+    whole, _, decimals = text.replace(",", "").partition(".")
+    is_code = len(whole) > 9 and "," not in text and not whole.endswith("000")
+    if not whole or is_code or len(whole) > 21 or whole.startswith("0"):
+        spoken = digits(whole)
+    else:
+        spoken = cardinal(int(whole))
+    if not decimals:
+        return spoken
+    return f"{spoken} point {digits(decimals)}".strip()
+
+
+def two_digits(value: int) -> str:
+    """Spells out the last two digits of a year or a time of day: 5 is "oh five"."""
+    if value == 0:
+        return "hundred"
+    if value < 10:
+        return f"oh {_BELOW_TWENTY[value]}"
+    return cardinal(value)
+
+
+def year(value: int) -> str:
+    """Spells out a year: 1906 is "nineteen oh six", and 2006 is "two thousand six"."""
+    if value < 1000 or value % 1000 < 10:
+        return cardinal(value)
+    return f"{cardinal(value // 100)} {two_digits(value % 100)}"
+
+
+def plural(name: str) -> str:
+    """Returns the plural of the name of a unit, a fraction or a decade."""
+    if name.endswith("foot"):
+        return name.removesuffix("foot") + "feet"
+    if name.endswith(("s", "z")):
+        return name
+    if name.endswith(("ch", "x")):
+        return name + "es"
+    return re.sub(r"(?<!a)y$", "ie", name) + "s"
+
+
+def letters(text: str) -> str:
+    """Spells out each letter of `text` and drops the rest: "b.c." is "B C"."""
+    spelt = " ".join(char for char in text.upper() if char.isalpha())
+    # The hyphen keeps espeak from taking the letter A for the article.
+    return spelt.replace("A", "A-")

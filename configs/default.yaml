@@ -1,11 +1,13 @@
-# A small chat model that speaks with Piper voices. It runs on a laptop's CPU.
-# `omni-serve check --config FILE` shows what a file amounts to; docs/configuration.md lists every key.
+# In this pipeline a small chat model speaks with Piper voices. It runs on a laptop's CPU.
+# `omni-serve check --config FILE` prints every effective value of a file like this one, and
+# docs/configuration.md describes every key.
 
-# Any Piper voice by name (en_GB-cori-high), or the path of an .onnx file with its .onnx.json.
+# The default voice is the name of any Piper voice, such as en_GB-cori-high, or the path of an .onnx
+# file that has its .onnx.json beside it.
 voice: en_US-ljspeech-medium
 
-# The names that HTTP clients may ask for. null is the voice above. Each loads on first use.
-# A `high` voice takes several times the CPU of a `medium` one.
+# HTTP clients may ask for these names. null stands for the voice above. Each voice loads when it is
+# first used, and a `high` voice takes several times as much CPU as a `medium` one.
 voices:
   alloy: null
   coral: null
@@ -22,30 +24,44 @@ voices:
   verse: en_US-john-medium
 
 stages:
-  thinker:                      # writes the reply
-    engine: transformers        # a built-in name, module:Class or file.py:Class
-    model: HuggingFaceTB/SmolLM2-135M-Instruct    # a hub id or a folder
-    devices: auto               # cpu, mps, or GPU numbers such as "0,1"
-    dtype: auto                 # the fastest here; float32 gives the same reply in any batch
-    max_batch_size: 16          # requests in one step; none waits for a batch to fill
+  # The thinker writes the reply.
+  thinker:
+    # The engine is a built-in name, module:Class or file.py:Class.
+    engine: transformers
+    # The model is a Hugging Face id or a folder.
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    # You can also name cpu, mps, or GPU numbers such as "0,1".
+    devices: auto
+    # auto is the fastest on this hardware. float32 gives the same reply in any batch.
+    dtype: auto
+    # One step serves up to this many requests. No request waits for a batch to fill.
+    max_batch_size: 16
     system_prompt: You are a helpful voice assistant. Answer in a few short sentences.
     sampling:
-      temperature: 0.7          # 0 always takes the likeliest token
+      # A temperature of 0 always takes the likeliest token.
+      temperature: 0.7
       top_p: 0.9
-      max_tokens: 256           # a longer reply is cut, with finish_reason "length"
-    output: text                # returned to the caller
+      # A reply that reaches max_tokens is cut, and its finish_reason is "length". The default is:
+      # max_tokens: 4096
+    # This stage's text is returned to the caller.
+    output: text
 
-  talker:                       # turns each sentence into sounds and their durations
+  # The talker turns each sentence into sounds and their durations.
+  talker:
     engine: piper.talker
-    model: rhasspy/piper-voices # where voices are found by name: a hub id or a folder
+    # Voices are found by name in this Hugging Face repository or folder.
+    model: rhasspy/piper-voices
     input:
       from: thinker
-      processor: "stage_processors.cascade:thinker2talker"    # cuts the text into sentences
+      # The processor cuts the thinker's text into sentences.
+      processor: "stage_processors.cascade:thinker2talker"
     max_batch_size: 8
 
-  vocoder:                      # turns those into samples, a fraction of a second at a time
+  # The vocoder turns the talker's output into audio, a fraction of a second at a time.
+  vocoder:
     engine: piper.vocoder
     input: {from: talker}
     max_batch_size: 8
-    replicas: 1                 # processes; a request goes to the least loaded
+    # This many processes run the stage. Each request goes to the least loaded one.
+    replicas: 1
     output: audio

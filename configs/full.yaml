@@ -1,14 +1,15 @@
-# Everything that runs on a CPU, in one server: Whisper hears, a small chat model answers, and
-# Piper or Kokoro speaks. A request's voice chooses between the two, and runs only that branch.
+# This pipeline has everything that runs on a CPU. Whisper transcribes, a small chat model answers,
+# and Piper or Kokoro speaks. A request runs only the branch that has its voice.
 extends: voice
 
-tasks:                          # where each kind of request enters
+# Each kind of request enters the pipeline at the stage that is named here.
+tasks:
   transcribe: listener
   chat: thinker
   speak: [piper_talker, kokoro_talker]
 
-# OpenAI's names stay Piper's, as in default.yaml. Kokoro's voices go by their own names, such as
-# af_heart; add lines like these to give them others, or a blend.
+# OpenAI's names stand for Piper voices, as in default.yaml. Kokoro's voices go by their own names,
+# such as af_heart. Add lines like the one below to give a voice or a blend another name.
 voices:
   natural: af_heart
 
@@ -16,7 +17,8 @@ stages:
   talker: null
   vocoder: null
 
-  piper_talker:                 # fast
+  # Piper is the faster branch.
+  piper_talker:
     engine: piper.talker
     model: rhasspy/piper-voices
     input: {from: thinker, processor: "stage_processors.cascade:thinker2talker"}
@@ -26,12 +28,14 @@ stages:
     input: {from: piper_talker}
     output: audio
 
-  kokoro_talker:                # more natural, for several times the CPU
+  # Kokoro sounds more natural, and takes several times as much CPU.
+  kokoro_talker:
     engine: kokoro.talker
     model: onnx-community/Kokoro-82M-v1.0-ONNX
     input: {from: thinker, processor: "stage_processors.cascade:thinker2talker"}
     engine_args:
-      voices: null              # a folder of .bin files; null takes the model's own
+      # Name a folder of .bin files to use those voices. null uses the model's own.
+      voices: null
 
   kokoro_vocoder:
     engine: kokoro.vocoder

@@ -1,8 +1,8 @@
-# The default chat model with Kokoro-82M's voices: more natural than Piper's, for about four times
-# the CPU. docs/voices.md lists them.
+# In this pipeline the default chat model speaks with Kokoro-82M's voices, which docs/voices.md
+# lists. They sound more natural than Piper's, and take about four times as much CPU.
 extends: default
 
-# A name, or a blend such as af_bella(2)+af_sky. The first letter gives the language.
+# The voice is a name, or a blend such as af_bella(2)+af_sky. Its first letter gives the language.
 voice: af_heart
 
 # HTTP clients may ask for these names and for Kokoro's own, alone or blended.
@@ -22,11 +22,15 @@ voices:
   verse: am_puck
 
 stages:
-  talker:                       # turns each sentence into durations, pitch and features
+  # The talker turns each sentence into durations, pitch and features.
+  talker:
     engine: kokoro.talker
-    model: onnx-community/Kokoro-82M-v1.0-ONNX    # a hub id, or a folder laid out like it
+    # The model is a Hugging Face id, or a folder with the same layout.
+    model: onnx-community/Kokoro-82M-v1.0-ONNX
     engine_args:
-      voices: null              # a folder of .bin files; null takes the model's own
+      # Name a folder of .bin files to use those voices. null uses the model's own.
+      voices: null
 
-  vocoder:                      # turns those into samples
+  # The vocoder turns the talker's output into audio.
+  vocoder:
     engine: kokoro.vocoder

@@ -1,12 +1,15 @@
-# Qwen2.5-Omni: one checkpoint that reads text, images, audio and video, and answers in text and speech.
-# To try the pipeline without the released weights:
-#   python scripts/tiny_checkpoint.py qwen2.5-omni tiny    and then pass    --model tiny
+# Qwen2.5-Omni reads text, images, audio and video, and answers in text and speech.
+# To try the pipeline without the released weights, make a tiny checkpoint:
+#   python scripts/tiny_checkpoint.py qwen2.5-omni tiny
+# Then pass --model tiny.
 
-model: Qwen/Qwen2.5-Omni-7B     # or Qwen/Qwen2.5-Omni-3B, or a folder; each stage loads only its part
+# You can also use Qwen/Qwen2.5-Omni-3B, or a folder. Each stage loads only its own part.
+model: Qwen/Qwen2.5-Omni-7B
 
-voice: chelsie                  # the checkpoint's speakers: chelsie and ethan
+# The checkpoint's speakers are chelsie and ethan.
+voice: chelsie
 
-# OpenAI's names, for clients that ask for them. null is the voice above.
+# Clients may also ask for OpenAI's names. null stands for the voice above.
 voices:
   alloy: null
   marin: null
@@ -23,26 +26,38 @@ voices:
   verse: ethan
 
 stages:
-  thinker:                      # writes the reply
+  # The thinker writes the reply.
+  thinker:
     engine: qwen2.5-omni.thinker
-    devices: auto               # cpu, or GPU numbers: "0,1" spreads the layers over two
-    dtype: auto                 # the fastest here; float32 gives the same result in any batch
-    max_batch_size: 16          # requests in one step; none waits for a batch to fill
-    max_batch_tokens: 2048      # positions in one step; a longer prompt is read in pieces
-    # The talker expects exactly this. With another system prompt, speech may be garbled.
+    # You can also name cpu, or GPU numbers. "0,1" spreads the layers over two GPUs.
+    devices: auto
+    # auto is the fastest on this hardware. float32 gives the same result in any batch.
+    dtype: auto
+    # One step serves up to this many requests. No request waits for a batch to fill.
+    max_batch_size: 16
+    # One step reads up to this many positions. A longer prompt takes several steps.
+    max_batch_tokens: 2048
+    # The talker expects exactly this system prompt. With another one, speech may be garbled.
     system_prompt: >-
       You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of
       perceiving auditory and visual inputs, as well as generating text and speech.
     sampling:
-      temperature: 0.0          # 0 always takes the likeliest token
-      max_tokens: 1024          # a longer reply is cut, with finish_reason "length"
+      # A temperature of 0 always takes the likeliest token.
+      temperature: 0.0
+      # A longer reply is cut, and its finish_reason is "length".
+      max_tokens: 1024
     engine_args:
-      video_fps: 2.0            # frames a second that the model sees of a video
-      max_picture_tokens: null  # scale larger images and frames down; null: the model's own limit
-      verbatim_part_tokens: 120 # longer verbatim text is spoken in parts, to fit the talker's limit
-    output: text                # returned to the caller
+      # The model sees this many frames of each second of a video.
+      video_fps: 2.0
+      # Larger images and frames are scaled down. null uses the model's own limit.
+      max_picture_tokens: null
+      # Longer text to be read aloud is spoken in parts, which fit the talker's limit.
+      verbatim_part_tokens: 120
+    # This stage's text is returned to the caller.
+    output: text
 
-  talker:                       # turns the thinker's hidden states into codes as they come
+  # The talker turns the thinker's hidden states into audio codes as they come.
+  talker:
     engine: qwen2.5-omni.talker
     input: {from: thinker, processor: "stage_processors.qwen2_5_omni:thinker2talker"}
     devices: auto
@@ -53,18 +68,22 @@ stages:
       top_p: 0.8
       top_k: 40
       repetition_penalty: 1.05
-      max_tokens: 4096          # codes of 20 ms; longer speech is cut, with finish_reason "length"
+      # A code lasts 20 ms. Longer speech is cut, and its finish_reason is "length".
+      max_tokens: 16384
+    # On CUDA, steps are replayed as graphs unless graphs is false. cache_share is the share of the
+    # device's memory that holds keys and values, and the thinker has that setting too.
     # engine_args:
-    #   graphs: false           # on CUDA, steps are replayed as graphs unless you say so
-    #   cache_share: 0.05       # of the device's memory, for keys and values; the thinker has one too
+    #   graphs: false
+    #   cache_share: 0.05
 
-  vocoder:                      # turns codes into samples, always in float32
+  # The vocoder turns the codes into audio. It always runs in float32.
+  vocoder:
     engine: qwen2.5-omni.vocoder
     input: {from: talker}
     devices: auto
     max_batch_size: 8
     engine_args:
-      # Streamed chunks only approximate the model's whole decode. 4096, the talker's limit, gives
-      # the exact audio, but none of it before the talker has finished.
+      # Streamed chunks only approximate the model's whole decode. A chunk as long as the talker's
+      # max_tokens gives the exact audio, but none of it before the talker has finished.
       chunk_codes: 48
     output: audio

@@ -1,15 +1,20 @@
-# Qwen3-Omni on two GPUs of 80 GB: vLLM runs the thinker on one, the talker and vocoder share the other.
-# NOT YET RUN ON GPUS. It is tested on a CPU with a tiny checkpoint. See docs/vllm.md.
+# This pipeline runs Qwen3-Omni on two GPUs of 80 GB. vLLM runs the thinker on one, and the talker
+# and the vocoder share the other. docs/vllm.md has the details.
+# It has NOT YET RUN ON GPUS. It is tested on a CPU with a tiny checkpoint.
 
 extends: qwen3-omni
 
 stages:
   thinker:
     engine: vllm.qwen3-omni
-    devices: "0"                # "0,1" and so on split each layer over several GPUs
-    max_batch_size: 64          # vLLM's max_num_seqs
-    max_batch_tokens: 8192      # vLLM's max_num_batched_tokens
-    engine_args:                # these go to vLLM
+    # With several GPUs, such as "0,1", each layer is split over them.
+    devices: "0"
+    # This is vLLM's max_num_seqs.
+    max_batch_size: 64
+    # This is vLLM's max_num_batched_tokens.
+    max_batch_tokens: 8192
+    # Arguments that omni-serve does not know are passed to vLLM.
+    engine_args:
       gpu_memory_utilization: 0.92
       max_model_len: 32768
       # To speak an answer to media, the talker needs states from inside the thinker, which compiled

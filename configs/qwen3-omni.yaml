@@ -1,14 +1,18 @@
-# Qwen3-Omni: one checkpoint that reads text, images, audio and video, and answers in text and speech.
-# The released weights take about 70 GB. To try the pipeline without them:
-#   python scripts/tiny_checkpoint.py qwen3-omni tiny    and then pass    --model tiny
-# On one GPU of 80 GB they leave room for about 50 seconds of video. For more, lower video_fps or
-# max_picture_tokens, or give the talker and the vocoder another GPU.
+# Qwen3-Omni reads text, images, audio and video, and answers in text and speech.
+# The released weights take about 70 GB. To try the pipeline without them, make a tiny checkpoint:
+#   python scripts/tiny_checkpoint.py qwen3-omni tiny
+# Then pass --model tiny.
+#
+# On one GPU of 80 GB the weights leave room for about 50 seconds of video. For more, lower
+# video_fps or max_picture_tokens, or give the talker and the vocoder another GPU.
 
-model: Qwen/Qwen3-Omni-30B-A3B-Instruct   # a hub id or a folder; each stage loads only its part
+# The model is a Hugging Face id or a folder. Each stage loads only its own part.
+model: Qwen/Qwen3-Omni-30B-A3B-Instruct
 
-voice: ethan                    # the checkpoint's speakers: ethan, chelsie and aiden
+# The checkpoint's speakers are ethan, chelsie and aiden.
+voice: ethan
 
-# OpenAI's names, for clients that ask for them. null is the voice above.
+# Clients may also ask for OpenAI's names. null stands for the voice above.
 voices:
   alloy: null
   marin: null
@@ -25,13 +29,18 @@ voices:
   verse: aiden
 
 stages:
-  thinker:                      # writes the reply
+  # The thinker writes the reply.
+  thinker:
     engine: qwen3-omni.thinker
-    devices: auto               # cpu, or GPU numbers: "0,1" spreads the layers over two
-    dtype: auto                 # the fastest here; float32 gives the same result in any batch
-    max_batch_size: 16          # requests in one step; none waits for a batch to fill
-    max_batch_tokens: 2048      # positions in one step; a longer prompt is read in pieces
-    # The prompt that the model's makers advise for steady speech. It asks for at most 50 words.
+    # You can also name cpu, or GPU numbers. "0,1" spreads the layers over two GPUs.
+    devices: auto
+    # auto is the fastest on this hardware. float32 gives the same result in any batch.
+    dtype: auto
+    # One step serves up to this many requests. No request waits for a batch to fill.
+    max_batch_size: 16
+    # One step reads up to this many positions. A longer prompt takes several steps.
+    max_batch_tokens: 2048
+    # The model's makers advise this prompt for steady speech. It asks for at most 50 words.
     system_prompt: |-
       You are Qwen-Omni, a smart voice assistant created by Alibaba Qwen. You are a virtual voice assistant with no gender or age.
       You are communicating with the user.
@@ -46,41 +55,56 @@ stages:
       When you are uncertain (e.g., you can't see/hear clearly, don't understand, or the user makes a comment rather than asking a question), use appropriate questions to guide the user to continue the conversation.
       Keep replies concise and conversational, as if talking face-to-face.
     sampling:
-      temperature: 0.7          # 0 always takes the likeliest token
+      # A temperature of 0 always takes the likeliest token.
+      temperature: 0.7
       top_p: 0.8
       top_k: 20
-      max_tokens: 1024          # a longer reply is cut, with finish_reason "length"
+      # A longer reply is cut, and its finish_reason is "length".
+      max_tokens: 1024
     engine_args:
-      video_fps: 2.0            # frames a second that the model sees of a video
-      max_picture_tokens: null  # scale larger images and frames down; null: the model's own limit
-      verbatim_part_tokens: 300 # longer verbatim text is spoken in parts, to fit the talker's limit
-    output: text                # returned to the caller
+      # The model sees this many frames of each second of a video.
+      video_fps: 2.0
+      # Larger images and frames are scaled down. null uses the model's own limit.
+      max_picture_tokens: null
+      # Longer text to be read aloud is spoken in parts, which fit the talker's limit.
+      verbatim_part_tokens: 300
+    # This stage's text is returned to the caller.
+    output: text
 
-  talker:                       # turns the reply into codes, starting at its first token
+  # The talker turns the reply into audio codes, starting at its first token.
+  talker:
     engine: qwen3-omni.talker
     input: {from: thinker, processor: "stage_processors.qwen3_omni:thinker2talker"}
     devices: auto
     max_batch_size: 16
     max_batch_tokens: 2048
     sampling:
-      temperature: 0.9          # 0 makes its code predictor greedy too
+      # A temperature of 0 also makes the talker's code predictor greedy.
+      temperature: 0.9
       top_k: 50
       repetition_penalty: 1.05
-      max_tokens: 4096          # frames of 80 ms; longer speech is cut, with finish_reason "length"
+      # A frame lasts 80 ms. Longer speech is cut, and its finish_reason is "length".
+      max_tokens: 4096
+    # On CUDA, steps are replayed as graphs unless graphs is false. cache_share is the share of the
+    # device's memory that holds keys and values, and the thinker has that setting too.
     # engine_args:
-    #   graphs: false           # on CUDA, steps are replayed as graphs unless you say so
-    #   cache_share: 0.05       # of the device's memory, for keys and values; the thinker has one too
+    #   graphs: false
+    #   cache_share: 0.05
 
-  vocoder:                      # turns codes into samples
+  # The vocoder turns the codes into audio.
+  vocoder:
     engine: qwen3-omni.vocoder
     input:
       from: talker
       processor: "stage_processors.qwen3_omni:talker2code2wav"
-      processor_args:           # chunks grow from the one to the other; the audio is the same
+      # Chunks grow from first_frames to max_frames. Their size does not change the audio.
+      processor_args:
         first_frames: 1
         max_frames: 25
     devices: auto
     max_batch_size: 16
-    max_batch_tokens: 64        # frames in one step
-    # engine_args: {graphs: false}    # on CUDA, steps are replayed as graphs unless you say so
+    # One step decodes up to this many frames.
+    max_batch_tokens: 64
+    # On CUDA, steps are replayed as graphs unless graphs is false.
+    # engine_args: {graphs: false}
     output: audio

@@ -2,40 +2,55 @@
 #   Qwen/Qwen3-TTS-12Hz-{0.6B,1.7B}-CustomVoice   one of nine presets
 #   Qwen/Qwen3-TTS-12Hz-{0.6B,1.7B}-Base          cloned from a recording
 #   Qwen/Qwen3-TTS-12Hz-1.7B-VoiceDesign          described in `instructions`
-# docs/qwen3-tts.md puts a thinker in front. To try the pipeline without the weights:
-#   python scripts/tiny_checkpoint.py qwen3-tts tiny    and then pass    --model tiny
+# docs/qwen3-tts.md shows how to put a thinker in front of it.
+# To try the pipeline without the weights, make a tiny checkpoint:
+#   python scripts/tiny_checkpoint.py qwen3-tts tiny
+# Then pass --model tiny.
 
 stages:
-  talker:                       # turns text into codes
+  # The talker turns text into audio codes.
+  talker:
     engine: qwen3-tts.talker
-    model: Qwen/Qwen3-TTS-12Hz-0.6B-Base   # a hub id or a folder; --model sets it
+    # The model is a Hugging Face id or a folder. --model also sets it.
+    model: Qwen/Qwen3-TTS-12Hz-0.6B-Base
     input:
       processor: "stage_processors.qwen3_tts:thinker2talker"
       processor_args:
-        part_bytes: 400         # longer text is spoken in parts of about this size, in one voice
-    devices: auto               # cpu, mps, or a GPU's number
-    dtype: auto                 # int8 is the fastest on a CPU; float32 gives the same in any batch
-    max_batch_size: 16          # requests in one step; none waits for a batch to fill
+        # Longer text is spoken in parts of about this size, all in one voice.
+        part_bytes: 400
+    # You can also name cpu, mps, or a GPU's number.
+    devices: auto
+    # int8 is the fastest on a CPU. float32 gives the same result in any batch.
+    dtype: auto
+    # One step serves up to this many requests. No request waits for a batch to fill.
+    max_batch_size: 16
     sampling:
-      temperature: 0.9          # 0 makes its code predictor greedy too
+      # A temperature of 0 also makes the talker's code predictor greedy.
+      temperature: 0.9
       top_k: 50
       repetition_penalty: 1.05
-      max_tokens: 2048          # frames of 80 ms in one part
+      # One part has at most this many frames of 80 ms.
+      max_tokens: 2048
     engine_args:
-      whole_text: false         # true reads each part whole before speaking it
-      graphs: auto              # on CUDA, steps are replayed as graphs; false runs them eagerly
+      # With true, the talker reads each part whole before it starts to speak.
+      whole_text: false
+      # On CUDA, steps are replayed as graphs. false runs them eagerly.
+      graphs: auto
 
-  vocoder:                      # turns codes into samples
+  # The vocoder turns the codes into audio.
+  vocoder:
     engine: qwen3-tts.vocoder
     input:
       from: talker
       processor: "stage_processors.qwen3_tts:talker2vocoder"
-      processor_args:           # chunks grow from the one to the other; the audio is the same
+      # Chunks grow from first_frames to max_frames. Their size does not change the audio.
+      processor_args:
         first_frames: 1
         max_frames: 25
     devices: auto
     max_batch_size: 16
-    max_batch_tokens: 64        # frames in one step
+    # One step decodes up to this many frames.
+    max_batch_tokens: 64
     engine_args:
       graphs: auto
     output: audio

@@ -1,18 +1,27 @@
-# A model that you already serve, speaking with the default Piper voices. It takes any server with
-# OpenAI's chat API, such as llama.cpp, vLLM or Ollama. docs/remote.md has the details.
+# In this pipeline a model that you already serve speaks with the default Piper voices. Any server
+# with OpenAI's chat API will do, such as llama.cpp, vLLM or Ollama. docs/remote.md has the details.
 extends: default
 
 stages:
   thinker:
     engine: openai
-    model: null                 # the server's name for it; null suits a server with one model
+    # Give the server's name for the model. null suits a server that has only one.
+    model: null
     engine_args:
-      base_url: http://127.0.0.1:8080/v1    # llama.cpp's port; Ollama's is 11434
-      api_key_env: null         # the NAME of the variable that holds the key: OPENAI_API_KEY
+      # llama.cpp listens on port 8080, and Ollama on 11434.
+      base_url: http://127.0.0.1:8080/v1
+      # Give the name of the variable that holds the key, such as OPENAI_API_KEY, and not the key.
+      api_key_env: null
       connect_seconds: 5
-      first_token_seconds: 60   # for each attempt, time in the server's queue included
+      # Each attempt may wait this long, including its time in the server's queue.
+      first_token_seconds: 60
       next_token_seconds: 30
-      retries: 2                # only before the first token, so nothing is said twice
-      max_connections: 64       # further requests wait here, and their clocks do not run
-      rename: {}                # such as {max_tokens: max_completion_tokens, temperature: null}
-      extra_body: {}            # added to every request, such as {reasoning_effort: low}
+      # A request is tried again only before its first token, so nothing is said twice.
+      retries: 2
+      # Further requests wait here, and their time-outs do not run meanwhile.
+      max_connections: 64
+      # Rename or leave out parameters, as in {max_tokens: max_completion_tokens, temperature:
+      # null}.
+      rename: {}
+      # These fields are added to every request, as in {reasoning_effort: low}.
+      extra_body: {}

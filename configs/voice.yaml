@@ -1,17 +1,21 @@
-# The default pipeline with ears: Whisper transcribes what is said to it. docs/listening.md has the
-# details. Text passes the listener by, and a transcription uses nothing else.
+# This is the default pipeline with speech input, which Whisper transcribes. A prompt that is only
+# text skips that stage, and a transcription uses no other. docs/listening.md has the details.
 extends: default
 
 stages:
-  listener:                     # turns speech into text
+  # The listener is the speech recogniser: it turns speech into text.
+  listener:
     engine: whisper
-    model: openai/whisper-base  # a hub id or a folder; whisper-small hears better and costs more
+    # The model is a Hugging Face id or a folder. whisper-small is more accurate, and slower.
+    model: openai/whisper-base
     devices: auto
     dtype: auto
     max_batch_size: 8
     engine_args:
-      language: null            # such as en; null detects it in each recording
+      # Give a code such as en. With null, the language is detected in each recording.
+      language: null
     output: transcript
 
   thinker:
-    input: {from: listener}     # the prompt, with its audio turned into text
+    # The thinker gets the prompt with its audio turned into text.
+    input: {from: listener}

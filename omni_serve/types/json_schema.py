@@ -1,7 +1,8 @@
-"""How large a caller's JSON schema is once its references are followed, without compiling it."""
+"""Measures a caller's JSON schemas with their references followed, without compiling them."""
 
 import math
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -9,92 +10,140 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.types.query import Query
 
 MAX_DEPTH = 256
-"""Grammar compilers recurse, and overflow their stacks at a few times this."""
+"""Grammar compilers recurse, and overflow their stacks at a few times this depth."""
+
 MAX_NODES = 20_000
-_NODE_CHARS = 20
-_NOTES = ("title", "description", "$comment")
-_COUNTS = re.compile(r"\{\s*(\d+)")
+"""The most objects and arrays in all the schemas of one request."""
+
+_CHARS_PER_NODE = 20
+_ANNOTATION_KEYS = ("title", "description", "$comment")
+_REGEX_REPEAT_COUNT = re.compile(r"\{\s*(\d+)")
 
 
-class _Extent(NamedTuple):
+class _SchemaSize(NamedTuple):
     depth: int
     chars: float
 
 
-def weigh(query: Query) -> float:
-    """Roughly its schemas' characters with every reference and repetition written out, erring high.
+_UNBOUNDED = _SchemaSize(depth=0, chars=math.inf)
 
-    That is infinite if one is recursive, or refers by anything but a pointer into itself.
-    Schemas past a limit are refused.
+
+def expanded_size(query: Query) -> float:
+    """Estimate the characters of a query's schemas with all references and repeats written out.
+
+    The estimate errs high. It is infinite if a schema is recursive, or refers to anything but a
+    pointer into itself. Raises InvalidRequest for schemas beyond `MAX_DEPTH` or `MAX_NODES`.
     """
-    walk = _Walk()
-    tools = sum(walk.chars(tool.parameters, "tools") + len(tool.name) for tool in query.tools)
-    return tools + walk.chars(query.json_schema, "response_format")
+    walker = _SchemaWalker()
+    chars = 0.0
+    for tool in query.tools:
+        chars += len(tool.name) + walker.measure(tool.parameters, "tools")
+    return chars + walker.measure(query.json_schema, "response_format")
 
 
-class _Walk:
+class _SchemaWalker:
+    """Walks the schemas of one request, which share one budget of nodes."""
+
     def __init__(self) -> None:
-        self._nodes = 0
+        self._num_nodes = 0
+        self._root: Mapping[str, Any] | None = None
+        self._param = ""
+        self._sizes: dict[int, _SchemaSize] = {}
 
-    def chars(self, schema: dict[str, Any] | None, param: str) -> float:
-        self._root, self._param = schema, param
-        self._known: dict[int, _Extent] = {}
-        return self._extent(schema, 0).chars
+    def measure(self, schema: Mapping[str, Any] | None, param: str) -> float:
+        """Return the expanded size of one schema. Errors name `param`."""
+        self._root = schema
+        self._param = param
+        self._sizes = {}
+        return self._size(schema, depth=0).chars
 
-    def _extent(self, node: Any, above: int) -> _Extent:
-        """Any value counts as a schema, since a pointer may lead anywhere."""
+    def _size(self, node: object, depth: int) -> _SchemaSize:
+        """Measure any value as if it were a schema, since a pointer may lead anywhere."""
+        if isinstance(node, str):
+            return _SchemaSize(depth=0, chars=_CHARS_PER_NODE + len(node))
         if not isinstance(node, dict | list | tuple):
-            return _Extent(0, _NODE_CHARS + (len(node) if isinstance(node, str) else 0))
-        self._nodes += 1
-        if self._nodes > MAX_NODES:
-            raise self._refusal(f"more than the limit of {MAX_NODES:,} objects and arrays")
-        if id(node) not in self._known and above < MAX_DEPTH:
-            self._known[id(node)] = _Extent(0, math.inf)  # for a way back to it
-            self._known[id(node)] = self._inside(node, above + 1)
-        extent = self._known.get(id(node), _Extent(1, 0))
-        if above + extent.depth > MAX_DEPTH:
-            raise self._refusal(f"more than the limit of {MAX_DEPTH} levels, with $ref followed")
-        return extent
+            return _SchemaSize(depth=0, chars=_CHARS_PER_NODE)
 
-    def _inside(self, node: Any, above: int) -> _Extent:
-        if isinstance(node, dict):
-            values = [v for k, v in node.items() if not (k in _NOTES and isinstance(v, str))]
-        else:
-            values = node
-        inner = [self._extent(value, above) for value in values]
-        if isinstance(node, dict) and isinstance(node.get("$ref"), str):
-            target = self._target(node["$ref"])
-            inner.append(_Extent(0, math.inf) if target is None else self._extent(target, above))
-        chars = _NODE_CHARS + sum(extent.chars for extent in inner)
-        if isinstance(node, dict):
-            chars = (chars + sum(len(str(key)) for key in node)) * _repeats(node)
-            if node is not self._root and any(isinstance(node.get(k), str) for k in ("$id", "id")):
-                chars = math.inf  # Pointers within it start from it.
-        return _Extent(1 + max((extent.depth for extent in inner), default=0), chars)
+        self._num_nodes += 1
+        if self._num_nodes > MAX_NODES:
+            raise self._too_large(f"{MAX_NODES:,} objects and arrays")
+        if id(node) not in self._sizes and depth < MAX_DEPTH:
+            # A reference that leads back to this node finds it unbounded.
+            self._sizes[id(node)] = _UNBOUNDED
+            if isinstance(node, dict):
+                self._sizes[id(node)] = self._object_size(node, depth + 1)
+            else:
+                self._sizes[id(node)] = _total([self._size(item, depth + 1) for item in node])
+        size = self._sizes.get(id(node))
+        if size is None or depth + size.depth > MAX_DEPTH:
+            raise self._too_large(f"{MAX_DEPTH} levels, with $ref followed")
+        return size
 
-    def _target(self, reference: str) -> Any:
-        start, *path = unquote(reference).split("/")
-        node: Any = self._root if start == "#" else None
-        for step in path:
-            if isinstance(node, list | tuple) and re.fullmatch(r"[0-9]{1,9}", step):
-                node = node[int(step)] if int(step) < len(node) else None
-            elif isinstance(node, dict):
+    def _object_size(self, node: dict[str, Any], depth: int) -> _SchemaSize:
+        children = []
+        for key, value in node.items():
+            is_annotation = key in _ANNOTATION_KEYS and isinstance(value, str)
+            if not is_annotation:
+                children.append(self._size(value, depth))
+        if isinstance(node.get("$ref"), str):
+            target = self._resolve(node["$ref"])
+            if target is None:
+                children.append(_UNBOUNDED)
+            else:
+                children.append(self._size(target, depth))
+
+        total = _total(children)
+        has_id = isinstance(node.get("$id"), str) or isinstance(node.get("id"), str)
+        if has_id and node is not self._root:
+            # Pointers inside such a node start from it and not from the root.
+            return _SchemaSize(total.depth, math.inf)
+        key_chars = sum(len(str(key)) for key in node)
+        return _SchemaSize(total.depth, (total.chars + key_chars) * _repeats(node))
+
+    def _resolve(self, reference: str) -> object:
+        """Return the value that a JSON pointer into the schema names, or None."""
+        document, *steps = unquote(reference).split("/")
+        if document != "#":
+            return None
+        node: object = self._root
+        for step in steps:
+            if isinstance(node, dict):
                 node = node.get(step.replace("~1", "/").replace("~0", "~"))
+            elif isinstance(node, list | tuple) and re.fullmatch(r"[0-9]{1,9}", step):
+                if int(step) >= len(node):
+                    return None
+                node = node[int(step)]
             else:
                 return None
         return node
 
-    def _refusal(self, excess: str) -> InvalidRequest:
-        return InvalidRequest(f"the schema in {self._param} has {excess}", self._param)
+    def _too_large(self, limit: str) -> InvalidRequest:
+        message = f"the schema in {self._param} has more than the limit of {limit}"
+        return InvalidRequest(message, self._param)
 
 
-def _repeats(schema: dict[str, Any]) -> float:
-    """How many times over its keywords may ask for what it holds."""
+def _total(children: Sequence[_SchemaSize]) -> _SchemaSize:
+    """Return the size of a node that holds these children."""
+    depth = 1 + max((child.depth for child in children), default=0)
+    chars = _CHARS_PER_NODE + sum(child.chars for child in children)
+    return _SchemaSize(depth, chars)
+
+
+def _repeats(schema: Mapping[str, Any]) -> float:
+    """Return how many times over a schema's keywords may demand its content."""
     counts = [schema.get(key) for key in ("minItems", "minLength", "minProperties")]
     patterns = [schema.get("pattern")]
-    if isinstance(keys := schema.get("patternProperties"), dict):
-        counts.append(len(keys) ** 2)  # each is checked against each
-        patterns += keys
+    key_patterns = schema.get("patternProperties")
+    if isinstance(key_patterns, dict):
+        # The compiler checks each of these patterns against each other one.
+        counts.append(len(key_patterns) ** 2)
+        patterns.extend(key_patterns)
     for pattern in patterns:
-        counts += map(float, _COUNTS.findall(pattern)) if isinstance(pattern, str) else ()
-    return math.prod(float(min(n, 1e9)) for n in counts if isinstance(n, int | float) and n > 1)
+        if isinstance(pattern, str):
+            counts.extend(float(count) for count in _REGEX_REPEAT_COUNT.findall(pattern))
+
+    repeats = 1.0
+    for count in counts:
+        if isinstance(count, int | float) and count > 1:
+            repeats *= min(count, 1e9)
+    return repeats

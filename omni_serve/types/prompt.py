@@ -8,7 +8,7 @@ from typing import Any
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Payload
-from omni_serve.types.json_schema import weigh
+from omni_serve.types.json_schema import expanded_size
 from omni_serve.types.query import Message, Query
 
 Prompt = str | Mapping[str, Any]
@@ -114,7 +114,7 @@ def first_payload(
     query = Query.of(payload if takes else {form: items})
     size = len(query.prompt_token_ids) + sum(map(message_chars, query.messages))
     _check_sizes(sizes | {form: size}, limits)
-    weigh(query)
+    expanded_size(query)
     files = len(query.media)
     _check_limit(f"messages has {files} files", files, limits, "max_messages", form)
     for part in query.media:

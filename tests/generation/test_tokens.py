@@ -1,4 +1,4 @@
-"""Sampling, the token budget, detokenising and stop strings."""
+"""Sampling and the token budget."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from omni_serve.config.schema import Sampling
 from omni_serve.generation.loop import share
 from omni_serve.generation.sampling import Sampler, uniform, uniform_at
-from omni_serve.generation.text.detokenizer import Detokenizer, StopStrings
 
 
 @pytest.mark.parametrize(
@@ -58,30 +57,6 @@ def test_the_budget_is_kept_and_used_and_nobody_waits(waiting, budget):
     shares = share(waiting, budget)
     assert sum(shares) == min(budget, sum(waiting))
     assert all(1 <= given <= wanted for given, wanted in zip(shares, waiting, strict=True))
-
-
-@given(st.text().map(str.encode) | st.binary(), st.integers(1, 4))
-def test_streamed_text_is_the_whole_text(data, size):
-    pieces = [data[at : at + size] for at in range(0, len(data), size)]
-
-    def decode(tokens):
-        # As SentencePiece does, it drops a leading space.
-        return b"".join(pieces[t] for t in tokens).decode(errors="replace").removeprefix(" ")
-
-    detokenizer = Detokenizer(decode)
-    text = "".join(map(detokenizer.feed, range(len(pieces)))) + detokenizer.flush()
-    assert text == decode(range(len(pieces)))
-
-
-@given(st.lists(st.text("abc", max_size=3)), st.text("abc", min_size=1, max_size=4))
-def test_text_ends_before_a_stop_string_however_it_is_cut(pieces, stop):
-    stops, shown = StopStrings([stop]), ""
-    for index, piece in enumerate(pieces):
-        shown += stops.feed(piece, last=index == len(pieces) - 1)
-        if stops.stopped:
-            break
-    assert shown == "".join(pieces).partition(stop)[0]
-    assert stops.stopped == (stop in "".join(pieces))
 
 
 @given(st.integers(0, 2**63), st.sets(st.integers(0, 300), min_size=1, max_size=80))

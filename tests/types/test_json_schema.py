@@ -4,7 +4,7 @@ import pytest
 
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
-from omni_serve.types.json_schema import weigh
+from omni_serve.types.json_schema import expanded_size
 from omni_serve.types.prompt import first_payload
 from omni_serve.types.query import Query
 
@@ -42,7 +42,7 @@ def test_many_definitions_side_by_side_are_not_deep():
     names = [f"d{n}" for n in range(1000)]
     refs = {name: {"$ref": f"#/$defs/{name}"} for name in names}
     schema = {"properties": refs, "$defs": {name: {"type": "null"} for name in names}}
-    assert weigh(Query(json_schema=schema)) < math.inf
+    assert expanded_size(Query(json_schema=schema)) < math.inf
 
 
 @pytest.mark.parametrize(
@@ -57,11 +57,11 @@ def test_many_definitions_side_by_side_are_not_deep():
     ],
 )
 def test_a_short_schema_can_weigh_much(schema):
-    assert weigh(Query(json_schema=schema)) > 1e9
+    assert expanded_size(Query(json_schema=schema)) > 1e9
 
 
 def test_descriptions_weigh_nothing():
-    assert weigh(Query(json_schema={"type": "string", "description": "la" * 9999})) < 200
+    assert expanded_size(Query(json_schema={"type": "string", "description": "la" * 9999})) < 200
 
 
 def test_files_are_counted():

@@ -1,1 +1,1 @@
-"""Guided decoding: grammars for JSON schemas and tool calls."""
+"""Structured output: grammars for JSON schemas and tool calls."""

@@ -2,136 +2,202 @@
 
 import json
 import re
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-RESPONSE, END_RESPONSE = "<tool_response>", "</tool_response>"
-_CLOSERS = {THINK: END_THINK, CALL: END_CALL, RESPONSE: END_RESPONSE}
-STRAY = "the model wrote tool markup out of place; it is in the reasoning, and was not spoken"
+THINK = "<think>"
+END_THINK = "</think>"
+CALL = "<tool_call>"
+END_CALL = "</tool_call>"
+RESPONSE = "<tool_response>"
+END_RESPONSE = "</tool_response>"
+_CLOSING_TAGS = {THINK: END_THINK, CALL: END_CALL, RESPONSE: END_RESPONSE}
+
+_STRAY_MARKUP_WARNING = (
+    "the model wrote tool markup out of place; it is in the reasoning, and was not spoken"
+)
 
 _JSON_STRING = r'"(?:[^"\\]|\\.)*"'
-_CUT_CALL = re.compile(
+_TRUNCATED_CALL = re.compile(
     rf'\s*\{{\s*"name"\s*:\s*({_JSON_STRING})(?:\s*,\s*"arguments"\s*:\s*(.*))?', re.S
 )
 
 
-class Parts(NamedTuple):
-    text: str
-    reasoning: str
-    tool_calls: list[dict[str, str]]
-    warnings: list[str]
+@dataclass
+class ReplyDelta:
+    """What one piece of a reply adds to each of its parts."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, str]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 class ReplyParser:
-    """The parts add up to the same however the stream is cut.
+    """Parses one reply. The deltas add up to the same result however the stream is cut.
 
-    `in_reasoning`: the chat template has already opened the reasoning. `structured`: the answer is
-    JSON, so that once it has begun, a tag is only the content of a string. With `tools`, or if it
-    is `spoken`, stray tags go to the reasoning with any data in them. Words in them stay.
+    A tag is stray if it is out of place, such as a tool call when no tools are on offer. In a reply
+    that has tools or is spoken, stray tags and any data inside them go to the reasoning, while
+    ordinary words inside them stay in the answer.
+
+    Args:
+        tools: Whether the request offers tools.
+        in_reasoning: Whether the chat template has already opened the reasoning.
+        structured: Whether the answer is JSON, in which a tag is only the content of a string.
+        spoken: Whether the answer will be spoken.
     """
 
     def __init__(
         self, tools: bool, in_reasoning: bool, structured: bool = False, spoken: bool = False
     ) -> None:
-        self._tools = tools
-        self._tags = (*_CLOSERS, *_CLOSERS.values()) if tools or spoken else (THINK,)
-        self._strayed = False
-        self._undecided = False  # whether data or words follow a stray tag
+        self._has_tools = tools
         self._structured = structured
-        self._inside = THINK if in_reasoning else ""
-        self._held = ""  # What may be the start of a tag.
-        self._call: list[str] = []
-        self._answering = False
-        self._after_tag = in_reasoning
+        self._known_tags: tuple[str, ...] = (THINK,)
+        if tools or spoken:
+            self._known_tags = (*_CLOSING_TAGS, *_CLOSING_TAGS.values())
+
+        self._open_tag = ""
+        if in_reasoning:
+            self._open_tag = THINK
+        self._partial_tag = ""
+        self._call_body = ""
+        self._skips_whitespace = in_reasoning
+        self._after_stray_opening = False
+        self._has_warned = False
+
+        self.has_answer = False
+        """Whether the answer so far is more than white space."""
+        self.has_reasoning = in_reasoning
+        """Whether `<think>` has been opened, by the model or by the chat template."""
         self.in_markup = in_reasoning
         """Whether the last text that was fed was a tag, most of one, or no part of the answer."""
 
-    def feed(self, text: str, last: bool = False) -> Parts:
-        answer: list[str] = []
-        reasoning: list[str] = []
-        calls: list[dict[str, str]] = []
-        rest, strayed, tagged = self._held + text, self._strayed, False
+    def feed(self, text: str, last: bool = False) -> ReplyDelta:
+        """Parse the next piece of the reply. With `last`, nothing is held back."""
+        delta = ReplyDelta()
+        rest = self._partial_tag + text
+        saw_tag = False
         while True:
-            if self._undecided and rest.strip():
-                self._undecided = False
-                if rest.lstrip()[0] not in "{[<":
-                    self._inside, self._after_tag = "", False
-                    rest = " " * self._answering + rest.lstrip()
-            if self._after_tag:
-                # Models set their tags on lines of their own. That space is not content.
-                rest = rest.lstrip()
-                self._after_tag = not rest
-            before, tag, rest = self._split(rest, last)
-            if self._calling:
-                self._call.append(before)
-            elif self._inside:
-                reasoning.append(before)
-            else:
-                answer.append(before)
-                self._answering |= bool(before.strip())
+            content, tag, rest = self._split_at_tag(self._after_tag(rest), last)
+            self._add_content(content, delta)
             if not tag:
                 break
-            tagged = True
-            if self._calling:
-                if _inside_string("".join(self._call)):
-                    self._call.append(tag)
-                    continue
-                self._close_call(calls, reasoning)
-            elif THINK not in (tag, self._inside) and not (tag == CALL and self._tools):
-                reasoning.append(tag)
-                self._strayed, self._undecided = True, tag in _CLOSERS
-            self._inside = tag if tag in _CLOSERS else ""
-            self._after_tag = bool(self._inside) or not self._answering
-        self._held = rest
-        if last and self._calling:
-            self._close_call(calls, reasoning)
-        said = "".join(answer)
-        self.in_markup = not said.strip() and (tagged or bool(self._inside) or len(rest) > 2)
-        return Parts(said, "".join(reasoning), calls, [STRAY] * (self._strayed and not strayed))
+            saw_tag = True
+            self._add_tag(tag, delta)
+        self._partial_tag = rest
+        if last and self._in_call:
+            self._close_call(delta)
+
+        is_markup = saw_tag or bool(self._open_tag) or len(self._partial_tag) > 2
+        self.in_markup = is_markup and not delta.text.strip()
+        return delta
 
     @property
-    def _calling(self) -> bool:
-        return self._tools and self._inside == CALL
+    def _in_call(self) -> bool:
+        return self._has_tools and self._open_tag == CALL
 
-    def _split(self, text: str, last: bool) -> tuple[str, str, str]:
-        """The text before the next tag, the tag and the rest; or no tag, and what must wait."""
-        tags = (_CLOSERS[self._inside],) if self._inside else self._tags
-        at = text.find("<")
-        while at >= 0:
-            if self._structured and not self._inside and (self._answering or text[:at].strip()):
+    def _after_tag(self, text: str) -> str:
+        """Apply the rules for text that directly follows a tag, and return what is left of it."""
+        if self._after_stray_opening and text.strip():
+            self._after_stray_opening = False
+            is_data = text.lstrip()[0] in "{[<"
+            if not is_data:
+                self._open_tag = ""
+                self._skips_whitespace = False
+                text = text.lstrip()
+                if self.has_answer:
+                    text = " " + text
+        if self._skips_whitespace:
+            # Models set their tags on lines of their own. That space is not content.
+            text = text.lstrip()
+            self._skips_whitespace = not text
+        return text
+
+    def _split_at_tag(self, text: str, last: bool) -> tuple[str, str, str]:
+        """Return the text before the next tag, the tag, and the text after it.
+
+        If there is no whole tag, the tag is empty and the last item is what may become one.
+        """
+        tags = self._known_tags
+        if self._open_tag:
+            tags = (_CLOSING_TAGS[self._open_tag],)
+        start = text.find("<")
+        while start >= 0:
+            before = text[:start]
+            if self._structured and not self._open_tag and (self.has_answer or before.strip()):
                 break
             for tag in tags:
-                if text.startswith(tag, at):
-                    return text[:at], tag, text[at + len(tag) :]
-                if len(text) - at < len(tag) and tag.startswith(text[at:]):
-                    if not last:
-                        return text[:at], "", text[at:]
-                    if not self._inside and "_" in text[at:]:  # cut by the token limit
-                        return text[:at], text[at:], ""
-            at = text.find("<", at + 1)
+                if text.startswith(tag, start):
+                    return before, tag, text[start + len(tag) :]
+                is_partial = len(text) - start < len(tag) and tag.startswith(text[start:])
+                if is_partial and not last:
+                    return before, "", text[start:]
+                if is_partial and not self._open_tag and "_" in text[start:]:
+                    # The token limit cut a tag that has gone too far to be ordinary text.
+                    return before, text[start:], ""
+            start = text.find("<", start + 1)
         return text, "", ""
 
-    def _close_call(self, calls: list[dict[str, str]], reasoning: list[str]) -> None:
-        body, self._call = "".join(self._call), []
-        if call := _read_call(body):
-            calls.append(call)
+    def _add_content(self, content: str, delta: ReplyDelta) -> None:
+        if self._in_call:
+            self._call_body += content
+        elif self._open_tag:
+            delta.reasoning += content
         else:
-            reasoning.append(body)  # Not a call, and not to be spoken, but not lost either.
+            delta.text += content
+            if content.strip():
+                self.has_answer = True
+
+    def _add_tag(self, tag: str, delta: ReplyDelta) -> None:
+        if self._in_call:
+            if _ends_inside_string(self._call_body):
+                self._call_body += tag
+                return
+            self._close_call(delta)
+        elif THINK in (tag, self._open_tag):
+            self.has_reasoning = True
+        elif not (tag == CALL and self._has_tools):
+            self._add_stray_tag(tag, delta)
+
+        if tag in _CLOSING_TAGS:
+            self._open_tag = tag
+            self._skips_whitespace = True
+        else:
+            self._open_tag = ""
+            self._skips_whitespace = not self.has_answer
+
+    def _add_stray_tag(self, tag: str, delta: ReplyDelta) -> None:
+        delta.reasoning += tag
+        self._after_stray_opening = tag in _CLOSING_TAGS
+        if not self._has_warned:
+            self._has_warned = True
+            delta.warnings.append(_STRAY_MARKUP_WARNING)
+
+    def _close_call(self, delta: ReplyDelta) -> None:
+        call = _parse_call(self._call_body)
+        if call is None:
+            # It is not a call and must not be spoken, but it is not lost either.
+            delta.reasoning += self._call_body
+        else:
+            delta.tool_calls.append(call)
+        self._call_body = ""
 
 
-def _inside_string(body: str) -> bool:
-    return re.sub(r"\\.", "", body, flags=re.S).count('"') % 2 == 1
+def _ends_inside_string(json_text: str) -> bool:
+    without_escapes = re.sub(r"\\.", "", json_text, flags=re.S)
+    return without_escapes.count('"') % 2 == 1
 
 
-def _read_call(body: str) -> dict[str, str] | None:
-    call: Any
+def _parse_call(body: str) -> dict[str, str] | None:
+    """Return the name and arguments in a `<tool_call>` block, or None if it holds no call."""
     try:
         call = json.loads(body)
     except (ValueError, RecursionError):
-        # Cut by the token limit. As at OpenAI, the caller gets the arguments as far as they go.
-        cut = _CUT_CALL.match(body)
-        return {"name": cut[1][1:-1], "arguments": cut[2] or ""} if cut else None
+        # The token limit cut it. As at OpenAI, the caller gets the arguments as far as they go.
+        match = _TRUNCATED_CALL.match(body)
+        if match is None:
+            return None
+        quoted_name, arguments = match.groups("")
+        return {"name": quoted_name[1:-1], "arguments": arguments}
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return None
     arguments = call.get("arguments", {})

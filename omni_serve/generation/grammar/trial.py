@@ -1,4 +1,4 @@
-"""Compiles a grammar in a process of its own first, where it can be stopped and may crash.
+"""Compiles a large grammar in a process of its own, where it can be stopped or crash safely.
 
 This file is also that process's program, so it imports little.
 """
@@ -11,22 +11,24 @@ import threading
 
 CPU_SECONDS = 1.0
 STACK_BYTES = 2 << 20
-"""A quarter of what a thread usually has, ours and vLLM's alike."""
+"""This is a quarter of the stack that a thread usually has, in our process and in vLLM's."""
 
 
-def obstacle(grammar: str) -> str | None:
-    """The limit that compiling it would pass, if any. Mere mistakes in it are not reported."""
-    program = [sys.executable, "-P", __file__]
-    ended = subprocess.run(program, input=grammar.encode(), capture_output=True)
-    if ended.returncode > 0:
-        raise RuntimeError(f"cannot try a grammar: {ended.stderr.decode(errors='replace')[-300:]}")
-    if ended.returncode == -signal.SIGPROF:
+def exceeded_limit(grammar: str) -> str | None:
+    """Describe the limit that compiling the grammar exceeds, or return None if it exceeds none.
+
+    Mere mistakes in the grammar are not reported here.
+    """
+    command = [sys.executable, "-P", __file__]
+    process = subprocess.run(command, input=grammar.encode(), capture_output=True)
+    if process.returncode == 0:
+        return None
+    if process.returncode > 0:
+        error = process.stderr.decode(errors="replace")
+        raise RuntimeError(f"cannot try a grammar: {error[-300:]}")
+    if process.returncode == -signal.SIGPROF:
         return f"it takes more than the limit of {CPU_SECONDS:g} s to compile"
-    if ended.returncode:
-        return (
-            f"it nests too deeply to compile within the limit of {STACK_BYTES >> 20} MiB of stack"
-        )
-    return None
+    return f"it nests too deeply to compile within the limit of {STACK_BYTES >> 20} MiB of stack"
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""An engine that writes text, given a tokenizer and a source of tokens."""
+"""The base class of thinkers: an engine that writes text, given a tokenizer and a backend."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from omni_serve.engines.base import Abilities, Output, Setup
 from omni_serve.errors import InvalidRequest
@@ -12,23 +13,87 @@ from omni_serve.generation.backend_engine import BackendEngine
 from omni_serve.generation.grammar.grammar import GrammarCompiler
 from omni_serve.generation.grammar.reply_parser import THINK, ReplyParser
 from omni_serve.generation.sampling import override
-from omni_serve.generation.text.background_tasks import BackgroundTasks
-from omni_serve.generation.text.chat import Chat
+from omni_serve.generation.text.chat import ChatTemplate
 from omni_serve.generation.text.output_processor import OutputProcessor
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.prompt import OPTIONS, message_chars
 from omni_serve.types.query import Query
 
-PROMPTS = frozenset({"messages", "prompt_token_ids", *OPTIONS})
-QUICK_CHARS = 4000
-"""So much text is tokenised in a few milliseconds, which is not worth another thread."""
-_TURN_CHARS = 50
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
-Loaded = tuple[Any, Backend, Collection[int]]
-"""The tokenizer, the source, and the tokens that end a reply."""
+PROMPTS = frozenset({"messages", "prompt_token_ids", *OPTIONS})
+"""The keys of a prompt that every text engine takes."""
+
+QUICK_CHARS = 4000
+"""This much text is tokenised in a few milliseconds, which is not worth another thread."""
+
+_TEMPLATE_CHARS_PER_MESSAGE = 50
+
+_THREADS_PER_POOL = 2
+"""More threads would take the cores from the stage's steps."""
+
+Loaded = tuple["PreTrainedTokenizerFast", Backend, Collection[int]]
+"""What a text engine is built from: the tokenizer, the backend, and the ids that end a reply."""
+
+T = TypeVar("T")
+
+
+class BackgroundTasks:
+    """Runs slow work, such as tokenising a long prompt, while the stage goes on stepping.
+
+    A request has at most one task at a time. Call these methods from the stage's thread only.
+    """
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        # Media have a pool of their own, so that text never waits for a video to be decoded.
+        self._text_pool = ThreadPoolExecutor(_THREADS_PER_POOL, "text")
+        self._media_pool = ThreadPoolExecutor(_THREADS_PER_POOL, "media")
+        self._tasks: dict[str, tuple[Future, Callable]] = {}
+
+    def start(
+        self, id: str, work: Callable[[], T], on_done: Callable[[T], None], media: bool = False
+    ) -> None:
+        """Run `work` on another thread. `finish` later passes its result to `on_done`.
+
+        `work` may outlive its request, so only `on_done` may change the engine's state.
+        """
+        pool = self._text_pool
+        if media:
+            pool = self._media_pool
+        future = pool.submit(work)
+        self._tasks[id] = (future, on_done)
+        future.add_done_callback(lambda _: self._wake())
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._tasks
+
+    def ready(self, id: str) -> bool:
+        """Return whether the request has a task whose work is done."""
+        if id not in self._tasks:
+            return False
+        future, _ = self._tasks[id]
+        return future.done()
+
+    def finish(self, id: str) -> None:
+        """Call the `on_done` of a task that is ready, or raise what its work raised."""
+        future, on_done = self._tasks.pop(id)
+        on_done(future.result())
+
+    def drop(self, id: str) -> None:
+        if id in self._tasks:
+            future, _ = self._tasks.pop(id)
+            future.cancel()
 
 
 class TextEngine(BackendEngine):
+    """Turns a prompt into tokens for a backend, and the backend's tokens into a reply.
+
+    A request goes through `add`, which encodes the prompt and compiles its grammar, `begin`, which
+    opens it in the backend, and then `write` once for each sampled token.
+    """
+
     outputs: ClassVar[Mapping[str, Field]] = {
         "text": per_request(),
         "token_ids": per_request(),
@@ -40,83 +105,111 @@ class TextEngine(BackendEngine):
     settings = BackendEngine.settings | {"system_prompt", "chat_template_kwargs"}
     abilities = Abilities(prompts=PROMPTS)
 
+    reasons_by_default = True
+    """Whether the model may reason unless its chat template is told not to."""
+
     def __init__(
-        self, setup: Setup, tokenizer: Any, source: Backend, eos_ids: Collection[int]
+        self,
+        setup: Setup,
+        tokenizer: "PreTrainedTokenizerFast",
+        backend: Backend,
+        eos_ids: Collection[int],
     ) -> None:
-        super().__init__(setup, source)
+        super().__init__(setup, backend)
         self.tokenizer = tokenizer
         self.eos_ids = frozenset(eos_ids)
-        self._guides = GrammarCompiler(tokenizer, source.vocab_size, eos_ids)
-        self.chat = Chat(tokenizer, setup.stage)
+        self._grammar_compiler = GrammarCompiler(tokenizer, backend.vocab_size, eos_ids)
+        self.chat = ChatTemplate(tokenizer, setup.stage)
         self.replies: dict[str, OutputProcessor] = {}
         self.errands = BackgroundTasks(setup.wake)
 
     def encode(self, query: Query) -> Prepared:
-        """It may run as an errand, so it stores nothing."""
+        """Tokenise a prompt. This may run on a background thread, so it must store nothing."""
         if query.messages:
-            return Prepared(query, self.chat.encode(self.chat.render(query)))
+            text = self.chat.render(query)
+            return Prepared(query, self.chat.encode(text))
         self.source.check_tokens(query.prompt_token_ids, query.param)
         return Prepared(query, query.prompt_token_ids)
 
     def keeps_states(self, id: str) -> bool:
-        """Whether anyone reads this request's hidden states."""
+        """Return whether a later stage reads this request's hidden states."""
         return False
 
     def more_fields(self, id: str, sampled: Sampled) -> Payload:
-        """A subclass's own fields for one token's chunk."""
+        """Return the fields that a subclass adds to the chunk of one token."""
         return {}
 
     def add(self, id: str, payload: Payload) -> None:
         query = Query.of(payload)
-        if _is_quick(query):
+        if self.jobs[id].request.spoken and self.reasons_by_default:
+            query = self.chat.without_reasoning(query)
+        if _is_quick_to_prepare(query):
             self._submit(id, self._prepare(query))
         else:
-            self.errands.start(id, partial(self._prepare, query), bool(query.media))
+            work = partial(self._prepare, query)
+            self.errands.start(id, work, partial(self._submit, id), media=bool(query.media))
 
     def _prepare(self, query: Query) -> Prepared:
         prepared = self.encode(query)
+        # Refuse a prompt that is too long before spending time on its grammar.
         self.source.room_after(len(prepared.tokens), query.param)
-        guide = self._guides.for_prompt(query, self._in_reasoning(prepared.tokens))
-        return replace(prepared, guide=guide)
+        in_reasoning = self._opens_reasoning(prepared.tokens)
+        grammar = self._grammar_compiler.compile(query, in_reasoning)
+        return replace(prepared, guide=grammar)
 
-    def _in_reasoning(self, prompt: list[int]) -> bool:
-        return self.tokenizer.decode(prompt[-8:]).rstrip().endswith(THINK)
+    def _opens_reasoning(self, prompt: list[int]) -> bool:
+        """Return whether the prompt ends with `<think>`, so that the reply starts inside it."""
+        return self._decode(prompt[-8:], skip_special_tokens=False).rstrip().endswith(THINK)
+
+    def _decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
+        return self.tokenizer.decode(
+            tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
 
     def _submit(self, id: str, prepared: Prepared) -> None:
+        # A backend that encodes media itself hands the prompt back later, through `write`.
         if not self.source.prepares(id, prepared):
             self.begin(id, prepared)
 
     def begin(self, id: str, prepared: Prepared) -> None:
-        query, prompt, guide = prepared.query, prepared.tokens, prepared.guide
-        request, sent = self.jobs[id].request, self.jobs[id].sent
-        sampling = override(self.setup.stage.sampling, request.sampling)
-        limit = min(sampling.max_tokens, self.source.room_after(len(prompt), query.param))
+        """Start generating the reply to a prompt that is fully prepared."""
+        job = self.jobs[id]
+        query = prepared.query
+        sampling = override(self.setup.stage.sampling, job.request.sampling)
+        room = self.source.room_after(len(prepared.tokens), query.param)
+        max_tokens = min(sampling.max_tokens, room)
+        if prepared.guide is not None:
+            prepared.guide.limit = max_tokens
 
-        if guide is not None:
-            guide.limit = limit
-        structured = query.json_schema is not None
+        generation = GenerationRequest(
+            prompt=prepared.tokens,
+            sampling=sampling,
+            seed=job.request.seed,
+            limit=max_tokens,
+            sent=job.sent,
+            guide=prepared.guide,
+            states=self.keeps_states(id),
+            live=job.request.live,
+        )
         parser = ReplyParser(
-            bool(query.tools), self._in_reasoning(prompt), structured, request.spoken
+            tools=bool(query.tools),
+            in_reasoning=self._opens_reasoning(prepared.tokens),
+            structured=query.json_schema is not None,
+            spoken=job.request.spoken,
         )
-        decode = partial(
-            self.tokenizer.decode,
-            skip_special_tokens=bool(query.skip_special_tokens),
-            clean_up_tokenization_spaces=False,
-        )
-        states = self.keeps_states(id)
-        order = GenerationRequest(
-            prompt, sampling, request.seed, limit, sent, guide, states, request.live
-        )
-        writer = self.replies[id] = OutputProcessor(order, decode, self.eos_ids, parser)
-        for token in sent:
-            writer.write(token)
+        decode = partial(self._decode, skip_special_tokens=bool(query.skip_special_tokens))
+        processor = OutputProcessor(generation, decode, self.eos_ids, parser, job.request.spoken)
+        self.replies[id] = processor
 
-        # A resumed request may have sent its last token already.
-        if not writer.finish_reason:
-            self.source.open(id, order)
+        # A resumed request replays what it has sent, which may include its last token.
+        for token in job.sent:
+            processor.write(token)
+        if not processor.finish_reason:
+            self.source.open(id, generation)
 
     def end(self, id: str) -> None:
-        if not (id in self.source or id in self.errands or self.ready(id)):
+        has_prompt = id in self.source or id in self.errands or self.ready(id)
+        if not has_prompt:
             raise InvalidRequest("the request has no prompt")
 
     def ready(self, id: str) -> bool:
@@ -124,27 +217,25 @@ class TextEngine(BackendEngine):
 
     def advance(self, ids: list[str]) -> Results:
         failed: Results = {}
-        for id, prepared in self.errands.take(ids).items():
+        for id in filter(self.errands.ready, ids):
             try:
-                if isinstance(prepared, BaseException):
-                    raise prepared
-                self.arrived(id, prepared)
-            except Exception as error:
+                self.errands.finish(id)
+            except Exception as error:  # Only this request fails. The rest of the batch goes on.
                 failed[id] = error
         return failed | super().advance([id for id in ids if id not in failed])
 
-    def arrived(self, id: str, result: Any) -> None:
-        """Take what a request's errand made."""
-        self._submit(id, result)
-
     def write(self, id: str, result: Sampled | Prepared, output: Output) -> None:
         if isinstance(result, Prepared):
-            return self.begin(id, result)
-        output.emit(id, **self.replies[id].write(result.token), **self.more_fields(id, result))
+            self.begin(id, result)
+            return
+        chunk = self.replies[id].write(result.token)
+        output.emit(id, **chunk, **self.more_fields(id, result))
         output.marks[id] = result.token
 
     def finish_reason(self, id: str) -> str | None:
-        return self.replies[id].finish_reason if id in self.replies else None
+        if id not in self.replies:
+            return None
+        return self.replies[id].finish_reason
 
     def drop(self, id: str) -> None:
         self.replies.pop(id, None)
@@ -152,9 +243,12 @@ class TextEngine(BackendEngine):
         super().drop(id)
 
 
-def _is_quick(query: Query) -> bool:
+def _is_quick_to_prepare(query: Query) -> bool:
     if query.media or query.tools or query.json_schema is not None:
         return False
     chars = len(query.prompt_token_ids) + len(str(query.chat_template_kwargs))
-    chars += _TURN_CHARS * len(query.messages)
-    return chars <= QUICK_CHARS and chars + sum(map(message_chars, query.messages)) <= QUICK_CHARS
+    chars += _TEMPLATE_CHARS_PER_MESSAGE * len(query.messages)
+    if chars > QUICK_CHARS:
+        return False  # Even measuring so many messages would take too long.
+    chars += sum(message_chars(message) for message in query.messages)
+    return chars <= QUICK_CHARS

@@ -11,7 +11,7 @@ from omni_serve.audio.decode import decode_audio
 from omni_serve.errors import InvalidRequest
 from omni_serve.generation.vllm.launch import VllmArgs
 from omni_serve.loading import pictures
-from omni_serve.types.query import Part
+from omni_serve.types.query import ContentPart
 
 _AUDIO_RATE = 16_000
 _FRAME_SIDE = 1280
@@ -30,7 +30,7 @@ class Media:
             limits = registry.get_processing_info(llm.model_config).allowed_mm_limits
         self.kinds = frozenset(kind for kind in ("image", "audio", "video") if limits.get(kind))
 
-    async def prepare(self, tokens: list[int], parts: Sequence[Part]) -> dict[str, Any]:
+    async def prepare(self, tokens: list[int], parts: Sequence[ContentPart]) -> dict[str, Any]:
         """vLLM's input for `tokens`, which has one placeholder for each of the `parts`."""
         from vllm.exceptions import VLLMClientError
 
@@ -54,7 +54,7 @@ class Media:
             raise InvalidRequest(f"vLLM refuses this prompt: {error}", "messages") from error
         return prepared
 
-    def _decode(self, part: Part) -> Any:
+    def _decode(self, part: ContentPart) -> Any:
         if part.type == "image":
             return pictures.decode_image(part.data, part.max_pixels)
         if part.type == "audio":
@@ -63,7 +63,7 @@ class Media:
             return np.pad(samples, (0, max(0, _AUDIO_RATE // 10 - len(samples)))), _AUDIO_RATE
         return self._decode_video(part)
 
-    def _decode_video(self, part: Part) -> tuple[np.ndarray, dict[str, Any]]:
+    def _decode_video(self, part: ContentPart) -> tuple[np.ndarray, dict[str, Any]]:
         fps, most = part.fps or self._args.video_fps, self._args.max_video_frames
         frames: list[np.ndarray] = []
         for frame in pictures.decode_video(part.data, fps, self._max_seconds, part.max_pixels):

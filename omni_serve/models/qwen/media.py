@@ -14,7 +14,7 @@ import torch
 from omni_serve.audio.decode import decode_audio
 from omni_serve.errors import InvalidRequest
 from omni_serve.loading import pictures
-from omni_serve.types.query import Part
+from omni_serve.types.query import ContentPart
 
 _MOST_PATCHES = 8192
 """Of a video, in one pass of the encoder."""
@@ -76,7 +76,7 @@ class Encoders:
     check_length: Callable[[int], int]
 
     @torch.inference_mode()
-    def prompt(self, tokens: list[int], parts: Sequence[Part]) -> Prompt:
+    def prompt(self, tokens: list[int], parts: Sequence[ContentPart]) -> Prompt:
         """`tokens` has one placeholder for each of the media `parts`."""
         config = self.thinker.config
         kinds = {getattr(config, f"{kind}_token_id"): kind for kind in ("image", "audio", "video")}
@@ -115,7 +115,7 @@ class Encoders:
         )
         return Prompt(expanded, positions[:, 0].float().numpy(), items)
 
-    def _encode(self, part: Part, before: int) -> Item:
+    def _encode(self, part: ContentPart, before: int) -> Item:
         kind, data = part.type, part.data
         if kind == "audio":
             return self._hear(data)

@@ -16,7 +16,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.generation.backend import GenerationRequest, Prepared, Results, Sampled
 from omni_serve.generation.grammar.reply_parser import CALL, END_CALL, END_THINK, THINK
 from omni_serve.generation.text.engine import PROMPTS, QUICK_CHARS, Loaded, TextEngine
-from omni_serve.generation.text.special_tokens import BREAK
+from omni_serve.generation.text.special_tokens import SEPARATOR
 from omni_serve.generation.torch.args import CacheArgs
 from omni_serve.loading.checkpoint import load_tokenizer
 from omni_serve.models.qwen.verbatim import split
@@ -72,6 +72,8 @@ class Thinker(TextEngine):
         self.args: Any = self.Args.model_validate(setup.stage.engine_args)
         self.prompts: dict[str, Prompt] = {}
         super().__init__(setup, *self.load(setup))
+        # The checkpoints that have a talker never reason, so their prompt needs no switch.
+        self.reasons_by_default = not self.config.enable_audio_output
         added = self.tokenizer.get_added_vocab()
         tags = {THINK: True, CALL: True, END_THINK: False, END_CALL: False}
         self._tags = {added[tag]: opens for tag, opens in tags.items() if tag in added}
@@ -185,9 +187,9 @@ class Thinker(TextEngine):
             return super().add(id, payload)
         cut = partial(self._cut, payload["text"], job)
         if len(payload["text"]) <= QUICK_CHARS:
-            self.arrived(id, cut())
+            self._start_reading(id, cut())
         else:
-            self.errands.start(id, cut)
+            self.errands.start(id, cut, partial(self._start_reading, id))
 
     def _cut(self, text: str, job: Job) -> _Reading:
         if not (text := undirected(text, job.request, job.warn)).strip():
@@ -196,12 +198,10 @@ class Thinker(TextEngine):
         tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         starts = [span[0] for span in tokens["offset_mapping"]]
         parts = split(text, starts, self.args.verbatim_part_tokens)
-        return _Reading(deque(part.replace(BREAK, "") for part in parts[sent:]))
+        return _Reading(deque(part.replace(SEPARATOR, "") for part in parts[sent:]))
 
-    def arrived(self, id: str, result: Any) -> None:
-        if not isinstance(result, _Reading):
-            return super().arrived(id, result)
-        self._readings[id] = result
+    def _start_reading(self, id: str, reading: _Reading) -> None:
+        self._readings[id] = reading
 
     def ready(self, id: str) -> bool:
         return (id in self._readings and not self.waits_for_room(id)) or super().ready(id)

@@ -1,21 +1,23 @@
-"""From a first stage's prompt to the body of a chat completion request."""
+"""Writes a first stage's prompt as the body of a chat completion request."""
 
 import io
 import json
 from base64 import b64encode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from omni_serve.config.schema import Sampling
 from omni_serve.engines.base import Setup
 from omni_serve.errors import InvalidRequest
 from omni_serve.generation.sampling import override
 from omni_serve.generation.text.special_tokens import SpecialTokenEscaper
 from omni_serve.models.remote.args import PENALTIES, RemoteArgs
-from omni_serve.payload import Payload
 from omni_serve.types.query import Function, Message, Query
 from omni_serve.types.request import Request
 
-_SIGNATURES = {
+JsonObject = dict[str, Any]
+
+_FILE_SIGNATURES = {
     "image": (
         (0, b"\x89PNG", "png"),
         (0, b"\xff\xd8\xff", "jpeg"),
@@ -25,100 +27,153 @@ _SIGNATURES = {
     ),
     "video": ((4, b"ftyp", "mp4"), (0, b"\x1a\x45\xdf\xa3", "webm"), (8, b"AVI ", "x-msvideo")),
 }
+"""For each kind of media: the offset of a format's signature, the signature, and its subtype."""
+
+_KNOWN_FORMATS = {"image": "png, jpeg, webp, gif or bmp", "video": "mp4, mov, webm, mkv or avi"}
+
 _AUDIO_RATE = 16_000
-"""What speech encoders listen at."""
-_literal = SpecialTokenEscaper(
+"""The sample rate of speech encoders."""
+
+# The server's tokenizer is unknown, so this escapes the special tokens of the common families.
+_ESCAPER = SpecialTokenEscaper(
     r"<[|｜][^\s<>]{1,40}>|<(?:start|end)_of_\w{1,20}>|<(?:bos|eos)>|</?(?:s|think|tool_call|"
     r"tool_response)>|\[/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS)\]",
     "\N{ZERO WIDTH SPACE}",
 )
-"""The server's tokenizer is unknown, so these are the control tokens of the common families."""
 
 
-def request_body(setup: Setup, args: RemoteArgs, request: Request, query: Query) -> bytes:
-    stage, query = setup.stage, _literal.query(query)
-    messages = list(_messages(query.messages, setup.limits.max_media_seconds))
+def request_body(setup: Setup, args: RemoteArgs, request: Request, query: Query) -> JsonObject:
+    """Return the body for one request. This decodes any audio, which can take seconds."""
+    stage = setup.stage
+    query = _ESCAPER.escape_query(query)
+    messages = _messages(query.messages, setup.limits.max_media_seconds)
     if stage.system_prompt and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": stage.system_prompt})
-    body: dict[str, Any] = {"model": stage.model} if stage.model else {}
+
+    body: JsonObject = {}
+    if stage.model:
+        body["model"] = stage.model
     body |= args.extra_body
-    body |= {"messages": messages, "stream": True, **_options(query)}
-    if variables := (stage.chat_template_kwargs or {}) | query.chat_template_kwargs:
+    body["messages"] = messages
+    body["stream"] = True
+    body |= _tool_fields(query)
+    body |= _option_fields(query)
+    variables = (stage.chat_template_kwargs or {}) | query.chat_template_kwargs
+    if variables:
         body["chat_template_kwargs"] = {**body.get("chat_template_kwargs", {}), **variables}
-    for name, value in _parameters(setup, request).items():
-        # llama.cpp has a name of its own for the penalty, and ignores the usual one.
-        usual = (name, "repeat_penalty") if name == "repetition_penalty" else (name,)
-        for theirs in [args.rename[name]] if name in args.rename else usual:
-            if theirs is not None:
-                body[theirs] = value
-    try:
-        return json.dumps(body, allow_nan=False).encode()
-    except (TypeError, ValueError) as error:
-        raise InvalidRequest(f"the prompt cannot be sent as JSON: {error}") from error
+
+    for name, value in _sampling_fields(stage.sampling, request).items():
+        for server_name in _server_names(name, args.rename):
+            body[server_name] = value
+    return body
 
 
-def _parameters(setup: Setup, request: Request) -> dict[str, Any]:
-    sampling = override(setup.stage.sampling, request.sampling)
-    return {
-        **sampling.model_dump(include={"temperature", "top_p", "max_tokens"}),
-        # OpenAI refuses some of these, so they go only where they are used.
-        **sampling.model_dump(include={"top_k", "stop", *PENALTIES}, exclude_defaults=True),
-        "seed": request.seed % 2**31,  # some servers keep it in 32 bits
-        "stream_options": {"include_usage": True},
-    }
+def sets_max_tokens(stage_sampling: Sampling, request: Request) -> bool:
+    """Return whether the request or the YAML sets `max_tokens`, as opposed to its default."""
+    return "max_tokens" in request.sampling or "max_tokens" in stage_sampling.model_fields_set
 
 
-def _options(query: Query) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if query.tools:
-        options["tools"] = [tool.written for tool in query.callable]
-        if (choice := query.tool_choice) != "auto":
-            # llama.cpp ignores a named choice. One required tool means the same on every server.
-            options["tool_choice"] = choice if isinstance(choice, str) else "required"
-    schema = query.json_schema
-    if schema in ({}, {"type": "object"}):
-        options["response_format"] = {"type": "json_object"}
-    elif schema is not None:
-        named = {"name": "reply", "schema": schema} | (
-            {"strict": True} if query.strict_schema else {}
-        )
-        options["response_format"] = {"type": "json_schema", "json_schema": named}
+def _sampling_fields(stage_sampling: Sampling, request: Request) -> JsonObject:
+    sampling = override(stage_sampling, request.sampling)
+    fields = sampling.model_dump(include={"temperature", "top_p"})
+    # Servers refuse a limit that does not fit in the context beside the prompt, so the default
+    # limit is not sent. The engine applies it while it reads the reply.
+    if sets_max_tokens(stage_sampling, request):
+        fields["max_tokens"] = sampling.max_tokens
+    # OpenAI refuses some of these, so they are sent only when they are in use.
+    fields |= sampling.model_dump(include={"top_k", "stop", *PENALTIES}, exclude_defaults=True)
+    fields["seed"] = request.seed % 2**31  # Some servers keep it in 32 bits.
+    fields["stream_options"] = {"include_usage": True}
+    return fields
+
+
+def _server_names(name: str, rename: Mapping[str, str | None]) -> list[str]:
+    """Return the names under which one of our parameters is sent."""
+    if name in rename:
+        new_name = rename[name]
+        if new_name is None:
+            return []
+        return [new_name]
+    if name == "repetition_penalty":
+        # llama.cpp has a name of its own for this, and ignores the usual one.
+        return [name, "repeat_penalty"]
+    return [name]
+
+
+def _tool_fields(query: Query) -> JsonObject:
+    if not query.tools:
+        return {}
+    fields: JsonObject = {"tools": [tool.written for tool in query.allowed_tools]}
+    if isinstance(query.tool_choice, Function):
+        # llama.cpp ignores a named choice. One required tool means the same on every server.
+        fields["tool_choice"] = "required"
+    elif query.tool_choice != "auto":
+        fields["tool_choice"] = query.tool_choice
+    return fields
+
+
+def _option_fields(query: Query) -> JsonObject:
+    fields: JsonObject = {}
+    if query.json_schema in ({}, {"type": "object"}):
+        fields["response_format"] = {"type": "json_object"}
+    elif query.json_schema is not None:
+        json_schema: JsonObject = {"name": "reply", "schema": query.json_schema}
+        if query.strict_schema:
+            json_schema["strict"] = True
+        fields["response_format"] = {"type": "json_schema", "json_schema": json_schema}
+
     # vLLM takes one setting for all of a prompt's media.
-    looks = ((key, getattr(part, key)) for part in query.media for key in ("fps", "max_pixels"))
-    if processing := {key: value for key, value in looks if value}:
-        options["mm_processor_kwargs"] = processing
+    processor_kwargs: JsonObject = {}
+    for part in query.media:
+        if part.fps:
+            processor_kwargs["fps"] = part.fps
+        if part.max_pixels:
+            processor_kwargs["max_pixels"] = part.max_pixels
+    if processor_kwargs:
+        fields["mm_processor_kwargs"] = processor_kwargs
+
     if not query.skip_special_tokens:
-        options["skip_special_tokens"] = False
-    return options
+        fields["skip_special_tokens"] = False
+    return fields
 
 
-def _messages(messages: Sequence[Message], max_seconds: float) -> Iterator[Payload]:
-    """Servers pair calls and answers by id, which the calls that a Result holds do not have."""
-    unanswered: list[str] = []
+def _messages(messages: Sequence[Message], max_seconds: float) -> list[JsonObject]:
+    """Return the messages in OpenAI's form.
+
+    Servers pair tool calls with their results by id. The calls in a `Result` have no ids, so calls
+    and results that lack one get one here, in order.
+    """
+    converted = []
+    unanswered_ids: list[str] = []
     for turn, original in enumerate(messages):
         message = dict(original.written)
         if isinstance(message.get("content"), list | tuple):
-            message["content"] = [_part(part, max_seconds) for part in message["content"]]
-        if calls := original.tool_calls:
+            message["content"] = [_content_part(part, max_seconds) for part in message["content"]]
+        if original.tool_calls:
             message["tool_calls"] = [
-                _call(call, f"call_{turn}_{index}") for index, call in enumerate(calls)
+                _tool_call(call, default_id=f"call_{turn}_{index}")
+                for index, call in enumerate(original.tool_calls)
             ]
-            unanswered = [call["id"] for call in message["tool_calls"]]
-        elif original.role == "tool" and unanswered:
-            answered = message.setdefault("tool_call_id", unanswered[0])
-            unanswered = [id for id in unanswered if id != answered]
-        yield message
+            unanswered_ids = [call["id"] for call in message["tool_calls"]]
+        elif original.role == "tool" and unanswered_ids:
+            answered_id = message.setdefault("tool_call_id", unanswered_ids[0])
+            unanswered_ids = [id for id in unanswered_ids if id != answered_id]
+        converted.append(message)
+    return converted
 
 
-def _call(call: Function, id: str) -> Payload:
+def _tool_call(call: Function, default_id: str) -> JsonObject:
     arguments = call.arguments
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.written.get("id") or id, "type": "function", "function": function}
+    return {
+        "id": call.written.get("id") or default_id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": arguments},
+    }
 
 
-def _part(part: Mapping[str, Any], max_seconds: float) -> Payload:
+def _content_part(part: Mapping[str, Any], max_seconds: float) -> JsonObject:
     kind = part["type"]
     if kind == "text":
         return dict(part)
@@ -126,21 +181,21 @@ def _part(part: Mapping[str, Any], max_seconds: float) -> Payload:
     if kind == "audio":
         wav = b64encode(_as_wav(data, max_seconds)).decode()
         return {"type": "input_audio", "input_audio": {"data": wav, "format": "wav"}}
-    for offset, signature, subtype in _SIGNATURES[kind]:
+    for offset, signature, subtype in _FILE_SIGNATURES[kind]:
         if data.startswith(signature, offset):
             url = f"data:{kind}/{subtype};base64,{b64encode(data).decode()}"
             return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
-    known = "png, jpeg, webp, gif or bmp" if kind == "image" else "mp4, mov, webm, mkv or avi"
-    raise InvalidRequest(f"the {kind} is of an unknown format; send {known}", "messages")
+    message = f"the {kind} is of an unknown format; send {_KNOWN_FORMATS[kind]}"
+    raise InvalidRequest(message, "messages")
 
 
 def _as_wav(data: bytes, max_seconds: float) -> bytes:
-    """The one format that every server takes."""
+    """Convert audio to 16-bit mono wav, the one format that every server takes."""
     import soundfile
 
     from omni_serve.audio.decode import decode_audio
 
-    file = io.BytesIO()
     samples = decode_audio(data, _AUDIO_RATE, max_seconds).clip(-1, 1)
+    file = io.BytesIO()
     soundfile.write(file, samples, _AUDIO_RATE, "PCM_16", format="WAV")
     return file.getvalue()

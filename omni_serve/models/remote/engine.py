@@ -1,4 +1,4 @@
-"""The engine: requests run on a background thread, and a step collects what has arrived."""
+"""The `openai` engine. Requests run on a background thread, and a step collects their chunks."""
 
 import asyncio
 from collections.abc import Mapping
@@ -10,7 +10,8 @@ from omni_serve.engines.base import Abilities, Engine, Job, Output, Setup
 from omni_serve.errors import InvalidRequest
 from omni_serve.generation.streams import Put, Streams
 from omni_serve.models.remote.args import RemoteArgs
-from omni_serve.models.remote.body import request_body
+from omni_serve.models.remote.body import request_body, sets_max_tokens
+from omni_serve.models.remote.events import CompletionReader
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.prompt import OPTIONS
 from omni_serve.types.query import Query
@@ -18,6 +19,8 @@ from omni_serve.types.request import Request
 
 
 class Remote(Engine):
+    """A thinker whose replies come from another server's `/chat/completions`."""
+
     outputs: ClassVar[Mapping[str, Field]] = {
         "text": per_request(),
         "reasoning": per_request("sometimes"),
@@ -29,18 +32,21 @@ class Remote(Engine):
     Args = RemoteArgs
     settings = frozenset({"model", "sampling", "system_prompt", "chat_template_kwargs"})
     resume = "never"
-    abilities = Abilities(prompts=frozenset({"messages", *OPTIONS, "image", "audio", "video"}))
+    abilities = Abilities(
+        prompts=frozenset({"messages", *OPTIONS, "image", "audio", "video"}), remote=True
+    )
 
     def __init__(self, setup: Setup) -> None:
-        from omni_serve.models.remote.client import Client
+        # The front process imports this class for its declarations, and needs no httpx for those.
+        from omni_serve.models.remote.client import RemoteClient
 
         super().__init__(setup)
         self._args = RemoteArgs.model_validate(setup.stage.engine_args)
-        self._client = Client(self._args)
+        self._client = RemoteClient(self._args)
         self._requests: dict[str, Request] = {}
         self._streams = Streams(setup.wake)
-        self._media_threads = ThreadPoolExecutor(2, "media")
-        """Converting a long recording takes seconds, for which no text should wait."""
+        # Converting a long recording takes seconds, for which no text prompt should wait.
+        self._media_pool = ThreadPoolExecutor(2, "media")
 
     def open(self, job: Job) -> None:
         self._requests[job.request.id] = job.request
@@ -48,20 +54,29 @@ class Remote(Engine):
     def add(self, id: str, payload: Payload) -> None:
         if id in self._streams or "messages" not in payload:
             raise InvalidRequest("the openai engine takes one prompt, with messages")
-        request, query = self._requests[id], Query.of(payload)
-        write = partial(request_body, self.setup, self._args, request, query)
-        left_out = [name for name in request.sampling if not self._args.rename.get(name, name)]
+        self._streams.open(id, partial(self._generate, self._requests[id], Query.of(payload)))
 
-        async def run(put: Put) -> None:
-            threads = self._media_threads if query.media else None
-            body = await asyncio.get_running_loop().run_in_executor(threads, write)
-            if left_out:
-                warning = f"the thinker's server does not take {', '.join(left_out)}"
-                await put({"text": "", "warnings": [warning]})
-            chunk, reason = await self._client.complete(body, query, request.spoken, put)
-            await put({**chunk, "finish_reason": reason})
+    async def _generate(self, request: Request, query: Query, put: Put) -> None:
+        """Put each chunk of one reply. The last has the extra key `finish_reason`."""
+        pool = None
+        if query.media:
+            pool = self._media_pool
+        loop = asyncio.get_running_loop()
+        body = await loop.run_in_executor(
+            pool, request_body, self.setup, self._args, request, query
+        )
 
-        self._streams.open(id, run)
+        left_out = [name for name in request.sampling if self._args.rename.get(name, name) is None]
+        if left_out:
+            warning = f"the thinker's server does not take {', '.join(left_out)}"
+            await put({"text": "", "warnings": [warning]})
+
+        max_deltas = None
+        if not sets_max_tokens(self.setup.stage.sampling, request):
+            max_deltas = self.setup.stage.sampling.max_tokens
+        new_reader = partial(CompletionReader, query, request.spoken, max_deltas)
+        chunk, finish_reason = await self._client.complete(body, request.spoken, new_reader, put)
+        await put({**chunk, "finish_reason": finish_reason})
 
     def end(self, id: str) -> None:
         if id not in self._streams:
@@ -76,8 +91,8 @@ class Remote(Engine):
             if isinstance(chunk, Exception):
                 output.failed[id] = chunk
                 continue
-            if reason := chunk.pop("finish_reason", None):
-                output.finished[id] = reason
+            if "finish_reason" in chunk:
+                output.finished[id] = chunk.pop("finish_reason")
             output.emit(id, **chunk)
         return output
 

@@ -1,217 +1,207 @@
-"""Reads a streamed chat completion: bytes to events, and events to chunks. No I/O."""
+"""Reads the events of a streamed chat completion into the stage's chunks. It does no I/O."""
 
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from omni_serve.errors import InvalidRequest, OmniError
-from omni_serve.generation.grammar.reply_parser import ReplyParser
+from omni_serve.generation.grammar.reply_parser import ReplyDelta, ReplyParser
+from omni_serve.generation.text.reasoning import only_reasoning_error
+from omni_serve.models.remote.errors import AttemptFailed, failure_for_status
 from omni_serve.payload import Payload
 from omni_serve.types.query import Query
 
 MAX_HELD_BYTES = 4 << 20
-"""The most that is kept of one event, or of a reply's tool calls."""
-
-# Servers share no code for these, so only their words can tell.
-_TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|prompt is too long")
-_BAD_MEDIA = re.compile(r"(image|audio|video) input is not supported|Failed to load image or audio")
+"""The most that is held in memory of one event, or of a reply's tool calls."""
 
 
-class RemoteError(OmniError):
-    """The server failed. `transient`: another attempt may succeed, no sooner than in `wait` s."""
-
-    def __init__(self, message: str, transient: bool = False, wait: float = 0.0) -> None:
-        super().__init__(message)
-        self.transient, self.wait = transient, wait
-
-
-class Loading(RemoteError):
-    """The server is up, and its model is not yet."""
-
-
-def refusal(status: int, detail: Any, wait: float = 0.0) -> OmniError:
-    """The error for an HTTP status, whether it heads the response or comes inside the stream."""
-    too_long = status == 413 or _TOO_LONG.search(str(detail))
-    while isinstance(detail, dict) and (keys := detail.keys() & {"error", "message", "detail"}):
-        detail = detail[max(keys)]
-    if status in (400, 413, 422) or (status == 500 and _BAD_MEDIA.match(str(detail))):
-        # A Realtime session leaves out its oldest turns when the messages are to blame.
-        param = "messages" if too_long else "model"
-        return InvalidRequest(f"the thinker's server refuses the request: {detail}", param)
-    if status == 503 and detail == "Loading model":
-        return Loading("it is still loading its model", True, wait)
-    hint = {401: "api_key_env", 403: "api_key_env", 404: "base_url and model"}.get(status)
-    hint = "base_url" if status < 400 else hint
-    if detail == "Context size has been exceeded.":
-        hint = "that llama-server has --parallel, without which all replies share one context"
-    advice = f" (check {hint})" if hint else ""
-    transient = status in (408, 409, 429) or status >= 500
-    return RemoteError(f"it answered {status}{advice}: {detail}", transient, wait)
-
-
-class EventStream:
-    """Server-sent events. str.splitlines would also cut at U+2028, which JSON leaves as it is."""
-
-    def __init__(self) -> None:
-        self._line = b""
-        self._data = b""
-        self._after_return = False
-
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        """The data of each event that these bytes complete."""
-        if not data:
-            return
-        fresh = data.removeprefix(b"\n") if self._after_return else data
-        self._after_return = data.endswith(b"\r")
-        *lines, self._line = re.split(rb"\r\n|\r|\n", self._line + fresh)
-        for line in lines:
-            name, _, value = line.partition(b":")
-            if name == b"data":
-                self._data += value.removeprefix(b" ") + b"\n"
-            elif name == b"error":  # older versions of llama.cpp
-                self._data += b'{"error":' + value + b"}\n"
-            elif not line:
-                event, self._data = self._data[:-1], b""
-                if event:
-                    yield event
-        if len(self._line) + len(self._data) > MAX_HELD_BYTES:
-            raise RemoteError(f"it sent an event of more than {MAX_HELD_BYTES} bytes")
-
-
-class _Function(msgspec.Struct):
+class _FunctionDelta(msgspec.Struct):
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
 
 
-class _Call(msgspec.Struct):
+class _ToolCallDelta(msgspec.Struct):
     index: int | None = None
     id: str | None = None
-    function: _Function | None = None
+    function: _FunctionDelta | None = None
 
 
-class _Delta(msgspec.Struct):
+class _MessageDelta(msgspec.Struct):
     content: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCallDelta] | None = None
 
 
-class _Choice(msgspec.Struct):
-    delta: _Delta | None = None
+class _ChunkChoice(msgspec.Struct):
+    delta: _MessageDelta | None = None
     finish_reason: str | None = None
 
 
-class _Usage(msgspec.Struct):
+class _CompletionUsage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
 
-class _Event(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+class _CompletionChunk(msgspec.Struct):
+    choices: list[_ChunkChoice] | None = None
+    usage: _CompletionUsage | None = None
     error: Any = None
 
 
 @dataclass
-class _OpenCall:
+class _PartialToolCall:
     id: str | None
     name: str = ""
     arguments: str = ""
 
 
-class Completion:
-    """One attempt's reply. Tool calls come in fragments, and go out whole in the last chunk."""
+class CompletionReader:
+    """Reads the reply to one attempt. Tool calls arrive in fragments, and go out whole at the end.
 
-    def __init__(self, query: Query, spoken: bool = False) -> None:
-        # A server without a parser for its model leaves the tags in the text, to be spoken.
-        self._parser = ReplyParser(bool(query.tools), False, query.json_schema is not None, spoken)
-        self._calls: list[_OpenCall] = []
-        self._by_index: dict[int | None, _OpenCall] = {}
-        self._held = 0
-        self._called = False
-        self._must_call = query.tool_choice not in ("auto", "none")
-        self._usage = _Usage()
-        self.pieces = 0
+    Args:
+        query: The prompt that the reply answers.
+        spoken: Whether the reply will be spoken.
+        max_deltas: A limit on tokens that the server was not told of. Each delta has at least one
+            token, so a reply is never cut before it has that many.
+    """
+
+    def __init__(self, query: Query, spoken: bool = False, max_deltas: int | None = None) -> None:
+        # A server without a parser for its model leaves the tags in the text.
+        self._parser = ReplyParser(
+            tools=bool(query.tools),
+            in_reasoning=False,
+            structured=query.json_schema is not None,
+            spoken=spoken,
+        )
+        self._spoken = spoken
+        self._max_deltas = max_deltas
+        self._must_call_tool = query.tool_choice not in ("auto", "none")
+        self._partial_calls: list[_PartialToolCall] = []
+        self._calls_by_index: dict[int | None, _PartialToolCall] = {}
+        self._tool_call_bytes = 0
+        self._has_tool_calls = False
+        self._has_reasoning = False
+        self._usage = _CompletionUsage()
+        self._finish_reason: str | None = None
+        self.num_deltas = 0
         """How many events have brought a part of the reply."""
-        self.reason: str | None = None
         self.done = False
+        """Whether nothing more is wanted from the stream."""
 
-    def feed(self, data: bytes) -> Payload:
-        """The event's chunk, empty if there is nothing to pass on yet."""
-        if data.strip() == b"[DONE]":
+    @property
+    def is_complete(self) -> bool:
+        """Whether the whole reply has arrived. Its token counts may still be to come."""
+        return self.done or bool(self._finish_reason)
+
+    def feed(self, data: str) -> Payload:
+        """Read one event's data, and return its chunk, which is empty if there is nothing yet."""
+        if data.strip() == "[DONE]":
             self.done = True
             return {}
-        try:
-            event = msgspec.json.decode(data, type=_Event)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise RemoteError(f"it sent an event that is no chat completion: {error}") from None
-        if event.error:
-            code = event.error.get("code") if isinstance(event.error, dict) else None
-            raise refusal(code if isinstance(code, int) else 500, event.error)
+        event = _decode_event(data)
         self._usage = event.usage or self._usage
         if not event.choices:
             return {}
         choice = event.choices[0]
         if choice.finish_reason in ("abort", "error"):
-            raise RemoteError(f"it gave up the reply ({choice.finish_reason})", transient=True)
-        self.reason = choice.finish_reason or self.reason
-        delta = choice.delta or _Delta()
+            raise AttemptFailed(f"it gave up the reply ({choice.finish_reason})", transient=True)
+        self._finish_reason = choice.finish_reason or self._finish_reason
+
+        delta = choice.delta or _MessageDelta()
         text = (delta.content or "") + (delta.refusal or "")
         reasoning = delta.reasoning_content or delta.reasoning or ""
-        self.pieces += bool(text or reasoning or delta.tool_calls)
-        for call in delta.tool_calls or ():
-            self._extend(call)
-        chunk = self._chunk(text, reasoning, last=False)
-        return chunk if any(chunk.values()) else {}
+        if not (text or reasoning or delta.tool_calls):
+            return {}
+        self.num_deltas += 1
+        if self.num_deltas == self._max_deltas and not self._finish_reason:
+            self._finish_reason = "length"
+            self._usage = _CompletionUsage(self._usage.prompt_tokens, self.num_deltas)
+            self.done = True
+        for fragment in delta.tool_calls or ():
+            self._add_tool_call_fragment(fragment)
+        if reasoning.strip():
+            self._has_reasoning = True
+
+        parsed = self._parser.feed(text)
+        parsed.reasoning = reasoning + parsed.reasoning
+        if parsed == ReplyDelta():
+            return {}
+        return self._chunk(parsed)
 
     def finish(self) -> tuple[Payload, str]:
-        """The last chunk, and why the reply is over."""
-        if not (self.reason or self.done):
-            raise RemoteError("it closed the stream before the reply was over", transient=True)
-        chunk = self._chunk("", "", last=True) | msgspec.structs.asdict(self._usage)
-        if self.reason == "content_filter":
-            chunk["warnings"] = [
-                *chunk.get("warnings", ()),
-                "the server's content filter cut the reply short",
-            ]
-        elif self._must_call and not self._called:
-            chunk["warnings"] = [
-                *chunk.get("warnings", ()),
-                "tool_choice demands a call, and the reply has none: "
-                "the thinker's server, or its chat template, may ignore tool_choice",
-            ]
-        if self.reason == "length":
-            return chunk, "length"
-        return chunk, "tool_calls" if self._called else "stop"
+        """Return the last chunk and the finish reason.
 
-    def _chunk(self, text: str, reasoning: str, last: bool) -> Payload:
-        parts = self._parser.feed(text, last)
-        calls = parts.tool_calls
-        if last:
+        Raises InvalidRequest for a reply that was to be spoken and is only reasoning.
+        """
+        if not self.is_complete:
+            raise AttemptFailed("it closed the stream before the reply was over", transient=True)
+        parsed = self._parser.feed("", last=True)
+        for call in self._partial_calls:
             # A call that the token limit cut keeps its arguments as far as they go.
-            empty = "" if self.reason == "length" else "{}"
-            calls += [{"name": c.name, "arguments": c.arguments or empty} for c in self._calls]
-        self._called |= bool(calls)
-        reasoning += parts.reasoning
-        chunk = {"text": parts.text, "reasoning": reasoning or None, "tool_calls": calls or None}
-        return chunk | {"warnings": parts.warnings} if parts.warnings else chunk
+            if not call.arguments and self._finish_reason != "length":
+                call.arguments = "{}"
+            parsed.tool_calls.append({"name": call.name, "arguments": call.arguments})
+        has_tool_calls = self._has_tool_calls or bool(parsed.tool_calls)
 
-    def _extend(self, fragment: _Call) -> None:
-        self._held += len(msgspec.json.encode(fragment))
-        if self._held > MAX_HELD_BYTES:
-            raise RemoteError(f"it sent tool calls of more than {MAX_HELD_BYTES} bytes")
-        call = self._by_index.get(fragment.index)
-        # Some servers give every call the same index, or none.
+        if self._finish_reason == "length":
+            finish_reason = "length"
+        elif has_tool_calls:
+            finish_reason = "tool_calls"
+        else:
+            finish_reason = "stop"
+
+        has_reasoning = self._has_reasoning or self._parser.has_reasoning
+        has_content = self._parser.has_answer or has_tool_calls
+        if self._finish_reason == "content_filter":
+            parsed.warnings.append("the server's content filter cut the reply short")
+        elif self._spoken and has_reasoning and not has_content:
+            raise only_reasoning_error(finish_reason)
+        elif self._must_call_tool and not has_tool_calls:
+            parsed.warnings.append(
+                "tool_choice demands a call, and the reply has none: "
+                "the thinker's server, or its chat template, may ignore tool_choice"
+            )
+        return self._chunk(parsed) | msgspec.structs.asdict(self._usage), finish_reason
+
+    def _chunk(self, parsed: ReplyDelta) -> Payload:
+        if parsed.tool_calls:
+            self._has_tool_calls = True
+        return {
+            "text": parsed.text,
+            "reasoning": parsed.reasoning or None,
+            "tool_calls": parsed.tool_calls or None,
+            "warnings": parsed.warnings or None,
+        }
+
+    def _add_tool_call_fragment(self, fragment: _ToolCallDelta) -> None:
+        self._tool_call_bytes += len(msgspec.json.encode(fragment))
+        if self._tool_call_bytes > MAX_HELD_BYTES:
+            raise AttemptFailed(f"it sent tool calls of more than {MAX_HELD_BYTES} bytes")
+        call = self._calls_by_index.get(fragment.index)
+        # Some servers give every call the same index, or none, so a new id also starts a call.
         if call is None or (fragment.id and call.id and fragment.id != call.id):
-            call = self._by_index[fragment.index] = _OpenCall(fragment.id)
-            self._calls.append(call)
-        function = fragment.function or _Function()
+            call = _PartialToolCall(fragment.id)
+            self._calls_by_index[fragment.index] = call
+            self._partial_calls.append(call)
+        function = fragment.function or _FunctionDelta()
         arguments = function.arguments
         if isinstance(arguments, dict):
             arguments = msgspec.json.encode(arguments).decode()
         call.name = call.name or function.name or ""
         call.arguments += arguments or ""
+
+
+def _decode_event(data: str) -> _CompletionChunk:
+    """Parse an event's JSON, and raise the error that it reports, if any."""
+    try:
+        event = msgspec.json.decode(data, type=_CompletionChunk)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise AttemptFailed("it sent an event that is no chat completion", str(error)) from None
+    if not event.error:
+        return event
+    status = 500
+    if isinstance(event.error, dict) and isinstance(event.error.get("code"), int):
+        status = event.error["code"]
+    raise failure_for_status(status, event.error)

@@ -6,8 +6,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.generation.grammar import trial
-from omni_serve.generation.grammar.grammar import GrammarCompiler, describe_tools, knows_tools
+from omni_serve.generation.grammar.grammar import GrammarCompiler
 from omni_serve.generation.grammar.reply_parser import ReplyParser
+from omni_serve.generation.text.chat import describe_tools, supports_tools
 from omni_serve.types.query import Query
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -34,7 +35,7 @@ class Bytes:
         self.backend_tokenizer.decoder = decoders.ByteLevel()
         self.backend_tokenizer.add_special_tokens(["<end>"])
         self.backend_tokenizer.add_tokens(tags)
-        self.guides = GrammarCompiler(self, len(self) + 3, [256])
+        self.compiler = GrammarCompiler(self, len(self) + 3, [256])
 
     def __len__(self):
         return self.backend_tokenizer.get_vocab_size()
@@ -43,28 +44,28 @@ class Bytes:
         return self.backend_tokenizer.encode(text).ids
 
     def babble(self, payload, seed):
-        """What a model with no skill at all writes under the guide."""
-        guide, random, tokens = (
-            self.guides.for_prompt(Query.of(payload)),
+        """What a model with no skill at all writes under the grammar."""
+        grammar, random, tokens = (
+            self.compiler.compile(Query.of(payload)),
             np.random.default_rng(seed),
             [],
         )
-        while not guide.done:
+        while not grammar.done:
             logits = random.random(len(self) + 3, np.float32)
             logits[self.encode("<think>")[0]] = -1
-            guide.mask(logits)
+            grammar.mask(logits)
             tokens.append(int(logits.argmax()))
-            guide.advance(tokens[-1])
+            grammar.advance(tokens[-1])
         return ReplyParser(True, False).feed(self.backend_tokenizer.decode(tokens), last=True)
 
     def allows(self, payload, reply, **options):
-        guide = self.guides.for_prompt(Query.of(payload), **options)
+        grammar = self.compiler.compile(Query.of(payload), **options)
         for token in [*self.encode(reply), 256]:
             logits = np.zeros(len(self) + 3, np.float32)
-            guide.mask(logits)
+            grammar.mask(logits)
             if logits[token] < 0:
                 return False
-            guide.advance(token)
+            grammar.advance(token)
         return True
 
 
@@ -73,8 +74,8 @@ def model(request):
     return Bytes(request.param)
 
 
-def test_a_plain_prompt_has_no_guide(model):
-    assert model.guides.for_prompt(Query.of({"messages": []})) is None
+def test_a_plain_prompt_has_no_grammar(model):
+    assert model.compiler.compile(Query.of({"messages": []})) is None
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -93,17 +94,17 @@ ITEM = {
 
 def follow(model, payload, wish, limit):
     """What a model that wants to write `wish` gets to write."""
-    guide, tokens = model.guides.for_prompt(Query.of(payload)), []
-    guide.limit = limit
+    grammar, tokens = model.compiler.compile(Query.of(payload)), []
+    grammar.limit = limit
     for token in model.encode(wish)[:limit]:
         logits = np.zeros(len(model) + 3, np.float32)
         logits[token] = 1
-        guide.mask(logits)
+        grammar.mask(logits)
         tokens.append(int(logits.argmax()))
-        guide.advance(tokens[-1])
-        if guide.done:
+        grammar.advance(tokens[-1])
+        if grammar.done:
             break
-    return model.backend_tokenizer.decode(tokens), guide.cut
+    return model.backend_tokenizer.decode(tokens), grammar.cut
 
 
 @pytest.mark.parametrize("limit", range(130, 160, 3))
@@ -193,7 +194,7 @@ def test_a_reasoning_model_may_think_first():
 )
 def test_a_bad_schema_is_the_callers_error(model, payload, param):
     with pytest.raises(InvalidRequest) as caught:
-        model.guides.for_prompt(Query.of(payload))
+        model.compiler.compile(Query.of(payload))
     assert caught.value.param == param
 
 
@@ -217,12 +218,12 @@ def test_a_recursive_schema_is_followed_and_closed(model):
 def test_a_grammar_that_would_overflow_the_stack_is_refused():
     links = {f"d{n}": {"$anchor": f"a{n}", "$ref": f"#a{n + 1}"} for n in range(3000)}
     with pytest.raises(InvalidRequest, match="limit of 2 MiB of stack"):
-        Bytes([]).guides.for_prompt(Query(json_schema={"$ref": "#a0", "$defs": links}))
+        Bytes([]).compiler.compile(Query(json_schema={"$ref": "#a0", "$defs": links}))
 
 
 def test_a_grammar_that_would_compile_for_minutes_is_stopped():
     schema = {"patternProperties": {f"^k{n}x": {} for n in range(5000)}}
-    assert "limit of 1 s" in trial.obstacle(f"start: %json {json.dumps(schema)}")
+    assert "limit of 1 s" in trial.exceeded_limit(f"start: %json {json.dumps(schema)}")
 
 
 def test_text_that_a_schema_forces_without_end_is_not_worked_out():
@@ -244,5 +245,5 @@ def test_tools_and_their_history_become_plain_turns():
     assert '"weather"' in system["content"]
     assert assistant == {"role": "assistant", "content": TIME}
     assert result == {"role": "user", "content": "<tool_response>\nnoon\n</tool_response>"}
-    assert knows_tools("{% if tools %}<tool_call>{% endif %}")
-    assert not knows_tools("{{ messages }}")
+    assert supports_tools("{% if tools %}<tool_call>{% endif %}")
+    assert not supports_tools("{{ messages }}")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from omni_serve.config.schema import Stage
-from omni_serve.generation.text.chat import Chat
+from omni_serve.generation.text.chat import ChatTemplate
 from omni_serve.types.query import Query
 
 TEMPLATE = (
@@ -26,7 +26,7 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE)
 
 
-UNTOUCHED, CHAT = tokenizer(), Chat(tokenizer(), Stage(engine="x"))
+UNTOUCHED, CHAT = tokenizer(), ChatTemplate(tokenizer(), Stage(engine="x"))
 CONTROLS = set(UNTOUCHED.convert_tokens_to_ids(["<|start|>", "<|end|>", "|><", "<tool_call>"]))
 
 

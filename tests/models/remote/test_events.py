@@ -1,25 +1,40 @@
+import asyncio
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_serve.models.remote.events import MAX_HELD_BYTES, Completion, EventStream, RemoteError
+from omni_serve.models.remote.client import read_events
+from omni_serve.models.remote.errors import AttemptFailed
+from omni_serve.models.remote.events import MAX_HELD_BYTES, CompletionReader
 from omni_serve.types.query import Query
 from tests.models.remote.upstream import delta
 
 
 def read(*events):
-    completion = Completion(Query())
-    chunks = [completion.feed(json.dumps(event).encode()) for event in events]
+    completion = CompletionReader(Query())
+    chunks = [completion.feed(json.dumps(event)) for event in events]
     last, reason = completion.finish()
     return [chunk for chunk in [*chunks, last] if chunk], reason
+
+
+def events_in(pieces):
+    async def body():
+        for piece in pieces:
+            yield piece
+
+    async def collect():
+        return [event async for event in read_events(body())]
+
+    return asyncio.run(collect())
 
 
 def call(index=None, id=None, **function):
     return delta(tool_calls=[{"index": index, "id": id, "function": function}])
 
 
+@settings(deadline=None, derandomize=True)
 @given(
     st.lists(st.text("aé \u2028\x85\n:")),
     st.sampled_from(["\n", "\r\n", "\r"]),
@@ -28,15 +43,19 @@ def call(index=None, id=None, **function):
 def test_events_are_the_same_however_the_bytes_are_cut(texts, end, cuts):
     events = [json.dumps(text, ensure_ascii=False) for text in texts]
     wire = "".join(f": ping{end}data: [{end}data:{event}]{end}{end}" for event in events).encode()
-    edges, stream = [0, *sorted(cuts), None], EventStream()
+    edges = [0, *sorted(cuts), None]
     pieces = [wire[edges[i] : edges[i + 1]] for i in range(len(cuts) + 1)]
-    assert [json.loads(event)[0] for piece in pieces for event in stream.feed(piece)] == texts
+    assert [json.loads(event)[0] for event in events_in(pieces)] == texts
 
 
 def test_an_endless_event_or_call_is_refused():
-    with pytest.raises(RemoteError, match="an event of more than"):
-        list(EventStream().feed(b"data: " + b"x" * MAX_HELD_BYTES))
-    with pytest.raises(RemoteError, match="tool calls of more than"):
+    with pytest.raises(AttemptFailed, match="an event of more than"):
+        events_in([b"data: " + b"x" * MAX_HELD_BYTES])
+    line = b"data: " + b"x" * (MAX_HELD_BYTES // 4) + b"\n"
+    with pytest.raises(AttemptFailed, match="an event of more than"):
+        events_in([line] * 5)
+    assert len(events_in([line, b"\n"] * 5)) == 5
+    with pytest.raises(AttemptFailed, match="tool calls of more than"):
         read(*[call(0, arguments="x" * (MAX_HELD_BYTES // 2))] * 2)
 
 

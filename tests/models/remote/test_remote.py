@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 import soundfile
 
-from omni_serve.config.schema import Stage
+from omni_serve.config.schema import Sampling, Stage
 from omni_serve.engines import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.generation.streams import BUFFERED_ITEMS
 from omni_serve.models.remote import client
 from omni_serve.models.remote.engine import Remote
-from omni_serve.models.remote.events import RemoteError
+from omni_serve.models.remote.errors import RemoteError, redact
 from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.types.request import Request
 from tests.models.driving import Run
@@ -98,7 +98,6 @@ def test_the_request_holds_the_model_the_system_prompt_and_the_sampling(server):
         "min_p": 0.1,
         "temperature": 1.0,
         "top_p": 1.0,
-        "max_tokens": 256,
         "top_k": 5,
         "stop": ["END"],
         "repetition_penalty": 1.5,
@@ -120,7 +119,7 @@ def test_a_stages_template_variables_are_sent(server):
 def test_parameters_can_be_renamed_and_one_left_out_warns_who_set_it(server):
     server.script.append(says("Hi"))
     rename = {"max_tokens": "max_completion_tokens", "temperature": None}
-    run = Driver(server.url, rename=rename).ask(sampling={"temperature": 0.5})
+    run = Driver(server.url, rename=rename).ask(sampling={"temperature": 0.5, "max_tokens": 9})
     assert server.bodies[0].keys() & {*rename, "max_completion_tokens"} == {"max_completion_tokens"}
     assert run.joined("warnings") == ["the thinker's server does not take temperature"]
 
@@ -238,11 +237,114 @@ def test_keep_alive_comments_do_not_put_off_the_first_token(server):
     assert "first_token_seconds" in str(error)
 
 
-def test_a_server_that_is_down_is_named():
+def test_a_server_that_is_down_is_named_in_the_log_and_not_to_the_caller(caplog):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"
-        assert f"{url}: cannot connect" in str(Driver(url, retries=0).ask().error)
+        error = Driver(url, retries=0).ask().error
+    assert str(error) == "the thinker's server: cannot connect; is it running?"
+    assert f"{url}: cannot connect" in caplog.text
+
+
+@pytest.mark.parametrize("code", [200, 307, 400, 404, 502, "in the stream"])
+def test_an_address_that_the_server_repeats_is_not_shown(server, code):
+    message = f"no route to {server.url}/chat/completions on 127.0.0.1:{server.server_port}"
+    if code == "in the stream":
+        server.script.append([delta(content="Hi"), {"error": {"message": message}}])
+    else:
+        server.script.append(status(code, {"error": message}, content_type=message))
+    error = Driver(server.url, retries=0).ask().error
+    assert str(error).endswith("no route to [address] on [address]")
+    assert "127.0.0.1" not in str(error)
+
+
+@pytest.mark.parametrize(
+    ("quote", "shown"),
+    [
+        ("unknown host GPU-Box.", "unknown host [address]."),
+        ("Cannot POST /team/42/v1/chat", "Cannot POST [address]/chat"),
+        (
+            "upstream 10.0.0.7, [fd00::7]:80, vllm-2:8000",
+            "upstream [address], [address], [address]",
+        ),
+        ("Pool(host='worker', port=80)", "Pool([address], port=80)"),
+        ("login?next=http%3A%2F%2Fgpu-box%2F", "login?next=[address]"),
+        ("llm.ns.svc is down", "[address] is down"),
+        ("Incorrect key: sk-made****test.", "Incorrect key: [key]."),
+        ("a " * 297 + "gpu-box", "a " * 297 + "..."),
+        ("model 'qwen3:14b' has 4096 tokens", "model 'qwen3:14b' has 4096 tokens"),
+    ],
+)
+def test_a_servers_words_lose_every_address_and_key(quote, shown):
+    assert redact(quote, "http://gpu-box:8080/team/42/v1", KEY) == shown
+
+
+def test_the_engine_says_that_it_is_remote():
+    assert Remote.abilities.remote
+
+
+def test_max_tokens_is_sent_only_if_someone_set_it(server):
+    shipped = load_pipeline("remote").stages["thinker"].sampling
+    assert "max_tokens" not in sent(server, stage={"sampling": shipped})
+    default = Sampling().max_tokens
+    assert sent(server, stage={"sampling": {"max_tokens": default}})["max_tokens"] == default
+    assert sent(server, request={"sampling": {"max_tokens": 7}})["max_tokens"] == 7
+
+
+def test_the_default_limit_ends_a_reply_that_runs_on(server):
+    limit = Sampling().max_tokens
+    server.script.append([*[delta(content="a")] * (limit + 5), stall])
+    run = Driver(server.url).ask()
+    assert (run.text, run.finish_reason) == ("a" * limit, "length")
+    assert server.hung_up.wait(30)
+
+
+def reasoning_fields(body):
+    return {key: body[key] for key in body.keys() & {"chat_template_kwargs", "reasoning_effort"}}
+
+
+def test_a_spoken_reply_is_asked_for_without_reasoning_unless_someone_wants_it(server):
+    spoken = {"spoken": True}
+    assert reasoning_fields(sent(server)) == {}
+    assert reasoning_fields(sent(server, {**HELLO, "chat_template_kwargs": {"a": 1}}, spoken)) == {
+        "chat_template_kwargs": {"enable_thinking": False, "a": 1},
+        "reasoning_effort": "none",
+    }
+    wanted = {"chat_template_kwargs": {"enable_thinking": True}}
+    assert reasoning_fields(sent(server, HELLO | wanted, spoken)) == wanted
+    assert reasoning_fields(sent(server, HELLO, spoken, stage=wanted)) == wanted
+    effort = {"reasoning_effort": "low"}
+    assert reasoning_fields(sent(server, HELLO, spoken, extra_body=effort)) == effort
+
+
+@pytest.mark.parametrize(
+    ("refusals", "accepted"), [(1, {"chat_template_kwargs"}), (2, {"reasoning_effort"}), (3, set())]
+)
+def test_a_strict_server_still_speaks_and_is_not_probed_twice(server, refusals, accepted):
+    refusal = status(400, {"error": {"message": "Unknown parameter"}})
+    server.script += [*[refusal] * refusals, says("One"), says("Two"), refusal]
+    driver = Driver(server.url, retries=0)
+    assert [driver.ask(spoken=True).text for _ in range(2)] == ["One", "Two"]
+    assert isinstance(driver.ask(spoken=True).error, InvalidRequest)
+    assert [set(reasoning_fields(body)) for body in server.bodies[refusals:]] == [accepted] * 3
+
+
+def test_one_bad_request_does_not_turn_reasoning_back_on(server):
+    server.script += [*[status(400, "bad tools")] * 4, says("Hi")]
+    driver = Driver(server.url)
+    assert "bad tools" in str(driver.ask(spoken=True).error)
+    assert driver.ask(spoken=True).text == "Hi"
+    assert server.bodies[-1] == server.bodies[0]
+
+
+@pytest.mark.parametrize("thought", [delta(reasoning_content="Hm"), delta(content="<think>Hm")])
+def test_a_spoken_reply_that_is_only_reasoning_fails(server, thought):
+    server.script += [[thought, delta("length")]] * 2
+    driver = Driver(server.url)
+    run = driver.ask(spoken=True)
+    assert isinstance(run.error, InvalidRequest) and "Raise max_tokens" in str(run.error)
+    assert (run.text, len(server.bodies)) == ("", 1)
+    assert driver.ask().finish_reason == "length"
 
 
 def test_a_whole_reply_ends_even_if_the_connection_stays_open(server):

@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from omni_serve.errors import InvalidRequest
 from omni_serve.loading import pictures
 from omni_serve.loading.checkpoint import read_json
-from omni_serve.types.query import Part
+from omni_serve.types.query import ContentPart
 
 log = logging.getLogger("omni_serve")
 
@@ -68,7 +68,9 @@ class Reader:
     def __init__(self, processor: Any) -> None:
         self._processor = processor
 
-    def read(self, text: str, files: Sequence[Part], check_length: Callable[[int], int]) -> Any:
+    def read(
+        self, text: str, files: Sequence[ContentPart], check_length: Callable[[int], int]
+    ) -> Any:
         """`text` is the rendered prompt, with a placeholder for each of the `files`."""
         placeholder = getattr(self._processor, "image_token", None)
         if placeholder is not None and text.count(str(placeholder)) != len(files):
@@ -84,7 +86,7 @@ class Reader:
                 check_length(tokens)
         return self._process(text, files)
 
-    def _process(self, text: str, files: Sequence[Part]) -> Any:
+    def _process(self, text: str, files: Sequence[ContentPart]) -> Any:
         images = [pictures.decode_image(file.data, file.max_pixels) for file in files]
         try:
             # The template has written the special tokens. Padding would be a setting of the

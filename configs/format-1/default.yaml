@@ -1,4 +1,4 @@
-# Frozen: --resume checks fingerprints of format 1 against these values.
+# Frozen: the migration checks fingerprints of format 1 against these values.
 voice: en_US-ljspeech-medium
 voices: {alloy: null, coral: null, marin: null, nova: null, sage: null, shimmer: null, ash: en_US-john-medium,
   ballad: en_US-john-medium, cedar: en_US-john-medium, echo: en_US-john-medium, fable: en_US-john-medium,

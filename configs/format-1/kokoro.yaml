@@ -1,4 +1,4 @@
-# Frozen: --resume checks fingerprints of format 1 against these values.
+# Frozen: the migration checks fingerprints of format 1 against these values.
 extends: default
 voice: af_heart
 voices: {alloy: af_alloy, ash: am_adam, ballad: bm_george, cedar: am_michael, coral: af_bella, echo: am_echo,

@@ -1,4 +1,4 @@
-# Frozen: --resume checks fingerprints of format 1 against these values.
+# Frozen: the migration checks fingerprints of format 1 against these values.
 model: Qwen/Qwen2.5-Omni-7B
 voice: chelsie
 voices: {alloy: null, marin: null, coral: chelsie, nova: chelsie, sage: chelsie, shimmer: chelsie, ash: ethan,

@@ -1,4 +1,4 @@
-# Frozen: --resume checks fingerprints of format 1 against these values.
+# Frozen: the migration checks fingerprints of format 1 against these values.
 model: Qwen/Qwen3-Omni-30B-A3B-Instruct
 voice: ethan
 voices: {alloy: null, marin: null, coral: chelsie, nova: chelsie, sage: chelsie, shimmer: chelsie, ash: ethan,

@@ -1,4 +1,4 @@
-# Frozen: --resume checks fingerprints of format 1 against these values.
+# Frozen: the migration checks fingerprints of format 1 against these values.
 extends: default
 stages:
   listener:

@@ -1,4 +1,4 @@
-"""Tells a table in a text file from a file of one prompt a line, and cuts it into cells."""
+"""Tells a CSV or TSV table from a file of one prompt a line, and cuts it into cells."""
 
 import csv
 import io
@@ -7,81 +7,117 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from omni_serve.batch.table import HEADER_ROWS, NO_HEADER, Row, header_at
+from omni_serve.batch.table import HEADER_ROWS, NO_HEADER, Table, TableRow, find_header
 from omni_serve.errors import ConfigError
 
 log = logging.getLogger("omni_serve")
 
-_NONE = "\0"
-"""As a separator, for a single column: no text that is read has it."""
-_AS_LINES = "If it has one prompt a line, name it .txt"
+_SINGLE_COLUMN = "\0"
+"""A separator that no text has, with which `csv` reads each row as one cell."""
+_DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_MAX_TITLE_LINES = 3
 
 
-def read_table(text: str, path: Path) -> tuple[list[Row], int] | None:
-    """Its rows and which of them is the header, or None if it has one prompt a line."""
-    named = path.suffix.lower() in (".csv", ".tsv", ".tab")
-    separators = "\t;,|" if named else "\t"  # Excel saves "Unicode text" as .txt
-    if told := re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE):
-        named, separators, text = True, told[1], text[told.end() - 1 :]
+def read_delimited(text: str, path: Path) -> Table | None:
+    """The table, with the separator that its header has. None if the file has a prompt a line."""
+    is_named_table = path.suffix.lower() in (".csv", ".tsv", ".tab")
+    separators = "\t"  # Excel saves tab-separated "Unicode text" as .txt.
+    if is_named_table:
+        separators = "\t;,|"
+    declared = _DECLARED_SEPARATOR.match(text)
+    if declared:
+        is_named_table = True
+        separators = declared[1]
+        text = text[
+            declared.end() - 1 :
+        ]  # The line end stays, so that the lines keep their numbers.
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    tops = {s: list(islice(_rows(text, s), HEADER_ROWS)) for s in [*separators, _NONE]}
-    found = {s: at for s, top in tops.items() if (at := header_at(top)) is not None}
-    wide = {s: at for s, at in found.items() if len(tops[s][at][1]) > 1}
-    if wide:
-        separator = max(wide, key=lambda s: sum(map(bool, tops[s][wide[s]][1])))
-        return _whole(text, separator, wide[separator], path)
-    if not named:
-        return None
-    if (at := found.get(_NONE)) is not None:
-        if at == 0 or not "".join(tops[_NONE][at - 1][1]).strip():
-            return _whole(text, _NONE, at, path)
-        cure = "If it is a header, delete the lines above it"
-        log.warning("%s:%d: this line is read as a prompt. %s", path, tops[_NONE][at][0], cure)
+
+    headers = {}
     for separator in separators:
-        if line := _columns_from(tops[separator], separator):
-            cure = f"Give it a header that has one. {_AS_LINES}"
+        top = _first_rows(text, separator)
+        index = find_header(top)
+        if index is not None and len(top[index].cells) > 1:
+            headers[separator] = (index, top[index])
+    if headers:
+        separator = max(headers, key=lambda one: sum(map(bool, headers[one][1].cells)))
+        return _read_table(text, separator, *headers[separator], path)
+    if not is_named_table:
+        return None
+
+    top = _first_rows(text, _SINGLE_COLUMN)
+    index = find_header(top)
+    if index is not None:
+        if index == 0 or top[index - 1].is_blank:
+            return _read_table(text, _SINGLE_COLUMN, index, top[index], path)
+        cure = "If it is a header, delete the lines above it"
+        log.warning("%s:%d: this line is read as a prompt. %s", path, top[index].line, cure)
+    for separator in separators:
+        line = _line_where_columns_begin(_first_rows(text, separator), separator)
+        if line:
+            cure = "Give it a header that has one. If it has one prompt a line, name it .txt"
             raise ConfigError(f"{path}:{line}: looks like a table, but {NO_HEADER}. {cure}")
     return None
 
 
-def _rows(text: str, separator: str, **dialect: Any) -> Iterator[Row]:
-    reader, line = csv.reader(io.StringIO(text), delimiter=separator, **dialect), 1
+def _first_rows(text: str, separator: str) -> list[TableRow]:
+    return list(islice(_rows(text, separator), HEADER_ROWS))
+
+
+def _rows(
+    text: str, separator: str, *, strict: bool = False, spaced: bool = False, quoted: bool = True
+) -> Iterator[TableRow]:
+    """Raises csv.Error with the number of the line where the bad row begins as its message."""
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        strict=strict,
+        skipinitialspace=spaced,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )
+    line = 1
     try:
         for cells in reader:
-            yield line, cells
+            yield TableRow(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise csv.Error(line) from error
 
 
-def _whole(text: str, separator: str, at: int, path: Path) -> tuple[list[Row], int]:
-    line, header = next(islice(_rows(text, separator), at, None))
-    spaced = any(cell.startswith(" ") for cell in header)
+def _read_table(text: str, separator: str, index: int, header: TableRow, path: Path) -> Table:
+    spaced = any(cell.startswith(" ") for cell in header.cells)
     try:
-        return list(_rows(text, separator, strict=True, skipinitialspace=spaced)), at
+        return Table(list(_rows(text, separator, strict=True, spaced=spaced)), index)
     except csv.Error as error:
-        if separator in ("\t", _NONE):  # Google Sheets quotes nothing, nor does a hand-typed list
-            rows = list(_rows(text, separator, quoting=csv.QUOTE_NONE))
-            if (line, header) in rows[at : at + 1] and all(
-                len(cells) in (0, len(header)) for _, cells in rows[at:]
-            ):
-                return rows, at
+        # Google Sheets quotes nothing in a TSV file, and nor does someone who types a list.
+        if separator in ("\t", _SINGLE_COLUMN):
+            rows = list(_rows(text, separator, quoted=False))
+            is_regular = all(len(row.cells) in (0, len(header.cells)) for row in rows[index:])
+            if rows[index : index + 1] == [header] and is_regular:
+                return Table(rows, index)
         cure = 'Put the whole cell in double quotes, and write "" for each one inside it'
         raise ConfigError(f"{path}:{error}: a quote does not end with its cell. {cure}") from error
 
 
-def _columns_from(rows: list[Row], separator: str) -> int | None:
-    """Where they begin, if the rows are cut as no sentences are: "1,Hi", but not "Oh, 1,000"."""
-    filled = [(line, cells) for line, cells in rows if any(map(str.strip, cells))]
-    while filled and len(filled[0][1]) == 1 and filled[0][0] <= 3:
-        del filled[0]  # a title
-    top = [cell.strip().lower() for cell in filled[0][1]] if filled else []
-    if len(top) > 1 and "id" in top and all(re.fullmatch(r"[\w-]*", cell) for cell in top):
-        return filled[0][0]
-    mark = re.escape(separator)
-    tight = re.compile(mark if separator == "\t" else rf"{mark}(?![ \"'”’]|$)(?!(?<=\d.)\d)")
-    alike = len({len(cells) for _, cells in filled}) == 1 and len(filled) > 1
-    cut = all(len(cells) > 1 and tight.search(separator.join(cells)) for _, cells in filled)
-    return filled[0][0] if alike and cut else None
+def _line_where_columns_begin(rows: list[TableRow], separator: str) -> int | None:
+    """A line's number, if the rows are cut as no sentences are: "1,Hi", but not "Oh, 1,000"."""
+    rows = [row for row in rows if not row.is_blank]
+    while rows and len(rows[0].cells) == 1 and rows[0].line <= _MAX_TITLE_LINES:
+        del rows[0]
+    if not rows:
+        return None
+
+    names = [cell.strip().lower() for cell in rows[0].cells]
+    if len(names) > 1 and "id" in names and all(re.fullmatch(r"[\w-]*", name) for name in names):
+        return rows[0].line
+
+    cut = re.escape(separator)
+    if separator != "\t":
+        # In prose the mark is followed by a space or a quote, or stands between digits.
+        cut += r"(?![ \"'”’]|$)(?!(?<=\d.)\d)"
+    same_width = len(rows) > 1 and len({len(row.cells) for row in rows}) == 1
+    all_cut = all(len(row.cells) > 1 and re.search(cut, separator.join(row.cells)) for row in rows)
+    if same_width and all_cut:
+        return rows[0].line
+    return None

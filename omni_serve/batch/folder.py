@@ -1,265 +1,378 @@
-"""A run's output folder. A result exists once its line is in the manifest, after its files."""
+"""A run's view of its results folder: what is still to make, and what may be replaced.
 
-import errno
-import fcntl
+A result goes only when its own successor is whole, or in `prune`. A file that no run wrote, or that
+someone has edited since, is never touched: a run that would need its name is refused.
+"""
+
 import io
 import json
 import os
-import re
 import threading
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
-
-import soundfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
 
 from omni_serve.audio.encode import Encoder
-from omni_serve.batch import metadata
-from omni_serve.batch.atomic import PARTIAL, json_line, write_file, writing
-from omni_serve.batch.plan import Task, text_of
-from omni_serve.batch.settings import FORMATS, Settings
-from omni_serve.errors import ConfigError, OmniError
+from omni_serve.batch.manifest import FORMAT, RETIRED_FOLDER, Record, checksum, short_digest
+from omni_serve.batch.metadata import DatasetMetadata
+from omni_serve.batch.plan import BatchItem
+from omni_serve.batch.settings import CAPTION_FORMATS, CaptionFormat, RunSettings
+from omni_serve.batch.store import FileState, ResultStore
+from omni_serve.errors import ConfigError
+from omni_serve.files import explain_write_errors
+from omni_serve.text import pronunciations_in
 from omni_serve.text.captions import captions
-from omni_serve.types.request import SAMPLE_RATE
-from omni_serve.types.results import Result
-
-MANIFEST = "manifest.jsonl"
-_NUMBERED = re.compile(rf"output_\d+\.({'|'.join(FORMATS)})|\d{{5}}\.txt")
+from omni_serve.types.results import Result, Word
 
 
-class Folder:
-    """Nothing in it changes until the first new result, so a run that cannot start loses none."""
+class ResultsFolder:
+    """Nothing in the folder changes until a first result is saved or `update_lists` is called.
 
-    def __init__(self, path: Path, tasks: list[Task], settings: Settings, mode: str | None) -> None:
-        """`mode` is "resume", "overwrite" or None."""
-        self.path, self._tasks, self._settings = path, tasks, settings
-        self._manifest = path / MANIFEST
-        self._offsets: dict[int, int] = {}
-        """For each prompt that has a line in the manifest, where it starts."""
-        self._stale: set[str] = set()
-        self._begun = False
-        self._one_at_a_time = threading.Lock()
-        self._lock = self._claim()
-        try:
-            if mode is None and self._has_results():
-                raise ConfigError(
-                    f"{path} already holds results. Add --resume to keep those that are done and "
-                    "unchanged, or --overwrite to replace them"
-                )
-            self._survey(keep=mode == "resume")
-        except BaseException:
-            os.close(self._lock)
-            raise
+    `save` and `record_failure` may be called on several threads at once.
+    """
 
-    def has(self, task: Task) -> bool:
-        return task.prompt.index in self._offsets
+    def __init__(
+        self,
+        store: ResultStore,
+        items: list[BatchItem],
+        settings: RunSettings,
+        source: str | None = None,
+    ) -> None:
+        """`items` are all the prompts of the file that is named `source`, asked for or not."""
+        self.path = store.path
+        self.changed = False
+        """Whether this run has saved a result or recorded a failure."""
+        self._store = store
+        self._items = items
+        self._settings = settings
+        self._source = source
+        self._lock = threading.Lock()
+        self._metadata = DatasetMetadata(store.path, lambda: self._records(store.listed))
 
-    def save(self, task: Task, result: Result, spoken: str | None = None) -> None:
-        """It and `fail` may be called on several threads at once."""
-        audio, name, files = result.audio, task.file(task.format), self._render(task, result)
-        self.begin()
-        try:
-            for file, data in files.items():
-                write_file(self.path / file, [data])
-            self._append(
-                task,
-                text=result.text,
-                spoken_text=spoken,
-                wav=None if audio is None else name,
-                seconds=None if audio is None else round(len(audio) / result.sample_rate, 3),
-                bytes=None if audio is None else len(files[name]),
-                voice=result.voice,
-                seed=result.seed,
-                finish_reason=result.finish_reason,
-                warnings=result.warnings,
-                files=list(files),
-                **({"transcript": result.transcript.text} if result.transcript else {}),
-                **_pronounced(task, result.text),
-            )
-        except OmniError:
-            for name in files:
-                with suppress(OSError):  # the error on its way out already says what is wrong
-                    (self.path / name).unlink()
-            raise
+    def shares_a_prompt(self) -> bool:
+        """Whether the folder is empty, or has a result of one of this run's prompts.
 
-    def fail(self, task: Task, error: str, seed: int | None) -> None:
-        self.begin()
-        self._append(task, error=error, seed=seed)
+        Two files may number their prompts alike, so an equal id counts only within one file.
+        """
+        made = [key for key in self._store if self._store[key]["files"]]
+        if not made:
+            return True
+        contents = {short_digest(item.prompt.content) for item in self._items}
+        keys = {item.key for item in self._items}
+        for record in self._records(made):
+            if short_digest(record["prompt"]) in contents:
+                return True
+            if record["key"] in keys and record.get("source") == self._source:
+                return True
+        return False
 
-    def begin(self) -> None:
-        """Remove the results that no longer hold."""
-        with self._one_at_a_time:
-            if self._begun:
-                return
-            self._rewrite()
-            self._begun = True
-            metadata.remove(self.path)
-            for name in os.listdir(self.path):
-                if name in self._stale or name.endswith(PARTIAL):
-                    with writing(self.path / name):
-                        (self.path / name).unlink()
-            self._stale.clear()
+    def has_result(self, item: BatchItem) -> bool:
+        """Whether the prompt has files here, up to date or not."""
+        return item.key in self._store and bool(self._store[item.key]["files"])
 
-    def close(self) -> None:
-        """Put the manifest in the prompts' order, and list the audio as a data set."""
-        try:
-            if self._begun and list(self._offsets) != sorted(self._offsets):
-                self._rewrite()
-            # A folder that has nothing but an earlier release's results stays as it was.
-            if self._begun and any(r.keys() & {"spoken_text", "columns"} for r in self._heard()):
-                metadata.write(self.path, self._heard, with_prompts=not self._settings.verbatim)
-        finally:
-            os.close(self._lock)
-
-    def _claim(self) -> int:
-        try:
-            with writing(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
-                probe = self.path / f".{os.getpid()}{PARTIAL}"
-                probe.touch()
-                probe.unlink(missing_ok=True)
-                lock = os.open(self.path, os.O_RDONLY)
-        except OmniError as error:
-            raise ConfigError(str(error)) from error
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno == errno.EWOULDBLOCK:  # any other: this file system has no such locks
-                os.close(lock)
-                raise ConfigError(f"another run is writing to {self.path}") from error
-        return lock
-
-    def _has_results(self) -> bool:
-        names = set(os.listdir(self.path))
-        ours = (name for task in self._tasks for name in task.files)
-        numbered = any(_NUMBERED.fullmatch(name) for name in names)
-        return MANIFEST in names or numbered or not names.isdisjoint(ours)
-
-    def _survey(self, keep: bool) -> None:
-        by_name = {name: task for task in self._tasks for name in task.files[:2]}
-        kept: set[str] = set()
-        for offset, record in self._records():
-            self._stale.update(record["files"])
-            task = by_name.get(record["files"][0])
-            if keep and task is not None and task.made(record) and self._intact(record):
-                self._offsets[task.prompt.index] = offset
-                kept.update(record["files"])
-        # A killed run may have left files that it never listed.
-        self._stale.update(name for name in os.listdir(self.path) if name in by_name)
-        self._stale -= kept
-
-    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """The manifest's finished results, each with its line's offset."""
-        if not self._manifest.exists():
-            return
-        with writing(self._manifest), self._manifest.open("rb") as file:
-            offset = 0
-            for line in file:
-                try:
-                    record = json.loads(line)
-                except ValueError:
-                    record = None  # torn by a kill; that prompt runs again
-                files = record.get("files") if isinstance(record, dict) else None
-                if files and isinstance(files, list) and all(isinstance(f, str) for f in files):
-                    yield offset, record
-                offset += len(line)
-
-    def _heard(self) -> Iterator[dict[str, Any]]:
-        return (record for _, record in self._records() if record.get("wav"))
-
-    def _intact(self, record: dict[str, Any]) -> bool:
-        size = record.get("bytes") or 2 * SAMPLE_RATE * ((record.get("seconds") or 0) - 0.001)
-        for name in record["files"]:
-            path = self.path / name
-            if not path.is_file() or (name == record.get("wav") and path.stat().st_size < size):
+    def has_take(self, item: BatchItem) -> bool:
+        """Whether the stored result is the one that the item asks for, so no model need run."""
+        if item.key not in self._store:
+            return False
+        record = self._store[item.key]
+        if not item.is_met_by(record):
+            return False
+        for name, written in record["checksums"].items():
+            state = self._store.file_state(name, written, exact=False)
+            if state in (FileState.MISSING, FileState.TRUNCATED):
                 return False
-        return True
+        missing = set(self._suffixes()) - set(map(_suffix, record["files"]))
+        if "words" in record:
+            missing -= set(CAPTION_FORMATS)
+        return not missing
 
-    def _render(self, task: Task, result: Result) -> dict[str, bytes]:
+    def seed_for(self, item: BatchItem) -> int | None:
+        """A remade take keeps its recorded seed, unless another is asked for."""
+        if item.seed is None and self.has_result(item):
+            return self._store[item.key]["seed"]
+        return item.seed
+
+    def departed(self) -> list[str]:
+        """The keys of the results whose prompts are not in the file."""
+        current = {item.key for item in self._items}
+        return [key for key in self._store if key not in current and self._store[key]["files"]]
+
+    def check_names(self, to_make: Iterable[BatchItem], to_keep: Iterable[BatchItem]) -> None:
+        """Refuses a run that would have to replace a file that is not its own."""
+        for item in to_make:
+            suffixes = {*self._suffixes(), *self._caption_formats(item)}
+            for suffix in sorted(suffixes):
+                self._check_name(item.file_name(suffix), item)
+        for item in to_keep:
+            for name in self._missing_names(item):
+                self._check_name(name, item)
+
+    def keep(self, item: BatchItem) -> None:
+        """Brings the files of a take that still holds up to date, without making it again.
+
+        A numbered prompt that has moved gets its new number, and captions come from the recorded
+        word timings.
+        """
+        missing = self._missing_names(item)
+        if not missing:
+            return
+        record = self._store[item.key]
+        stored = {_suffix(name): name for name in record["files"]}
         files = {}
-        if "text" in self._settings.modalities or self._settings.verbatim:
-            prompt = task.prompt.content
-            shown = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
-            if result.transcript:
-                shown = "\n".join(filter(None, [result.transcript.text, shown]))
-            lines = f"Prompt:\n{shown}\nvllm_text_output:\n{result.text.strip()}\n"
-            files[task.file("txt")] = lines.encode()
+        checksums = {
+            item.file_name(suffix): record["checksums"][name] for suffix, name in stored.items()
+        }
+        for name in missing:
+            if _suffix(name) in stored:
+                files[name] = self._read(stored[_suffix(name)])
+            elif self._settings.captions:
+                words = [Word(*word) for word in record["words"]]
+                files[name] = captions(words, self._settings.captions).encode()
+                checksums[name] = checksum(files[name])
+        record["files"] = list(checksums)
+        record["checksums"] = checksums
+        if record["wav"]:
+            record["wav"] = item.file_name(_suffix(record["wav"]))
+        self._commit(item, record, files)
+
+    def save(self, item: BatchItem, result: Result) -> None:
+        files = self._render(item, result)
+        record = self._new_record(item, result.seed)
+        record["text"] = result.text
+        record["voice"] = result.voice
+        record["finish_reason"] = result.finish_reason
+        record["warnings"] = result.warnings
+        record["files"] = list(files)
+        record["checksums"] = {name: checksum(data) for name, data in files.items()}
         if result.audio is not None:
-            file = io.BytesIO()
-            if (task.format, rate := self._settings.sample_rate) == ("wav", result.sample_rate):
-                # It rounds otherwise than the encoder, and a seed must give the bytes it gave.
-                soundfile.write(file, result.audio, rate, "PCM_16", format="WAV")
+            audio_name = item.file_name(self._settings.format)
+            record["wav"] = audio_name
+            record["seconds"] = round(len(result.audio) / result.sample_rate, 3)
+            record["bytes"] = len(files[audio_name])
+            record["spoken_text"] = result.spoken_text
+            if result.spoken_text is None:  # The talker was given the text as it is.
+                record["spoken_text"] = result.text.strip()
+        if result.transcript:
+            record["transcript"] = result.transcript.text
+        pronunciations = _pronunciations_by_stage(item, result)
+        if pronunciations:
+            record["pronunciations"] = pronunciations
+        if result.words:
+            record["words"] = [(word.text, word.start, word.end) for word in result.words]
+        self._commit(item, record, files)
+
+    def record_failure(self, item: BatchItem, error: str, seed: int | None) -> None:
+        """A result that the prompt already has stays, with the error noted on its line."""
+        with self._lock:
+            if self.has_result(item):
+                record = self._store[item.key]
+                record["remake_error"] = error
             else:
-                Encoder(task.format, rate, file).feed(result.audio, last=True)
-            files[task.file(task.format)] = file.getvalue()
-        if kind := self._settings.captions:
-            files[task.file(kind)] = captions(result.words, kind).encode()
+                record = self._new_record(item, seed)
+                record["error"] = error
+            self._begin_changes()
+            self._store.commit(record)
+
+    def prune(self) -> int:
+        """Removes the results whose prompts are not in the file, and returns their number."""
+        departed = self.departed()
+        for key in departed:
+            self._begin_changes()
+            self._store.remove(key)
+        return len(departed)
+
+    def update_lists(self) -> None:
+        """Makes the manifest and the data set list the file's prompts, in their order."""
+        keys = self._follow_prompt_file()
+        with_prompts = not self._settings.verbatim
+        with self._metadata.replacing(lambda: self._records(keys), with_prompts):
+            self._store.rewrite(keys)
+
+    def _follow_prompt_file(self) -> list[str]:
+        """Updates what may change while a result stays: its place, and the user's own columns."""
+        keys = []
+        for item in self._items:
+            if item.key not in self._store:
+                continue
+            record = self._store[item.key]
+            record["index"] = item.prompt.index
+            if item.prompt.columns:
+                record["columns"] = item.prompt.columns
+            else:
+                record.pop("columns", None)
+            self._store.remember(record)
+            keys.append(item.key)
+        for key in set(self._store).difference(keys):
+            if not self._store[key]["files"]:  # A failure, of a prompt that is gone.
+                self._store.remove(key)
+        return keys
+
+    def _begin_changes(self) -> None:
+        """Drops any torn line before the first append, and the data set's list, soon stale."""
+        if not self.changed:
+            self._metadata.remove()
+            self._store.rewrite(self._follow_prompt_file())
+            self.changed = True
+
+    def _commit(self, item: BatchItem, record: Record, files: dict[str, bytes]) -> None:
+        try:
+            self._store.stage(record, files)
+            with self._lock:
+                for name in files:
+                    self._check_name(name, item)
+                self._begin_changes()
+                for name in files:
+                    owner = self._store.owner(name)
+                    if owner is not None and owner["key"] != item.key:
+                        self._move_aside(owner)
+                self._store.commit(record)
+        except BaseException:
+            self._store.unstage(record)
+            raise
+
+    def _move_aside(self, record: Record) -> None:
+        """Moves a result to the folder of retired files, since another prompt needs its names."""
+        tag = short_digest([record["key"], record["checksums"]])[:8]
+        files = {}
+        checksums = {}
+        for name, written in record["checksums"].items():
+            old_path = PurePosixPath(name)
+            new_name = f"{RETIRED_FOLDER}/{old_path.stem}-{tag}{old_path.suffix}"
+            checksums[new_name] = written
+            if (self.path / name).is_file():
+                files[new_name] = self._read(name)
+            if name == record["wav"]:
+                record["wav"] = new_name
+        record["files"] = list(checksums)
+        record["checksums"] = checksums
+        try:
+            self._store.stage(record, files)
+            self._store.commit(record)
+        except BaseException:
+            self._store.unstage(record)
+            raise
+
+    def _check_name(self, name: str, item: BatchItem) -> None:
+        path = self.path / name
+        if not os.path.lexists(path) or self._was_torn(item):
+            return
+        owner = self._store.owner(name)
+        listed_name = owner and self._store.listed_name(owner, name)
+        if not owner or not listed_name:
+            raise ConfigError(
+                f"the results would replace {path}, which no run has listed as its own. Move it "
+                "away, or choose another folder with --output-wav"
+            )
+        if self._store.file_state(name, owner["checksums"][listed_name]) is FileState.EDITED:
+            raise ConfigError(
+                f"the results would replace {path}, which has been edited since a run wrote it. "
+                "Move it away, or choose another folder with --output-wav"
+            )
+
+    def _was_torn(self, item: BatchItem) -> bool:
+        if self._store.torn is None:
+            return False
+        index, id = self._store.torn
+        return id == item.prompt.id and (id is not None or index == item.prompt.index)
+
+    def _suffixes(self) -> list[str]:
+        """The suffixes of the files that this run asks for."""
+        suffixes = []
+        if self._settings.writes_text:
+            suffixes.append("txt")
+        if self._settings.writes_audio:
+            suffixes.append(self._settings.format)
+        if self._settings.captions:
+            suffixes.append(self._settings.captions)
+        return suffixes
+
+    def _caption_formats(self, item: BatchItem) -> list[CaptionFormat]:
+        """A new take gets the captions that the run asks for, and those that the old take had."""
+        had: list[str] = []
+        if item.key in self._store and self._settings.writes_audio:
+            had = [_suffix(name) for name in self._store[item.key]["files"]]
+        return [kind for kind in CAPTION_FORMATS if kind == self._settings.captions or kind in had]
+
+    def _missing_names(self, item: BatchItem) -> list[str]:
+        """The names that a kept take should have and does not."""
+        stored = self._store[item.key]["files"]
+        suffixes = dict.fromkeys([*map(_suffix, stored), *self._suffixes()])
+        return [name for name in map(item.file_name, suffixes) if name not in stored]
+
+    def _render(self, item: BatchItem, result: Result) -> dict[str, bytes]:
+        settings = self._settings
+        files = {}
+        if settings.writes_text:
+            files[item.file_name("txt")] = _text_file(item, result).encode()
+        if result.audio is not None:
+            encoded = io.BytesIO()
+            Encoder(settings.format, settings.sample_rate, encoded).feed(result.audio, last=True)
+            files[item.file_name(settings.format)] = encoded.getvalue()
+        for kind in self._caption_formats(item):
+            if result.words or kind == settings.captions:
+                files[item.file_name(kind)] = captions(result.words, kind).encode()
         return files
 
-    def _append(self, task: Task, **outcome: Any) -> None:
-        record = {
-            "index": task.prompt.index,
-            "id": task.prompt.id,
-            "prompt": task.prompt.content,
+    def _new_record(self, item: BatchItem, seed: int | None) -> Record:
+        record: Record = {
+            "index": item.prompt.index,
+            "id": item.prompt.id,
+            "prompt": item.prompt.content,
             "text": None,
             "spoken_text": None,
             "wav": None,
             "seconds": None,
             "bytes": None,
-            "voice": task.voice.name,
-            "seed": task.seed,
-            "speed": task.speed,
+            "voice": item.voice.name,
+            "seed": seed,
+            "speed": item.speed,
             "finish_reason": None,
             "error": None,
-            "fingerprint": task.fingerprint,
+            "fingerprint": item.fingerprint,
             "warnings": [],
             "files": [],
+            "format": FORMAT,
+            "key": item.key,
+            "checksums": {},
+            "recipe": item.recipe.as_json(),
         }
-        line = json_line(_updated(record | outcome, task))
-        with (
-            self._one_at_a_time,
-            writing(self._manifest),
-            self._manifest.open("ab", buffering=0) as file,
-        ):
-            offset = file.tell()
-            try:
-                while line:
-                    line = line[file.write(line) :]
-            except OSError:
-                file.truncate(offset)
-                raise
-            self._offsets[task.prompt.index] = offset
+        if item.prompt.columns:
+            record["columns"] = item.prompt.columns
+        if self._source:
+            record["source"] = self._source
+        return record
 
-    def _rewrite(self) -> None:
-        offsets: dict[int, int] = {}
-        tasks = {task.prompt.index: task for task in self._tasks}
+    def _records(self, keys: Sequence[str]) -> Iterator[Record]:
+        return (self._store[key] for key in keys)
 
-        def lines() -> Iterator[bytes]:
-            position = 0
-            with self._manifest.open("rb") as old:
-                for index in sorted(self._offsets):
-                    old.seek(self._offsets[index])
-                    line = json_line(_updated(json.loads(old.readline()), tasks[index]))
-                    offsets[index] = position
-                    position += len(line)
-                    yield line
-
-        write_file(self._manifest, lines() if self._offsets else [])
-        self._offsets = offsets
+    def _read(self, name: str) -> bytes:
+        with explain_write_errors(self.path / name):
+            return (self.path / name).read_bytes()
 
 
-def _updated(record: dict[str, Any], task: Task) -> dict[str, Any]:
-    """With what may change while a result stays: its place in the file, and the user's columns."""
-    record = record | {"index": task.prompt.index, "columns": task.prompt.columns}
-    if not task.prompt.columns:
-        del record["columns"]
-    if task.recipe.is_finer and record["fingerprint"] != task.fingerprint:
-        # It is of an earlier release, and the next change is to be judged exactly.
-        record |= {"fingerprint": task.fingerprint, **_pronounced(task, text_of(record))}
-    return record
+def _suffix(name: str) -> str:
+    return Path(name).suffix.removeprefix(".")
 
 
-def _pronounced(task: Task, text: str) -> dict[str, Any]:
-    held = task.recipe.pronunciations(text)
-    return {"pronunciations": held} if held else {}
+def _text_file(item: BatchItem, result: Result) -> str:
+    """The prompt and the reply, laid out as vLLM-Omni's example script writes them."""
+    prompt = item.prompt.content
+    if not isinstance(prompt, str):
+        prompt = json.dumps(prompt, ensure_ascii=False)
+    if result.transcript:
+        prompt = "\n".join(filter(None, [result.transcript.text, prompt]))
+    return f"Prompt:\n{prompt}\nvllm_text_output:\n{result.text.strip()}\n"
+
+
+def _pronunciations_by_stage(item: BatchItem, result: Result) -> dict[str, dict[str, str]]:
+    """The entries of each stage's own table that the result's text holds.
+
+    A later run compares them with what it finds in the same way, with no model loaded.
+    """
+    by_stage = {}
+    for name, stage in item.recipe.stages.items():
+        if not stage.pronunciations:
+            continue
+        applied = pronunciations_in(result.text, stage.pronunciations)
+        if applied:
+            by_stage[name] = applied
+    return by_stage

@@ -1,153 +1,288 @@
 """`--join`: a run's results as one file, encoded while the later ones are still being made."""
 
-import argparse
+import json
+import os
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import soundfile
-from tqdm import tqdm
 
 from omni_serve.audio.encode import FORMATS
 from omni_serve.audio.level import even
 from omni_serve.audio.long_file import KINDS, LongFile
-from omni_serve.batch.atomic import write_file, writing
-from omni_serve.batch.documents.book import Book, Paragraph
-from omni_serve.batch.folder import Folder
-from omni_serve.batch.plan import Task
-from omni_serve.batch.progress import progress
-from omni_serve.batch.settings import Settings
+from omni_serve.batch.documents.book import Book
+from omni_serve.batch.manifest import checksum, file_digest, json_line
+from omni_serve.batch.plan import BatchItem
+from omni_serve.batch.progress import show_progress
+from omni_serve.batch.settings import CAPTION_FORMATS, CaptionFormat, RunSettings
+from omni_serve.batch.store import ResultStore
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import ConfigError, OmniError
+from omni_serve.files import atomic_write, explain_write_errors
 from omni_serve.text import captions
 
+JOINED_MANIFEST = "manifest.joined.jsonl"
+"""Lists the joined files that a folder's runs wrote, so that no other file is ever replaced."""
 PARAGRAPH_PAUSE = 0.6
 SCENE_EXTRA = 1.2
 CHAPTER_EXTRA = 2.0
 
 
-def check(args: argparse.Namespace, settings: Settings, tasks: list[Task]) -> None:
-    """Refuses now what would otherwise fail, or replace something, after hours of work."""
-    path, kind = args.join, _kind(args.join)
+def check_join(path: Path, folder: Path, settings: RunSettings, items: list[BatchItem]) -> None:
+    """Refuses now a name or a format that would otherwise fail after hours of work."""
+    kind = _kind(path)
     if kind not in KINDS:
         raise ConfigError(f"--join {path}: its name must end in .{', .'.join(KINDS)}")
     if settings.format == "aac":
         raise ConfigError("--join cannot read --format aac. For AAC, join to an .m4b file instead")
-    if kind == "opus" and settings.sample_rate not in (rates := FORMATS[kind].rates):
-        raise ConfigError(f"--sample-rate for opus is one of {', '.join(map(str, rates))}")
-    folder = args.output_wav.resolve()
-    if not path.parent.is_dir() and path.parent.resolve() not in (folder, *folder.parents):
+    if kind == "opus" and settings.sample_rate not in FORMATS[kind].rates:
+        rates = ", ".join(map(str, FORMATS[kind].rates))
+        raise ConfigError(f"--sample-rate for opus is one of {rates}")
+
+    folder = folder.resolve()
+    will_be_created = path.parent.resolve() in (folder, *folder.parents)
+    if not path.parent.is_dir() and not will_be_created:
         raise ConfigError(f"--join {path}: there is no folder {path.parent}")
-    sources = [args.document, args.txt_prompts, *{task.voice.name for task in tasks}]
-    taken = {Path(source).resolve() for source in sources if source}
-    for file in [path, *([path.with_suffix(f".{args.captions}")] if args.captions else [])]:
-        ours = file.parent.resolve() == folder and any(file.name in task.files for task in tasks)
-        if ours or file.is_dir() or file.resolve() in {folder, *taken}:
-            raise ConfigError(f"--join would replace {file}, which is in use. Choose another name")
-        if file.exists() and args.mode is None:
-            raise ConfigError(f"{file} exists. Add --resume or --overwrite to replace it")
+    in_folder = path.parent.resolve() == folder
+    is_a_result = in_folder and any(path.stem == item.audio_stem for item in items)
+    if is_a_result or path.is_dir() or path.resolve() == folder:
+        raise ConfigError(f"--join would replace {path}, which is in use. Choose another name")
 
 
-class Join:
-    """Begins at once, on a thread. Its file appears in `finish`, whole, or not at all."""
+@dataclass(frozen=True)
+class JoinTarget:
+    """Where a run's joined audio goes."""
+
+    path: Path
+    captions: CaptionFormat | None
+    whole: bool
+    """Whether the run covers all the prompts of its file."""
+
+
+class JoinedFiles:
+    """The joined files that runs in one folder wrote, known by their content."""
+
+    def __init__(self, store: ResultStore) -> None:
+        self._path = store.path / JOINED_MANIFEST
+        self._entries = []
+        try:
+            if self._path.exists():
+                self._entries = list(map(json.loads, self._path.read_bytes().splitlines()))
+            self._whole = {entry["sha256"]: entry["whole"] for entry in self._entries}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ConfigError(f"cannot read {self._path} ({error!r}). Move it away") from error
+        # Earlier releases kept no list. In their folders, the first --join names the book itself.
+        self._predates_list = not self._entries and any(
+            "migrated_from" in store[key] for key in store
+        )
+
+    def choose_target(
+        self, path: Path, captions: CaptionFormat | None, *, whole: bool, may_replace: bool
+    ) -> JoinTarget:
+        """Refuses to replace a file that is not ours. A part never replaces the whole."""
+        if not whole and self._holds_whole(path) and may_replace:
+            self._adopt(path)
+            path = path.with_suffix(f".preview{path.suffix}")
+        if captions is None:  # Captions of ours beside the file must not be left with old times.
+            beside = (kind for kind in CAPTION_FORMATS if self._is_ours(_caption_path(path, kind)))
+            captions = next(beside, None)
+
+        files = [path]
+        if captions:
+            files.append(_caption_path(path, captions))
+        for file in filter(os.path.lexists, files):
+            if not self._is_ours(file):
+                raise ConfigError(
+                    f"{file} exists, and is not as a run in {self._path.parent} wrote it. Move it "
+                    "away, or give --join another name"
+                )
+            if not may_replace:
+                raise ConfigError(f"{file} exists. Add --resume or --overwrite to replace it")
+        return JoinTarget(path, captions, whole)
+
+    def add(self, name: str, sha256: str, whole: bool) -> None:
+        """Call it before the file gets its name, so that a kill cannot leave the file unlisted."""
+        if self._whole.get(sha256) in (True, whole):
+            return
+        self._entries.append({"name": name, "sha256": sha256, "whole": whole})
+        self._whole[sha256] = whole
+        with explain_write_errors(self._path), atomic_write(self._path) as file:
+            file.writelines(map(json_line, self._entries))
+
+    def _adopt(self, path: Path) -> None:
+        """Lists an earlier release's book and its captions, before a preview starts the list."""
+        if self._predates_list:
+            for file in [path, *(_caption_path(path, kind) for kind in CAPTION_FORMATS)]:
+                if file.is_file():
+                    self.add(file.name, file_digest(file), whole=True)
+            self._predates_list = False
+
+    def _is_ours(self, path: Path) -> bool:
+        return path.is_file() and (self._predates_list or file_digest(path) in self._whole)
+
+    def _holds_whole(self, path: Path) -> bool:
+        return path.is_file() and self._whole.get(file_digest(path), self._predates_list)
+
+
+class Joiner:
+    """Encodes the results in their order, on a thread, as soon as each is `ready`.
+
+    The file gets its name in `finish`, whole, or not at all.
+    """
 
     def __init__(
         self,
-        path: Path,
+        target: JoinTarget,
+        items: list[BatchItem],
+        folder: Path,
         book: Book | None,
-        tasks: list[Task],
-        folder: Folder,
-        settings: Settings,
+        settings: RunSettings,
         pipeline: Pipeline,
     ) -> None:
-        self._path, self._tasks, self._folder, self._settings = path, tasks, folder, settings
-        self._book, self._pause = book, _paragraph_pause(pipeline)
-        self._starts: list[float] = []
-        self._stopped = threading.Event()
-        # Named for the folder, which is locked: no other run has it, and the next one replaces
-        # what a kill leaves.
-        self._partial = path.with_name(f".omni-serve-joining-{folder.path.stat().st_ino}")
-        about = {"title": book.title, "album": book.title, "artist": book.author} if book else {}
-        tags = {key: value for key, value in about.items() if value}
+        self._target = target
+        self._items = items
+        self._folder = folder
+        self._book = book
+        self._settings = settings
+        self._pause = _paragraph_pause(pipeline)
+        self._start_seconds: list[float] = []
+        self._ready: set[str] = set()
+        self._stopped = False
+        self._changed = threading.Condition()
+        # The name comes from the locked folder, so no other run has it, and the next run here
+        # replaces what a kill leaves behind.
+        self._partial = target.path.with_name(f".omni-serve-joining-{folder.stat().st_ino}")
         try:
-            self._file = LongFile(self._partial, _kind(path), settings.sample_rate, tags)
+            self._file = LongFile(
+                self._partial, _kind(target.path), settings.sample_rate, _tags(book)
+            )
         except OSError as error:
-            raise ConfigError(f"--join: cannot write {path}: {error.strerror}") from error
+            self._partial.unlink(missing_ok=True)
+            raise ConfigError(f"--join: cannot write {target.path}: {error.strerror}") from error
         self._thread = ThreadPoolExecutor(1)
-        self._added: list[Future[None]] = [self._thread.submit(self._add, task) for task in tasks]
+        self._appended = [self._thread.submit(self._append_when_ready, item) for item in items]
 
-    def finish(self) -> None:
-        """For when every task has its result."""
-        wait(self._added[-1:], timeout=1)
-        behind = [pair for pair in zip(self._tasks, self._added, strict=True) if not pair[1].done()]
-        if behind:
-            with progress([task for task, _ in behind], True, "joined") as advance:
-                for task, added in behind:
-                    added.result()
-                    advance(task)
-        for added in self._added:
-            added.result()
-        with writing(self._path):
-            self._silence(self._pause)
+    def ready(self, item: BatchItem) -> None:
+        """Says that the item has its final files in the folder."""
+        with self._changed:
+            self._ready.add(item.key)
+            self._changed.notify()
+
+    def finish(self, joined_files: JoinedFiles) -> float:
+        """Completes the file once every item is ready, and returns its length in seconds."""
+        self._wait_for_encoder()
+        target = self._target
+        with explain_write_errors(target.path):
+            self._append_silence(self._pause)
             self._file.finish()
-            if kind := self._settings.captions:
-                texts = (self._result(task, kind).read_text("utf-8") for task in self._tasks)
-                cues = captions.joined(zip(texts, self._starts, strict=True), kind)
-                write_file(self._path.with_suffix(f".{kind}"), map(str.encode, cues))
-            self._partial.replace(self._path)
-        length = tqdm.format_interval(self._file.samples / self._settings.sample_rate)
-        print(f"Joined {length} of audio in {self._path}")
+            joined_files.add(target.path.name, file_digest(self._partial), target.whole)
+            if target.captions:
+                self._write_captions(target.captions, joined_files)
+            self._partial.replace(target.path)
+        return self._file.samples / self._settings.sample_rate
 
     def close(self) -> None:
-        self._stopped.set()
+        """Removes whatever `finish` has not completed."""
+        self._stop()
         self._thread.shutdown(cancel_futures=True)
-        with suppress(OSError):  # what could not be written has been reported, or is not wanted
+        try:
             self._file.close()
-        self._partial.unlink(missing_ok=True)
+        finally:
+            self._partial.unlink(missing_ok=True)
 
-    def _add(self, task: Task) -> None:
-        while not self._folder.has(task) and not self._stopped.wait(0.2):
-            pass
-        if self._stopped.is_set():
+    def _stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify()
+
+    def _wait_for_encoder(self) -> None:
+        wait(self._appended[-1:], timeout=1)
+        first_behind = sum(future.done() for future in self._appended)
+        for future in self._appended[:first_behind]:
+            future.result()
+        behind = self._items[first_behind:]
+        if not behind:
+            return
+        with show_progress(behind, by_text=True, unit="joined") as progress:
+            for item, future in zip(behind, self._appended[first_behind:], strict=True):
+                future.result()
+                progress.advance(item)
+
+    def _append_when_ready(self, item: BatchItem) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped or item.key in self._ready)
+        if self._stopped:
             return
         try:
-            with writing(self._path):
-                self._append(task)
+            with explain_write_errors(self._target.path):
+                self._append(item)
         except BaseException:
-            self._stopped.set()  # the rest would be wasted
+            self._stop()  # Encoding the rest would be wasted.
             raise
 
-    def _append(self, task: Task) -> None:
-        source = self._result(task, task.format)
+    def _append(self, item: BatchItem) -> None:
+        source = self._folder / item.file_name(self._settings.format)
         try:
             audio, rate = soundfile.read(source, dtype="float32")
-        except soundfile.LibsndfileError as error:  # also where the prompt failed
+        except soundfile.LibsndfileError as error:
             advice = "Delete it, and run again with --resume"
             raise OmniError(f"cannot join {source}: {error.error_string} {advice}") from error
-        paragraph = self._book.paragraphs[task.prompt.index] if self._book else Paragraph("")
-        extra = CHAPTER_EXTRA if paragraph.chapter else SCENE_EXTRA * paragraph.new_scene
-        if self._starts:
-            self._silence((self._pause + extra) / task.speed)
-        if paragraph.chapter:
-            self._file.begin_chapter(paragraph.chapter)
-        self._starts.append(self._file.samples / rate)
+        if rate != self._settings.sample_rate or audio.ndim != 1:  # Someone has edited it.
+            raise OmniError(
+                f"cannot join {source}: it is no longer mono at {self._settings.sample_rate} Hz. "
+                "Save it so, or delete it, and run again with --resume"
+            )
+
+        pause = self._pause
+        chapter = None
+        if self._book:
+            paragraph = self._book.paragraphs[item.prompt.index]
+            chapter = paragraph.chapter
+            if chapter:
+                pause += CHAPTER_EXTRA
+            elif paragraph.new_scene:
+                pause += SCENE_EXTRA
+        if self._start_seconds:
+            self._append_silence(pause / item.speed)
+        if chapter:
+            self._file.begin_chapter(chapter)
+        self._start_seconds.append(self._file.samples / rate)
         self._file.write(even(audio, rate))
 
-    def _silence(self, seconds: float) -> None:
+    def _append_silence(self, seconds: float) -> None:
         self._file.write(np.zeros(round(seconds * self._settings.sample_rate), np.float32))
 
-    def _result(self, task: Task, suffix: str) -> Path:
-        return self._folder.path / task.file(suffix)
+    def _write_captions(self, kind: CaptionFormat, joined_files: JoinedFiles) -> None:
+        texts = ((self._folder / item.file_name(kind)).read_text("utf-8") for item in self._items)
+        cues = captions.joined(zip(texts, self._start_seconds, strict=True), kind)
+        content = "".join(cues).encode()
+        path = _caption_path(self._target.path, kind)
+        joined_files.add(path.name, checksum(content)["sha256"], self._target.whole)
+        with atomic_write(path) as file:
+            file.write(content)
 
 
 def _kind(path: Path) -> str:
     return path.suffix.lower().removeprefix(".")
 
 
+def _caption_path(path: Path, kind: CaptionFormat) -> Path:
+    return path.with_suffix(f".{kind}")
+
+
+def _tags(book: Book | None) -> dict[str, str]:
+    if book is None:
+        return {}
+    tags = {"title": book.title, "album": book.title, "artist": book.author}
+    return {key: value for key, value in tags.items() if value}
+
+
 def _paragraph_pause(pipeline: Pipeline) -> float:
-    """The one that the pipeline puts between the paragraphs of a single text, if it is set."""
-    inputs = (stage.input.processor_args for stage in pipeline.stages.values() if stage.input)
-    told = (args["paragraph_pause"] for args in inputs if args and "paragraph_pause" in args)
-    return float(next(told, PARAGRAPH_PAUSE))
+    """The pause that the pipeline puts between the paragraphs of a single text, if it sets one."""
+    for stage in pipeline.stages.values():
+        if "paragraph_pause" in stage.input.processor_args:
+            return float(stage.input.processor_args["paragraph_pause"])
+    return PARAGRAPH_PAUSE

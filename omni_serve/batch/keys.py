@@ -1,4 +1,4 @@
-"""The keys of a prompt, in JSON or as a table's columns. Any other is the user's own."""
+"""The keys of a prompt, in JSON or as a table's columns. Any other key is the user's own."""
 
 import difflib
 from functools import lru_cache
@@ -6,20 +6,30 @@ from functools import lru_cache
 from omni_serve.types.prompt import OPTIONS
 
 FORMS: dict[str, type] = {"prompt": str, "messages": list, "prompt_token_ids": list}
+"""A prompt has exactly one of these keys."""
 TYPES = FORMS | {"id": str, "seed": int}
 KNOWN = (*TYPES, "voice", "speed", "pronunciations", *OPTIONS)
 
-
-@lru_cache(maxsize=1024)
-def meant(key: str, beside: frozenset[str]) -> str | None:
-    """The known key that this is a slip for. `voice_id` is none, nor `voices` beside `voice`."""
-    if key.lower() in ("pronunciation", "spend"):  # words in their own right
-        return None
-    alike = [k for k in KNOWN if k not in beside and abs(len(k) - len(key)) <= len(k) // 4]
-    return next(iter(difflib.get_close_matches(key.lower(), alike, n=1, cutoff=0.75)), None)
+_WORDS_IN_THEIR_OWN_RIGHT = ("pronunciation", "spend")
 
 
-def check_own(key: str, beside: frozenset[str]) -> None:
-    if known := meant(key, beside):
+def check_own_key(key: str, other_keys: frozenset[str]) -> None:
+    """Refuses a key that looks like a misspelling, since its value would be ignored."""
+    known = _misspelt_key(key, other_keys)
+    if known:
         cure = "If it is your own, give it a name less alike"
         raise ValueError(f"unknown key {key!r}. Did you mean {known!r}? {cure}")
+
+
+@lru_cache(maxsize=1024)
+def _misspelt_key(key: str, other_keys: frozenset[str]) -> str | None:
+    """The known key that was meant. `voice_id` is no slip, and nor is `voices` beside `voice`."""
+    if key.lower() in _WORDS_IN_THEIR_OWN_RIGHT:
+        return None
+    candidates = [
+        known
+        for known in KNOWN
+        if known not in other_keys and abs(len(known) - len(key)) <= len(known) // 4
+    ]
+    matches = difflib.get_close_matches(key.lower(), candidates, n=1, cutoff=0.75)
+    return next(iter(matches), None)

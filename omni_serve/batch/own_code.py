@@ -1,9 +1,15 @@
-"""Finds the source of a user's own engines and processors, without running any of it."""
+"""Finds the source of a user's own engines and processors, so that an edit remakes its results.
+
+Imports are read from the source and not from `sys.modules`, because an engine imports most of what
+it needs only when its stage starts, in another process.
+"""
 
 import ast
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from omni_serve.config.schema import Stage
@@ -11,65 +17,101 @@ from omni_serve.engines import BUILT_IN
 from omni_serve.pipeline.plugins import shipped
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-OUR_PROCESSORS = {"__init__", "cascade", "qwen2_5_omni", "qwen3_omni", "qwen3_tts"}
-"""In a clone, a user may keep others in the same folder."""
+
+
+@dataclass(frozen=True)
+class _SourceFile:
+    path: Path
+    import_root: Path
+    """The folder in which the file's absolute imports are looked for."""
 
 
 def digests(stages: Iterable[Stage]) -> list[str]:
-    """Of each file that the stages name, and of those that these import from beside them.
+    """The hashes of the files that the stages name, and of those that they import from nearby.
 
     Our own files are left out, so that an upgrade makes nothing again.
     """
-    named = (name for s in stages for name in (s.engine, s.input.processor) if name)
-    waiting = [found for name in named if name not in BUILT_IN for found in _named(name)]
+    pending: list[_SourceFile] = []
+    for stage in stages:
+        for reference in (stage.engine, stage.input.processor):
+            if reference and reference not in BUILT_IN:
+                pending.extend(_named_file(reference))
     sources: dict[Path, bytes] = {}
-    while waiting:
-        file, root = waiting.pop()
-        if file not in sources and not _is_ours(file):
-            sources[file] = file.read_bytes()
-            waiting += _imported(file, root, sources[file]) if file.suffix == ".py" else []
+    while pending:
+        file = pending.pop()
+        if file.path in sources or _is_shipped(file.path):
+            continue
+        sources[file.path] = file.path.read_bytes()
+        if file.path.suffix == ".py":
+            pending.extend(_imported_files(file, sources[file.path]))
     return sorted(hashlib.sha256(source).hexdigest() for source in sources.values())
 
 
-def _is_ours(file: Path) -> bool:
-    if file.parent == shipped("stage_processors"):
-        return file.stem in OUR_PROCESSORS
-    return file.is_relative_to(_PACKAGE)
+def _is_shipped(path: Path) -> bool:
+    """In a clone, users keep their processors beside ours. Ours are those that we name in YAML."""
+    if path.parent == shipped("stage_processors"):
+        return path.stem == "__init__" or f"stage_processors.{path.stem}:" in _shipped_yaml()
+    return path.is_relative_to(_PACKAGE)
 
 
-def _named(reference: str) -> Iterator[tuple[Path, Path]]:
-    """Its file, and the folder from which it was imported. Loading the pipeline has done that."""
+@cache
+def _shipped_yaml() -> str:
+    return "".join(path.read_text("utf-8") for path in shipped("configs").glob("*.yaml"))
+
+
+def _named_file(reference: str) -> Iterator[_SourceFile]:
+    """The file of `module:name` or `file.py:name`. Loading the pipeline has imported it."""
     where = reference.rpartition(":")[0]
-    package, _, module = where.partition(".")
     if where.endswith(".py"):
-        yield Path(where).resolve(), Path(where).resolve().parent
-    elif package == "stage_processors" and (file := shipped(package) / f"{module}.py").is_file():
-        yield file, file.parent.parent
-    elif origin := getattr(sys.modules.get(where), "__file__", None):
-        file = Path(origin).resolve()
-        if file.is_file():  # not in a zip
-            yield file, file.parents[where.count(".") + (file.stem == "__init__")]
+        path = Path(where).resolve()
+        yield _SourceFile(path, path.parent)
+        return
+    package, _, module = where.partition(".")
+    beside_ours = shipped("stage_processors") / f"{module}.py"
+    if package == "stage_processors" and beside_ours.is_file():
+        yield _SourceFile(beside_ours, beside_ours.parent.parent)
+        return
+    origin = getattr(sys.modules.get(where), "__file__", None)
+    if origin and Path(origin).is_file():  # A module in a zip has no file of its own.
+        path = Path(origin).resolve()
+        depth = where.count(".")
+        if path.stem == "__init__":
+            depth += 1
+        yield _SourceFile(path, path.parents[depth])
 
 
-def _imported(file: Path, root: Path, source: bytes) -> Iterator[tuple[Path, Path]]:
-    # Among installed packages, what lies beside it is a library.
-    installed = root.name in ("site-packages", "dist-packages")
-    inside = root / file.relative_to(root).parts[0] if installed else None
+def _imported_files(file: _SourceFile, source: bytes) -> Iterator[_SourceFile]:
     try:
-        tree = ast.parse(source, file)
+        tree = ast.parse(source, file.path)
     except SyntaxError:
-        return  # whatever does import it says so
+        return  # The stage that imports it reports the error.
+    # What lies beside an installed package is a library, so only the package's own files count.
+    own_package = None
+    if file.import_root.name in ("site-packages", "dist-packages"):
+        own_package = file.import_root / file.path.relative_to(file.import_root).parts[0]
     for node in ast.walk(tree):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
-        names, starts = [alias.name for alias in node.names], [(root, root), (Path.cwd(),) * 2]
-        if isinstance(node, ast.ImportFrom):
-            names = [f"{node.module or ''}.{name}" for name in (*names, "__init__")]
-            names += [node.module] if node.module else []
-            if node.level:
-                starts = [(file.parent.joinpath(*[".."] * (node.level - 1)).resolve(), root)]
-        for start, new_root in starts:
-            for path in (start.joinpath(*name.split(".")) for name in names):
-                for found in (path.with_name(f"{path.name}.py"), path / "__init__.py"):
-                    if found.is_file() and (inside is None or found.is_relative_to(inside)):
-                        yield found, new_root
+        for imported in _candidates(node, file):
+            is_library = own_package is not None and not imported.path.is_relative_to(own_package)
+            if imported.path.is_file() and not is_library:
+                yield imported
+
+
+def _candidates(node: ast.Import | ast.ImportFrom, file: _SourceFile) -> Iterator[_SourceFile]:
+    """Each file that the import statement could load, whether it exists or not."""
+    modules = [alias.name for alias in node.names]
+    # Each place to look in comes with the import root of what is found there.
+    places = [(file.import_root, file.import_root), (Path.cwd(), Path.cwd())]
+    if isinstance(node, ast.ImportFrom):
+        modules = [f"{node.module or ''}.{name}" for name in (*modules, "__init__")]
+        if node.module:
+            modules.append(node.module)
+        if node.level:
+            package = file.path.parent.joinpath(*[".."] * (node.level - 1)).resolve()
+            places = [(package, file.import_root)]
+    for folder, import_root in places:
+        for module in modules:
+            path = folder.joinpath(*module.split("."))
+            yield _SourceFile(path.with_name(f"{path.name}.py"), import_root)
+            yield _SourceFile(path / "__init__.py", import_root)

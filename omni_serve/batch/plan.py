@@ -1,4 +1,4 @@
-"""What a run is to make: for each prompt, its options, its files' names and its fingerprint."""
+"""What a run is to make: for each prompt, its options, its recipe and the names of its files."""
 
 import re
 import sys
@@ -7,107 +7,142 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from omni_serve.batch.fingerprint import Earlier, Recipe, digest, recipes
-from omni_serve.batch.prompts import Prompt
-from omni_serve.batch.settings import Settings
+from omni_serve.batch.manifest import Record, ResultKeys, short_digest
+from omni_serve.batch.prompts import BatchPrompt
+from omni_serve.batch.recipe import Recipe, RecipeBuilder
+from omni_serve.batch.settings import RunSettings
 from omni_serve.config.schema import Pipeline
 from omni_serve.text.tags import named_voices
+from omni_serve.voices.registry import VoiceRegistry
 from omni_serve.voices.request import VoiceRequest
 
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+_MAX_STEM_BYTES = 150
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
-    prompt: Prompt
+class BatchItem:
+    """A prompt, with everything that is settled about its result before any model loads."""
+
+    prompt: BatchPrompt
+    key: str
+    """Finds the prompt's result in a folder, wherever the prompt has moved in its file."""
     voice: VoiceRequest
     seed: int | None
+    """None: any seed will do."""
     speed: float
+    recipe: Recipe
     text_stem: str
     audio_stem: str
-    format: str
-    recipe: Recipe
-    speaker: Any
-    """What stands for the voice in a fingerprint."""
 
     @property
     def body(self) -> dict[str, Any]:
-        return self.prompt.body if self.speed == 1 else self.prompt.body | {"speed": self.speed}
+        """The prompt as `AsyncOmni.stream` takes it."""
+        if self.speed == 1:
+            return self.prompt.body
+        return self.prompt.body | {"speed": self.speed}
 
     @property
     def fingerprint(self) -> str:
-        return self.recipe.fingerprint(self.body, self.speaker, self.seed)
+        return f"3-{short_digest([self.prompt.content, self.recipe.as_json(), self.seed])}"
 
-    def made(self, record: dict[str, Any]) -> bool:
-        """Whether this line of a manifest is of the result that it would give."""
-        written, held = record.get("fingerprint"), self.recipe.pronunciations(text_of(record))
-        if written == self.fingerprint:
-            return record.get("pronunciations", {}) == held
-        if "spoken_text" in record:  # so no earlier release wrote it
+    def file_name(self, suffix: str) -> str:
+        if suffix == "txt":
+            return f"{self.text_stem}.txt"
+        return f"{self.audio_stem}.{suffix}"
+
+    def is_met_by(self, record: Record) -> bool:
+        """Whether the recorded take is one that this item could give."""
+        if record["error"] is not None or record["prompt"] != self.prompt.content:
             return False
-        if str(written).startswith("2-"):
-            earlier = self.recipe.earlier_of_format_2(self.body, self.speaker, self.seed)
-        else:
-            earlier = self.recipe.earlier_of_format_1(self.body, self.voice, self.seed)
-        return written in (earlier[:1] if held else earlier)
-
-    def file(self, suffix: str) -> str:
-        return f"{self.text_stem if suffix == 'txt' else self.audio_stem}.{suffix}"
-
-    @property
-    def files(self) -> list[str]:
-        """Every name that is this prompt's, whichever of them the flags ask for."""
-        return [self.file(suffix) for suffix in ("txt", self.format, "srt", "vtt")]
-
-
-def text_of(record: dict[str, Any]) -> str:
-    return str(record.get("text") or "")
+        if self.seed is not None and record["seed"] != self.seed % 2**63:
+            return False
+        return self.recipe.is_met_by(record)
 
 
 def plan(
-    prompts: list[Prompt], settings: Settings, pipeline: Pipeline, earlier: Earlier = lambda: None
-) -> list[Task]:
-    stems = {p.index: (f"{p.index:05d}", f"output_{p.index}") for p in prompts if p.id is None}
-    taken = {stem for pair in stems.values() for stem in pair}
-    tasks = []
-    voice_of = cache(lambda name, own: _voice(settings, name, own))
-    recipe_of = recipes(settings, pipeline, earlier)
-    mapped = {name.lower(): own or pipeline.default_voice for name, own in pipeline.voices.items()}
+    prompts: list[BatchPrompt], settings: RunSettings, pipeline: Pipeline, registry: VoiceRegistry
+) -> list[BatchItem]:
+    recipes = RecipeBuilder(pipeline, registry, settings)
+    keys = ResultKeys()
+    stems = _stems(prompts)
+
+    @cache
+    def voice_of(own: VoiceRequest | None) -> VoiceRequest:
+        return _merged_voice(settings.voice, own)
+
+    items = []
     for prompt in prompts:
-        voice = voice_of(prompt.voice, prompt.manner)
-        seed = settings.seed if prompt.seed is None else prompt.seed
+        voice = voice_of(prompt.voice)
         speed = prompt.speed or settings.speed
+        seed = prompt.seed
+        if seed is None:
+            seed = settings.seed
+        tagged_voices = []
+        if settings.spoken_form:
+            tagged_voices = named_voices(prompt.body.get("prompt", ""))
+        text_stem, audio_stem = stems[prompt.index]
+        item = BatchItem(
+            prompt=prompt,
+            key=keys.next(prompt.id, prompt.content),
+            voice=voice,
+            seed=seed,
+            speed=speed,
+            recipe=recipes.recipe(prompt.options, voice, tagged_voices, speed),
+            text_stem=text_stem,
+            audio_stem=audio_stem,
+        )
+        items.append(item)
+    return items
+
+
+def _merged_voice(default: VoiceRequest, own: VoiceRequest | None) -> VoiceRequest:
+    """A prompt's own keys win over the run's. The run's transcript fits only its own recording."""
+    if own is None:
+        return default
+    changes = own.model_dump(exclude_unset=True)
+    if own.name is not None:
+        changes.setdefault("ref_text", None)
+    return default.model_copy(update=changes)
+
+
+def _stems(prompts: list[BatchPrompt]) -> dict[int, tuple[str, str]]:
+    """For each prompt's index, the stems of its text file and of its audio and caption files."""
+    stems = {}
+    taken: set[str] = set()
+    for prompt in prompts:
+        if prompt.id is None:
+            stems[prompt.index] = (f"{prompt.index:05d}", f"output_{prompt.index}")
+            taken.update(stems[prompt.index])
+    for prompt in prompts:
         if prompt.id is not None:
-            stems[prompt.index] = (_stem(prompt.id, taken),) * 2
-        names = (*stems[prompt.index], settings.format)
-        recipe, speaker = recipe_of(voice)
-        if settings.spoken_form and (tagged := named_voices(prompt.body.get("prompt", ""))):
-            speaker = [speaker, [mapped.get(name.lower(), name) for name in tagged]]
-        tasks.append(Task(prompt, voice, seed, speed, *names, recipe, speaker))
-    return tasks
+            stem = _stem_for_id(prompt.id, taken)
+            stems[prompt.index] = (stem, stem)
+            taken.add(fold_file_name(stem))
+    return stems
 
 
-def _voice(settings: Settings, name: str | None, own: VoiceRequest | None) -> VoiceRequest:
-    """A prompt's own keys win over the flags. --ref-text is of --voice's recording alone."""
-    flags = {"name": settings.voice} if name is None else {"name": name, "ref_text": None}
-    keys = own.model_dump(exclude_unset=True) if own else {}
-    return settings.manner.model_copy(update=flags | keys)
-
-
-def _stem(id: str, taken: set[str]) -> str:
-    """The id itself where every file system can hold it apart; else what is safe, and a hash."""
-    safe = "".join(c if c in "-_. " or unicodedata.category(c)[0] in "LMN" else "_" for c in id)
+def _stem_for_id(id: str, taken: set[str]) -> str:
+    """The id itself where any file system can keep it apart, or else its safe part and a hash."""
     encoding = sys.getfilesystemencoding()
-    stem = safe.encode(encoding, "ignore")[:150].decode(encoding, "ignore").strip(".- ")
+    safe = "".join(map(_safe_character, id)).encode(encoding, "ignore")
+    stem = safe[:_MAX_STEM_BYTES].decode(encoding, "ignore").strip(".- ")
     if _WINDOWS_DEVICE.match(stem):
         stem = f"_{stem}"
     if stem != id:
-        stem = f"{stem or 'id'}-{digest(id)[:8]}"
-    while _folded(stem) in taken:
-        stem = f"{stem}-{digest(id)[:8]}"
-    taken.add(_folded(stem))
+        stem = f"{stem or 'id'}-{short_digest(id)[:8]}"
+    while fold_file_name(stem) in taken:
+        stem = f"{stem}-{short_digest(id)[:8]}"
     return stem
 
 
-def _folded(stem: str) -> str:
-    return unicodedata.normalize("NFD", stem).casefold()
+def _safe_character(character: str) -> str:
+    is_letter_or_digit = unicodedata.category(character)[0] in "LMN"
+    if is_letter_or_digit or character in "-_. ":
+        return character
+    return "_"
+
+
+def fold_file_name(name: str) -> str:
+    """The same for all the names that macOS or Windows would take for one file."""
+    return unicodedata.normalize("NFD", name).casefold()

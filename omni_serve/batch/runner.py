@@ -3,19 +3,17 @@
 import asyncio
 import logging
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from omni_serve.batch.folder import Folder
-from omni_serve.batch.plan import Task
-from omni_serve.batch.progress import progress
-from omni_serve.batch.settings import Settings
-from omni_serve.batch.spoken import as_spoken
+from omni_serve.batch.folder import ResultsFolder
+from omni_serve.batch.plan import BatchItem
+from omni_serve.batch.progress import Progress, show_progress
+from omni_serve.batch.settings import RunSettings
 from omni_serve.client.api import AsyncOmni
 from omni_serve.client.stream import admitted
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError, Unavailable
@@ -25,21 +23,47 @@ from omni_serve.types.results import Result
 log = logging.getLogger("omni_serve")
 
 VOICE_FLAGS = ("voice", "ref_text", "instructions", "language")
+_DISK_THREADS = 4
 
 
-class Batch:
-    def __init__(self, tasks: list[Task], settings: Settings, folder: Folder) -> None:
-        self._tasks, self._settings, self._folder = tasks, settings, folder
-        self.done = self.failed = 0
-        self.seconds = 0.0
+@dataclass(frozen=True)
+class BatchRequest:
+    """An item to make, with the seed to make it from. A seed of None is drawn."""
+
+    item: BatchItem
+    seed: int | None
+
+
+class BatchRunner:
+    """Starts the stages that some prompts need, works through the prompts and stops the stages."""
+
+    def __init__(
+        self,
+        requests: list[BatchRequest],
+        settings: RunSettings,
+        folder: ResultsFolder,
+        report: Callable[[str], None],
+        on_saved: Callable[[BatchItem], None],
+    ) -> None:
+        self.num_done = 0
+        self.num_failed = 0
+        self.audio_seconds = 0.0
         self.stopped_by: signal.Signals | None = None
-        self._grace = 0.0
+        self._requests = requests
+        self._settings = settings
+        self._folder = folder
+        self._report = report
+        self._on_saved = on_saved
         self._modalities = set(settings.modalities)
-        # Threads, so that neither a codec nor the disk holds up the stages.
-        self._disk = ThreadPoolExecutor(4)
+        self._drain_seconds = 0.0
+        # Saving runs on threads, so that neither a codec nor the disk holds up the stages.
+        self._disk = ThreadPoolExecutor(_DISK_THREADS)
+
+    @property
+    def num_left(self) -> int:
+        return len(self._requests) - self.num_done - self.num_failed
 
     async def run(self, omni: AsyncOmni, stages: list[str]) -> None:
-        """Start these stages, work through the prompts and stop them."""
         work = asyncio.create_task(self._run(omni, stages))
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, number, work)
@@ -52,108 +76,130 @@ class Batch:
             await omni.close()
             self._disk.shutdown()
 
-    def _stop(self, number: signal.Signals, work: asyncio.Task) -> None:
-        """SIGTERM lets the prompts that have begun finish; Ctrl-C or a second signal does not."""
-        patient = number == signal.SIGTERM and self.stopped_by is None
+    def _stop(self, number: signal.Signals, work: asyncio.Task[None]) -> None:
+        """SIGTERM lets the prompts that have begun finish. Ctrl-C or a second signal does not."""
+        delay = 0.0
+        if number == signal.SIGTERM and self.stopped_by is None:
+            delay = self._drain_seconds
         self.stopped_by = number
-        asyncio.get_running_loop().call_later(self._grace if patient else 0, work.cancel)
+        asyncio.get_running_loop().call_later(delay, work.cancel)
 
     async def _run(self, omni: AsyncOmni, stages: list[str]) -> None:
-        pipeline, started = omni.pipeline, time.monotonic()
-        print(f"Starting {', '.join(stages)}", file=sys.stderr, flush=True)
-        await omni._start(stages)
-        print(f"Ready in {time.monotonic() - started:.1f} s", file=sys.stderr, flush=True)
-        for kind in {part["type"] for part in self._settings.media} - omni.prompts:
-            raise ConfigError(f"--{kind}-path: {not_taken(kind)}")
-        # The reply is recorded even where it gets no file, if it is written anyway.
+        pipeline = omni.pipeline
+        started_at = time.monotonic()
+        self._report(f"Starting {', '.join(stages)}")
+        await omni.start(stages, warm_up=False)
+        self._report(f"Ready in {time.monotonic() - started_at:.1f} s")
+        self._drain_seconds = pipeline.supervision.drain_seconds
+
+        for part in self._settings.media:
+            if part["type"] not in omni.prompts:
+                raise ConfigError(f"--{part['type']}-path: {not_taken(part['type'])}")
+        # The manifest records the reply whenever a thinker writes one, even with no text file.
         if not self._settings.verbatim and set(pipeline.giving("text")) & set(stages):
             self._modalities.add("text")
-        self._grace = pipeline.supervision.drain_seconds
-        # Enough to fill every stage's batch at once; more would only hold memory.
-        slots = sum(
-            s.max_batch_size * s.replicas for n, s in pipeline.stages.items() if n in stages
-        )
-        window = min(2 * slots, pipeline.limits.max_requests, len(self._tasks))
-        waiting = iter(self._tasks)
-        with progress(self._tasks, by_text=self._settings.verbatim) as advance:
+
+        # The window fills every stage's batch twice over. A larger one would only hold memory.
+        running = [pipeline.stages[name] for name in stages]
+        capacity = sum(stage.max_batch_size * stage.replicas for stage in running)
+        window = min(2 * capacity, pipeline.limits.max_requests, len(self._requests))
+        queue = iter(self._requests)
+        items = [request.item for request in self._requests]
+        with show_progress(items, by_text=self._settings.verbatim) as progress:
             try:
                 async with asyncio.TaskGroup() as group:
                     for _ in range(window):
-                        group.create_task(self._work(omni, waiting, advance))
+                        group.create_task(self._work(omni, queue, progress))
             except* OmniError as errors:
                 raise errors.exceptions[0] from None
 
     async def _work(
-        self, omni: AsyncOmni, waiting: Iterator[Task], advance: Callable[[Task], None]
+        self, omni: AsyncOmni, queue: Iterator[BatchRequest], progress: Progress
     ) -> None:
-        for task in waiting:
+        for request in queue:
             if self.stopped_by is not None:
                 return
-            await self._make(omni, task)
-            advance(task)
+            await self._make(omni, request)
+            progress.advance(request.item)
 
-    async def _make(self, omni: AsyncOmni, task: Task) -> None:
-        settings, seed = self._settings, task.seed
-        in_thread = asyncio.get_running_loop().run_in_executor
-        name = f"prompt {task.prompt.index}" + (f" ({task.prompt.id!r})" if task.prompt.id else "")
+    async def _make(self, omni: AsyncOmni, request: BatchRequest) -> None:
+        item = request.item
+        seed = request.seed
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, self._disk)
         try:
             start = partial(
                 omni.stream,
-                with_media(task.body, settings.media),
-                voice=task.voice,
-                seed=task.seed,
-                verbatim=settings.verbatim,
+                with_media(item.body, self._settings.media),
+                voice=item.voice,
+                seed=seed,
+                verbatim=self._settings.verbatim,
                 modalities=self._modalities,
-                spoken_form=settings.spoken_form,
+                spoken_form=self._settings.spoken_form,
                 priority="batch",
-                request_id=task.text_stem,
+                request_id=item.text_stem,
             )
             async with await admitted(start) as stream:
                 seed = stream.seed
                 result = await stream.result()
         except OmniError as error:
-            only_its_branch = omni.health()["status"] == "degraded"
-            if isinstance(error, Unavailable) and not only_its_branch:
-                raise
-            flagged = task.prompt.voice is None and task.prompt.manner is None
-            if isinstance(error, InvalidRequest) and error.param in VOICE_FLAGS and flagged:
-                raise flag_error(error) from error
-            log.error("%s failed: %s", name, _printable(str(error)))
-            await in_thread(self._disk, self._folder.fail, task, str(error), seed)
-            self.failed += 1
+            _raise_if_all_would_fail(error, item, omni)
+            log.error("%s failed: %s", _label(item), _printable(str(error)))
+            await in_thread(self._folder.record_failure, item, str(error), seed)
+            self.num_failed += 1
             return
+
         for warning in result.warnings:
-            log.warning("%s: %s", name, _printable(warning))
+            log.warning("%s: %s", _label(item), _printable(warning))
         if result.finish_reason == "length":
-            log.warning("%s was cut at a token limit; sampling.max_tokens raises it", name)
-        await in_thread(self._disk, self._save, omni, task, result)
-        self.done += 1
-        self.seconds += 0 if result.audio is None else len(result.audio) / result.sample_rate
+            log.warning("%s was cut at a token limit; sampling.max_tokens raises it", _label(item))
+        await in_thread(self._save, item, result)
+        self.num_done += 1
+        if result.audio is not None:
+            self.audio_seconds += len(result.audio) / result.sample_rate
 
-    def _save(self, omni: AsyncOmni, task: Task, result: Result) -> None:
-        read_aloud = self._settings.verbatim and isinstance(task.prompt.content, str)
-        text = task.prompt.content if read_aloud else result.text
-        own, heard = task.body.get("pronunciations", {}), result.audio is not None
-        spoken = as_spoken(text, task.voice, own, self._settings, omni) if heard else None
-        self._folder.save(task, replace(result, text=text), spoken)
+    def _save(self, item: BatchItem, result: Result) -> None:
+        if self._settings.verbatim and isinstance(item.prompt.content, str):
+            result = replace(result, text=item.prompt.content)
+        self._folder.save(item, result)
+        self._on_saved(item)
 
 
-def flag_error(error: InvalidRequest) -> ConfigError:
-    """For an error about one of `VOICE_FLAGS`, which every other prompt would get too."""
+def _raise_if_all_would_fail(error: OmniError, item: BatchItem, omni: AsyncOmni) -> None:
+    """Ends the run at an error that is not this prompt's own."""
+    other_branches_serve = omni.health()["status"] == "degraded"
+    if isinstance(error, Unavailable) and not other_branches_serve:
+        raise error
+    has_own_voice = item.prompt.voice is not None
+    if isinstance(error, InvalidRequest) and error.param in VOICE_FLAGS and not has_own_voice:
+        raise voice_flag_error(error) from error
+
+
+def voice_flag_error(error: InvalidRequest) -> ConfigError:
+    """Rewords an error about one of `VOICE_FLAGS` so that it names the flag."""
     flag = str(error.param).replace("_", "-")
     return ConfigError(f"--{flag}: {str(error).removeprefix(f'{error.param}: ')}")
+
+
+def with_media(body: dict[str, Any], media: list[dict[str, Any]]) -> dict[str, Any]:
+    """The prompt as a chat message that has the media before its text."""
+    if not media:
+        return body
+    if "prompt" not in body:
+        raise InvalidRequest("media files go only with a `prompt`, not with messages or token ids")
+    options = dict(body)
+    text = options.pop("prompt")
+    content = list(media)
+    if text:
+        content.append({"type": "text", "text": text})
+    return {"messages": [{"role": "user", "content": content}], **options}
+
+
+def _label(item: BatchItem) -> str:
+    if item.prompt.id:
+        return f"prompt {item.prompt.index} ({item.prompt.id!r})"
+    return f"prompt {item.prompt.index}"
 
 
 def _printable(text: str) -> str:
     """A message may quote a prompt, which must not steer the terminal or forge a log line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def with_media(body: dict[str, Any], media: list[dict[str, Any]]) -> dict[str, Any]:
-    if not media:
-        return body
-    if "prompt" not in body:
-        raise InvalidRequest("media files go only with a `prompt`, not with messages or token ids")
-    rest = {key: value for key, value in body.items() if key != "prompt"}
-    content = [*media, {"type": "text", "text": body["prompt"]}] if body["prompt"] else media
-    return {"messages": [{"role": "user", "content": content}], **rest}

@@ -1,41 +1,66 @@
-"""What a run's flags ask for, and the stages that it takes."""
+"""What a run asks of every prompt, and the stages that this takes."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from omni_serve.pipeline.routes import Routes
+from omni_serve.pipeline.routes import Branch, Routes
 from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.voices.registry import ResolvedVoice
 from omni_serve.voices.request import VoiceRequest
 
 FORMATS = ("wav", "flac", "mp3", "opus", "aac")
+CaptionFormat = Literal["srt", "vtt"]
+CAPTION_FORMATS: tuple[CaptionFormat, ...] = ("srt", "vtt")
 
 
 @dataclass(frozen=True)
-class Settings:
-    """The flags that change what is written."""
+class RunSettings:
+    """The options of a run that change what is written. A prompt's own keys win over them."""
 
     modalities: tuple[str, ...]
-    voice: str | None = None
+    voice: VoiceRequest = field(default_factory=VoiceRequest)
     seed: int | None = None
     verbatim: bool = False
     spoken_form: bool = True
-    captions: Literal["srt", "vtt"] | None = None
+    captions: CaptionFormat | None = None
     media: list[dict[str, Any]] = field(default_factory=list)
-    manner: VoiceRequest = field(default_factory=VoiceRequest)
-    """What the flags say of the voice, beside its name."""
+    """Images, audio and video that go before every prompt, as parts of a chat message."""
     format: str = "wav"
     sample_rate: int = SAMPLE_RATE
     speed: float = 1.0
 
+    @property
+    def writes_text(self) -> bool:
+        return self.verbatim or "text" in self.modalities
 
-def stages_for(choice: ResolvedVoice, settings: Settings, routes: Routes) -> set[str]:
-    """Those that a prompt passes through. Until its branch is known, it may be any."""
-    branch, listener = choice.branch, routes.tasks.transcribe
-    hears = routes.transcribes_prompts and any(part["type"] == "audio" for part in settings.media)
-    outputs = ["audio"] if settings.verbatim else settings.modalities
-    used = {listener} if listener and choice.untranscribed and "audio" in outputs else set()
-    for one in [branch] if branch or not routes.branches else routes.branches:
-        entry = one.speak if one and settings.verbatim else routes.tasks.chat
-        used |= {hop.stage for hop in routes.route(outputs, None if hears else entry, one)}
-    return used
+    @property
+    def writes_audio(self) -> bool:
+        return "audio" in self.modalities
+
+
+def stages_for(voice: ResolvedVoice, settings: RunSettings, routes: Routes) -> set[str]:
+    """The stages that a prompt in this voice passes through.
+
+    Where only the loaded engines can tell the voice's branch, the stages of every branch count.
+    """
+    outputs = settings.modalities
+    if settings.verbatim:
+        outputs = ("audio",)
+
+    stages = set()
+    if routes.tasks.transcribe and voice.untranscribed and settings.writes_audio:
+        stages.add(routes.tasks.transcribe)
+
+    branches: list[Branch | None] = [voice.branch]
+    if voice.branch is None and routes.branches:
+        branches = list(routes.branches)
+    has_audio_input = any(part["type"] == "audio" for part in settings.media)
+    for branch in branches:
+        if has_audio_input and routes.transcribes_prompts:
+            entry = None
+        elif branch and settings.verbatim:
+            entry = branch.speak
+        else:
+            entry = routes.tasks.chat
+        stages.update(hop.stage for hop in routes.route(outputs, entry, branch))
+    return stages

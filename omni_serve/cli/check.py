@@ -10,7 +10,6 @@ from omni_serve.pipeline.document import dump
 from omni_serve.pipeline.plugins import load_engine, load_processor
 from omni_serve.pipeline.routes import Routes
 from omni_serve.pipeline.wiring import SETTINGS
-from omni_serve.voices.check import leave_out_impossible
 from omni_serve.voices.registry import VoiceRegistry
 
 
@@ -44,7 +43,7 @@ def _graph(pipeline: Pipeline) -> list[str]:
 def _branches(pipeline: Pipeline) -> list[str]:
     branches = Routes(pipeline).branches
     voices, lines = VoiceRegistry(pipeline, branches), [""]
-    leave_out_impossible(voices, pipeline, branches)
+    voices.drop_impossible(branches)
     for branch in branches:
         engines = (load_engine(pipeline.stages[name].engine) for name in branch.stages)
         names = [*voices.names, *(name for engine in engines for name in engine.abilities.voices)]

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from omni_serve.batch.atomic import write_file
 from omni_serve.errors import ConfigError
+from omni_serve.files import atomic_write, explain_write_errors
 from omni_serve.pipeline.layers import locate, shipped_names
 
 
@@ -17,6 +17,7 @@ def main(args: argparse.Namespace) -> int:
     target = Path(source.name)
     if target.exists():
         raise ConfigError(f"{target} is already here. Move it away to get a fresh copy")
-    write_file(target, [source.read_bytes()])
+    with explain_write_errors(target), atomic_write(target) as file:
+        file.write(source.read_bytes())
     print(f"Read {source}\nWrote {target}. Edit it, then: omni-serve check --config {target}")
     return 0

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser, starts: bool) -> None:
         )
 
 
-def load_from(args: argparse.Namespace, format_1: bool = False) -> Loaded:
+def load_from(args: argparse.Namespace, shipped_folder: Path | None = None) -> Loaded:
     # `my_module:Engine` may live in the current folder. It goes last, where it can hide nothing.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -54,7 +54,7 @@ def load_from(args: argparse.Namespace, format_1: bool = False) -> Loaded:
     overrides = parse_overrides(args.set)
     if args.voices_dir is not None:
         overrides["voices_dir"] = args.voices_dir
-    return load(config, model=args.model, overrides=overrides, format_1=format_1)
+    return load(config, model=args.model, overrides=overrides, shipped_folder=shipped_folder)
 
 
 def parse_overrides(items: list[str]) -> dict[str, Any]:

@@ -1,230 +1,302 @@
-"""`omni-serve run`: prompts or a document in, a folder of text and wav files out."""
+"""`omni-serve run`: prompts or a document in, a folder of text and audio files out."""
 
 import argparse
-import asyncio
 import logging
 import sys
-import time
-from contextlib import ExitStack, closing
-from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import Any
+
+from tqdm import tqdm
 
 from omni_serve.audio import encode
-from omni_serve.batch import join
 from omni_serve.batch.documents.book import Book, read_book
-from omni_serve.batch.folder import MANIFEST, Folder
-from omni_serve.batch.metadata import METADATA
-from omni_serve.batch.plan import Task, plan
-from omni_serve.batch.prompts import Prompt, book_prompts, read_prompts
-from omni_serve.batch.runner import VOICE_FLAGS, Batch, flag_error
-from omni_serve.batch.settings import FORMATS, Settings, stages_for
+from omni_serve.batch.job import BatchJob, BatchSummary, run_job
+from omni_serve.batch.manifest import MANIFEST
+from omni_serve.batch.prompts import BatchPrompt, book_prompts, read_prompts
+from omni_serve.batch.runner import VOICE_FLAGS, voice_flag_error
+from omni_serve.batch.settings import CAPTION_FORMATS, FORMATS, RunSettings
 from omni_serve.cli import media
 from omni_serve.cli.pipeline_flags import load_from
 from omni_serve.client.api import AsyncOmni
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.loading.text_file import NAME_ENCODING
-from omni_serve.pipeline.plugins import load_engine
 from omni_serve.pipeline.routes import Routes
 from omni_serve.types.prompt import FASTEST, SLOWEST, checked_speed
 from omni_serve.types.request import SAMPLE_RATE
-from omni_serve.voices.registry import VoiceRegistry
 from omni_serve.voices.request import VoiceRequest, parse
 
 log = logging.getLogger("omni_serve")
 
+_FLAGS_THAT_NEED_AUDIO = "verbatim document join captions format sample-rate speed"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    source = parser.add_mutually_exclusive_group()
-    for flag, summary in {
-        "--txt-prompts": "a prompt a line, JSON Lines or a table",
-        "--document": "text, Markdown, HTML, EPUB or docx, to read aloud by paragraphs",
-    }.items():
-        source.add_argument(flag, type=Path, metavar="FILE", help=summary)
-    add("--join", type=Path, metavar="FILE", help="also write one m4b, mp3, opus, flac or wav")
-    add("--encoding", metavar="NAME", help="of a text file that is not Unicode, such as cp1251")
-    add(
+    _add_input_arguments(parser)
+    _add_speech_arguments(parser)
+    _add_output_arguments(parser)
+    media.add_arguments(parser)
+
+
+def _add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("input")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument(
+        "--txt-prompts",
+        type=Path,
+        metavar="FILE",
+        help="The prompts: one a line, JSON Lines, or a table in .csv, .tsv or .xlsx.",
+    )
+    source.add_argument(
+        "--document",
+        type=Path,
+        metavar="FILE",
+        help="A text, Markdown, HTML, EPUB or docx file, to read aloud a paragraph at a time.",
+    )
+    group.add_argument(
+        "--encoding",
+        metavar="NAME",
+        help="The encoding of a text file that is not Unicode, such as cp1252 or shift_jis.",
+    )
+    group.add_argument(
+        "--num-prompts",
+        type=int,
+        metavar="N",
+        help="Make only the file's first N prompts, and leave the other results alone. "
+        "Without a file, ask a sample question N times.",
+    )
+    group.add_argument(
+        "--verbatim",
+        action="store_true",
+        help="Read the prompts aloud instead of answering them. No thinker is loaded for that.",
+    )
+
+
+def _add_speech_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("speech, for every prompt that does not set its own")
+    group.add_argument("--voice", help="A voice's name, or the path of a recording to clone.")
+    group.add_argument("--ref-text", metavar="TEXT", help="What the recording in --voice says.")
+    group.add_argument(
+        "--instructions",
+        metavar="TEXT",
+        help="The voice or its style in words, for a model that takes a description.",
+    )
+    group.add_argument(
+        "--language",
+        metavar="NAME",
+        help="The language, such as German, for a model that can be told it.",
+    )
+    group.add_argument(
+        "--speed",
+        type=float,
+        metavar="X",
+        help=f"The speed, from {SLOWEST} to {FASTEST}, at the same pitch. Captions follow it.",
+    )
+    group.add_argument(
+        "--seed",
+        type=int,
+        metavar="N",
+        help="The seed. Without one, a new prompt draws its own, and a remade one keeps its own.",
+    )
+    group.add_argument(
+        "--no-spoken-form",
+        dest="spoken_form",
+        action="store_false",
+        help="Give the talker numbers, Markdown and the like as they are written.",
+    )
+
+
+def _add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("output")
+    group.add_argument(
         "--output-wav",
         "--output-dir",
         type=Path,
         default=Path("output_audio"),
         metavar="DIR",
-        help="the folder for the results (default: %(default)s)",
+        help="The folder for the results (default: %(default)s).",
     )
-    add("--verbatim", action="store_true", help="read the prompts aloud instead of answering them")
-    add("--voice", help="the voice of every prompt that names none: a name, or a recording")
-    add("--ref-text", metavar="TEXT", help="what the recording in --voice says")
-    add("--instructions", metavar="TEXT", help="the voice or its style, in words")
-    add("--language", metavar="NAME", help="such as German, for models that are told it")
-    add("--seed", type=int, metavar="N", help="the seed of every prompt that has none")
-    add("--modalities", metavar="text,audio", help="what to make (default: all the pipeline can)")
-    add(
-        "--num-prompts",
+    group.add_argument(
+        "--modalities",
+        metavar="text,audio",
+        help="What to make (default: all that the pipeline can).",
+    )
+    group.add_argument("--format", choices=FORMATS, help="The audio files' format (default: wav).")
+    group.add_argument(
+        "--sample-rate",
         type=int,
-        metavar="N",
-        help="run the file's first N prompts; without a file, ask a sample question N times",
+        metavar="HZ",
+        help=f"One of the usual rates from 8000 to 48000 (default: {SAMPLE_RATE}).",
     )
-    add("--format", choices=FORMATS, help="of the audio files (default: wav)")
-    add("--sample-rate", type=int, metavar="HZ", help=f"8000 to 48000 (default: {SAMPLE_RATE})")
-    add("--speed", type=float, metavar="X", help=f"{SLOWEST} to {FASTEST}, at the same pitch")
-    add("--captions", choices=("srt", "vtt"), help="write captions beside the audio")
-    add(
-        "--no-spoken-form",
-        dest="spoken_form",
-        action="store_false",
-        help="give the talker numbers, Markdown and the like as they are written",
+    group.add_argument(
+        "--captions",
+        choices=CAPTION_FORMATS,
+        help="Write captions beside the audio. The talker must know its word timings.",
     )
-    again = parser.add_mutually_exclusive_group()
-    for mode, summary in {
-        "resume": "keep the folder's results that are done and unchanged, and make the rest",
-        "overwrite": "replace the folder's results",
-    }.items():
-        again.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=summary)
-    media.add_arguments(parser)
+    group.add_argument(
+        "--join",
+        type=Path,
+        metavar="FILE",
+        help="Also write all the audio as one .m4b, .mp3, .opus, .flac or .wav file.",
+    )
+    again = group.add_mutually_exclusive_group()
+    again.add_argument(
+        "--resume",
+        action="store_true",
+        help="Keep the folder's results that are done and unchanged, and make the rest.",
+    )
+    again.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="Make a new take of every prompt, and remove the results of all other prompts.",
+    )
+    group.add_argument(
+        "--prune",
+        action="store_true",
+        help="Resume, and remove the results of prompts that are no longer in the file.",
+    )
 
 
 def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     settings = _settings(args, pipeline)
-    earlier = partial(_as_released, args)
-    book = args.document and read_book(args.document, args.encoding, args.spoken_form)
-    tasks = plan(_prompts(args, settings, pipeline, book), settings, pipeline, earlier)
-    _protect_prompt_file(args, tasks)
-    if args.join:
-        join.check(args, settings, tasks)
-    if settings.captions:
-        _check_timings(pipeline, _needed(pipeline, settings, tasks))
-    with ExitStack() as stack:
-        folder = stack.enter_context(closing(Folder(args.output_wav, tasks, settings, args.mode)))
-        asked = tasks[: args.num_prompts]
-        if args.join:
-            joined = join.Join(args.join, book, asked, folder, settings, pipeline)
-            stack.callback(joined.close)
-        todo = [task for task in asked if not folder.has(task)]
-        batch, started = Batch(todo, settings, folder), time.monotonic()
-        if not todo:
-            folder.begin()
-        try:
-            if todo:
-                omni = AsyncOmni(pipeline, trace=args.trace)
-                asyncio.run(batch.run(omni, _needed(pipeline, settings, todo)))
-        finally:
-            left = sum(not folder.has(task) for task in todo)
-            if left and (left < len(todo) or batch.stopped_by):
-                print(f"Stopped with {left} prompts to go; --resume finishes them", file=sys.stderr)
-        if args.join and (left or batch.failed):
-            print(f"{args.join} was not written, since it would have gaps", file=sys.stderr)
-        elif args.join:
-            joined.finish()
-
-    done = len(todo) - left - batch.failed
-    counts = {"kept": len(asked) - len(todo), "failed": batch.failed}
-    summary = ", ".join([f"{done} done", *(f"{n} {what}" for what, n in counts.items() if n)])
-    if batch.seconds:
-        summary += f": {batch.seconds:.1f} s of audio in {time.monotonic() - started:.1f} s"
-    if left < len(asked):
-        print(f"{summary}. See {folder.path / MANIFEST}")
-    if batch.stopped_by and left:
-        return 128 + batch.stopped_by
-    return 1 if batch.failed else 0
+    book = None
+    if args.document:
+        book = read_book(args.document, args.encoding, args.spoken_form)
+    source = args.document or args.txt_prompts
+    job = BatchJob(
+        prompts=_prompts(args, settings, pipeline, book),
+        settings=settings,
+        folder=args.output_wav,
+        load_older_pipeline=lambda shipped_folder: load_from(args, shipped_folder).pipeline,
+        source_name=source and source.name,
+        book=book,
+        num_prompts=args.num_prompts,
+        join=args.join,
+        resume=args.resume or args.prune,
+        overwrite=args.overwrite,
+        prune=args.prune or args.overwrite,
+    )
+    summary = run_job(job, AsyncOmni(pipeline, trace=args.trace), _print_notice)
+    _print_summary(summary, args.output_wav)
+    if summary.stopped_by and summary.num_left:
+        return 128 + summary.stopped_by
+    if summary.num_failed:
+        return 1
+    return 0
 
 
-def _settings(args: argparse.Namespace, pipeline: Pipeline) -> Settings:
-    stages = {str(stage.output): stage for stage in pipeline.stages.values() if stage.output}
-    stages.pop("transcript", None)
-    if not stages:
-        raise ConfigError("this pipeline has only a listener, which answers no prompts")
-    asked = set(stages if args.modalities is None else args.modalities.replace(",", " ").split())
-    if not asked or not asked <= stages.keys():
-        offered = ",".join(stages)
-        raise ConfigError(f"--modalities {args.modalities!r}: this pipeline gives {offered}")
-    for flag in ("verbatim", "document", "join", "captions", "format", "sample-rate", "speed"):
-        if getattr(args, flag.replace("-", "_")) and "audio" not in asked:
+def _print_notice(notice: str) -> None:
+    print(notice, file=sys.stderr, flush=True)
+
+
+def _print_summary(summary: BatchSummary, folder: Path) -> None:
+    if summary.joined:
+        length = tqdm.format_interval(summary.joined_seconds)
+        print(f"Joined {length} of audio in {summary.joined}")
+    if not (summary.num_done or summary.num_kept or summary.num_failed):
+        return
+    line = f"{summary.num_done} done"
+    counts = {"kept": summary.num_kept, "failed": summary.num_failed, "removed": summary.num_pruned}
+    for outcome, count in counts.items():
+        if count:
+            line += f", {count} {outcome}"
+    if summary.audio_seconds:
+        line += f": {summary.audio_seconds:.1f} s of audio in {summary.elapsed_seconds:.1f} s"
+    print(f"{line}. See {folder / MANIFEST}")
+
+
+def _settings(args: argparse.Namespace, pipeline: Pipeline) -> RunSettings:
+    modalities = _modalities(args, pipeline)
+    for flag in _FLAGS_THAT_NEED_AUDIO.split():
+        if getattr(args, flag.replace("-", "_")) and "audio" not in modalities:
             raise ConfigError(f"--{flag} needs audio, and this run makes only text")
-    parts = media.read_media(args)
+
     # A pipeline that has no thinker can do nothing but read aloud.
     verbatim = args.verbatim or bool(args.document) or not pipeline.tasks.chat
-    if parts and verbatim:
-        flag = "--document" if args.document else "--verbatim"
-        raise ConfigError(f"{flag} reads text aloud, so it takes no media files")
+    media_parts = media.read_media(args)
+    if media_parts and args.document:
+        raise ConfigError("--document reads text aloud, so it takes no media files")
+    if media_parts and verbatim:
+        raise ConfigError("--verbatim reads text aloud, so it takes no media files")
+
     seeds = (args.seed, *(stage.sampling.seed for stage in pipeline.stages.values()))
-    return Settings(
-        modalities=tuple(sorted(asked)),
-        voice=args.voice,
-        seed=next((s for s in seeds if s is not None), None),
+    format = args.format or "wav"
+    return RunSettings(
+        modalities=modalities,
+        voice=_voice(args),
+        seed=next((seed for seed in seeds if seed is not None), None),
         verbatim=verbatim,
         spoken_form=args.spoken_form,
         captions=args.captions,
-        media=parts,
-        manner=_manner(args),
-        **_sound(args),
+        media=media_parts,
+        format=format,
+        sample_rate=_sample_rate(args.sample_rate, format),
+        speed=_speed(args.speed),
     )
 
 
-def _sound(args: argparse.Namespace) -> dict[str, Any]:
-    format = args.format or "wav"
-    rate = SAMPLE_RATE if args.sample_rate is None else args.sample_rate
-    if rate not in (rates := encode.FORMATS[format].rates):
-        raise ConfigError(f"--sample-rate for {format} is one of {', '.join(map(str, rates))}")
+def _modalities(args: argparse.Namespace, pipeline: Pipeline) -> tuple[str, ...]:
+    offered = [output for output in ("text", "audio") if pipeline.giving(output)]
+    if not offered:
+        raise ConfigError("this pipeline has only a listener, which answers no prompts")
+    if args.modalities is None:
+        return tuple(sorted(offered))
+    asked = set(args.modalities.replace(",", " ").split())
+    if not asked or not asked <= set(offered):
+        gives = ",".join(offered)
+        raise ConfigError(f"--modalities {args.modalities!r}: this pipeline gives {gives}")
+    return tuple(sorted(asked))
+
+
+def _voice(args: argparse.Namespace) -> VoiceRequest:
+    options = {key: getattr(args, key) for key in VOICE_FLAGS if key != "voice"}
     try:
-        speed = 1.0 if args.speed is None else checked_speed(args.speed)
+        return parse({"name": args.voice, **options})
+    except InvalidRequest as error:
+        raise voice_flag_error(error) from None
+
+
+def _sample_rate(rate: int | None, format: str) -> int:
+    if rate is None:
+        return SAMPLE_RATE
+    rates = encode.FORMATS[format].rates
+    if rate not in rates:
+        raise ConfigError(f"--sample-rate for {format} is one of {', '.join(map(str, rates))}")
+    return rate
+
+
+def _speed(speed: float | None) -> float:
+    if speed is None:
+        return 1.0
+    try:
+        return checked_speed(speed)
     except InvalidRequest as error:
         raise ConfigError(f"--{error}") from None
-    return {"format": format, "sample_rate": rate, "speed": speed}
-
-
-def _manner(args: argparse.Namespace) -> VoiceRequest:
-    try:
-        return parse({key: getattr(args, key) for key in VOICE_FLAGS if key != "voice"})
-    except InvalidRequest as error:
-        raise flag_error(error) from None
-
-
-def _needed(pipeline: Pipeline, settings: Settings, tasks: list[Task]) -> list[str]:
-    """The stages that the prompts pass through. The others are neither fetched nor loaded."""
-    routes = Routes(pipeline)
-    voices = VoiceRegistry(pipeline, routes.branches)
-    chosen = map(voices.resolve, {task.voice for task in tasks})
-    used = {name for choice in chosen for name in stages_for(choice, settings, routes)}
-    return [name for name in pipeline.stages if name in used]
-
-
-def _check_timings(pipeline: Pipeline, needed: list[str]) -> None:
-    for stage in (pipeline.stages[name] for name in pipeline.giving("audio") if name in needed):
-        if "words" not in load_engine(stage.engine).declare(stage):
-            raise ConfigError(f"--captions: the engine {stage.engine} gives no word timings")
-
-
-def _as_released(args: argparse.Namespace) -> Pipeline | None:
-    try:
-        return load_from(args, format_1=True).pipeline
-    except ConfigError:
-        return None  # it uses something newer, so no result of that time can be its own
 
 
 def _prompts(
-    args: argparse.Namespace, settings: Settings, pipeline: Pipeline, book: Book | None
-) -> list[Prompt]:
+    args: argparse.Namespace, settings: RunSettings, pipeline: Pipeline, book: Book | None
+) -> list[BatchPrompt]:
     if args.num_prompts is not None and args.num_prompts < 1:
         raise ConfigError("--num-prompts must be 1 or more")
-    if file := args.document or args.txt_prompts:
-        prompts = book_prompts(book) if book else read_prompts(file, args.encoding, NAME_ENCODING)
-        if (args.num_prompts or 0) > len(prompts):
-            log.warning("--num-prompts: %s holds only %d", file, len(prompts))
-        return prompts
+    if book:
+        prompts = book_prompts(book)
+    elif args.txt_prompts:
+        prompts = read_prompts(args.txt_prompts, args.encoding, NAME_ENCODING)
+    else:
+        return _sample_prompts(args, settings, pipeline)
+    if (args.num_prompts or 0) > len(prompts):
+        file = args.document or args.txt_prompts
+        log.warning("--num-prompts: %s holds only %d", file, len(prompts))
+    return prompts
+
+
+def _sample_prompts(
+    args: argparse.Namespace, settings: RunSettings, pipeline: Pipeline
+) -> list[BatchPrompt]:
+    """What a run without a prompt file asks."""
     if args.encoding is not None:
         raise ConfigError("--encoding is that of a prompt file: give one with --txt-prompts FILE")
     if not (args.query_type or args.num_prompts or settings.media):
         raise ConfigError("give the prompts with --txt-prompts FILE, or a book with --document")
-    body = {"prompt": media.default_question(settings.media, Routes(pipeline).transcribes_prompts)}
-    return [Prompt(index, body) for index in range(args.num_prompts or 1)]
-
-
-def _protect_prompt_file(args: argparse.Namespace, tasks: list[Task]) -> None:
-    source = args.document or args.txt_prompts
-    file = source and source.resolve()
-    beside = file and file.parent == args.output_wav.resolve()
-    if beside and file.name in chain([MANIFEST, METADATA], *(task.files for task in tasks)):
-        raise ConfigError(f"the results would replace {source}. Choose another folder")
+    question = media.default_question(settings.media, Routes(pipeline).transcribes_prompts)
+    return [BatchPrompt(index, {"prompt": question}) for index in range(args.num_prompts or 1)]

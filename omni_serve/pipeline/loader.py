@@ -39,15 +39,15 @@ def load(
     *,
     model: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
-    format_1: bool = False,
+    shipped_folder: Path | None = None,
 ) -> Loaded:
-    """`format_1` reads the shipped files as they were when results had fingerprints of format 1."""
+    """`shipped_folder` stands in for `configs`, to load the pipeline as an earlier release did."""
     layers, overrides = Layers(), overrides or {}
     checkpoint = model or overrides.get("model") or overrides.get("thinker.model")
 
     def read(path: Path) -> Document:
-        if format_1 and path.resolve().parent == shipped("configs"):
-            path = path.parent / "format-1" / path.name
+        if shipped_folder and path.resolve().parent == shipped("configs"):
+            path = shipped_folder / path.name
         return read_any(path, None if checkpoint is None else str(checkpoint))
 
     layers.add_file(locate(config, Path.cwd()), read)

@@ -9,9 +9,8 @@ import soundfile
 
 from omni_serve.audio.level import even
 from omni_serve.audio.long_file import KINDS
-from omni_serve.batch.runner import Batch
 from omni_serve.cli import main
-from omni_serve.types.results import Result, Word
+from tests.batch.tones import files_no_larger_than
 from tests.engines_for_tests import write_pipeline
 
 BOOK = "---\ntitle: Salé\nauthor: Ann\n---\n# One\n\nsoft\n\n***\n\nloud\n\n# Twö\n\nsoft\n"
@@ -20,25 +19,9 @@ STARTS = [0, 1.6, 4.4, 8.0, 9.6]
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "book.md").write_text(BOOK)
+def run(workspace):
+    (workspace.path / "book.md").write_text(BOOK)
     return lambda flags: main(["run", "--output-wav", "work", *flags.split()])
-
-
-@pytest.fixture
-def tones(monkeypatch):
-    """No stage starts: each prompt gets a second of a tone, the last one first."""
-
-    async def make(batch, omni, stages):
-        for task in reversed(batch._tasks):
-            text = task.prompt.content
-            gain = {"soft.": 0.02, "loud.": 0.9}.get(text, 0.2)
-            audio = gain * np.sin(np.arange(24_000, dtype=np.float32) / 10)
-            words = [Word(text, 0.25, 0.75)]
-            batch._folder.save(task, Result(text, "", [], [], audio, words, [], "stop", 1, None, 0))
-
-    monkeypatch.setattr(Batch, "run", make)
 
 
 def heard(path):
@@ -57,7 +40,7 @@ def heard(path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_book_is_one_even_file_with_its_chapters_and_pauses(run, tones, tmp_path, kind):
+def test_a_book_is_one_even_file_with_its_chapters_and_pauses(run, tmp_path, kind):
     assert run(f"--document book.md --join book.{kind}") == 0
     starts, levels, tags, chapters = heard(f"book.{kind}")
     np.testing.assert_allclose(starts, STARTS, atol=0.005)
@@ -71,13 +54,13 @@ def test_a_book_is_one_even_file_with_its_chapters_and_pauses(run, tones, tmp_pa
     "flags",
     ["flac --sample-rate 8000", "mp3 --sample-rate 44100", "opus --sample-rate 16000", "opus"],
 )
-def test_any_format_of_results_is_joined_in_time(run, tones, flags):
+def test_any_format_of_results_is_joined_in_time(run, flags):
     assert run(f"--document book.md --join work/book.m4b --format {flags}") == 0
     np.testing.assert_allclose(heard("work/book.m4b")[0], STARTS, atol=0.02)
 
 
 @pytest.mark.parametrize("kind", ["srt", "vtt"])
-def test_there_is_one_caption_file(run, tones, tmp_path, kind):
+def test_there_is_one_caption_file(run, tmp_path, kind):
     assert run(f"--document book.md --join book.wav --captions {kind}") == 0
     text = (tmp_path / f"book.{kind}").read_text()
     cues = re.findall(r"00:00:(\S+) --> 00:00:(\S+)\n(.*)\n\n", text)
@@ -88,7 +71,7 @@ def test_there_is_one_caption_file(run, tones, tmp_path, kind):
     assert re.findall(r"^\d+$", text, re.MULTILINE) == list("12345" if kind == "srt" else "")
 
 
-def test_prompts_are_joined_with_the_pipelines_pause(run, tones, tmp_path, caplog):
+def test_prompts_are_joined_with_the_pipelines_pause(run, tmp_path, caplog):
     pause = "--set talker.input.processor_args.paragraph_pause=1"
     assert run(f"--txt-prompts book.md --num-prompts 3 --verbatim --join a.flac {pause}") == 0
     np.testing.assert_allclose(heard("a.flac")[0], [0, 2, 4], atol=0.005)
@@ -118,13 +101,12 @@ def test_evening_neither_clips_nor_raises_silence():
         ("--txt-prompts a.docx", "--document"),
     ],
 )
-def test_mistakes_are_refused_before_any_work(run, tmp_path, capsys, monkeypatch, flags, says):
-    monkeypatch.setattr("omni_serve.cli.run.AsyncOmni", None)
+def test_mistakes_are_refused_before_any_work(run, tmp_path, capsys, workspace, flags, says):
     for name in ("old.mp3", "old.srt", "a.epub", "a.docx"):
         zipfile.ZipFile(name, "w").close()
     assert run(flags) == 2
     assert says in capsys.readouterr().err
-    assert not (tmp_path / "work").exists()
+    assert workspace.made == [] and not list(tmp_path.glob("work/*"))
 
 
 def test_resume_makes_only_what_changed_and_a_failure_leaves_the_old_book(tmp_path, capsys):
@@ -148,3 +130,46 @@ def test_resume_makes_only_what_changed_and_a_failure_leaves_the_old_book(tmp_pa
     lines = (tmp_path / "work/manifest.jsonl").read_text().splitlines()
     assert [json.loads(line)["prompt"] for line in lines] == edited
     assert soundfile.info(tmp_path / "book.wav").duration == pytest.approx(0.6 + 5 * 0.6)
+
+
+def test_a_preview_never_replaces_the_whole_book(run, tmp_path, capsys):
+    assert run("--document book.md --join book.wav --num-prompts 1") == 0
+    assert run("--document book.md --join book.wav --num-prompts 2 --resume") == 0
+    assert len(heard("book.wav")[0]) == 2
+    assert run("--document book.md --join book.wav --captions srt --resume") == 0
+    whole = {name: (tmp_path / name).read_bytes() for name in ("book.wav", "book.srt")}
+    for flag in ("--resume", "--overwrite"):
+        assert run(f"--document book.md --join book.wav --num-prompts 1 --speed 2 {flag}") == 0
+        assert "this part goes to book.preview.wav" in capsys.readouterr().err
+        assert len(heard("book.preview.wav")[0]) == 1
+        assert {name: (tmp_path / name).read_bytes() for name in whole} == whole
+
+
+def test_the_books_captions_follow_it_even_without_the_flag(run, tmp_path):
+    assert run("--document book.md --join book.wav --captions srt") == 0
+    (tmp_path / "book.md").write_text(BOOK.replace("loud", "louder"))
+    assert run("--document book.md --join book.wav --resume") == 0
+    assert "louder." in (tmp_path / "book.srt").read_text()
+
+
+@pytest.mark.parametrize("flag", ["--resume", "--overwrite"])
+@pytest.mark.parametrize("name", ["book.wav", "book.srt"])
+def test_a_joined_file_that_is_not_ours_is_never_replaced(run, tmp_path, capsys, flag, name):
+    assert run("--document book.md --join book.wav --captions srt") == 0
+    (tmp_path / name).write_text("mine")
+    assert run(f"--document book.md --join book.wav --captions srt {flag}") == 2
+    assert f"{name} exists, and is not as a run" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_full_disk_is_named_and_leaves_the_old_book_and_no_other_file(run, tmp_path, capfd, kind):
+    assert run(f"--document book.md --join book.{kind}") == 0
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with files_no_larger_than((tmp_path / f"book.{kind}").stat().st_size // 2):
+        assert run(f"--document book.md --join book.{kind} --resume") == 1
+    said = capfd.readouterr().err
+    assert (
+        f"cannot write book.{kind}: File too large. Free some" in said and "Traceback" not in said
+    )
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before

@@ -16,12 +16,12 @@ def read(folder, data, name="prompts.jsonl", encoding=None):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline, caplog):
     text = newline.join(["", LINES[0], " \t ", f"  {LINES[1]} ", "", LINES[2]])
     prompts = read(tmp_path, text.encode(encoding), "prompts.txt")
     assert [(p.index, p.content) for p in prompts] == list(enumerate(LINES))
-    assert ("read as Windows-1252" in caplog.text) == (encoding == "cp1252")
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
@@ -33,7 +33,9 @@ def test_a_mark_decides_the_encoding_even_of_an_empty_file(tmp_path, encoding):
 
 @pytest.mark.parametrize("text", ["Très bien.", "It costs £5.", "<?xml encoding='koi8-r'?> é"])
 def test_a_short_file_is_not_guessed_at(tmp_path, text):
-    assert read(tmp_path, text.encode("cp1252"), "a.txt")[0].content == text
+    with pytest.raises(ConfigError, match="is not text in UTF-8"):
+        read(tmp_path, text.encode("cp1252"), "a.txt")
+    assert read(tmp_path, text.encode("cp1252"), "a.txt", "cp1252")[0].content == text
 
 
 @pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le", "utf-8-sig", "iso2022_jp"])
@@ -71,7 +73,7 @@ def test_json_lines_bring_their_own_id_voice_and_seed(tmp_path, name, caplog):
     text += '\n\n{"text": "b", "voice": "v"}'
     first, second = read(tmp_path, text, name)
     assert (first.id, first.content, first.seed, first.voice) == ("7", "a", 3, None)
-    assert (second.index, second.id, second.content, second.voice) == (1, None, "b", "v")
+    assert (second.index, second.id, second.content, second.voice.name) == (1, None, "b", "v")
     assert first.columns == {"topic": 1}
     assert "not used: 'topic'" in caplog.text
 
@@ -111,3 +113,15 @@ def test_a_prompt_brings_its_own_pronunciations(tmp_path):
     assert prompt.columns == {"pronunciation": "mine"}
     with pytest.raises(ConfigError, match=":1: pronunciations needs a word"):
         read(tmp_path, '{"prompt": "a", "pronunciations": {"a": 1}}')
+
+
+@pytest.mark.parametrize("number", ["Infinity", "-Infinity", "1e999"])
+@pytest.mark.parametrize("key", ["speed", "seed", "id", "voice", "json_schema"])
+def test_an_infinite_setting_is_refused_with_its_line(tmp_path, key, number):
+    with pytest.raises(ConfigError, match=f"prompts.jsonl:2: {key} "):
+        read(tmp_path, f'"fine"\n{{"prompt": "a", "{key}": {number}}}')
+
+
+def test_an_infinity_in_an_own_column_is_kept_as_text(tmp_path):
+    (prompt,) = read(tmp_path, '{"prompt": "a", "score": [1, -Infinity], "gap": NaN}')
+    assert prompt.columns == {"score": [1, "-Infinity"]}

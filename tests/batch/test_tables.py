@@ -186,8 +186,8 @@ def test_of_several_sheets_of_prompts_only_one_may_be_visible(tmp_path):
 @pytest.mark.parametrize(
     ("limit", "says"),
     [
-        ("cli.workbook.MAX_CELLS", "limit of 9 cells"),
-        ("documents.archive.MAX_ENTRIES", "limit is 2"),
+        ("batch.workbook.MAX_CELLS", "limit of 9 cells"),
+        ("batch.documents.archive.MAX_ENTRIES", "limit is 2"),
     ],
 )
 def test_a_workbook_is_bounded(tmp_path, monkeypatch, limit, says):

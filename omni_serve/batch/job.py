@@ -1,0 +1,217 @@
+"""One `omni-serve run`, from its checked options to its summary."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from omni_serve.batch.documents.book import Book
+from omni_serve.batch.folder import ResultsFolder
+from omni_serve.batch.join import JoinedFiles, Joiner, check_join
+from omni_serve.batch.plan import BatchItem, plan
+from omni_serve.batch.prompts import BatchPrompt
+from omni_serve.batch.runner import BatchRequest, BatchRunner
+from omni_serve.batch.settings import RunSettings, stages_for
+from omni_serve.batch.store import ResultStore
+from omni_serve.client.api import AsyncOmni
+from omni_serve.config.schema import Pipeline
+from omni_serve.errors import ConfigError
+from omni_serve.pipeline.plugins import load_engine
+from omni_serve.pipeline.routes import Routes
+
+
+@dataclass(frozen=True)
+class BatchJob:
+    """What to make, where to put it, and what to do with the results that are already there."""
+
+    prompts: list[BatchPrompt]
+    settings: RunSettings
+    folder: Path
+    load_older_pipeline: Callable[[Path], Pipeline]
+    """Loads the pipeline over another folder of shipped files. Only a migration calls it."""
+    source_name: str | None = None
+    """The name of the prompt file or the document, without its folder."""
+    book: Book | None = None
+    num_prompts: int | None = None
+    """Only so many prompts, from the first, are made. The others' results are left alone."""
+    join: Path | None = None
+    resume: bool = False
+    """Keep the results that are up to date."""
+    overwrite: bool = False
+    """Make a new take of every prompt."""
+    prune: bool = False
+    """Remove the results of prompts that are not in `prompts`."""
+
+
+@dataclass
+class BatchSummary:
+    num_done: int = 0
+    num_kept: int = 0
+    num_failed: int = 0
+    num_left: int = 0
+    """The prompts that a stop left undone."""
+    num_pruned: int = 0
+    audio_seconds: float = 0.0
+    elapsed_seconds: float = 0.0
+    stopped_by: signal.Signals | None = None
+    joined: Path | None = None
+    joined_seconds: float = 0.0
+
+
+def run_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> BatchSummary:
+    """Runs the job on a client that has not been started. `report` gets notices for the user.
+
+    Everything that can be refused is refused before a model loads or a result changes.
+    """
+    items = plan(job.prompts, job.settings, omni.pipeline, omni.voice_registry)
+    asked = items[: job.num_prompts]
+    if job.join:
+        check_join(job.join, job.folder, job.settings, items)
+    _check_word_timings(omni, job.settings, asked)
+
+    with ExitStack() as cleanup:
+        store = cleanup.enter_context(closing(ResultStore(job.folder)))
+        may_replace = job.resume or job.overwrite
+        if len(store) and not may_replace:
+            raise ConfigError(
+                f"{job.folder} already holds results. Add --resume to keep those that are done "
+                "and unchanged, or --overwrite to replace them"
+            )
+        _migrate(store, items, job)
+
+        settings = job.settings
+        if job.join:
+            joined_files = JoinedFiles(store)
+            whole = len(asked) == len(items)
+            target = joined_files.choose_target(
+                job.join, settings.captions, whole=whole, may_replace=may_replace
+            )
+            settings = replace(settings, captions=target.captions)
+            _check_word_timings(omni, settings, asked)
+            if target.path != job.join:
+                report(f"{job.join} holds the whole, so this part goes to {target.path}")
+
+        folder = ResultsFolder(store, items, settings, job.source_name)
+        kept, requests = _sort_out(folder, asked, job, report)
+        joiner = None
+        if job.join:
+            joiner = Joiner(target, asked, job.folder, job.book, settings, omni.pipeline)
+            cleanup.callback(joiner.close)
+
+        summary = _make(folder, kept, requests, job, settings, omni, joiner, report)
+        if joiner and (summary.num_failed or summary.num_left):
+            report(f"{target.path} was not written, since it would have gaps")
+        elif joiner:
+            summary.joined_seconds = joiner.finish(joined_files)
+            summary.joined = target.path
+        return summary
+
+
+def _migrate(store: ResultStore, items: list[BatchItem], job: BatchJob) -> None:
+    if any(store[key]["recipe"] is None for key in store):
+        from omni_serve.batch.migration import recover_recipes
+
+        recover_recipes(store, items, job.settings, job.load_older_pipeline)
+
+
+def _sort_out(
+    folder: ResultsFolder, asked: list[BatchItem], job: BatchJob, report: Callable[[str], None]
+) -> tuple[list[BatchItem], list[BatchRequest]]:
+    """Parts the prompts into those that keep their take and those to make, and says what goes."""
+    departed = len(folder.departed())
+    if not job.prune and not folder.shares_a_prompt():
+        raise ConfigError(
+            f"{job.folder} holds {_results(departed or len(asked))} of other prompts, and none of "
+            "these. Choose another folder with --output-wav, or add --prune to remove them"
+        )
+
+    kept = []
+    requests = []
+    for item in asked:
+        if job.overwrite:
+            requests.append(BatchRequest(item, item.seed))
+        elif folder.has_take(item):
+            kept.append(item)
+        else:
+            requests.append(BatchRequest(item, folder.seed_for(item)))
+    folder.check_names((request.item for request in requests), kept)
+
+    num_replaced = sum(folder.has_result(request.item) for request in requests)
+    if num_replaced:
+        report(f"{_results(num_replaced)} will be replaced, each once its new take is whole")
+    if departed and job.prune:
+        report(f"{_results(departed)} of prompts that are not in the file will be removed")
+    elif departed:
+        report(f"Keeping {_results(departed)} of prompts that have left the file; see --prune")
+    return kept, requests
+
+
+def _make(
+    folder: ResultsFolder,
+    kept: list[BatchItem],
+    requests: list[BatchRequest],
+    job: BatchJob,
+    settings: RunSettings,
+    omni: AsyncOmni,
+    joiner: Joiner | None,
+    report: Callable[[str], None],
+) -> BatchSummary:
+    def on_saved(item: BatchItem) -> None:
+        if joiner:
+            joiner.ready(item)
+
+    runner = BatchRunner(requests, settings, folder, report, on_saved)
+    started_at = time.monotonic()
+    num_pruned = 0
+    try:
+        for item in kept:
+            folder.keep(item)
+            on_saved(item)
+        if requests:
+            stages = _needed_stages(omni, settings, [request.item for request in requests])
+            asyncio.run(runner.run(omni, stages))
+        # A run that was stopped, or in which everything failed, leaves all the old results.
+        if job.prune and not runner.num_left and (kept or runner.num_done):
+            num_pruned = folder.prune()
+    finally:
+        if runner.num_left and (folder.changed or runner.stopped_by):
+            report(f"Stopped with {runner.num_left} prompts to go; --resume finishes them")
+        if folder.changed or not requests:
+            folder.update_lists()
+    return BatchSummary(
+        num_done=runner.num_done,
+        num_kept=len(kept),
+        num_failed=runner.num_failed,
+        num_left=runner.num_left,
+        num_pruned=num_pruned,
+        audio_seconds=runner.audio_seconds,
+        elapsed_seconds=time.monotonic() - started_at,
+        stopped_by=runner.stopped_by,
+    )
+
+
+def _needed_stages(omni: AsyncOmni, settings: RunSettings, items: list[BatchItem]) -> list[str]:
+    """The stages that the prompts pass through. The others are neither fetched nor loaded."""
+    routes = Routes(omni.pipeline)
+    used: set[str] = set()
+    for voice in {item.voice for item in items}:
+        used |= stages_for(omni.voice_registry.resolve(voice), settings, routes)
+    return [name for name in omni.pipeline.stages if name in used]
+
+
+def _check_word_timings(omni: AsyncOmni, settings: RunSettings, items: list[BatchItem]) -> None:
+    if not settings.captions:
+        return
+    for name in _needed_stages(omni, settings, items):
+        stage = omni.pipeline.stages[name]
+        if stage.output == "audio" and "words" not in load_engine(stage.engine).declare(stage):
+            raise ConfigError(f"--captions: the engine {stage.engine} gives no word timings")
+
+
+def _results(count: int) -> str:
+    if count == 1:
+        return "1 result"
+    return f"{count} results"

@@ -1,16 +1,16 @@
-"""The base of the engines that run a float32 ONNX model of speech on the CPU."""
+"""The base class of the engines that run a speech model from an ONNX file, on the CPU."""
 
+from omni_serve.config.schema import Stage
 from omni_serve.engines import ChunkEngine, Setup
 from omni_serve.errors import ConfigError
 from omni_serve.payload import per_request
 
-SPEECH = {
+VOCODER_OUTPUTS = {
     "audio": per_request(),
     "sample_rate": per_request(),
     "words": per_request("sometimes"),
     "warnings": per_request("sometimes"),
 }
-"""A vocoder's outputs."""
 
 
 class OnnxEngine(ChunkEngine):
@@ -24,5 +24,10 @@ class OnnxEngine(ChunkEngine):
         stage = setup.stage
         if stage.devices not in ("auto", "cpu"):
             raise ConfigError(f"{stage.engine} runs on the CPU, not on devices {stage.devices!r}")
-        self.model = str(stage.model or self.default_model)
+        self.model = self.model_of(stage)
         super().__init__(setup)
+
+    @classmethod
+    def model_of(cls, stage: Stage) -> str:
+        """The folder or hub repository from which the stage loads."""
+        return str(stage.model or cls.default_model)

@@ -32,7 +32,8 @@ from omni_serve.models.kokoro.voices import Voices
 from scripts.bench.support import kokoro_quality
 from scripts.bench.support.report import Report, cores
 
-OURS, VOICE = "omni-serve", "af_heart"
+OURS = "omni-serve"
+VOICE = "af_heart"
 PEER = Path(__file__).parent / "support" / "peer" / "kokoro.py"
 TEXTS = {
     "a short sentence": "Good morning, and welcome aboard.",
@@ -41,8 +42,10 @@ TEXTS = {
     "stood a boy with a very large parcel.",
 }
 GROUPS = ("first-audio", "throughput", "listeners", "quality")
-APART, LONGEST_WAIT = 1.0, 5.0
-"""Seconds between listeners' arrivals, and to the first audio of one who counts as served."""
+ARRIVAL_INTERVAL = 1.0
+"""Seconds between the starts of live streams."""
+LONGEST_WAIT = 5.0
+"""A stream counts as served if its first audio comes within so many seconds."""
 
 Priority = Literal["live", "batch"]
 Speak = Callable[[str, Priority], AsyncIterator[np.ndarray]]
@@ -84,16 +87,17 @@ async def start(args: argparse.Namespace, stack: AsyncExitStack) -> dict[str, Sp
     omni = AsyncOmni("kokoro", overrides={"talker.engine_args.voices": args.voices})
     systems[OURS] = partial(ours, await stack.enter_async_context(omni))
     for speak in systems.values():
-        await crowd(speak, ["Warming up."] * cores())
+        await play_all(speak, ["Warming up."] * cores())
     return systems
 
 
-async def crowd(
-    speak: Speak, texts: list[str], priority: Priority = "live", apart: float = 0
+async def play_all(
+    speak: Speak, texts: list[str], priority: Priority = "live", interval: float = 0
 ) -> list[Player]:
     async def listen(n: int, text: str) -> Player:
-        await asyncio.sleep(n * apart)
-        player, began = Player(), time.perf_counter()
+        await asyncio.sleep(n * interval)
+        player = Player()
+        began = time.perf_counter()
         try:
             async for audio in speak(text, priority):
                 pcm = (audio.clip(-1, 1) * 32767).astype("<i2").tobytes()
@@ -111,7 +115,7 @@ async def first_audio(systems: dict[str, Speak], text: str, rounds: int) -> dict
     first_sentence = re.split(r"(?<=[.!?]) ", text)[0]  # the peer's first audio needs no more
     for _ in range(rounds):
         for name, speak in systems.items():
-            (player,) = await crowd(speak, [text if name == OURS else first_sentence])
+            (player,) = await play_all(speak, [text if name == OURS else first_sentence])
             waits[name].append(player.first_audio)
     return {name: statistics.median(each) for name, each in waits.items()}
 
@@ -120,10 +124,11 @@ async def throughput(
     systems: dict[str, Speak], texts: list[str], priority: Priority
 ) -> dict[str, float]:
     """All are credited with the same seconds of audio, so that longer pauses gain nothing."""
-    took, seconds = {}, []
+    took = {}
+    seconds = []
     for name, speak in systems.items():
         began = time.perf_counter()
-        players = await crowd(speak, texts, priority)
+        players = await play_all(speak, texts, priority)
         took[name] = time.perf_counter() - began
         if not all(player.seconds for player in players):
             raise RuntimeError(f"{name} refused a request")
@@ -131,30 +136,39 @@ async def throughput(
     return {name: min(seconds) / each for name, each in took.items()}
 
 
-async def listeners(speak: Speak, count: int) -> int:
-    """The most who are all served with no stall. The search begins at `count`."""
+async def most_streams(speak: Speak, count: int) -> int:
+    """The most live streams that are all served with no stall. The search begins at `count`."""
 
     async def holds(count: int) -> bool:
-        players = await crowd(speak, workload.texts("speech", count, seed=0), apart=APART)
+        players = await play_all(
+            speak, workload.texts("speech", count, seed=0), interval=ARRIVAL_INTERVAL
+        )
         return all(0 < (p.first_audio or 0) <= LONGEST_WAIT and not p.stalls for p in players)
 
     if await holds(count):
         while await holds(count + 1):
             count += 1
         return count
-    while (count := count - 1) and not await holds(count):
-        pass
-    return count
+    for fewer in range(count - 1, 0, -1):
+        if await holds(fewer):
+            return fewer
+    return 0
 
 
 async def compare(args: argparse.Namespace, report: Report) -> None:
     def row(name: str, figures: dict[str, float], less_is_better: bool = False) -> None:
         peers = {layout: value for layout, value in figures.items() if layout != OURS}
-        layout = (min if less_is_better else max)(peers, key=peers.__getitem__)
-        pair = figures[OURS], peers[layout]
-        more, less = pair[::-1] if less_is_better else pair
-        ratio = f"{more / less:.2f}" if less else ""
-        report.row(name, *(f"{x:.3g}" for x in pair), layout, ratio, figures=figures)
+        own = figures[OURS]
+        if less_is_better:
+            layout = min(peers, key=peers.__getitem__)
+            numerator = peers[layout]
+            denominator = own
+        else:
+            layout = max(peers, key=peers.__getitem__)
+            numerator = own
+            denominator = peers[layout]
+        ratio = f"{numerator / denominator:.2f}" if denominator else ""
+        report.row(name, f"{own:.3g}", f"{peers[layout]:.3g}", layout, ratio, figures=figures)
 
     async with AsyncExitStack() as stack:
         systems = await start(args, stack)
@@ -172,7 +186,9 @@ async def compare(args: argparse.Namespace, report: Report) -> None:
                 rates = await throughput(systems, texts, priority)
                 row(f"Seconds of audio a second, {priority}", rates)
         if "listeners" in args.groups:
-            held = {name: await listeners(systems[name], round(rates[name]) or 1) for name in rates}
+            held = {
+                name: await most_streams(systems[name], round(rates[name]) or 1) for name in rates
+            }
             row("Listeners with no stall", {**held})
 
 

@@ -1,1 +1,1 @@
-"""Building, keeping and running ONNX graphs on the CPU."""
+"""Building ONNX graphs, and running them on the CPU."""

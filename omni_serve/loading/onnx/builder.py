@@ -1,54 +1,64 @@
 """Writes ONNX graphs a node at a time."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 CONTRIB = "com.microsoft"
+"""The domain of ONNX Runtime's own operators."""
+END = 2**62
+"""As the end of a slice, this takes everything up to the end of the axis."""
 
 
 class Builder:
-    """Each method returns the name of the value that it adds."""
+    """Collects nodes and weights. Its methods take and return the names of the graph's values."""
 
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
         self.weights: list[TensorProto] = []
-        self._small: dict[Any, str] = {}
+        self._constants: dict[Hashable, str] = {}
 
-    def op(self, kind: str, *inputs: str, **options: Any) -> str:
-        return self.ops(kind, 1, *inputs, **options)[0]
+    def op(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        """Add a node with one output."""
+        return self.ops(op_type, 1, *inputs, **attributes)[0]
 
-    def ops(self, kind: str, count: int, *inputs: str, **options: Any) -> list[str]:
-        names = [f"value_{len(self.nodes)}_{n}" for n in range(count)]
-        self.nodes.append(helper.make_node(kind, inputs, names, **options))
-        return names
+    def ops(self, op_type: str, num_outputs: int, *inputs: str, **attributes: Any) -> list[str]:
+        """Add a node with several outputs."""
+        outputs = [f"value_{len(self.nodes)}_{index}" for index in range(num_outputs)]
+        self.nodes.append(helper.make_node(op_type, inputs, outputs, **attributes))
+        return outputs
 
     def weight(self, array: np.ndarray) -> str:
-        self.weights.append(numpy_helper.from_array(array, f"weight_{len(self.weights)}"))
-        return self.weights[-1].name
+        name = f"weight_{len(self.weights)}"
+        self.weights.append(numpy_helper.from_array(array, name))
+        return name
 
     def ints(self, *values: int) -> str:
+        """A constant vector of int64, such as a shape or the bounds of a slice."""
         return self._once(np.array(values, np.int64))
 
     def scalar(self, value: np.generic) -> str:
         return self._once(np.array(value))
 
     def assemble(self, inputs: list[ValueInfoProto], outputs: list[ValueInfoProto]) -> bytes:
+        """Return the serialized model."""
         graph = helper.make_graph(self.nodes, "graph", inputs, outputs, self.weights)
         opsets = [helper.make_opsetid("", 17), helper.make_opsetid(CONTRIB, 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
 
     def _once(self, array: np.ndarray) -> str:
-        key = array.dtype, array.shape, array.tobytes()
-        if key not in self._small:
-            self._small[key] = self.weight(array)
-        return self._small[key]
+        key = (array.dtype, array.shape, array.tobytes())
+        if key not in self._constants:
+            self._constants[key] = self.weight(array)
+        return self._constants[key]
 
 
-def attributes(node: NodeProto) -> dict:
+def attributes(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def floats(name: str, shape: list[int | str] | None = None) -> ValueInfoProto:
+def floats(name: str, shape: Sequence[int | str] | None = None) -> ValueInfoProto:
+    """Declare a float32 value. A string in its shape names a size that varies."""
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)

@@ -1,34 +1,48 @@
-"""ONNX Runtime sessions that share the machine with other stages."""
+"""ONNX Runtime sessions that share the machine's cores with other stages."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 MAX_USEFUL_THREADS = 4
-"""These models are small; past this, threads wait more than they work."""
+"""These models are so small that further threads wait more than they work."""
 
 
-def open_session(model: bytes | str, threads: int = 1, optimize: bool = True) -> Any:
-    """Opening holds the GIL, so skip `optimize` for a large graph that gains nothing from it."""
+def open_session(model: bytes | str, threads: int = 1, optimize: bool = True) -> "InferenceSession":
+    """Open a serialized model, or the file at a path.
+
+    Opening holds the GIL, so skip `optimize` for a large graph that gains nothing from it.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # sleep between runs
-    options.enable_mem_pattern = False  # it would keep a plan for every input length it meets
     options.log_severity_level = 3
+    # Threads that spin between runs would take the cores from other stages.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # With memory patterns, a session keeps a plan for every input length that it meets.
+    options.enable_mem_pattern = False
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    # The session keeps a copy of the whole model, only to fall back on another provider.
     session.disable_fallback()
-    session._model_bytes = None  # kept only for that fallback, and as large as the model
+    session._model_bytes = None
     return session
 
 
 class Sessions:
-    """A session's threads are fixed, so this is two: for one core, and for several."""
+    """One model opened twice, for one core and for several, since a session's threads are fixed."""
 
     def __init__(self, model: bytes, threads: int, optimize: bool = True) -> None:
-        self._several = min(threads, MAX_USEFUL_THREADS)
-        self._sessions = {n: open_session(model, n, optimize) for n in {1, self._several}}
+        self._max_threads = min(threads, MAX_USEFUL_THREADS)
+        self._sessions = {
+            count: open_session(model, count, optimize) for count in {1, self._max_threads}
+        }
 
-    def using(self, threads: int) -> Any:
-        return self._sessions[self._several if threads >= self._several else 1]
+    def using(self, threads: int) -> "InferenceSession":
+        """Return the fastest session that takes no more than `threads` cores."""
+        if threads >= self._max_threads:
+            return self._sessions[self._max_threads]
+        return self._sessions[1]

@@ -1,63 +1,81 @@
-"""Kokoro's decoder, written anew from the graph's weights: it makes the generator's features."""
+"""Kokoro's decoder, built on our kernels from the graph's weights. It makes the generator's input.
 
-from functools import partial
+All arrays are [time, channels].
+"""
 
 import numpy as np
 
 from omni_serve.kernels.convolution import Convolution, widened
 from omni_serve.kernels.tiles import Winograd
-from omni_serve.models.kokoro.graph import Graph, Norm
+from omni_serve.models.kokoro.graph import AdaIN, Graph
 
-_SLOPE = 0.2
-_TILES = Winograd(6, 3)
+_LEAKY_SLOPE = 0.2
+_TILING = Winograd(6, 3)
 """Larger tiles need more weights, which a sentence would read for too few rows."""
+_SQRT_2 = 2**0.5
+"""The model divides each block's sum by this. Here it is folded into the weights."""
 
 
-class _Block:
-    """Two convolutions beside a shortcut. The last block doubles the rows."""
+class _AdaINResBlock:
+    """Two convolutions beside a shortcut. A block that upsamples doubles the number of rows."""
 
-    def __init__(self, graph: Graph, name: str, doubles: bool, exact: bool) -> None:
-        convolution = partial(Convolution, exact=exact)
-        self._norms = [Norm(graph, f"{name}/norm{n}") for n in (1, 2)]
-        self._pool = graph.weights(f"{name}/pool/ConvTranspose") if doubles else None
-        kernel, bias = graph.weights(f"{name}/conv1/Conv")
-        self._first = convolution(kernel, bias, _TILES, pad=1, slope=1 if doubles else _SLOPE)
-        kernel, bias = graph.weights(f"{name}/conv2/Conv")
-        self._second = convolution(kernel / 2**0.5, bias / 2**0.5, _TILES, pad=1, slope=_SLOPE)
-        kernel = graph.input(f"{name}/conv1x1/Conv", 1)
-        self._shortcut = convolution(kernel / 2**0.5, np.zeros(len(kernel)), Winograd(1, 1))
+    def __init__(self, graph: Graph, name: str, float32: bool, upsamples: bool = False) -> None:
+        self._norm1 = AdaIN(graph, f"{name}/norm1")
+        self._norm2 = AdaIN(graph, f"{name}/norm2")
+        self._upsampler = None
+        first_slope = _LEAKY_SLOPE
+        if upsamples:
+            self._upsampler = graph.weight_and_bias(f"{name}/pool/ConvTranspose")
+            # The activation comes before the upsampling, so the convolution must apply none.
+            first_slope = 1
+
+        kernel, bias = graph.weight_and_bias(f"{name}/conv1/Conv")
+        self._conv1 = Convolution(kernel, bias, _TILING, pad=1, slope=first_slope, exact=float32)
+        kernel, bias = graph.weight_and_bias(f"{name}/conv2/Conv")
+        self._conv2 = Convolution(
+            kernel / _SQRT_2, bias / _SQRT_2, _TILING, pad=1, slope=_LEAKY_SLOPE, exact=float32
+        )
+        kernel = graph.node_input(f"{name}/conv1x1/Conv", 1)
+        no_bias = np.zeros(len(kernel))
+        self._shortcut = Convolution(kernel / _SQRT_2, no_bias, Winograd(1, 1), exact=float32)
 
     def __call__(self, x: np.ndarray, style: np.ndarray, threads: int) -> np.ndarray:
-        scale, shift = self._norms[0](x.mean(axis=0), x.var(axis=0), style)
+        scale, shift = self._norm1(x.mean(axis=0), x.var(axis=0), style)
         rows = widened(x)
         shortcut = self._shortcut(rows, threads).rows
-        if self._pool:
-            x, shortcut = x * scale + shift, shortcut.repeat(2, axis=0)
-            made = self._first(widened(_doubled(np.maximum(x, _SLOPE * x), *self._pool)), threads)
+        if self._upsampler:
+            shortcut = shortcut.repeat(2, axis=0)
+            normalised = x * scale + shift
+            activated = np.maximum(normalised, _LEAKY_SLOPE * normalised)
+            hidden = self._conv1(widened(_upsample(activated, *self._upsampler)), threads)
         else:
-            made = self._first(rows, threads, widened(scale), widened(shift))
-        scale, shift = self._norms[1](made.mean, made.variance, style)
-        return self._second(made.rows, threads, scale, shift, [shortcut]).rows
+            hidden = self._conv1(rows, threads, widened(scale), widened(shift))
+        scale, shift = self._norm2(hidden.mean, hidden.variance, style)
+        return self._conv2(hidden.rows, threads, scale, shift, [shortcut]).rows
 
 
 class Decoder:
-    def __init__(self, graph: Graph, exact: bool) -> None:
-        self.first = _Block(graph, "encode", False, exact)
-        self.others = [_Block(graph, f"decode.{n}", n == 3, exact) for n in range(4)]
+    def __init__(self, graph: Graph, float32: bool) -> None:
+        """Without `float32`, it multiplies in int16 on processors where that is faster."""
+        self._first_block = _AdaINResBlock(graph, "encode", float32)
+        self._blocks = [_AdaINResBlock(graph, f"decode.{index}", float32) for index in range(3)]
+        self._blocks.append(_AdaINResBlock(graph, "decode.3", float32, upsamples=True))
+        graph.check_all_read(r"encode/|decode\.")
 
     def __call__(
-        self, encoded: np.ndarray, phonemes: np.ndarray, style: np.ndarray, threads: int
+        self, encoded: np.ndarray, phoneme_features: np.ndarray, style: np.ndarray, threads: int
     ) -> np.ndarray:
-        """A row for each frame in, and two out. `encoded` ends with the pitch and the energy."""
-        x = self.first(encoded, style, threads)
-        for block in self.others:
-            x = block(np.hstack([x, phonemes, encoded[:, -2:]]), style, threads)
+        """Take a row for each frame, and return two."""
+        pitch_and_energy = encoded[:, -2:]
+        x = self._first_block(encoded, style, threads)
+        for block in self._blocks:
+            x = block(np.hstack([x, phoneme_features, pitch_and_energy]), style, threads)
         return x
 
 
-def _doubled(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """A transposed convolution of each channel by itself, with three taps and a stride of two."""
-    before, here, after = kernel[:, 0].T.copy()
-    pairs = np.stack([x * here, x * after], axis=1) + bias
-    pairs[:-1, 1] += x[1:] * before
+def _upsample(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """A depthwise transposed convolution, with three taps and a stride of two."""
+    left_tap, middle_tap, right_tap = kernel[:, 0].T.copy()
+    pairs = np.stack([x * middle_tap, x * right_tap], axis=1) + bias
+    pairs[:-1, 1] += x[1:] * left_tap
     return pairs.reshape(2 * len(x), -1)

@@ -1,35 +1,47 @@
-"""Text to Kokoro's phoneme ids, with where each written word lies among them."""
+"""Turns text into Kokoro's phoneme ids, and finds each written word among them."""
 
 import re
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 
 from omni_serve.text.espeak import Pronouncer, Sounds
 
 MAX_PHONEMES = 400
-"""The model takes 510, but rushes near its limit."""
+"""The most phonemes in one run. The model takes 510, but rushes near its limit."""
 
-# Kokoro's vocabulary has one symbol for each English diphthong and affricate.
-_ENGLISH = {"eɪ": "A", "aɪ": "I", "aʊ": "W", "ɔɪ": "Y", "dʒ": "ʤ", "tʃ": "ʧ", "n\u0329": "ᵊn"}
-_ENGLISH |= {"ɚ": "əɹ", "r": "ɹ", "x": "k", "ɬ": "l", "ʲ": ""}
-_SPELLINGS = {
-    "en-us": _ENGLISH
-    | {"oʊ": "O", "oː": "ɔ", "ɜːɹ": "ɜɹ", "ɜː": "ɜɹ", "ː": "", "ɾ": "T", "ʔ": "t"},
-    "en": _ENGLISH | {"əʊ": "Q", "eə": "ɛː", "iə": "ɪə"},
+# These tables turn espeak's IPA into Kokoro's symbols, and are applied in order. Kokoro has one
+# symbol for each English diphthong and affricate.
+_ANY_LANGUAGE = {"c\u0327": "ç", "-": ""}
+_ENGLISH = _ANY_LANGUAGE | {
+    "eɪ": "A",
+    "aɪ": "I",
+    "aʊ": "W",
+    "ɔɪ": "Y",
+    "dʒ": "ʤ",
+    "tʃ": "ʧ",
+    "n\u0329": "ᵊn",
+    "ɚ": "əɹ",
+    "r": "ɹ",
+    "x": "k",
+    "ɬ": "l",
+    "ʲ": "",
 }
+_AMERICAN = _ENGLISH | {"oʊ": "O", "oː": "ɔ", "ɜːɹ": "ɜɹ", "ɜː": "ɜɹ", "ː": "", "ɾ": "T", "ʔ": "t"}
+_BRITISH = _ENGLISH | {"əʊ": "Q", "eə": "ɛː", "iə": "ɪə"}
+_SYMBOLS_BY_DIALECT = {"en-us": _AMERICAN, "en": _BRITISH}
+
+_PRONOUN_I = re.compile(r"(?<!\S)I(?=(?:m|l|d|v)?\b)")
+_UP_TO_LAST_CLAUSE = re.compile(r".{100,}[,.;:!?] ")
+_UP_TO_LAST_SPACE = re.compile(r".+ ")
 
 
-class Phonemizer:
+class KokoroPhonemizer:
     def __init__(self, vocabulary: dict[str, int]) -> None:
         from piper.phonemize_espeak import EspeakPhonemizer
 
         self._espeak = EspeakPhonemizer()
         self._vocabulary = vocabulary
-        self._pronouncer = cache(
-            lambda dialect: Pronouncer(
-                partial(self._phonemes, dialect), dialect, vocabulary, partial(_respelt, dialect)
-            )
-        )
+        self._pronouncers: dict[str, Pronouncer] = {}
 
     def sounds(
         self,
@@ -38,35 +50,52 @@ class Phonemizer:
         dialect: str,
         directed: list[list[str]] | None = None,
     ) -> list[Sounds]:
-        """One item, unless the text is too long for the model."""
+        """Return the sentence in parts that the model can take, which is usually one.
+
+        `words` and `directed` are a payload's fields `words` and `phonemes`.
+        """
         phonemes, spans, warnings = self._pronouncer(dialect).say(text, words, directed)
-        parts: list[Sounds] = []
-        for start, end in _parts("".join(phonemes)):
-            own = [span for span in spans if span[1] < end or end == len(phonemes)]
-            spans = spans[len(own) :]
+        parts = []
+        for start, end in _split("".join(phonemes)):
             ids = [self._vocabulary[symbol] for symbol in phonemes[start:end]]
-            within = [(word, a - start, min(b, end) - start) for word, a, b in own]
-            parts.append(Sounds(ids, within, [] if parts else warnings))
+            own_spans = [
+                (word, word_start - start, min(word_end, end) - start)
+                for word, word_start, word_end in spans
+                if word_start < end or end == len(phonemes)
+            ]
+            parts.append(Sounds(ids, own_spans, warnings))
+            spans = spans[len(own_spans) :]
+            warnings = []
         return parts
 
-    def _phonemes(self, dialect: str, text: str) -> str:
-        phonemes = _respelt(dialect, " ".join(map("".join, self._espeak.phonemize(dialect, text))))
+    def _pronouncer(self, dialect: str) -> Pronouncer:
+        if dialect not in self._pronouncers:
+            phonemize = partial(self._phonemize, dialect)
+            respell = partial(_to_kokoro_symbols, dialect)
+            self._pronouncers[dialect] = Pronouncer(phonemize, dialect, self._vocabulary, respell)
+        return self._pronouncers[dialect]
+
+    def _phonemize(self, dialect: str, text: str) -> str:
+        sentences = self._espeak.phonemize(dialect, text)
+        ipa = " ".join("".join(sentence) for sentence in sentences)
+        phonemes = " ".join(_to_kokoro_symbols(dialect, ipa).split())
         # espeak leaves the pronoun "I" unstressed, and then the model swallows it.
-        return re.sub(r"(?<!\S)I(?=(?:m|l|d|v)?\b)", "ˌI", " ".join(phonemes.split()))
+        return _PRONOUN_I.sub("ˌI", phonemes)
 
 
-def _respelt(dialect: str, phonemes: str) -> str:
-    for theirs, ours in {"c\u0327": "ç", "-": "", **_SPELLINGS.get(dialect, {})}.items():
-        phonemes = phonemes.replace(theirs, ours)
+def _to_kokoro_symbols(dialect: str, phonemes: str) -> str:
+    for ipa, symbol in _SYMBOLS_BY_DIALECT.get(dialect, _ANY_LANGUAGE).items():
+        phonemes = phonemes.replace(ipa, symbol)
     return phonemes
 
 
-def _parts(phonemes: str) -> Iterator[tuple[int, int]]:
+def _split(phonemes: str) -> Iterator[tuple[int, int]]:
+    """The bounds of parts of at most MAX_PHONEMES, cut after a clause, or else after a word."""
     start = 0
     while len(phonemes) - start > MAX_PHONEMES:
         window = phonemes[start : start + MAX_PHONEMES]
-        cut = re.match(r".{100,}[,.;:!?] ", window) or re.match(r".+ ", window)
-        end = start + (cut.end() if cut else MAX_PHONEMES)
-        yield start, end
-        start = end
+        match = _UP_TO_LAST_CLAUSE.match(window) or _UP_TO_LAST_SPACE.match(window)
+        length = match.end() if match else MAX_PHONEMES
+        yield start, start + length
+        start += length
     yield start, len(phonemes)

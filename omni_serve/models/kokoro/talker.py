@@ -1,7 +1,9 @@
-"""Kokoro's first half: a sentence in, its features, pitch and word timings out."""
+"""Kokoro's first half. It turns a sentence into the generator's inputs, and times its words."""
 
 import json
 from collections.abc import Generator
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,111 +12,163 @@ from omni_serve.engines import Abilities, Task
 from omni_serve.loading import hub
 from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.kokoro import voices
-from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
-from omni_serve.models.kokoro.phonemes import Phonemizer
+from omni_serve.models.kokoro.engine import FRAME, GRAPH_FILE, SAMPLE_RATE, KokoroHalf
+from omni_serve.models.kokoro.phonemes import KokoroPhonemizer
 from omni_serve.payload import Payload, per_request
 from omni_serve.text.espeak import Sounds
 from omni_serve.types.request import Request
 
-_SILENCE = -6.0
-"""The predicted energy below which nothing is heard."""
-_MARGINS = (2, 5)
-"""The frames kept before and after the speech. The model itself leaves most of a second."""
-_LEAD = 3
-"""A sound begins this many frames before the durations say."""
-_KINDS = frozenset({"embedding"})
+_TOKENIZER_FILE = "tokenizer.json"
+_SILENT_ENERGY = -6.0
+"""Nothing is heard in a frame whose predicted energy is below this."""
+# The model leaves most of a second of silence around a sentence. So many frames of it are kept.
+_LEADING_FRAMES = 2
+_TRAILING_FRAMES = 5
+_ONSET_FRAMES = 3
+"""A sound begins this many frames before the durations say that it does."""
 
 
-def _asked_dialect(request: Request) -> str | None:
-    language = request.voice_value and request.voice_value.language
-    return voices.LANGUAGES[language.lower()] if language else None
+class KokoroVoice(NamedTuple):
+    dialect: str
+    """espeak's name for the language."""
+    styles: np.ndarray
+    """A style vector for each length of sentence."""
+
+
+class KokoroTalkerArgs(Section):
+    voices: str | None = None
+    """A folder of `.bin` files. With None, the model's own `voices` folder is used."""
 
 
 class Talker(KokoroHalf):
-    class Args(Section):
-        voices: str | None = None
-        """A folder of `.bin` files. None: the model's own `voices` folder."""
+    """Its field `frames` is a dict. `features`, `source` and `energy` have a row for each frame of
+    the sentence, `style` is the style vector, and the frames from `start` to `end` are to be heard.
+    """
 
+    Args = KokoroTalkerArgs
+    args: KokoroTalkerArgs
     inputs = ("text",)
-    outputs = {"frames": per_request(), "pause": per_request()}
-    outputs |= {"words": per_request(), "warnings": per_request()}
+    outputs = {
+        "frames": per_request(),
+        "pause": per_request(),
+        "words": per_request(),
+        "warnings": per_request(),
+    }
+    model_files = (GRAPH_FILE, _TOKENIZER_FILE)
 
     @classmethod
     def check_voice(cls, stage: Stage, voice: str) -> None:
-        model = stage.model or cls.default_model
-        voices.Voices(model, stage.engine_args.get("voices")).check(voice)
+        voices.Voices(cls.model_of(stage), stage.engine_args.get("voices")).check(voice)
         voices.dialect(voice)
+
+    @classmethod
+    def voice_files(cls, stage: Stage, voice: str | None) -> list[Path]:
+        folder = stage.engine_args.get("voices")
+        style_files = voices.local_files(cls.model_of(stage), folder, voice or voices.DEFAULT)
+        return super().voice_files(stage, voice) + style_files
 
     def load(self) -> None:
         from omni_serve.models.kokoro.decoder import Decoder
 
         self._voices = voices.Voices(self.model, self.args.voices, self.setup.name)
-        self.load_voice(self.default_voice)  # a wrong one is refused before the model is fetched
-        tokenizer = hub.fetch(self.model, "tokenizer.json")
+        # A wrong default voice is refused before the model is downloaded.
+        default_voice = self.load_voice(self.default_voice)
+        tokenizer = hub.fetch(self.model, _TOKENIZER_FILE)
         with hub.reading(tokenizer):
-            self._phonemizer = Phonemizer(json.loads(tokenizer.read_bytes())["model"]["vocab"])
-        self._phonemizer.sounds("", [], voices.dialect(self.default_voice))  # loads espeak's data
+            vocabulary = json.loads(tokenizer.read_bytes())["model"]["vocab"]
+            self._phonemizer = KokoroPhonemizer(vocabulary)
+        # espeak loads a language's data on first use, which no request should wait for.
+        self._phonemizer.sounds("", [], default_voice.dialect)
+
         graph = self.open_graph()
         self._encoder = open_session(graph.encoder(), self.setup.threads)
-        self._decoder = Decoder(graph, self.is_exact("decoder"))
-        names = tuple(dict.fromkeys([self.default_voice, *self._voices.names]))
+        self._decoder = Decoder(graph, self.runs_in_float32("decoder"))
         self.abilities = Abilities(
-            voices=names,
+            voices=tuple(dict.fromkeys([self.default_voice, *self._voices.names])),
             open_voices=True,
-            voice_kinds=_KINDS,
+            voice_kinds=frozenset({"embedding"}),
             pronounces=tuple(voices.LANGUAGES),
             blends=True,
             takes_phonemes=True,
             changes_voice=True,
         )
 
-    def load_voice(self, name: str) -> tuple[str, np.ndarray]:
-        return voices.dialect(name), self._voices.styles(name)
+    def load_voice(self, name: str) -> KokoroVoice:
+        return KokoroVoice(voices.dialect(name), self._voices.styles(name))
 
     def voice_language(self, name: str) -> str:
         return self.language_of_voice(self.setup.stage, name)
 
     def language(self, request: Request) -> str | None:
-        asked = _asked_dialect(request)
-        return asked.partition("-")[0] if asked else super().language(request)
+        dialect = _requested_dialect(request)
+        if dialect:
+            return dialect.partition("-")[0]
+        return super().language(request)
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         dialect, styles = task.voice
-        if (value := task.request.voice_value) and "voice" not in payload:
-            dialect = _asked_dialect(task.request) or dialect
-            styles = voices.from_bytes(value.embedding) if value.embedding else styles
-        text, words = payload["text"], payload.get("words", [])
-        *parts, last = self._phonemizer.sounds(text, words, dialect, payload.get("phonemes"))
+        # A request's own language and style file do not apply after a tag has changed the voice.
+        requested = task.request.voice_value
+        if requested and "voice" not in payload:
+            dialect = _requested_dialect(task.request) or dialect
+            if requested.embedding:
+                styles = voices.from_bytes(requested.embedding)
+
+        *parts, last_part = self._phonemizer.sounds(
+            payload["text"], payload.get("words", []), dialect, payload.get("phonemes")
+        )
         for part in parts:
-            yield self._chunk(part, styles, 0.0, task.threads)
-        return self._chunk(last, styles, payload.get("pause", 0.0), task.threads)
+            yield self._make_chunk(part, styles, 0.0, task.threads)
+        return self._make_chunk(last_part, styles, payload.get("pause", 0.0), task.threads)
 
-    def _chunk(self, sounds: Sounds, styles: np.ndarray, pause: float, threads: int) -> Payload:
-        frames, times = self._run(sounds, styles, threads)
-        seconds = (frames["end"] - frames["start"]) * FRAME / SAMPLE_RATE + pause
-        notes = {"words": sounds.timed(times), "warnings": sounds.warnings}
-        return {"frames": frames, "pause": pause, "seconds": seconds, **notes}
+    def _make_chunk(
+        self, sounds: Sounds, styles: np.ndarray, pause: float, threads: int
+    ) -> Payload:
+        frames, times = self._run_model(sounds.ids, styles, threads)
+        return {
+            "frames": frames,
+            "pause": pause,
+            "seconds": (frames["end"] - frames["start"]) * FRAME / SAMPLE_RATE + pause,
+            "words": sounds.timed(times),
+            "warnings": sounds.warnings,
+        }
 
-    def _run(self, sounds: Sounds, styles: np.ndarray, threads: int) -> tuple[Payload, list[float]]:
-        """What the vocoder needs, and when each phoneme begins and the last one ends."""
-        if not sounds.ids:
+    def _run_model(
+        self, ids: list[int], styles: np.ndarray, threads: int
+    ) -> tuple[Payload, list[float]]:
+        """Return the field `frames`, and when each phoneme begins and the last one ends."""
+        if not ids:
             return {"start": 0, "end": 0, "energy": []}, [0.0]
-        style = styles[None, len(sounds.ids) - 1]
-        ids = np.array([[0, *sounds.ids, 0]], np.int64)
-        inputs = {"input_ids": ids, "style": style, "speed": np.ones(1, np.float32)}
-        encoded, phonemes, source, durations, energy = self._encoder.run(None, inputs)
-        features = self._decoder(encoded[0].T, phonemes[0].T, style[0], threads)
+        style = styles[None, len(ids) - 1]
+        inputs = {
+            "input_ids": np.array([[0, *ids, 0]], np.int64),
+            "style": style,
+            "speed": np.ones(1, np.float32),
+        }
+        encoded, phoneme_features, source, durations, energy = self._encoder.run(None, inputs)
+        features = self._decoder(encoded[0].T, phoneme_features[0].T, style[0], threads)
+
         energy = energy.reshape(-1, 2).mean(axis=1)
-        heard = np.flatnonzero(energy >= min(_SILENCE, energy.max()))
-        first, last = int(heard[0]), int(heard[-1]) + 1
-        start, end = max(0, first - _MARGINS[0]), min(len(energy), last + _MARGINS[1])
-        edges = np.clip(np.cumsum(durations[:-1]) - _LEAD, first, last) - start
+        num_frames = len(energy)
+        audible = np.flatnonzero(energy >= min(_SILENT_ENERGY, energy.max()))
+        speech_start = int(audible[0])
+        speech_end = int(audible[-1]) + 1
+        start = max(0, speech_start - _LEADING_FRAMES)
         frames = {
-            "features": features.reshape(len(energy), 2, -1),
-            "source": source.reshape(len(energy), FRAME),
+            "features": features.reshape(num_frames, 2, -1),
+            "source": source.reshape(num_frames, FRAME),
             "energy": energy,
             "style": style,
             "start": start,
-            "end": end,
+            "end": min(num_frames, speech_end + _TRAILING_FRAMES),
         }
-        return frames, (edges * FRAME / SAMPLE_RATE).tolist()
+        boundaries = np.cumsum(durations[:-1]) - _ONSET_FRAMES
+        boundaries = np.clip(boundaries, speech_start, speech_end) - start
+        return frames, (boundaries * FRAME / SAMPLE_RATE).tolist()
+
+
+def _requested_dialect(request: Request) -> str | None:
+    """The dialect in which the request asks its voice to speak, if it names a language."""
+    if request.voice_value and request.voice_value.language:
+        return voices.LANGUAGES[request.voice_value.language.lower()]
+    return None

@@ -1,8 +1,9 @@
 """What Piper's talker and vocoder share: each loads its own half of a voice."""
 
 import json
+from abc import abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from omni_serve.config.schema import Stage
 from omni_serve.engines import Abilities
@@ -12,53 +13,68 @@ from omni_serve.loading.memory import release_freed_memory
 from omni_serve.loading.onnx.session import Sessions
 from omni_serve.models.piper import voice as voices
 
+ModelT = TypeVar("ModelT")
+
 
 def open_half(
     half: Literal["talker", "vocoder"], files: voices.VoiceFiles, threads: int
 ) -> tuple[Sessions, dict[str, Any]]:
-    """One half of a voice's graph, and the facts that are kept in it."""
+    """Open one half of a voice's graph, and return it with the metadata that is stored in it."""
 
     def build() -> bytes:
+        # These import onnx, which is slow, and is not needed when the graph is cached.
         from omni_serve.models.piper.graph import VoiceGraph
         from omni_serve.models.piper.streaming import make_streaming
 
         graph = VoiceGraph(files.graph)
-        return (graph.talker() if half == "talker" else make_streaming(graph)).SerializeToString()
+        model = graph.talker() if half == "talker" else make_streaming(graph)
+        return model.SerializeToString()
 
     key = disk_cache.key(half, [files.graph], Path(__file__).parent)
     sessions = Sessions(disk_cache.remembered(key, build), threads)
-    facts = sessions.using(1).get_modelmeta().custom_metadata_map
-    return sessions, {name: json.loads(value) for name, value in facts.items()}
+    metadata = sessions.using(1).get_modelmeta().custom_metadata_map
+    return sessions, {name: json.loads(value) for name, value in metadata.items()}
 
 
-class PiperHalf(OnnxEngine):
-    """On a CPU a padded batch is slower than its requests one by one, so a step runs each on a
-    core of its own. That also makes a request's audio independent of its neighbours."""
+class PiperHalf(OnnxEngine, Generic[ModelT]):
+    """A step runs each of its requests on a core of its own.
+
+    On a CPU that is faster than a padded batch, and it makes a request's audio independent of the
+    other requests.
+    """
 
     default_model = "rhasspy/piper-voices"
     default_voice = voices.DEFAULT
     parallel = True
-    Model: ClassVar[type]
-    """Built from a voice's files and a number of threads."""
 
     @classmethod
     def has_voice(cls, stage: Stage, voice: str) -> bool:
-        return voices.is_piper(stage.model or cls.default_model, voice)
+        return voices.is_piper(cls.model_of(stage), voice)
 
     @classmethod
     def language_of_voice(cls, stage: Stage, voice: str) -> str | None:
-        return voices.language(stage.model or cls.default_model, voice)
+        return voices.language(cls.model_of(stage), voice)
+
+    @classmethod
+    def voice_files(cls, stage: Stage, voice: str | None) -> list[Path]:
+        return voices.local_files(cls.model_of(stage), voice or voices.DEFAULT)
 
     def load(self) -> None:
         self.abilities = Abilities(
             voices=(self.default_voice,), open_voices=True, changes_voice=True
         )
 
-    def load_voice(self, name: str) -> Any:
+    @abstractmethod
+    def load_model(self, files: voices.VoiceFiles, threads: int) -> ModelT:
+        """Load this engine's half of a voice."""
+
+    def load_voice(self, name: str) -> ModelT:
         files = voices.find(self.model, name)
+        # Opening a session holds the GIL. A voice that loads beside running requests therefore
+        # opens only the session for one core.
+        threads = self.setup.threads if name == self.default_voice else 1
         with hub.reading(files.graph):
-            # Opening a session holds the GIL, so beside running requests open just the one.
-            model = self.Model(files, self.setup.threads if name == self.default_voice else 1)
+            model = self.load_model(files, threads)
         release_freed_memory()
         return model
 

@@ -3,75 +3,107 @@
 import json
 import logging
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
+import numpy as np
 import onnx
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from omni_serve.loading.onnx.builder import attributes, floats
-from omni_serve.models.piper.encoder import Encoder
+from omni_serve.models.piper.encoder import TextEncoderBuilder, has_standard_weights
 
 log = logging.getLogger("omni_serve.piper")
 
 
 class VoiceGraph:
-    """VITS: a text encoder and a duration predictor, noise, then a flow and a decoder."""
+    """A VITS model: a text encoder and a duration predictor, noise, then a flow and a decoder.
+
+    The attributes `audio`, `duration_noise`, `durations`, `means`, `log_scales` and `latents` are
+    the names of those values in the graph.
+    """
 
     def __init__(self, path: Path) -> None:
         self.model = onnx.load(path)
         self.nodes = list(self.model.graph.node)
         self.weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
-        self.makers = {name: node for node in self.nodes for name in node.output}
+        self._producers = {name: node for node in self.nodes for name in node.output}
         self.audio = self.model.graph.output[0].name
 
         draws = [node for node in self.nodes if node.op_type.startswith("RandomNormal")]
         ceilings = [node for node in self.nodes if node.op_type == "Ceil"]
         if len(draws) != 2 or len(ceilings) != 1:
             raise ValueError("it is not a Piper voice: a VITS graph draws noise twice")
-        self.duration_noise, self.durations = draws[0].output[0], ceilings[0].output[0]
+        self.duration_noise = draws[0].output[0]
+        self.durations = ceilings[0].output[0]
 
         # latents = spread(means) + noise * exp(spread(log_scales)) * noise_scale,
         # where `spread` is a MatMul that repeats each phoneme's row for each of its frames.
         noise = draws[1].output[0]
-        scaled = self._reader(noise, "Mul")
-        total = self._reader(self._reader(scaled.output[0], "Mul").output[0], "Add")
-        self.latents = total.output[0]
-        self.means = self._first_back(total.input[0], "MatMul").input[1]
-        scales = next(name for name in scaled.input if name != noise)
-        self.log_scales = self._first_back(scales, "MatMul").input[1]
-        projection = self._first_back(self.means, "Conv")  # it gives the means and the scales
-        self._encoded = projection.input[0]
+        times_scales = self._consumer(noise, "Mul")
+        times_noise_scale = self._consumer(times_scales.output[0], "Mul")
+        plus_means = self._consumer(times_noise_scale.output[0], "Add")
+        scales = next(name for name in times_scales.input if name != noise)
+        self.latents = plus_means.output[0]
+        self.means = self._ancestor(plus_means.input[0], "MatMul").input[1]
+        self.log_scales = self._ancestor(scales, "MatMul").input[1]
+
+        # One convolution of the encoder's output gives both the means and the scales.
+        projection = self._ancestor(self.means, "Conv")
+        self._encoder_output = projection.input[0]
         self.channels = self.weights[projection.input[1]].dims[0] // 2
-        self.samples_per_frame = math.prod(
-            attributes(node)["strides"][0] for node in self.nodes if node.op_type == "ConvTranspose"
-        )
+        upsamplings = [node for node in self.nodes if node.op_type == "ConvTranspose"]
+        self.samples_per_frame = math.prod(attributes(node)["strides"][0] for node in upsamplings)
 
     def talker(self) -> onnx.ModelProto:
-        """Phoneme ids and seeded `noise` in; each phoneme's means, log scales and frames out."""
-        outputs = [self.means, self.log_scales, self.durations]
+        """The first half as a model of its own.
+
+        It takes the voice's inputs and seeded `noise`, and gives each phoneme's means, log scales
+        and duration in frames. Its metadata has `channels` and `samples_per_frame`.
+        """
         nodes = [helper.make_node("Identity", ["noise"], [self.duration_noise])]
         weights = []
-        if encoder := self._encoder():
-            nodes += [
-                *encoder.nodes,
-                helper.make_node("Identity", [encoder.output], [self._encoded]),
-            ]
+        encoder = self._rebuilt_encoder()
+        if encoder:
+            nodes += encoder.nodes
+            nodes.append(helper.make_node("Identity", [encoder.output], [self._encoder_output]))
             weights = encoder.weights
+        outputs = [self.means, self.log_scales, self.durations]
         nodes += self.needed_for(outputs, given={name for node in nodes for name in node.output})
         inputs = [*self.model.graph.input, floats("noise", [1, 2, "phonemes"])]
         model = self.assemble(nodes, inputs, outputs, weights)
-        return with_facts(model, channels=self.channels, samples_per_frame=self.samples_per_frame)
+        set_metadata(
+            model, {"channels": self.channels, "samples_per_frame": self.samples_per_frame}
+        )
+        return model
 
     def needed_for(self, outputs: Iterable[str], given: Collection[str] = ()) -> list[NodeProto]:
-        """The nodes that `outputs` depend on, in running order."""
-        names, pending = set(), list(outputs)
+        """The nodes that compute `outputs` from the values `given`, in running order."""
+        needed = set()
+        pending = list(outputs)
         while pending:
             name = pending.pop()
-            if name not in names and name not in given and name in self.makers:
-                names.add(name)
-                pending += self.makers[name].input
-        return [node for node in self.nodes if not names.isdisjoint(node.output)]
+            if name not in needed and name not in given and name in self._producers:
+                needed.add(name)
+                pending += self._producers[name].input
+        return [node for node in self.nodes if not needed.isdisjoint(node.output)]
+
+    def sources_of(self, name: str) -> set[str]:
+        """The names of all the inputs, weights and other values on which a value depends."""
+        return {source for node in self.needed_for([name]) for source in node.input}
+
+    def constant(self, name: str) -> np.ndarray:
+        """Evaluate a value that depends on none of the graph's inputs."""
+        if name in self.weights:
+            return numpy_helper.to_array(self.weights[name])
+        producer = self._producers[name]
+        if producer.op_type == "Constant":
+            return numpy_helper.to_array(attributes(producer)["value"])
+        # The evaluator is slow to import, and most voices never need it.
+        from onnx.reference import ReferenceEvaluator
+
+        model = self.assemble(self.needed_for([name]), [], [name])
+        return ReferenceEvaluator(model).run(None, {})[0]  # type: ignore[index]
 
     def assemble(
         self,
@@ -80,33 +112,45 @@ class VoiceGraph:
         outputs: list[str],
         extra_weights: Iterable[TensorProto] = (),
     ) -> onnx.ModelProto:
+        """Make a model of `nodes`, with those of the voice's weights that they read."""
         used = {name for node in nodes for name in node.input}
-        weights = [t for t in (*self.weights.values(), *extra_weights) if t.name in used]
-        graph = helper.make_graph(nodes, "part", inputs, [floats(n) for n in outputs], weights)
-        opsets, version = self.model.opset_import, self.model.ir_version
-        return helper.make_model(graph, opset_imports=opsets, ir_version=version)
+        all_weights = [*self.weights.values(), *extra_weights]
+        weights = [weight for weight in all_weights if weight.name in used]
+        declared_outputs = [floats(name) for name in outputs]
+        graph = helper.make_graph(nodes, "part", inputs, declared_outputs, weights)
+        return helper.make_model(
+            graph, opset_imports=self.model.opset_import, ir_version=self.model.ir_version
+        )
 
-    def _encoder(self) -> Encoder | None:
-        lookup = next(n for n in self.nodes if n.op_type == "Gather" and n.input[1] == "input")
-        try:
-            return Encoder(self.weights, lookup.input[0])
-        except KeyError as missing:
-            log.info("the voice has no weight %s, so its slower, exported encoder runs", missing)
+    def _rebuilt_encoder(self) -> TextEncoderBuilder | None:
+        """A faster encoder, unless the exported one reads other weights than that would."""
+        embedding = self._consumer("input", "Gather").input[0]
+        layer_weights = {}
+        for name in self.sources_of(self._encoder_output) - {embedding}:
+            # Some exports store shapes and scalar constants as weights too.
+            weight = self.weights.get(name)
+            if weight and weight.data_type != TensorProto.INT64 and math.prod(weight.dims) > 1:
+                layer_weights[name] = weight
+        if embedding not in self.weights or not has_standard_weights(layer_weights):
+            log.info("the voice's encoder has unusual weights, so it runs as exported, more slowly")
             return None
+        return TextEncoderBuilder(self.weights[embedding], layer_weights)
 
-    def _reader(self, name: str, kind: str) -> NodeProto:
+    def _consumer(self, name: str, op_type: str) -> NodeProto:
+        """The first node of this type that reads the value `name`."""
         for node in self.nodes:
-            if node.op_type == kind and name in node.input:
+            if node.op_type == op_type and name in node.input:
                 return node
-        raise ValueError(f"it is not a Piper voice: no {kind} follows {name}")
+        raise ValueError(f"it is not a Piper voice: no {op_type} follows {name}")
 
-    def _first_back(self, name: str, kind: str) -> NodeProto:
-        while (node := self.makers[name]).op_type != kind:
-            name = node.input[0]
+    def _ancestor(self, name: str, op_type: str) -> NodeProto:
+        """The nearest node of this type before the value `name`, following first inputs."""
+        node = self._producers[name]
+        while node.op_type != op_type:
+            node = self._producers[node.input[0]]
         return node
 
 
-def with_facts(model: onnx.ModelProto, **facts: object) -> onnx.ModelProto:
-    """What an engine must know to run the graph travels in it, and so is stored with it."""
-    helper.set_model_props(model, {name: json.dumps(value) for name, value in facts.items()})
-    return model
+def set_metadata(model: onnx.ModelProto, metadata: Mapping[str, object]) -> None:
+    """Store in a model, as JSON, what an engine must know to run it. It is then cached with it."""
+    helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})

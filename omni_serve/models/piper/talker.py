@@ -1,4 +1,4 @@
-"""Piper's first half: a sentence in, each phoneme's mean, scale and duration out."""
+"""Piper's first half. It turns a sentence into each phoneme's mean, scale and duration."""
 
 from collections.abc import Generator
 from dataclasses import replace
@@ -7,39 +7,42 @@ import numpy as np
 
 from omni_serve.config.schema import Stage
 from omni_serve.engines import Task
+from omni_serve.models.piper import voice as voices
 from omni_serve.models.piper.engine import PiperHalf, open_half
-from omni_serve.models.piper.phonemes import Phonemizer
-from omni_serve.models.piper.voice import VoiceFiles, check
+from omni_serve.models.piper.phonemes import PiperPhonemizer
 from omni_serve.payload import Payload, per_request, per_token
 from omni_serve.text.espeak import Sounds
 
 
 class TalkerModel:
-    def __init__(self, files: VoiceFiles, threads: int = 1) -> None:
-        self._sessions, facts = open_half("talker", files, threads)
-        self.phonemizer = Phonemizer(files.settings)
+    """One voice's phonemizer, text encoder and duration predictor."""
+
+    def __init__(self, files: voices.VoiceFiles, threads: int = 1) -> None:
+        self._sessions, metadata = open_half("talker", files, threads)
+        self.phonemizer = PiperPhonemizer(files.config)
         config = self.phonemizer.config
-        self.frame_seconds = facts["samples_per_frame"] / config.sample_rate
-        self._channels = facts["channels"]
+        self.frame_seconds = metadata["samples_per_frame"] / config.sample_rate
+        self._channels = metadata["channels"]
         scales = [config.noise_scale, config.length_scale, config.noise_w_scale]
-        self._fixed = {"scales": np.array(scales, np.float32), **files.speaker}
+        self._voice_inputs = {"scales": np.array(scales, np.float32), **files.speaker_input}
 
     def run(self, ids: list[int], random: np.random.Generator, threads: int = 1) -> Payload:
+        """Return the `means`, `log_scales` and `durations` of the phonemes `ids`."""
         if not ids:
-            nothing = np.zeros((0, self._channels), np.float32)
-            return {"means": nothing, "log_scales": nothing, "durations": np.zeros(0, np.int32)}
+            no_rows = np.zeros((0, self._channels), np.float32)
+            return {"means": no_rows, "log_scales": no_rows, "durations": np.zeros(0, np.int32)}
         inputs = {
             "input": np.array([ids], np.int64),
             "input_lengths": np.array([len(ids)], np.int64),
             "noise": random.standard_normal((1, 2, len(ids)), np.float32),
+            **self._voice_inputs,
         }
-        means, log_scales, durations = self._sessions.using(threads).run(None, inputs | self._fixed)
+        means, log_scales, durations = self._sessions.using(threads).run(None, inputs)
         durations = durations.ravel().astype(np.int32)
         return {"means": means[0], "log_scales": log_scales[0], "durations": durations}
 
 
-class Talker(PiperHalf):
-    Model = TalkerModel
+class Talker(PiperHalf[TalkerModel]):
     inputs = ("text",)
     outputs = {
         "means": per_token(),
@@ -52,36 +55,46 @@ class Talker(PiperHalf):
         "voice": per_request("sometimes"),
     }
 
-    def load(self) -> None:
-        super().load()
-        # Each voice has a vocoder of its own, so the next stage has to change with this one.
-        follows = all(
-            s.engine == "piper.vocoder" and not s.input.processor for s in self.setup.followers
-        )
-        self.abilities = replace(self.abilities, takes_phonemes=True, changes_voice=follows)
-
     @classmethod
     def check_voice(cls, stage: Stage, voice: str) -> None:
-        check(stage.model or cls.default_model, voice)
+        voices.check(cls.model_of(stage), voice)
+
+    def load(self) -> None:
+        super().load()
+        # Each voice has a vocoder of its own, so the next stage has to change voice with this one.
+        vocoder_follows = all(
+            stage.engine == "piper.vocoder" and not stage.input.processor
+            for stage in self.setup.followers
+        )
+        self.abilities = replace(self.abilities, takes_phonemes=True, changes_voice=vocoder_follows)
+
+    def load_model(self, files: voices.VoiceFiles, threads: int) -> TalkerModel:
+        return TalkerModel(files, threads)
 
     def cost(self, payload: Payload, task: Task) -> int:
         return len(payload["text"])
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         model: TalkerModel = task.voice
-        words, voice = payload.get("words", []), {"voice": payload.get("voice")}
+        words = payload.get("words", [])
         sounds = model.phonemizer.sounds(payload["text"], words, payload.get("phonemes"))
         random = np.random.default_rng([task.request.seed, task.index, 0])
-        *parts, last = model.phonemizer.parts(sounds)
-        for part in parts:
-            yield self._chunk(part, task, random, 0.0) | voice
-        return self._chunk(last, task, random, payload.get("pause", 0.0)) | voice
 
-    def _chunk(
-        self, sounds: Sounds, task: Task, random: np.random.Generator, pause: float
-    ) -> Payload:
-        model: TalkerModel = task.voice
-        made = model.run(sounds.ids, random, task.threads)
-        times = [0.0, *(np.cumsum(made["durations"]) * model.frame_seconds).tolist()]
-        made |= {"sentence": task.index, "pause": pause, "seconds": times[-1] + pause}
-        return made | {"words": sounds.timed(times), "warnings": sounds.warnings}
+        def make_chunk(part: Sounds, pause: float) -> Payload:
+            prior = model.run(part.ids, random, task.threads)
+            end_times = np.cumsum(prior["durations"]) * model.frame_seconds
+            times = [0.0, *end_times.tolist()]
+            return {
+                **prior,
+                "sentence": task.index,
+                "pause": pause,
+                "seconds": times[-1] + pause,
+                "words": part.timed(times),
+                "warnings": part.warnings,
+                "voice": payload.get("voice"),
+            }
+
+        *parts, last_part = model.phonemizer.split(sounds)
+        for part in parts:
+            yield make_chunk(part, pause=0.0)
+        return make_chunk(last_part, pause=payload.get("pause", 0.0))

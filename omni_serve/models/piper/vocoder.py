@@ -1,4 +1,4 @@
-"""Piper's second half: adds the request's noise, and streams the flow and the decoder."""
+"""Piper's second half. It adds the request's noise, and streams the flow and the decoder."""
 
 from collections.abc import Generator
 
@@ -8,91 +8,124 @@ from pydantic import Field
 from omni_serve.audio.level import level
 from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Task
-from omni_serve.engines.onnx_engine import SPEECH
+from omni_serve.engines.onnx_engine import VOCODER_OUTPUTS
 from omni_serve.models.piper.engine import PiperHalf, open_half
 from omni_serve.models.piper.voice import VoiceFiles
 from omni_serve.payload import Payload
 
+_DEFAULT_NOISE_SCALE = 0.667
+_MAX_DOUBLINGS = 16
+
 
 class VocoderModel:
+    """One voice's flow and decoder, as `make_streaming` has rewritten them."""
+
     def __init__(self, files: VoiceFiles, threads: int = 1) -> None:
-        self.sessions, facts = open_half("vocoder", files, threads)
-        self.states = {name: np.zeros(shape, np.float32) for name, shape in facts["states"].items()}
-        self.lookahead: int = facts["lookahead"]
-        self.speaker = files.speaker
-        self.sample_rate: int = files.settings["audio"]["sample_rate"]
-        self.noise_scale: float = files.settings.get("inference", {}).get("noise_scale", 0.667)
+        self.sessions, metadata = open_half("vocoder", files, threads)
+        self.initial_states = {
+            name: np.zeros(shape, np.float32) for name, shape in metadata["states"].items()
+        }
+        self.lookahead: int = metadata["lookahead"]
+        """How many frames the audio lags behind the latents."""
+        self.speaker_input = files.speaker_input
+        self.sample_rate: int = files.config["audio"]["sample_rate"]
+        inference = files.config.get("inference", {})
+        self.noise_scale: float = inference.get("noise_scale", _DEFAULT_NOISE_SCALE)
 
 
 class Decoding:
-    """One sentence on its way through the model."""
+    """Decodes one of the talker's sentences, a chunk at a time."""
 
     def __init__(self, model: VocoderModel, sentence: Payload, random: np.random.Generator) -> None:
-        self._model, self._sentence, self._random = model, sentence, random
-        self._phonemes = np.repeat(np.arange(len(sentence["durations"])), sentence["durations"])
-        self._states = model.states
-        self._at = 0
+        self._model = model
+        self._sentence = sentence
+        self._random = random
+        durations = sentence["durations"]
+        self._phoneme_of_frame = np.repeat(np.arange(len(durations)), durations)
+        self._states = model.initial_states
+        self._frames_read = 0
 
     @property
     def frames_left(self) -> int:
-        return len(self._phonemes) - self._at
+        return len(self._phoneme_of_frame) - self._frames_read
 
     @property
     def done(self) -> bool:
         return not self.frames_left
 
-    def next(self, frames: int, threads: int = 1) -> np.ndarray:
-        """The samples of about this many more frames."""
+    def next(self, num_frames: int, threads: int = 1) -> np.ndarray:
+        """Return the samples of about `num_frames` more frames."""
         if self.done:
             return np.zeros(0, np.float32)
-        model, first = self._model, self._at == 0
-        rows = self._phonemes[self._at : self._at + frames + first * model.lookahead]
-        self._at += len(rows)
-        means, log_scales = self._sentence["means"][rows], self._sentence["log_scales"][rows]
+        model = self._model
+        is_first = self._frames_read == 0
+        if is_first:
+            num_frames += model.lookahead
+        phonemes = self._phoneme_of_frame[self._frames_read : self._frames_read + num_frames]
+        self._frames_read += len(phonemes)
+
+        means = self._sentence["means"][phonemes]
+        scales = np.exp(self._sentence["log_scales"][phonemes])
         # Noise is drawn frame by frame, so it is the same however the sentence is cut.
         noise = self._random.standard_normal(means.shape, np.float32)
-        latents = means + noise * np.exp(log_scales) * np.float32(model.noise_scale)
         inputs = {
-            "latents": latents,
-            "first": np.array([first]),
+            "latents": means + noise * scales * np.float32(model.noise_scale),
+            "first": np.array([is_first]),
             "last": np.array([self.done]),
+            **self._states,
+            **model.speaker_input,
         }
-        audio, *states = model.sessions.using(threads).run(
-            None, inputs | self._states | model.speaker
-        )
+        audio, *states = model.sessions.using(threads).run(None, inputs)
         self._states = dict(zip(self._states, states, strict=True))
         return audio.ravel()
 
 
-class Vocoder(PiperHalf):
-    class Args(Section):
-        first_chunk_frames: Count = 16
-        """A frame is about 12 ms. Each chunk is twice the last, up to `chunk_frames`."""
-        chunk_frames: Count = 64
-        gain: float = Field(default=2.0, gt=0)
+class PiperVocoderArgs(Section):
+    first_chunk_frames: Count = 16
+    """A frame is about 12 ms. Each chunk is twice as long as the last, up to `chunk_frames`."""
+    chunk_frames: Count = 64
+    gain: float = Field(default=2.0, gt=0)
 
+
+class Vocoder(PiperHalf[VocoderModel]):
+    Args = PiperVocoderArgs
+    args: PiperVocoderArgs
     inputs = ("means", "log_scales", "durations", "sentence", "pause", "words", "warnings")
     optional_inputs = ("voice",)
-    outputs = SPEECH
-    Model = VocoderModel
+    outputs = VOCODER_OUTPUTS
     model_from_source = True
 
+    def load_model(self, files: VoiceFiles, threads: int) -> VocoderModel:
+        return VocoderModel(files, threads)
+
     def cost(self, payload: Payload, task: Task) -> int:
-        most = self.args.chunk_frames  # and a sentence's first chunk includes the lookahead
-        return min(task.state.get("frames_left", 0), most) or most + 1
+        frames_left = task.state.get("frames_left", 0)
+        if frames_left:
+            return min(frames_left, self.args.chunk_frames)
+        # A sentence's first chunk costs the most, since it includes the lookahead.
+        return self.args.chunk_frames + 1
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
+        model: VocoderModel = task.voice
         random = np.random.default_rng([task.request.seed, payload["sentence"], 1])
-        decoding, rate = Decoding(task.voice, payload, random), task.voice.sample_rate
-        notes = {"words": payload["words"], "warnings": payload["warnings"]}
+        decoder = Decoding(model, payload, random)
+        chunk = {"words": payload["words"], "warnings": payload["warnings"]}
         while True:
-            count, most = task.state.get("chunks", 0), self.args.chunk_frames
-            growing = self.args.first_chunk_frames << min(count, 16)
-            frames = min(growing, most) if task.request.live else most
-            audio = level(decoding.next(frames, task.threads), self.args.gain)
-            task.state.update(chunks=count + 1, frames_left=decoding.frames_left)
-            if decoding.done:
-                audio = np.pad(audio, (0, round(payload["pause"] * rate)))
-                return notes | {"audio": audio, "sample_rate": rate}
-            yield notes | {"audio": audio, "sample_rate": rate}
-            notes = {}
+            num_chunks = task.state.get("chunks", 0)
+            samples = decoder.next(self._chunk_frames(num_chunks, task.request.live), task.threads)
+            task.state.update(chunks=num_chunks + 1, frames_left=decoder.frames_left)
+            chunk["audio"] = level(samples, self.args.gain)
+            chunk["sample_rate"] = model.sample_rate
+            if decoder.done:
+                pause_samples = round(payload["pause"] * model.sample_rate)
+                chunk["audio"] = np.pad(chunk["audio"], (0, pause_samples))
+                return chunk
+            yield chunk
+            chunk = {}
+
+    def _chunk_frames(self, num_chunks: int, live: bool) -> int:
+        """The size of a request's next chunk. A live one starts small, to be heard sooner."""
+        if not live:
+            return self.args.chunk_frames
+        doubled = self.args.first_chunk_frames * 2 ** min(num_chunks, _MAX_DOUBLINGS)
+        return min(doubled, self.args.chunk_frames)

@@ -1,4 +1,8 @@
-"""Finds a Piper voice's files and reads its settings."""
+"""Finds a Piper voice's files and reads its configuration.
+
+A voice is written as a name in a folder or hub repository, or as the path of an `.onnx` file.
+Either may be followed by `#` and a speaker's name or number.
+"""
 
 import json
 import os
@@ -13,94 +17,132 @@ from omni_serve.errors import ConfigError
 from omni_serve.loading import hub
 
 DEFAULT = "en_US-ljspeech-medium"
-_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(\w+)")
-_PHONEMES = ("espeak", "text", "hebrew")
+_PUBLISHED_NAME = re.compile(
+    r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<dataset>\w+)-(?P<quality>\w+)"
+)
+_PHONEME_TYPES = ("espeak", "text", "hebrew")
+"""piper-tts has more types, which need other packages, or a model that it downloads itself."""
+_MAX_LISTED_SPEAKERS = 20
 
 
 @dataclass(frozen=True)
 class VoiceFiles:
     graph: Path
-    settings: dict[str, Any]
-    speaker: dict[str, np.ndarray]
-    """The graph input that chooses the speaker, if the voice has several."""
+    config: dict[str, Any]
+    """The content of the voice's `.onnx.json` file."""
+    speaker_input: dict[str, np.ndarray]
+    """The graph input that chooses the speaker. It is empty if the voice has only one."""
 
 
 def find(source: str, voice: str) -> VoiceFiles:
-    """`voice` is a name in the folder or hub repository `source`, or a path; then `#speaker`."""
-    name, speaker = _split(voice)
-    if graph := _local(source, name):
-        settings_file = graph.with_name(graph.name + ".json")
-        for path in (graph, settings_file):
+    """Return the files of `voice`, which are downloaded if `source` is a hub repository."""
+    name, speaker = _split_speaker(voice)
+    graph = _local_graph(source, name)
+    if graph:
+        config_file = _config_beside(graph)
+        for path in (graph, config_file):
             if not os.path.isfile(path):
                 raise ConfigError(f"the voice's file {path} does not exist")
-    elif parts := _NAME.fullmatch(name):
-        locale, language, dataset, quality = parts.groups()
-        stem = f"{language}/{locale}/{dataset}/{quality}/{name}.onnx"
-        settings_file = hub.fetch(source, stem + ".json")
     else:
-        raise ConfigError(
-            f"{name!r} is no Piper voice: give a name like {DEFAULT} or an .onnx file"
-        )
-    with hub.reading(settings_file):
-        settings = json.loads(settings_file.read_bytes())
-        _check_phonemes(name, settings.get("phoneme_type", "espeak"))
-        chosen = _speaker(settings, name, speaker)
-    return VoiceFiles(graph or hub.fetch(source, stem), settings, chosen)
+        config_file = hub.fetch(source, _path_in_repository(name) + ".json")
+
+    # The configuration is checked before the graph, which is far larger, is downloaded.
+    with hub.reading(config_file):
+        config = json.loads(config_file.read_bytes())
+        _check_phoneme_type(config, name)
+        speaker_input = _speaker_input(config, name, speaker)
+    graph = graph or hub.fetch(source, _path_in_repository(name))
+    return VoiceFiles(graph, config, speaker_input)
 
 
 def check(source: str, voice: str) -> None:
-    """As `find`, short of any download."""
-    name = _split(voice)[0]
-    if (
-        _local(source, name)
-        or not _NAME.fullmatch(name)
-        or os.path.isdir(Path(source).expanduser())
-    ):
+    """Raise the ConfigError that `find` would, as far as can be told without a download."""
+    name, _ = _split_speaker(voice)
+    is_on_disk = _local_graph(source, name) or os.path.isdir(Path(source).expanduser())
+    if is_on_disk or not _PUBLISHED_NAME.fullmatch(name):
         find(source, voice)
 
 
+def local_files(source: str, voice: str) -> list[Path]:
+    """The voice's graph and configuration, if they exist outside the hub's cache."""
+    name, _ = _split_speaker(voice)
+    graph = _local_graph(source, name)
+    if graph is None and _PUBLISHED_NAME.fullmatch(name):
+        graph = Path(source).expanduser() / _path_in_repository(name)
+    if graph is None:
+        return []
+    return [path for path in (graph, _config_beside(graph)) if os.path.isfile(path)]
+
+
 def is_piper(source: str, voice: str) -> bool:
-    name = _split(voice)[0]
-    return bool(_NAME.fullmatch(name) or _local(source, name))
+    name, _ = _split_speaker(voice)
+    return bool(_PUBLISHED_NAME.fullmatch(name) or _local_graph(source, name))
 
 
 def language(source: str, voice: str) -> str | None:
-    """Known without a download: from the name, or else from the settings on disk."""
-    name = _split(voice)[0]
-    if parts := _NAME.fullmatch(name):
-        return parts[2]
-    if _local(source, name) is None:
+    """The voice's language code, told without a download: from its name, or a local file."""
+    name, _ = _split_speaker(voice)
+    match = _PUBLISHED_NAME.fullmatch(name)
+    if match:
+        return match["language"]
+    if _local_graph(source, name) is None:
         return None
-    return find(source, voice).settings["espeak"]["voice"].partition("-")[0]
+    dialect = find(source, voice).config["espeak"]["voice"]
+    return dialect.partition("-")[0]
 
 
-def _split(voice: str) -> tuple[str, str]:
+def _split_speaker(voice: str) -> tuple[str, str]:
     name, _, speaker = voice.rpartition("#")
-    return (name, speaker) if name and not voice.endswith(".onnx") else (voice, "")
+    if not name or voice.endswith(".onnx"):
+        return voice, ""
+    return name, speaker
 
 
-def _local(source: str, name: str) -> Path | None:
-    """A name may be anything that a caller sent. `os.path` raises for none, unlike `Path`."""
+def _local_graph(source: str, name: str) -> Path | None:
+    """The path that `name` is, or the file of that name directly in the folder `source`."""
+    # A name may be anything that a caller sent, and unlike `Path`, `os.path` raises for none.
     if name.endswith(".onnx"):
         return Path(os.path.expanduser(name))
-    beside = Path(source).expanduser() / f"{name}.onnx"
-    return beside if os.path.isfile(beside) else None
+    path = Path(source).expanduser() / f"{name}.onnx"
+    return path if os.path.isfile(path) else None
 
 
-def _check_phonemes(name: str, kind: str) -> None:
-    """piper-tts has more kinds, which need other packages, or a model that it downloads itself."""
-    if kind not in _PHONEMES:
-        known = ", ".join(_PHONEMES)
+def _config_beside(graph: Path) -> Path:
+    return graph.with_name(graph.name + ".json")
+
+
+def _path_in_repository(name: str) -> str:
+    match = _PUBLISHED_NAME.fullmatch(name)
+    if not match:
+        raise ConfigError(
+            f"{name!r} is no Piper voice: give a name like {DEFAULT} or an .onnx file"
+        )
+    folder = "/".join(match.group("language", "locale", "dataset", "quality"))
+    return f"{folder}/{name}.onnx"
+
+
+def _check_phoneme_type(config: dict[str, Any], name: str) -> None:
+    kind = config.get("phoneme_type", "espeak")
+    if kind not in _PHONEME_TYPES:
+        known = ", ".join(_PHONEME_TYPES)
         raise ConfigError(f"the voice {name} has phonemes of type {kind!r}; only {known} are read")
 
 
-def _speaker(settings: dict[str, Any], name: str, speaker: str) -> dict[str, np.ndarray]:
-    count, named = settings.get("num_speakers", 1), settings.get("speaker_id_map", {})
-    if speaker:
-        number = named.get(speaker, int(speaker) if speaker.isdecimal() else count)
-    else:
-        number = settings.get("default_speaker_id", 0) if count > 1 else 0
-    if number >= count:
-        known = ", ".join(list(named)[:20]) or f"0 to {count - 1}"
-        raise ConfigError(f"the voice {name} has no speaker {speaker or number!r}, only {known}")
-    return {"sid": np.array([number], np.int64)} if count > 1 else {}
+def _speaker_input(config: dict[str, Any], name: str, speaker: str) -> dict[str, np.ndarray]:
+    num_speakers = config.get("num_speakers", 1)
+    ids_by_name = config.get("speaker_id_map", {})
+    speaker_id = None
+    if not speaker:
+        speaker_id = config.get("default_speaker_id", 0) if num_speakers > 1 else 0
+    elif speaker in ids_by_name:
+        speaker_id = ids_by_name[speaker]
+    elif speaker.isdecimal():
+        speaker_id = int(speaker)
+
+    if speaker_id is None or speaker_id >= num_speakers:
+        known = ", ".join(list(ids_by_name)[:_MAX_LISTED_SPEAKERS]) or f"0 to {num_speakers - 1}"
+        asked = speaker or speaker_id
+        raise ConfigError(f"the voice {name} has no speaker {asked!r}, only {known}")
+    if num_speakers == 1:
+        return {}
+    return {"sid": np.array([speaker_id], np.int64)}

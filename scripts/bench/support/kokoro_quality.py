@@ -15,7 +15,7 @@ from omni_serve.engines import Setup, Task
 from omni_serve.loading import hub
 from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE
-from omni_serve.models.kokoro.phonemes import Phonemizer
+from omni_serve.models.kokoro.phonemes import KokoroPhonemizer
 from omni_serve.models.kokoro.talker import Talker
 from omni_serve.models.kokoro.vocoder import Vocoder
 from omni_serve.pipeline.loader import load_pipeline
@@ -26,11 +26,10 @@ VOICES = ("af_heart", "am_michael", "bf_emma", "af_bella", "bm_george", "af_sky"
 
 
 def sentences(count: int) -> list[str]:
-    """Plain prose, long enough that a listener gets it in chunks."""
+    """Plain prose, long enough that a live stream gets it in chunks."""
     lines = Path(__file__).with_name("sentences.txt").read_text().splitlines()
-    return [line for line in lines if len(line) > 55 and not set(line) & set("0123456789*#")][
-        :count
-    ]
+    prose = [line for line in lines if len(line) > 55 and not set(line) & set("0123456789*#")]
+    return prose[:count]
 
 
 def log_mel_distance(audio: np.ndarray, reference: np.ndarray) -> float:
@@ -45,7 +44,8 @@ def log_mel_distance(audio: np.ndarray, reference: np.ndarray) -> float:
 
 
 def through_opus(audio: np.ndarray) -> np.ndarray:
-    with av.open(file := io.BytesIO(), "w", "ogg") as container:
+    file = io.BytesIO()
+    with av.open(file, "w", "ogg") as container:
         stream = container.add_stream("libopus", SAMPLE_RATE, layout="mono", bit_rate=64_000)
         frame = av.AudioFrame.from_ndarray(audio[None], "flt", "mono")
         frame.sample_rate = SAMPLE_RATE
@@ -67,21 +67,21 @@ def run(voices: str | None, count: int, report: Report) -> None:
     talker = Talker(Setup("talker", stages["talker"], cores()))
     vocoder = Vocoder(Setup("vocoder", stages["vocoder"], cores()))
     original = open_session(str(hub.fetch(talker.model, "onnx/model.onnx")), cores())
-    vocabulary = json.loads(hub.fetch(talker.model, "tokenizer.json").read_bytes())["model"][
-        "vocab"
-    ]
+    tokenizer = json.loads(hub.fetch(talker.model, "tokenizer.json").read_bytes())
+    phonemizer = KokoroPhonemizer(tokenizer["model"]["vocab"])
     distances = []
     for n, text in enumerate(sentences(count)):
-        dialect, _ = voice = talker.load_voice(VOICES[n % len(VOICES)])
+        voice = talker.load_voice(VOICES[n % len(VOICES)])
         (sentence,) = chunks(talker.process({"text": text}, Task(Request(id="a"), voice=voice)))
-        frames, (sounds,) = sentence["frames"], Phonemizer(vocabulary).sounds(text, [], dialect)
+        frames = sentence["frames"]
+        (sounds,) = phonemizer.sounds(text, [], voice.dialect)
         inputs = {"input_ids": [[0, *sounds.ids, 0]], "style": frames["style"], "speed": [1.0]}
         exact = level(original.run(None, inputs)[0][0], 1)
         exact = exact[frames["start"] * FRAME : frames["end"] * FRAME]
         heard = []
         for live in False, True:
-            under_way = {"sent": 1}  # so that its opening silence stays, as in `exact`
-            task = Task(Request(id="a", live=live), state=under_way, threads=cores())
+            # A request that is under way keeps a sentence's opening silence, as `exact` does.
+            task = Task(Request(id="a", live=live), state={"frames_sent": 1}, threads=cores())
             heard.append(np.hstack([c["audio"] for c in chunks(vocoder.process(sentence, task))]))
         distances.append([log_mel_distance(x, exact) for x in (*heard, through_opus(exact))])
     report.table("Log-mel distance from the original graph", "Mean (dB)", "Worst sentence (dB)")

@@ -7,15 +7,19 @@ from unittest.mock import Mock
 
 import httpx
 import numpy as np
+import onnx
 import pytest
 
 from omni_serve import Omni
 from omni_serve.engines import Job, Setup
-from omni_serve.errors import InvalidRequest
+from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.loading import hub
 from omni_serve.loading.onnx.session import open_session
+from omni_serve.models.kokoro.decoder import Decoder
 from omni_serve.models.kokoro.engine import FRAME
-from omni_serve.models.kokoro.phonemes import MAX_PHONEMES, Phonemizer
+from omni_serve.models.kokoro.generator import Generator
+from omni_serve.models.kokoro.graph import Graph
+from omni_serve.models.kokoro.phonemes import MAX_PHONEMES, KokoroPhonemizer
 from omni_serve.models.kokoro.talker import Talker
 from omni_serve.models.kokoro.vocoder import Vocoder
 from omni_serve.models.kokoro.voices import Voices, dialect
@@ -29,7 +33,7 @@ from tests.server.live import serving
 pytestmark = pytest.mark.models
 MODEL = Talker.default_model
 SENTENCE = "We asked over twenty different people, and they all said it was his."
-UNDER_WAY = [[0, 0, 0, {"sent": 1}]]
+UNDER_WAY = [[0, 0, 0, {"frames_sent": 1}]]
 """Only a request's first chunk loses its opening silence. After that, samples line up."""
 
 
@@ -45,7 +49,9 @@ def overrides(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def phonemizer():
-    return Phonemizer(json.loads(hub.fetch(MODEL, "tokenizer.json").read_bytes())["model"]["vocab"])
+    return KokoroPhonemizer(
+        json.loads(hub.fetch(MODEL, "tokenizer.json").read_bytes())["model"]["vocab"]
+    )
 
 
 def both_halves(overrides):
@@ -112,7 +118,7 @@ def test_a_long_sentence_streams_as_long_as_loud_and_nearly_as_the_whole(engines
 
 def test_chunks_join_without_a_seam_wherever_they_are_cut(engines, spoken):
     sentences, chunks = spoken
-    later = run(engines[1], sentences, sent=[[0, 0, 0, {"sent": 14}]])
+    later = run(engines[1], sentences, sent=[[0, 0, 0, {"frames_sent": 14}]])
     assert len(later[0]["audio"]) == len(chunks[0]["audio"]) + 7 * FRAME
     np.testing.assert_allclose(audio_of(later), audio_of(chunks), atol=1e-3)
 
@@ -124,7 +130,7 @@ def test_the_default_precision_is_far_nearer_than_opus_and_has_no_seam(overrides
     whole = audio_of(run(vocoder, sentences, UNDER_WAY, live=False))
     assert log_mel_distance(whole, exact) < log_mel_distance(through_opus(exact), exact) / 10
     # Other cuts make other tiles, which round otherwise. A seam would stand out from that.
-    later = run(vocoder, sentences, sent=[[0, 0, 0, {"sent": 14}]])
+    later = run(vocoder, sentences, sent=[[0, 0, 0, {"frames_sent": 14}]])
     moved = np.abs(audio_of(later) - audio_of(run(vocoder, sentences, UNDER_WAY)))
     assert moved.max() < 1e-3 + 2 * np.abs(whole - exact).max()
 
@@ -144,10 +150,11 @@ def test_a_request_opens_with_sound_and_loses_only_silence(engines, text):
 
 def test_a_restarted_vocoder_computes_only_what_it_has_not_sent(engines, spoken, monkeypatch):
     (sentences, chunks), vocoder = spoken, engines[1]
-    monkeypatch.setattr(vocoder, "_chunk", Mock(wraps=vocoder._chunk))
+    monkeypatch.setattr(vocoder, "_generator", Mock(wraps=vocoder._generator))
     rest = run(vocoder, sentences, sent=[chunks[-2]["mark"]])
     np.testing.assert_array_equal(audio_of(rest), chunks[-1]["audio"])
-    assert vocoder._chunk.call_count == 1
+    assert len(chunks) > 2
+    assert vocoder._generator.call_count == 2, "once for the statistics, and once for the chunk"
 
 
 def test_a_restarted_talker_leaves_out_what_it_has_sent(engines):
@@ -167,6 +174,21 @@ def test_a_tag_changes_the_voice_and_its_language_and_ipa_the_sounds(engines, ph
     words, plain = [["a", "a"], ["x", "x"]], phonemizer.sounds("a day", [], "en-us")[0].ids
     for ipa in ("ˈdeɪ", "dˈA"):
         assert phonemizer.sounds("a x", words, "en-us", [["a"], ["", ipa, ""]])[0].ids == plain
+
+
+def test_a_graph_with_weights_that_would_be_ignored_is_refused(monkeypatch):
+    path = hub.fetch(MODEL, "onnx/model.onnx")
+    model = onnx.load(path)
+    nodes = {node.name.removeprefix("/decoder/decoder/"): node for node in model.graph.node}
+    nodes["decode.1/conv1x1/Conv"].input.append("stray_bias")
+    fourth_layer = model.graph.node.add()
+    fourth_layer.CopyFrom(nodes["generator/resblocks.0/convs1.2/Conv"])
+    fourth_layer.name = fourth_layer.name.replace("convs1.2", "convs1.3")
+    monkeypatch.setattr(onnx, "load", lambda _: model)
+    with pytest.raises(ConfigError, match="conv1x1/Conv has a weight, stray_bias"):
+        Decoder(Graph(path), True)
+    with pytest.raises(ConfigError, match=r"convs1\.3/Conv has a weight"):
+        Generator(Graph(path), True)
 
 
 def test_words_are_timed_where_they_are_heard(spoken):

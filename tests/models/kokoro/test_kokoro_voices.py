@@ -12,6 +12,7 @@ from omni_serve.models.kokoro.voices import Voices, dialect
 def voices(tmp_path):
     for name, value in {"af_one": 1, "bm_four": 4, "zf_nine": 9}.items():
         np.full((510, 256), value, "<f4").tofile(tmp_path / f"{name}.bin")
+    np.full((510, 256), np.nan, "<f4").tofile(tmp_path / "af_nan.bin")
     (tmp_path / "af_cut.bin").write_bytes(b"1234")
     return Voices("unused/model", str(tmp_path))
 
@@ -31,6 +32,7 @@ def test_a_blend_is_the_weighted_mean(voices, voice, value):
         ("af_one(0)", "nor a blend"),
         ("../af_one", "nor a blend"),
         ("af_cut", "cannot load .*af_cut.bin"),
+        ("af_nan", "cannot load .*af_nan.bin.*not finite"),
     ],
 )
 def test_a_bad_voice_is_refused_with_its_cause(voices, voice, cause):
@@ -54,6 +56,24 @@ def test_its_voices_are_told_by_their_names_or_files(half, tmp_path):
     assert not any(half.has_voice(hub, v) for v in ("mine", "af_ZA-one-low", "af_x.onnx", ""))
     assert half.has_voice(Stage(engine="x", model=str(tmp_path)), "mine(2)+af_sky")
     assert Talker.has_voice(Stage(engine="x", engine_args={"voices": f"{tmp_path}/voices"}), "mine")
+
+
+def test_each_half_names_the_local_files_that_it_loads_for_a_voice(tmp_path):
+    names = ["onnx/model.onnx", "tokenizer.json", "voices/af_heart.bin", "voices/af_sky.bin"]
+    graph, tokenizer, heart, sky = paths = [tmp_path / name for name in names]
+    for path in paths:
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    local = Stage(engine="x", model=str(tmp_path))
+    assert Talker.voice_files(local, None) == [graph, tokenizer, heart]
+    assert Talker.voice_files(local, "af_sky(2) + af_heart") == [graph, tokenizer, sky, heart]
+    assert Vocoder.voice_files(local, "af_sky") == [graph]
+    for unknown in ("af_nobody", "../af_sky+", "x" * 5000, "\0"):
+        assert Talker.voice_files(local, unknown) == [graph, tokenizer]
+
+    assert Talker.voice_files(Stage(engine="x"), "af_sky") == []
+    voices_only = Stage(engine="x", engine_args={"voices": str(sky.parent)})
+    assert Talker.voice_files(voices_only, "af_sky") == [sky]
 
 
 def test_advice_names_the_stage():

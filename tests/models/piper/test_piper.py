@@ -16,7 +16,8 @@ from omni_serve.loading.onnx.builder import floats
 from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.piper import voice
 from omni_serve.models.piper.graph import VoiceGraph
-from omni_serve.models.piper.phonemes import MAX_IDS, Phonemizer
+from omni_serve.models.piper.phonemes import MAX_IDS, PiperPhonemizer
+from omni_serve.models.piper.streaming import make_streaming
 from omni_serve.models.piper.talker import Talker, TalkerModel
 from omni_serve.models.piper.vocoder import Decoding, Vocoder, VocoderModel
 from omni_serve.text.espeak import without_foreign_letters
@@ -34,7 +35,7 @@ def whole(files, ids, frames, channels):
     for number, node in enumerate(draws):
         node.CopyFrom(onnx.helper.make_node("Identity", [f"noise{number}"], node.output))
         model.graph.input.append(floats(f"noise{number}"))
-    scales = files.settings["inference"]
+    scales = files.config["inference"]
     inputs = {
         "input": np.array([ids]),
         "input_lengths": np.array([len(ids)]),
@@ -42,7 +43,9 @@ def whole(files, ids, frames, channels):
         "noise0": np.random.default_rng(0).standard_normal((1, 2, len(ids)), np.float32),
         "noise1": np.random.default_rng(1).standard_normal((frames, channels), np.float32).T[None],
     }
-    return open_session(model.SerializeToString()).run(None, inputs | files.speaker)[0].ravel()
+    return (
+        open_session(model.SerializeToString()).run(None, inputs | files.speaker_input)[0].ravel()
+    )
 
 
 def assert_chunks_equal_whole(files, text, sizes):
@@ -95,6 +98,43 @@ def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_encoder
         made, expected = (model.run(ids, np.random.default_rng(0)) for model in (fast, slow))
         for name, value in expected.items():
             np.testing.assert_allclose(made[name], value, atol=1e-4)
+
+
+def test_an_encoder_with_one_more_weight_is_not_rebuilt_without_it(tmp_path, graphs):
+    """Variants of VITS add such things as a language's embedding."""
+    files = voice.find(HUB, voice.DEFAULT)
+    model = onnx.load(files.graph)
+    nodes = list(model.graph.node)
+    (at,) = [n for n, x in enumerate(nodes) if x.op_type == "Gather" and x.input[1] == "input"]
+    model.graph.node.insert(at + 1, onnx.helper.make_node("Add", ["x", "more"], nodes[at].output))
+    model.graph.node[at].output[0] = "x"
+    more = np.linspace(-0.05, 0.05, 192, dtype=np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(more, "more"))
+    onnx.save(model, tmp_path / "variant.onnx")
+    assert_chunks_equal_whole(replace(files, graph=tmp_path / "variant.onnx"), "Red door.", (64,))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attribute", "value"),
+    [
+        ("Conv", "group", 2),
+        ("Conv", "pads", [0, 1]),
+        ("ConvTranspose", "dilations", [2]),
+        ("ConvTranspose", "output_padding", [1]),
+        ("Split", "axis", 2),
+        ("Concat", "axis", 2),
+    ],
+)
+def test_a_decoder_setting_that_streaming_would_ignore_is_refused(op_type, attribute, value):
+    graph = VoiceGraph(voice.find(HUB, voice.DEFAULT).graph)
+    decoder = graph.needed_for([graph.audio], given={graph.latents})
+    candidates = (node for node in decoder if node.op_type == op_type)
+    node = next(node for node in candidates if graph.latents in graph.sources_of(node.output[0]))
+    others = [other for other in node.attribute if other.name != attribute]
+    node.ClearField("attribute")
+    node.attribute.extend([*others, onnx.helper.make_attribute(attribute, value)])
+    with pytest.raises(ValueError, match=r"cannot be streamed|with groups, or with uneven padding"):
+        make_streaming(graph)
 
 
 def test_a_voice_is_rewritten_once_and_then_says_the_same_from_the_store(graphs, monkeypatch):
@@ -156,7 +196,7 @@ def test_the_first_chunk_is_small_and_later_ones_grow(talker, vocoder):
     assert sizes[0] < sizes[1] < sizes[2]
 
 
-def test_a_batch_step_makes_way_for_a_listener(talker, monkeypatch):
+def test_a_batch_step_makes_way_for_a_live_request(talker, monkeypatch):
     ids = [f"batch{n}" for n in range(5)]
     for n, id in enumerate(ids):
         talker.open(Job(Request(id=id, live=False), frozenset(talker.outputs)))
@@ -190,7 +230,7 @@ def test_both_halves_resume_from_any_chunk_without_a_changed_sample(talker, voco
 def test_both_halves_change_voice_and_rate_and_resume_in_any_voice(talker, vocoder, tmp_path):
     files, slow = voice.find(HUB, voice.DEFAULT), str(tmp_path / "slow.onnx")
     (tmp_path / "slow.onnx").symlink_to(files.graph)
-    settings = files.settings | {"audio": {"sample_rate": 16_000}}
+    settings = files.config | {"audio": {"sample_rate": 16_000}}
     (tmp_path / "slow.onnx.json").write_text(json.dumps(settings))
     inputs = [{"text": "One."}, {"text": "Two.", "voice": slow}, {"text": "Three."}]
     spoken = drive(talker, inputs)
@@ -207,7 +247,7 @@ def test_both_halves_change_voice_and_rate_and_resume_in_any_voice(talker, vocod
 
 
 def test_ipa_that_spells_a_word_as_espeak_does_gives_the_same_sounds_and_spans():
-    phonemizer = Phonemizer(voice.find(HUB, voice.DEFAULT).settings)
+    phonemizer = PiperPhonemizer(voice.find(HUB, voice.DEFAULT).config)
     text = "I fed a cat, then Bob's dog."
     words = [[word, word] for word in text.split()]
     directed = [["I"], ["fed"], ["a"], ["", "ˈkat", ","], ["then"], ["", "ˈbɒb", "'s"], ["dog."]]
@@ -251,7 +291,7 @@ def test_control_characters_and_brackets_are_only_text(talker):
 def test_a_voice_comes_from_a_folder_or_a_file(tmp_path):
     files = voice.find(HUB, voice.DEFAULT)
     shutil.copy(files.graph, tmp_path / "mine.onnx")
-    settings = files.settings | {"espeak": {"voice": "de"}}
+    settings = files.config | {"espeak": {"voice": "de"}}
     (tmp_path / "mine.onnx.json").write_text(json.dumps(settings))
     assert voice.find(str(tmp_path), "mine").graph == tmp_path / "mine.onnx"
     assert voice.language(HUB, str(tmp_path / "mine.onnx")) == "de"
@@ -271,10 +311,28 @@ def test_its_voices_are_told_by_their_names_or_files(half, tmp_path):
     assert not half.has_voice(folder, "x" * 5000)
 
 
+@pytest.mark.parametrize("half", [Talker, Vocoder])
+def test_it_names_the_local_files_that_it_loads_for_a_voice(half, tmp_path):
+    def made(name):
+        paths = [tmp_path / f"{name}.onnx", tmp_path / f"{name}.onnx.json"]
+        paths[0].parent.mkdir(parents=True, exist_ok=True)
+        for path in paths:
+            path.touch()
+        return paths
+
+    mine, nested = made("mine"), made(f"en/en_US/ljspeech/medium/{voice.DEFAULT}")
+    hub, folder = Stage(engine="x"), Stage(engine="x", model=str(tmp_path))
+    assert half.voice_files(folder, "mine#2") == half.voice_files(hub, str(mine[0])) == mine
+    assert half.voice_files(folder, None) == nested
+    assert half.voice_files(hub, None) == half.voice_files(hub, "mine") == []
+    for unknown in ("nobody", "de_DE-thorsten-high", "~no/a.onnx", "x" * 5000, "\0.onnx"):
+        assert half.voice_files(folder, unknown) == []
+
+
 def test_a_damaged_or_unknown_voice_fails_with_advice(talker, tmp_path):
     files = voice.find(HUB, voice.DEFAULT)
     (tmp_path / "cut.onnx").write_bytes(files.graph.read_bytes()[:100_000])
-    (tmp_path / "cut.onnx.json").write_text(json.dumps(files.settings))
+    (tmp_path / "cut.onnx.json").write_text(json.dumps(files.config))
     with pytest.raises(InvalidRequest, match=r"cut\.onnx.*delete it"):
         sentences(talker, "Hello.", voice=str(tmp_path / "cut.onnx"))
     with pytest.raises(InvalidRequest, match="'bob' is no Piper voice"):
@@ -314,23 +372,23 @@ def test_a_voice_with_several_speakers_and_other_sizes_streams_too(tmp_path, gra
         dynamo=False,
     )
     speakers = {"num_speakers": 3, "speaker_id_map": {"ann": 2}}
-    settings = voice.find(HUB, voice.DEFAULT).settings | speakers
+    settings = voice.find(HUB, voice.DEFAULT).config | speakers
     (tmp_path / "choir.onnx.json").write_text(json.dumps(settings))
     files = voice.find(str(tmp_path), "choir#ann")
-    assert files.speaker["sid"] == [2]
+    assert files.speaker_input["sid"] == [2]
     assert_chunks_equal_whole(files, "Red door, and a blue door, and one more door.", (5,))
 
 
 def voice_with(folder, **changes):
     (folder / "v.onnx").touch()
-    settings = voice.find(HUB, voice.DEFAULT).settings | changes
+    settings = voice.find(HUB, voice.DEFAULT).config | changes
     (folder / "v.onnx.json").write_text(json.dumps(settings))
     return str(folder / "v.onnx")
 
 
 def test_the_default_speaker_is_the_voices_own(tmp_path):
     path = voice_with(tmp_path, num_speakers=3, default_speaker_id=2)
-    assert [voice.find(HUB, path + n).speaker["sid"][0] for n in ("", "#0")] == [2, 0]
+    assert [voice.find(HUB, path + n).speaker_input["sid"][0] for n in ("", "#0")] == [2, 0]
 
 
 @pytest.mark.parametrize("kind", ["pinyin", "japanese", "thai", "unheard-of"])
@@ -345,10 +403,10 @@ def test_phonemes_that_need_more_than_is_installed_are_refused_by_name(tmp_path,
 def test_other_phonemes_are_those_of_piper_tts(tmp_path, kind, language, text):
     from piper import PiperConfig, PiperVoice
 
-    known = voice.find(HUB, voice.DEFAULT).settings["phoneme_id_map"] | {"\u0301": [200]}
+    known = voice.find(HUB, voice.DEFAULT).config["phoneme_id_map"] | {"\u0301": [200]}
     path = voice_with(tmp_path, phoneme_type=kind, espeak={"voice": language}, phoneme_id_map=known)
-    settings = voice.find(HUB, path).settings
+    settings = voice.find(HUB, path).config
     theirs = PiperVoice(session=None, config=PiperConfig.from_dict(settings))
-    sounds = Phonemizer(settings).sounds(text, [[word, word] for word in text.split()])
+    sounds = PiperPhonemizer(settings).sounds(text, [[word, word] for word in text.split()])
     assert sounds.ids == theirs.phonemes_to_ids(theirs.phonemize(text.lower())[0])
     assert ([word for word, *_ in sounds.words], sounds.warnings) == (text.split(), [])

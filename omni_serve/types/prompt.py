@@ -1,4 +1,7 @@
-"""Checks a caller's prompt, and puts it in the form that a first stage receives."""
+"""Checks a caller's input against the limits, and puts it in the form that a first stage receives.
+
+Every function here raises InvalidRequest, naming the key that is to blame.
+"""
 
 import json
 import numbers
@@ -14,85 +17,61 @@ from omni_serve.types.query import Message, Query
 Prompt = str | Mapping[str, Any]
 
 CONTENT = ("prompt", "messages", "prompt_token_ids")
+"""The keys that can hold a prompt's content. A prompt has exactly one of them."""
+
 OPTIONS = (
-    *("tools", "tool_choice", "json_schema", "strict_schema"),
-    *("chat_template_kwargs", "skip_special_tokens"),
+    "tools",
+    "tool_choice",
+    "json_schema",
+    "strict_schema",
+    "chat_template_kwargs",
+    "skip_special_tokens",
 )
-_HEARING = {
+"""The keys of a prompt that shape the thinker's reply."""
+
+MOST_LANGUAGES = 100
+MOST_PRONUNCIATIONS = 1_000
+PRONUNCIATION_CHARS = 100
+SLOWEST = 0.25
+FASTEST = 4
+
+_PROMPT_KEYS = (*CONTENT, *OPTIONS, "voice", "seed", "speed", "pronunciations")
+_STANDARD_ROLES = ("system", "user", "assistant", "tool")
+
+_ASR_OPTIONS = {
     "likely_language": "take a likely language",
     "words": "give the times of words",
     "translate": "translate: that needs a multilingual model, not an English-only one",
 }
-MOST_LANGUAGES = 100
-MOST_PRONUNCIATIONS, PRONUNCIATION_CHARS = 1_000, 100
-SLOWEST, FASTEST = 0.25, 4
-_ROLES = ("system", "user", "assistant", "tool")
+"""The options that not every speech recogniser has, each with what one without it cannot do."""
+
+
+# Prompts for a thinker
 
 
 def as_fields(prompt: Prompt) -> dict[str, Any]:
+    """Return a prompt as a dict that has only known keys, and none that is None."""
     if isinstance(prompt, str):
         return {"prompt": prompt}
     if not isinstance(prompt, Mapping):
         raise InvalidRequest(f"a prompt is a str or a dict, not {type(prompt).__name__}", "prompt")
-    known = (*CONTENT, *OPTIONS, "voice", "seed", "speed", "pronunciations")
     fields = {key: value for key, value in prompt.items() if value is not None}
     for key in fields:
-        if key not in known:
-            raise InvalidRequest(f"unknown key {key!r} in a prompt; known: {known}", str(key))
-    if sum(key in fields for key in CONTENT) != 1:
+        if key not in _PROMPT_KEYS:
+            message = f"unknown key {key!r} in a prompt; known: {_PROMPT_KEYS}"
+            raise InvalidRequest(message, str(key))
+    if len(fields.keys() & set(CONTENT)) != 1:
         raise InvalidRequest(f"a prompt needs exactly one of {', '.join(CONTENT)}", "prompt")
     return fields
 
 
-def checked_speed(speed: Any) -> float:
-    number = isinstance(speed, numbers.Real) and not isinstance(speed, bool)
-    if not (number and SLOWEST <= speed <= FASTEST):
-        wanted = f"a number from {SLOWEST} to {FASTEST}"
-        raise InvalidRequest(f"speed must be {wanted}, not {speed!r:.60}", "speed")
-    return float(speed)
-
-
-def checked_pronunciations(given: Any) -> dict[str, str]:
-    def refuse(cause: str) -> InvalidRequest:
-        return InvalidRequest(f"pronunciations {cause}", "pronunciations")
-
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping):
-        raise refuse(f"must map words to what is said for them, not be {type(given).__name__}")
-    if len(given) > MOST_PRONUNCIATIONS:
-        raise refuse(f"has {len(given)} entries; the limit is {MOST_PRONUNCIATIONS}")
-    for key, said in given.items():
-        if not (isinstance(key, str) and isinstance(said, str) and key.strip()):
-            raise refuse(f"needs a word and text to say for it, not {key!r:.60}: {said!r:.60}")
-        if max(len(key), len(said)) > PRONUNCIATION_CHARS:
-            raise refuse(f"of {key!r:.60}: each side has at most {PRONUNCIATION_CHARS} characters")
-    return {" ".join(key.split()): said for key, said in given.items()}
-
-
-def verbatim_text(fields: Mapping[str, Any], limits: Limits) -> str:
-    for key in fields:
-        if key != "prompt":
-            raise InvalidRequest(f"verbatim reading takes plain text, not {key}", key)
-    return _checked_text(fields["prompt"], limits, "input")
-
-
-def check_piece(piece: Any, before: int, limits: Limits) -> None:
-    """Of a text that comes in pieces, after `before` characters."""
-    if not isinstance(piece, str):
-        raise InvalidRequest(f"a piece of input must be text, not {type(piece).__name__}", "input")
-    size = before + len(piece)
-    _check_limit(f"input has reached {size} characters", size, limits, "max_text_chars", "input")
-    if piece.strip():
-        _checked_text(piece, limits, "input")
-
-
 def first_payload(
-    fields: Mapping[str, Any], takes: Collection[str], limits: Limits, listener: bool = False
+    fields: Mapping[str, Any], takes: Collection[str], limits: Limits, has_asr: bool = False
 ) -> tuple[Payload, Query]:
-    """`takes` is the first stage's `Abilities.prompts`. If it is empty, only media is refused.
+    """Return the payload that the first stage receives for a prompt, and its typed view.
 
-    With a `listener` before that stage, it takes audio too.
+    `takes` is that stage's `Abilities.prompts`. If it is empty, only media are refused. With
+    `has_asr`, a speech recogniser stands before the stage, so the prompt may also have audio.
     """
     payload = dict(fields)
     if "prompt" in payload:
@@ -101,71 +80,208 @@ def first_payload(
     for key in payload:
         if takes and key not in takes:
             raise InvalidRequest(f"this pipeline's model does not take {key}", key)
-    form = "messages" if "messages" in payload else "prompt_token_ids"
-    items = payload[form]
-    items = payload[form] = items.tolist() if hasattr(items, "tolist") else items
-    if not (isinstance(items, list | tuple) and items):
-        raise InvalidRequest(f"{form} must be a list of one or more", form)
-    most = "max_messages" if form == "messages" else "max_text_chars"
-    _check_limit(f"{form} has {len(items)} items", len(items), limits, most, form)
+
+    content_key = _check_content_list(payload, limits)
+    # The options are measured before anything reads them, since they may be huge.
     sizes = {key: _json_chars(payload[key], key) for key in OPTIONS if key in payload}
-    _check_sizes(sizes, limits)
-    # A stage that declares nothing may give the options any shape.
-    query = Query.of(payload if takes else {form: items})
-    size = len(query.prompt_token_ids) + sum(map(message_chars, query.messages))
-    _check_sizes(sizes | {form: size}, limits)
-    expanded_size(query)
-    files = len(query.media)
-    _check_limit(f"messages has {files} files", files, limits, "max_messages", form)
-    for part in query.media:
-        if part.type not in takes and not (listener and part.type == "audio"):
-            raise InvalidRequest(not_taken(part.type), "messages")
-        if not (size := len(part.data)):
-            raise InvalidRequest(f"the {part.type} has no data: give a file's bytes", "messages")
-        _check_limit(f"the {part.type} has {size} bytes", size, limits, "max_media_bytes", form)
+    _check_total_size(sizes, limits)
+    if takes:
+        query = Query.of(payload)
+    else:
+        # A stage that declares nothing may give the options any shape.
+        query = Query.of({content_key: payload[content_key]})
+    sizes[content_key] = len(query.prompt_token_ids) + sum(map(message_chars, query.messages))
+    _check_total_size(sizes, limits)
+    expanded_size(query)  # This refuses schemas that are too large or too deep.
+
+    media_kinds = set(takes)
+    if has_asr:
+        media_kinds.add("audio")
+    _check_media(query, media_kinds, limits)
     if query.messages and not query.media:
-        texts = (part.text or "" for message in query.messages for part in message.content)
-        _checked_text("".join(texts), limits, form)
+        texts = [part.text or "" for message in query.messages for part in message.content]
+        _checked_text("".join(texts), limits, "messages")
     return payload, query
 
 
 def not_taken(kind: str) -> str:
-    advice = "; --config voice has a listener for it" if kind == "audio" else ""
-    return f"this pipeline's model does not take {kind} input{advice}"
+    """Return the message that refuses a kind of media."""
+    message = f"this pipeline's model does not take {kind} input"
+    if kind == "audio":
+        message += "; --config voice has a listener for it"
+    return message
 
 
-def recording(data: Any, language: Any, prompt: Any, temperature: Any, limits: Limits) -> Payload:
-    """What a listener receives for a transcription."""
+def message_chars(message: Message) -> int:
+    """Count the characters that a chat template may write for a message.
+
+    That is its text, and also its tool calls, reasoning, name and any further keys.
+    """
+    chars = 0
+    for part in message.content:
+        if part.text is not None:
+            chars += max(len(part.text), 1)  # An empty text still becomes a line.
+    if message.role not in _STANDARD_ROLES:
+        chars += len(message.role)
+
+    extras = _items_except(message.written, ("role", "content"))
+    written_content = message.written.get("content")
+    if isinstance(written_content, list | tuple):
+        for written_part in written_content:
+            extras += _items_except(written_part, ("type", "text", "data"))
+    if extras:
+        chars += _json_chars(extras, "messages")
+    return chars
+
+
+def _items_except(mapping: Mapping[str, object], keys: Collection[str]) -> list[tuple[str, object]]:
+    return [(key, value) for key, value in mapping.items() if key not in keys]
+
+
+def _check_content_list(payload: Payload, limits: Limits) -> str:
+    """Check the list of messages or token ids, and return its key. An array becomes a list."""
+    if "messages" in payload:
+        key = "messages"
+        limit_name = "max_messages"
+    else:
+        key = "prompt_token_ids"
+        limit_name = "max_text_chars"
+    if hasattr(payload[key], "tolist"):
+        payload[key] = payload[key].tolist()
+    items = payload[key]
+    if not isinstance(items, list | tuple) or not items:
+        raise InvalidRequest(f"{key} must be a list of one or more", key)
+    _check_limit(f"{key} has {len(items)} items", len(items), limits, limit_name, key)
+    return key
+
+
+def _check_media(query: Query, kinds: Collection[str], limits: Limits) -> None:
+    media = query.media
+    _check_limit(f"messages has {len(media)} files", len(media), limits, "max_messages", "messages")
+    for part in media:
+        if part.type not in kinds:
+            raise InvalidRequest(not_taken(part.type), "messages")
+        if not part.data:
+            raise InvalidRequest(f"the {part.type} has no data: give a file's bytes", "messages")
+        size = len(part.data)
+        found = f"the {part.type} has {size} bytes"
+        _check_limit(found, size, limits, "max_media_bytes", "messages")
+
+
+def _check_total_size(sizes: Mapping[str, int], limits: Limits) -> None:
+    """Hold all of a prompt's text to one limit, and blame the key at which the sum passes it."""
+    total = 0
+    for key, size in sizes.items():
+        total += size
+        found = f"with {key} the prompt has {total} characters"
+        _check_limit(found, total, limits, "max_text_chars", key)
+
+
+def _json_chars(value: object, param: str) -> int:
+    """Return a value's length as JSON, which is how a model reads it.
+
+    Values that JSON lacks, such as arrays and bytes, are not text and count as one character.
+    """
+    try:
+        return len(json.dumps(value, ensure_ascii=False, skipkeys=True, default=lambda _: 0))
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{param} cannot be written as JSON: {error}", param) from None
+
+
+# Text to read aloud, and how to speak
+
+
+def verbatim_text(fields: Mapping[str, Any], limits: Limits) -> str:
+    """Return the text of a prompt that is to be read aloud word for word."""
+    for key in fields:
+        if key != "prompt":
+            raise InvalidRequest(f"verbatim reading takes plain text, not {key}", key)
+    return _checked_text(fields["prompt"], limits, "input")
+
+
+def check_piece(piece: object, before: int, limits: Limits) -> None:
+    """Check one piece of a text that is being streamed in, after `before` characters of it."""
+    if not isinstance(piece, str):
+        raise InvalidRequest(f"a piece of input must be text, not {type(piece).__name__}", "input")
+    size = before + len(piece)
+    _check_limit(f"input has reached {size} characters", size, limits, "max_text_chars", "input")
+    if piece.strip():
+        _checked_text(piece, limits, "input")
+
+
+def checked_speed(speed: object) -> float:
+    """Return a speed of speech as a float, if it is a number within the range."""
+    if isinstance(speed, numbers.Real) and not isinstance(speed, bool):
+        within_range = speed <= FASTEST and not speed < SLOWEST  # NaN fails the first test.
+        if within_range:
+            return float(speed)
+    raise InvalidRequest(
+        f"speed must be a number from {SLOWEST} to {FASTEST}, not {speed!r:.60}", "speed"
+    )
+
+
+def checked_pronunciations(given: object) -> dict[str, str]:
+    """Return a request's pronunciations, with the white space in each key normalised."""
+
+    def refusal(cause: str) -> InvalidRequest:
+        return InvalidRequest(f"pronunciations {cause}", "pronunciations")
+
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise refusal(f"must map words to what is said for them, not be {type(given).__name__}")
+    if len(given) > MOST_PRONUNCIATIONS:
+        raise refusal(f"has {len(given)} entries; the limit is {MOST_PRONUNCIATIONS}")
+    for key, said in given.items():
+        if not (isinstance(key, str) and isinstance(said, str) and key.strip()):
+            raise refusal(f"needs a word and text to say for it, not {key!r:.60}: {said!r:.60}")
+        if max(len(key), len(said)) > PRONUNCIATION_CHARS:
+            raise refusal(f"of {key!r:.60}: each side has at most {PRONUNCIATION_CHARS} characters")
+    return {" ".join(key.split()): said for key, said in given.items()}
+
+
+# Audio to transcribe
+
+
+def recording(
+    data: object, language: object, prompt: object, temperature: object, limits: Limits
+) -> Payload:
+    """Return the payload that a speech recogniser receives for a transcription."""
     if not isinstance(data, bytes | bytearray | memoryview):
         message = f"the audio must be the bytes of a file, not {type(data).__name__}"
         raise InvalidRequest(message, "file")
-    if not (data := bytes(data)):
+    file = bytes(data)
+    if not file:
         raise InvalidRequest("the file is empty", "file")
-    _check_limit(f"the file has {len(data)} bytes", len(data), limits, "max_media_bytes", "file")
+    _check_limit(f"the file has {len(file)} bytes", len(file), limits, "max_media_bytes", "file")
     if not (isinstance(temperature, int | float) and 0 <= temperature <= 1):
         raise InvalidRequest(f"temperature must be from 0 to 1, not {temperature!r}", "temperature")
-    payload = {"file": data, "temperature": float(temperature)}
+
+    payload = {"file": file, "temperature": float(temperature)}
     for name, hint in {"language": language, "prompt": prompt}.items():
-        # Forms send their empty fields.
-        if hint is not None and (not isinstance(hint, str) or hint.strip()):
+        # HTML forms also send their empty fields.
+        is_blank = isinstance(hint, str) and not hint.strip()
+        if hint is not None and not is_blank:
             payload[name] = _checked_text(hint, limits, name).strip()
     return payload
 
 
-def possible_languages(languages: Any, recording: Payload, limits: Limits) -> Payload:
-    """What a listener receives of them. A list of one is the `language`."""
+def possible_languages(languages: object, recording: Payload, limits: Limits) -> Payload:
+    """Return the fields that restrict language detection. A list of one sets `language`."""
     if not isinstance(languages, list | tuple | set) or len(languages) > MOST_LANGUAGES:
         raise InvalidRequest(f"languages must be a list of at most {MOST_LANGUAGES}", "languages")
     names = [_checked_text(name, limits, "languages").strip() for name in languages if name != ""]
-    if names and "language" in recording:
+    if not names:
+        return {}
+    if "language" in recording:
         raise InvalidRequest("give language or languages, not both", "languages")
     if len(names) == 1:
         return {"language": names[0]}
-    return {"languages": names} if names else {}
+    return {"languages": names}
 
 
 def hearing_options(given: Mapping[str, Any], honoured: Collection[str], limits: Limits) -> Payload:
-    """What a listener receives of the options that not every listener has."""
+    """Return the fields for optional features of speech recognition, if this model has them."""
     payload = {name: value for name, value in given.items() if value not in (None, False, "")}
     for name, value in payload.items():
         if name == "likely_language":
@@ -173,13 +289,16 @@ def hearing_options(given: Mapping[str, Any], honoured: Collection[str], limits:
         elif value is not True:
             raise InvalidRequest(f"{name} must be True or False, not {value!r}", name)
         if name not in honoured:
-            raise InvalidRequest(f"this pipeline's listener cannot {_HEARING[name]}", name)
-    if {"words", "translate"} <= payload.keys():
+            raise InvalidRequest(f"this pipeline's listener cannot {_ASR_OPTIONS[name]}", name)
+    if "words" in payload and "translate" in payload:
         raise InvalidRequest("the words of a translation were not said, so have no times", "words")
     return payload
 
 
-def _checked_text(text: Any, limits: Limits, param: str) -> str:
+# Checks for every kind of input
+
+
+def _checked_text(text: object, limits: Limits, param: str) -> str:
     if not isinstance(text, str):
         raise InvalidRequest(f"{param} must be text, not {type(text).__name__}", param)
     if not text.strip():
@@ -193,35 +312,8 @@ def _checked_text(text: Any, limits: Limits, param: str) -> str:
     return text
 
 
-def _check_limit(found: str, size: int, limits: Limits, name: str, param: str) -> None:
-    if size > (limit := getattr(limits, name)):
-        raise InvalidRequest(f"{found}; the limit is {limit} (limits.{name})", param)
-
-
-def _check_sizes(sizes: Mapping[str, int], limits: Limits) -> None:
-    """All of a prompt's text shares one limit. The key that passes it is the one to blame."""
-    total = 0
-    for key, size in sizes.items():
-        total += size
-        found = f"with {key} the prompt has {total} characters"
-        _check_limit(found, total, limits, "max_text_chars", key)
-
-
-def message_chars(message: Message) -> int:
-    """Its text, and whatever else a template may write: calls, reasoning, names, further keys."""
-    content = message.written.get("content")
-    rest = [item for item in message.written.items() if item[0] not in ("role", "content")]
-    for part in content if isinstance(content, list | tuple) else ():
-        rest += [item for item in part.items() if item[0] not in ("type", "text", "data")]
-    # An empty text still becomes a line.
-    chars = sum(len(part.text) or 1 for part in message.content if part.text is not None)
-    chars += 0 if message.role in _ROLES else len(message.role)
-    return chars + (_json_chars(rest, "messages") if rest else 0)
-
-
-def _json_chars(value: Any, param: str) -> int:
-    """Its length as JSON, which is how a model reads it. Arrays and bytes are no text."""
-    try:
-        return len(json.dumps(value, ensure_ascii=False, skipkeys=True, default=lambda _: 0))
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{param} cannot be written as JSON: {error}", param) from None
+def _check_limit(found: str, size: int, limits: Limits, limit_name: str, param: str) -> None:
+    """Refuse a size beyond the named limit. The error starts with `found`."""
+    limit = getattr(limits, limit_name)
+    if size > limit:
+        raise InvalidRequest(f"{found}; the limit is {limit} (limits.{limit_name})", param)

@@ -4,24 +4,34 @@ import re
 from bisect import bisect_right
 from collections.abc import Sequence
 
-_BREAKS = [
-    re.compile(pattern)
-    for pattern in (r"\n\s*|[.!?…][\"'”’)]*\s+|[。！？]+", r"[,;:]\s+|[，；：、]", r"\s+")
-]
+_SENTENCE_END = re.compile(r"\n\s*|[.!?…][\"'”’)]*\s+|[。！？]+")
+_CLAUSE_END = re.compile(r"[,;:]\s+|[，；：、]")
+_WORD_END = re.compile(r"\s+")
 
 
-def split(text: str, token_starts: Sequence[int], limit: int) -> list[str]:
-    """Parts of about `limit` tokens at most, which add up to `text`.
+def split(text: str, token_starts: Sequence[int], max_tokens: int) -> list[str]:
+    """Return parts of at most about `max_tokens` tokens each, which add up to `text`.
 
-    Each ends with a sentence if it can, else with a clause, else with a word.
+    `token_starts` has the offset in `text` of each token. A part ends with a sentence if it can,
+    otherwise with a clause, and otherwise with a word.
     """
-    parts, start = [], 0
-    while (beyond := max(0, bisect_right(token_starts, start) - 1) + limit) < len(token_starts):
-        end = max(token_starts[beyond], start + 1)
-        for pattern in _BREAKS:
-            if ends := [match.end() for match in pattern.finditer(text, start + 1, end)]:
-                end = ends[-1]
-                break
+    parts = []
+    start = 0
+    while start < len(text):
+        first_token = max(0, bisect_right(token_starts, start) - 1)
+        end = len(text)
+        if first_token + max_tokens < len(token_starts):
+            # Several tokens can start at one character, and a part must not be empty.
+            latest_end = max(token_starts[first_token + max_tokens], start + 1)
+            end = _best_end(text, start, latest_end)
         parts.append(text[start:end])
         start = end
-    return [*parts, text[start:]] if text[start:] else parts
+    return parts
+
+
+def _best_end(text: str, start: int, latest_end: int) -> int:
+    for pattern in (_SENTENCE_END, _CLAUSE_END, _WORD_END):
+        matches = list(pattern.finditer(text, start + 1, latest_end))
+        if matches:
+            return matches[-1].end()
+    return latest_end

@@ -111,7 +111,7 @@ class Thinker(Qwen3Thinker):
     def place_media(self, id: str, prepared: Prepared) -> "Prompt":
         import torch
 
-        from omni_serve.models.qwen.media import MISPLACED, Item, Prompt
+        from omni_serve.models.qwen.media import MISPLACED, EncodedMedia, Prompt
 
         tokens = prepared.tokens
         prompt, input = Prompt.of_text(tokens), self.source.inputs[id]
@@ -123,7 +123,9 @@ class Thinker(Qwen3Thinker):
                 )
             for places in placeholders.values():
                 # The features stay in vLLM. An item only says which positions are media.
-                prompt.items += [(at.offset, Item(torch.empty(at.length, 0))) for at in places]
+                prompt.items += [
+                    (at.offset, EncodedMedia(torch.empty(at.length, 0))) for at in places
+                ]
             input |= states.mend_positions(input)
         # A placeholder among given token ids would take a picture away from its markers.
         config = self.config.thinker_config

@@ -3,7 +3,7 @@
 import pytest
 
 from omni_serve.errors import ConfigError
-from omni_serve.generation.vllm.launch import show_devices
+from omni_serve.generation.vllm.launch import set_visible_devices
 from omni_serve.pipeline.loader import load_pipeline
 
 
@@ -19,14 +19,14 @@ from omni_serve.pipeline.loader import load_pipeline
 )
 def test_vllm_sees_only_the_stages_devices(devices, before, after, named):
     environment = {} if before is None else {"CUDA_VISIBLE_DEVICES": before}
-    assert show_devices(devices, environment) == named
+    assert set_visible_devices(devices, environment) == named
     assert environment.get("CUDA_VISIBLE_DEVICES") == after
 
 
 @pytest.mark.parametrize(("devices", "visible"), [("1", "3"), ("0", ""), ("mps", "0")])
 def test_a_device_that_is_not_there_is_refused(devices, visible):
     with pytest.raises(ConfigError, match="devices"):
-        show_devices(devices, {"CUDA_VISIBLE_DEVICES": visible})
+        set_visible_devices(devices, {"CUDA_VISIBLE_DEVICES": visible})
 
 
 def test_an_argument_that_the_stage_decides_is_refused_before_the_start():

@@ -18,15 +18,10 @@ def decode(token: int) -> np.ndarray:
 
 
 class Talker(TokenEngine):
+    """It runs the stage's `model`: in int8 on a CPU, as graphs on a GPU, or on vLLM if asked."""
+
     inputs = ("text",)
     outputs = {"audio": per_request(), "sample_rate": per_request()}
-
-    def load(self):
-        from transformers import AutoTokenizer
-
-        model = super().load()  # the stage's `model`, with its `devices` and `dtype`
-        self.tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
-        return model
 
     def prompt(self, payload, request):
         # Whatever looks like a control token in the text stays text.

@@ -11,7 +11,7 @@ from tokenizers import pre_tokenizers
 from transformers.core_model_loading import revert_weight_conversion
 
 from omni_serve.models.qwen3_tts import networks
-from scripts.tiny_checkpoint import SPECIAL, fill
+from scripts.tiny_common import SPECIAL, fill
 
 _WORDS = ("assistant", "user")
 _MERGES = [(word[:n], word[n]) for word in _WORDS for n in range(1, len(word))]

@@ -1,9 +1,11 @@
-"""A source of tokens: whatever runs the model and chooses each next token, on any device."""
+"""The interface between an engine and whatever generates for it: our own loop, or vLLM."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from omni_serve.config.schema import Sampling
 from omni_serve.errors import InvalidRequest
@@ -13,79 +15,94 @@ from omni_serve.types.query import Query
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """One reply to write."""
+    """A prompt of token ids to continue."""
 
     prompt: list[int]
     sampling: Sampling
     seed: int
     limit: int
-    """The most tokens in the reply, `sent` included."""
+    """The most tokens to generate, `sent` included."""
     sent: Sequence[int] = ()
-    """The reply so far, if it is resumed. Only what follows is wanted."""
+    """The tokens that were delivered before a crash. Only what follows them is generated."""
     guide: Grammar | None = None
-    """What may come next. Whoever takes a token advances it before the next step."""
+    """Limits what may come next. Whoever takes a token advances it before the next step."""
     states: bool = False
+    """Whether each token comes with hidden states."""
     live: bool = True
+    """Whether someone is listening, so that the request goes before batch work."""
+    stop_ids: Collection[int] | None = None
+    """The tokens at which the engine will drop the request, for a backend that runs ahead of it.
+    None: the model's own end tokens."""
 
 
 @dataclass(frozen=True)
 class Sampled:
+    """One generated token."""
+
     token: int
     states: Sequence[Any] = ()
-    """If ordered: the hidden states of all positions read since the last token, in pieces."""
+    """If requested: the hidden states of all positions read since the last token, in pieces."""
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A prompt with all that takes long to make of it."""
+    """A prompt after the slow work on it: tokenising, encoding its media, compiling its grammar."""
 
     query: Query
     tokens: list[int]
     media: Any = None
-    """What the engine made of its files."""
+    """What the engine made of the prompt's files. Each engine has its own form."""
     guide: Grammar | None = None
 
 
-Results = dict[str, Sampled | Prepared | Exception]
+StepResult = Sampled | Prepared | np.ndarray | Exception
+"""What a step gives a request: a token, its prepared prompt, a frame, or an error that ends it."""
+
+Results = dict[str, StepResult]
 
 
 class Backend(ABC):
-    """It never ends a reply: whoever reads the tokens does, with `drop`."""
+    """Generates for many requests at once. It ends none: the engine does that, with `drop`."""
 
     vocab_size: int
     context_length: int
     device: str | None = None
 
     @abstractmethod
-    def open(self, id: str, order: GenerationRequest) -> None: ...
+    def open(self, id: str, request: GenerationRequest) -> None: ...
 
     @abstractmethod
     def __contains__(self, id: str) -> bool: ...
 
     @abstractmethod
     def ready(self, id: str) -> bool:
-        """Whether it holds this request, and a step would advance it."""
+        """Whether the backend holds this request, and a step would advance it."""
 
     @abstractmethod
-    def step(self, ids: Sequence[str]) -> Results:
-        """At most one result for each request. Those that it does not hold are passed over."""
+    def step(self, ids: list[str]) -> Results:
+        """Give at most one result for each request. Ids that it does not hold are skipped."""
 
     @abstractmethod
     def drop(self, id: str) -> None:
         """Forget a request, even one that was never opened."""
 
     def prepares(self, id: str, prompt: Prepared) -> bool:
-        """Whether it has begun to read the prompt's media. A step will then give the prompt back,
-        with positions for each file."""
+        """Start on the prompt's media, if this backend encodes media, and say whether it did.
+
+        A later step then gives the prompt back, with positions for each file.
+        """
         return False
 
     def waits_for_room(self, id: str) -> bool:
+        """Whether the request waits for others to leave the KV cache."""
         return False
 
     def select(self, ids: list[str], threads: int) -> list[str]:
+        """Choose the next step's batch, as `Engine.select` does."""
         return ids
 
-    def check_tokens(self, tokens: Sequence[Any], param: str) -> None:
+    def check_tokens(self, tokens: Sequence[object], param: str) -> None:
+        """Refuse a prompt that holds anything but the model's token ids."""
         for token in tokens:
             if type(token) is not int or not 0 <= token < self.vocab_size:
                 raise InvalidRequest(

@@ -1,28 +1,38 @@
-"""An engine over a source of tokens. Each chunk is one token, and its mark is that token's id."""
+"""The base of every engine that generates: thinkers, token talkers and frame talkers."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Generic, TypeVar, cast
 
 from omni_serve.engines.base import Engine, Job, Output, Setup
 from omni_serve.errors import InvalidRequest
 from omni_serve.generation.backend import Backend, Results
 
+ResultT = TypeVar("ResultT")
 
-class BackendEngine(Engine):
+
+class BackendEngine(Engine, Generic[ResultT]):
+    """Steps a backend, and turns each token or frame that it gives into one chunk.
+
+    A chunk's mark holds that token or frame, so that after a crash a new process goes on from
+    exactly what was sent, in any precision.
+    """
+
     settings = Engine.settings | {"max_batch_tokens"}
     resume = "marks"
 
     def __init__(self, setup: Setup, source: Backend) -> None:
         super().__init__(setup)
-        self.source, self.device = source, source.device
+        self.source = source
+        self.device = self.device or source.device
         self.jobs: dict[str, Job] = {}
 
     @abstractmethod
-    def write(self, id: str, result: Any, output: Output) -> None:
-        """Take what the source gave for one request."""
+    def write(self, id: str, result: ResultT, output: Output) -> None:
+        """Add to `output` the chunk for what the backend gave one request."""
 
     @abstractmethod
-    def finish_reason(self, id: str) -> str | None: ...
+    def finish_reason(self, id: str) -> str | None:
+        """Why the request is over, or None while it goes on."""
 
     def open(self, job: Job) -> None:
         self.jobs[job.request.id] = job
@@ -37,6 +47,7 @@ class BackendEngine(Engine):
         return self.source.select(ids, threads)
 
     def advance(self, ids: list[str]) -> Results:
+        """Step the backend. A subclass may first begin the sequences that are due."""
         return self.source.step(ids)
 
     def step(self, ids: list[str]) -> Output:
@@ -46,11 +57,14 @@ class BackendEngine(Engine):
                 output.failed[id] = result
                 continue
             try:
-                self.write(id, result, output)
+                self.write(id, cast(ResultT, result), output)
             except InvalidRequest as error:
                 output.failed[id] = error
         for id in ids:
-            if id not in output.failed and (reason := self.finish_reason(id)):
+            if id in output.failed:
+                continue
+            reason = self.finish_reason(id)
+            if reason:
                 output.finished[id] = reason
         return output
 

@@ -1,42 +1,26 @@
-"""The source that samples on the host: prompts in chunks and replies, in the same passes."""
+"""Continuous batching: the life of every sequence that is generated in this process.
+
+A sequence waits for room in the KV cache, has its prompt read in chunks, and then gains one output
+a step until its engine drops it. Prompts' chunks and decoding share the same steps.
+"""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from omni_serve.generation.backend import Backend, GenerationRequest, Results, Sampled
+from omni_serve.generation.backend import Backend, GenerationRequest, Results
 from omni_serve.generation.prefill_budget import PrefillBudget
-from omni_serve.generation.runner import Feed, Runner
-from omni_serve.generation.sampling import Sampler
+from omni_serve.generation.runner import Runner
+from omni_serve.generation.sequence import Sequence, SequenceChunk, TokenSequence
+
+_CHUNK_SHRINKS_EVERY = 512
+"""Where chunks are cut by position, they shrink after each run of this many positions."""
 
 
-@dataclass
-class Slot:
-    """One request in the loop."""
-
-    tokens: list[int]
-    """The prompt, then what has been sampled."""
-    sampler: Sampler
-    mask: Callable[[np.ndarray], None] | None = None
-    """Rules tokens out, in place, before each choice."""
-    keep_states: bool = False
-    live: bool = True
-    fed: int = 0
-    states: list[Any] = field(default_factory=list)
-
-    @property
-    def unfed(self) -> int:
-        return len(self.tokens) - self.fed
-
-
-def share(waiting: Sequence[int], budget: int) -> list[int]:
-    """How many tokens each request feeds: one each, then what is left to the most urgent."""
-    spare = budget - len(waiting)
+def share_budget(wanted: list[int], budget: int) -> list[int]:
+    """Give each sequence one position, and the rest of the budget to the earliest in the list."""
+    spare = budget - len(wanted)
     shares = []
-    for count in waiting:
+    for count in wanted:
         extra = max(0, min(count - 1, spare))
         spare -= extra
         shares.append(1 + extra)
@@ -44,90 +28,119 @@ def share(waiting: Sequence[int], budget: int) -> list[int]:
 
 
 class Loop(Backend):
-    def __init__(self, runner: Runner, budget: int | None) -> None:
-        self.runner = runner
-        self.vocab_size, self.context_length = runner.vocab_size, runner.context_length
-        self._budget = budget or runner.budget
-        self.pace = PrefillBudget() if str(getattr(runner, "device", "cpu")) == "cpu" else None
-        self.repeatable = False
-        """Whether a lone prompt is cut by position: where cuts change a reply, time must not."""
-        self.slots: dict[str, Slot] = {}
+    """The backend that schedules sequences on a runner, whatever their outputs are."""
 
-    def open(self, id: str, order: GenerationRequest) -> None:
-        tokens = [*order.prompt, *order.sent]
-        sampler = Sampler(order.sampling, (order.seed,), tokens, order.sent)
-        mask = order.guide.mask if order.guide else None
-        slot = Slot(tokens, sampler, mask, order.states, order.live)
-        slot.fed = self.runner.open(id, tokens, len(order.prompt) + order.limit, order.states)
-        self.slots[id] = slot
+    def __init__(self, runner: Runner[Any], max_batch_tokens: int | None) -> None:
+        self.runner = runner
+        self.vocab_size = runner.vocab_size
+        self.context_length = runner.context_length
+        if runner.device is not None:
+            self.device = str(runner.device)
+        self.sequences: dict[str, Sequence] = {}
+        self._budget = max_batch_tokens or runner.budget
+        self._prefill_budget: PrefillBudget | None = None
+        if runner.paces_prefill and self.device in (None, "cpu"):
+            self._prefill_budget = PrefillBudget()
+
+    def open(self, id: str, request: GenerationRequest) -> None:
+        self.add(TokenSequence(id, request))
+
+    def add(self, sequence: Sequence) -> None:
+        """Take a sequence of the kind that the runner computes."""
+        pool = self.runner.pool
+        if pool is None:
+            self._admit(sequence)
+        else:
+            # Room is taken at the first step, so that a sequence in a queue holds none.
+            pool.open(sequence.id, sequence.max_length, sequence.live)
+        self.sequences[sequence.id] = sequence
 
     def __contains__(self, id: str) -> bool:
-        return id in self.slots
+        return id in self.sequences
 
     def ready(self, id: str) -> bool:
-        return id in self.slots
+        return id in self.sequences and not self.waits_for_room(id)
+
+    def waits_for_room(self, id: str) -> bool:
+        pool = self.runner.pool
+        return pool is not None and pool.waits(id)
 
     def select(self, ids: list[str], threads: int) -> list[str]:
         self.runner.use_threads(threads)
-        return ids[: self._budget if self.runner.batches else 1]
+        if not self.runner.batches:
+            return ids[:1]
+        return ids[: self._budget]
 
-    def step(self, ids: Sequence[str]) -> Results:
-        """One forward pass. Requests that are still in their prompts are left out of the result."""
-        if not (ids := [id for id in ids if id in self.slots]):
-            return {}
-        slots = [self.slots[id] for id in ids]
-        waiting = [slot.unfed for slot in slots]
-        shared = self.runner.batches and max(waiting) > 1
-        counts = share(self._paced(slots), self._budget) if shared else waiting
-        feeds = [
-            Feed(id, slot.fed, slot.tokens[slot.fed : slot.fed + count], count == left)
-            for id, slot, count, left in zip(ids, slots, counts, waiting, strict=True)
-        ]
-        if max(counts) > 1:
-            # A prompt that is next in line gains nothing from one token, which can cost a pass.
-            feeds = [feed for feed in feeds if feed.sample or len(feed.tokens) > 1]
-        started = time.perf_counter()
-        forward = self.runner.forward(feeds)
-        if self.pace is not None:
-            self.pace.saw(feeds, time.perf_counter() - started)
-        for index, feed in enumerate(feeds):
-            slot = self.slots[feed.id]
-            slot.fed = feed.end
-            if slot.keep_states and forward.states is not None:
-                slot.states.append(forward.states[index])
-        due = {feed.id: self.slots[feed.id] for feed in feeds if feed.sample}
-        chosen = self.choose(list(due.values()), forward.logits) if due else []
-        return {
-            id: token if isinstance(token, Exception) else _take(slot, token)
-            for (id, slot), token in zip(due.items(), chosen, strict=True)
-        }
-
-    def choose(self, slots: Sequence[Slot], logits: Any) -> list[int | Exception]:
-        tokens: list[int | Exception] = []
-        for slot, row in zip(slots, logits, strict=True):
+    def step(self, ids: list[str]) -> Results:
+        """Run one pass. A sequence that is still in its prompt, or waits, has no result."""
+        results: Results = {}
+        running = []
+        for id in ids:
+            sequence = self.sequences.get(id)
             try:
-                if slot.mask is not None:
-                    slot.mask(row)
-                tokens.append(slot.sampler.choose(row, len(slot.tokens)))
-            except Exception as error:
-                tokens.append(error)
-        return tokens
+                if sequence is not None and self._reserve(sequence):
+                    running.append(sequence)
+            except Exception as error:  # Nothing shared has changed, so the others go on.
+                results[id] = error
+        if not running:
+            return results
 
-    def _paced(self, slots: Sequence[Slot]) -> list[int]:
-        """The most tokens that each may feed in this step."""
-        if self.pace is None or not any(slot.live for slot in self.slots.values()):
-            return [slot.unfed for slot in slots]
-        if self.repeatable and len(self.slots) == 1:
-            return [min(slot.unfed, self._budget // (1 + slot.fed // 512) or 1) for slot in slots]
-        return self.pace.shares([(slot.fed, slot.unfed) for slot in slots])
+        chunks = self._schedule(running)
+        started = time.perf_counter()
+        results.update(self.runner.step(chunks))
+        if self._prefill_budget is not None:
+            self._prefill_budget.record(chunks, time.perf_counter() - started)
+        for chunk in chunks:
+            chunk.sequence.num_computed = chunk.end
+        return results
 
     def drop(self, id: str) -> None:
-        self.slots.pop(id, None)
+        self.sequences.pop(id, None)
+        if self.runner.pool is not None:
+            self.runner.pool.drop(id)
         self.runner.drop(id)
 
+    def _admit(self, sequence: Sequence) -> None:
+        sequence.num_computed = self.runner.admit(sequence)
+        sequence.admitted = True
 
-def _take(slot: Slot, token: int) -> Sampled:
-    slot.sampler.saw(token)
-    slot.tokens.append(token)
-    states, slot.states = slot.states, []
-    return Sampled(token, states)
+    def _reserve(self, sequence: Sequence) -> bool:
+        """Make room in the KV cache for all of the sequence's positions. False: it must wait."""
+        pool = self.runner.pool
+        if pool is not None and not pool.reserve(sequence.id, sequence.length):
+            sequence.offload()
+            return False
+        if not sequence.admitted:
+            self._admit(sequence)
+        return True
+
+    def _schedule(self, running: list[Sequence]) -> list[SequenceChunk[Sequence]]:
+        """Decide how many positions of each sequence the step computes."""
+        pool = self.runner.pool
+        if pool is not None:
+            # Those that can share one attention call go last. Prompts keep their order of urgency.
+            running.sort(key=lambda one: one.num_uncomputed == 1 and pool.is_within(one.id))
+        counts = [sequence.num_uncomputed for sequence in running]
+        if self.runner.batches and max(counts) > 1:
+            counts = share_budget(self._chunk_limits(running), self._budget)
+
+        chunks = []
+        for sequence, count in zip(running, counts, strict=True):
+            sample = count == sequence.num_uncomputed
+            chunks.append(SequenceChunk(sequence, sequence.num_computed, count, sample))
+        if max(counts) > 1:
+            # A prompt that is next in line gains nothing from one position, which can cost a pass.
+            return [chunk for chunk in chunks if chunk.sample or chunk.count > 1]
+        return chunks
+
+    def _chunk_limits(self, running: list[Sequence]) -> list[int]:
+        """The most positions that each sequence may compute without holding up a listener."""
+        admitted = [sequence for sequence in self.sequences.values() if sequence.admitted]
+        if self._prefill_budget is None or not any(sequence.live for sequence in admitted):
+            return [sequence.num_uncomputed for sequence in running]
+        if self.runner.chunking_changes_results and len(admitted) == 1:
+            # A lone request must give the same reply each time, so the clock cannot cut its prompt.
+            (sequence,) = running
+            limit = self._budget // (1 + sequence.num_computed // _CHUNK_SHRINKS_EVERY)
+            return [min(sequence.num_uncomputed, max(limit, 1))]
+        return self._prefill_budget.chunk_limits(running)

@@ -1,8 +1,11 @@
-"""Chooses a request's next token, from its own logits, settings and seed alone."""
+"""Sampling: a sequence's next token follows from its own logits, settings and seed alone.
+
+`Sampler` holds one sequence's settings and history. `sample_on_host` chooses with NumPy, and
+`torch.sampling.sample_on_device` takes the same arguments and chooses the same tokens on a GPU.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 from pydantic import ValidationError
@@ -10,12 +13,16 @@ from pydantic import ValidationError
 from omni_serve.config.schema import Sampling
 from omni_serve.errors import InvalidRequest
 
-_FLOORS = (-5.0, -9.0, -14.0, -25.0)
-"""How far below the best score to look, in turn: a sort of the whole vocabulary is slow, and
-seldom needed. No draw lifts a token from below the last."""
+_SCORE_FLOORS = (-5.0, -9.0, -14.0, -25.0)
+"""How far below the best score to look for candidates, in turn. Sorting the whole vocabulary is
+slow and seldom needed, and no noise lifts a token from below the last floor."""
+_MIN_TEMPERATURE = 1e-5
+"""A lower temperature would overflow, and could choose nothing but the best token."""
+_MIN_UNIFORM = np.float32(1e-10)
 
 
-def override(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling:
+def override(sampling: Sampling, overrides: Mapping[str, object]) -> Sampling:
+    """Apply a request's own settings to a stage's. Raises InvalidRequest for a bad one."""
     try:
         return Sampling.model_validate({**sampling.model_dump(), **overrides})
     except ValidationError as error:
@@ -27,69 +34,86 @@ def override(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling:
 def uniform(key: Iterable[int], shape: int | tuple[int, ...]) -> np.ndarray:
     """Numbers in (0, 1) that depend on `key` alone, so that a resumed request draws them again."""
     draws = np.random.default_rng(list(key)).random(shape, np.float32)
-    return np.maximum(draws, np.float32(1e-10), out=draws)
+    return np.maximum(draws, _MIN_UNIFORM, out=draws)
 
 
 def uniform_at(key: Iterable[int], indices: np.ndarray) -> np.ndarray:
-    """`uniform(key, ...)[indices]`, for rising indices. Between a few, it leaps."""
+    """`uniform(key, ...)[indices]` for rising indices, without making the numbers between a few."""
     if len(indices) > 64:
         return uniform(key, indices[-1] + 1)[indices]
-    generator, position, bits = np.random.PCG64(list(key)), 0, []
+    generator = np.random.PCG64(list(key))
+    position = 0
+    mantissas = []
     for index in indices.tolist():
-        generator.advance(index // 2 - position)  # each output is two numbers, the low half first
-        bits.append((generator.random_raw() >> (40 if index % 2 else 8)) & 0xFFFFFF)
-        position = index // 2 + 1
-    return np.maximum(np.array(bits, np.float32) / 2**24, np.float32(1e-10))
+        # Each 64-bit output makes two numbers of 24 bits, the first from its low half.
+        output, half = divmod(index, 2)
+        generator.advance(output - position)
+        mantissas.append((generator.random_raw() >> (8 + 32 * half)) & 0xFFFFFF)
+        position = output + 1
+    return np.maximum(np.array(mantissas, np.float32) / 2**24, _MIN_UNIFORM)
+
+
+def not_finite() -> FloatingPointError:
+    """The error of a sequence whose model gave NaN or infinity."""
+    return FloatingPointError(
+        "the model's output is not finite; if the dtype is float16, try another"
+    )
 
 
 class Sampler:
-    """Penalties, temperature, top-k and top-p, in transformers' order and with its meanings."""
+    """One sequence's sampling settings, seed and history.
+
+    Penalties, temperature, top-k and top-p apply in transformers' order and with its meanings.
+    """
 
     def __init__(
         self,
         sampling: Sampling,
         key: tuple[int, ...],
-        seen: Iterable[int] = (),
-        written: Iterable[int] = (),
+        prompt: Iterable[int] = (),
+        outputs: Iterable[int] = (),
     ) -> None:
-        """`written` are those of `seen` that belong to the reply."""
         self.sampling = sampling
         self.key = key
-        self.seen = set(seen)
-        self._counts = Counter(written)
+        """The noise at each position is seeded by this key followed by the position."""
+        self.mask: Callable[[np.ndarray], None] | None = None
+        """Sets the logits of forbidden tokens to minus infinity, before each choice."""
+        self._output_counts = Counter(outputs)
+        self._seen = {*prompt, *self._output_counts}
+        self.seen_ids = np.fromiter(self._seen, np.intp)
+        """The tokens that the repetition penalty applies to: the prompt's and the outputs'."""
 
-    def saw(self, token: int) -> None:
-        self.seen.add(token)
-        self._counts[token] += 1
+    @property
+    def greedy(self) -> bool:
+        return self.sampling.temperature < _MIN_TEMPERATURE or self.sampling.top_k == 1
 
-    def penalties(self) -> tuple[np.ndarray, np.ndarray]:
-        """The reply's tokens, and what frequency and presence take off the score of each."""
-        counts = np.fromiter(self._counts.values(), np.float32)
+    def record(self, token: int) -> None:
+        """Add an output to the history that the penalties read."""
+        self._output_counts[token] += 1
+        if token not in self._seen:
+            self._seen.add(token)
+            self.seen_ids = np.append(self.seen_ids, token)
+
+    def count_penalties(self) -> tuple[np.ndarray, np.ndarray]:
+        """The output tokens, and what the frequency and presence penalties take off each."""
+        counts = np.fromiter(self._output_counts.values(), np.float32)
         amounts = counts * self.sampling.frequency_penalty + self.sampling.presence_penalty
-        return np.fromiter(self._counts, np.intp), amounts
+        return np.fromiter(self._output_counts, np.intp), amounts
 
     def choose(self, logits: np.ndarray, position: int) -> int:
-        """`logits` is changed."""
-        sampling = self.sampling
-        if sampling.repetition_penalty != 1 and self.seen:
-            seen = np.fromiter(self.seen, np.intp)
-            scores, penalty = logits[seen], sampling.repetition_penalty
-            logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
-        if sampling.counts_tokens:
-            written, amounts = self.penalties()
-            logits[written] -= amounts
+        """Choose the token at `position` on the host. `logits` is overwritten."""
+        if self.mask is not None:
+            self.mask(logits)
+        self._penalize(logits)
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
-            raise FloatingPointError(
-                f"the best token's score is {logits[best]}; if the dtype is float16, try another"
-            )
-        # Lower temperatures would overflow, and could choose nothing else.
-        if sampling.temperature < 1e-5 or sampling.top_k == 1:
+            raise not_finite()
+        if self.greedy:
             return best
         scores = logits
         scores -= logits[best]
-        scores /= np.float32(sampling.temperature)
-        kept = _candidates(scores, sampling.top_k, sampling.top_p)
+        scores /= np.float32(self.sampling.temperature)
+        kept = _candidates(scores, self.sampling.top_k, self.sampling.top_p)
         if len(kept) == 1:
             return best
         # Gumbel-max: rounding changes the choice only when two tokens all but tie. With one draw
@@ -97,20 +121,46 @@ class Sampler:
         noise = uniform_at((*self.key, position), kept)
         return int(kept[np.argmax(scores[kept] - np.log(-np.log(noise)))])
 
+    def _penalize(self, logits: np.ndarray) -> None:
+        penalty = self.sampling.repetition_penalty
+        if penalty != 1:
+            seen = logits[self.seen_ids]
+            logits[self.seen_ids] = np.where(seen < 0, seen * penalty, seen / penalty)
+        if self.sampling.counts_tokens:
+            tokens, amounts = self.count_penalties()
+            logits[tokens] -= amounts
+
+
+def sample_on_host(
+    logits: Iterable[np.ndarray], samplers: list[Sampler], positions: list[int]
+) -> list[int | Exception]:
+    """Choose a token from each row of logits. A row that fails gives its error instead."""
+    tokens: list[int | Exception] = []
+    for row, sampler, position in zip(logits, samplers, positions, strict=True):
+        try:
+            tokens.append(sampler.choose(row, position))
+        except Exception as error:
+            tokens.append(error)
+    return tokens
+
 
 def _candidates(scores: np.ndarray, top_k: int, top_p: float) -> np.ndarray:
-    """The tokens that may be chosen, in order of id. The best score is 0."""
+    """The tokens that top-k and top-p keep, in order of id. The best of `scores` must be 0."""
     if not top_k and top_p == 1:
-        return np.flatnonzero(scores >= _FLOORS[-1])
-    whole = 0.0 if top_k else float(np.exp(np.maximum(scores, np.float32(-60))).sum())
-    for floor in _FLOORS:
+        return np.flatnonzero(scores >= _SCORE_FLOORS[-1])
+    vocabulary_mass = 0.0
+    if not top_k:
+        vocabulary_mass = float(np.exp(np.maximum(scores, np.float32(-60))).sum())
+    for floor in _SCORE_FLOORS:
         near = np.flatnonzero(scores >= floor)
-        if len(near) < top_k and floor != _FLOORS[-1]:
+        if len(near) < top_k and floor != _SCORE_FLOORS[-1]:
             continue
-        top = np.sort(scores[near])[::-1][: top_k or None]
-        mass = np.cumsum(np.exp(top), dtype=np.float64)
-        wanted = top_p * (whole or mass[-1])
-        if mass[-1] >= wanted:
+        ranked = np.sort(scores[near])[::-1][: top_k or None]
+        mass = np.cumsum(np.exp(ranked), dtype=np.float64)
+        wanted_mass = top_p * (vocabulary_mass or mass[-1])
+        if mass[-1] >= wanted_mass:
             break
-    last = len(top) if top_p == 1 else int(np.searchsorted(mass, wanted))
-    return near[scores[near] >= top[min(last, len(top) - 1)]]
+    last = len(ranked) - 1
+    if top_p < 1:
+        last = min(last, int(np.searchsorted(mass, wanted_mass)))
+    return near[scores[near] >= ranked[last]]

@@ -1,46 +1,91 @@
-"""`omni_serve.TokenEngine`: a language model of one's own, on the shared loop."""
+"""`omni_serve.TokenEngine`: a talker that is a language model, on the shared generation core."""
 
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
 import numpy as np
+from pydantic import model_validator
 
+from omni_serve.config.schema import Section
 from omni_serve.engines.base import Job, Output, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.generation import loader
 from omni_serve.generation.backend import GenerationRequest, Sampled
 from omni_serve.generation.backend_engine import BackendEngine
 from omni_serve.generation.loop import Loop
-from omni_serve.generation.runner import FunctionRunner, Runner
+from omni_serve.generation.runner import UNLIMITED, ForwardFunction, FunctionRunner
 from omni_serve.generation.sampling import override
+from omni_serve.generation.torch.args import TalkerArgs
+from omni_serve.generation.vllm.launch import VllmArgs
 from omni_serve.loading import hub
-from omni_serve.loading.checkpoint import as_ids, checkpoint_folder
+from omni_serve.loading.checkpoint import checkpoint_folder, load_text_tokenizer
 from omni_serve.payload import Payload
 from omni_serve.types.request import Request
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _NO_STOP = "sampling.stop: this engine reads no text to stop at"
 
 
+class TokenEngineArgs(TalkerArgs):
+    """The `engine_args` that every `TokenEngine` has, unless it declares a schema without them."""
+
+    backend: Literal["auto", "vllm"] = "auto"
+    """auto: our own loop, on the int8 kernels or on torch as `dtype` and `devices` decide."""
+    vllm: VllmArgs | None = None
+    """With `backend: vllm`, the arguments for vLLM."""
+
+    @model_validator(mode="after")
+    def _refuse_unused_vllm_arguments(self) -> "TokenEngineArgs":
+        if self.vllm is not None and self.backend != "vllm":
+            raise ValueError("vllm has no effect without backend: vllm")
+        return self
+
+
+@dataclass(frozen=True)
+class StageCheckpoint:
+    """Stands for the stage's model where no torch model is built: in int8, and on vLLM."""
+
+    name_or_path: str
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"with dtype: int8 or backend: vllm, the inherited load() builds no torch model, so "
+            f"its result has name_or_path but no {name}"
+        )
+
+
 @dataclass
-class _Run:
-    """One request. It holds one input at a time, and the tokens written for that."""
+class _TokenRequest:
+    """One request. It holds one input at a time, and the tokens written for that input."""
 
     sent: deque[int]
-    inputs: int = 0
+    """The tokens delivered before a crash that have not been matched to their input yet."""
+    num_inputs: int = 0
     payload: Payload = field(default_factory=dict)
     tokens: list[int] = field(default_factory=list)
-    limit: int = 0
-    ended: bool = False
-    reason: str = "stop"
+    max_tokens: int = 0
+    input_ended: bool = False
+    finish_reason: str = "stop"
 
 
-class TokenEngine(BackendEngine):
+class TokenEngine(BackendEngine[Sampled]):
+    """Continues each input's prompt with a language model, and makes one chunk of each token.
+
+    A subclass writes `prompt` and `chunk`, and `load` if the model is not the stage's checkpoint.
+    """
+
+    Args: ClassVar[type[Section]] = TokenEngineArgs
+    dtypes = (*BackendEngine.dtypes, "int8")
     takes_talker_sampling = True
     end_tokens: Collection[int] = ()
-    """If `load` sets none, those of the model's generation config."""
-    context_length = 2**31
+    """The ids that end an input. By default, those of the model's generation config."""
+    context_length = UNLIMITED
     """The most positions that the model can take, if that is fewer than its config says."""
 
     def __init__(self, setup: Setup) -> None:
@@ -48,37 +93,36 @@ class TokenEngine(BackendEngine):
             raise ConfigError(f"{setup.name}.{_NO_STOP}")
         self.setup = setup
         self.args: Any = self.Args.model_validate(setup.stage.engine_args)
-        model = self.load()
-        runner: Runner
-        loop: type[Loop]
-        if hasattr(model, "generation_config"):
-            from omni_serve.generation.torch.backend import TorchLoop
-            from omni_serve.generation.torch.runner import runner_for, sizing
+        self._runner_args = TokenEngineArgs()
+        if isinstance(self.args, TokenEngineArgs):
+            self._runner_args = self.args
+        model = self._start(self.load())
+        self.end_tokens = self.end_tokens or model.eos_ids
+        backend = model.backend
+        backend.context_length = min(backend.context_length, self.context_length)
+        loader.warn_of_unused_args(backend, self._runner_args)
+        super().__init__(setup, backend)
+        self._requests: dict[str, _TokenRequest] = {}
 
-            runner, loop = runner_for(model, sizing(setup.stage)), TorchLoop
-            self.end_tokens = self.end_tokens or as_ids(model.generation_config.eos_token_id)
-        elif callable(model):
-            runner, loop = FunctionRunner(model), Loop
-        else:
-            raise ConfigError(f"load must return a model or a function, not {type(model).__name__}")
-        runner.context_length = min(runner.context_length, self.context_length)
-        super().__init__(setup, loop(runner, setup.stage.max_batch_tokens))
-        self._runs: dict[str, _Run] = {}
+    def load(self) -> "PreTrainedModel | ForwardFunction | StageCheckpoint":
+        """Return a transformers causal LM or a forward function.
 
-    def load(self) -> Any:
-        """A transformers causal LM, by default the stage's, or a function for `FunctionRunner`."""
-        from transformers import AutoModelForCausalLM
+        This one gives the stage's `model`. A subclass that calls it gets a torch model, which it
+        may change, unless the stage asks for int8 or vLLM.
+        """
+        is_overridden = type(self).load is not TokenEngine.load
+        if is_overridden and not self._needs_checkpoint():
+            return self._load_torch_model()
+        return StageCheckpoint(self._folder)
 
-        from omni_serve.generation.torch.placement import Placement
-
-        if (model := self.setup.stage.model or self.default_model) is None:
-            raise ConfigError(f"{self.setup.name} needs a checkpoint: set `model`")
-        with hub.reading(folder := checkpoint_folder(model)):
-            return Placement.of(self.setup.stage).load(AutoModelForCausalLM, folder)
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        """The tokenizer of the stage's `model`, loaded at its first use. `load` may set another."""
+        return load_text_tokenizer(self._folder)
 
     @abstractmethod
     def prompt(self, payload: Payload, request: Request) -> list[int]:
-        """The tokens that the model continues for one input. With none, it is passed over."""
+        """The tokens that the model continues for one input. An empty list skips the input."""
 
     @abstractmethod
     def chunk(self, payload: Payload, tokens: list[int], last: bool) -> Payload:
@@ -86,49 +130,120 @@ class TokenEngine(BackendEngine):
 
     def open(self, job: Job) -> None:
         super().open(job)
-        self._runs[job.request.id] = _Run(deque(job.sent))
+        self._requests[job.request.id] = _TokenRequest(deque(job.sent))
 
     def add(self, id: str, payload: Payload) -> None:
-        run, request, stage = self._runs[id], self.jobs[id].request, self.setup.stage
-        own = request.sampling if stage.output == "text" else request.talker_sampling
-        sampling = override(stage.sampling, own)
+        state = self._requests[id]
+        request = self.jobs[id].request
+        stage = self.setup.stage
+        overrides = request.sampling if stage.output == "text" else request.talker_sampling
+        sampling = override(stage.sampling, overrides)
         if sampling.stop:
             raise InvalidRequest(_NO_STOP, "stop")
-        if not (prompt := self.prompt(payload, request)):
+        prompt = self.prompt(payload, request)
+        if not prompt:
             return
         self.source.check_tokens(prompt, "input")
-        run.limit = min(sampling.max_tokens, self.source.room_after(len(prompt), "input"))
-        run.inputs, run.payload, run.tokens = run.inputs + 1, payload, []
-        while run.sent:
-            if self._take(run, run.sent.popleft()):
+        state.max_tokens = min(sampling.max_tokens, self.source.room_after(len(prompt), "input"))
+        state.num_inputs += 1
+        state.payload = payload
+        state.tokens = []
+        while state.sent:
+            if self._append(state, state.sent.popleft()):
                 return
-        seed = int(np.random.default_rng([request.seed, run.inputs]).integers(2**63))
-        self.source.open(
-            id, GenerationRequest(prompt, sampling, seed, run.limit, tuple(run.tokens))
+        seed = int(np.random.default_rng([request.seed, state.num_inputs]).integers(2**63))
+        generation = GenerationRequest(
+            prompt,
+            sampling,
+            seed,
+            state.max_tokens,
+            sent=tuple(state.tokens),
+            live=request.live,
+            stop_ids=self.end_tokens,
         )
+        self.source.open(id, generation)
 
     def end(self, id: str) -> None:
-        self._runs[id].ended = True
+        self._requests[id].input_ended = True
+
+    def hungry(self, id: str) -> bool:
+        """The next input waits for this one's end, also while vLLM has no token ready."""
+        return id not in self.source and super().hungry(id)
 
     def write(self, id: str, result: Sampled, output: Output) -> None:
-        run = self._runs[id]
-        if last := self._take(run, result.token):
+        state = self._requests[id]
+        last = self._append(state, result.token)
+        if last:
             self.source.drop(id)
-        fields = {**self.chunk(run.payload, run.tokens, last)}
-        output.seconds[id], output.marks[id] = fields.pop("seconds", 0.0), result.token
+        fields = dict(self.chunk(state.payload, state.tokens, last))
+        output.seconds[id] = fields.pop("seconds", 0.0)
+        output.marks[id] = result.token
         output.emit(id, **fields)
 
-    def _take(self, run: _Run, token: int) -> bool:
-        """Whether it is the input's last."""
-        run.tokens.append(token)
-        if cut := token not in self.end_tokens and len(run.tokens) >= run.limit:
-            run.reason = "length"
-        return cut or token in self.end_tokens
-
     def finish_reason(self, id: str) -> str | None:
-        run = self._runs[id]
-        return run.reason if run.ended and id not in self.source else None
+        state = self._requests[id]
+        if state.input_ended and id not in self.source:
+            return state.finish_reason
+        return None
 
     def drop(self, id: str) -> None:
-        self._runs.pop(id, None)
+        self._requests.pop(id, None)
         super().drop(id)
+
+    def _append(self, state: _TokenRequest, token: int) -> bool:
+        """Add a token to the current input's, and return whether it is the last."""
+        state.tokens.append(token)
+        if token in self.end_tokens:
+            return True
+        if len(state.tokens) >= state.max_tokens:
+            state.finish_reason = "length"
+            return True
+        return False
+
+    @cached_property
+    def _folder(self) -> str:
+        model = self.setup.stage.model or self.default_model
+        if model is None:
+            raise ConfigError(f"{self.setup.name} needs a checkpoint: set `model`")
+        return checkpoint_folder(model)
+
+    def _needs_checkpoint(self) -> bool:
+        """Whether the stage asks for a runner that reads a checkpoint's files itself."""
+        return self.setup.stage.dtype == "int8" or self._runner_args.backend == "vllm"
+
+    def _load_torch_model(self) -> "PreTrainedModel":
+        from transformers import AutoModelForCausalLM
+
+        from omni_serve.generation.torch.placement import Placement
+
+        with hub.reading(self._folder):
+            return Placement.of(self.setup.stage).load(AutoModelForCausalLM, self._folder)
+
+    def _start(
+        self, model: "PreTrainedModel | ForwardFunction | StageCheckpoint"
+    ) -> loader.LanguageModel:
+        """Start a backend for what `load` returned."""
+        setup = self.setup
+        args = self._runner_args
+        if isinstance(model, StageCheckpoint):
+            load_vllm = None
+            if args.backend == "vllm":
+                load_vllm = partial(loader.load_vllm, setup, self._folder, args.vllm or VllmArgs())
+            with hub.reading(self._folder):
+                return loader.choose_runner(
+                    setup,
+                    load_int8=partial(loader.load_int8, setup, self._folder),
+                    load_torch=lambda: loader.run_on_torch(setup, self._load_torch_model(), args),
+                    load_vllm=load_vllm,
+                )
+        if self._needs_checkpoint():
+            raise ConfigError(
+                f"{setup.name}: dtype int8 and backend vllm run the stage's checkpoint, but this "
+                "engine's load() returns a model of its own"
+            )
+        if hasattr(model, "generation_config"):
+            return loader.run_on_torch(setup, model, args)
+        if callable(model):
+            loop = Loop(FunctionRunner(model), setup.stage.max_batch_tokens)
+            return loader.LanguageModel(loop, eos_ids=[])
+        raise ConfigError(f"load must return a model or a function, not {type(model).__name__}")

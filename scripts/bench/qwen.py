@@ -18,16 +18,16 @@ import transformers
 
 from omni_serve import AsyncOmni
 from omni_serve.types.request import SAMPLE_RATE
-from scripts import tiny_checkpoint
+from scripts import tiny_qwen_omni
 from scripts.bench.support.report import Report
 
 MIXED = (4, 18, 8, 14, 6, 16, 10, 12)
 """The eight replies' lengths in tokens, at --scale 1."""
-END = tiny_checkpoint.ID["im_end"]
+END = tiny_qwen_omni.ID["im_end"]
 
 
 def random_model(experts: int, tiny: bool, device: str = "cpu") -> Any:
-    settings = tiny_checkpoint.qwen3_settings()
+    settings = tiny_qwen_omni.qwen3_settings()
     if not tiny:
         thinker, talker = settings["thinker_config"], settings["talker_config"]
         thinker["text_config"]["hidden_size"] = talker["thinker_hidden_size"] = 2048
@@ -53,12 +53,12 @@ def random_model(experts: int, tiny: bool, device: str = "cpu") -> Any:
             vocab_size=2048,
             num_code_groups=16,
         )
-        shift = 2048 - tiny_checkpoint.CODES
+        shift = 2048 - tiny_qwen_omni.CODES
         talker |= {key: id + shift for key, id in talker.items() if key.startswith("codec_")}
         talker["speaker_id"] = {name: id + shift for name, id in talker["speaker_id"].items()}
         talker["num_code_groups"] = 16
         settings["code2wav_config"] = {}  # transformers' defaults are the released sizes.
-    model = tiny_checkpoint.random_qwen3(settings, pad_weight=30, device=device)
+    model = tiny_qwen_omni.random_qwen3(settings, pad_weight=30, device=device)
     model.thinker.lm_head.weight.data[END] = 0  # Replies end where the benchmark says.
     return model
 
@@ -153,7 +153,7 @@ def run(args: argparse.Namespace, report: Report) -> None:
     transformers.logging.set_verbosity_error()
     lengths = [count * args.scale for count in MIXED]
     with tempfile.TemporaryDirectory() as name:
-        tiny_checkpoint.write_qwen3(Path(name), random_model(args.experts, args.tiny), "2GB")
+        tiny_qwen_omni.write_qwen3(Path(name), random_model(args.experts, args.tiny), "2GB")
         theirs = time_generate(Path(name), args, lengths)
         gc.collect()
         torch.cuda.empty_cache()

@@ -19,9 +19,12 @@ import torch
 from omni_serve import AsyncOmni
 from omni_serve.config.schema import Stage
 from omni_serve.engines import Setup
+from omni_serve.generation.frames.backbone import Int8Backbone
+from omni_serve.generation.frames.codes import CodecModel
+from omni_serve.generation.frames.utterance import Utterance
 from omni_serve.generation.torch.attention import KeyValues, packed
-from omni_serve.generation.torch.frames.utterance import Utterance
-from omni_serve.models.qwen3_tts.speaker import Speaker
+from omni_serve.kernels.llama.decoder import DecoderInput
+from omni_serve.models.qwen3_tts.speaker import SpeakerPrompt
 from omni_serve.models.qwen3_tts.talker import Talker
 from omni_serve.types.request import SAMPLE_RATE
 from scripts import tiny_qwen3_tts
@@ -76,21 +79,27 @@ async def time_pipeline(folder: Path, dtype: str, text: str) -> dict[Any, float]
 def logits(folder: Path, dtype: Any, frames: int = 24) -> list[torch.Tensor]:
     """The talker's and the predictor's, `[choices, codes]`, after a fixed run of text and codes."""
     stage = Stage(engine="qwen3-tts.talker", model=str(folder), devices="cpu", dtype=dtype)
-    model = Talker(Setup("talker", stage)).model
+    talker = Talker(Setup("talker", stage))
+    model = talker.model
+    assert isinstance(model, CodecModel) and model.predictor is not None
     random = torch.Generator().manual_seed(0)
-    codes = torch.randint(model.codes, (frames, len(model.tables)), generator=random)
+    codes = torch.randint(model.num_codes, (frames, len(model.tables)), generator=random)
     text = torch.randint(94, (frames - 1,), generator=random)
-    prompt = model.prompt(Utterance(Speaker(None), 0, 0, text=deque([1]), number=1)).inputs
-    inputs = torch.cat([prompt, model.follow(codes[:-1], text)])
-    with packed([KeyValues(len(inputs))], [len(inputs)]):
-        states = model.states(inputs, torch.arange(len(inputs))[:, None])[-frames:]
-    embeds = [table(own) for table, own in zip(model.tables, codes.T, strict=True)]
-    further, cache = [], None
-    for group in range(len(embeds) - 1):
-        given = torch.stack([embeds[group]] if group else [states, embeds[0]], 1)
-        found, cache = model.predictor.logits(given, group, cache)
-        further.append(found)
-    return [model.head(states)[:, : model.codes], torch.cat(further)]
+    utterance = Utterance(SpeakerPrompt(None), 0, 0, text=deque([1]), number=1)
+    inputs = torch.cat([model.prompt(utterance).embeddings, model.embed(codes[:-1], text)])
+    backbone = model.backbone
+    if isinstance(backbone, Int8Backbone):
+        cache = backbone.decoder.new_cache()
+        states = backbone.hidden_states([DecoderInput(cache, inputs.numpy(), frames)])
+    else:
+        with packed([KeyValues(len(inputs))], [len(inputs)]):
+            states = backbone.hidden_states(inputs, torch.arange(len(inputs))[:, None])[-frames:]
+    embeddings = [table(column) for table, column in zip(model.tables, codes.T, strict=True)]
+    next_logits = model.predictor.begin_frame(frames)
+    further = [next_logits(torch.stack([states, embeddings[0]], 1), 0)]
+    for head in range(1, len(embeddings) - 1):
+        further.append(next_logits(embeddings[head][:, None], head))
+    return [model.head(states)[:, : model.num_codes], torch.cat(further)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -104,7 +113,7 @@ def run(args: argparse.Namespace, report: Report) -> str | None:
     text = SENTENCE[: args.frames]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        os.environ["XDG_CACHE_HOME"] = name  # Its int8 graphs go when the weights do.
+        os.environ["XDG_CACHE_HOME"] = name  # Its quantised weights go when the weights do.
         tiny_qwen3_tts.write(folder, "custom_voice", "tiny" if args.tiny else "0.6B", False)
         theirs = time_peer(folder, text)
         report.table("", "qwen-tts, float32", "omni-serve", "Times better")

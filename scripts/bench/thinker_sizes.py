@@ -1,14 +1,14 @@
-"""The int8 runner on random weights of Qwen3's sizes: preparation, memory and tokens a second.
+"""The int8 decoder on random weights of Qwen3's sizes: preparation, memory and tokens a second.
 
 A size takes three bytes a weight of temporary files. --layers checks a shape at less cost.
 """
 
 import argparse
+import json
 import os
 import resource
 import tempfile
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,67 +16,73 @@ import numpy as np
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
-from omni_serve.generation.int8.runner import Int8Runner
-from omni_serve.generation.runner import Feed
-from omni_serve.kernels.llama.checkpoint import Architecture
+from omni_serve.kernels.llama.causal_lm import CausalLMCheckpoint
+from omni_serve.kernels.llama.config import DecoderConfig
+from omni_serve.kernels.llama.decoder import DecoderInput, Int8Decoder
 from scripts.bench.support.report import Report, cores
 
 SIZES = {"0.6B": (1024, 28, 16, 3072), "1.7B": (2048, 28, 16, 6144), "4B": (2560, 36, 32, 9728)}
 """Width, layers, heads and inner width."""
 CONTEXT = 96
+VOCAB_SIZE = 151936
 
 
-def write(model: Architecture, folder: Path) -> None:
-    """A file a layer, so that writing takes less memory than what is measured."""
-    noise = (np.random.default_rng(0).normal(size=1_000_003) / 50).astype(bfloat16)
-
-    def save(prefix: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        arrays = {
-            f"{prefix}.{name}.weight": np.resize(noise, shape) + bfloat16("norm" in name)
-            for name, shape in shapes.items()
-        }
-        save_file(arrays, folder / f"{prefix}.safetensors")
-
-    width, size, inner = model.width, model.head_size, model.inner
-    queries, keys = model.heads * size, model.kv_heads * size
-    save("model", {"embed_tokens": (model.vocab_size, width), "norm": (width,)})
-    layer = {
-        **dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (width,)),
-        **dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], (size,)),
-        **dict.fromkeys(["self_attn.k_proj", "self_attn.v_proj"], (keys, width)),
-        **dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (inner, width)),
-        "self_attn.q_proj": (queries, width),
-        "self_attn.o_proj": (width, queries),
-        "mlp.down_proj": (width, inner),
+def write_checkpoint(size: str, layers: int | None, folder: Path) -> None:
+    """Each tensor is a shard, so that writing takes less memory than what is measured."""
+    width, own_layers, heads, inner = SIZES[size]
+    config = {
+        "model_type": "qwen3",
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers or own_layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "hidden_act": "silu",
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": True,
     }
-    for index in range(model.layers):
-        save(f"model.layers.{index}", layer)
+    shapes = DecoderConfig.from_dict(config).tensor_shapes("model.")
+    shapes["model.embed_tokens.weight"] = (VOCAB_SIZE, width)
+    noise = (np.random.default_rng(0).normal(size=1_000_003) / 50).astype(bfloat16)
+    shards = {name: f"{name}.safetensors" for name in shapes}
+    for name, shape in shapes.items():
+        tensor = np.resize(noise, shape) + bfloat16("norm" in name)
+        save_file({name: tensor}, folder / shards[name])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (folder / "config.json").write_text(json.dumps(config))
 
 
-def tokens_a_second(runner: Int8Runner, feeds: list[Feed], times: int) -> float:
+def tokens_a_second(decoder: Int8Decoder, batch: list[DecoderInput], times: int) -> float:
+    """Repeat one pass from the same position, and return the median rate."""
+    start_position = batch[0].cache.length
     seconds = []
     for _ in range(times):
+        for item in batch:
+            item.cache.truncate(start_position)
         start = time.perf_counter()
-        logits = runner.forward(feeds).logits
+        logits = decoder.forward(batch, threads=cores()).logits
         seconds.append(time.perf_counter() - start)
-    if not np.isfinite(logits).all():
+    if logits is None or not np.isfinite(logits).all():
         raise FloatingPointError("the logits are not finite")
-    return sum(len(feed.tokens) for feed in feeds) / float(np.median(seconds))
+    return sum(len(item.inputs) for item in batch) / float(np.median(seconds))
 
 
-def measure(name: str, model: Architecture, folder: Path, report: Report) -> None:
-    write(model, folder)
+def measure(name: str, folder: Path, report: Report) -> None:
     start = time.perf_counter()
-    runner = Int8Runner(model, str(folder), cores())
+    checkpoint = CausalLMCheckpoint.read(str(folder))
+    decoder = checkpoint.load(cores())
     seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    runner.use_threads(cores())
-    prompt, ids = list(range(CONTEXT)), [str(n) for n in range(16)]
-    runner.open("first", prompt, CONTEXT, False)
-    reading = tokens_a_second(runner, [Feed("first", 0, prompt, True)], 3)
-    steps = [Feed(id, runner.open(id, [*prompt, 7], CONTEXT + 1, False), [7], True) for id in ids]
-    rates = tokens_a_second(runner, steps[:1], 9), tokens_a_second(runner, steps, 5), reading
-    cells = f"{model.weights / 1e9:.2f}", f"{seconds:.0f} s", f"{peak / 1e9:.1f} GB"
+    prompt = DecoderInput(decoder.new_cache(), list(range(CONTEXT)))
+    reading = tokens_a_second(decoder, [prompt], 3)
+    prefix = prompt.cache.snapshot(CONTEXT)
+    steps = [DecoderInput(decoder.new_cache(0, prefix, CONTEXT), [7]) for _ in range(17)]
+    rates = tokens_a_second(decoder, steps[:1], 9), tokens_a_second(decoder, steps[1:], 5), reading
+    cells = f"{checkpoint.num_weights / 1e9:.2f}", f"{seconds:.0f} s", f"{peak / 1e9:.1f} GB"
     shown = (f"{rate:.1f}" for rate in rates)
     report.row(name, *cells, *shown, seconds=seconds, peak=peak, rates=rates)
 
@@ -90,11 +96,9 @@ def run(args: argparse.Namespace, report: Report) -> None:
     rates = "Tokens/s, 1 stream", "16 streams", f"A prompt of {CONTEXT}"
     report.table("Qwen3", "Billions of weights", "First start", "Peak memory", *rates)
     for name in sorted(args.sizes):  # smallest first, since the peak never falls
-        width, layers, heads, inner = SIZES[name]
-        shape = width, args.layers or layers, heads, 8, 128, 40960, 1e6, 1e-6
-        model = Architecture(*shape, "qwen3", 151936, True, inner)
         with (
             tempfile.TemporaryDirectory() as folder,
             patch.dict(os.environ, XDG_CACHE_HOME=folder),
         ):
-            measure(name, model, Path(folder), report)
+            write_checkpoint(name, args.layers, Path(folder))
+            measure(name, Path(folder), report)

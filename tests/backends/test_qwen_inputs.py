@@ -11,7 +11,7 @@ import subprocess
 import numpy as np
 import soundfile
 
-from scripts.tiny_checkpoint import write_qwen3, write_qwen25
+from scripts.tiny_qwen_omni import write_qwen3, write_qwen25
 from tests.models.qwen.reference import SYSTEM, Reference, audio, image, pixels, user, video
 
 MESSAGES = [SYSTEM, user(image(130, 70), audio(1.3), video(5), "What?")]

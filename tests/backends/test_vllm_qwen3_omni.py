@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from omni_serve.errors import InvalidRequest
-from scripts.tiny_checkpoint import qwen3_settings, random_qwen3, write_qwen3
+from scripts.tiny_qwen_omni import qwen3_settings, random_qwen3, write_qwen3
 from tests.backends.vllm_stages import on_cpu, serving
 from tests.models.qwen.reference import (
     CASES,

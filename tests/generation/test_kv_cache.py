@@ -16,7 +16,7 @@ from omni_serve.generation.sampling import Sampler
 from omni_serve.generation.torch import attention, kv_cache
 from omni_serve.generation.torch.kv_cache import KVCachePool, pool_size
 from omni_serve.generation.torch.placement import Placement
-from omni_serve.generation.torch.sampling import Choice, Choices, choose
+from omni_serve.generation.torch.sampling import SamplingBatch, sample_batch
 
 EXAMPLES = [tuple(torch.zeros(2, 1, 2, 1, 8))]
 requests = st.tuples(st.integers(1, 30), st.integers(0, 15), st.booleans())
@@ -52,7 +52,7 @@ def test_in_any_pool_and_order_all_finish_with_their_own_attention(wanted, size,
             new = {id: left[id][0][0].shape[2] for id in ids}
             if not (ids := [id for id in ids if slots.reserve(id, slots.slots[id].used + new[id])]):
                 continue
-            assert sum(slot.outside is not None for slot in slots.slots.values()) <= 1
+            assert sum(slot.spilled is not None for slot in slots.slots.values()) <= 1
             row = [
                 torch.cat(part, 2) for part in zip(*(left[id].pop(0) for id in ids), strict=True)
             ]
@@ -139,9 +139,9 @@ samplings = st.builds(
 def test_each_row_of_a_batch_gets_the_host_samplers_token(settings, seed):
     random, rows = np.random.default_rng(seed), len(settings)
     logits = random.normal(0, 2, (rows + 2, 300)).astype(np.float32)
-    seen, banned = random.random((2, rows, 300)) < 0.3
-    choices = [Choice(s, (seed, row), seen[row], banned[row]) for row, s in enumerate(settings)]
-    tokens = choose(torch.from_numpy(logits), *Choices.of(choices, rows + 2))
-    for row, sampling in enumerate(settings):
-        sampler = Sampler(sampling, (seed,), np.flatnonzero(seen[row]))
+    seen, banned = random.random((2, rows + 2, 300)) < 0.3
+    samplers = [Sampler(s, (seed,), np.flatnonzero(seen[row])) for row, s in enumerate(settings)]
+    batch = SamplingBatch.of(samplers, list(range(rows)), banned)
+    tokens = sample_batch(torch.from_numpy(logits), batch)
+    for row, sampler in enumerate(samplers):
         assert tokens[row] == sampler.choose(np.where(banned[row], -np.inf, logits[row]), row)

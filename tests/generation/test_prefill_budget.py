@@ -30,8 +30,8 @@ def passes(monkeypatch):
         """The seconds of each pass over a prompt, after a short request."""
         model = Model(weights, device)
         monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: sum(model.passes)))
+        model.chunking_changes_results = repeatable
         source = loop.Loop(model, None)
-        source.repeatable = repeatable
         source.open("short", GenerationRequest([0] * 30, Sampling(), 0, 9))
         for _ in range(3):
             source.step(["short"])

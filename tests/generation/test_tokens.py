@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_serve.config.schema import Sampling
-from omni_serve.generation.loop import share
+from omni_serve.generation.loop import share_budget
 from omni_serve.generation.sampling import Sampler, uniform, uniform_at
 
 
@@ -54,7 +54,7 @@ def test_broken_logits_are_an_error_and_not_token_zero():
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=8), st.integers(8, 99))
 def test_the_budget_is_kept_and_used_and_nobody_waits(waiting, budget):
-    shares = share(waiting, budget)
+    shares = share_budget(waiting, budget)
     assert sum(shares) == min(budget, sum(waiting))
     assert all(1 <= given <= wanted for given, wanted in zip(shares, waiting, strict=True))
 

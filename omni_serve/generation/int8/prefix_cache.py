@@ -1,43 +1,55 @@
-"""The keys and values of prompts that were read before."""
+"""The keys and values of recent prompts, so that a system prompt or earlier turns are read once."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from omni_serve.kernels.int8.cache import blocks
+from omni_serve.kernels.int8.kv_cache import BlockKVCache, count_blocks
 
-PREFIX_BYTES = 96 << 20
+MAX_BYTES = 96 << 20
+
+
+class _CachedPrompt(NamedTuple):
+    tokens: np.ndarray
+    snapshot: np.ndarray
 
 
 class PrefixCache:
-    """Recent prompts' keys and values, so that a system prompt or earlier turns are read once."""
+    """Keeps snapshots of KV caches up to `max_bytes`, and evicts the least recently used."""
 
-    def __init__(self, max_bytes: int = PREFIX_BYTES) -> None:
+    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._max_bytes = max_bytes
-        self._entries: list[tuple[np.ndarray, np.ndarray]] = []
+        self._prompts: list[_CachedPrompt] = []
+        """The most recently used is last."""
 
-    def find(self, tokens: Sequence[int]) -> tuple[int, np.ndarray] | None:
-        """The length of the longest known start of `tokens`, and the blocks that hold it."""
+    def find(self, tokens: Sequence[int]) -> tuple[int, np.ndarray | None]:
+        """The length of the longest cached start of `tokens`, and a snapshot that holds it."""
         wanted = np.asarray(tokens)
-        matches = [(_common(wanted, known), n) for n, (known, _) in enumerate(self._entries)]
-        length, index = max(matches, default=(0, 0))
-        if not length:
-            return None
-        self._entries.append(self._entries.pop(index))
-        return length, self._entries[-1][1][:, : blocks(length)]
+        lengths = [_common_length(wanted, prompt.tokens) for prompt in self._prompts]
+        if not any(lengths):
+            return 0, None
+        length, index = max(zip(lengths, range(len(lengths)), strict=True))
+        prompt = self._prompts.pop(index)
+        self._prompts.append(prompt)
+        return length, prompt.snapshot
 
-    def keep(self, tokens: Sequence[int], states: np.ndarray) -> None:
-        states = states[:, : blocks(len(tokens))]
-        if states.nbytes > self._max_bytes:
+    def add(self, tokens: Sequence[int], cache: BlockKVCache) -> None:
+        """Keep the start of `cache`, which holds `tokens`. It replaces its own prefixes."""
+        if cache.blocks[:, : count_blocks(len(tokens))].nbytes > self._max_bytes:
             return
-        new = np.asarray(tokens)
-        self._entries = [e for e in self._entries if _common(new, e[0]) < len(e[0])]
-        self._entries.append((new, states.copy()))
-        while sum(states.nbytes for _, states in self._entries) > self._max_bytes:
-            del self._entries[0]
+        new = _CachedPrompt(np.asarray(tokens), cache.snapshot(len(tokens)))
+        self._prompts = [
+            old for old in self._prompts if _common_length(new.tokens, old.tokens) < len(old.tokens)
+        ]
+        self._prompts.append(new)
+        while sum(prompt.snapshot.nbytes for prompt in self._prompts) > self._max_bytes:
+            del self._prompts[0]
 
 
-def _common(a: np.ndarray, b: np.ndarray) -> int:
-    size = min(len(a), len(b))
-    differences = np.flatnonzero(a[:size] != b[:size])
-    return int(differences[0]) if len(differences) else size
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    size = min(len(first), len(second))
+    differences = np.flatnonzero(first[:size] != second[:size])
+    if len(differences):
+        return int(differences[0])
+    return size

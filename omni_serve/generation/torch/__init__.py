@@ -1,5 +1,1 @@
-"""Running transformers' models.
-
-Every module here imports torch but those that the front process reads: `args`, `vocoder`,
-`frames.talker` and `frames.utterance`.
-"""
+"""Runs transformers' models on torch. Every module here imports torch, except `args`."""

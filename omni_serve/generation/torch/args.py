@@ -20,4 +20,4 @@ class CacheArgs(Section):
 
 
 class TalkerArgs(CacheArgs, GraphArgs):
-    pass
+    """The `engine_args` of a talker's torch runner."""

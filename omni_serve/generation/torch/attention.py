@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 PACKED = "omni_packed"
-MOST_AHEAD = 512
+MOST_AHEAD = 256
 """Room is made for at most this many positions ahead, since most replies end before their limit."""
 
 
@@ -24,14 +24,16 @@ class Unpackable(Exception):
 
 
 class Cache(Protocol):
+    """Where one sequence's keys and values are kept."""
+
     def extend(
         self, layer: int, key: torch.Tensor, value: torch.Tensor, window: int | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Store `[batch, heads, new, size]` and return all that the new positions can see."""
 
 
-class Together(Protocol):
-    """The end of a packed row: one new position of each of `count` requests."""
+class SharedAttention(Protocol):
+    """Attends for the end of a packed row: one new position each of `count` sequences."""
 
     count: int
 
@@ -59,25 +61,26 @@ class KeyValues:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         keys, values, used = self._layers.get(layer) or (key[:, :, :0], value[:, :, :0], 0)
         new = key.shape[2]
-        seen = used if window is None else min(used, window - 1)
+        seen = used
+        if window is not None:
+            seen = min(used, window - 1)
         if used + new > keys.shape[2]:
             needed = seen + new
             size = max(needed, min(needed + MOST_AHEAD, self._capacity))
-            keys, values = (
-                _moved(old.narrow(2, used - seen, seen), size) for old in (keys, values)
-            )
+            keys = _resized(keys.narrow(2, used - seen, seen), size)
+            values = _resized(values.narrow(2, used - seen, seen), size)
             used = seen
         keys.narrow(2, used, new).copy_(key)
         values.narrow(2, used, new).copy_(value)
-        self._layers[layer] = keys, values, used + new
+        self._layers[layer] = (keys, values, used + new)
         return keys.narrow(2, used - seen, seen + new), values.narrow(2, used - seen, seen + new)
 
-    def examples(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Keys and values of each layer's shape, type and device."""
+    def layers(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each layer's buffers of keys and values."""
         return [(keys, values) for keys, values, _ in self._layers.values()]
 
 
-def _moved(kept: torch.Tensor, size: int) -> torch.Tensor:
+def _resized(kept: torch.Tensor, size: int) -> torch.Tensor:
     room = kept.new_empty(*kept.shape[:2], size, kept.shape[3])
     room[:, :, : kept.shape[2]] = kept
     return room
@@ -85,12 +88,15 @@ def _moved(kept: torch.Tensor, size: int) -> torch.Tensor:
 
 @dataclass
 class Pack:
+    """How the row of one forward pass divides among sequences."""
+
     caches: Sequence[Cache]
     counts: list[int]
-    together: Together | None
+    shared: SharedAttention | None
     layers: int = 0
-    """How many attention calls the pass has made."""
+    """How many attention calls the pass has made, which is the index of the next layer."""
     windowed: bool = False
+    """Whether any layer has asked for a sliding window."""
 
 
 _pack: ContextVar[Pack] = ContextVar("pack")
@@ -98,10 +104,10 @@ _pack: ContextVar[Pack] = ContextVar("pack")
 
 @contextmanager
 def packed(
-    caches: Sequence[Cache], counts: list[int], together: Together | None = None
+    caches: Sequence[Cache], counts: list[int], shared: SharedAttention | None = None
 ) -> Iterator[Pack]:
-    """Around one forward pass, whose row holds `counts[i]` new positions of `caches[i]`."""
-    pack = Pack(caches, counts, together)
+    """The context of a forward pass whose row holds `counts[i]` new positions of `caches[i]`."""
+    pack = Pack(caches, counts, shared)
     token = _pack.set(pack)
     try:
         yield pack
@@ -117,7 +123,7 @@ def _attention(
     attention_mask: torch.Tensor | None,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    **options: Any,
+    **options: object,
 ) -> tuple[torch.Tensor, None]:
     for name in ("softcap", "s_aux", "position_bias"):
         if options.get(name) is not None:
@@ -125,19 +131,24 @@ def _attention(
     if attention_mask is not None:
         raise Unpackable("it makes its own attention mask")
     pack = _pack.get()
-    counts = [*pack.counts, pack.together.count] if pack.together else pack.counts
+    counts = pack.counts
+    if pack.shared:
+        counts = [*counts, pack.shared.count]
     parts = [(query, key, value)]
     if len(counts) > 1:
-        parts = list(zip(*(states.split_with_sizes(counts, 2) for states in parts[0]), strict=True))
+        splits = [states.split_with_sizes(counts, 2) for states in (query, key, value)]
+        parts = list(zip(*splits, strict=True))
     outputs = []
     for cache, (own_query, own_key, own_value) in zip(pack.caches, parts, strict=False):
         keys, values = cache.extend(pack.layers, own_key, own_value, sliding_window)
         outputs.append(attend(own_query, keys, values, scaling, sliding_window).transpose(1, 2))
-    if pack.together:
-        outputs.append(pack.together.attend(pack.layers, *parts[-1], scaling, sliding_window))
+    if pack.shared:
+        outputs.append(pack.shared.attend(pack.layers, *parts[-1], scaling, sliding_window))
     pack.layers += 1
     pack.windowed |= sliding_window is not None
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).contiguous(), None
+    if len(outputs) == 1:
+        return outputs[0].contiguous(), None
+    return torch.cat(outputs, 1).contiguous(), None
 
 
 def attend(
@@ -163,10 +174,8 @@ def attend(
     # With `enable_gqa` and a mask or float32, CUDA has only the kernel that holds every score. So
     # each head of keys becomes an item of the batch, and a view repeats it for its queries.
     query = query.contiguous().view(batch * keys.shape[1], -1, new, size)
-    keys, values = (
-        states.flatten(0, 1)[:, None].expand(-1, query.shape[1], -1, -1)
-        for states in (keys, values)
-    )
+    keys = keys.flatten(0, 1)[:, None].expand(-1, query.shape[1], -1, -1)
+    values = values.flatten(0, 1)[:, None].expand(-1, query.shape[1], -1, -1)
     output = scaled_dot_product_attention(
         query, keys, values, mask, is_causal=mask is None, scale=scaling
     )
@@ -174,7 +183,7 @@ def attend(
 
 
 def use_attention(model: torch.nn.Module, name: str = PACKED) -> None:
-    """Switch one part of a composite model, and leave its encoders as they are."""
+    """Set the attention function of one part of a composite model, and of no other part."""
     for module in model.modules():
         if hasattr(module, "config"):
             module.config._attn_implementation = name

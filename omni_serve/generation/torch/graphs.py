@@ -5,9 +5,9 @@ holds addresses and shapes, so a batch is padded to one of a few sizes, its buck
 """
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -15,10 +15,19 @@ from omni_serve.generation.torch.args import GraphsSetting
 
 log = logging.getLogger(__name__)
 
+StepInput: TypeAlias = "torch.Tensor | int | None"
+"""A tensor is copied into the graph. Any other input selects a graph, as a tensor's shape does."""
+ResultT = TypeVar("ResultT")
+
 
 def buckets(most: int, least: int = 1) -> list[int]:
     """Sizes that double from `least`, and end with `most`."""
-    return [*(least << shift for shift in range(((most - 1) // least).bit_length())), most]
+    sizes = []
+    size = least
+    while size < most:
+        sizes.append(size)
+        size *= 2
+    return [*sizes, most]
 
 
 def bucket(size: int, most: int, least: int = 1) -> int:
@@ -29,7 +38,7 @@ def bucket(size: int, most: int, least: int = 1) -> int:
 @dataclass(frozen=True)
 class _Captured:
     graph: torch.cuda.CUDAGraph
-    inputs: list[Any]
+    inputs: list[StepInput]
     result: Any
 
 
@@ -37,37 +46,42 @@ class Graphs:
     """Runs one stage's steps. Their graphs share one pool of memory."""
 
     def __init__(self, device: torch.device, setting: GraphsSetting) -> None:
-        self.fixed = device.type == "cuda" if setting == "auto" else setting
+        on_cuda = device.type == "cuda"
+        self.fixed = on_cuda if setting == "auto" else setting
         """Whether the caller is to pad its steps to buckets."""
         self._device = device
         self._captured: dict[Hashable, _Captured] = {}
-        self.capturing = self.fixed and device.type == "cuda"
+        self.capturing = self.fixed and on_cuda
         """Whether new shapes are captured. If so, run each bucket once, all padding, at the start:
         the largest first, so that the others fit in its memory."""
         if self.capturing:
-            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+            self._pool = torch.cuda.graph_pool_handle()
+            self._stream = torch.cuda.Stream(device)
 
     @torch.inference_mode()
-    def run(self, step: Callable[..., Any], *inputs: Any) -> Any:
-        """`step(*inputs)`, with the tensors moved to the device. It takes effect exactly once.
+    def run(self, step: Callable[..., ResultT], *inputs: StepInput) -> ResultT:
+        """Call `step(*inputs)`, with the tensors moved to the device. It takes effect once.
 
         There is a graph for each `step`, each shape of the tensors and each value of the other
         inputs. So `step` must read no tensor's value on the host, draw no random numbers, and
         change nothing but tensors, in place. The next `run` may overwrite the result.
         """
-        key = step, *((x.shape, x.dtype) if torch.is_tensor(x) else x for x in inputs)
-        if captured := self._captured.get(key):
+        key = (step, *map(_signature, inputs))
+        captured = self._captured.get(key)
+        if captured:
             for buffer, given in zip(captured.inputs, inputs, strict=True):
-                if torch.is_tensor(given):
+                if isinstance(buffer, torch.Tensor):
                     buffer.copy_(given, non_blocking=True)
             captured.graph.replay()
             return captured.result
-        moved = [
-            x.to(self._device, copy=self.capturing) if torch.is_tensor(x) else x for x in inputs
-        ]
-        return self._capture(key, step, moved) if self.capturing else step(*moved)
+        if self.capturing:
+            # The copies become the graph's input buffers, which the caller must not own.
+            return self._capture(key, step, on_device(inputs, self._device, copy=True))
+        return step(*on_device(inputs, self._device))
 
-    def _capture(self, key: Hashable, step: Callable[..., Any], inputs: list[Any]) -> Any:
+    def _capture(
+        self, key: Hashable, step: Callable[..., ResultT], inputs: list[StepInput]
+    ) -> ResultT:
         """The warm-up is the real step. The capture after it records kernels and runs none."""
         main = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(main)
@@ -87,3 +101,21 @@ class Graphs:
             else:
                 self._captured[key] = _Captured(graph, inputs, recorded)
         return result
+
+
+def on_device(
+    inputs: Iterable[StepInput], device: torch.device, copy: bool = False
+) -> list[StepInput]:
+    """Move the tensors among a step's inputs to a device."""
+    moved = []
+    for value in inputs:
+        if isinstance(value, torch.Tensor):
+            value = value.to(device, copy=copy)
+        moved.append(value)
+    return moved
+
+
+def _signature(value: StepInput) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype
+    return value

@@ -1,15 +1,16 @@
-"""The keys and values of all of a stage's requests, in memory that is reserved at the start.
+"""The keys and values of all of a stage's sequences, in memory that is reserved at the start.
 
-A request's slot is one run of positions, as long as its prompt and a little more, and it moves to a
-longer run when it is full. A request that finds no run waits. One at a time may live outside the
-pool: a prompt larger than all of it, or a reply that must grow while it is full. So someone can
-always go on, and no slot has to be as long as a reply might become.
+A sequence's slot is one extent of positions, as long as its prompt and a little more. When the slot
+is full, it moves to a longer extent. A sequence that finds no extent waits. One sequence at a time
+may spill out of the pool: a prompt larger than all of it, or a reply that must grow while the pool
+is full. So some sequence can always go on, and no slot has to be as long as a reply might become.
 """
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -22,92 +23,116 @@ from omni_serve.generation.torch.attention import MOST_AHEAD, Cache, KeyValues, 
 Layers = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Each layer's keys and values, `[1, heads, positions, size]`."""
 
-_SPARE = 1
-"""Position 0 is no one's. The rows that pad a batch write there."""
-_CPU_SHARE, _GPU_SHARE, _USUAL_LENGTH = 0.25, 0.05, 4096
-CPU_GATHER_BYTES, GPU_GATHER_BYTES = 128 << 10, 16 << 20
-"""Up to this much a layer, copying a slot into a batch costs less than a call of its own."""
+_PADDING_POSITIONS = 1
+"""Position 0 belongs to no sequence. The rows that pad a batch write there."""
+_DEFAULT_CPU_SHARE = 0.25
+_DEFAULT_GPU_SHARE = 0.05
+_USUAL_LENGTH = 4096
+_NEWCOMERS_SHARE = 7 / 8
+"""New sequences fill only this much of the pool, and leave the rest for others to grow into."""
+CPU_GATHER_BYTES = 128 << 10
+GPU_GATHER_BYTES = 16 << 20
+"""Up to this much a layer, copying a slot into a batch costs less than an attention call."""
 
 
 def position_bytes(layer: Sequence[torch.Tensor]) -> int:
+    """The memory that one position takes in one layer's keys and values."""
     return sum(states.shape[1] * states.shape[3] * states.itemsize for states in layer)
 
 
 @torch.inference_mode()
-def examples_of(forward: Callable[[], object]) -> Layers:
-    """The kind of keys and values that a model keeps. `forward` feeds it one position."""
+def probe_layers(forward: Callable[[], object]) -> Layers:
+    """Find the shapes, types and devices of a model's KV cache. `forward` feeds it one position."""
     probe = KeyValues(1)
     with packed([probe], [1]):
         forward()
-    return probe.examples()
+    return probe.layers()
 
 
-def pool_size(examples: Layers, share: float | None, batch: int) -> int:
-    """How many positions fit in `share` of each device's memory.
+def pool_size(layers: Layers, share: float | None, batch: int) -> int:
+    """How many positions of such layers fit in `share` of each device's memory.
 
     Stages load at the same time, so it is a share of all the memory and not of what is free. By
     default a GPU gives little, since others may need it. A CPU commits only what is written.
     """
     costs: Counter[torch.device] = Counter()
-    for layer in examples:
+    for layer in layers:
         costs[layer[0].device] += position_bytes(layer)
     sizes = []
     for device, cost in costs.items():
-        free = total = psutil.virtual_memory().total
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
-            free, total = torch.cuda.mem_get_info(device)
-        if share is None and device.type == "cpu":
-            room = _CPU_SHARE * total
-        elif share is None:
-            room = min(_GPU_SHARE * total, free / 2, batch * _USUAL_LENGTH * cost)
-        elif (room := share * total) > free:
-            raise ConfigError(
-                f"engine_args.cache_share asks for {room / 2**30:.1f} GiB of {device}, and "
-                f"{free / 2**30:.1f} are free beside the weights. Lower it"
-            )
+        free, total = _memory(device)
+        if share is not None:
+            room = share * total
+            if room > free:
+                raise ConfigError(
+                    f"engine_args.cache_share asks for {room / 2**30:.1f} GiB of {device}, and "
+                    f"{free / 2**30:.1f} are free beside the weights. Lower it"
+                )
+        elif device.type == "cpu":
+            room = _DEFAULT_CPU_SHARE * total
+        else:
+            room = min(_DEFAULT_GPU_SHARE * total, free / 2, batch * _USUAL_LENGTH * cost)
         sizes.append(int(room / cost))
     return min(sizes)
 
 
+def _memory(device: torch.device) -> tuple[int, int]:
+    """The free and the total bytes of a device. The host's memory all counts as free."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)
+    total = psutil.virtual_memory().total
+    return total, total
+
+
 @dataclass(eq=False)
-class _Slot:
+class KVSlot:
+    """The part of the pool that one sequence holds."""
+
     capacity: int
+    """The most positions that the sequence can ever need."""
     live: bool
     start: int = 0
     size: int = 0
     used: int = 0
     needed: int = 0
-    outside: KeyValues | None = None
+    """While the sequence waits: the size that it waits for."""
+    spilled: KeyValues | None = None
+    """The sequence's keys and values, once they are outside the pool."""
 
 
 class KVCachePool:
+    """Holds `size` positions of layers like `examples`, and gives out slots of them."""
+
     def __init__(self, examples: Layers, size: int) -> None:
         self.size = size
-        self.layers = [(_room(keys, size), _room(values, size)) for keys, values in examples]
+        self.layers = [(_empty(keys, size), _empty(values, size)) for keys, values in examples]
         self.layer_bytes = max(map(position_bytes, examples))
         on_cpu = all(keys.is_cpu for keys, _ in examples)
-        self._gathers = (CPU_GATHER_BYTES if on_cpu else GPU_GATHER_BYTES) // self.layer_bytes
-        self.slots: dict[str, _Slot] = {}
-        self._waiting: dict[_Slot, None] = {}
-        self._outsider: _Slot | None = None
+        gather_bytes = CPU_GATHER_BYTES if on_cpu else GPU_GATHER_BYTES
+        self._max_gathered_length = gather_bytes // self.layer_bytes
+        self.slots: dict[str, KVSlot] = {}
+        self._waiting: dict[KVSlot, None] = {}
+        """An ordered set."""
+        self._spilled: KVSlot | None = None
 
     def open(self, id: str, capacity: int, live: bool) -> None:
-        """Begin a request that may grow to `capacity` positions. It holds none yet."""
-        self.slots[id] = _Slot(capacity, live)
+        """Begin a sequence that may grow to `capacity` positions. It holds none yet."""
+        self.slots[id] = KVSlot(capacity, live)
 
     @torch.inference_mode()
     def reserve(self, id: str, positions: int) -> bool:
-        """Whether there is room for so many in all. If not, ask again once it no longer `waits`.
+        """Make room for so many positions in all. If False, ask again once `waits` is False.
 
         Any slot may move, so call this before a pass and never between `advance` and its end.
         """
         slot = self.slots[id]
-        if positions > slot.size and slot is not self._outsider:
-            slot.needed, self._waiting[slot] = positions, None
-            self._grant()
-        if slot is self._outsider and slot.outside is None:
-            self._move_out(slot)
+        if positions > slot.size and slot is not self._spilled:
+            slot.needed = positions
+            self._waiting[slot] = None
+            self._serve_waiting()
+        if slot is self._spilled and slot.spilled is None:
+            self._spill(slot)
         return slot not in self._waiting
 
     def waits(self, id: str) -> bool:
@@ -115,101 +140,126 @@ class KVCachePool:
 
     @torch.inference_mode()
     def drop(self, id: str) -> None:
-        if (slot := self.slots.pop(id, None)) is None:
+        slot = self.slots.pop(id, None)
+        if slot is None:
             return
         self._waiting.pop(slot, None)
-        if slot is self._outsider:
-            self._outsider = None
-        self._grant()
+        if slot is self._spilled:
+            self._spilled = None
+        self._serve_waiting()
 
-    def _grant(self) -> None:
-        """Those in mid-reply first, then the live, and no one ahead of their turn."""
+    def _serve_waiting(self) -> None:
+        """Give room to sequences in mid-reply first, then to live ones, and to none out of turn."""
         for slot in sorted(self._waiting, key=lambda slot: (not slot.size, not slot.live)):
-            if not self._place(slot):
-                if self._outsider or not (slot.size or slot.needed > self.size):
+            if not self._allocate(slot):
+                may_spill = slot.size > 0 or slot.needed > self.size
+                if self._spilled or not may_spill:
                     return
-                self._outsider = slot
+                self._spilled = slot
             del self._waiting[slot]
 
-    def _place(self, slot: _Slot) -> bool:
-        size = min(max(slot.needed, min(slot.needed + MOST_AHEAD, slot.capacity)), self.size)
-        taken = sorted((s.start, s.size) for s in self.slots.values() if s.size and s is not slot)
-        # Newcomers leave an eighth for the others to grow into.
-        crowded = taken and not slot.size and sum(n for _, n in taken) + size > self.size * 7 / 8
-        if crowded or size < slot.needed:
+    def _allocate(self, slot: KVSlot) -> bool:
+        """Grow the slot to what it needs and some more, moving it if need be. False: no room."""
+        size = max(slot.needed, min(slot.needed + MOST_AHEAD, slot.capacity))
+        size = min(size, self.size)
+        if size < slot.needed:
             return False
-        starts = [_SPARE, *(start + length for start, length in taken)]
-        ends = [*(start for start, _ in taken), _SPARE + self.size]
-        gaps = [
-            (start, end) for start, end in zip(starts, ends, strict=True) if end - start >= size
-        ]
-        if not any(start <= slot.start <= end - size for start, end in gaps):
-            # A move between runs that overlap would need memory of its own.
-            clear = [start for start, _ in gaps if abs(start - slot.start) >= slot.used]
-            if not clear:
+        others = [other for other in self.slots.values() if other.size and other is not slot]
+        is_newcomer = slot.size == 0
+        taken = sum(other.size for other in others)
+        if is_newcomer and others and taken + size > self.size * _NEWCOMERS_SHARE:
+            return False
+        gaps = [(start, end) for start, end in self._gaps(others) if end - start >= size]
+        grows_in_place = any(start <= slot.start <= end - size for start, end in gaps)
+        if not grows_in_place:
+            # A move between extents that overlap would need memory of its own.
+            starts = [start for start, _ in gaps if abs(start - slot.start) >= slot.used]
+            if not starts:
                 return False
-            for layer in self.layers if slot.used else ():
-                for states in layer:
-                    held = states.narrow(2, slot.start, slot.used)
-                    states.narrow(2, clear[0], slot.used).copy_(held)
-            slot.start = clear[0]
+            self._move(slot, starts[0])
         slot.size = size
         return True
 
-    def _move_out(self, slot: _Slot) -> None:
-        """In the request's own step, since the device may be too full for it."""
-        slot.outside = KeyValues(slot.capacity)
-        for index, layer in enumerate(self.layers):
-            keys, values = (states.narrow(2, slot.start, slot.used) for states in layer)
-            slot.outside.extend(index, keys, values, None)
+    def _gaps(self, slots: list[KVSlot]) -> list[tuple[int, int]]:
+        """The start and end of each extent that lies between these slots."""
+        gaps = []
+        start = _PADDING_POSITIONS
+        for slot in sorted(slots, key=lambda slot: slot.start):
+            gaps.append((start, slot.start))
+            start = slot.start + slot.size
+        gaps.append((start, _PADDING_POSITIONS + self.size))
+        return gaps
+
+    def _move(self, slot: KVSlot, start: int) -> None:
+        if slot.used:
+            for layer in self.layers:
+                for states in layer:
+                    held = states.narrow(2, slot.start, slot.used)
+                    states.narrow(2, start, slot.used).copy_(held)
+        slot.start = start
+
+    def _spill(self, slot: KVSlot) -> None:
+        """Move a slot out of the pool. If the device is too full, only that sequence fails."""
+        slot.spilled = KeyValues(slot.capacity)
+        for index, (keys, values) in enumerate(self.layers):
+            held_keys = keys.narrow(2, slot.start, slot.used)
+            held_values = values.narrow(2, slot.start, slot.used)
+            slot.spilled.extend(index, held_keys, held_values, None)
         slot.size = 0
-        self._grant()
+        self._serve_waiting()
 
     def is_within(self, id: str, length: int | None = None) -> bool:
-        """Whether it is in the pool, and with one more position at most `length` long.
+        """Whether the sequence is in the pool, and with one more position at most `length` long.
 
-        By default, that is whether it shares its attention call with others.
+        The default length is the longest at which sequences share one attention call.
         """
         slot = self.slots[id]
-        return slot.outside is None and slot.used < (length or self._gathers)
+        return slot.spilled is None and slot.used < (length or self._max_gathered_length)
 
     def advance(self, id: str, count: int) -> Cache:
-        """Where its next `count` positions go, for one pass."""
+        """Return the cache that takes the sequence's next `count` positions, for one pass."""
         slot = self.slots[id]
         slot.used += count
-        return slot.outside or _Run(self.layers, slot.start, slot.used)
-
-    def pack(self, ids: Sequence[str], counts: list[int]) -> AbstractContextManager[Pack]:
-        """Around a pass over these. Put single positions that are `is_within` at the end."""
-        apart = len(ids)
-        while apart and counts[apart - 1] == 1 and self.is_within(ids[apart - 1]):
-            apart -= 1
-        if len(ids) - apart == 1:
-            apart = len(ids)
-        caches = list(map(self.advance, ids[:apart], counts))
-        together = None
-        if ids[apart:]:
-            runs = self.advance_together(ids[apart:], len(ids) - apart)
-            together = Gathered(self.layers, torch.from_numpy(runs), int(runs[:, 1].max()))
-        return packed(caches, counts[:apart], together)
+        return slot.spilled or _SlotCache(self.layers, slot.start, slot.used)
 
     def advance_together(self, ids: Sequence[str], rows: int) -> np.ndarray:
-        """Each one's start, and its length with one more position. Further rows are padding."""
-        runs = np.tile(np.array([0, _SPARE], np.int64), (rows, 1))
+        """Add one position to each sequence, and return each row's start and length.
+
+        The rows beyond `ids` are padding.
+        """
+        extents = np.tile(np.array([0, _PADDING_POSITIONS], np.int64), (rows, 1))
         for row, id in enumerate(ids):
             slot = self.slots[id]
             slot.used += 1
-            runs[row] = slot.start, slot.used
-        return runs
+            extents[row] = (slot.start, slot.used)
+        return extents
+
+    def pack(self, ids: Sequence[str], counts: list[int]) -> AbstractContextManager[Pack]:
+        """The context for one pass over `counts` new positions of these sequences.
+
+        Sequences at the end that add one position and are `is_within` share one attention call.
+        """
+        separate = len(ids)
+        while separate and counts[separate - 1] == 1 and self.is_within(ids[separate - 1]):
+            separate -= 1
+        if len(ids) - separate == 1:
+            separate = len(ids)
+        caches = list(map(self.advance, ids[:separate], counts))
+        gathered = None
+        if separate < len(ids):
+            extents = self.advance_together(ids[separate:], len(ids) - separate)
+            longest = int(extents[:, 1].max())
+            gathered = GatheredAttention(self.layers, torch.from_numpy(extents), longest)
+        return packed(caches, counts[:separate], gathered)
 
 
-def _room(example: torch.Tensor, size: int) -> torch.Tensor:
-    return example.new_empty(1, example.shape[1], _SPARE + size, example.shape[3])
+def _empty(example: torch.Tensor, size: int) -> torch.Tensor:
+    return example.new_empty(1, example.shape[1], _PADDING_POSITIONS + size, example.shape[3])
 
 
 @dataclass(frozen=True)
-class _Run:
-    """One slot, read where it lies. `length` includes the new positions."""
+class _SlotCache:
+    """One slot, read where it lies in the pool. `length` includes the new positions."""
 
     layers: Layers
     start: int
@@ -218,23 +268,38 @@ class _Run:
     def extend(
         self, layer: int, key: torch.Tensor, value: torch.Tensor, window: int | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        (keys, values), new, end = self.layers[layer], key.shape[2], self.start + self.length
+        keys, values = self.layers[layer]
+        new = key.shape[2]
+        end = self.start + self.length
         keys.narrow(2, end - new, new).copy_(key)
         values.narrow(2, end - new, new).copy_(value)
-        seen = self.length if window is None else min(self.length, new + window - 1)
-        return keys.narrow(2, end - seen, seen), values.narrow(2, end - seen, seen)
+        visible = self.length
+        if window is not None:
+            visible = min(visible, new + window - 1)
+        return keys.narrow(2, end - visible, visible), values.narrow(2, end - visible, visible)
 
 
-class Gathered:
-    """One attention call a layer for many slots. Its shapes depend only on `longest` and the count.
+class _GatherIndices(NamedTuple):
+    write: torch.Tensor
+    """The position in the pool at which each row stores its new key and value."""
+    read: torch.Tensor
+    """For each row and head, the rows of the flattened pool that it attends to."""
+    mask: torch.Tensor
 
-    `runs` is what `Pool.advance_together` gave.
+
+class GatheredAttention:
+    """One attention call a layer for many slots, which are gathered into a padded batch.
+
+    Its shapes depend only on the number of rows and on `longest`. `extents` is what
+    `KVCachePool.advance_together` returned.
     """
 
-    def __init__(self, layers: Layers, runs: torch.Tensor, longest: int) -> None:
-        self._layers, self._runs, self._longest = layers, runs, longest
-        self.count = len(runs)
-        self._known: dict[tuple[object, ...], tuple[torch.Tensor, ...]] = {}
+    def __init__(self, layers: Layers, extents: torch.Tensor, longest: int) -> None:
+        self.count = len(extents)
+        self._layers = layers
+        self._extents = extents
+        self._longest = longest
+        self._indices: dict[tuple[torch.device, int, int | None], _GatherIndices] = {}
 
     def attend(
         self,
@@ -246,28 +311,29 @@ class Gathered:
         window: int | None,
     ) -> torch.Tensor:
         keys, values = self._layers[layer]
-        kind = keys.device, keys.shape[1], window
-        if kind not in self._known:
-            self._known[kind] = self._places(keys, window)
-        newest, seen, mask = self._known[kind]
-        keys.index_copy_(2, newest, key)
-        values.index_copy_(2, newest, value)
+        kv_heads = keys.shape[1]
+        layer_kind = (keys.device, kv_heads, window)
+        if layer_kind not in self._indices:
+            self._indices[layer_kind] = self._make_indices(keys, window)
+        indices = self._indices[layer_kind]
+        keys.index_copy_(2, indices.write, key)
+        values.index_copy_(2, indices.write, value)
         # Heads that share keys become rows of one product, so the cache is read once.
-        grouped = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1))
-        keys, values = (embedding(seen, states.flatten(0, 2)) for states in (keys, values))
-        output = scaled_dot_product_attention(grouped, keys, values, mask, scale=scaling)
+        grouped = query[0].transpose(0, 1).unflatten(1, (kv_heads, -1))
+        keys = embedding(indices.read, keys.flatten(0, 2))
+        values = embedding(indices.read, values.flatten(0, 2))
+        output = scaled_dot_product_attention(grouped, keys, values, indices.mask, scale=scaling)
         return output.flatten(1, 2)[None]
 
-    def _places(self, keys: torch.Tensor, window: int | None) -> tuple[torch.Tensor, ...]:
-        """Where each row writes, where it reads for each head, and which of those places count."""
-        (_, heads, size, _), device = keys.shape, keys.device
-        start, length = self._runs.to(device).split(1, 1)
+    def _make_indices(self, keys: torch.Tensor, window: int | None) -> _GatherIndices:
+        _, heads, size, _ = keys.shape
+        start, length = self._extents.to(keys.device).split(1, 1)
         newest = start + length - 1
         if window is not None:
             start = torch.maximum(start, newest + 1 - window)
-        places = start + torch.arange(min(self._longest, window or size), device=device)
-        mask = keys.new_zeros(places.shape).masked_fill_(places > newest, -torch.inf)
-        # What lies beyond is another's or was never written, and no mask hides a NaN.
-        places = torch.minimum(places, newest)
-        seen = places[:, None] + size * torch.arange(heads, device=device)[:, None]
-        return newest[:, 0], seen, mask[:, None, None]
+        positions = start + torch.arange(min(self._longest, window or size), device=keys.device)
+        mask = keys.new_zeros(positions.shape).masked_fill_(positions > newest, -torch.inf)
+        # What lies beyond is another slot's or was never written, and no mask hides a NaN.
+        positions = torch.minimum(positions, newest)
+        read = positions[:, None] + size * torch.arange(heads, device=keys.device)[:, None]
+        return _GatherIndices(newest[:, 0], read, mask[:, None, None])

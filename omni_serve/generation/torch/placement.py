@@ -1,10 +1,9 @@
 """Where a torch model runs, and in what precision."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
 from omni_serve.config.schema import Stage
@@ -13,14 +12,17 @@ from omni_serve.errors import ConfigError
 
 @dataclass(frozen=True)
 class Placement:
+    """A stage's `devices` and `dtype`, with `auto` resolved."""
+
     devices: tuple[torch.device, ...]
     dtype: torch.dtype
 
     @classmethod
     def of(cls, stage: Stage) -> "Placement":
         devices = _devices(stage.devices)
-        dtype = _fastest(devices[0]) if stage.dtype == "auto" else getattr(torch, stage.dtype)
-        return cls(devices, dtype)
+        if stage.dtype == "auto":
+            return cls(devices, _fastest_dtype(devices[0]))
+        return cls(devices, getattr(torch, stage.dtype))
 
     def enter(self) -> None:
         """Set the process up for these devices."""
@@ -30,8 +32,10 @@ class Placement:
             # cuDNN plans its attention anew for each length, and a cache's changes at every step.
             torch.backends.cuda.enable_cudnn_sdp(False)
 
-    def load(self, model_class: Any, folder: str, **options: Any) -> Any:
-        """Weights go straight to their devices; several share the layers evenly."""
+    def load(
+        self, model_class: type[PreTrainedModel], folder: str, **options: object
+    ) -> PreTrainedModel:
+        """Load a checkpoint straight onto the devices. Several share the layers evenly."""
         self.enter()
         if len(self.devices) == 1:
             options["device_map"] = {"": self.devices[0]}
@@ -43,17 +47,14 @@ class Placement:
         model, report = model_class.from_pretrained(
             folder, dtype=self.dtype, output_loading_info=True, **options
         )
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             # transformers would fill them with random numbers.
             raise ConfigError(
                 f"{folder} lacks {len(missing)} weights of {type(model).__name__}, "
                 f"such as {missing[0]}"
             )
         return model.requires_grad_(False)
-
-
-def on_device(values: Iterable[Any], device: torch.device) -> list[Any]:
-    return [value.to(device) if torch.is_tensor(value) else value for value in values]
 
 
 def use_threads(threads: int) -> None:
@@ -77,11 +78,13 @@ def _devices(names: str) -> tuple[torch.device, ...]:
     return tuple(torch.device("cuda", number) for number in dict.fromkeys(numbers))
 
 
-def _fastest(device: torch.device) -> torch.dtype:
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    if device.type == "mps":
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        return torch.float16
+    if device.type in ("cuda", "mps"):
         return torch.bfloat16
     # Without instructions for it, bfloat16 is several times slower than float32.
-    able = torch.cpu.get_capabilities()
-    return torch.bfloat16 if able.get("avx512_bf16") or able.get("amx_bf16") else torch.float32
+    capabilities = torch.cpu.get_capabilities()
+    if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"):
+        return torch.bfloat16
+    return torch.float32

@@ -1,40 +1,52 @@
-"""Runners over transformers' causal language models."""
+"""Token runners over transformers' causal language models."""
 
 import inspect
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache as TransformersCache
 
 from omni_serve.config.schema import Stage
-from omni_serve.generation.runner import DEFAULT_BUDGET, Feed, Forward
+from omni_serve.generation.runner import UNLIMITED, Feed, Forward, TokenRunner
+from omni_serve.generation.sampling import Sampler, sample_on_host
+from omni_serve.generation.torch.args import GraphsSetting
 from omni_serve.generation.torch.attention import PACKED, Unpackable
-from omni_serve.generation.torch.kv_cache import KVCachePool, Layers, examples_of, pool_size
+from omni_serve.generation.torch.decode_graphs import DecodeGraphs
+from omni_serve.generation.torch.graphs import StepInput
+from omni_serve.generation.torch.kv_cache import KVCachePool, Layers, pool_size, probe_layers
 from omni_serve.generation.torch.placement import use_threads
+from omni_serve.generation.torch.sampling import sample_on_device
 from omni_serve.payload.tensors import to_numpy
 
 log = logging.getLogger("omni_serve")
 
 Sizing = Callable[[Layers], int]
-"""How many positions a pool of such layers is to hold."""
+"""Says how many positions a KV cache pool of such layers is to hold."""
+HiddenStates = Sequence[torch.Tensor]
+"""transformers' `hidden_states`: `[1, positions, width]` after the embedding and each layer."""
+
+_PROBE_PROMPT = [11, 5, 17, 8, 13, 7]
 
 
 def sizing(stage: Stage, share: float | None = None) -> Sizing:
     return partial(pool_size, share=share, batch=stage.max_batch_size)
 
 
-def runner_for(model: Any, size: Sizing, layers: Sequence[int] = ()) -> "PackedRunner | SoloRunner":
+def runner_for(
+    model: PreTrainedModel, size: Sizing, layers: Sequence[int] = ()
+) -> "PackedRunner | SoloRunner":
     """The packed runner if it computes what this model's own code does, else the solo one."""
     own_attention = model.config._attn_implementation
     try:
         _check_config(model)
         with torch.inference_mode():
-            expected = model(torch.tensor([_PROBE], device=model.device)).logits[0, -1]
+            expected = model(torch.tensor([_PROBE_PROMPT], device=model.device)).logits[0, -1]
             model.set_attn_implementation(PACKED)
-            _probe(model, expected.float())
+            _check_packed_results(model, expected.float())
     except Unpackable as reason:
         log.warning("%s runs one request at a time: %s", type(model).__name__, reason)
         model.set_attn_implementation(own_attention)
@@ -42,25 +54,40 @@ def runner_for(model: Any, size: Sizing, layers: Sequence[int] = ()) -> "PackedR
     return PackedRunner(model, size, layers)
 
 
-class TorchRunner:
-    """`layers` are the hidden states to export, numbered as in transformers' `hidden_states`."""
+class TorchRunner(TokenRunner):
+    """What the torch runners share: sampling, threads, and the export of hidden states.
 
-    budget = DEFAULT_BUDGET
+    `layers` are the hidden states to export, numbered as in transformers' `hidden_states`.
+    """
+
+    device: torch.device
     pool: KVCachePool | None = None
 
-    def __init__(self, model: Any, layers: Sequence[int] = ()) -> None:
+    def __init__(self, model: PreTrainedModel, layers: Sequence[int] = ()) -> None:
         self.model = model
         self.device = model.device
         self.layers = layers
         config = model.config.get_text_config()
-        self.vocab_size: int = config.vocab_size
-        self.context_length: int = getattr(config, "max_position_embeddings", None) or 2**31
+        self.vocab_size = config.vocab_size
+        self.context_length = getattr(config, "max_position_embeddings", None) or UNLIMITED
         self.exporting: set[str] = set()
+        """The sequences whose hidden states someone reads."""
+        self.samples_on_device = model.device.type == "cuda"
+        """On a CPU the host's sampler is the faster, since it seldom ranks many tokens."""
 
     def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
         if states and self.layers:
             self.exporting.add(id)
         return 0
+
+    def sample(
+        self, forward: Forward, samplers: list[Sampler], positions: list[int]
+    ) -> list[int | Exception]:
+        logits = torch.as_tensor(forward.logits)
+        if self.samples_on_device:
+            return sample_on_device(logits, samplers, positions)
+        with torch.inference_mode():
+            return sample_on_host(logits.float().cpu().numpy(), samplers, positions)
 
     def drop(self, id: str) -> None:
         self.exporting.discard(id)
@@ -69,44 +96,54 @@ class TorchRunner:
         use_threads(threads)
 
     def exports(self, feeds: Sequence[Feed]) -> bool:
+        """Whether a pass over these feeds must return hidden states."""
         return any(feed.id in self.exporting for feed in feeds)
 
-    def result(self, feeds: Sequence[Feed], logits: torch.Tensor, hidden: Any) -> Forward:
-        states = None
-        if self.exports(feeds):
-            stacked = torch.stack([hidden[layer][0].cpu() for layer in self.layers], 1)
-            states = [to_numpy(part) for part in stacked.split([len(f.tokens) for f in feeds])]
-        return Forward(logits, states)
+    def _result(self, feeds: Sequence[Feed], logits: torch.Tensor, hidden: HiddenStates) -> Forward:
+        if not self.exports(feeds):
+            return Forward(logits)
+        stacked = torch.stack([hidden[layer][0].cpu() for layer in self.layers], 1)
+        parts = stacked.split([len(feed.tokens) for feed in feeds])
+        return Forward(logits, [to_numpy(part) for part in parts])
 
 
 class PackedRunner(TorchRunner):
-    """A request must have its room in `pool` before it is fed."""
+    """Packs all sequences' tokens into one row. Each must have its room in `pool` beforehand."""
 
-    batches = True
     pool: KVCachePool
 
-    def __init__(self, model: Any, size: Sizing, layers: Sequence[int] = ()) -> None:
+    def __init__(self, model: PreTrainedModel, size: Sizing, layers: Sequence[int] = ()) -> None:
         super().__init__(model, layers)
         zero = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        examples = examples_of(lambda: model(input_ids=zero, position_ids=zero, use_cache=False))
+        examples = probe_layers(lambda: model(input_ids=zero, position_ids=zero, use_cache=False))
         if len(examples) < model.config.get_text_config().num_hidden_layers:
             raise Unpackable("some of its layers are not plain attention")
         self.pool = KVCachePool(examples, size(examples))
+        self.chunking_changes_results = examples[0][0].itemsize < 4
+        self._graphs: DecodeGraphs | None = None
 
-    def drop(self, id: str) -> None:
-        self.pool.drop(id)
-        super().drop(id)
+    def use_graphs(self, stage: Stage, setting: GraphsSetting) -> None:
+        """From now on, run the steps that only decode as graphs, where `setting` says so."""
+        self._graphs = DecodeGraphs(self._decode, self.model, self.pool, stage, setting)
+        self._graphs.capture(partial(_decode_inputs, []))
 
     @torch.inference_mode()
     def forward(self, feeds: Sequence[Feed]) -> Forward:
+        ids = [feed.id for feed in feeds]
+        graphs = self._graphs
+        if graphs is not None and self._only_decodes(feeds, graphs):
+            inputs = _decode_inputs(feeds, graphs.padded_rows(len(feeds)))
+            logits = graphs.run(ids, max(feed.end for feed in feeds), inputs)
+            return Forward(logits[: len(feeds)])
         counts = [len(feed.tokens) for feed in feeds]
         ends = zip(feeds, accumulate(counts), strict=True)
         rows = torch.tensor([end - 1 for feed, end in ends if feed.sample], dtype=torch.long)
-        with self.pool.pack([feed.id for feed in feeds], counts) as self.last_pack:
-            return self.result(feeds, *self.run(feeds, rows))
+        with self.pool.pack(ids, counts) as self.last_pack:
+            logits, hidden = self.run(feeds, rows)
+        return self._result(feeds, logits, hidden)
 
-    def run(self, feeds: Sequence[Feed], rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """The logits of the packed row's `rows`, and the hidden states of all of it."""
+    def run(self, feeds: Sequence[Feed], rows: torch.Tensor) -> tuple[torch.Tensor, HiddenStates]:
+        """Return the logits of the packed row's `rows`, and the hidden states of all of it."""
         tokens = [token for feed in feeds for token in feed.tokens]
         positions = [position for feed in feeds for position in range(feed.start, feed.end)]
         output = self.model(
@@ -118,52 +155,76 @@ class PackedRunner(TorchRunner):
         )
         return output.logits[0], output.hidden_states
 
+    def _only_decodes(self, feeds: Sequence[Feed], graphs: DecodeGraphs) -> bool:
+        for feed in feeds:
+            if len(feed.tokens) > 1 or not feed.sample or not graphs.fits(feed.id, feed.end):
+                return False
+        return not self.exports(feeds)
+
+    def _decode(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=tokens, position_ids=positions, use_cache=False).logits[0]
+
+
+def _decode_inputs(feeds: Sequence[Feed], rows: int) -> list[StepInput]:
+    """The token ids and positions of a decode step, padded to `rows`."""
+    padding = [0] * (rows - len(feeds))
+    tokens = [feed.tokens[0] for feed in feeds]
+    positions = [feed.start for feed in feeds]
+    return [torch.tensor([tokens + padding]), torch.tensor([positions + padding])]
+
 
 class SoloRunner(TorchRunner):
-    """For models with recurrent state or unusual attention: each request has the model's cache."""
+    """For models with recurrent state or unusual attention: each sequence has the model's cache."""
 
     batches = False
 
-    def __init__(self, model: Any, layers: Sequence[int] = ()) -> None:
+    def __init__(self, model: PreTrainedModel, layers: Sequence[int] = ()) -> None:
         super().__init__(model, layers)
-        takes = inspect.signature(model.forward).parameters
+        parameters = inspect.signature(model.forward).parameters
         names = ("cache", "past_key_values", "cache_params", "state")
-        self._cache_name = next((name for name in names if name in takes), "cache")
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-        self.caches: dict[str, Any] = {}
-        self._seen: dict[str, list[int]] = {}
+        self._cache_name = next((name for name in names if name in parameters), "cache")
+        self._options = last_logits_only(model)
+        self.caches: dict[str, TransformersCache | None] = {}
+        self._tokens: dict[str, list[int]] = {}
 
     @torch.inference_mode()
     def forward(self, feeds: Sequence[Feed]) -> Forward:
         (feed,) = feeds
-        seen = self._seen.setdefault(feed.id, [])
-        seen += feed.tokens
-        cache = self.caches.get(feed.id)
+        tokens = self._tokens.setdefault(feed.id, [])
+        tokens += feed.tokens
+        options = dict(self._options)
         # A model that hands back no cache reads the whole sequence again.
+        if self.caches.get(feed.id) is not None:
+            tokens = feed.tokens
+            options[self._cache_name] = self.caches[feed.id]
         output = self.model(
-            input_ids=torch.tensor([seen if cache is None else feed.tokens], device=self.device),
+            input_ids=torch.tensor([tokens], device=self.device),
             use_cache=True,
             output_hidden_states=self.exports(feeds),
-            **({} if cache is None else {self._cache_name: cache}),
-            **self._options,
+            **options,
         )
         self.caches[feed.id] = getattr(output, self._cache_name, None)
         hidden = [states[:, -len(feed.tokens) :] for states in output.hidden_states or ()]
-        return self.result(feeds, output.logits[:, -1], hidden)
+        return self._result(feeds, output.logits[:, -1], hidden)
 
     def drop(self, id: str) -> None:
         self.caches.pop(id, None)
-        self._seen.pop(id, None)
+        self._tokens.pop(id, None)
         super().drop(id)
 
 
-_PROBE = [11, 5, 17, 8, 13, 7]
+def last_logits_only(model: PreTrainedModel) -> dict[str, object]:
+    """The options that spare a model the logits of all but its last position, if it has any."""
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        return {"logits_to_keep": 1}
+    return {}
 
 
-def _check_config(model: Any) -> None:
+def _check_config(model: PreTrainedModel) -> None:
+    """Raise Unpackable if the model's configuration rules out packing."""
     config = model.config.get_text_config()
-    takes = inspect.signature(model.forward).parameters
-    if not model.is_backend_compatible() or not {"position_ids", "logits_to_keep"} <= set(takes):
+    parameters = set(inspect.signature(model.forward).parameters)
+    if not model.is_backend_compatible() or not {"position_ids", "logits_to_keep"} <= parameters:
         raise Unpackable("its attention cannot be replaced")
     kinds = set(getattr(config, "layer_types", None) or ())
     if getattr(model, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
@@ -174,14 +235,15 @@ def _check_config(model: Any) -> None:
             raise Unpackable("its position encoding depends on the longest request in a batch")
 
 
-def _probe(model: Any, expected: torch.Tensor) -> None:
+def _check_packed_results(model: PreTrainedModel, expected: torch.Tensor) -> None:
     """Feed a prompt in two chunks beside another, and compare with the model's own answer."""
-    runner = PackedRunner(model, lambda _: 4 * len(_PROBE))
+    prompt = _PROBE_PROMPT
+    runner = PackedRunner(model, lambda _: 4 * len(prompt))
     for id in "ab":
-        runner.pool.open(id, len(_PROBE), live=True)
-        runner.pool.reserve(id, len(_PROBE))
-    runner.forward([Feed("a", 0, [3, 9], True), Feed("b", 0, _PROBE[:4], False)])
-    logits = runner.forward([Feed("a", 2, [4], False), Feed("b", 4, _PROBE[4:], True)]).logits[0]
+        runner.pool.open(id, len(prompt), live=True)
+        runner.pool.reserve(id, len(prompt))
+    runner.forward([Feed("a", 0, [3, 9], True), Feed("b", 0, prompt[:4], False)])
+    logits = runner.forward([Feed("a", 2, [4], False), Feed("b", 4, prompt[4:], True)]).logits[0]
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     slides = getattr(config, "sliding_window", None) and "sliding_attention" in kinds

@@ -1,109 +1,149 @@
-"""Chooses a batch's next tokens on its device. Each row has its own settings, history and noise.
+"""Sampling for a whole batch on its device. Each row has its own settings, history and noise.
 
-The noise is drawn on the host, by the host sampler's rule, so both choose alike from a seed.
+The noise is drawn on the host by the host sampler's rule, so both choose alike from a seed. Nothing
+here reads a tensor's value on the host, so a CUDA graph can hold it.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from omni_serve.config.schema import Sampling
-from omni_serve.generation.sampling import uniform
-from omni_serve.generation.torch.graphs import bucket
+from omni_serve.generation.sampling import Sampler, not_finite, uniform
+from omni_serve.generation.torch.graphs import bucket, on_device
 
 NOT_FINITE = -1
-"""In place of a token, where the best score is not a finite number."""
+"""Stands in place of a token where the best score is not a finite number."""
+_MIN_TOP_K_BUCKET = 64
+_MAX_TEMPERATURE = 1e30
+"""A higher one might not fit in float32."""
+_KEEP_ALL = 2.0
+"""Replaces a top-p of 1, which must keep even tokens too unlikely to change a rounded sum."""
 
 
-def not_finite() -> FloatingPointError:
-    return FloatingPointError(
-        "the best token's score is not finite; if the dtype is float16, try another"
-    )
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What one request brings to one choice."""
-
-    sampling: Sampling
-    key: Iterable[int]
-    seen: np.ndarray
-    """A flag for each token: those that the repetition penalty applies to."""
-    banned: np.ndarray
-
-
-class Choices(NamedTuple):
-    """A batch of them, as the arguments of `choose`."""
+class SamplingBatch(NamedTuple):
+    """The samplers of one step as tensors, with a row for each."""
 
     settings: torch.Tensor
+    """`[rows, 4]`: repetition penalty, temperature, top-k and top-p."""
     seen: torch.Tensor
+    """`[rows, vocabulary]`: the tokens that the repetition penalty applies to."""
     banned: torch.Tensor
+    count_penalties: torch.Tensor | None
+    """What the frequency and presence penalties take off each score. None if no row has any."""
     noise: torch.Tensor | None
-    """None if every row takes its likeliest token."""
-    most: int
-    """No row's top-k is larger."""
+    """Uniform noise for each token. None if every row is greedy."""
+    max_top_k: int
 
     @classmethod
-    def of(cls, choices: Sequence[Choice], rows: int) -> "Choices":
-        """Rows beyond the choices are padding."""
-        size = len(choices[0].seen)
+    def of(
+        cls, samplers: list[Sampler], positions: list[int], banned: np.ndarray
+    ) -> "SamplingBatch":
+        """`banned` is `[rows, vocabulary]`. Its rows beyond the samplers are padding."""
+        rows, vocab_size = banned.shape
         settings = np.ones((rows, 4), np.float32)
-        seen, banned = np.zeros((2, rows, size), bool)
+        seen = np.zeros(banned.shape, bool)
+        count_penalties = None
         noise = None
-        for row, choice in enumerate(choices):
-            seen[row], banned[row], sampling = choice.seen, choice.banned, choice.sampling
-            settings[row, 0] = sampling.repetition_penalty
-            # Lower temperatures would overflow, and could choose nothing else.
-            if sampling.temperature >= 1e-5 and sampling.top_k != 1:
-                # A top-p of 1 keeps even what is too unlikely to add to a rounded sum.
-                top_p = 2 if sampling.top_p == 1 else sampling.top_p
-                top_k = min(sampling.top_k or size, size)
-                settings[row, 1:] = min(sampling.temperature, 1e30), top_k, top_p
-                noise = np.full((rows, size), 0.5, np.float32) if noise is None else noise
-                noise[row] = uniform(choice.key, size)
+        for row, (sampler, position) in enumerate(zip(samplers, positions, strict=True)):
+            sampling = sampler.sampling
+            if sampling.repetition_penalty != 1:
+                settings[row, 0] = sampling.repetition_penalty
+                seen[row, sampler.seen_ids] = True
+            if sampling.counts_tokens:
+                if count_penalties is None:
+                    count_penalties = np.zeros(banned.shape, np.float32)
+                tokens, amounts = sampler.count_penalties()
+                count_penalties[row, tokens] = amounts
+            if not sampler.greedy:
+                settings[row, 1] = min(sampling.temperature, _MAX_TEMPERATURE)
+                settings[row, 2] = min(sampling.top_k or vocab_size, vocab_size)
+                settings[row, 3] = _KEEP_ALL if sampling.top_p == 1 else sampling.top_p
+                if noise is None:
+                    noise = np.full(banned.shape, 0.5, np.float32)
+                noise[row] = uniform((*sampler.key, position), vocab_size)
         return cls(
             torch.from_numpy(settings),
             torch.from_numpy(seen),
             torch.from_numpy(banned),
-            None if noise is None else torch.from_numpy(noise),
-            bucket(int(settings[:, 2].max()), size, least=64),
+            optional_tensor(count_penalties),
+            optional_tensor(noise),
+            bucket(int(settings[:, 2].max()), vocab_size, _MIN_TOP_K_BUCKET),
         )
 
 
-def choose(
-    logits: torch.Tensor,
-    settings: torch.Tensor,
-    seen: torch.Tensor,
-    banned: torch.Tensor,
-    noise: torch.Tensor | None,
-    most: int,
-    penalties: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Penalties, temperature, top-k and top-p, in transformers' order and with its meanings.
+def optional_tensor(array: np.ndarray | None) -> torch.Tensor | None:
+    return None if array is None else torch.from_numpy(array)
 
-    `penalties` are taken off the scores: those for frequency and presence.
-    """
-    penalty, temperature, top_k, top_p = settings.split(1, 1)
+
+@torch.inference_mode()
+def sample_on_device(
+    logits: torch.Tensor, samplers: list[Sampler], positions: list[int]
+) -> list[int | Exception]:
+    """Choose a token from each row of logits. A row that fails gives its error instead."""
+    banned = np.zeros(tuple(logits.shape), bool)
+    errors: dict[int, Exception] = {}
+    for row, sampler in enumerate(samplers):
+        if sampler.mask is None:
+            continue
+        scores = np.zeros(logits.shape[1], np.float32)
+        try:
+            sampler.mask(scores)
+        except Exception as error:
+            errors[row] = error
+        banned[row] = scores < 0
+    batch = SamplingBatch.of(samplers, positions, banned)
+    tokens = sample_batch(logits, SamplingBatch._make(on_device(batch, logits.device))).tolist()
+    for row, token in enumerate(tokens):
+        if token == NOT_FINITE:
+            errors.setdefault(row, not_finite())
+    return [errors.get(row, token) for row, token in enumerate(tokens)]
+
+
+def sample_batch(logits: torch.Tensor, batch: SamplingBatch) -> torch.Tensor:
+    """Choose each row's token, or `NOT_FINITE`, and leave the result on the device."""
+    penalty, temperature, top_k, top_p = batch.settings.split(1, 1)
     logits = logits.float()
-    penalised = torch.where(logits < 0, logits * penalty, logits / penalty)
-    scores = torch.where(seen, penalised, logits).masked_fill(banned, -torch.inf)
-    if penalties is not None:
-        scores = scores - penalties
-    top, token = scores.max(-1, keepdim=True)
-    if noise is not None:
-        scores = (scores - top) / temperature
-        ranked = scores.topk(most).values
-        beyond = torch.arange(most, device=scores.device) >= top_k
-        mass = ranked.exp().masked_fill(beyond, 0).cumsum(-1)
-        last = torch.minimum((mass < top_p * mass[:, -1:]).sum(-1, keepdim=True), top_k.long() - 1)
-        kept = scores.masked_fill(scores < ranked.gather(1, last), -torch.inf)
-        token = torch.where(top_k > 1, gumbel_max(kept, noise), token)
-    return token.masked_fill(~top.isfinite(), NOT_FINITE)[:, 0]
+    penalized = torch.where(logits < 0, logits * penalty, logits / penalty)
+    scores = torch.where(batch.seen, penalized, logits).masked_fill(batch.banned, -torch.inf)
+    if batch.count_penalties is not None:
+        scores = scores - batch.count_penalties
+    best_score, token = scores.max(-1, keepdim=True)
+    if batch.noise is not None:
+        scores = (scores - best_score) / temperature
+        drawn = draw(scores, gumbel(batch.noise), batch.max_top_k, top_k, top_p)
+        token = torch.where(top_k > 1, drawn, token)
+    return token.masked_fill(~best_score.isfinite(), NOT_FINITE)[:, 0]
 
 
-def gumbel_max(scores: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
-    """A draw from each row's softmax, given uniform noise."""
-    return (scores - (-noise.log()).log()).argmax(-1, keepdim=True)
+def gumbel(uniform_noise: torch.Tensor) -> torch.Tensor:
+    return -(-uniform_noise.log()).log()
+
+
+def draw(
+    scores: torch.Tensor,
+    gumbel_noise: torch.Tensor,
+    max_top_k: int,
+    top_k: torch.Tensor | None = None,
+    top_p: torch.Tensor | float | None = None,
+) -> torch.Tensor:
+    """Draw `[rows, 1]` tokens from the softmax of what top-k and top-p keep of `scores`.
+
+    Every row keeps at most its `max_top_k` best. `top_k` lowers that for each row, and applies only
+    together with `top_p`.
+    """
+    ranked = scores.topk(max_top_k).values
+    if top_p is None:
+        lowest_kept = ranked[:, -1:]
+    else:
+        weights = (ranked - ranked[:, :1]).exp()
+        if top_k is not None:
+            beyond = torch.arange(max_top_k, device=scores.device) >= top_k
+            weights = weights.masked_fill(beyond, 0)
+        mass = weights.cumsum(-1)
+        last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
+        if top_k is not None:
+            last = torch.minimum(last, top_k.long() - 1)
+        lowest_kept = ranked.gather(1, last)
+    kept = scores.masked_fill(scores < lowest_kept, -torch.inf)
+    return (kept + gumbel_noise).argmax(-1, keepdim=True)

@@ -1,15 +1,15 @@
-"""vLLM chooses the tokens. It schedules itself, so they wait in streams for the stage."""
+"""The backend that generates with vLLM. vLLM schedules itself, so its tokens wait in streams."""
 
 import asyncio
 import logging
 import os
 import uuid
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omni_serve.engines.base import Setup
 from omni_serve.errors import InvalidRequest
@@ -21,83 +21,102 @@ from omni_serve.generation.vllm.media import Media
 from omni_serve.loading import hub
 from omni_serve.loading.checkpoint import as_ids
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+    from vllm import SamplingParams
+    from vllm.config import ModelConfig
+
 log = logging.getLogger("omni_serve")
 
 _WATCH_SECONDS = 0.5
 
 
-def _starts_over(order: GenerationRequest) -> bool:
+def _starts_over(request: GenerationRequest) -> bool:
     """Whether a resumed reply is written again from its seed, or goes on from what was sent.
 
     vLLM's grammar cannot start in the middle, and its penalties count only what it has written.
     """
-    return bool(order.guide) or order.sampling.counts_tokens
+    return bool(request.guide) or request.sampling.counts_tokens
 
 
 class VllmBackend(Backend):
-    def __init__(self, setup: Setup, args: launch.VllmArgs, **arguments: Any) -> None:
+    """Starts a vLLM engine, and runs each request on it as a coroutine."""
+
+    def __init__(self, setup: Setup, args: launch.VllmArgs, **arguments: object) -> None:
         """`arguments` go to AsyncEngineArgs, beside the stage's own."""
         self.llm, self.device = launch.start(setup.stage, {**(args.model_extra or {}), **arguments})
         config = self.llm.model_config
-        self.vocab_size, self.context_length = config.get_vocab_size(), config.max_model_len
+        self.vocab_size = config.get_vocab_size()
+        self.context_length = config.max_model_len
         with hub.reading(config.tokenizer):
-            self.tokenizer = _tokenizer(config)
+            self.tokenizer = _load_tokenizer(config)
         eos = config.try_get_generation_config().get("eos_token_id")
         self.eos_ids = {*as_ids(self.tokenizer.eos_token_id), *as_ids(eos)}
         self.media = Media(self.llm, args, setup.limits.max_media_seconds)
         self.inputs: dict[str, dict[str, Any]] = {}
-        """vLLM's form of each prompt. One with media is filled in by the time it is `Prepared`."""
+        """vLLM's form of each prompt's media. It is filled in by the time that it is `Prepared`."""
         self._prioritised = self.llm.vllm_config.scheduler_config.policy == "priority"
         self._guides: dict[str, Grammar] = {}
         self.streams = Streams(setup.wake)
         self._watcher = self.streams.start(self._watch())
 
     def prepares(self, id: str, prompt: Prepared) -> bool:
-        input = self.inputs[id] = {"type": "token"}
+        media_input = self.inputs[id] = {}
+        if not prompt.query.media:
+            return False
 
         async def prepare(put: Put) -> None:
-            input.update(prepared := await self.media.prepare(prompt.tokens, parts))
-            await put(replace(prompt, tokens=list(prepared["prompt_token_ids"])))
+            media_input.update(await self.media.prepare(prompt.tokens, prompt.query.media))
+            await put(replace(prompt, tokens=list(media_input["prompt_token_ids"])))
 
-        if parts := prompt.query.media:
-            # Decoding takes long, and the other requests' tokens must flow meanwhile.
-            self.streams.open(id, prepare)
-        return bool(parts)
+        # Decoding takes long, and the other requests' tokens must flow meanwhile.
+        self.streams.open(id, prepare)
+        return True
 
-    def open(self, id: str, order: GenerationRequest) -> None:
+    def open(self, id: str, request: GenerationRequest) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-        known = [] if _starts_over(order) else list(order.sent)
+        known = [] if _starts_over(request) else list(request.sent)
+        stop_ids = self.eos_ids if request.stop_ids is None else request.stop_ids
         params = SamplingParams(
-            temperature=order.sampling.temperature,
-            top_p=order.sampling.top_p,
-            top_k=order.sampling.top_k,
-            repetition_penalty=order.sampling.repetition_penalty,
-            frequency_penalty=order.sampling.frequency_penalty,
-            presence_penalty=order.sampling.presence_penalty,
-            seed=order.seed,
-            max_tokens=order.limit - len(known),
+            temperature=request.sampling.temperature,
+            top_p=request.sampling.top_p,
+            top_k=request.sampling.top_k,
+            repetition_penalty=request.sampling.repetition_penalty,
+            frequency_penalty=request.sampling.frequency_penalty,
+            presence_penalty=request.sampling.presence_penalty,
+            seed=request.seed,
+            max_tokens=request.limit - len(known),
             ignore_eos=True,
-            stop_token_ids=sorted(self.eos_ids),
+            stop_token_ids=sorted(stop_ids),
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
-            structured_outputs=order.guide and StructuredOutputsParams(grammar=order.guide.grammar),
+            structured_outputs=request.guide
+            and StructuredOutputsParams(grammar=request.guide.grammar),
         )
-        if order.guide:
-            self._guides[id] = order.guide
-        input = {**self.inputs[id], "prompt_token_ids": order.prompt + known}
-        self.streams.open(id, partial(self.generate, order, input, params))
+        if request.guide:
+            self._guides[id] = request.guide
+        prompt: dict[str, object] = {"type": "token", **self.inputs.get(id, {})}
+        prompt["prompt_token_ids"] = request.prompt + known
+        self.streams.open(id, partial(self.generate, request, prompt, params))
 
     async def generate(
-        self, order: GenerationRequest, input: Mapping[str, Any], params: Any, put: Put
+        self,
+        request: GenerationRequest,
+        prompt: Mapping[str, object],
+        params: "SamplingParams",
+        put: Put,
     ) -> None:
-        """Cancelling it closes AsyncLLM's generator, which aborts the request."""
+        """Put a request's tokens. Cancelling this closes vLLM's generator, which aborts it."""
         from vllm.exceptions import VLLMClientError
 
-        priority = int(self._prioritised and not order.live)
+        priority = int(self._prioritised and not request.live)
         # A retry has the id of the attempt before it, which vLLM may still be aborting.
-        outputs = self.llm.generate(input, params, uuid.uuid4().hex, priority=priority)
-        repeated, reason = deque(order.sent if _starts_over(order) else ()), None
+        outputs = self.llm.generate(prompt, params, uuid.uuid4().hex, priority=priority)
+        repeated: deque[int] = deque()
+        if _starts_over(request):
+            repeated.extend(request.sent)
+        reason = None
         try:
             async with aclosing(outputs):
                 async for output in outputs:
@@ -124,7 +143,7 @@ class VllmBackend(Backend):
         """Whether the guide dictates the last tokens, to close JSON within the limit."""
         return id in self._guides and self._guides[id].cut
 
-    def step(self, ids: Sequence[str]) -> Results:
+    def step(self, ids: list[str]) -> Results:
         results: Results = {}
         for id in filter(self._closing, ids):
             self.streams.drop(id)
@@ -150,8 +169,8 @@ class VllmBackend(Backend):
             os._exit(1)
 
 
-def _tokenizer(config: Any) -> Any:
-    """One of our own: a tokenizer cannot be shared with vLLM's threads."""
+def _load_tokenizer(config: "ModelConfig") -> "PreTrainedTokenizerBase":
+    """Load a tokenizer of our own, since a tokenizer cannot be shared with vLLM's threads."""
     from transformers import AutoTokenizer, ProcessorMixin
 
     options = {"revision": config.tokenizer_revision, "trust_remote_code": config.trust_remote_code}

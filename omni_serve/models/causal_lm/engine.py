@@ -1,28 +1,37 @@
 """The `transformers` engine: any causal language or image-text model, with its chat template."""
 
-import logging
-import sys
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from omni_serve.config.schema import Stage
 from omni_serve.engines.base import Abilities, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.generation import loader
 from omni_serve.generation.backend import Prepared, Sampled
 from omni_serve.generation.loop import Loop
-from omni_serve.generation.text.engine import PROMPTS, Loaded, TextEngine
+from omni_serve.generation.runner import TokenRunner
+from omni_serve.generation.text.engine import PROMPTS, TextEngine
 from omni_serve.generation.torch.args import CacheArgs
+from omni_serve.kernels.int8.checks import UnsupportedModel
 from omni_serve.loading import hub
-from omni_serve.loading.checkpoint import as_ids, checkpoint_folder, load_tokenizer
+from omni_serve.loading.checkpoint import (
+    as_ids,
+    checkpoint_folder,
+    load_text_tokenizer,
+    load_tokenizer,
+)
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.query import Query
 
-log = logging.getLogger("omni_serve")
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
+    from omni_serve.models.causal_lm.vision.reader import Reader
+
+_LoadedModel = tuple["PreTrainedTokenizerBase", loader.LanguageModel]
 
 
 class CausalLMArgs(CacheArgs):
@@ -31,13 +40,15 @@ class CausalLMArgs(CacheArgs):
 
 
 class CausalLM(TextEngine):
+    """A thinker from any checkpoint that transformers can load, in int8 where that is possible."""
+
     Args = CausalLMArgs
     dtypes = (*TextEngine.dtypes, "int8")
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
     @classmethod
     def declare(cls, stage: Stage) -> Mapping[str, Field]:
-        """`hidden_states` is `[positions, layers, width]`.
+        """The output field `hidden_states` is `[positions, layers, width]`.
 
         The first chunk has the prompt's positions, and each later one that of the token before it.
         """
@@ -47,70 +58,57 @@ class CausalLM(TextEngine):
 
     def __init__(self, setup: Setup) -> None:
         self.args = CausalLMArgs.model_validate(setup.stage.engine_args)
-        self.layers = self.args.hidden_states
-        self._images: Any = None
+        self._image_reader: Reader | None = None
         folder = checkpoint_folder(setup.stage.model or self.default_model)
         with hub.reading(folder):
-            tokenizer, source, eos_ids = self._load_int8(setup, folder) or self._load(setup, folder)
-        if self.args.cache_share and getattr(source, "pool", None) is None:
-            log.warning("cache_share has no effect: only a packed torch model has a pool of slots")
-        super().__init__(setup, tokenizer, source, eos_ids or as_ids(tokenizer.eos_token_id))
+            tokenizer, model = loader.choose_runner(
+                setup,
+                load_int8=partial(self._load_int8, setup, folder),
+                load_torch=partial(self._load_torch, setup, folder),
+            )
+        loader.warn_of_unused_args(model.backend, self.args)
+        eos_ids = model.eos_ids or as_ids(tokenizer.eos_token_id)
+        super().__init__(setup, tokenizer, model.backend, eos_ids)
 
-    def _load_int8(self, setup: Setup, folder: str) -> Loaded | None:
-        """The fastest runner on a CPU, if the model suits it and no other dtype is asked for."""
-        if setup.stage.dtype not in ("auto", "int8"):
-            return None
-        from omni_serve.generation.int8.runner import Int8Runner
-        from omni_serve.kernels.llama import checkpoint
+    def _load_int8(self, setup: Setup, folder: str) -> _LoadedModel:
+        if self.args.hidden_states:
+            raise UnsupportedModel("it exports no hidden states")
+        model = loader.load_int8(setup, folder)
+        return load_text_tokenizer(folder), model
 
-        try:
-            if self.layers:
-                raise checkpoint.Unsupported("it exports no hidden states")
-            if not _on_cpu(setup.stage):
-                raise checkpoint.Unsupported("it runs only with devices: cpu")
-            model = checkpoint.Architecture.read(folder)
-        except checkpoint.Unsupported as obstacle:
-            if setup.stage.dtype == "int8":
-                raise ConfigError(f"dtype int8 is not possible here: {obstacle}") from None
-            return None
-        if setup.stage.dtype == "auto" and model.weights > checkpoint.MAX_WEIGHTS:
-            log.info("%s would be faster, and a little less exact, with dtype: int8", setup.name)
-            return None
-        tokenizer = checkpoint.read_tokenizer(folder, model.kind)
-        runner = Int8Runner(model, folder, setup.threads)
-        source = Loop(runner, setup.stage.max_batch_tokens)
-        return tokenizer, source, as_ids(checkpoint.end_tokens(folder))
-
-    def _load(self, setup: Setup, folder: str) -> Loaded:
-        from omni_serve.generation.torch.backend import TorchLoop
+    def _load_torch(self, setup: Setup, folder: str) -> _LoadedModel:
         from omni_serve.generation.torch.placement import Placement, use_threads
         from omni_serve.generation.torch.runner import runner_for, sizing
         from omni_serve.models.causal_lm.vision.reader import model_class, reader_for
         from omni_serve.models.causal_lm.vision.runner import ImageRunner
 
+        layers = self.args.hidden_states
+        size = sizing(setup.stage, self.args.cache_share)
         tokenizer = load_tokenizer(folder)
         use_threads(setup.threads)
+        runner: TokenRunner
         model = Placement.of(setup.stage).load(model_class(folder), folder)
         depth = model.config.get_text_config().num_hidden_layers
-        if any(not -depth - 1 <= layer <= depth for layer in self.layers):
+        if any(not -depth - 1 <= layer <= depth for layer in layers):
             raise ConfigError(f"engine_args.hidden_states: the model has only {depth} layers")
-        eos_ids = as_ids(model.generation_config.eos_token_id)
-        self._images = reader_for(model, folder, tokenizer, bool(self.layers))
-        size = sizing(setup.stage, self.args.cache_share)
-        runner: Any
-        if self._images is None:
-            runner = runner_for(model, size, self.layers)
+        self._image_reader = reader_for(model, folder, tokenizer, bool(layers))
+        if self._image_reader is None:
+            runner = runner_for(model, size, layers)
         else:
             self.abilities = Abilities(prompts=PROMPTS | {"image"})
             runner = self._image_runner = ImageRunner(model, size)
-        return tokenizer, TorchLoop(runner, setup.stage.max_batch_tokens), eos_ids
+        loop = Loop(runner, setup.stage.max_batch_tokens)
+        return tokenizer, loader.LanguageModel(loop, as_ids(model.generation_config.eos_token_id))
 
     def encode(self, query: Query) -> Prepared:
-        if not (files := [part for part in query.media if part.type == "image"]):
+        images = [part for part in query.media if part.type == "image"]
+        if not images:
             return super().encode(query)
+        if self._image_reader is None:
+            raise InvalidRequest("the model takes no images", "messages")
         if not self.tokenizer.chat_template:
             raise InvalidRequest("the model has no chat template to place images", "messages")
-        inputs = self._images.read(self.chat.render(query), files, self.source.room_after)
+        inputs = self._image_reader.read(self.chat.render(query), images, self.source.room_after)
         return Prepared(query, inputs["input_ids"][0].tolist(), inputs)
 
     def begin(self, id: str, prepared: Prepared) -> None:
@@ -119,21 +117,13 @@ class CausalLM(TextEngine):
         super().begin(id, prepared)
 
     def keeps_states(self, id: str) -> bool:
-        return bool(self.layers) and "hidden_states" in self.jobs[id].wanted
+        return bool(self.args.hidden_states) and "hidden_states" in self.jobs[id].wanted
 
     def more_fields(self, id: str, sampled: Sampled) -> Payload:
         if not sampled.states:
             return {}
         states = np.concatenate(sampled.states)
-        # A resumed request has computed again what it had already sent.
-        return {"hidden_states": states[-1:] if self.jobs[id].sent else states}
-
-
-def _on_cpu(stage: Stage) -> bool:
-    """Torch takes seconds to import, so it is asked only where it might find a GPU."""
-    no_gpu = sys.platform == "linux" and not any(Path(driver).exists() for driver in _GPU_DRIVERS)
-    if stage.devices == "cpu" or (stage.devices == "auto" and no_gpu):
-        return True
-    from omni_serve.generation.torch.placement import Placement
-
-    return Placement.of(stage).devices[0].type == "cpu"
+        if self.jobs[id].sent:
+            # A resumed request has computed again what it had already sent.
+            states = states[-1:]
+        return {"hidden_states": states}

@@ -66,6 +66,8 @@ def _transformer_settings(config: dict[str, Any], *extra_keys: str) -> dict[str,
         raise ConfigError(f"Qwen3-TTS cannot run with a rope_scaling of type {rope_type!r}")
     if config.get("use_sliding_window"):
         raise ConfigError("Qwen3-TTS cannot run with use_sliding_window")
+    if config.get("is_causal") is False:
+        raise ConfigError("Qwen3-TTS cannot run with is_causal: false")
 
     settings = {key: config[key] for key in (*_TRANSFORMER_KEYS, *extra_keys) if key in config}
     default_head_dim = config["hidden_size"] // config["num_attention_heads"]
@@ -75,19 +77,16 @@ def _transformer_settings(config: dict[str, Any], *extra_keys: str) -> dict[str,
     return settings
 
 
-def _backbone(config: dict[str, Any], layers: bool) -> Qwen3Model:
+def _backbone(config: dict[str, Any]) -> Qwen3Model:
+    if set(config.get("layer_types") or ()) - {"full_attention"}:
+        raise ConfigError("Qwen3-TTS cannot run with layer_types other than full_attention")
     model = Qwen3Model(Qwen3Config(**_transformer_settings(config, "vocab_size")))
     del model.embed_tokens
-    if not layers:
-        del model.layers
     return model
 
 
-def talker(config: dict[str, Any], layers: bool = True) -> nn.ModuleDict:
-    """The talker with its code predictor.
-
-    Without `layers`, neither has transformer layers, for a runner that brings its own.
-    """
+def talker(config: dict[str, Any]) -> nn.ModuleDict:
+    """The talker with its code predictor."""
     predictor_config = config["code_predictor_config"]
     hidden_size = config["hidden_size"]
     text_size = config["text_hidden_size"]
@@ -95,7 +94,7 @@ def talker(config: dict[str, Any], layers: bool = True) -> nn.ModuleDict:
     codebook_size = predictor_config["vocab_size"]
     residual_codebooks = range(config["num_code_groups"] - 1)
 
-    model = _backbone(config, layers)
+    model = _backbone(config)
     model.codec_embedding = nn.Embedding(config["vocab_size"], hidden_size)
     model.text_embedding = nn.Embedding(config["text_vocab_size"], text_size)
     text_projection = OrderedDict(
@@ -104,7 +103,7 @@ def talker(config: dict[str, Any], layers: bool = True) -> nn.ModuleDict:
         linear_fc2=nn.Linear(text_size, hidden_size),
     )
 
-    predictor = _backbone(predictor_config, layers)
+    predictor = _backbone(predictor_config)
     predictor.codec_embedding = nn.ModuleList(
         nn.Embedding(codebook_size, hidden_size) for _ in residual_codebooks
     )

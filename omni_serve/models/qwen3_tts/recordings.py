@@ -17,7 +17,7 @@ from omni_serve.errors import ConfigError
 from omni_serve.generation.torch.placement import use_threads
 from omni_serve.loading import hub
 from omni_serve.models.qwen3_tts import networks
-from omni_serve.models.qwen3_tts.checkpoint import Checkpoint, tensors
+from omni_serve.models.qwen3_tts.checkpoint import TTSCheckpoint, tensors
 from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.types.voice import Voice
 
@@ -30,10 +30,10 @@ _MIMI_DECODER_PREFIXES = ("decoder", "upsample")
 """Mimi's decoder is never run, though older versions of transformers build it all the same."""
 
 
-class Encoders:
+class RecordingEncoders:
     """The speaker encoder and the codec's encoder. They run in float32, whatever the talker's."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: TTSCheckpoint) -> None:
         self._device = checkpoint.placement.devices[0]
         self._speaker_encoder = checkpoint.load(
             lambda: networks.speaker_encoder(checkpoint.config["speaker_encoder_config"]),
@@ -104,17 +104,17 @@ def encode(mimi: MimiModel, samples: np.ndarray, num_quantizers: int) -> np.ndar
     return mimi.encode(values, num_quantizers=num_quantizers).audio_codes[0].T.cpu().numpy()
 
 
-class Recordings:
+class RecordingCache:
     """Encodes recordings on a thread beside the talker's steps, and caches by their content."""
 
-    def __init__(self, encoders: Encoders, wake: Callable[[], None]) -> None:
+    def __init__(self, encoders: RecordingEncoders, wake: Callable[[], None]) -> None:
         self.encoders = encoders
         self._wake = wake
         self._executor = ThreadPoolExecutor(1, "recordings", initializer=use_threads, initargs=(1,))
         self._cache: LRUCache[tuple[bytes, str], Future[np.ndarray]] = LRUCache(MAX_CACHED)
         self._reference_counts: Counter[Future[np.ndarray]] = Counter()
 
-    def derive(self, voice: Voice, with_codes: bool) -> list[Future[np.ndarray]]:
+    def acquire(self, voice: Voice, with_codes: bool) -> list[Future[np.ndarray]]:
         """Start on the x-vector, and perhaps the codes. `release` them at the request's end."""
         encoders = {"x_vector": self.encoders.x_vector}
         if with_codes:

@@ -9,21 +9,22 @@ import numpy as np
 
 from omni_serve.engines.base import Abilities
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.generation.torch.frames.utterance import Utterance
+from omni_serve.generation.frames.engine import FrameMark
+from omni_serve.generation.frames.utterance import Utterance
 from omni_serve.types.request import Request
 from omni_serve.types.voice import Voice
 
 
 @dataclass
-class Part:
+class TextPart:
     """A stretch of a request's text that is spoken from one prompt."""
 
-    utterance: Utterance
+    utterance: "Utterance[SpeakerPrompt]"
     text: list[int] = field(default_factory=list)
 
 
 @dataclass
-class Speaker:
+class SpeakerPrompt:
     """One request's voice, from which every part of its text gets a prompt."""
 
     language: int | None
@@ -35,22 +36,21 @@ class Speaker:
     whole_text: bool = False
     transcript: Sequence[int] = ()
     """With a transcript, the recording's codes are an example that the talker continues."""
-    derived: list[Future[np.ndarray]] = field(default_factory=list)
+    recording_features: list[Future[np.ndarray]] = field(default_factory=list)
     """The recording's x-vector, and with a transcript its codes."""
-    parts: list[Part] = field(default_factory=list)
+    parts: list[TextPart] = field(default_factory=list)
     _frames_by_part: dict[int, list[list[int]]] = field(default_factory=dict)
     """The frames that a designed voice has said, by the number of the part."""
 
     @property
     def designed(self) -> bool:
         """Whether the voice comes from a description alone."""
-        return self.preset is None and not self.derived
+        return self.preset is None and not self.recording_features
 
-    def note(self, mark: Sequence[Any]) -> None:
+    def record_frame(self, mark: FrameMark) -> None:
         """Record a frame that has been sent, given the mark of its chunk."""
-        part_number, _, codes = mark
         if self.designed:
-            self._frames_by_part.setdefault(part_number, []).append(codes)
+            self._frames_by_part.setdefault(mark.utterance, []).append(mark.frame)
 
     def example(self, number: int) -> tuple[Sequence[int], np.ndarray | Sequence[list[int]]]:
         """The text and frames that precede part `number`, as if the talker had just said them.
@@ -59,7 +59,7 @@ class Speaker:
         on from the first part that ended by itself, and was not cut off at its limit.
         """
         if self.transcript:
-            return self.transcript, self.derived[1].result()
+            return self.transcript, self.recording_features[1].result()
         for part in self.parts[: number - 1]:
             frames = self._frames_by_part.get(part.utterance.number, [])
             limit = part.utterance.max_frames or 0
@@ -69,8 +69,8 @@ class Speaker:
         return (), ()
 
 
-class Speakers:
-    """Knows what one checkpoint can do with a voice, and makes each request's `Speaker`."""
+class SpeakerResolver:
+    """Knows what one checkpoint can do with a voice, and makes each request's `SpeakerPrompt`."""
 
     def __init__(
         self, config: dict[str, Any], default: str | None, encode: Callable[[str], list[int]]
@@ -96,7 +96,7 @@ class Speakers:
             needs_voice=not self._preset_ids,
         )
 
-    def of(self, request: Request) -> Speaker:
+    def resolve(self, request: Request) -> SpeakerPrompt:
         """Return the request's speaker, or raise InvalidRequest if the model cannot be that."""
         voice = request.voice_value or Voice()
         description = (voice.description or "").strip()
@@ -117,7 +117,7 @@ class Speakers:
             if language in ("auto", "chinese"):
                 language = self._preset_dialects.get(name) or language
 
-        speaker = Speaker(self._language_ids.get(language), preset_id)
+        speaker = SpeakerPrompt(self._language_ids.get(language), preset_id)
         if description:
             speaker.instruction = self._user_turn(description)
         if voice.recording and not voice.x_vector_only:

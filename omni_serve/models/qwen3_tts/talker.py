@@ -1,132 +1,150 @@
-"""The Qwen3-TTS talker: text in, as it is written, and one frame of codes a step out."""
+"""The Qwen3-TTS talker: it takes text as it is written, and gives one frame of codes a step."""
 
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
 
 from omni_serve.engines.base import Job, Output, Setup
+from omni_serve.generation.frames.engine import FrameEngine, FrameMark
+from omni_serve.generation.frames.utterance import Utterance
 from omni_serve.generation.torch.args import TalkerArgs
-from omni_serve.generation.torch.frames.talker import FrameTalker
-from omni_serve.generation.torch.frames.utterance import Utterance
 from omni_serve.loading import hub
 from omni_serve.loading.checkpoint import checkpoint_folder
-from omni_serve.models.qwen3_tts.speaker import Part, Speaker, Speakers
+from omni_serve.models.qwen3_tts.speaker import SpeakerPrompt, SpeakerResolver, TextPart
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.request import Request
 from omni_serve.types.voice import LANGUAGE_CODES, Voice
 
 if TYPE_CHECKING:
-    from omni_serve.generation.torch.frames.model import FrameModel
+    from omni_serve.generation.frames.model import FrameModel
 
-_SECONDS, _SECONDS_A_TOKEN = 3.0, 0.8
-"""The most that a part may last, which is over twice what slow speech takes."""
-_CPU_BUDGET = 96
-"""Positions a step. With more, a long recording's prompt would hold up the speech under way."""
+_BASE_SECONDS = 3.0
+_SECONDS_PER_TOKEN = 0.8
+"""Together, the longest that a part may last. That is over twice what slow speech takes."""
 
 
-class Args(TalkerArgs):
+class TTSTalkerArgs(TalkerArgs):
     whole_text: bool = False
     """Whether each part of the text is read whole before it is spoken, unless a request says."""
 
 
-class Talker(FrameTalker):
+class Talker(FrameEngine[SpeakerPrompt]):
     """A payload's `text` goes on from the one before it, unless it `begins` a new part."""
 
     inputs = ("text",)
     outputs: ClassVar[Mapping[str, Field]] = {
-        **FrameTalker.outputs,
+        **FrameEngine.outputs,
         "reference": per_request("sometimes"),
     }
-    Args = Args
-    args: Any
-    model: Any
-    dtypes = (*FrameTalker.dtypes, "int8")
+    Args = TTSTalkerArgs
+    args: TTSTalkerArgs
+    dtypes = (*FrameEngine.dtypes, "int8")
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if self.device == "cpu":
-            self.loop.budget = setup.stage.max_batch_tokens or _CPU_BUDGET
+        self._speakers: dict[str, SpeakerPrompt] = {}
 
-    def load(self) -> "FrameModel":
+    def load(self) -> "FrameModel[SpeakerPrompt]":
         from transformers import Qwen2Tokenizer
 
-        from omni_serve.models.qwen3_tts.checkpoint import Checkpoint
-        from omni_serve.models.qwen3_tts.model import Model
-        from omni_serve.models.qwen3_tts.recordings import Encoders, Recordings
+        from omni_serve.models.qwen3_tts.checkpoint import TTSCheckpoint
+        from omni_serve.models.qwen3_tts.model import TTSTalkerModel
+        from omni_serve.models.qwen3_tts.recordings import RecordingCache, RecordingEncoders
 
-        checkpoint = Checkpoint(self.setup)
-        folder, config = checkpoint_folder(checkpoint.model), checkpoint.config
-        self.device, self._speaking = str(checkpoint.placement.devices[0]), dict[str, Speaker]()
+        checkpoint = TTSCheckpoint(self.setup)
+        config = checkpoint.config
+        folder = checkpoint_folder(checkpoint.model)
         with hub.reading(folder):
-            encode = Qwen2Tokenizer.from_pretrained(folder).encode
-            self._encode = partial(encode, split_special_tokens=True, verbose=False)
-            self._speakers = Speakers(config, self.setup.voice, self._encode)
-            self._ends = config["tts_eos_token_id"], config["tts_pad_token_id"]
-            self._frame = checkpoint.codec_config["decode_upsample_rate"]
-            role = [config["im_start_token_id"], *self._encode("assistant\n")]
-            self.abilities, self.recordings = self._speakers.abilities, None
+            tokenizer = Qwen2Tokenizer.from_pretrained(folder)
+            self._encode = partial(tokenizer.encode, split_special_tokens=True, verbose=False)
+            self._resolver = SpeakerResolver(config, self.setup.voice, self._encode)
+            self.abilities = self._resolver.abilities
+            self._text_eos = config["tts_eos_token_id"]
+            self._text_pad = config["tts_pad_token_id"]
+            self._frame_samples = checkpoint.codec_config["decode_upsample_rate"]
+            self.recordings = None
             if "recording" in self.abilities.voice_kinds:
-                self.recordings = Recordings(Encoders(checkpoint), self.setup.wake)
-            return Model(checkpoint, self.setup, role)
+                self.recordings = RecordingCache(RecordingEncoders(checkpoint), self.setup.wake)
+            role = [config["im_start_token_id"], *self._encode("assistant\n")]
+            return TTSTalkerModel(checkpoint, self.setup, role)
 
     def language(self, request: Request) -> str:
-        """Undetermined, where the model tells: it then reads numbers in its own way."""
+        """Without a language it is `und`, so that the model reads numbers in its own way."""
         return LANGUAGE_CODES.get((_voice(request).language or "").lower(), "und")
 
     def open(self, job: Job) -> None:
-        request, voice = job.request, _voice(job.request)
-        speaker = self._speaking[request.id] = self._speakers.of(request)
+        voice = _voice(job.request)
+        speaker = self._resolver.resolve(job.request)
+        self._speakers[job.request.id] = speaker
         speaker.whole_text = self.args.whole_text if voice.whole_text is None else voice.whole_text
         if self.recordings:
-            speaker.derived = self.recordings.derive(voice, bool(speaker.transcript))
+            speaker.recording_features = self.recordings.acquire(voice, bool(speaker.transcript))
         for mark in job.sent:
-            speaker.note(mark)
+            speaker.record_frame(FrameMark(*mark))
         super().open(job)
 
     def add(self, id: str, payload: Payload) -> None:
-        speaker, voice = self._speaking[id], _voice(self.request(id))
-        # In context, the prompt has a place for text beside each of the recording's frames.
-        places = 1 + bool(speaker.transcript) * math.ceil(len(voice.samples) / self._frame)
-        places -= len(speaker.transcript)
+        speaker = self._speakers[id]
+        voice = _voice(self.jobs[id].request)
+        text_places = self._text_places(speaker, voice)
         if payload.get("begins") or not speaker.parts:
+            utterance = Utterance(speaker, self._text_eos, self._text_pad, max(1, text_places))
             # The frames that a designed voice goes on from cover most of a part's text.
-            whole = speaker.whole_text or (speaker.designed and speaker.parts)
-            utterance = Utterance(speaker, *self._ends, math.inf if whole else max(1, places))
-            speaker.parts.append(Part(utterance))
+            if speaker.whole_text or (speaker.designed and speaker.parts):
+                utterance.prompt_items = math.inf
+            speaker.parts.append(TextPart(utterance))
             self.begin(id, utterance)
-        part, tokens = speaker.parts[-1], self._encode(payload["text"])
+
+        part = speaker.parts[-1]
+        tokens = self._encode(payload["text"])
         part.text += tokens
         self.extend(id, tokens)
-        seconds = _SECONDS + _SECONDS_A_TOKEN * len(part.text)
-        bound = math.ceil(seconds / self.model.frame_seconds) + max(0, -places)
-        limits = bound, voice.max_frames or bound, self.setup.stage.sampling.max_tokens
-        part.utterance.max_frames = min(limits)
+        seconds = _BASE_SECONDS + _SECONDS_PER_TOKEN * len(part.text)
+        transcript_left = max(0, -text_places)
+        max_frames = math.ceil(seconds / self.model.frame_seconds) + transcript_left
+        if voice.max_frames:
+            max_frames = min(max_frames, voice.max_frames)
+        part.utterance.max_frames = min(max_frames, self.setup.stage.sampling.max_tokens)
 
     def waits_for_room(self, id: str) -> bool:
-        derived = self._speaking[id].derived
-        return not all(future.done() for future in derived) or super().waits_for_room(id)
+        encoded = all(future.done() for future in self._speakers[id].recording_features)
+        return not encoded or super().waits_for_room(id)
 
-    def more_fields(self, id: str, utterance: Utterance) -> Payload:
-        """The vocoder, too, goes on from the recording."""
-        speaker = self._speaking[id]
-        if speaker.transcript and utterance.number == utterance.frames == 1:
-            return {"reference": speaker.derived[1].result()}
-        return {}
-
-    def select(self, ids: list[str], threads: int) -> list[str]:
-        return super().select(ids, self.model.share(threads))
+    def frame_fields(
+        self, id: str, utterance: Utterance[SpeakerPrompt], frames: list[np.ndarray]
+    ) -> Payload:
+        """The first chunk of a clone has the recording's codes, for the vocoder to go on from."""
+        fields = super().frame_fields(id, utterance, frames)
+        speaker = utterance.prompt
+        if speaker.transcript and utterance.number == 1 and len(frames) == 1:
+            fields["reference"] = speaker.recording_features[1].result()
+        return fields
 
     def step(self, ids: list[str]) -> Output:
         output = super().step(ids)
         for id, mark in output.marks.items():
-            self._speaking[id].note(mark)
+            self._speakers[id].record_frame(FrameMark(*mark))
         return output
 
     def drop(self, id: str) -> None:
-        if (speaker := self._speaking.pop(id, None)) and self.recordings:
-            self.recordings.release(speaker.derived)
+        speaker = self._speakers.pop(id, None)
+        if speaker and self.recordings:
+            self.recordings.release(speaker.recording_features)
         super().drop(id)
+
+    def _text_places(self, speaker: SpeakerPrompt, voice: Voice) -> int:
+        """How many tokens of a part's text its prompt holds.
+
+        A clone's prompt has a place beside each of the recording's frames, and the transcript takes
+        the first of them. The count is negative if the transcript outlasts the prompt.
+        """
+        if not speaker.transcript:
+            return 1
+        recording_frames = math.ceil(len(voice.samples) / self._frame_samples)
+        return 1 + recording_frames - len(speaker.transcript)
 
 
 def _voice(request: Request) -> Voice:

@@ -13,6 +13,9 @@ from omni_serve.payload import Field, Payload, per_request
 if TYPE_CHECKING:
     from omni_serve.generation.codec.decoder import StreamingDecoder
 
+_ENCODING = ("quantizer.rvq_first.input_proj.weight", "quantizer.rvq_rest.input_proj.weight")
+"""These are stored with the decoder's weights, but only serve to encode."""
+
 
 class Vocoder(CodecVocoder):
     """It also passes a payload's `warnings` on to the caller, after the request's audio."""
@@ -29,13 +32,14 @@ class Vocoder(CodecVocoder):
     def load_decoder(self) -> "StreamingDecoder":
         import torch
 
-        from omni_serve.models.qwen3_tts.checkpoint import Checkpoint
+        from omni_serve.models.qwen3_tts.checkpoint import TTSCheckpoint
         from omni_serve.models.qwen3_tts.networks import CodecDecoder
 
-        checkpoint = Checkpoint(self.setup)
+        checkpoint = TTSCheckpoint(self.setup)
         config = checkpoint.codec_config
         build = partial(CodecDecoder, config["decoder_config"])
-        model = checkpoint.load(build, checkpoint.codec_files(), "decoder.", torch.float32)
+        files = checkpoint.codec_files()
+        model = checkpoint.load(build, files, "decoder.", torch.float32, unused_weights=_ENCODING)
         return model.to_streaming(checkpoint.placement.dtype, config["output_sample_rate"])
 
     def add(self, id: str, payload: Payload) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from scripts import tiny_checkpoint, tiny_qwen3_tts
+from scripts import tiny_qwen3_tts, tiny_qwen_omni
 from scripts.bench import qwen
 
 Generate = Callable[[Sequence[str], bool], list[np.ndarray]]
@@ -33,7 +33,7 @@ class Family:
 def _write_omni(folder: Path, tiny: bool, device: str) -> int:
     """The thinker is small, and only embeds the text. The rest takes 7 GB."""
     model = qwen.random_model(128, tiny, device).to(torch.bfloat16)
-    tiny_checkpoint.write_qwen3(folder, model, "2GB")
+    tiny_qwen_omni.write_qwen3(folder, model, "2GB")
     talker = model.config.talker_config.text_config
     return 2 * talker.num_hidden_layers * talker.num_key_value_heads * talker.head_dim
 

@@ -13,7 +13,8 @@ from omni_serve.generation.codec.layers import StreamingConv1d
 from omni_serve.generation.codec.vocoder import CodecVocoder
 from omni_serve.generation.torch import graphs as graphs_module
 from omni_serve.models.qwen.vocoder import build_decoder
-from scripts.tiny_checkpoint import fill, qwen3_settings
+from scripts.tiny_common import fill
+from scripts.tiny_qwen_omni import qwen3_settings
 from tests.models.capture import FakeCuda, Operations
 from tests.models.driving import build, drive
 

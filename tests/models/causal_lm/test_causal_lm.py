@@ -119,7 +119,7 @@ def test_in_a_small_pool_every_prompt_waits_its_turn_and_fits(tmp_path, config, 
     engine = build(CausalLM, tmp_path, sampling=GREEDY, max_batch_tokens=16)
     runs = drive(engine, tokens(PROMPTS), batches=batches)
     assert [run.joined("token_ids") for run in runs] == [generate(model, p) for p in PROMPTS]
-    assert 1 < len(batches[1]) < 8 and not engine.source.pool.slots
+    assert 1 < len(batches[1]) < 8 and not engine.source.runner.pool.slots
 
 
 def test_a_device_samples_what_the_host_does(llama):
@@ -129,7 +129,7 @@ def test_a_device_samples_what_the_host_does(llama):
     settings[1] |= {"frequency_penalty": -2.0}
     settings[2] |= {"presence_penalty": -2.0}
     on_host = drive(engine, inputs, sampling=settings, seed=[1, 2, 3, 4])
-    engine.source.samples_on_device = True
+    engine.source.runner.samples_on_device = True
     assert drive(engine, inputs, sampling=settings, seed=[1, 2, 3, 4], every=1) == on_host
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from scripts.tiny_checkpoint import write_qwen3, write_qwen25
+from scripts.tiny_qwen_omni import write_qwen3, write_qwen25
 from tests.models.qwen.reference import Reference
 
 

@@ -64,7 +64,7 @@ def test_tokens_codes_and_audio_equal_generate(reference, engines, size):
     for stage in batches.values():
         assert min(size, 2) <= max(map(len, stage)) <= size
     assert "stop" in {run.finish_reason for run in codes}
-    assert not (thinker.source.runner.pool.slots or thinker.prompts or talker.loop.pool.slots)
+    assert not (thinker.source.runner.pool.slots or thinker.prompts or talker.runner.pool.slots)
 
 
 def test_speech_cut_at_the_talkers_limit_says_so(reference, engines):

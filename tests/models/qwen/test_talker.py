@@ -1,4 +1,4 @@
-"""The frame loop under both talkers, and what a CUDA graph needs of its step."""
+"""The frame runner under both talkers, and what a CUDA graph needs of its step."""
 
 import logging
 from functools import cache
@@ -9,9 +9,12 @@ import torch
 import transformers
 
 from omni_serve.engines import Job
+from omni_serve.generation.frames import runner
+from omni_serve.generation.torch import decode_graphs
 from omni_serve.generation.torch.args import TalkerArgs
-from omni_serve.generation.torch.frames import loop
 from omni_serve.generation.torch.graphs import Graphs
+from omni_serve.generation.torch.sampling import gumbel
+from omni_serve.models.qwen.talker_model import Qwen25TalkerModel
 from omni_serve.types.request import Request
 from tests.models.capture import FakeCuda, Operations
 from tests.models.driving import drive
@@ -36,12 +39,12 @@ def inputs(reference):
 @pytest.fixture(autouse=True)
 def short_buckets(monkeypatch):
     """So that the utterances pass from one to the next, and the longest outgrow the last."""
-    monkeypatch.setattr(loop, "_SHORTEST", 32)
-    monkeypatch.setattr(loop, "_LONGEST", 64)
+    monkeypatch.setattr(decode_graphs, "_MIN_LENGTH", 32)
+    monkeypatch.setattr(decode_graphs, "_MAX_LENGTH", 64)
 
 
 def hold(monkeypatch, positions):
-    monkeypatch.setattr(loop, "pool_size", lambda *_: positions)
+    monkeypatch.setattr(runner, "pool_size", lambda *_: positions)
 
 
 def codes(runs):
@@ -55,12 +58,12 @@ def expected(reference):
 @pytest.mark.parametrize("size", [1, 3, 8])
 def test_the_fixed_step_equals_generate_through_joins_and_leaves(reference, inputs, size):
     talker = engine_of(reference, "talker", **GRAPHS)
-    for layer in talker.loop.pool.layers:
+    for layer in talker.runner.pool.layers:
         for states in layer:
             with torch.inference_mode():
                 states[:, :, :2000] = torch.nan  # What an earlier request may have left.
     assert codes(drive(talker, inputs, batch=size, every=2, voice=VOICES)) == expected(reference)
-    assert not talker.loop.pool.slots
+    assert not talker.runner.pool.slots
 
 
 @pytest.mark.parametrize("graphs", [False, True])
@@ -82,7 +85,7 @@ def test_replayed_graphs_give_the_eager_codes(reference, inputs, monkeypatch):
     few = [inputs[index] for index in (0, 3, 7)]
     eager = codes(drive(engine_of(reference, "talker", **settings), few, **options))
     cuda = FakeCuda(monkeypatch)
-    monkeypatch.setattr(loop, "Graphs", lambda _, setting: Graphs(cuda.device, setting))
+    monkeypatch.setattr(decode_graphs, "Graphs", lambda _, setting: Graphs(cuda.device, setting))
     talker = engine_of(reference, "talker", **settings)
     assert len(cuda.graphs) == 4
     assert codes(drive(talker, few, **options)) == eager
@@ -92,11 +95,12 @@ def test_replayed_graphs_give_the_eager_codes(reference, inputs, monkeypatch):
 def test_a_step_that_cannot_be_captured_runs_eagerly(qwen25, monkeypatch, caplog):
     hold(monkeypatch, 600)
     inputs, cuda = talker_inputs(qwen25)[:1], FakeCuda(monkeypatch)
-    monkeypatch.setattr(loop, "Graphs", lambda _, setting: Graphs(cuda.device, setting))
+    monkeypatch.setattr(decode_graphs, "Graphs", lambda _, setting: Graphs(cuda.device, setting))
     monkeypatch.setattr(
-        "omni_serve.models.qwen.talker_model.Qwen25Model.follow",
-        lambda self, codes, text, follow=loop.FrameModel.follow: (
-            follow(self, codes, text) + 0 * int(codes[0, 0])
+        Qwen25TalkerModel,
+        "embed",
+        lambda self, codes, text, embed=Qwen25TalkerModel.embed: (
+            embed(self, codes, text) + 0 * int(codes[0, 0])
         ),
     )
     with caplog.at_level(logging.WARNING):
@@ -134,12 +138,10 @@ def test_the_step_reads_no_value_on_the_host(reference, kernel, monkeypatch):
     """Meta tensors have no values, and mix with no tensor of the host's."""
     hold(monkeypatch, 100)
     talker = engine_of(reference, "talker", **SAMPLED, **{"talker.dtype": "bfloat16"})
-    idle = talker.loop._take(talker.setup.stage.sampling, (0,), torch.zeros(1, talker.model.width))
     model = type(talker.model)(talker.model._talker.to("meta"), reference.model.config)
-    monkeypatch.setattr(model, "experts_kernel", lambda: kernel)
-    frames = loop.FrameLoop(model, talker.setup.stage, TalkerArgs(graphs=True))
-    runs = torch.from_numpy(frames.pool.advance_together([], 5))
-    made = frames.graphs.run(frames._fixed, runs, 32, *frames._rows([idle], [None], 5))
+    monkeypatch.setattr(decode_graphs, "_experts_kernel", lambda *_: kernel)
+    frames = runner.frame_runner(model, talker.setup.stage, TalkerArgs(graphs=True))
+    made = frames.graphs._run([], 5, 32, frames.padding_inputs(5))
     assert made.is_meta
     assert made.shape == (5, 4 if reference.is_qwen3 else 1)
 
@@ -189,7 +191,7 @@ def test_the_code_predictor_draws_as_transformers_does(qwen3):
     logits = torch.randn(1, 200)
     kept = transformers.TopKLogitsWarper(50)(None, logits)
     expected = transformers.TopPLogitsWarper(0.8)(None, kept).softmax(-1)[0]
-    drawn = draw(logits.expand(20_000, -1), torch.rand(20_000, 200))
+    drawn = draw(logits.expand(20_000, -1), gumbel(torch.rand(20_000, 200)))
     shares = drawn[:, 0].bincount(minlength=200) / 2e4
     assert torch.equal(shares > 0, expected > 0)
     torch.testing.assert_close(shares, expected, atol=0.01, rtol=0)

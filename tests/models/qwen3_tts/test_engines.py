@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from omni_serve.engines import Job
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.models.qwen3_tts.speaker import Speakers
+from omni_serve.models.qwen3_tts.speaker import SpeakerResolver
 from omni_serve.models.qwen3_tts.talker import Talker
 from omni_serve.types.request import Request
 from omni_serve.types.voice import Voice
@@ -124,7 +124,7 @@ def test_a_recording_is_heard_once_and_no_one_else_waits_for_it(folder_of):
     (meanwhile,) = engines.talk([TEXT], [CLONE])
     assert meanwhile.marks == before.marks and not talker.ready("b")
     go.set()
-    wait(talker.recordings.derive(Voice(recording=recording(2)), False))
+    wait(talker.recordings.acquire(Voice(recording=recording(2)), False))
     assert talker.ready("b") and heard == [24_000]
 
 
@@ -148,9 +148,9 @@ def test_special_tokens_in_a_text_stay_text(engines_of):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_a_checkpoint_cannot_do_is_refused(kind, size, voice, param, words):
-    speakers = Speakers(configs(kind, size)[0], None, lambda text: [0])
+    speakers = SpeakerResolver(configs(kind, size)[0], None, lambda text: [0])
     with pytest.raises(InvalidRequest, match=words) as refusal:
-        speakers.of(Request(id="", voice="nobody", voice_value=Voice(**voice)))
+        speakers.resolve(Request(id="", voice="nobody", voice_value=Voice(**voice)))
     assert refusal.value.param == param
 
 
@@ -181,3 +181,46 @@ def test_in_int8_a_batch_says_what_each_says_alone(engines_of):
     alone, together = (engines.talk(texts, [None] * 3, batch=batch) for batch in (1, 3))
     assert [run.marks for run in alone] == [run.marks for run in together]
     assert all(len(codes(run)) >= len(text) for run, text in zip(alone, texts, strict=True))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_only_the_shards_in_the_index_are_read(folder_of, tmp_path, dtype):
+    folder = shutil.copytree(folder_of("custom_voice"), tmp_path / "model")
+    weights = {name: w.clone() for name, w in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+    index = {"weight_map": dict.fromkeys(weights, "model-1.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    save_file({name: -w for name, w in weights.items()}, folder / "model_old.safetensors")
+    pairs = zip(logits(folder, dtype), logits(folder_of("custom_voice"), dtype), strict=True)
+    for ours, expected in pairs:
+        np.testing.assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("decoder", ["talker.model", "talker.code_predictor.model"])
+def test_a_stored_weight_that_would_be_ignored_is_refused(folder_of, tmp_path, decoder, dtype):
+    folder = shutil.copytree(folder_of("custom_voice"), tmp_path / "model")
+    weights = {name: w.clone() for name, w in load_file(folder / "model.safetensors").items()}
+    layer = f"{decoder}.layers.0.self_attn.q_proj"
+    weights[f"{layer}.bias"] = weights[f"{layer}.weight"][:, 0].clone()
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(ConfigError, match=f"no place for, such as {layer}.bias"):
+        build(Talker, folder, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "change"),
+    [
+        ("int8", {"logit_scale": 2}),
+        ("int8", {"hidden_act": "gelu"}),
+        ("float32", {"is_causal": False}),
+        ("float32", {"layer_types": ["sliding_attention"] * 2}),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(folder_of, tmp_path, dtype, change):
+    folder = shutil.copytree(folder_of("custom_voice"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["talker_config"]["code_predictor_config"] |= change
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigError, match=next(iter(change))):
+        build(Talker, folder, dtype=dtype)

@@ -1,0 +1,123 @@
+"""Chooses what runs a stage's model, and starts it: the int8 kernels, torch, or vLLM.
+
+Each runner's libraries are imported only once it is chosen, because torch takes seconds to import.
+"""
+
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from omni_serve.config.schema import Stage
+from omni_serve.engines.base import Setup
+from omni_serve.errors import ConfigError
+from omni_serve.generation.backend import Backend
+from omni_serve.generation.loop import Loop
+from omni_serve.generation.torch.args import CacheArgs, TalkerArgs
+from omni_serve.generation.vllm.launch import VllmArgs
+from omni_serve.kernels.int8.checks import UnsupportedModel
+from omni_serve.loading.checkpoint import as_ids, eos_token_ids
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+log = logging.getLogger("omni_serve")
+
+ModelT = TypeVar("ModelT")
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """A language model that is ready to generate."""
+
+    backend: Backend
+    eos_ids: list[int]
+
+
+def choose_runner(
+    setup: Setup,
+    *,
+    load_int8: Callable[[], ModelT],
+    load_torch: Callable[[], ModelT],
+    load_vllm: Callable[[], ModelT] | None = None,
+) -> ModelT:
+    """Load a stage's model with the loader that its `dtype` and `devices` call for.
+
+    `load_vllm` is given only if the stage asks for vLLM. `load_int8` raises UnsupportedModel for a
+    model that the kernels must not take. Under `dtype: auto` torch then runs it, and under
+    `dtype: int8` the stage is refused with the reason.
+    """
+    stage = setup.stage
+    if load_vllm is not None:
+        if stage.dtype == "int8":
+            raise ConfigError(f"{setup.name}.dtype: int8 is for our own kernels, and not for vLLM")
+        return load_vllm()
+    if stage.dtype == "int8":
+        if stage.devices not in ("auto", "cpu"):
+            raise ConfigError(f"{setup.name}.dtype: int8 runs only on the CPU; set devices to cpu")
+        try:
+            return load_int8()
+        except UnsupportedModel as reason:
+            raise ConfigError(f"dtype int8 is not possible here: {reason}") from None
+    if stage.dtype == "auto" and _runs_on_cpu(stage):
+        try:
+            return load_int8()
+        except UnsupportedModel as reason:
+            log.info("%s runs on torch and not in int8: %s", setup.name, reason)
+    return load_torch()
+
+
+def load_int8(setup: Setup, folder: str) -> LanguageModel:
+    """Start the causal language model in `folder` on the int8 kernels."""
+    from omni_serve.generation.int8.runner import Int8Runner
+    from omni_serve.kernels.llama import causal_lm
+
+    checkpoint = causal_lm.CausalLMCheckpoint.read(folder)
+    if setup.stage.dtype == "auto" and checkpoint.num_weights > causal_lm.MAX_AUTO_WEIGHTS:
+        raise UnsupportedModel(
+            "it is large. With dtype: int8 it would be faster, and a little less exact"
+        )
+    runner = Int8Runner(checkpoint.load(setup.threads))
+    return LanguageModel(Loop(runner, setup.stage.max_batch_tokens), eos_token_ids(folder))
+
+
+def run_on_torch(setup: Setup, model: "PreTrainedModel", args: TalkerArgs) -> LanguageModel:
+    """Start a transformers causal language model that is already loaded."""
+    from omni_serve.generation.torch.runner import PackedRunner, runner_for, sizing
+
+    runner = runner_for(model, sizing(setup.stage, args.cache_share))
+    if isinstance(runner, PackedRunner):
+        runner.use_graphs(setup.stage, args.graphs)
+    loop = Loop(runner, setup.stage.max_batch_tokens)
+    return LanguageModel(loop, as_ids(model.generation_config.eos_token_id))
+
+
+def load_vllm(setup: Setup, folder: str, args: VllmArgs) -> LanguageModel:
+    """Start the causal language model in `folder` on vLLM."""
+    from omni_serve.generation.vllm.backend import VllmBackend
+
+    stage = setup.stage.model_copy(update={"model": folder})
+    return LanguageModel(VllmBackend(replace(setup, stage=stage), args), eos_token_ids(folder))
+
+
+def warn_of_unused_args(backend: Backend, args: CacheArgs) -> None:
+    """Say which `engine_args` are set in vain, because the chosen runner has no KV cache pool."""
+    if isinstance(backend, Loop) and backend.runner.pool is not None:
+        return
+    if args.cache_share:
+        log.warning("cache_share has no effect: only a packed torch model has a pool of slots")
+    if isinstance(args, TalkerArgs) and args.graphs is True:
+        log.warning("graphs has no effect: only a packed torch model runs as graphs")
+
+
+def _runs_on_cpu(stage: Stage) -> bool:
+    """torch takes seconds to import, so it is asked only where it might find a GPU."""
+    no_gpu = sys.platform == "linux" and not any(Path(driver).exists() for driver in _GPU_DRIVERS)
+    if stage.devices == "cpu" or (stage.devices == "auto" and no_gpu):
+        return True
+    from omni_serve.generation.torch.placement import Placement
+
+    return Placement.of(stage).devices[0].type == "cpu"

@@ -1,130 +1,163 @@
-"""`omni-serve serve`: the pipeline behind OpenAI's HTTP API."""
+"""`omni-serve serve`: the flags of the HTTP, WebSocket and Wyoming server."""
 
 import argparse
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import os
-import signal
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import ConfigError
 
-if TYPE_CHECKING:
-    from omni_serve.server.wyoming.server import Wyoming
-
 KEY_VARIABLE = "OMNI_SERVE_API_KEY"
-
-log = logging.getLogger("omni_serve.server")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s, this machine")
-    parser.add_argument("--port", type=_port, default=8000, help="default: 8000; 0 is any free one")
-    parser.add_argument(
-        "--wyoming-port", type=_port, metavar="PORT", help="also serve Home Assistant, with no key"
+    http = parser.add_argument_group("HTTP and WebSockets")
+    http.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="Listen on this address. Only this machine can reach the default, %(default)s. "
+        "Use 0.0.0.0 to listen on all of the machine's addresses.",
     )
-    parser.add_argument(
-        "--wyoming-discovery", action="store_true", help="announce that port on the local network"
+    http.add_argument(
+        "--port",
+        type=_port,
+        default=8000,
+        help="Listen on this port. The default is %(default)s, and 0 takes any free port.",
     )
-    parser.add_argument("--served-model-name", metavar="NAME", help="the model's name in replies")
-    parser.add_argument(
-        "--api-key", metavar="KEY", help=f"require this bearer token; default: ${KEY_VARIABLE}"
+    http.add_argument(
+        "--served-model-name",
+        metavar="NAME",
+        help="Give the model this name in lists and replies. The default is the name of the "
+        "thinker's model.",
     )
-    for flag, metavar, text in [
-        ("--cors-origin", "ORIGIN", "let web pages from this origin, or '*', call the server"),
-        ("--allow-media-host", "HOST[:PORT]", "fetch messages' media URLs from this host"),
-    ]:
-        parser.add_argument(
-            flag, action="append", default=[], metavar=metavar, help=f"{text}; may be repeated"
-        )
-    parser.add_argument(
-        "--allow-media-folder", type=Path, metavar="DIR", help="open file:// URLs in this folder"
+    http.add_argument(
+        "--head-start",
+        action=argparse.BooleanOptionalAction,
+        help="In Realtime sessions, transcribe and answer a spoken turn as soon as the speaker "
+        "pauses, and discard that work if they go on. Replies then begin sooner. By default the "
+        "server does this with its own models, but sends no unfinished turn to a remote thinker.",
     )
-    parser.add_argument(
-        "--no-head-start",
+
+    access = parser.add_argument_group("access")
+    access.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help="Require clients to send the header 'Authorization: Bearer KEY'. Health, metrics and "
+        "the lists of models and built-in voices stay open. The default is the value of "
+        f"{KEY_VARIABLE}, which keeps the key out of the list of processes.",
+    )
+    access.add_argument(
+        "--require-api-key",
         action="store_true",
-        help="in Realtime sessions, do no work on a spoken turn until it is sure to be over",
+        help=f"Refuse to start unless --api-key or {KEY_VARIABLE} gives a key, so that a "
+        "forgotten variable cannot leave the server open.",
+    )
+    access.add_argument(
+        "--cors-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="Let web pages from this origin call the server, or from any origin with '*'. "
+        "Repeat the flag for several origins.",
+    )
+    access.add_argument(
+        "--allow-media-host",
+        action="append",
+        default=[],
+        metavar="HOST[:PORT]",
+        help="Fetch the http and https URLs of a request's images, audio and video from this "
+        "host. Repeat the flag for several hosts. By default the server fetches no URL.",
+    )
+    access.add_argument(
+        "--allow-media-folder",
+        type=Path,
+        metavar="DIR",
+        help="Open a request's file:// URLs if they lie within this folder. By default the "
+        "server opens none.",
+    )
+
+    wyoming = parser.add_argument_group(
+        "Home Assistant",
+        "Wyoming is the protocol of Home Assistant's voice services. It has no authentication, so "
+        "anyone who can reach its port can use the models and the stored voices without the key.",
+    )
+    wyoming.add_argument(
+        "--wyoming-port",
+        type=_port,
+        metavar="PORT",
+        help="Also serve Wyoming, on this port. Home Assistant's usual port for speech is 10200.",
+    )
+    wyoming.add_argument(
+        "--wyoming-host",
+        metavar="HOST",
+        help="Listen for Wyoming on this address. The default is --host. With an API key and a "
+        "--host that other machines can reach, this flag is required.",
+    )
+    wyoming.add_argument(
+        "--wyoming-discovery",
+        action="store_true",
+        help="Announce Wyoming's address and port by mDNS, so that Home Assistant offers to add "
+        "the server. Other machines must be able to reach that address.",
     )
 
 
 def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
-    # The log of requests is on without -v.
-    log.setLevel(min(logging.INFO, log.getEffectiveLevel()))
-    with contextlib.suppress(asyncio.CancelledError):
-        asyncio.run(_serve(args, pipeline))
-    return 0
-
-
-async def _serve(args: argparse.Namespace, pipeline: Pipeline) -> None:
-    # Imported here so that the other commands start without FastAPI.
-    from omni_serve.client.api import AsyncOmni
-    from omni_serve.server.listen import bind, serve
+    # Imported here so that --help does not wait for FastAPI.
+    from omni_serve.server.listen import run_server
+    from omni_serve.server.request_log import log
     from omni_serve.server.service import Options
 
-    key = args.api_key if args.api_key is not None else os.environ.get(KEY_VARIABLE)
-    if key is not None and not key.strip():
-        raise ConfigError(f"the API key is empty: give --api-key or {KEY_VARIABLE} a value")
-    if args.allow_media_folder and not args.allow_media_folder.is_dir():
-        raise ConfigError(f"--allow-media-folder: {args.allow_media_folder} is not a folder")
+    _check_flags(args)
     options = Options(
+        host=args.host,
+        port=args.port,
         model_name=args.served_model_name,
-        api_key=key and key.strip(),
+        head_start=args.head_start,
+        api_key=_api_key(args),
         cors_origins=tuple(origin.rstrip("/") for origin in args.cors_origin),
         media_hosts=tuple(host.lower() for host in args.allow_media_host),
         media_folder=args.allow_media_folder,
-        head_start=not args.no_head_start,
+        wyoming_host=args.wyoming_host,
+        wyoming_port=args.wyoming_port,
+        wyoming_discovery=args.wyoming_discovery,
     )
-    task, stop, serving = asyncio.current_task(), asyncio.Event(), False
-
-    def on_signal() -> None:
-        """The first one drains. A second, or one while the models load, stops at once."""
-        if serving and not stop.is_set():
-            stop.set()
-        elif task and not task.cancelling():
-            task.cancel()
-
-    def on_hangup() -> None:
-        log.warning("stopping on SIGHUP: nothing is reloaded without a restart")
-        on_signal()
-
-    loop = asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, on_signal)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        loop.add_signal_handler(signal.SIGHUP, on_hangup)
-    with bind(args.host, args.port) as listener, _wyoming(args) as wyoming:
-        if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            log.warning("anyone who can reach %s can use this server: set --api-key", args.host)
-        async with AsyncOmni(pipeline, trace=args.trace) as omni:
-            serving = True
-            await serve(omni, options, listener, stop, wyoming)
+    # The log of requests is on without -v.
+    log.setLevel(min(logging.INFO, log.getEffectiveLevel()))
+    # A signal that stops the server at once does so by cancelling it.
+    with contextlib.suppress(asyncio.CancelledError):
+        asyncio.run(run_server(pipeline, options, args.trace))
+    return 0
 
 
-@contextlib.contextmanager
-def _wyoming(args: argparse.Namespace) -> Iterator["Wyoming | None"]:
+def _check_flags(args: argparse.Namespace) -> None:
+    if args.allow_media_folder and not args.allow_media_folder.is_dir():
+        raise ConfigError(f"--allow-media-folder: {args.allow_media_folder} is not a folder")
     if args.wyoming_port is None:
+        if args.wyoming_host is not None:
+            raise ConfigError("--wyoming-host needs --wyoming-port")
         if args.wyoming_discovery:
             raise ConfigError("--wyoming-discovery needs --wyoming-port")
-        yield None
-        return
-    if args.wyoming_port == args.port != 0:
+    elif args.wyoming_port == args.port and args.port != 0:
         raise ConfigError(f"--wyoming-port and --port are both {args.port}: each needs its own")
-    from omni_serve.server.listen import bind
 
-    try:
-        from omni_serve.server.wyoming.server import Wyoming
-    except ModuleNotFoundError as error:
-        advice = "pip install 'omni-serve[wyoming]'"
-        raise ConfigError(f"--wyoming-port needs {error.name}: {advice}") from None
-    with bind(args.host, args.wyoming_port, "--wyoming-port") as listener:
-        if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            log.warning("anyone who can reach %s can use --wyoming-port: it has no key", args.host)
-        yield Wyoming(listener, args.wyoming_discovery)
+
+def _api_key(args: argparse.Namespace) -> str | None:
+    key = args.api_key
+    if key is None:
+        key = os.environ.get(KEY_VARIABLE)
+    if key is None:
+        if args.require_api_key:
+            raise ConfigError(
+                f"there is no API key: set {KEY_VARIABLE}. To serve anyone who can reach "
+                f"{args.host} with no key, run `serve --host {args.host}` without --require-api-key"
+            )
+        return None
+    if not key.strip():
+        raise ConfigError(f"the API key is empty: give --api-key or {KEY_VARIABLE} a value")
+    return key.strip()
 
 
 def _port(text: str) -> int:

@@ -1,4 +1,4 @@
-"""The one place where an error becomes a status and OpenAI's error body."""
+"""The one place where an exception becomes an HTTP status and OpenAI's error body."""
 
 import math
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
@@ -15,7 +16,6 @@ from omni_serve.server import request_log
 from omni_serve.server.request_log import log
 
 MAX_MESSAGE_CHARS = 2_000
-"""A message may quote any amount of the input. Its two ends name the cause and the cure."""
 
 _CODES = {
     401: "invalid_api_key",
@@ -23,6 +23,7 @@ _CODES = {
     404: "not_found",
     405: "method_not_allowed",
     408: "request_timeout",
+    409: "conflict",
     413: "request_too_large",
     429: "rate_limit_exceeded",
     500: "internal_error",
@@ -30,8 +31,23 @@ _CODES = {
 }
 
 
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(BaseModel):
+    """The body of every error response."""
+
+    error: ErrorDetail
+
+
 @dataclass(frozen=True)
 class Failure:
+    """An error as a client of the API sees it."""
+
     status: int
     message: str
     param: str | None = None
@@ -42,38 +58,47 @@ class Failure:
         return _CODES.get(self.status, "invalid_value")
 
     @property
+    def type(self) -> str:
+        if self.status == 429:
+            return "rate_limit_error"
+        if self.status >= 500:
+            return "server_error"
+        return "invalid_request_error"
+
+    @property
     def reason(self) -> str:
+        """A summary for the log, which holds none of the client's own words."""
         return request_log.reason_of(self.code, self.param, self.message)
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        message, half = self.message, MAX_MESSAGE_CHARS // 2
+    def detail(self) -> ErrorDetail:
+        message = self.message
         if len(message) > MAX_MESSAGE_CHARS:
+            # A message may quote any amount of input. Its two ends name the cause and the cure.
+            half = MAX_MESSAGE_CHARS // 2
             message = f"{message[: half - 1]}…{message[-half:]}"
-        return {
-            "error": {
-                "message": message,
-                "type": "rate_limit_error" if self.status == 429 else kind,
-                "param": self.param,
-                "code": self.code,
-            }
-        }
+        return ErrorDetail(message=message, type=self.type, param=self.param, code=self.code)
+
+    def body(self) -> dict[str, Any]:
+        return ErrorBody(error=self.detail()).model_dump()
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, self.headers)
 
 
 def explain(error: Exception, request_id: str) -> Failure:
-    """Also logs what is our fault. The client's own errors may quote its prompt, so are not."""
-    failure = _failure(error, request_id)
+    """Convert an exception for the client, and note its reason for the request's log line.
+
+    The server's own faults are also logged in full. A client's are not, as they may quote a prompt.
+    """
+    failure = _convert(error, request_id)
     request_log.current().reason = failure.reason
     return failure
 
 
-def _failure(error: Exception, request_id: str) -> Failure:
+def _convert(error: Exception, request_id: str) -> Failure:
     match error:
         case RequestValidationError():
-            return _invalid_body(error)
+            return _convert_validation_error(error)
         case InvalidRequest():
             return Failure(400, str(error), error.param)
         case HTTPException():
@@ -90,31 +115,47 @@ def _failure(error: Exception, request_id: str) -> Failure:
     return Failure(500, f"internal error; the server's log has the cause under {request_id}")
 
 
-def _invalid_body(error: RequestValidationError) -> Failure:
-    found = [(_locate(item, error.body), item) for item in error.errors()]
-    # A union reports each of its branches. The one that got furthest is what the client meant.
-    path, item = max(found, key=lambda pair: len(pair[0]))
-    param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)[1:200]
-    if item["type"] == "extra_forbidden":
+def _convert_validation_error(error: RequestValidationError) -> Failure:
+    details = error.errors()
+    paths = [_path_to(detail, error.body) for detail in details]
+    # A union reports an error for each branch. The one that got furthest is what the client meant.
+    deepest = max(paths, key=len)
+    at_deepest = [detail for detail, path in zip(details, paths, strict=True) if path == deepest]
+
+    param = _format_path(deepest)
+    if at_deepest[0]["type"] == "extra_forbidden":
         return Failure(400, f"{param}: this server does not support that parameter", param)
-    causes = [other["msg"].removeprefix("Value error, ") for at, other in found if at == path]
-    message = "; or ".join(dict.fromkeys(causes))[:500]
+    causes = dict.fromkeys(detail["msg"].removeprefix("Value error, ") for detail in at_deepest)
+    message = "; or ".join(causes)[:500]
     return Failure(400, f"{param or 'the body'}: {message}", param or None)
 
 
-def _locate(item: Mapping[str, Any], value: Any) -> list[str | int]:
-    """The keys that lead to an error, without the names of union branches among them."""
+def _path_to(detail: Mapping[str, Any], body: object) -> list[str | int]:
+    """Return the keys that lead to a pydantic error, without the names of union branches."""
     path: list[str | int] = []
-    keys = item["loc"][1:]
-    for at, key in enumerate(keys):
-        if item["type"] == "missing" and at == len(keys) - 1:
+    keys = detail["loc"][1:]
+    value = body
+    for index, key in enumerate(keys):
+        if detail["type"] == "missing" and index == len(keys) - 1:
             return [*path, key]
-        # A part of type "image_url" has a branch and a key of that name: the branch comes first.
-        is_tag = isinstance(value, dict) and value.get("type") == key and keys[at - 1] != key
-        if not is_tag and (
-            (isinstance(value, dict) and key in value)
-            or (isinstance(value, list) and isinstance(key, int))
-        ):
+        if isinstance(value, dict):
+            # A part of type "image_url" has both a branch and a key of that name, in that order.
+            names_branch = value.get("type") == key and keys[index - 1] != key
+            if key in value and not names_branch:
+                path.append(key)
+                value = value[key]
+        elif isinstance(value, list) and isinstance(key, int):
             path.append(key)
             value = value[key]
     return path
+
+
+def _format_path(path: list[str | int]) -> str:
+    """Write a path as OpenAI's `param` does, such as `messages[0].content`."""
+    text = ""
+    for key in path:
+        if isinstance(key, int):
+            text += f"[{key}]"
+        else:
+            text += f".{key}"
+    return text.removeprefix(".")[:199]

@@ -1,58 +1,105 @@
-"""The routes that take a multipart form."""
+"""Reads the body of an HTTP request, as JSON or as a multipart form, within the server's limits."""
 
-from collections.abc import AsyncGenerator, Collection
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Collection, Coroutine
 from typing import Any
 
-from fastapi import Request
-from starlette.datastructures import UploadFile
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import JsonValue
+from starlette.datastructures import FormData, UploadFile
+from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.middleware import read_body
+from omni_serve.server.middleware import check_key
 from omni_serve.server.pace import Pace
+from omni_serve.server.parsing import check_json, read_json
 from omni_serve.server.schemas import Body
+from omni_serve.server.service import Service
 
-FORM = "multipart/form-data"
-_PIECE_BYTES = 1 << 14
+_FORM_TYPE = "multipart/form-data"
+_FORM_SLICE_BYTES = 1 << 14
+
+
+class JsonRoute(APIRoute):
+    """A route that takes JSON. It checks the API key first, and only then reads the body.
+
+    FastAPI by itself would read and parse a body of any size before any check.
+    """
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def parse_and_handle(request: Request) -> Response:
+            service: Service = request.app.state.service
+            check_key(request.headers.get("authorization", ""), service.options.api_key)
+            # Browsers let any page post other content types to a server on localhost.
+            content_type = request.headers.get("content-type", "").partition(";")[0]
+            if content_type.strip().lower() != "application/json":
+                raise InvalidRequest("send JSON, with the header Content-Type: application/json")
+
+            limits = service.omni.pipeline.limits
+            body = await _read_body(request, limits)
+            pace = Pace()
+            value = await read_json(body, limits)
+            check_json(value, limits)
+            await pace.rest()
+            return await handler(_ParsedRequest(request, value))
+
+        return parse_and_handle
+
+
+class _ParsedRequest(Request):
+    """A request whose JSON is already parsed, for FastAPI to validate."""
+
+    def __init__(self, request: Request, value: JsonValue) -> None:
+        super().__init__(request.scope, request.receive)
+        self._value = value
+
+    async def body(self) -> bytes:
+        # FastAPI only tests that the body is not empty, and a copy of a large one would take long.
+        return b" "
+
+    async def json(self) -> JsonValue:
+        return self._value
 
 
 def openapi(body: type[Body]) -> dict[str, Any]:
-    content = {FORM: {"schema": body.model_json_schema()}}
+    """Return the `openapi_extra` that describes the form of a route that calls `read_form`."""
+    content = {_FORM_TYPE: {"schema": body.model_json_schema()}}
     return {"requestBody": {"required": True, "content": content}}
 
 
 async def read_form(
     request: Request, limits: Limits, files: list[str], lists: Collection[str] = ()
 ) -> tuple[dict[str, Any], str | None]:
-    """The fields, and the media type of the one upload. `files` are the names that it may have."""
-    if not request.headers.get("content-type", "").lower().startswith(FORM):
-        message = f"send a form with the audio as `{files[0]}`, with Content-Type: {FORM}"
+    """Return a form's fields, and the media type of its one upload.
+
+    `files` names the fields that may hold the upload, and `lists` the fields that may be repeated.
+    A field with no text counts as absent.
+    """
+    if not request.headers.get("content-type", "").lower().startswith(_FORM_TYPE):
+        message = f"send a form with the audio as `{files[0]}`, with Content-Type: {_FORM_TYPE}"
         raise InvalidRequest(message)
-    data = await read_body(request, limits)
+    form = await _parse_form(request, limits)
 
-    async def pieces() -> AsyncGenerator[bytes, None]:
-        pace = Pace()
-        for start in range(0, len(data), _PIECE_BYTES):
-            yield bytes(data[start : start + _PIECE_BYTES])
-            await pace.rest()  # the parser is slow on some bytes, and others are listening
-
-    try:
-        form = await MultiPartParser(request.headers, pieces(), max_files=1, max_fields=256).parse()
-    except (MultiPartException, ValueError) as error:
-        raise InvalidRequest(f"the form cannot be read: {error}") from None
     fields: dict[str, Any] = {}
     media_type = None
     try:
         for key, value in form.multi_items():
             name = key.partition("[")[0]  # SDKs write `list[]` and `object[key]`.
-            listed = name != key or name in lists
-            if listed and isinstance(fields.setdefault(name, []), list):
+            is_list_item = name != key or name in lists
+            if is_list_item and name not in fields:
+                fields[name] = [value]
+            elif is_list_item and isinstance(fields[name], list):
                 fields[name].append(value)
             elif name in fields:
                 raise InvalidRequest(f"the form has {name[:100]!r} twice", name[:100])
             elif isinstance(value, UploadFile):
-                fields[name], media_type = await value.read(), value.content_type
+                fields[name] = await value.read()
+                media_type = value.content_type
             elif name in files:
                 message = f"{name} must be an upload, not text; with curl, write {name}=@NAME"
                 raise InvalidRequest(message, name)
@@ -61,3 +108,41 @@ async def read_form(
     finally:
         await form.close()
     return fields, media_type
+
+
+async def _parse_form(request: Request, limits: Limits) -> FormData:
+    body = await _read_body(request, limits)
+
+    async def slices() -> AsyncGenerator[bytes, None]:
+        # The parser is written in Python, and some bytes make it slow.
+        pace = Pace()
+        for start in range(0, len(body), _FORM_SLICE_BYTES):
+            yield bytes(body[start : start + _FORM_SLICE_BYTES])
+            await pace.rest()
+
+    try:
+        return await MultiPartParser(request.headers, slices(), max_files=1, max_fields=256).parse()
+    except (MultiPartException, ValueError) as error:
+        raise InvalidRequest(f"the form cannot be read: {error}") from None
+
+
+async def _read_body(request: Request, limits: Limits) -> bytearray:
+    _check_body_size(int(request.headers.get("content-length", 0)), limits)
+    loop = asyncio.get_running_loop()
+    body = bytearray()
+    try:
+        async with asyncio.timeout(limits.slow_client_seconds) as timeout:
+            async for piece in request.stream():
+                body += piece
+                _check_body_size(len(body), limits)
+                timeout.reschedule(loop.time() + limits.slow_client_seconds)
+    except TimeoutError:
+        message = "the body stopped coming (limits.slow_client_seconds)"
+        raise HTTPException(408, message, {"Connection": "close"}) from None
+    return body
+
+
+def _check_body_size(size: int, limits: Limits) -> None:
+    if size > limits.max_body_bytes:
+        message = f"the body is larger than {limits.max_body_bytes} bytes (limits.max_body_bytes)"
+        raise HTTPException(413, message)

@@ -1,253 +1,272 @@
-"""The server's life: take the port, serve, drop clients that stall, and drain."""
+"""The server's lifecycle: bind the ports, load the pipeline, serve, and drain on a signal."""
 
 import asyncio
 import contextlib
 import errno
 import gc
+import ipaddress
+import signal
 import socket
-import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from omni_serve.client.api import AsyncOmni
+from omni_serve.config.schema import Pipeline
 from omni_serve.errors import ConfigError
 from omni_serve.server.app import create_app
-from omni_serve.server.errors import log
-from omni_serve.server.pace import SLICE_SECONDS
-from omni_serve.server.realtime.settings import hears
-from omni_serve.server.service import Options
-from omni_serve.server.sockets import LONG_EVENT_BYTES
+from omni_serve.server.connections import Connections
+from omni_serve.server.request_log import log
+from omni_serve.server.service import Options, Service
 from omni_serve.vad import silero
 
 if TYPE_CHECKING:
-    from omni_serve.client.api import AsyncOmni
-    from omni_serve.server.wyoming.server import Wyoming
+    from omni_serve.server.wyoming.server import WyomingServer
 
-MAX_HEAD_BYTES = 1 << 16
-MAX_PIPELINED = 64
-_READ_BYTES = 1 << 14
-"""asyncio's 256 KiB can hold 40,000 frames or chunks, which are all parsed in one go."""
+_BACKLOG = 2048
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than clients keep idle connections, or they would send on one that we have just closed."""
 
 
-def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
-    """Take the port without listening: until the models are loaded, connections are refused."""
-    with _advice(host, port, flag), contextlib.ExitStack() as undo:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-        )[0]
-        listener = undo.enter_context(socket.socket(family, kind, protocol))
-        # Or a restart would have to wait for old connections to time out.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        undo.pop_all()
-        return listener
+async def run_server(pipeline: Pipeline, options: Options, trace: Path | None = None) -> None:
+    """Serve the pipeline until a signal arrives.
+
+    The ports are bound first, so that a wrong address is reported before any model loads.
+    """
+    signals = _SignalHandler()
+    with contextlib.ExitStack() as ports:
+        http_port = ports.enter_context(_bind(options.host, options.port, "--host", "--port"))
+        if options.api_key is None and not http_port.is_loopback:
+            log.warning("anyone who can reach %s can use this server: set --api-key", options.host)
+
+        wyoming = None
+        if options.wyoming_port is not None:
+            wyoming = ports.enter_context(_bind_wyoming(options, options.wyoming_port, http_port))
+
+        async with AsyncOmni(pipeline, trace=trace) as omni:
+            service = Service(omni, options)
+            _load_turn_detection(service)
+            signals.serving = True
+            await _serve(service, http_port, wyoming, signals.drain_requested)
+
+
+class _SignalHandler:
+    """Turns signals into a shutdown of the task that creates it.
+
+    The first signal asks the server to drain. A second signal, or one that arrives while the models
+    load, cancels the task.
+    """
+
+    def __init__(self) -> None:
+        self.serving = False
+        self.drain_requested = asyncio.Event()
+        self._task = asyncio.current_task()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, self._stop)
+        loop.add_signal_handler(signal.SIGTERM, self._stop)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored.
+            loop.add_signal_handler(signal.SIGHUP, self._stop_on_hangup)
+
+    def _stop(self) -> None:
+        if self.serving and not self.drain_requested.is_set():
+            self.drain_requested.set()
+        elif self._task and not self._task.cancelling():
+            self._task.cancel()
+
+    def _stop_on_hangup(self) -> None:
+        log.warning("stopping on SIGHUP: nothing is reloaded without a restart")
+        self._stop()
+
+
+@dataclass(frozen=True)
+class _BoundPort:
+    """A socket that holds its port. It refuses connections until `listen` is called."""
+
+    sock: socket.socket
+    host_flag: str
+    port_flag: str
+
+    @property
+    def is_loopback(self) -> bool:
+        host = self.sock.getsockname()[0]
+        return ipaddress.ip_address(host).is_loopback
+
+    @property
+    def address(self) -> str:
+        """The host and port as they stand in a URL."""
+        host, port = self.sock.getsockname()[:2]
+        if ":" in host:
+            return f"[{host}]:{port}"
+        return f"{host}:{port}"
+
+    def listen(self) -> None:
+        # Two servers that start together can both bind a port. The later one finds out here.
+        host, port = self.sock.getsockname()[:2]
+        with _explain_socket_errors(host, port, self.host_flag, self.port_flag):
+            self.sock.listen(_BACKLOG)
 
 
 @contextlib.contextmanager
-def _advice(host: str, port: int, flag: str = "--port") -> Iterator[None]:
+def _bind(host: str, port: int, host_flag: str, port_flag: str) -> Iterator[_BoundPort]:
+    """Hold a port. The two flags are the ones that an error tells the operator to change."""
+    with contextlib.ExitStack() as cleanup:
+        with _explain_socket_errors(host, port, host_flag, port_flag):
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+            family, kind, protocol, _, address = found[0]
+            sock = cleanup.enter_context(socket.socket(family, kind, protocol))
+            # Without this, a restart would have to wait for old connections to time out.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(address)
+        yield _BoundPort(sock, host_flag, port_flag)
+
+
+@contextlib.contextmanager
+def _explain_socket_errors(host: str, port: int, host_flag: str, port_flag: str) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise ConfigError(
-                f"port {port} on {host} is in use. Stop what uses it, or choose another with {flag}"
+                f"port {port} on {host} is in use. Stop what uses it, or choose another with "
+                f"{port_flag}"
             ) from None
         raise ConfigError(
-            f"cannot listen on {host} port {port}: {error}. Check --host and {flag}"
+            f"cannot listen on {host} port {port}: {error}. Check {host_flag} and {port_flag}"
         ) from None
 
 
-async def serve(
-    omni: "AsyncOmni",
-    options: Options,
-    listener: socket.socket,
-    stop: asyncio.Event,
-    wyoming: "Wyoming | None" = None,
-) -> None:
-    """Serve until `stop` is set, then give running requests `supervision.drain_seconds` to end."""
-    drain_seconds = omni.pipeline.supervision.drain_seconds
-    limits = omni.pipeline.limits
+@dataclass(frozen=True)
+class _WyomingPort:
+    port: _BoundPort
+    server: "WyomingServer"
 
-    class Connection(_Connection):
-        patience = limits.slow_client_seconds
 
-    class WebSocket(_WebSocket):
-        patience = limits.slow_client_seconds
+@contextlib.contextmanager
+def _bind_wyoming(options: Options, number: int, http_port: _BoundPort) -> Iterator[_WyomingPort]:
+    host = options.wyoming_host
+    if host is None:
+        # An operator who sets a key does not expect a second port to be open without it.
+        if options.api_key is not None and not http_port.is_loopback:
+            raise ConfigError(
+                f"Wyoming has no authentication, so on {options.host} it would give anyone the "
+                "models and the stored voices without the API key. Say where it may listen with "
+                "--wyoming-host: 127.0.0.1 for this machine alone, or this machine's address on a "
+                "network that you trust"
+            )
+        host = options.host
 
-    app = create_app(omni, options)
-    if hears(app.state.service):
-        try:
-            silero.model()  # Now, because loading holds the GIL, and every listener with it.
-        except ConfigError as error:
-            log.warning("%s", error)
-        if name := omni.pipeline.turn_model:
-            app.state.service.turn_model.load(name)
-    config = uvicorn.Config(
-        app,
-        http=Connection,
-        ws=WebSocket,
-        ws_max_size=limits.max_body_bytes,
-        ws_ping_timeout=limits.slow_client_seconds,
-        ws_per_message_deflate=False,  # It would cost the event loop more than all the rest.
-        lifespan="off",
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        # Longer than clients keep idle connections, or they would send on one that we just closed.
-        timeout_keep_alive=75,
-    )
-    gc.freeze()  # Or each full collection walks all that was imported, while listeners wait.
-    server = _Server(config)
-    host, port = listener.getsockname()[:2]
-    with _advice(host, port):  # Two servers that start together can both bind.
-        listener.listen(config.backlog)
-    others = []
-    if wyoming:
-        with _advice(host, wyoming.port, "--wyoming-port"):
-            others.append(await wyoming.start(app.state.service))
-    log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-    running = asyncio.create_task(server.serve([listener]))
-    stopping = asyncio.create_task(stop.wait())
     try:
-        await asyncio.wait([running, stopping, *others], return_when=asyncio.FIRST_COMPLETED)
-        log.info("stopping: running requests have %g s to finish", drain_seconds)
-        server.should_exit = True
-        app.state.service.stopping.set()
-        _, late = await asyncio.wait([running, *others], timeout=drain_seconds)
-        if late:
-            await omni.close()  # Fails what still runs, with a cause that reaches the clients.
-            await asyncio.wait(late, timeout=1)
+        from omni_serve.server.wyoming.server import WyomingServer
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"--wyoming-port needs {error.name}: pip install 'omni-serve[wyoming]'"
+        ) from None
+
+    with _bind(host, number, "--wyoming-host", "--wyoming-port") as port:
+        if not port.is_loopback:
+            log.warning("anyone who can reach %s can use --wyoming-port: it has no key", host)
+        yield _WyomingPort(port, WyomingServer(port.sock, options.wyoming_discovery))
+
+
+def _load_turn_detection(service: Service) -> None:
+    """Load Realtime's models now: loading holds the GIL, and would stall every stream later."""
+    if not service.takes_audio:
+        return
+    try:
+        silero.model()
+    except ConfigError as error:
+        log.warning("%s", error)
+    turn_model = service.omni.pipeline.turn_model
+    if turn_model:
+        service.turn_model.load(turn_model)
+
+
+async def _serve(
+    service: Service,
+    http_port: _BoundPort,
+    wyoming: _WyomingPort | None,
+    drain_requested: asyncio.Event,
+) -> None:
+    """Serve until a drain is requested or one of the servers fails, and then drain."""
+    http = _HttpServer(service)
+    # Without this, each full collection would walk all that was imported while streams wait.
+    gc.freeze()
+
+    http_port.listen()
+    cancellable: list[asyncio.Task[None]] = []
+    if wyoming:
+        wyoming.port.listen()
+        cancellable.append(await wyoming.server.start(service))
+        log.info("Wyoming on tcp://%s", wyoming.port.address)
+    http_task = asyncio.create_task(http.serve([http_port.sock]))
+    log.info("serving on http://%s", http_port.address)
+
+    servers = [http_task, *cancellable]
+    signalled = asyncio.create_task(drain_requested.wait())
+    try:
+        await asyncio.wait([*servers, signalled], return_when=asyncio.FIRST_COMPLETED)
+        http.should_exit = True
+        await _drain(service, servers)
     finally:
-        for task in (stopping, *others):
+        signalled.cancel()
+        for task in cancellable:
             task.cancel()
-        server.should_exit = True
-        while not running.done():  # The port stays open a moment longer, and pages reconnect.
-            for connection in list(server.server_state.connections):
-                connection.transport.abort()
-            await asyncio.wait([running], timeout=0.05)
-        running.result()
-        for task in others:
+        http.should_exit = True
+        # The port stays open a moment longer, and the playground reconnects, so once is not enough.
+        while not http_task.done():
+            http.connections.abort_all()
+            await asyncio.wait([http_task], timeout=0.05)
+        for task in servers:
             with contextlib.suppress(asyncio.CancelledError):
                 await task
 
 
-class _Server(uvicorn.Server):
+async def _drain(service: Service, servers: list[asyncio.Task[None]]) -> None:
+    """Give running requests `supervision.drain_seconds` to finish, and then fail the rest."""
+    drain_seconds = service.omni.pipeline.supervision.drain_seconds
+    log.info("stopping: running requests have %g s to finish", drain_seconds)
+    service.stopping.set()
+    _, unfinished = await asyncio.wait(servers, timeout=drain_seconds)
+    if unfinished:
+        # Closing the pipeline fails its requests with a cause that still reaches their clients.
+        await service.omni.close()
+        await asyncio.wait(unfinished, timeout=1)
+
+
+class _HttpServer(uvicorn.Server):
+    """uvicorn's server, with guarded connections and with signals left to `_SignalHandler`."""
+
+    def __init__(self, service: Service) -> None:
+        limits = service.omni.pipeline.limits
+        self.connections = Connections(create_app(service), limits.slow_client_seconds)
+        config = uvicorn.Config(
+            self.connections.run_app,
+            interface="asgi3",
+            # uvicorn only calls these two, so factories serve as well as the classes it asks for.
+            http=self.connections.http_protocol,  # type: ignore[arg-type]
+            ws=self.connections.websocket_protocol,  # type: ignore[arg-type]
+            ws_max_size=limits.max_body_bytes,
+            ws_ping_timeout=limits.slow_client_seconds,
+            # Compression would cost the event loop more than all of its other work.
+            ws_per_message_deflate=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+        )
+        super().__init__(config)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().serve(sockets)
+        await self.connections.wait_closed()
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        # uvicorn would raise the signal again when done, before the stages are closed.
+        # uvicorn would raise the signal again when it is done, before the stages are closed.
         yield
-
-
-class _Patient(asyncio.Protocol):
-    """Paces a client whose bytes are slow to parse, and drops one that reads nothing for
-    `patience` seconds.
-
-    An application cannot: closing a connection waits until all that was written has been read.
-    """
-
-    patience: float
-    unsent_bytes: int
-    """What the kernel may queue beyond what is on its way."""
-    transport: asyncio.Transport
-    _timer: asyncio.TimerHandle | None = None
-    _blocked = False
-
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        transport.max_size = _READ_BYTES
-        transport.set_write_buffer_limits(0)
-        if hasattr(socket, "TCP_NOTSENT_LOWAT"):
-            # The kernel would queue megabytes, and wake us only when a third of them are gone:
-            # minutes of mp3, in which a client that plays as it reads would look stalled.
-            transport.get_extra_info("socket").setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, self.unsent_bytes
-            )
-
-    def data_received(self, data: bytes) -> None:
-        began = time.thread_time()
-        super().data_received(data)
-        if (took := time.thread_time() - began) > SLICE_SECONDS and self.transport.is_reading():
-            self.transport.pause_reading()
-            asyncio.get_running_loop().call_later(took, self.transport.resume_reading)
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._blocked = True
-        self._wait()
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._blocked = False
-        self._relax()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._relax()
-        super().connection_lost(exc)
-
-    def _wait(self) -> None:
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(self.patience, self._drop)
-
-    def _relax(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-
-    def _drop(self) -> None:
-        if self._blocked:
-            log.warning("dropped a client that read nothing (limits.slow_client_seconds)")
-        self.transport.abort()
-
-
-class _Connection(_Patient, HttpToolsProtocol):
-    """Also drops a client that sends no request, endless headers or endless requests."""
-
-    unsent_bytes = 1 << 16
-    _head_bytes = 0
-    """Read since the last byte of a body. uvicorn keeps all of a head, and of trailers."""
-
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        self._wait()
-
-    def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)
-        super().data_received(data)
-        if self._head_bytes > MAX_HEAD_BYTES:
-            self.send_400_response(f"The URL and headers have more than {MAX_HEAD_BYTES} bytes.")
-        elif len(self.pipeline) > MAX_PIPELINED:
-            log.warning("dropped a client that pipelined more than %d requests", MAX_PIPELINED)
-            self.transport.abort()
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._wait()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = 0
-        if not self._blocked:
-            self._relax()
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
-        if self.cycle.response_complete:  # Refused unread, so no route is timing this body.
-            self._wait()
-
-
-class _WebSocket(_Patient, WebSocketsSansIOProtocol):
-    # Audio that the kernel holds cannot be cancelled.
-    unsent_bytes = 1 << 12
-
-    def send_receive_event_to_app(self) -> None:
-        if sum(map(len, self.frames)) > LONG_EVENT_BYTES:
-            self.curr_msg_data_type = "bytes"
-        super().send_receive_event_to_app()
-
-    def shutdown(self) -> None:
-        """uvicorn would hang up at once. A session closes itself when its responses are done."""

@@ -1,125 +1,103 @@
-"""What a request passes before its route: an id, a log line, the API key and the body's limits."""
+"""What a request passes before its route: its id and log line, the API key and the rules for pages.
 
-import asyncio
+The rules for web pages exist because a server on localhost often has no key, while any site that
+its user visits can make the browser send requests to it.
+"""
+
 import logging
 import re
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Mapping
-from typing import Any
+from collections.abc import Mapping
 
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from omni_serve.config.schema import Limits
-from omni_serve.errors import InvalidRequest
 from omni_serve.server import request_log
 from omni_serve.server.errors import explain
-from omni_serve.server.pace import Pace
-from omni_serve.server.parsing import check_json, read_json
 from omni_serve.server.service import Options
 
-_BROWSER = re.compile(r"AppleWebKit/|Gecko/")
-_NO_DNS = re.compile(r"(([a-z0-9-]+\.)*localhost|[0-9]+(\.[0-9]+){3}|\[[0-9a-f:.]+\])(:[0-9]+)?")
+_BROWSER_AGENT = re.compile(r"AppleWebKit/|Gecko/")
+_LOCALHOST_OR_IP = re.compile(
+    r"(([a-z0-9-]+\.)*localhost|[0-9]+(\.[0-9]+){3}|\[[0-9a-f:.]+\])(:[0-9]+)?"
+)
 
 
-class Tracked:
-    """Middleware: a request gets an id, a log line and the rule for pages; an error, a body."""
+def new_request_id() -> str:
+    return f"req_{secrets.token_hex(12)}"
+
+
+class RequestMiddleware:
+    """Gives each HTTP request an id and a log line, applies `check_page`, and answers errors."""
 
     def __init__(self, app: ASGIApp, options: Options) -> None:
-        self._app, self._options = app, options
+        self._app = app
+        self._options = options
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        entry = request_log.begin(scope.get("client"))
+        log_entry = request_log.begin(scope.get("client"))
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        id = scope["request_id"] = f"req_{secrets.token_hex(12)}"
-        began = time.monotonic()
-        status, outcome = 0, " (cut short)"
+            await self._app(scope, receive, send)
+            return
 
-        async def tracked(message: Message) -> None:
+        request_id = new_request_id()
+        scope["request_id"] = request_id
+        path = scope["path"]
+        began = time.monotonic()
+        status = 0
+        outcome = " (cut short)"
+
+        async def send_and_record(message: Message) -> None:
             nonlocal status, outcome
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", id.encode())]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             elif not message.get("more_body"):
                 outcome = ""
             await send(message)
 
         try:
-            # The playground's own files load under any name, so that it can show the refusal.
-            if scope["path"] != "/" and not scope["path"].startswith("/playground/static/"):
+            # The playground's own files load under any host name, so that it can show a refusal.
+            if path != "/" and not path.startswith("/playground/static/"):
                 check_page(scope["method"], Headers(scope=scope), self._options)
-            await self._app(scope, receive, tracked)
+            await self._app(scope, receive, send_and_record)
         except ClientDisconnect:
             outcome = " (the client left)"
         except Exception as error:
-            failure = explain(error, id)
+            failure = explain(error, request_id)
             if not status:
-                await failure.response()(scope, receive, tracked)
+                await failure.response()(scope, receive, send_and_record)
         finally:
-            path = scope["path"]
-            polled = path in ("/health", "/metrics") or path.startswith("/playground/")
-            what = f"{id} {scope['method']} {_route(scope)!r} {status or '-'}{outcome}"
-            level = logging.DEBUG if polled else logging.INFO
-            request_log.write(what, began, entry.voice, entry.reason, level)
+            route = _route_template(scope)
+            summary = f"{request_id} {scope['method']} {route!r} {status or '-'}{outcome}"
+            request_log.write(summary, began, log_entry.voice, log_entry.reason, _log_level(path))
 
 
-def _route(scope: Scope) -> str:
-    """The path as we wrote it, without a client's own names."""
-    if route := scope.get("route"):
+def _route_template(scope: Scope) -> str:
+    """Return the path as the route declares it, so that the log holds no names of a client's."""
+    route = scope.get("route")
+    if route:
         return route.path
-    known = any(scope["path"] == getattr(route, "path", None) for route in scope["app"].routes)
-    return scope["path"] if known else "(unknown path)"
+    for route in scope["app"].routes:
+        if getattr(route, "path", None) == scope["path"]:
+            return scope["path"]
+    return "(unknown path)"
 
 
-class WorkRoute(APIRoute):
-    """A route that does work: it needs the key, and only then reads a JSON body, within limits."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handler = super().get_route_handler()
-
-        async def guarded(request: Request) -> Response:
-            service = request.app.state.service
-            check_key(request.headers.get("authorization", ""), service.options.api_key)
-            # Any web page may post other types to a server on loopback, unasked.
-            kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-            if kind != "application/json":
-                raise InvalidRequest("send JSON, with the header Content-Type: application/json")
-            limits = service.omni.pipeline.limits
-            body = await read_body(request, limits)
-            pace = Pace()
-            check_json(value := await read_json(body, limits), limits)
-            await pace.rest()
-            return await handler(_Parsed(request, body, value))
-
-        return guarded
-
-
-class _Parsed(Request):
-    def __init__(self, request: Request, body: bytearray, value: Any) -> None:
-        super().__init__(request.scope, request.receive)
-        self._start, self._value = bytes(body[:1]), value
-
-    async def body(self) -> bytes:
-        """FastAPI asks only whether there is one, and a copy of it all would take a while."""
-        return self._start
-
-    async def json(self) -> Any:
-        return self._value
+def _log_level(path: str) -> int:
+    is_polled = path in ("/health", "/metrics") or path.startswith("/playground/")
+    return logging.DEBUG if is_polled else logging.INFO
 
 
 def check_key(authorization: str, key: str | None) -> None:
+    """Raise 401 unless the server has no key or the Authorization header's value carries it."""
     if key is None:
         return
-    scheme, _, given = authorization.partition(" ")
-    if scheme.lower() != "bearer" or not secrets.compare_digest(
-        given.strip().encode("latin-1"), key.encode()
-    ):
+    scheme, _, token = authorization.partition(" ")
+    matches = secrets.compare_digest(token.strip().encode("latin-1"), key.encode())
+    if scheme.lower() != "bearer" or not matches:
         raise HTTPException(
             401,
             "wrong or missing API key: send Authorization: Bearer KEY",
@@ -128,75 +106,62 @@ def check_key(authorization: str, key: str | None) -> None:
 
 
 def check_origin(headers: Mapping[str, str], options: Options) -> None:
-    """For what browsers let any page do unasked: open a WebSocket, or post a form."""
-    origin, host = headers.get("origin"), headers.get("host", "").lower()
-    if origin is None or _allowed(origin, options):
+    """Refuse another site's page. Browsers let any page open a WebSocket or post a form."""
+    origin = headers.get("origin")
+    if origin is None or _is_allowed_origin(origin, options):
         return
+    host = headers.get("host", "").lower()
     if origin.lower() not in (f"http://{host}", f"https://{host}"):
         raise HTTPException(403, "pages of this origin may not connect (--cors-origin)")
-    _check_name(host, options)
+    _check_dns_rebinding(host, options)
 
 
 def check_host(headers: Mapping[str, str], options: Options) -> None:
-    """For what a page reads from its own server: browsers send no Origin with that."""
+    """Refuse a rebound page by its Host. Browsers send no Origin when a page reads its own site."""
     host = headers.get("host", "").lower()
-    if not any(_allowed(f"{scheme}://{host}", options) for scheme in ("http", "https")):
-        _check_name(host, options)
+    if not any(_is_allowed_origin(f"{scheme}://{host}", options) for scheme in ("http", "https")):
+        _check_dns_rebinding(host, options)
 
 
 def check_page(method: str, headers: Mapping[str, str], options: Options) -> None:
-    """`check_host` for what may come from a rebound page. Other clients may use any name."""
+    """Apply `check_host` to a request that may come from a page. Other clients may use any name."""
+    if _may_come_from_rebound_page(method, headers, options):
+        check_host(headers, options)
+
+
+def _may_come_from_rebound_page(method: str, headers: Mapping[str, str], options: Options) -> bool:
     page = headers.get("origin") or headers.get("referer")
     if page is None:
+        if "sec-fetch-site" in headers:
+            return True
         # Over plain http, a page's GET has neither Origin nor Sec-Fetch-Site. Its POST has Origin.
-        reads = method in ("GET", "HEAD") and _BROWSER.search(headers.get("user-agent", ""))
-        if not reads and "sec-fetch-site" not in headers:
-            return
-    elif _allowed(page, options) or _name(page) not in ("null", _name(headers.get("host", ""))):
-        # Under another name, it is behind a proxy that sets Host, or its browser applies CORS.
-        return
-    check_host(headers, options)
+        is_browser = _BROWSER_AGENT.search(headers.get("user-agent", "")) is not None
+        return is_browser and method in ("GET", "HEAD")
+    if _is_allowed_origin(page, options):
+        return False
+    # A page under another name is behind a proxy that sets Host, or its browser applies CORS.
+    return _host_name(page) in ("null", _host_name(headers.get("host", "")))
 
 
-def _name(address: str) -> str:
-    return address.lower().split("://", 1)[-1].partition("/")[0].partition(":")[0]
+def _host_name(address: str) -> str:
+    without_scheme = address.lower().split("://", 1)[-1]
+    host_and_port = without_scheme.partition("/")[0]
+    return host_and_port.partition(":")[0]
 
 
-def _allowed(origin: str, options: Options) -> bool:
+def _is_allowed_origin(origin: str, options: Options) -> bool:
     return origin in options.cors_origins or "*" in options.cors_origins
 
 
-def _check_name(host: str, options: Options) -> None:
-    """A site can point its name at this machine (DNS rebinding), and its pages then pass for ours.
+def _check_dns_rebinding(host: str, options: Options) -> None:
+    """Refuse a page under a DNS name, unless the server has a key.
 
-    It cannot do that with an address or with localhost, and it does not have the key.
+    A site can point its own name at this machine, and its pages then pass for ours. It cannot do
+    that with an IP address or with localhost, and it does not have the key.
     """
-    if options.api_key is None and not _NO_DNS.fullmatch(host):
+    if options.api_key is None and not _LOCALHOST_OR_IP.fullmatch(host):
         raise HTTPException(
             403,
             f"a server without a key takes pages only at localhost or an IP address, not at "
             f"{host[:100]!r}. Start it with --api-key, or name the page with --cors-origin",
         )
-
-
-async def read_body(request: Request, limits: Limits) -> bytearray:
-    def check(size: int) -> None:
-        if size > limits.max_body_bytes:
-            raise HTTPException(
-                413,
-                f"the body is larger than {limits.max_body_bytes} bytes (limits.max_body_bytes)",
-            )
-
-    check(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    try:
-        async with asyncio.timeout(limits.slow_client_seconds) as timer:
-            async for piece in request.stream():
-                body += piece
-                check(len(body))
-                timer.reschedule(asyncio.get_running_loop().time() + limits.slow_client_seconds)
-    except TimeoutError:
-        raise HTTPException(
-            408, "the body stopped coming (limits.slow_client_seconds)", {"Connection": "close"}
-        ) from None
-    return body

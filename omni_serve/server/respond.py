@@ -1,9 +1,8 @@
-"""A response that is worked on only while its client is there, and that cannot fail unseen."""
+"""The HTTP response of every route that runs a request on the pipeline."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from typing import Any
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -15,15 +14,17 @@ from omni_serve.server.errors import explain
 EVENT_STREAM = "text/event-stream"
 
 
-def event(data: Any) -> bytes:
+def sse_event(data: Mapping[str, object]) -> bytes:
+    """Encode a JSON object as one server-sent event."""
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
-class Reply(Response):
-    """Sends what `pieces` yields. A whole reply is a stream that sets its Content-Length.
+class PipelineResponse(Response):
+    """Sends the bytes that `pieces` yields, and cancels `pieces` as soon as the client leaves.
 
-    Status and headers wait for the first piece, so that an early error gets its true status and
-    `pieces` can add to `headers` until then.
+    Unlike Starlette's `StreamingResponse`, it holds back the status and the headers until the first
+    piece. An early error thus gets its true status, and `pieces` can add to `headers` until then.
+    A whole reply is a stream that sets its Content-Length in that way.
     """
 
     def __init__(
@@ -34,46 +35,49 @@ class Reply(Response):
         self._late_headers = headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.create_task(self._send(scope, send))
-        # The body has been read, so the next message is the disconnect.
-        gone = asyncio.ensure_future(receive())
+        sending = asyncio.create_task(self._send_response(scope["request_id"], send))
+        # The request's body has been read, so the next message can only be the disconnect.
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            gone.cancel()
-            work.cancel()
-            await asyncio.wait([work])
-        if work.cancelled():
+            disconnect.cancel()
+            sending.cancel()
+            await asyncio.wait([sending])
+        if sending.cancelled():
             raise ClientDisconnect
-        work.result()
+        sending.result()
 
-    async def _send(self, scope: Scope, send: Send) -> None:
-        async def body(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
-
+    async def _send_response(self, request_id: str, send: Send) -> None:
         async with aclosing(self._pieces) as pieces:
-            first = b""
-            async for first in pieces:
-                if first:
+            first_piece = b""
+            async for first_piece in pieces:
+                if first_piece:
                     break
-            headers = {
-                "content-type": str(self.media_type),
-                "cache-control": "no-store",
-                "x-accel-buffering": "no",  # Or nginx holds the stream back.
-                **self._late_headers,
-            }
-            raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-            await send({"type": "http.response.start", "status": 200, "headers": raw})
-            await body(first)
+            await send({"type": "http.response.start", "status": 200, "headers": self._head()})
+            await _send_body(send, first_piece)
             try:
                 async for piece in pieces:
                     if piece:
-                        await body(piece)
+                        await _send_body(send, piece)
             except Exception as error:
-                failure = explain(error, scope["request_id"])
+                failure = explain(error, request_id)
                 if self.media_type == EVENT_STREAM:
-                    await body(event({"type": "error", **failure.body()}))
-                # Left unfinished, the connection is broken. Some clients ignore error events, and
-                # would take half an utterance for a whole one.
+                    await _send_body(send, sse_event({"type": "error", **failure.body()}))
+                # Leaving the body unfinished breaks the connection. Some clients ignore error
+                # events, and would otherwise take half an utterance for a whole one.
                 return
-        await body(b"", more=False)
+        await _send_body(send, b"", more_body=False)
+
+    def _head(self) -> list[tuple[bytes, bytes]]:
+        headers = {
+            "content-type": str(self.media_type),
+            "cache-control": "no-store",
+            "x-accel-buffering": "no",  # Without this, nginx holds the stream back.
+            **self._late_headers,
+        }
+        return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+
+async def _send_body(send: Send, data: bytes, more_body: bool = True) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": more_body})

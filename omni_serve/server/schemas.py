@@ -1,4 +1,4 @@
-"""The bodies of requests. A field that is not here is refused by name."""
+"""The pydantic models that several routes' request bodies share."""
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     ValidationError,
     model_validator,
 )
@@ -18,91 +19,113 @@ from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.voices.request import TaskType, Words
 
 _T = TypeVar("_T")
+_WARN_IF_SET = object()
+_MAX_KEYS = 64
+"""More keys than any of these models has fields."""
+
 List = Annotated[list[_T], Field(fail_fast=True)]
-"""Stops at its first bad item: an error for each of thousands would take seconds to report."""
-_MOST_KEYS = 64
-"""More than any of our objects has fields."""
+"""A list whose validation stops at the first bad item. Thousands of errors would take seconds."""
+
 Hint = Annotated[Any, Field(description="A hint, with no effect.")]
-_WARNS = object()
-Unheeded = Annotated[Any, Field(exclude=True, description="A hint: it gets a warning."), _WARNS]
-"""Unlike a `Hint`, it asks for something that the client may then miss."""
+"""A field that is accepted in silence, because a server may ignore it in OpenAI's API too."""
+
+IgnoredField = Annotated[
+    Any, Field(exclude=True, description="A hint: it gets a warning."), _WARN_IF_SET
+]
+"""A field that is accepted with a warning, because the client may miss what it asks for."""
+
+Seed = Annotated[int, AfterValidator(lambda seed: seed % 2**63)]
+"""A seed. OpenAI's may be negative and the pipeline's may not, so they wrap around."""
+
+Pronunciations = Annotated[dict[str, str], BeforeValidator(checked_pronunciations)]
+Language = Annotated[str, Field(max_length=64)]
+Languages = Annotated[List[Language], Field(max_length=MOST_LANGUAGES)]
+SpeechFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+def only(default: object) -> AfterValidator:
+    """Accept a standard field that we cannot honour, but only at the default that clients send."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        given = {key: value for key, value in data.items() if value is not None}
-        if len(given) > _MOST_KEYS:
-            # One unknown key is enough to refuse, and each would get an error of its own.
-            known = {field.alias or name for name, field in cls.model_fields.items()}
-            unknown = next(key for key in given if key not in known)
-            return {key: given[key] for key in (*known, unknown) if key in given}
-        return given
-
-    @classmethod
-    def checked(cls, value: Any) -> Self:
-        """For what FastAPI does not check itself, with the error that it would raise."""
-        try:
-            return cls.model_validate(value)
-        except ValidationError as error:
-            found = [{**item, "loc": ("body", *item["loc"])} for item in error.errors()]
-            raise RequestValidationError(found, body=value) from None
-
-    def unheeded(self, where: str = "") -> list[str]:
-        """A warning for each `Unheeded` field that is in use, here or in the objects below."""
-        warnings = []
-        for name, field in type(self).model_fields.items():
-            if isinstance(value := getattr(self, name), Body):
-                warnings += value.unheeded(f"{where}{name}.")
-            elif value and _WARNS in field.metadata:
-                warnings.append(f"{where}{name} has no effect on this server")
-        return warnings
-
-
-class Echoed(Body):
-    """Clients send our replies back as history, with whatever their SDK has added."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
-def only(neutral: Any) -> AfterValidator:
-    """For a standard field that we cannot honour, but that clients send at its default."""
-
-    def check(value: Any) -> Any:
-        if value != neutral:
+    def check(value: _T) -> _T:
+        if value != default:
             raise ValueError("this server supports only the default of this parameter")
         return value
 
     return AfterValidator(check)
 
 
-class Id(Echoed):
+class Body(BaseModel):
+    """A JSON object in a request. An unknown field is refused by name, and null means absent."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: JsonValue) -> JsonValue:
+        if not isinstance(data, dict):
+            return data
+        given: dict[str, JsonValue] = {
+            key: value for key, value in data.items() if value is not None
+        }
+        if len(given) <= _MAX_KEYS:
+            return given
+        # One unknown key is enough to refuse the object, and each would get an error of its own.
+        known = cls.field_names()
+        first_unknown = next(key for key in given if key not in known)
+        return {key: given[key] for key in (*known, first_unknown) if key in given}
+
+    @classmethod
+    def field_names(cls) -> set[str]:
+        """Return the fields' names as a client writes them."""
+        return {field.alias or name for name, field in cls.model_fields.items()}
+
+    @classmethod
+    def checked(cls, value: object) -> Self:
+        """Validate a form or an event, and raise the error that FastAPI raises for a JSON body."""
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            details = [{**detail, "loc": ("body", *detail["loc"])} for detail in error.errors()]
+            raise RequestValidationError(details, body=value) from None
+
+    def ignored_field_warnings(self, prefix: str = "") -> list[str]:
+        """Return a warning for each `IgnoredField` that is set, here or in a nested object."""
+        warnings = []
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            if isinstance(value, Body):
+                warnings += value.ignored_field_warnings(f"{prefix}{name}.")
+            elif value and _WARN_IF_SET in field.metadata:
+                warnings.append(f"{prefix}{name} has no effect on this server")
+        return warnings
+
+
+class LenientBody(Body):
+    """An object that clients send back to us as history, with any fields that their SDK added."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Id(LenientBody):
     id: str
 
 
-Seed = Annotated[int, AfterValidator(lambda seed: seed % 2**63)]
-"""OpenAI's are signed."""
+class ReadingFields(Body):
+    """The fields that say how text is read aloud."""
 
-
-Pronunciations = Annotated[dict[str, str], BeforeValidator(checked_pronunciations)]
-
-
-class Directed(Body):
     pronunciations: Pronunciations | None = None
     allow_voice_tags: bool | None = None
 
-    def direction(self) -> dict[str, Any]:
-        """The arguments of `AsyncOmni.stream`. A client's tags name only the voices on offer."""
-        allowance = "listed" if self.allow_voice_tags else False
-        return {"pronunciations": self.pronunciations, "allow_voice_tags": allowance}
+    def reading_arguments(self) -> dict[str, Any]:
+        """Return these fields as arguments of `AsyncOmni.stream`."""
+        # A client's tags may name only the voices on offer, and never a path on the server.
+        allowed = "listed" if self.allow_voice_tags else False
+        return {"pronunciations": self.pronunciations, "allow_voice_tags": allowed}
 
 
-class Work(Directed):
+class GenerationFields(ReadingFields):
+    """The fields that speech and chat requests have in common."""
+
     model: str = Field(default="", description="Any name: the server has one pipeline.")
     seed: Seed | None = None
     priority: Literal["live", "batch"] = "live"
@@ -111,7 +134,7 @@ class Work(Directed):
 
 
 class VoiceFields(Body):
-    """OpenAI's `voice` and `instructions`, Kokoro-FastAPI's `lang_code`, and vLLM-Omni's."""
+    """The fields that say who speaks, from the APIs of OpenAI, vLLM-Omni and Kokoro-FastAPI."""
 
     voice: str | Id | None = None
     instructions: str = Field(
@@ -120,59 +143,31 @@ class VoiceFields(Body):
     ref_audio: str | None = Field(default=None, description="A recording to clone, as a URL.")
     ref_text: Words | None = None
     task_type: TaskType | None = None
-    language: Annotated[str, Field(max_length=64)] | None = None
-    lang_code: Annotated[str, Field(max_length=64)] | None = None
+    language: Language | None = None
+    lang_code: Language | None = None
     x_vector_only_mode: bool = False
     non_streaming_mode: bool | None = None
     max_new_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
 
 
-class SpeechRequest(Work, VoiceFields):
+class SpeechRequest(GenerationFields, VoiceFields):
+    """The body of POST /v1/audio/speech."""
+
     input: str
-    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
+    response_format: SpeechFormat = "mp3"
     stream_format: Literal["audio", "sse"] | None = None
     speed: float = Field(default=1.0, ge=0.25, le=4)
     sample_rate: int = SAMPLE_RATE
     word_timings: bool = False
     volume_multiplier: float = Field(default=1.0, ge=0, le=10)
-    normalization_options: Unheeded = None
+    normalization_options: IgnoredField = None
     ssml: bool = Field(default=False, description="A hint: SSML is recognised without it.")
 
 
-Language = Annotated[str, Field(max_length=64)]
-Languages = Annotated[List[Language], Field(max_length=MOST_LANGUAGES)]
+class EmbeddedSpeechRequest(SpeechRequest):
+    """A speech request within a batch or a WebSocket session, which decides how audio is sent."""
 
-
-class TranscriptionRequest(Body):
-    """A form, whose values all come as text."""
-
-    model_config = ConfigDict(strict=False)
-
-    file: bytes
-    model: str = Field(default="", description="Any name: the server has one pipeline.")
-    language: str | None = None
-    languages: Languages = []
-    prompt: str | None = None
-    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
-    temperature: float = Field(default=0.0, ge=0, le=1)
-    timestamp_granularities: List[Literal["segment", "word"]] = []
-    stream: bool = False
-    seed: int | None = None
-    priority: Literal["live", "batch"] = "live"
-
-    chunking_strategy: Unheeded = None
-    hotwords: Unheeded = None
-    include: Unheeded = None
-    keywords: Unheeded = None
-    vad_filter: Unheeded = None
-
-
-class Error(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class ErrorBody(BaseModel):
-    error: Error
+    response_format: SpeechFormat = "wav"
+    stream: Annotated[bool, only(False)] = False
+    stream_format: None = None
+    word_timings: Annotated[bool, only(False)] = False

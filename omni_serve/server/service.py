@@ -1,79 +1,117 @@
-"""What the routes share."""
+"""The operator's options, and the state that all routes share."""
 
 import asyncio
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cachetools import TTLCache
 
-from omni_serve.errors import InvalidRequest
+from omni_serve.client.api import AsyncOmni
 from omni_serve.server import request_log
 from omni_serve.server.schemas import Id
 from omni_serve.server.turn_model import TurnModel
-from omni_serve.voices.registry import spelt_as
-from omni_serve.voices.store import folded
 
-if TYPE_CHECKING:
-    from omni_serve.client.api import AsyncOmni
+_TRANSCRIPT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
 class Options:
-    """The operator's choices: the flags of `omni-serve serve`."""
+    """The flags of `omni-serve serve`, whose --help describes them."""
 
+    host: str = "127.0.0.1"
+    port: int = 8000
     model_name: str | None = None
+    head_start: bool | None = None
+    """Whether Realtime works on unfinished turns. With None it does, except on remote stages."""
     api_key: str | None = None
     cors_origins: tuple[str, ...] = ()
     media_hosts: tuple[str, ...] = ()
     media_folder: Path | None = None
-    head_start: bool = True
+    wyoming_host: str | None = None
+    wyoming_port: int | None = None
+    wyoming_discovery: bool = False
 
 
-def _turns(most: int = 10_000, chars: int = 16_000_000) -> TTLCache[str, str]:
-    """For an hour. Each takes at least its share of the room, which bounds their number too."""
-    return TTLCache(chars, 3600, getsizeof=lambda text: min(max(len(text), chars // most), chars))
+def transcript_cache(max_entries: int = 10_000, max_chars: int = 16_000_000) -> TTLCache[str, str]:
+    """Make a cache of texts that is bounded both by their number and by their total length."""
+    min_size = max_chars // max_entries
+
+    def size_of(text: str) -> int:
+        return min(max(len(text), min_size), max_chars)
+
+    return TTLCache(max_chars, _TRANSCRIPT_SECONDS, getsizeof=size_of)
 
 
 @dataclass(frozen=True)
 class Service:
-    omni: "AsyncOmni"
+    """The running pipeline, with what the server keeps between requests."""
+
+    omni: AsyncOmni
     options: Options
-    turns: TTLCache[str, str] = field(default_factory=_turns)
-    """The transcripts of audio replies, so that a later turn can refer to one by its id."""
+    transcripts: TTLCache[str, str] = field(default_factory=transcript_cache)
+    """The text of recent spoken chat replies by their audio id, for later turns to refer to."""
     sessions: set[str] = field(default_factory=set)
-    """The ids of the open Realtime sessions."""
+    """The ids of the open WebSocket sessions."""
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     turn_model: TurnModel = field(default_factory=TurnModel)
 
     @property
     def model_name(self) -> str:
+        """The name under which clients see the pipeline."""
+        if self.options.model_name:
+            return self.options.model_name
         stages = self.omni.pipeline.stages.values()
         model = next((stage.model for stage in stages if stage.output == "text"), None)
-        if model and Path(model).is_absolute():
-            model = Path(model).name
-        return self.options.model_name or model or "omni-serve"
+        if not model:
+            return "omni-serve"
+        if Path(model).is_absolute():
+            return Path(model).name  # Clients have no business with the server's folders.
+        return model
+
+    @property
+    def takes_audio(self) -> bool:
+        return "audio" in self.omni.prompts or "transcript" in self.omni.outputs
+
+    @property
+    def speculates_transcripts(self) -> bool:
+        """Whether Realtime may transcribe a turn before it is sure that the turn is over."""
+        if self.options.head_start is not None:
+            return self.options.head_start
+        return self.omni.pipeline.tasks.transcribe not in self._remote_stages()
+
+    @property
+    def speculates_replies(self) -> bool:
+        """Whether Realtime may begin its reply before it is sure that the turn is over.
+
+        A remote stage may be someone else's and paid by the token, so by default it is sent only
+        finished turns.
+        """
+        if self.options.head_start is not None:
+            return self.options.head_start
+        return not self._remote_stages()
+
+    def _remote_stages(self) -> set[str]:
+        loaded = self.omni.voice_registry.loaded
+        return {stage for stage, abilities in loaded.items() if abilities.remote}
 
     def modalities(self, speaks: bool) -> tuple[str, ...]:
-        """What a reply is made of. A spoken one lacks text only if the thinker keeps it back."""
+        """Return the outputs to ask of the pipeline for a reply in speech, or in text alone."""
         if not speaks:
             return ("text",)
-        hidden = self.omni.pipeline.tasks.chat and "text" not in self.omni.outputs
-        return ("audio",) if hidden else ("text", "audio")
+        thinker_hides_text = self.omni.pipeline.tasks.chat and "text" not in self.omni.outputs
+        if thinker_hides_text:
+            return ("audio",)
+        return ("text", "audio")
 
     def voice(self, voice: str | Id | None, param: str) -> str | None:
-        """Engines can load a voice from any path. Clients name or blend only those on offer."""
+        """Return the offered voice, or the blend of such voices, that a client's field names.
+
+        Engines can load a voice from any path, so a client's name never reaches them unchecked.
+        """
+        if voice is None:
+            request_log.current().voice = "default"
+            return None
         name = voice.id if isinstance(voice, Id) else voice
-        if name is not None and (name := spelt_as(name, self.omni.voices)) not in self.omni.voices:
-            library = self.omni.library
-            try:
-                if blend := library.blend(name):
-                    request_log.current().voice = "a blend"
-                    return blend
-            except InvalidRequest as error:
-                raise InvalidRequest(str(error), param) from None
-            stored = any(folded(one.facts.name) == folded(name) for one in library.stored)
-            cause = "this pipeline's model cannot use the stored" if stored else "unknown"
-            raise InvalidRequest(f"{cause} voice {name[:100]!r}; {library.advice}", param)
-        request_log.current().voice = name or "default"
-        return name
+        offered = self.omni.voice_registry.find_offered(name, param)
+        request_log.current().voice = offered if offered in self.omni.voices else "a blend"
+        return offered

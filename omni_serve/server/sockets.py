@@ -1,9 +1,9 @@
-"""What every WebSocket shares: who may connect, and how it ends."""
+"""What the WebSocket routes share: the checks of a handshake, and a session's start and end."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,64 +16,78 @@ from omni_serve.server.errors import explain
 from omni_serve.server.middleware import check_key, check_origin
 from omni_serve.server.service import Service
 
-LONG_EVENT_BYTES = 1 << 20
-"""A longer frame comes as bytes, whatever its type: making a str of it would hold up the loop."""
-_KEY_PROTOCOL = "openai-insecure-api-key."
-_SERVICE_RESTART = 1012
+_KEY_SUBPROTOCOL_PREFIX = "openai-insecure-api-key."
+_CLOSE_CODE_SERVICE_RESTART = 1012
 
 
 def admit(socket: WebSocket, service: Service) -> None:
+    """Raise unless the client's origin and key are allowed and there is room for a session."""
     check_origin(socket.headers, service.options)
-    # A page cannot set headers, and must percent-encode a "/" or "=" in a subprotocol.
-    offered = (name for name in socket.scope["subprotocols"] if name.startswith(_KEY_PROTOCOL))
-    bearer = next((f"Bearer {name.removeprefix(_KEY_PROTOCOL)}" for name in offered), "")
-    given = socket.headers.get("authorization", unquote(bearer, "latin-1"))
-    check_key(given, service.options.api_key)
-    if len(service.sessions) >= (limit := service.omni.pipeline.limits.max_requests):
+    check_key(_authorization(socket), service.options.api_key)
+    limit = service.omni.pipeline.limits.max_requests
+    if len(service.sessions) >= limit:
         raise Overloaded(f"{limit} sessions are open already (limits.max_requests)")
 
 
-async def deny(socket: WebSocket, id: str, error: Exception) -> None:
-    failure = explain(error, id)
-    what = f"{id} WebSocket {socket.scope['path']!r} {failure.status}"
-    request_log.write(what, reason=failure.reason)
+def _authorization(socket: WebSocket) -> str:
+    if "authorization" in socket.headers:
+        return socket.headers["authorization"]
+    # A page cannot set headers, so it sends the key as a subprotocol, with "/" and "=" escaped.
+    for subprotocol in socket.scope["subprotocols"]:
+        if subprotocol.startswith(_KEY_SUBPROTOCOL_PREFIX):
+            key = unquote(subprotocol.removeprefix(_KEY_SUBPROTOCOL_PREFIX), "latin-1")
+            return f"Bearer {key}"
+    return ""
+
+
+async def deny(socket: WebSocket, session_id: str, error: Exception) -> None:
+    """Answer a handshake with the HTTP error that stands for `error`."""
+    failure = explain(error, session_id)
+    summary = f"{session_id} WebSocket {socket.scope['path']!r} {failure.status}"
+    request_log.write(summary, reason=failure.reason)
     await socket.send_denial_response(failure.response())
 
 
 @contextlib.contextmanager
-def counted(socket: WebSocket, id: str, service: Service) -> Iterator[None]:
+def counted(socket: WebSocket, session_id: str, service: Service) -> Iterator[None]:
+    """Count the session as open during the block, and log its end. A client may leave at will."""
     began = time.monotonic()
-    service.sessions.add(id)
+    service.sessions.add(session_id)
     try:
-        with contextlib.suppress(WebSocketDisconnect, OSError):  # The client left.
+        with contextlib.suppress(WebSocketDisconnect, OSError):
             yield
     finally:
-        service.sessions.discard(id)
-        request_log.write(f"{id} WebSocket {socket.scope['path']!r} closed", began)
+        service.sessions.discard(session_id)
+        request_log.write(f"{session_id} WebSocket {socket.scope['path']!r} closed", began)
 
 
 def event_of(message: Message) -> bytes | None:
-    """None for a binary frame."""
-    if (text := message.get("text")) is not None:
-        return text.encode()
-    return message["bytes"] if len(message["bytes"]) > LONG_EVENT_BYTES else None
+    """Return the UTF-8 of a received text frame, or None for a binary frame."""
+    text = message.get("text")
+    if text is None:
+        return None
+    return text.encode()
 
 
 async def converse(
     socket: WebSocket,
     service: Service,
-    *jobs: Callable[[], Coroutine[Any, Any, None]],
-    finish: Callable[[], Coroutine[Any, Any, Any]],
+    *loops: Callable[[], Coroutine[Any, Any, None]],
+    finish: Callable[[], Awaitable[None]],
 ) -> None:
-    """Accept, and run the jobs until one ends. A server that is stopping waits for `finish`."""
+    """Accept the connection, and run the session's `loops` side by side until one of them ends.
 
-    async def drain() -> None:
+    When the server is stopping, it awaits `finish` and then closes the connection.
+    """
+
+    async def close_on_shutdown() -> None:
         await service.stopping.wait()
         await finish()
-        await socket.close(_SERVICE_RESTART, "the server is stopping")
+        await socket.close(_CLOSE_CODE_SERVICE_RESTART, "the server is stopping")
 
-    await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
-    tasks = [asyncio.create_task(job()) for job in (*jobs, drain)]
+    subprotocol = "realtime" if "realtime" in socket.scope["subprotocols"] else None
+    await socket.accept(subprotocol)
+    tasks = [asyncio.create_task(loop()) for loop in (*loops, close_on_shutdown)]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

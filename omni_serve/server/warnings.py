@@ -1,32 +1,40 @@
-"""A request's warnings, for its client: each once, and no more than its reply can carry."""
+"""Collects the warnings that a request's client is to see."""
 
 import json
 from collections.abc import Iterable
 
-_MOST = 100
-_CHARS = 2_000
-_HEADER_BYTES = 3000
-"""Proxies cap a reply's headers at 4 KB."""
+_MAX_WARNINGS = 100
+_MAX_CHARS = 2_000
+_MAX_CHARS_IN_HEADER = 200
+_MAX_HEADER_BYTES = 3_000
+"""Proxies cap all of a response's headers at 4 KB."""
 
 
 class Warnings:
+    """One request's distinct warnings, in order, and bounded in number and in length.
+
+    If `headers` is given, its X-Omni-Warnings is kept up to date with as many of them as fit.
+    """
+
     def __init__(self, headers: dict[str, str] | None = None) -> None:
-        """Any `headers` are kept up to date with as many as fit in X-Omni-Warnings."""
         self.all: list[str] = []
         self._headers = headers
-        self._shown: list[str] = []
+        self._in_header: list[str] = []
 
     def add(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
-            if len(self.all) == _MOST:
+            if len(self.all) == _MAX_WARNINGS:
                 return
-            if (warning := warning[:_CHARS]) not in self.all:
-                self.all.append(warning)
-                self._show(warning[:200])
+            shortened = warning[:_MAX_CHARS]
+            if shortened not in self.all:
+                self.all.append(shortened)
+                self._add_to_header(shortened[:_MAX_CHARS_IN_HEADER])
 
-    def _show(self, warning: str) -> None:
-        # Escaped, since they quote the input.
-        header = json.dumps([*self._shown, warning])
-        if self._headers is not None and len(header) <= _HEADER_BYTES:
-            self._shown.append(warning)
+    def _add_to_header(self, warning: str) -> None:
+        if self._headers is None:
+            return
+        # JSON escapes the line breaks and the non-ASCII text that a warning may quote.
+        header = json.dumps([*self._in_header, warning])
+        if len(header) <= _MAX_HEADER_BYTES:
+            self._in_header.append(warning)
             self._headers["x-omni-warnings"] = header

@@ -8,8 +8,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from omni_serve.audio.decode import decode_audio
 from omni_serve.server import service
 from omni_serve.server.openai import chat_body
-from omni_serve.server.openai.prompt import _processed
-from omni_serve.server.openai.sampling import sampling_of
+from omni_serve.server.openai.chat_request import apply_multimodal_options, sampling_arguments
 from omni_serve.server.warnings import Warnings
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
@@ -84,8 +83,8 @@ def test_a_later_turn_refers_to_audio_by_id(client):
     assert seen == [{"role": "assistant", "content": text} for text in ("one", "two")]
 
 
-def test_the_store_of_turns_is_bounded_and_expires():
-    store = service._turns(most=2, chars=10)
+def test_the_cache_of_transcripts_is_bounded_and_expires():
+    store = service.transcript_cache(max_entries=2, max_chars=10)
     store.update(dict.fromkeys("abc", "xx"))
     assert [store.get(id) for id in "abc"] == [None, "xx", "xx"]
     store["d"] = "x" * 9
@@ -215,7 +214,9 @@ def test_the_first_of_sampling_params_list_is_the_thinkers(client):
 
 def test_the_second_is_that_of_a_talker_that_samples():
     body = chat_body.ChatRequest.checked({"messages": [user("a")], "sampling_params_list": STAGES})
-    assert sampling_of(body, True, warnings := Warnings())["talker_sampling"] == {"top_p": 0.8}
+    assert sampling_arguments(body, True, warnings := Warnings())["talker_sampling"] == {
+        "top_p": 0.8
+    }
     assert [warning.split()[0][20:] for warning in warnings.all] == ["[1].seed", "[2]"]
 
 
@@ -224,7 +225,9 @@ def test_mm_processor_kwargs_reach_the_pictures(client):
     options = {"max_pixels": 5000, "fps": 1, "use_audio_in_video": True}
     seen = inspect(client, user([image]), extra_body={"mm_processor_kwargs": options})
     assert seen["messages"][0]["content"] == [{"type": "image", "data": "00", "max_pixels": 5000}]
-    assert _processed({"type": "video", "data": b"v"}, chat_body.Processing(**options)) == [
+    assert apply_multimodal_options(
+        {"type": "video", "data": b"v"}, chat_body.MultimodalOptions(**options)
+    ) == [
         {"type": "video", "data": b"v", "max_pixels": 5000, "fps": 1},
         {"type": "audio", "data": b"v"},
     ]

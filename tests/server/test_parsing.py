@@ -13,7 +13,7 @@ from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server import parsing, schemas
 from omni_serve.server.errors import explain
-from omni_serve.server.openai import chat_body
+from omni_serve.server.openai import chat_body, transcriptions
 from omni_serve.server.realtime import events, settings
 from tests.server.realtime.client import message, session
 
@@ -42,15 +42,15 @@ def drawn(draw, depth=0):
             return made, size + sum(values), (kind == 2) + sum(objects)
 
 
-def test_the_census_counts_nothing_inside_strings_wherever_the_pieces_are_cut():
+def test_the_scanner_counts_nothing_inside_strings_wherever_the_pieces_are_cut():
     draw = random.Random(0)
     for _ in range(500):
         value, *counts = drawn(draw)
         data = json.dumps(value, ensure_ascii=draw.random() < 0.5).encode()
-        census, size = parsing._Census(LIMITS), draw.randrange(1, 9)
+        scanner, size = parsing._JsonScanner(LIMITS), draw.randrange(1, 9)
         for at in range(0, len(data), size):
-            census.feed(data[at : at + size])
-        assert [census.values, census.objects] == counts, data
+            scanner.feed(data[at : at + size])
+        assert [scanner.num_values, scanner.num_objects] == counts, data
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_media_may_be_long_unless_it_is_slow_to_parse():
 
 
 def test_base64_is_the_same_in_slices_of_any_size(monkeypatch):
-    monkeypatch.setattr(parsing, "_SLICE", 1)
+    monkeypatch.setattr(parsing, "_BASE64_SLICE_CHARS", 16)
     draw = random.Random(0)
 
     async def check():
@@ -97,7 +97,7 @@ FUNCTION = {"name": "f", "parameters": {}}
 ANSWERING = {"output_modalities": ["text"], "tools": [FUNCTION], "tool_choice": "auto"}
 SAMPLES = {
     schemas.SpeechRequest: {"input": "a", "voice": {"id": "a"}},
-    schemas.TranscriptionRequest: {
+    transcriptions.TranscriptionRequest: {
         "file": b"a",
         "timestamp_granularities": ["word"],
         "languages": ["en"],
@@ -201,3 +201,15 @@ def test_endless_headers_or_requests_end_the_connection(server, data):
         except ConnectionError:
             answer = b""
     assert not answer or answer.startswith(b"HTTP/1.1 400")
+
+
+def test_pipelined_requests_within_the_limit_are_all_answered_however_many_follow(server):
+    request = b"GET /v1/models HTTP/1.1\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as client:
+        for _ in range(3):
+            client.sendall(request * 64)
+            answers = b""
+            while answers.count(b"owned_by") < 64:
+                piece = client.recv(1 << 16)
+                assert piece
+                answers += piece

@@ -197,13 +197,22 @@ def test_clients_that_stall_are_dropped_and_hold_up_no_one(strict):
         send(strict, {"input": "one " * 40_000, "response_format": "pcm"}) as deaf,
         send(strict, {}, length=100) as half_sent,
         socket.create_connection(("127.0.0.1", strict.port), timeout=30) as mute,
+        socket.create_connection(("127.0.0.1", strict.port), timeout=30) as half_a_head,
+        socket.create_connection(("127.0.0.1", strict.port), timeout=30) as refused,
     ):
+        half_a_head.sendall(b"GET /health HTTP/1.1\r\n\r\nGET /health HTTP/1.1\r\nHost")
+        refused.sendall(f"POST {SPEECH} HTTP/1.1\r\nContent-Length: 100\r\n\r\n".encode())
+        assert refused.recv(12) == b"HTTP/1.1 401"
+        eventually(lambda: f"POST {SPEECH!r} 401" in strict.log)
+        refused.sendall(b"{")
         strict.wait_for_requests(1)
         assert strict.http.post(SPEECH, json={"input": "one"}).status_code == 200
         eventually(lambda: "dropped a client" in strict.log)
         strict.wait_for_requests(0)
         assert half_sent.recv(12) == b"HTTP/1.1 408"
         assert mute.recv(1) == b""
+        assert half_a_head.makefile("rb").read().count(b"HTTP/1.1 200") == 1
+        assert b"invalid_api_key" in refused.makefile("rb").read()
         assert len(deaf.makefile("rb").read()) < 10_000_000
 
 

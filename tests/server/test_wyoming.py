@@ -8,6 +8,7 @@ import socket
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from wyoming.asr import Transcribe, Transcript
 from wyoming.audio import AudioChunk, AudioStart, AudioStop
@@ -28,6 +29,7 @@ from omni_serve.server.wyoming import discovery
 from tests.server.live import TINY, eventually, serving
 
 WORD_BYTES = 9600
+ONLY_WYOMING_ON_LOOPBACK = ["--host", "0.0.0.0", "--wyoming-host", "127.0.0.1"]
 
 
 def synchronous(test):
@@ -210,17 +212,33 @@ async def test_discovery_announces_the_port_while_it_is_served(monkeypatch):
             seen.append("withdrawn")
 
     monkeypatch.setattr(discovery, "AsyncZeroconf", StandIn)
-    async with discovery.announced(discovery.addresses_of("192.0.2.7"), 10200):
+    async with discovery.announced(discovery.reachable_addresses("192.0.2.7"), 10200):
         assert seen == [("_wyoming._tcp.local.", ["192.0.2.7"], 10200)]
     assert seen[-1] == "withdrawn"
-    with pytest.raises(ConfigError, match="--host"):
-        discovery.addresses_of("127.0.0.1")
+    with pytest.raises(ConfigError, match="--wyoming-host or --host"):
+        discovery.reachable_addresses("127.0.0.1")
+
+
+@synchronous
+async def test_with_a_key_it_listens_only_where_it_is_told_to():
+    with wyoming("--api-key", "made-up", *ONLY_WYOMING_ON_LOOPBACK) as server:
+        sockets = psutil.Process(server.process.pid).net_connections()
+        listening = {tuple(each.laddr) for each in sockets if each.status == psutil.CONN_LISTEN}
+        assert listening == {("0.0.0.0", server.port), ("127.0.0.1", server.wyoming)}
+        assert len(audio(await ask(server, "audio-stop", Synthesize("one")))) == WORD_BYTES
 
 
 def test_wrong_flags_are_refused_before_any_model_loads(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, cause in [
             (["--wyoming-discovery"], "needs --wyoming-port"),
+            (["--wyoming-host", "127.0.0.1"], "needs --wyoming-port"),
+            (["--wyoming-port", "0", "--host", "0.0.0.0", "--api-key", "k"], "with --wyoming-host"),
+            (
+                # What counts for discovery is where Wyoming listens, not where HTTP does.
+                [*("--wyoming-port", "0", "--wyoming-discovery"), *ONLY_WYOMING_ON_LOOPBACK],
+                "an address that other machines can reach",
+            ),
             (["--wyoming-port", str(taken.getsockname()[1])], "another with --wyoming-port"),
         ]:
             assert main(["serve", "--config", TINY, "--port", "0", *flags]) != 0

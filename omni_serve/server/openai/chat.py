@@ -1,49 +1,58 @@
-"""POST /v1/chat/completions: text and speech, whole or streamed."""
+"""POST /v1/chat/completions: a reply in text and speech, whole or streamed."""
 
-import asyncio
 import os
 import secrets
 import time
 from base64 import b64encode
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, closing
-from tempfile import SpooledTemporaryFile
+from contextlib import aclosing
 from typing import IO, Any
 
 import msgspec
 from fastapi import Request
 
+from omni_serve.client.stream import Stream
 from omni_serve.errors import InvalidRequest
+from omni_serve.server.encoding import AsyncEncoder, encode_stream, read_pieces, spooled_file
 from omni_serve.server.openai.chat_body import AudioOptions, ChatRequest
-from omni_serve.server.openai.prompt import prompt_of
-from omni_serve.server.openai.sampling import sampling_of
-from omni_serve.server.respond import EVENT_STREAM, Reply, event
+from omni_serve.server.openai.chat_request import build_prompt, sampling_arguments
+from omni_serve.server.respond import EVENT_STREAM, PipelineResponse, sse_event
 from omni_serve.server.service import Service
-from omni_serve.server.sound import Sound
 from omni_serve.server.warnings import Warnings
 from omni_serve.types.results import Delta
 
-# The pipeline's names for what OpenAI calls otherwise.
-_PARAMS = {
+_API_PARAMS = {
     "prompt": "messages",
     "json_schema": "response_format",
     "voice": "audio.voice",
     "talker_sampling": "sampling_params_list[1]",
 }
-_PIECE_BYTES = 3 << 14
-"""A multiple of three, so that the pieces' base64 joins up."""
+"""The request's field for each parameter that the pipeline's errors know by another name."""
 
 
-async def create_chat_completion(body: ChatRequest, request: Request) -> Reply:
+async def create_chat_completion(body: ChatRequest, request: Request) -> PipelineResponse:
     """Answer a conversation."""
-    chat = _Chat(body, request.app.state.service, request.scope["request_id"])
+    completion = _ChatCompletion(body, request.app.state.service, request.scope["request_id"])
     if body.stream:
-        return Reply(chat.events(), EVENT_STREAM, chat.headers)
-    return Reply(chat.whole(), "application/json", chat.headers)
+        return PipelineResponse(completion.events(), EVENT_STREAM, completion.headers)
+    return PipelineResponse(completion.whole(), "application/json", completion.headers)
 
 
-class _Chat:
-    def __init__(self, body: ChatRequest, service: Service, id: str) -> None:
+class _ChatCompletion:
+    """One chat request. Either `whole` or `events` runs it and yields the response's body."""
+
+    def __init__(self, body: ChatRequest, service: Service, request_id: str) -> None:
+        self.headers: dict[str, str] = {}
+        self._body = body
+        self._service = service
+        self._request_id = request_id
+        self._audio_id = f"audio_{secrets.token_hex(16)}"
+        self._common_fields = {
+            "id": f"chatcmpl-{request_id.removeprefix('req_')}",
+            "created": int(time.time()),
+            "model": service.model_name,
+        }
+
         self._speaks = "audio" in body.modalities
         self._modalities = service.modalities(self._speaks)
         for modality in self._modalities:
@@ -51,121 +60,88 @@ class _Chat:
                 raise InvalidRequest(f"this server's pipeline makes no {modality}", "modalities")
         if body.audio and not self._speaks:
             raise InvalidRequest('audio needs modalities ["text", "audio"]', "modalities")
-        audio = body.audio or AudioOptions()
-        self._voice = service.voice(audio.voice, "audio.voice")
-        self._format = (audio.format or ("pcm16" if body.stream else "wav")).removesuffix("16")
-        self._body = body
-        self._service = service
-        self._id = id
-        self._audio_id = f"audio_{secrets.token_hex(16)}"
-        self._head = {
-            "id": f"chatcmpl-{id.removeprefix('req_')}",
-            "created": int(time.time()),
-            "model": service.model_name,
-        }
-        self.headers: dict[str, str] = {}
+        self._audio_options = body.audio or AudioOptions()
+        self._voice = service.voice(self._audio_options.voice, "audio.voice")
 
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
-        self._calls: list[dict[str, Any]] = []
         self._warnings = Warnings()
         for tool in body.tools:
-            self._warnings.add(tool.unheeded("tools[]."))
-        talker_samples = self._speaks and service.omni.library.talker_samples(self._voice)
-        self._sampling = sampling_of(body, talker_samples, self._warnings)
+            self._warnings.add(tool.ignored_field_warnings("tools[]."))
+        talker_samples = self._speaks and service.omni.voice_registry.talker_samples(self._voice)
+        self._sampling = sampling_arguments(body, talker_samples, self._warnings)
+
+        # `_deltas` fills these in as the reply arrives.
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._tool_calls: list[dict[str, Any]] = []
         self._usage: dict[str, int] = {}
         self._finish_reason = "stop"
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
-        # An hour of audio goes to disk, and into its place in the JSON piece by piece.
-        with SpooledTemporaryFile(max_size=4 << 20) as file:
+        """Yield one `chat.completion`. Its audio may be too long to hold in memory."""
+        with spooled_file() as file:
             async for _ in self._deltas(file):
                 pass
-            place = secrets.token_hex(16)
-            before, spoken, after = self._completion(place).partition(place.encode())
-            size = file.seek(0, os.SEEK_END) if spoken else 0
-            self.headers["content-length"] = str(len(before) + (size + 2) // 3 * 4 + len(after))
-            file.seek(0)
-            yield before
-            while size and (data := await asyncio.to_thread(file.read, _PIECE_BYTES)):
-                yield b64encode(data)
-            yield after
+            placeholder = secrets.token_hex(16)
+            completion = msgspec.json.encode(self._completion(audio_data=placeholder))
+            before_audio, has_audio, after_audio = completion.partition(placeholder.encode())
+            if not has_audio:
+                self.headers["content-length"] = str(len(completion))
+                yield completion
+                return
 
-    def _completion(self, audio: str) -> bytes:
-        text = "".join(self._text)
-        message: dict[str, Any] = {"role": "assistant", "content": None, "refusal": None}
-        if text.strip() or not self._calls:
-            if self._speaks:
-                message["audio"] = {
-                    "id": self._audio_id,
-                    "data": audio,
-                    "transcript": text,
-                    "expires_at": self._remember(),
-                }
-            else:
-                message["content"] = text
-        if self._reasoning:
-            message["reasoning_content"] = "".join(self._reasoning)
-        if self._calls:
-            message["tool_calls"] = self._calls
-        return msgspec.json.encode(
-            {
-                **self._head,
-                "object": "chat.completion",
-                "choices": [_choice(self._finish_reason, message=message)],
-                "usage": self._usage,
-                **self._noted(),
-            }
-        )
+            base64_length = (file.seek(0, os.SEEK_END) + 2) // 3 * 4
+            length = len(before_audio) + base64_length + len(after_audio)
+            self.headers["content-length"] = str(length)
+            yield before_audio
+            async for piece in read_pieces(file):
+                yield b64encode(piece)
+            yield after_audio
 
     async def events(self) -> AsyncGenerator[bytes, None]:
-        # SDKs join the strings of all deltas, so the role and the audio's id are sent once.
-        role, audio_id = {"role": "assistant"}, {"id": self._audio_id}
+        """Yield `chat.completion.chunk` events."""
+        # SDKs join the strings of all deltas, so the role and the audio's id are sent only once.
+        sent_role = False
+        sent_audio_id = False
         async with aclosing(self._deltas()) as deltas:
             async for delta in deltas:
-                if "audio" in delta:
-                    delta["audio"], audio_id = {**audio_id, **delta["audio"]}, {}
-                yield self._chunk([_choice(None, delta={**role, **delta})])
-                role = {}
-        if role:
-            yield self._chunk([_choice(None, delta={**role, "content": ""})])
-        if not audio_id:
-            yield self._chunk([_choice(None, delta={"audio": {"expires_at": self._remember()}})])
-        yield self._chunk([_choice(self._finish_reason, delta={})], **self._noted())
+                if "audio" in delta and not sent_audio_id:
+                    delta["audio"] = {"id": self._audio_id, **delta["audio"]}
+                    sent_audio_id = True
+                if not sent_role:
+                    delta = {"role": "assistant", **delta}
+                    sent_role = True
+                yield self._chunk_event(_choices(delta=delta))
+
+        if not sent_role:
+            yield self._chunk_event(_choices(delta={"role": "assistant", "content": ""}))
+        if sent_audio_id:
+            expires_at = self._store_transcript()
+            yield self._chunk_event(_choices(delta={"audio": {"expires_at": expires_at}}))
+        yield self._chunk_event(_choices(self._finish_reason, delta={}) | self._warnings_field())
         if self._body.stream_options.include_usage:
-            yield self._chunk([], usage=self._usage)
+            yield self._chunk_event({"choices": [], "usage": self._usage})
         yield b"data: [DONE]\n\n"
 
     async def _deltas(self, file: IO[bytes] | None = None) -> AsyncGenerator[dict[str, Any], None]:
-        """Runs the request: yields its deltas and keeps their sum. Audio goes to any `file`."""
-        body = self._body
-        with closing(Sound(self._format, file=file)) as sound:
-            try:
-                stream = self._service.omni.stream(
-                    await prompt_of(body, self._service),
-                    modalities=self._modalities,
-                    **self._sampling,
-                    voice=self._voice,
-                    priority=body.priority,
-                    spoken_form=body.spoken_form,
-                    **body.direction(),
-                    request_id=self._id,
-                )
-                async with stream:
-                    self.headers["x-omni-seed"] = str(stream.seed)
-                    async for delta in stream:
-                        if written := self._written(delta):
-                            yield written
-                        if delta.audio is not None and (data := await sound.feed(delta.audio)):
-                            yield {"audio": {"data": b64encode(data).decode()}}
-            except InvalidRequest as error:
-                error.param = _PARAMS.get(error.param or "prompt", error.param)
-                raise
-            if self._speaks and (data := await sound.finish()):
-                yield {"audio": {"data": b64encode(data).decode()}}
+        """Run the request and yield OpenAI's deltas. With a `file`, the audio goes there."""
+        encoder = AsyncEncoder(self._audio_format(), file=file)
+        try:
+            stream = await self._start()
+            self.headers["x-omni-seed"] = str(stream.seed)
+            async with aclosing(encode_stream(stream, encoder, self._warnings)) as encoded_deltas:
+                async for encoded in encoded_deltas:
+                    text_delta = self._record_text(encoded.delta)
+                    if text_delta:
+                        yield text_delta
+                    if encoded.audio:
+                        yield {"audio": {"data": b64encode(encoded.audio).decode()}}
+        except InvalidRequest as error:
+            error.param = _API_PARAMS.get(error.param or "prompt", error.param)
+            raise
+
         if stream.finish_reason == "length":
             self._finish_reason = "length"
-        elif self._calls:
+        elif self._tool_calls:
             self._finish_reason = "tool_calls"
         self._usage = {
             "prompt_tokens": stream.prompt_tokens,
@@ -173,36 +149,88 @@ class _Chat:
             "total_tokens": stream.prompt_tokens + stream.completion_tokens,
         }
 
-    def _written(self, delta: Delta) -> dict[str, Any]:
-        written: dict[str, Any] = {}
-        self._warnings.add(delta.warnings)
+    async def _start(self) -> Stream:
+        body = self._body
+        return self._service.omni.stream(
+            await build_prompt(body, self._service),
+            modalities=self._modalities,
+            voice=self._voice,
+            priority=body.priority,
+            spoken_form=body.spoken_form,
+            request_id=self._request_id,
+            **self._sampling,
+            **body.reading_arguments(),
+        )
+
+    def _audio_format(self) -> str:
+        requested = self._audio_options.format
+        if requested:
+            return requested.removesuffix("16")  # OpenAI's pcm16 is our pcm.
+        if self._speaks and not self._body.stream:
+            return "wav"
+        return "pcm"  # It has no header, so a reply in text alone gives no bytes.
+
+    def _record_text(self, delta: Delta) -> dict[str, Any]:
+        """Record a delta's text, reasoning and tool calls, and return them in OpenAI's form."""
+        fields: dict[str, Any] = {}
         if delta.reasoning:
             self._reasoning.append(delta.reasoning)
-            written["reasoning_content"] = delta.reasoning
+            fields["reasoning_content"] = delta.reasoning
         if delta.text:
             self._text.append(delta.text)
             if self._speaks:
-                written["audio"] = {"transcript": delta.text}
+                fields["audio"] = {"transcript": delta.text}
             else:
-                written["content"] = delta.text
+                fields["content"] = delta.text
         for function in delta.tool_calls:
-            if self._calls and not self._body.parallel_tool_calls:
+            if self._tool_calls and not self._body.parallel_tool_calls:
                 break
             call = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-            written.setdefault("tool_calls", []).append({"index": len(self._calls), **call})
-            self._calls.append(call)
-        return written
+            fields.setdefault("tool_calls", []).append({"index": len(self._tool_calls), **call})
+            self._tool_calls.append(call)
+        return fields
 
-    def _remember(self) -> int:
-        self._service.turns[self._audio_id] = "".join(self._text)
-        return int(time.time() + self._service.turns.ttl)
+    def _completion(self, audio_data: str) -> dict[str, Any]:
+        text = "".join(self._text)
+        message: dict[str, Any] = {"role": "assistant", "content": None, "refusal": None}
+        only_calls = self._tool_calls and not text.strip()
+        if not only_calls:
+            if self._speaks:
+                message["audio"] = {
+                    "id": self._audio_id,
+                    "data": audio_data,
+                    "transcript": text,
+                    "expires_at": self._store_transcript(),
+                }
+            else:
+                message["content"] = text
+        if self._reasoning:
+            message["reasoning_content"] = "".join(self._reasoning)
+        if self._tool_calls:
+            message["tool_calls"] = self._tool_calls
+        return {
+            **self._common_fields,
+            "object": "chat.completion",
+            **_choices(self._finish_reason, message=message),
+            "usage": self._usage,
+            **self._warnings_field(),
+        }
 
-    def _noted(self) -> dict[str, Any]:
-        return {"warnings": self._warnings.all} if self._warnings.all else {}
+    def _store_transcript(self) -> int:
+        """Keep the reply's text for turns that name its audio id, and return when that expires."""
+        transcripts = self._service.transcripts
+        transcripts[self._audio_id] = "".join(self._text)
+        return int(time.time() + transcripts.ttl)
 
-    def _chunk(self, choices: list[dict[str, Any]], **rest: Any) -> bytes:
-        return event({**self._head, "object": "chat.completion.chunk", "choices": choices, **rest})
+    def _warnings_field(self) -> dict[str, Any]:
+        if not self._warnings.all:
+            return {}
+        return {"warnings": self._warnings.all}
+
+    def _chunk_event(self, fields: dict[str, Any]) -> bytes:
+        return sse_event({**self._common_fields, "object": "chat.completion.chunk", **fields})
 
 
-def _choice(finish_reason: str | None, **content: Any) -> dict[str, Any]:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+def _choices(finish_reason: str | None = None, **content: dict[str, Any]) -> dict[str, Any]:
+    """Return the field `choices` with its one choice, whose content is a `delta` or a `message`."""
+    return {"choices": [{"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}]}

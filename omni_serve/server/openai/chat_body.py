@@ -1,100 +1,115 @@
-"""The body of a chat request."""
+"""The pydantic models of POST /v1/chat/completions: OpenAI's fields, and vLLM-Omni's."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from omni_serve.server.schemas import Body, Echoed, Hint, Id, List, Seed, Unheeded, Work, only
+from omni_serve.server.schemas import (
+    Body,
+    GenerationFields,
+    Hint,
+    Id,
+    IgnoredField,
+    LenientBody,
+    List,
+    Seed,
+    only,
+)
 from omni_serve.types.query import FEWEST_PIXELS, FPS
 
 
-class TextPart(Echoed):
+class TextContent(LenientBody):
     type: Literal["text"]
     text: str
 
 
-class RefusalPart(Echoed):
+class RefusalContent(LenientBody):
     type: Literal["refusal"]
     refusal: str
 
 
-class Url(Echoed):
+class MediaUrl(LenientBody):
     url: str
 
 
-class ImagePart(Echoed):
+class ImageContent(LenientBody):
     type: Literal["image_url"]
-    image_url: Url
+    image_url: MediaUrl
 
 
-class VideoPart(Echoed):
+class VideoContent(LenientBody):
     type: Literal["video_url"]
-    video_url: Url
+    video_url: MediaUrl
 
 
-class AudioUrlPart(Echoed):
+class AudioUrlContent(LenientBody):
     type: Literal["audio_url"]
-    audio_url: Url
+    audio_url: MediaUrl
 
 
-class InputAudio(Echoed):
+class EncodedAudio(LenientBody):
     data: str
     format: str = Field(default="", description="A hint: the data says what it is.")
 
 
-class AudioPart(Echoed):
+class InputAudioContent(LenientBody):
     type: Literal["input_audio"]
-    input_audio: InputAudio
+    input_audio: EncodedAudio
 
 
-Part = Annotated[
-    TextPart | RefusalPart | ImagePart | VideoPart | AudioUrlPart | AudioPart,
+ContentPart = Annotated[
+    TextContent
+    | RefusalContent
+    | ImageContent
+    | VideoContent
+    | AudioUrlContent
+    | InputAudioContent,
     Field(discriminator="type"),
 ]
 
 
-class Called(Echoed):
+class FunctionCall(LenientBody):
     name: str
     arguments: str
 
 
-class ToolCall(Echoed):
+class ChatToolCall(LenientBody):
     id: str = ""
-    function: Called
+    function: FunctionCall
 
 
-class Message(Echoed):
+class ChatMessage(LenientBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | List[Part] | None = None
+    content: str | List[ContentPart] | None = None
     name: str | None = None
     audio: Id | None = None
     reasoning_content: str | None = None
-    tool_calls: List[ToolCall] = []
+    tool_calls: List[ChatToolCall] = []
     tool_call_id: str | None = None
 
 
-class Named(Body):
+class FunctionName(Body):
     name: str = Field(min_length=1, max_length=256)
 
 
-class Function(Named):
+class FunctionDefinition(FunctionName):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    type: Unheeded = None
+    type: IgnoredField = None
 
 
-class Tool(Echoed):
+class ChatTool(LenientBody):
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
 
 
-class NamedTool(Body):
+class ChatToolChoice(Body):
     type: Literal["function"]
-    function: Named
+    function: FunctionName
 
 
-class JsonSchema(Body):
+class JsonSchemaFormat(Body):
     name: str = ""
     description: str = ""
     definition: dict[str, Any] = Field(default={}, alias="schema")
@@ -103,7 +118,7 @@ class JsonSchema(Body):
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
+    json_schema: JsonSchemaFormat | None = None
 
 
 class AudioOptions(Body):
@@ -116,7 +131,7 @@ class StreamOptions(Body):
     include_obfuscation: bool = Field(default=False, description="A hint, with no effect.")
 
 
-Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class SamplingFields(Body):
@@ -127,40 +142,40 @@ class SamplingFields(Body):
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
-    stop: Stop | Annotated[List[Stop], Field(max_length=64)] | None = None
+    stop: StopString | Annotated[List[StopString], Field(max_length=64)] | None = None
 
 
 class StageSampling(SamplingFields):
-    """One stage's, as vLLM-Omni's clients write it."""
+    """The sampling parameters of one stage, as an item of vLLM-Omni's `sampling_params_list`."""
 
     seed: Seed | None = None
     logit_bias: Annotated[dict[str, Any], only({})] = {}
     detokenize: Hint = None
-    stop_token_ids: Unheeded = None
+    stop_token_ids: IgnoredField = None
 
 
-class Processing(Body):
-    """What a request may set of vLLM's `mm_processor_kwargs`."""
+class MultimodalOptions(Body):
+    """The keys of vLLM's `mm_processor_kwargs` that a request may set."""
 
     fps: float | None = Field(default=None, ge=FPS[0], le=FPS[1])
     max_pixels: int | None = Field(default=None, ge=FEWEST_PIXELS, lt=2**31)
     use_audio_in_video: bool = False
 
 
-class ChatRequest(Work, SamplingFields):
-    messages: List[Message] = Field(min_length=1)
+class ChatRequest(GenerationFields, SamplingFields):
+    messages: List[ChatMessage] = Field(min_length=1)
     modalities: List[Literal["text", "audio"]] = Field(default=["text"], min_length=1)
     audio: AudioOptions | None = None
     stream_options: StreamOptions = StreamOptions()
 
     max_completion_tokens: int | None = Field(default=None, ge=1, lt=2**31)
     sampling_params_list: List[StageSampling] = Field(default=[], max_length=8)
-    mm_processor_kwargs: Processing = Processing()
+    mm_processor_kwargs: MultimodalOptions = MultimodalOptions()
     skip_special_tokens: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
-    tools: List[Tool] = Field(default=[], max_length=512)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tools: List[ChatTool] = Field(default=[], max_length=512)
+    tool_choice: Literal["none", "auto", "required"] | ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
 

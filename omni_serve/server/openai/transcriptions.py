@@ -2,23 +2,23 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from fastapi import Request
+from pydantic import ConfigDict, Field
 
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.form import openapi, read_form
 from omni_serve.server.middleware import check_key, check_origin
-from omni_serve.server.respond import EVENT_STREAM, Reply, event
-from omni_serve.server.schemas import TranscriptionRequest
+from omni_serve.server.respond import EVENT_STREAM, PipelineResponse, sse_event
+from omni_serve.server.schemas import Body, IgnoredField, Languages, List
 from omni_serve.server.service import Service
 from omni_serve.server.warnings import Warnings
 from omni_serve.text.captions import segment_captions
 from omni_serve.types.results import Segment, Transcript
 
-OPENAPI = openapi(TranscriptionRequest)
-_LISTS = ("timestamp_granularities", "languages", "keywords", "hotwords", "include")
+_LIST_FIELDS = ("timestamp_granularities", "languages", "keywords", "hotwords", "include")
 _MEDIA_TYPES = {
     "json": "application/json",
     "verbose_json": "application/json",
@@ -28,57 +28,86 @@ _MEDIA_TYPES = {
 }
 
 
-async def create_transcription(request: Request) -> Reply:
+class TranscriptionRequest(Body):
+    """The form of both routes."""
+
+    # A form's values all come as text, so numbers and booleans have to be converted.
+    model_config = ConfigDict(strict=False)
+
+    file: bytes
+    model: str = Field(default="", description="Any name: the server has one pipeline.")
+    language: str | None = None
+    languages: Languages = []
+    prompt: str | None = None
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    temperature: float = Field(default=0.0, ge=0, le=1)
+    timestamp_granularities: List[Literal["segment", "word"]] = []
+    stream: bool = False
+    seed: int | None = None
+    priority: Literal["live", "batch"] = "live"
+
+    chunking_strategy: IgnoredField = None
+    hotwords: IgnoredField = None
+    include: IgnoredField = None
+    keywords: IgnoredField = None
+    vad_filter: IgnoredField = None
+
+
+OPENAPI = openapi(TranscriptionRequest)
+
+
+async def create_transcription(request: Request) -> PipelineResponse:
     """Transcribe `file`."""
-    return await _reply(request, translate=False)
+    return await _respond(request, translate=False)
 
 
-async def create_translation(request: Request) -> Reply:
+async def create_translation(request: Request) -> PipelineResponse:
     """Put what is said in `file` into English."""
-    return await _reply(request, translate=True)
+    return await _respond(request, translate=True)
 
 
-async def _reply(request: Request, translate: bool) -> Reply:
+async def _respond(request: Request, translate: bool) -> PipelineResponse:
     service: Service = request.app.state.service
     check_key(request.headers.get("authorization", ""), service.options.api_key)
     check_origin(request.headers, service.options)
-    limits = service.omni.pipeline.limits
-    fields, _ = await read_form(request, limits, ["file"], _LISTS)
-    if fields.get("chunking_strategy") == "auto":  # It is what the listener does.
-        del fields["chunking_strategy"]
-    body = TranscriptionRequest.checked(fields)
-    job = _Transcription(body, service, request.scope["request_id"], translate)
+    body = await _read_request(request, service)
+    job = _TranscriptionJob(body, service, request.scope["request_id"], translate)
     if body.stream:
-        return Reply(job.events(), EVENT_STREAM, job.headers)
-    return Reply(job.whole(), _MEDIA_TYPES[body.response_format], job.headers)
+        return PipelineResponse(job.events(), EVENT_STREAM, job.headers)
+    return PipelineResponse(job.whole(), _MEDIA_TYPES[body.response_format], job.headers)
 
 
-class _Transcription:
+async def _read_request(request: Request, service: Service) -> TranscriptionRequest:
+    fields, _ = await read_form(request, service.omni.pipeline.limits, ["file"], _LIST_FIELDS)
+    if fields.get("chunking_strategy") == "auto":
+        del fields["chunking_strategy"]  # The ASR stage does just that, so it needs no warning.
+    body = TranscriptionRequest.checked(fields)
+    if body.stream and body.response_format not in ("json", "text"):
+        raise InvalidRequest("stream needs response_format json or text", "stream")
+    if body.timestamp_granularities and body.response_format != "verbose_json":
+        message = "timestamp_granularities needs response_format verbose_json"
+        raise InvalidRequest(message, "timestamp_granularities")
+    return body
+
+
+class _TranscriptionJob:
+    """One request. Either `whole` or `events` runs it and yields the response's body."""
+
     def __init__(
-        self, body: TranscriptionRequest, service: Service, id: str, translate: bool
+        self, body: TranscriptionRequest, service: Service, request_id: str, translate: bool
     ) -> None:
-        if body.stream and body.response_format not in ("json", "text"):
-            raise InvalidRequest("stream needs response_format json or text", "stream")
-        if body.timestamp_granularities and body.response_format != "verbose_json":
-            message = "timestamp_granularities needs response_format verbose_json"
-            raise InvalidRequest(message, "timestamp_granularities")
-        self._body, self._omni, self._id = body, service.omni, id
-        self._translate, self._words = translate, "word" in body.timestamp_granularities
         self.headers: dict[str, str] = {}
+        self._body = body
+        self._omni = service.omni
+        self._request_id = request_id
+        self._translate = translate
+        self._times_words = "word" in body.timestamp_granularities
         self._warnings = Warnings(self.headers)
-        self._warnings.add(body.unheeded())
+        self._warnings.add(body.ignored_field_warnings())
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
-        heard = Transcript.join([piece async for piece in self._pieces()])
-        match self._body.response_format:
-            case "text":
-                data = f"{heard.text}\n".encode()
-            case "srt" | "vtt" as format:
-                data = segment_captions(heard.segments, format).encode()
-            case format:
-                usage = {"type": "duration", "seconds": round(heard.seconds, 3)}
-                details = self._details(heard) if format == "verbose_json" else {}
-                data = msgspec.json.encode({"text": heard.text, **details, "usage": usage})
+        transcript = Transcript.join([piece async for piece in self._pieces()])
+        data = self._format(transcript)
         self.headers["content-length"] = str(len(data))
         yield data
 
@@ -89,41 +118,62 @@ class _Transcription:
                 for segment in piece.segments:
                     delta = segment.text if text else segment.text.lstrip()
                     text += delta
-                    yield event({"type": "transcript.text.delta", "delta": delta})
-        yield event({"type": "transcript.text.done", "text": text, "warnings": self._warnings.all})
+                    yield sse_event({"type": "transcript.text.delta", "delta": delta})
+        warnings = self._warnings.all
+        yield sse_event({"type": "transcript.text.done", "text": text, "warnings": warnings})
 
     async def _pieces(self) -> AsyncGenerator[Transcript, None]:
         body = self._body
-        async with self._omni.transcription(
+        stream = self._omni.transcription(
             body.file,
             language=body.language,
             languages=body.languages,
             prompt=body.prompt,
-            words=self._words,
+            words=self._times_words,
             translate=self._translate,
             temperature=body.temperature,
             seed=body.seed,
             priority=body.priority,
-            request_id=self._id,
-        ) as stream:
+            request_id=self._request_id,
+        )
+        async with stream:
             self.headers["x-omni-seed"] = str(stream.seed)
             async for delta in stream:
                 self._warnings.add(delta.warnings)
                 if delta.transcript:
                     yield delta.transcript
 
-    def _details(self, heard: Transcript) -> dict[str, Any]:
-        spoken = heard.language_name or heard.language or ""
-        words = [{"word": w.text, "start": w.start, "end": w.end} for w in heard.words]
-        return {
-            "task": "translate" if self._translate else "transcribe",
-            "language": "english" if self._translate else spoken,
-            "duration": round(heard.seconds, 3),
-            "segments": [_segment(number, each) for number, each in enumerate(heard.segments)],
-            **({"words": words} if self._words else {}),
-        }
+    def _format(self, transcript: Transcript) -> bytes:
+        format = self._body.response_format
+        if format == "text":
+            return f"{transcript.text}\n".encode()
+        if format == "srt" or format == "vtt":
+            return segment_captions(transcript.segments, format).encode()
+        reply: dict[str, Any] = {"text": transcript.text}
+        if format == "verbose_json":
+            reply |= self._verbose_fields(transcript)
+        reply["usage"] = {"type": "duration", "seconds": round(transcript.seconds, 3)}
+        return msgspec.json.encode(reply)
+
+    def _verbose_fields(self, transcript: Transcript) -> dict[str, Any]:
+        fields: dict[str, Any]
+        if self._translate:
+            fields = {"task": "translate", "language": "english"}
+        else:
+            language = transcript.language_name or transcript.language or ""
+            fields = {"task": "transcribe", "language": language}
+        fields["duration"] = round(transcript.seconds, 3)
+        fields["segments"] = [
+            _segment_fields(index, segment) for index, segment in enumerate(transcript.segments)
+        ]
+        if self._times_words:
+            fields["words"] = [
+                {"word": word.text, "start": word.start, "end": word.end}
+                for word in transcript.words
+            ]
+        return fields
 
 
-def _segment(number: int, segment: Segment) -> dict[str, Any]:
+def _segment_fields(index: int, segment: Segment) -> dict[str, Any]:
     fields = {name: value for name, value in vars(segment).items() if name != "words"}
-    return {"id": number, "seek": round(segment.start * 100), **fields}
+    return {"id": index, "seek": round(segment.start * 100), **fields}

@@ -8,7 +8,7 @@ from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.realtime.events import Refused
 from omni_serve.server.realtime.playback import Playback
-from omni_serve.server.tools import called
+from omni_serve.server.tools import prompt_tool_call
 from omni_serve.types.query import flattened
 
 
@@ -173,7 +173,7 @@ def messages(instructions: str, items: Sequence[Item], limits: Limits) -> list[d
     for item in items:
         if item.type == "function_call":
             ids.add(id := item.call["call_id"])
-            call = called(id, item.call["name"], item.call["arguments"], limits)
+            call = prompt_tool_call(id, item.call["name"], item.call["arguments"], limits)
             turn("assistant").setdefault("tool_calls", []).append(call)
         elif item.type == "function_call_output" and (id := item.call["call_id"]) in ids:
             output = [{"type": "text", "text": item.call["output"]}]

@@ -8,7 +8,7 @@ import pydantic
 from pydantic import Field
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.schemas import Body, Echoed, Hint, Id, List
+from omni_serve.server.schemas import Body, Hint, Id, LenientBody, List
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 _METADATA_KEYS = 16
@@ -72,7 +72,7 @@ class Answering(Body):
     reasoning: Hint = Field(default=None, exclude=True)
 
 
-class Content(Echoed):
+class Content(LenientBody):
     type: Literal["input_text", "input_audio", "input_image", "output_text", "output_audio"]
     text: str | None = None
     transcript: str | None = None
@@ -80,14 +80,14 @@ class Content(Echoed):
     image_url: str | None = None
 
 
-class Message(Echoed):
+class Message(LenientBody):
     type: Literal["message"]
     id: Name | None = None
     role: Literal["system", "user", "assistant"]
     content: List[Content] = Field(max_length=64)
 
 
-class Call(Echoed):
+class Call(LenientBody):
     type: Literal["function_call"]
     id: Name | None = None
     call_id: Name | None = None
@@ -95,7 +95,7 @@ class Call(Echoed):
     arguments: str
 
 
-class CallOutput(Echoed):
+class CallOutput(LenientBody):
     type: Literal["function_call_output"]
     id: Name | None = None
     call_id: Name

@@ -129,7 +129,8 @@ class History:
     def _hints(self, settings: Settings) -> dict[str, Any]:
         options = settings.audio.input.transcription or Transcription()
         hints = options.model_dump(exclude={"model"}, exclude_none=True)
-        if "likely_language" in self._omni.library.hearing_options:
+        asr = self._omni.voice_registry.stage_abilities(self._omni.pipeline.tasks.transcribe)
+        if "likely_language" in asr.hearing_options:
             hints["likely_language"] = self._language
         return hints
 

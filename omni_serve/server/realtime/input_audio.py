@@ -165,11 +165,12 @@ class Ears:
             self.close()  # A partial transcript must not delay the reply.
             self._paused_at = mark.ms
             worthwhile = latest and mark.ms - buffer.start <= HEAD_START_MS
-            if self._service.options.head_start and self._item_id and worthwhile:
+            if self._service.speculates_transcripts and self._item_id and worthwhile:
+                will_answer = vad.create_response and not session.answering
                 self._head_start = HeadStart(
                     *(self._service, self._history, session.settings),
                     *(self._item_id, buffer.wav_until(mark.ms)),
-                    answer=vad.create_response and not session.answering,
+                    answer=will_answer and self._service.speculates_replies,
                 )
         elif mark.kind == "resume":
             self._drop_head_start()

@@ -10,7 +10,6 @@ from omni_serve.server.parsing import from_base64
 from omni_serve.server.realtime import events, microphone
 from omni_serve.server.realtime.conversation import Item, Part
 from omni_serve.server.realtime.events import Refused, new_id
-from omni_serve.server.realtime.settings import hears
 from omni_serve.server.service import Service
 from omni_serve.vad.silero import RATE
 
@@ -23,7 +22,7 @@ _CONTENT = {
 
 
 async def audio_bytes(text: str, param: str, service: Service) -> bytes:
-    if not hears(service):
+    if not service.takes_audio:
         raise InvalidRequest(
             "this pipeline does not take audio input: serve one that listens, as --config voice",
             param,

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, closing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any
 
 from omni_serve.client.stream import Stream
 from omni_serve.errors import InvalidRequest
 from omni_serve.server import request_log
+from omni_serve.server.encoding import AsyncEncoder, EncodedDelta, encode_stream
 from omni_serve.server.realtime.conversation import Item, only_noise, shortened
 from omni_serve.server.realtime.events import ResponseOptions, new_id
 from omni_serve.server.realtime.history import History
@@ -17,9 +18,7 @@ from omni_serve.server.realtime.output import Output
 from omni_serve.server.realtime.settings import Settings, reads_verbatim, request
 from omni_serve.server.realtime.speculation import HeadStart
 from omni_serve.server.service import Service
-from omni_serve.server.sound import Sound
 from omni_serve.server.warnings import Warnings
-from omni_serve.types.results import Delta
 
 
 class Response:
@@ -63,7 +62,9 @@ class Response:
             async with turn:
                 await self._history.settled(items)
                 if self._has_work(items):
-                    await self._relay(*await self._begin(items))
+                    first, rest = await self._begin(items)
+                    async with aclosing(rest):
+                        await self._relay(first, rest)
         except Exception as error:
             failure = described(error, self.id)
             self._end("failed", error={key: failure[key] for key in ("type", "code", "message")})
@@ -87,7 +88,9 @@ class Response:
             raise lost
         return not only_noise(items)
 
-    async def _begin(self, items: list[Item]) -> tuple[Stream, Delta | None]:
+    async def _begin(
+        self, items: list[Item]
+    ) -> tuple[EncodedDelta, AsyncGenerator[EncodedDelta, None]]:
         """Start the request, with as much of the conversation as the model takes.
 
         Only the stage knows its tokenizer and its context, so the way to find out is to ask.
@@ -97,10 +100,12 @@ class Response:
         retention, refusal = settings.retention if whole else None, ""
         while True:
             arguments = request(settings, kept, service)
+            encoder = AsyncEncoder("pcm", settings.audio.output.format.sample_rate)
             try:
                 begun = self._head_start and self._head_start.reply(arguments)
                 self._stream = begun or service.omni.stream(**arguments, request_id=self.id)
-                first = await anext(self._stream, None)
+                encoded_deltas = encode_stream(self._stream, encoder, self._warnings)
+                first = await anext(encoded_deltas)
             except InvalidRequest as error:
                 if retention is None or error.param not in (None, "messages"):
                     raise
@@ -112,32 +117,29 @@ class Response:
                     self._warnings.add([f"the oldest turns were left out, because {refusal}"])
                 if self.in_conversation:
                     self._history.delete(set(items) - set(kept))
-                return self._stream, first
+                return first, encoded_deltas
 
-    async def _relay(self, stream: Stream, delta: Delta | None) -> None:
-        output, audio = self.output, self._settings.audio.output
+    async def _relay(self, first: EncodedDelta, rest: AsyncIterator[EncodedDelta]) -> None:
+        output = self.output
         # Only what follows a call shows that it is whole: a grammar closes the JSON of a cut one.
         held: list[dict[str, Any]] = []
-        with closing(Sound("pcm", audio.format.sample_rate)) as sound:
-            while delta is not None:
-                self._warnings.add(delta.warnings)
-                if held and (delta.text.strip() or delta.reasoning or delta.tool_calls):
-                    output.call(held.pop())
-                if delta.text:
-                    await self._outbox.empty()
-                    output.text(delta.text)
-                held += delta.tool_calls
-                while len(held) > 1:
-                    output.call(held.pop(0))
-                if delta.audio is not None and "text" not in self._service.omni.outputs:
-                    output.begin()
-                pcm = b"" if delta.audio is None else await sound.feed(delta.audio)
-                await output.audio(pcm, delta.words)
-                delta = await anext(stream, None)
-            if self._settings.speaks:
-                await output.audio(await sound.finish(), ())
+        encoded: EncodedDelta | None = first
+        while encoded is not None:
+            delta = encoded.delta
+            if held and (delta.text.strip() or delta.reasoning or delta.tool_calls):
+                output.call(held.pop())
+            if delta.text:
+                await self._outbox.empty()
+                output.text(delta.text)
+            held += delta.tool_calls
+            while len(held) > 1:
+                output.call(held.pop(0))
+            if delta.audio is not None and "text" not in self._service.omni.outputs:
+                output.begin()
+            await output.audio(encoded.audio, delta.words)
+            encoded = await anext(rest, None)
         for call in held:
-            if stream.finish_reason == "length":
+            if self._stream and self._stream.finish_reason == "length":
                 self._warnings.add([f"the token limit cut off a call of {call['name']!r:.300}"])
             else:
                 output.call(call)

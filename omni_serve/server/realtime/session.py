@@ -54,8 +54,9 @@ class Session:
             event = await read_json(message, self._limits)
             if not isinstance(event, dict):
                 raise InvalidRequest("an event is a JSON object")
-            if isinstance(event.get("event_id"), str):
-                event_id = event["event_id"][:512]
+            given_id = event.get("event_id")
+            if isinstance(given_id, str):
+                event_id = given_id[:512]
             check_json(event, self._limits)
             await pace.rest()
             await self._dispatch(event)
@@ -149,7 +150,7 @@ class Session:
 
     def _show(self, event: str, *more: str) -> None:
         # An update does not keep the hints of the one before, so each is warned of once.
-        warnings = [*self.settings.unheeded("session."), *more]
+        warnings = [*self.settings.ignored_field_warnings("session."), *more]
         noted = {"warnings": warnings} if warnings else {}
         self.outbox.put(event, session={"id": self.id, **self.settings.wire()}, **noted)
 

@@ -11,9 +11,9 @@ from omni_serve.server.realtime import conversation
 from omni_serve.server.realtime.conversation import Item
 from omni_serve.server.realtime.events import Answering, Format, Name, ResponseOptions
 from omni_serve.server.realtime.turns import SILENCES_MS
-from omni_serve.server.schemas import Body, Directed, Id, Language, Languages, Unheeded
+from omni_serve.server.schemas import Body, Id, IgnoredField, Language, Languages, ReadingFields
 from omni_serve.server.service import Service
-from omni_serve.server.tools import offered
+from omni_serve.server.tools import tool_prompt_fields
 from omni_serve.types.query import check_choice
 
 _SPEECH_ONLY = re.compile(r"(?<![a-z])tts(?![a-z])", re.IGNORECASE)
@@ -66,8 +66,8 @@ class Transcription(Body):
     language: Language | None = None
     languages: Languages | None = None
     prompt: str | None = None
-    keywords: Unheeded = None
-    delay: Unheeded = None
+    keywords: IgnoredField = None
+    delay: IgnoredField = None
 
     @model_validator(mode="after")
     def _has_one_kind_of_language(self) -> Self:
@@ -80,7 +80,7 @@ class Input(Body):
     format: Format = Format()
     transcription: Transcription | None = None
     turn_detection: Annotated[ServerVad | SemanticVad, Field(discriminator="type")] | None = None
-    noise_reduction: Unheeded = None
+    noise_reduction: IgnoredField = None
 
 
 class Output(Body):
@@ -99,13 +99,13 @@ class Retention(Body):
     retention_ratio: float = Field(ge=0, le=1)
 
 
-class Settings(Answering, Directed):
+class Settings(Answering, ReadingFields):
     type: Literal["realtime", "transcription"] = "realtime"
     model: Name
     audio: Audio = Audio()
     truncation: Literal["auto", "disabled"] | Retention = "auto"
-    include: Unheeded = None
-    tracing: Unheeded = None
+    include: IgnoredField = None
+    tracing: IgnoredField = None
 
     @property
     def vad(self) -> ServerVad | SemanticVad | None:
@@ -157,7 +157,7 @@ def initial(service: Service, model: str | None, intent: str | None = None) -> S
     voice = omni.pipeline.voice if omni.pipeline.voice in omni.voices else None
     hearing = {
         "transcription": {} if "transcript" in omni.outputs else None,
-        "turn_detection": detection if hears(service) else None,
+        "turn_detection": detection if service.takes_audio else None,
     }
     fields = {
         "type": "transcription" if transcribes else "realtime",
@@ -182,10 +182,6 @@ def _check_transcription(changes: dict[str, Any], service: Service) -> None:
         if value is not None:
             message = f"a transcription session makes no responses, so it takes no {name}"
             raise InvalidRequest(message, f"session.{name}")
-
-
-def hears(service: Service) -> bool:
-    return "audio" in service.omni.prompts or "transcript" in service.omni.outputs
 
 
 def _answers(service: Service) -> bool:
@@ -268,13 +264,13 @@ def request(settings: Settings, items: Sequence[Item], service: Service) -> dict
         # Again, since a stored voice may have been deleted.
         "voice": service.voice(settings.audio.output.voice, "session.audio.output.voice"),
         "speed": settings.audio.output.speed,
-        **settings.direction(),
+        **settings.reading_arguments(),
     }
     if reads_verbatim(settings, service):
         return {**arguments, "prompt": conversation.to_read(items), "verbatim": True}
     limits = service.omni.pipeline.limits
     messages = conversation.messages(settings.instructions, items, limits)
-    prompt = {"messages": messages, **offered(settings.tools, settings.tool_choice)}
+    prompt = {"messages": messages, **tool_prompt_fields(settings.tools, settings.tool_choice)}
     if settings.max_output_tokens != "inf":
         arguments["sampling"] = {"max_tokens": settings.max_output_tokens}
     return {**arguments, "prompt": prompt}

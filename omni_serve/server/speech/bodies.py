@@ -1,38 +1,13 @@
-"""The speech request's fields, as these routes take them."""
+"""The messages that a client sends on the speech WebSocket."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from omni_serve.server.schemas import Body, List, SpeechRequest, only
-
-MAX_ITEMS = 32
+from omni_serve.server.schemas import Body, EmbeddedSpeechRequest, only
 
 
-class _Unstreamed(SpeechRequest):
-    """How the audio travels is the route's to say."""
-
-    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "wav"
-    stream: Annotated[bool, only(False)] = False
-    stream_format: None = None
-    word_timings: Annotated[bool, only(False)] = False
-
-
-class Item(_Unstreamed):
-    priority: Literal["batch"] = "batch"
-
-
-class BatchRequest(Item):
-    input: Annotated[str, only("")] = ""
-    items: List[Item] = Field(min_length=1, max_length=MAX_ITEMS)
-
-    def completed(self, item: Item) -> Item:
-        """What it leaves out is as the batch says."""
-        missing = self.model_fields_set - item.model_fields_set - {"items"}
-        return item.model_copy(update={name: getattr(self, name) for name in missing})
-
-
-class Config(_Unstreamed):
+class Config(EmbeddedSpeechRequest):
     type: Literal["session.config"]
     input: Annotated[str, only("")] = ""
     split_granularity: Literal["none", "sentence", "clause"] = "none"

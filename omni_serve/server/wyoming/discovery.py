@@ -1,4 +1,4 @@
-"""Announces the port by mDNS, so that Home Assistant offers to add it."""
+"""Announces the Wyoming port by mDNS, so that Home Assistant offers to add it."""
 
 import contextlib
 import socket
@@ -9,33 +9,44 @@ import ifaddr
 from zeroconf.asyncio import AsyncServiceInfo, AsyncZeroconf
 
 from omni_serve.errors import ConfigError
-from omni_serve.server.wyoming.info import NAME
+from omni_serve.server.wyoming.info import PROGRAM_NAME
 
-_KIND = "_wyoming._tcp.local."
+_SERVICE_TYPE = "_wyoming._tcp.local."
 
 
-def addresses_of(host: str) -> list[str]:
-    """Those at which other machines reach a port that is bound to `host`."""
-    bound = ip_address(host)
-    found = [bound]
-    if bound.is_unspecified:
-        own = (address.ip for adapter in ifaddr.get_adapters() for address in adapter.ips)
-        found = [ip_address(ip) for ip in own if isinstance(ip, str)]  # IPv4
-    if not (outward := [str(address) for address in found if not address.is_loopback]):
-        raise ConfigError("--wyoming-discovery needs a --host that other machines can reach")
-    return outward
+def reachable_addresses(bound_host: str) -> list[str]:
+    """Return the addresses at which other machines can reach a port bound to `bound_host`."""
+    addresses = [ip_address(bound_host)]
+    if addresses[0].is_unspecified:
+        own = [address for adapter in ifaddr.get_adapters() for address in adapter.ips]
+        addresses = [ip_address(str(address.ip)) for address in own if address.is_IPv4]
+    reachable = [str(address) for address in addresses if not address.is_loopback]
+    if not reachable:
+        raise ConfigError(
+            "--wyoming-discovery needs an address that other machines can reach, as "
+            "--wyoming-host or --host"
+        )
+    return reachable
 
 
 @contextlib.asynccontextmanager
 async def announced(addresses: list[str], port: int) -> AsyncIterator[None]:
-    """The library's own announcement cannot be taken back."""
+    """Announce the port at these addresses, if there are any, until the block ends.
+
+    The wyoming library can announce a port too, but cannot take its announcement back.
+    """
     if not addresses:
         yield
         return
     # Home Assistant tells servers apart by this name.
-    name = f"{NAME}-{socket.gethostname().partition('.')[0][:40]}-{port}"
+    machine = socket.gethostname().partition(".")[0][:40]
+    name = f"{PROGRAM_NAME}-{machine}-{port}"
     info = AsyncServiceInfo(
-        _KIND, f"{name}.{_KIND}", port=port, parsed_addresses=addresses, server=f"{name}.local."
+        _SERVICE_TYPE,
+        f"{name}.{_SERVICE_TYPE}",
+        port=port,
+        parsed_addresses=addresses,
+        server=f"{name}.local.",
     )
     async with AsyncZeroconf(interfaces=addresses) as zeroconf:
         await zeroconf.async_register_service(info, allow_name_change=True)

@@ -1,4 +1,4 @@
-"""The answer to `describe`. It asks no stage, since Home Assistant waits for one second."""
+"""The answer to Wyoming's `describe`: the voices and the ASR model on offer."""
 
 from typing import Any
 
@@ -7,38 +7,51 @@ from wyoming.info import AsrModel, AsrProgram, Attribution, Info, TtsProgram, Tt
 from omni_serve.server.service import Service
 from omni_serve.types.voice import LANGUAGE_CODES
 
-NAME = "omni-serve"
+PROGRAM_NAME = "omni-serve"
 
 
 def describe(service: Service) -> Info:
-    omni, info = service.omni, Info()
+    """Describe the pipeline without asking any stage, since Home Assistant waits only a second."""
+    omni = service.omni
+    info = Info()
     if omni.pipeline.tasks.speak:
         voices = [
-            TtsVoice(**_about(name), languages=languages_of(name, service))
+            TtsVoice(**_common_fields(name), languages=languages_of(name, service))
             for name in omni.voices or ["default"]
         ]
-        info.tts = [TtsProgram(**_about(NAME), voices=voices, supports_synthesize_streaming=True)]
-    if stage := omni.pipeline.tasks.transcribe:
-        model = AsrModel(
-            **_about(stage), languages=[*omni.library.abilities[stage].hears] or ["en"]
+        program = TtsProgram(
+            **_common_fields(PROGRAM_NAME), voices=voices, supports_synthesize_streaming=True
         )
-        info.asr = [AsrProgram(**_about(NAME), models=[model])]
+        info.tts = [program]
+
+    asr_stage = omni.pipeline.tasks.transcribe
+    if asr_stage:
+        languages = list(omni.voice_registry.loaded[asr_stage].hears) or ["en"]
+        model = AsrModel(**_common_fields(asr_stage), languages=languages)
+        info.asr = [AsrProgram(**_common_fields(PROGRAM_NAME), models=[model])]
     return info
 
 
 def languages_of(voice: str | None, service: Service) -> list[str]:
-    """Home Assistant hides a voice that has none, so one whose engine does not say gets English."""
-    if own := service.omni.library.language_of(voice):
-        return [own]
-    named = (name for stage in service.omni.library.abilities.values() for name in stage.languages)
-    return sorted({LANGUAGE_CODES[name] for name in named if name in LANGUAGE_CODES}) or ["en"]
+    """Return the codes of the languages that a voice speaks.
+
+    Home Assistant hides a voice that has none, so a voice whose engine does not say gets English.
+    """
+    own_language = service.omni.voice_registry.language_of(voice)
+    if own_language:
+        return [own_language]
+    codes = set()
+    for abilities in service.omni.voice_registry.loaded.values():
+        codes |= {LANGUAGE_CODES[name] for name in abilities.languages if name in LANGUAGE_CODES}
+    return sorted(codes) or ["en"]
 
 
-def _about(name: str) -> dict[str, Any]:
+def _common_fields(name: str) -> dict[str, Any]:
+    """Return the fields that Wyoming requires of every program, model and voice."""
     return {
         "name": name,
         "description": name,
-        "attribution": Attribution(NAME, ""),
+        "attribution": Attribution(PROGRAM_NAME, ""),
         "installed": True,
         "version": None,
     }

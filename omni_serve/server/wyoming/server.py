@@ -1,8 +1,7 @@
-"""The port's life: accept, answer one request at a time on each connection, and drain."""
+"""The Wyoming server: it accepts connections, answers one request at a time on each, and drains."""
 
 import asyncio
 import contextlib
-import secrets
 import socket
 import time
 
@@ -12,115 +11,121 @@ from wyoming.ping import Pong
 
 from omni_serve.errors import Overloaded
 from omni_serve.server import request_log
-from omni_serve.server.errors import explain, log
+from omni_serve.server.errors import explain
+from omni_serve.server.middleware import new_request_id
 from omni_serve.server.service import Service
-from omni_serve.server.wyoming.discovery import addresses_of, announced
+from omni_serve.server.wyoming.asr import AsrHandler
+from omni_serve.server.wyoming.connection import WyomingConnection, max_json_bytes
+from omni_serve.server.wyoming.discovery import announced, reachable_addresses
 from omni_serve.server.wyoming.info import describe
-from omni_serve.server.wyoming.recognition import Recognition
-from omni_serve.server.wyoming.speech import synthesize, synthesize_stream
-from omni_serve.server.wyoming.wire import Wire, most_json_bytes
+from omni_serve.server.wyoming.tts import Synthesis
 
-_SPEECH = {"synthesize": synthesize, "synthesize-start": synthesize_stream}
-_RECOGNITION = ("transcribe", "audio-start", "audio-chunk")
-_LINGER_SECONDS = 1.0
+_FIRST_TTS_EVENTS = ("synthesize", "synthesize-start")
+_FIRST_ASR_EVENTS = ("transcribe", "audio-start", "audio-chunk")
 
 
-class Wyoming:
-    def __init__(self, listener: socket.socket, discovery: bool) -> None:
-        self._listener = listener
-        self._host, self.port = listener.getsockname()[:2]
-        self._addresses = addresses_of(self._host) if discovery else []
-        self._open: set[asyncio.Task[None]] = set()
-        self._idle: set[asyncio.Task[None]] = set()
+class WyomingServer:
+    """Serves a bound socket. It is created before the models load, to check its address early."""
+
+    def __init__(self, sock: socket.socket, discovery: bool) -> None:
+        self._socket = sock
+        host, self._port = sock.getsockname()[:2]
+        self._announced_addresses = reachable_addresses(host) if discovery else []
+        self._connection_tasks: set[asyncio.Task[None]] = set()
+        self._idle_tasks: set[asyncio.Task[None]] = set()
+        """The connections that are between requests, which a shutdown closes at once."""
 
     async def start(self, service: Service) -> asyncio.Task[None]:
-        """The task lasts until the service stops, and its running requests have ended."""
-        self._service, self._limits = service, service.omni.pipeline.limits
-        self._recognition = Recognition(service)
+        """Begin to accept. The returned task ends once the service has stopped and drained."""
+        self._service = service
+        self._limits = service.omni.pipeline.limits
+        self._asr = AsrHandler(service)
         server = await asyncio.start_server(
-            self._accept, sock=self._listener, limit=most_json_bytes(self._limits)
+            self._accept, sock=self._socket, limit=max_json_bytes(self._limits)
         )
-        shown = f"[{self._host}]" if ":" in self._host else self._host
-        log.info("Wyoming on tcp://%s:%d", shown, self.port)
-        return asyncio.create_task(self._serve(server))
+        return asyncio.create_task(self._serve_until_stopped(server))
 
-    async def _serve(self, server: asyncio.Server) -> None:
+    async def _serve_until_stopped(self, server: asyncio.Server) -> None:
         try:
-            async with announced(self._addresses, self.port):
+            async with announced(self._announced_addresses, self._port):
                 await self._service.stopping.wait()
                 server.close()
-            for task in self._idle:
+            for task in self._idle_tasks:
                 task.cancel()
-            await asyncio.gather(*self._open, return_exceptions=True)
+            await asyncio.gather(*self._connection_tasks, return_exceptions=True)
         finally:
             server.close()
-            for task in self._open:
+            for task in self._connection_tasks:
                 task.cancel()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(self._open) >= 2 * self._limits.max_requests:  # too many even to tell them so
-            return writer.transport.abort()
-        # Then a write has left when it returns, and closing has nothing to wait for.
+        num_open = len(self._connection_tasks)
+        if num_open >= 2 * self._limits.max_requests:
+            # There are too many connections even to send each of them an error.
+            writer.transport.abort()
+            return
+        # With no buffer, a write has left when it returns, and closing has nothing to wait for.
         writer.transport.set_write_buffer_limits(0)
-        full = len(self._open) >= self._limits.max_requests
-        task = asyncio.create_task(self._connection(reader, writer, full))
-        self._open.add(task)
-        task.add_done_callback(self._open.discard)
+        is_excess = num_open >= self._limits.max_requests
+        task = asyncio.create_task(self._serve_connection(reader, writer, is_excess))
+        self._connection_tasks.add(task)
+        task.add_done_callback(self._connection_tasks.discard)
         task.add_done_callback(lambda _: writer.transport.abort())
 
-    async def _connection(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, full: bool
+    async def _serve_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, is_excess: bool
     ) -> None:
-        wire, id = Wire(reader, writer, self._limits), _new_id()
+        connection = WyomingConnection(reader, writer, self._limits)
         request_log.begin(writer.get_extra_info("peername"))
+        request_id = new_request_id()
         try:
-            if full:
+            if is_excess:
                 limit = self._limits.max_requests
                 raise Overloaded(f"{limit} connections are open already (limits.max_requests)")
             while not self._service.stopping.is_set():
-                await self._answer(await self._next(wire), wire, id)
-                id = _new_id()
+                event = await self._wait_for_request(connection)
+                await self._answer(event, connection, request_id)
+                request_id = new_request_id()
         except (EOFError, OSError):
             pass  # The client left.
         except Exception as error:
-            failure = explain(error, id).body()["error"]
-            request_log.write(f"{id} Wyoming closed", reason=request_log.current().reason)
-            # Home Assistant ignores an error, and would wait for ever: so the connection ends.
+            failure = explain(error, request_id)
+            request_log.write(f"{request_id} Wyoming closed", reason=failure.reason)
+            # Home Assistant ignores an error event and would wait for ever, so the connection ends.
             with contextlib.suppress(OSError):
-                await wire.write(Error(failure["message"], failure["code"]))
-                writer.write_eof()
-                # Closing with input unread resets the connection, and the error may be lost.
-                async with asyncio.timeout(_LINGER_SECONDS):
-                    while await reader.read(1 << 16):
-                        pass
+                await connection.write_last(Error(failure.detail().message, failure.code))
 
-    async def _next(self, wire: Wire) -> Event:
+    async def _wait_for_request(self, connection: WyomingConnection) -> Event:
         task = asyncio.current_task()
         assert task is not None
-        self._idle.add(task)
+        self._idle_tasks.add(task)
         try:
-            return await wire.read()
+            return await connection.read()
         finally:
-            self._idle.discard(task)
+            self._idle_tasks.discard(task)
 
-    async def _answer(self, event: Event, wire: Wire, id: str) -> None:
-        """The protocol says to skip events that one does not know."""
+    async def _answer(self, event: Event, connection: WyomingConnection, request_id: str) -> None:
+        """Answer the request that `event` begins. The protocol says to skip unknown events."""
         if event.type == "describe":
-            await wire.write(describe(self._service))
+            await connection.write(describe(self._service))
         elif event.type == "ping":
-            await wire.write(Pong(event.data.get("text")))
-        elif event.type in (*_SPEECH, *_RECOGNITION):
-            began, outcome = time.monotonic(), "cut short"
-            try:
-                if event.type in _SPEECH:
-                    await _SPEECH[event.type](event, wire, self._service, id)
-                else:
-                    await self._recognition.transcribe(event, wire, id)
-                outcome = "done"
-            finally:
-                voice = request_log.current().voice if event.type in _SPEECH else None
-                request_log.write(f"{id} Wyoming {event.type} {outcome}", began, voice)
+            await connection.write(Pong(event.data.get("text")))
+        elif event.type in _FIRST_TTS_EVENTS or event.type in _FIRST_ASR_EVENTS:
+            await self._run_and_log(event, connection, request_id)
 
-
-def _new_id() -> str:
-    return f"req_{secrets.token_hex(12)}"
+    async def _run_and_log(
+        self, event: Event, connection: WyomingConnection, request_id: str
+    ) -> None:
+        log_entry = request_log.current()
+        log_entry.voice = None  # The entry lasts as long as the connection.
+        began = time.monotonic()
+        outcome = "cut short"
+        try:
+            if event.type in _FIRST_TTS_EVENTS:
+                await Synthesis(event, connection, self._service, request_id).run()
+            else:
+                await self._asr.transcribe(event, connection, request_id)
+            outcome = "done"
+        finally:
+            summary = f"{request_id} Wyoming {event.type} {outcome}"
+            request_log.write(summary, began, log_entry.voice)

@@ -21,7 +21,7 @@ from websockets.asyncio.client import connect
 from omni_serve.audio.encode import wav
 from omni_serve.config.schema import Limits
 from omni_serve.server import parsing
-from omni_serve.server.listen import MAX_HEAD_BYTES
+from omni_serve.server.connections import MAX_HEAD_BYTES
 
 Say = Callable[[str], None]
 Send = Callable[[str, Say], None]
@@ -202,8 +202,8 @@ _SIZED: dict[str, tuple[int, Callable[[bytes, int], Send]]] = {
     "text": (LIMITS.max_text_chars, lambda _, n: speech(filled(_TEXT, n))),
     "chat-text": (LIMITS.max_text_chars, lambda _, n: chat(filled(_TEXT, n))),
     "turns": (LIMITS.max_messages, lambda _, n: chat(messages=[HELLO] * n)),
-    "values": (parsing.most_values(LIMITS), lambda _, n: chat(metadata=[1] * (n - 6))),
-    "objects": (parsing.most_objects(LIMITS), lambda _, n: chat([_PART] * (n - 2))),
+    "values": (parsing.max_json_values(LIMITS), lambda _, n: chat(metadata=[1] * (n - 6))),
+    "objects": (parsing.max_json_objects(LIMITS), lambda _, n: chat([_PART] * (n - 2))),
     "depth": (LIMITS.max_json_depth, lambda _, n: chat(metadata=nested(n - 1))),
     "tools": (512, lambda _, n: chat(tools=[tool(name=f"f{at}") for at in range(n)])),
     "stop": (64, lambda _, n: chat(stop=[f"{at:x<1000}" for at in range(n)], max_tokens=64)),

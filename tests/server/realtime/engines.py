@@ -24,6 +24,10 @@ class CrampedParrot(Parrot):
         return output
 
 
+class RemoteParrot(Parrot):
+    abilities = Abilities(prompts=Parrot.abilities.prompts, remote=True)
+
+
 class Ear(WordEngine):
     """Stands where a listener would. A recording's level is a code for what it does."""
 

@@ -11,7 +11,8 @@ EXPOSE 8000
 # The first start may download for a long time, and the port opens only after that.
 HEALTHCHECK --start-period=15m CMD ["python", "-c", "import sys, urllib.request as u; u.urlopen(sys.argv[1], timeout=10)", "http://127.0.0.1:8000/health"]
 ENTRYPOINT ["omni-serve"]
-CMD ["serve", "--host", "0.0.0.0", "--port", "8000"]
+# To serve with no key, give the command yourself: docker run ... omni-serve serve --host 0.0.0.0
+CMD ["serve", "--host", "0.0.0.0", "--port", "8000", "--require-api-key"]
 
 # torch's default wheels bring the CUDA libraries. The host needs only the driver and its container toolkit.
 FROM base AS cuda

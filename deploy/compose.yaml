@@ -1,4 +1,5 @@
 # OMNI_SERVE_API_KEY=... docker compose -f deploy/compose.yaml up --detach
+# compose.home-assistant.yaml adds the port for Home Assistant.
 x-omni-serve: &omni-serve
   build:
     context: ..
@@ -15,7 +16,7 @@ services:
 
   omni-serve:
     <<: *omni-serve
-    command: [serve, --config, voice, --host, 0.0.0.0, --port, "8000", --voices-dir, voices]
+    command: [serve, --config, voice, --host, 0.0.0.0, --port, "8000", --voices-dir, voices, --require-api-key]
     depends_on:
       download: {condition: service_completed_successfully}
     environment:

@@ -23,6 +23,7 @@ DOCKERFILE, IGNORED, COMPOSE, UNIT = (
     for name in ("Dockerfile", "Dockerfile.dockerignore", "compose.yaml", "omni-serve.service")
 )
 SERVICES = yaml.safe_load(COMPOSE)["services"]
+HOME_ASSISTANT = yaml.safe_load((ROOT / "deploy/compose.home-assistant.yaml").read_text())
 
 
 def docker(instruction):
@@ -45,12 +46,36 @@ def test_the_download_commands_succeed(command, capsys):
     assert "ready: voice high" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "command", distinct(docker("CMD"), SERVICES["omni-serve"]["command"], unit("ExecStart")[1:])
+SERVE_COMMANDS = distinct(
+    docker("CMD"),
+    SERVICES["omni-serve"]["command"],
+    HOME_ASSISTANT["services"]["omni-serve"]["command"],
+    unit("ExecStart")[1:],
 )
+
+
+@pytest.mark.parametrize("command", SERVE_COMMANDS)
+def test_no_server_starts_without_a_key(command, capsys, monkeypatch, tmp_path):
+    monkeypatch.delenv("OMNI_SERVE_API_KEY", raising=False)
+    monkeypatch.chdir(tmp_path)
+    assert main([*command, "--config", TINY]) == 2
+    assert "there is no API key: set OMNI_SERVE_API_KEY" in capsys.readouterr().err
+
+
+def test_home_assistants_port_is_added_and_published_on_one_chosen_address():
+    service = HOME_ASSISTANT["services"]["omni-serve"]
+    wyoming = ["--wyoming-host", "0.0.0.0", "--wyoming-port", "10200"]
+    assert service["command"] == SERVICES["omni-serve"]["command"] + wyoming
+    (published,) = service["ports"]
+    assert re.fullmatch(r"\$\{WYOMING_ADDRESS:\?[^}]+\}:10200:10200", published)
+
+
+@pytest.mark.parametrize("command", SERVE_COMMANDS)
 def test_the_servers_speak_pass_the_health_check_and_stop_cleanly(command, tmp_path):
     verb, *flags = (str(tmp_path / word) if word == "voices" else word for word in command)
     here = ["--config", TINY, "--host", "127.0.0.1", "--port", "0"]
+    if "--wyoming-port" in flags:
+        here += ["--wyoming-host", "127.0.0.1", "--wyoming-port", "0"]
     env = SERVICES["omni-serve"]["environment"] | {"OMNI_SERVE_API_KEY": "made-up"}
     assert verb == "serve"
     with serving(*flags, *here, env=env) as server:

@@ -28,7 +28,7 @@ from omni_serve.bench.playback import Player
 from omni_serve.errors import Overloaded
 from omni_serve.loading import hub
 from omni_serve.models.kokoro.talker import Talker
-from omni_serve.models.kokoro.voices import Voices
+from omni_serve.models.kokoro.voices import KokoroVoices
 from scripts.bench.support import kokoro_quality
 from scripts.bench.support.report import Report, cores
 
@@ -71,7 +71,9 @@ async def theirs(idle: asyncio.Queue, text: str, priority: Priority) -> AsyncIte
 
 async def start(args: argparse.Namespace, stack: AsyncExitStack) -> dict[str, Speak]:
     archive = Path(stack.enter_context(tempfile.TemporaryDirectory()), "voices.npz")
-    np.savez(archive, af_heart=Voices(Talker.default_model, args.voices).styles(VOICE)[:, None])
+    np.savez(
+        archive, af_heart=KokoroVoices(Talker.default_model, args.voices).styles(VOICE)[:, None]
+    )
     command = args.peer_python, "-P", PEER, hub.fetch(Talker.default_model, "onnx/model.onnx")
     systems: dict[str, Speak] = {}
     for processes, threads in {(1, cores()), (cores(), 1)}:

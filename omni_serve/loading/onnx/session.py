@@ -9,11 +9,8 @@ MAX_USEFUL_THREADS = 4
 """These models are so small that further threads wait more than they work."""
 
 
-def open_session(model: bytes | str, threads: int = 1, optimize: bool = True) -> "InferenceSession":
-    """Open a serialized model, or the file at a path.
-
-    Opening holds the GIL, so skip `optimize` for a large graph that gains nothing from it.
-    """
+def open_session(model: bytes | str, threads: int = 1) -> "InferenceSession":
+    """Open a serialized model, or the file at a path. Opening holds the GIL."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -23,8 +20,6 @@ def open_session(model: bytes | str, threads: int = 1, optimize: bool = True) ->
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # With memory patterns, a session keeps a plan for every input length that it meets.
     options.enable_mem_pattern = False
-    if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     # The session keeps a copy of the whole model, only to fall back on another provider.
     session.disable_fallback()
@@ -32,14 +27,12 @@ def open_session(model: bytes | str, threads: int = 1, optimize: bool = True) ->
     return session
 
 
-class Sessions:
+class SessionPair:
     """One model opened twice, for one core and for several, since a session's threads are fixed."""
 
-    def __init__(self, model: bytes, threads: int, optimize: bool = True) -> None:
+    def __init__(self, model: bytes, threads: int) -> None:
         self._max_threads = min(threads, MAX_USEFUL_THREADS)
-        self._sessions = {
-            count: open_session(model, count, optimize) for count in {1, self._max_threads}
-        }
+        self._sessions = {count: open_session(model, count) for count in {1, self._max_threads}}
 
     def using(self, threads: int) -> "InferenceSession":
         """Return the fastest session that takes no more than `threads` cores."""

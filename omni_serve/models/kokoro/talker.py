@@ -58,7 +58,7 @@ class Talker(KokoroHalf):
 
     @classmethod
     def check_voice(cls, stage: Stage, voice: str) -> None:
-        voices.Voices(cls.model_of(stage), stage.engine_args.get("voices")).check(voice)
+        voices.KokoroVoices(cls.model_of(stage), stage.engine_args.get("voices")).check(voice)
         voices.dialect(voice)
 
     @classmethod
@@ -70,7 +70,7 @@ class Talker(KokoroHalf):
     def load(self) -> None:
         from omni_serve.models.kokoro.decoder import Decoder
 
-        self._voices = voices.Voices(self.model, self.args.voices, self.setup.name)
+        self._voices = voices.KokoroVoices(self.model, self.args.voices, self.setup.name)
         # A wrong default voice is refused before the model is downloaded.
         default_voice = self.load_voice(self.default_voice)
         tokenizer = hub.fetch(self.model, _TOKENIZER_FILE)

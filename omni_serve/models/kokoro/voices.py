@@ -50,7 +50,7 @@ _NAME_PREFIX = re.compile(r"(?P<language>[a-z])[fm]_")
 _CONVENTIONAL_NAME = re.compile(r"[a-z][fm]_[a-z]+")
 
 
-class Voices:
+class KokoroVoices:
     """The `.bin` files in `folder`, or else under `voices/` in the model's folder or repository."""
 
     def __init__(self, model: str, folder: str | None, stage_name: str = "talker") -> None:

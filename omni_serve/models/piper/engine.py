@@ -10,7 +10,7 @@ from omni_serve.engines import Abilities
 from omni_serve.engines.onnx_engine import OnnxEngine
 from omni_serve.loading import disk_cache, hub
 from omni_serve.loading.memory import release_freed_memory
-from omni_serve.loading.onnx.session import Sessions
+from omni_serve.loading.onnx.session import SessionPair
 from omni_serve.models.piper import voice as voices
 
 ModelT = TypeVar("ModelT")
@@ -18,7 +18,7 @@ ModelT = TypeVar("ModelT")
 
 def open_half(
     half: Literal["talker", "vocoder"], files: voices.VoiceFiles, threads: int
-) -> tuple[Sessions, dict[str, Any]]:
+) -> tuple[SessionPair, dict[str, Any]]:
     """Open one half of a voice's graph, and return it with the metadata that is stored in it."""
 
     def build() -> bytes:
@@ -31,7 +31,7 @@ def open_half(
         return model.SerializeToString()
 
     key = disk_cache.key(half, [files.graph], Path(__file__).parent)
-    sessions = Sessions(disk_cache.remembered(key, build), threads)
+    sessions = SessionPair(disk_cache.remembered(key, build), threads)
     metadata = sessions.using(1).get_modelmeta().custom_metadata_map
     return sessions, {name: json.loads(value) for name, value in metadata.items()}
 

@@ -22,7 +22,7 @@ from omni_serve.models.kokoro.graph import Graph
 from omni_serve.models.kokoro.phonemes import MAX_PHONEMES, KokoroPhonemizer
 from omni_serve.models.kokoro.talker import Talker
 from omni_serve.models.kokoro.vocoder import Vocoder
-from omni_serve.models.kokoro.voices import Voices, dialect
+from omni_serve.models.kokoro.voices import KokoroVoices, dialect
 from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.text.reader import Reader
 from omni_serve.types.request import Request
@@ -220,8 +220,8 @@ def test_digits_left_to_espeak_do_not_crowd_out_the_last_word(phonemizer, text):
 
 
 def test_every_voice_on_offer_loads_and_speaks_its_language(overrides, phonemizer):
-    voices = Voices(MODEL, overrides["talker.engine_args.voices"])
-    assert sorted(Voices(MODEL, None).names) == list(voices.names)
+    voices = KokoroVoices(MODEL, overrides["talker.engine_args.voices"])
+    assert sorted(KokoroVoices(MODEL, None).names) == list(voices.names)
     assert set(load_pipeline("kokoro").voices.values()) <= set(voices.names)
     for name in voices.names:
         (sounds,) = phonemizer.sounds("1 2 3 4 5 6 7 8 9 10 20 100.", [], dialect(name))

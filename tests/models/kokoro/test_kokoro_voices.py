@@ -5,7 +5,7 @@ from omni_serve.config.schema import Stage
 from omni_serve.errors import ConfigError
 from omni_serve.models.kokoro.talker import Talker
 from omni_serve.models.kokoro.vocoder import Vocoder
-from omni_serve.models.kokoro.voices import Voices, dialect
+from omni_serve.models.kokoro.voices import KokoroVoices, dialect
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def voices(tmp_path):
         np.full((510, 256), value, "<f4").tofile(tmp_path / f"{name}.bin")
     np.full((510, 256), np.nan, "<f4").tofile(tmp_path / "af_nan.bin")
     (tmp_path / "af_cut.bin").write_bytes(b"1234")
-    return Voices("unused/model", str(tmp_path))
+    return KokoroVoices("unused/model", str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -78,4 +78,4 @@ def test_each_half_names_the_local_files_that_it_loads_for_a_voice(tmp_path):
 
 def test_advice_names_the_stage():
     with pytest.raises(ConfigError, match=r"kokoro_talker\.engine_args\.voices"):
-        Voices("/no/such/folder", None, "kokoro_talker").styles("af_heart")
+        KokoroVoices("/no/such/folder", None, "kokoro_talker").styles("af_heart")

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class Omni:
-    """The blocking twin of AsyncOmni. Its event loop runs in a thread of its own."""
+    """A blocking `AsyncOmni`. It starts the pipeline at once, on a thread of its own."""
 
     def __init__(
         self,
@@ -47,36 +47,47 @@ class Omni:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         try:
-            # No warming up: most of its requests are batch work, which admission does not count.
+            # Most requests here are batch work, whose cost admission need not know.
             self._submit(self._omni.start(warm_up=False)).result()
         except BaseException:
             self.close()
             raise
 
     def generate(self, prompts: Iterable[Prompt] | Prompt, **options: Any) -> Iterator[Result]:
-        """Run the prompts together, and give their results in order. Options: `AsyncOmni.stream`.
+        """Run the prompts together, and give their results in order.
 
-        A prompt that failed raises in its place, and the iterator can be read on past it.
+        The options are those of `AsyncOmni.stream`. A prompt that failed raises in its place, and
+        the iterator can be read on past it.
         """
-        many = [prompts] if isinstance(prompts, str | Mapping) else prompts
-        return map(Future.result, self._futures(many, {"priority": "batch", **options}))
+        if isinstance(prompts, str | Mapping):
+            prompts = [prompts]
+        options.setdefault("priority", "batch")
+        # A generator would end at the first error, where `map` goes on.
+        return map(Future.result, self._submit_ahead(prompts, options))
 
     def stream(self, prompt: Prompt | Iterable[str], **options: Any) -> "BlockingStream":
-        """Start a request. Options: `AsyncOmni.stream`. Pieces are pulled on another thread."""
-        pieces = isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping)
-        given: Any = _pulled(prompt) if pieces else prompt
-        start = partial(self._omni.stream, given, **options)
-        return BlockingStream(self, self._wait(_called(start)))
+        """Start a request, with the options of `AsyncOmni.stream`.
+
+        If the prompt is an iterable of pieces of text, it is read on another thread.
+        """
+        if isinstance(prompt, str | bytes | Mapping) or not isinstance(prompt, Iterable):
+            start = partial(self._omni.stream, prompt, **options)
+        else:
+            start = partial(self._omni.stream, _iterate_in_thread(prompt), **options)
+        return BlockingStream(self, self._wait(_call(start)))
 
     def transcribe(self, data: bytes, **options: Any) -> Transcript:
-        """What the listener hears in an audio file's bytes. Options: `AsyncOmni.transcription`."""
-        start = partial(self._omni.transcription, data, **{"priority": "batch", **options})
-        return self._wait(_result(start)).transcript or Transcript.join([])
+        """Transcribe the bytes of an audio file, with the options of `AsyncOmni.transcription`."""
+        options.setdefault("priority", "batch")
+        start = partial(self._omni.transcription, data, **options)
+        result = self._wait(_run_to_result(start))
+        return result.transcript or Transcript.join([])
 
     def close(self) -> None:
+        """Stop the pipeline and the event loop. A second call does nothing."""
         if self._loop.is_closed():
             return
-        self._submit(self._wind_down()).result()
+        self._submit(self._shut_down()).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -87,15 +98,17 @@ class Omni:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _futures(
+    def _submit_ahead(
         self, prompts: Iterable[Prompt], options: dict[str, Any]
     ) -> Iterator[Future[Result]]:
+        """Keep enough prompts running ahead of the reader to fill every batch, and no more."""
         stages = self._omni.pipeline.stages.values()
         window = 2 * max(stage.max_batch_size * stage.replicas for stage in stages)
         running: deque[Future[Result]] = deque()
         try:
             for prompt in prompts:
-                running.append(self._submit(_result(partial(self._omni.stream, prompt, **options))))
+                start = partial(self._omni.stream, prompt, **options)
+                running.append(self._submit(_run_to_result(start)))
                 if len(running) > window:
                     yield running.popleft()
             while running:
@@ -104,7 +117,7 @@ class Omni:
             for future in running:
                 future.cancel()
 
-    async def _wind_down(self) -> None:
+    async def _shut_down(self) -> None:
         await self._omni.close()
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:
@@ -116,7 +129,7 @@ class Omni:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C, half an hour of audio would go on being heard
+            future.cancel()  # Otherwise the request would run on after Ctrl-C.
 
     def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop.is_closed():
@@ -126,19 +139,22 @@ class Omni:
 
 
 class BlockingStream:
-    """The blocking twin of Stream, with its attributes. Leaving `with` cancels what is left."""
+    """A blocking `Stream`, with the same attributes. Leaving `with` cancels what is left."""
 
     def __init__(self, omni: Omni, stream: Stream) -> None:
-        self._omni, self._stream = omni, stream
+        self._omni = omni
+        self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def cancel(self) -> None:
+        """Stop the request in every stage."""
         if not self._omni._loop.is_closed():
-            self._omni._wait(_called(self._stream.cancel))
+            self._omni._wait(_call(self._stream.cancel))
 
     def result(self) -> Result:
+        """Wait for all that has not been read yet, and return it as one."""
         return self._omni._wait(self._stream.result())
 
     def __enter__(self) -> Self:
@@ -157,13 +173,17 @@ class BlockingStream:
             raise StopIteration from None
 
 
-async def _pulled(pieces: Iterable[str]) -> AsyncIterator[str]:
-    """On a daemon thread, since a pool's would keep the program alive while `next` blocks."""
-    asked: SimpleQueue[Future[list[str]] | None] = SimpleQueue()
+async def _iterate_in_thread(pieces: Iterable[str]) -> AsyncIterator[str]:
+    """The thread is a daemon, since a pool's would keep the program alive while `next` blocks."""
+    # Each future gets a list of the next piece, which is empty at the end. None stops the thread.
+    requests: SimpleQueue[Future[list[str]] | None] = SimpleQueue()
     iterator = iter(pieces)
 
     def pull() -> None:
-        while (future := asked.get()) and future.set_running_or_notify_cancel():
+        while True:
+            future = requests.get()
+            if future is None or not future.set_running_or_notify_cancel():
+                break
             try:
                 future.set_result(list(islice(iterator, 1)))
             except Exception as error:
@@ -174,17 +194,21 @@ async def _pulled(pieces: Iterable[str]) -> AsyncIterator[str]:
     threading.Thread(target=pull, daemon=True).start()
     try:
         while True:
-            asked.put(future := Future[list[str]]())
-            if not (found := await asyncio.wrap_future(future)):
+            future: Future[list[str]] = Future()
+            requests.put(future)
+            found = await asyncio.wrap_future(future)
+            if not found:
                 return
             yield found[0]
     finally:
-        asked.put(None)
+        requests.put(None)
 
 
-async def _called(function: Callable[[], T]) -> T:
+async def _call(function: Callable[[], T]) -> T:
+    """Wrap a plain call as a coroutine, so that it runs on the event loop's thread."""
     return function()
 
 
-async def _result(start: Callable[[], Stream]) -> Result:
-    return await (await admitted(start)).result()
+async def _run_to_result(start: Callable[[], Stream]) -> Result:
+    stream = await admitted(start)
+    return await stream.result()

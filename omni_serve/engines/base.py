@@ -1,4 +1,4 @@
-"""The Engine protocol: a model behind a few calls, with no idea of processes, sockets or HTTP."""
+"""The Engine protocol: a model behind a few calls. It knows nothing of processes or of HTTP."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +26,7 @@ class Setup:
     wake: Callable[[], None] = lambda: None
     """Call it, from any thread, when `ready` turns true because of work done outside `step`."""
     has_newcomer: Callable[[], bool] = lambda: False
-    """Ask it in a long `step`, on that thread. If true, a live request waits for the step's end."""
+    """Whether a new live request waits for this step to end. A long `step` may call it."""
     followers: tuple[Stage, ...] = ()
     """The stages that read this one's output."""
 
@@ -38,26 +38,27 @@ class Abilities:
     prompts: frozenset[str] = frozenset()
     """For a first stage: the prompt keys and the media (`image`, `audio`, `video`) it takes."""
     voices: tuple[str, ...] = ()
+    """The names of the voices on offer. The first speaks a request that names none."""
     open_voices: bool = False
-    """Whether it can load voices beyond those listed, by name or path."""
+    """Whether the engine can load voices beyond those listed, by name or path."""
     voice_kinds: frozenset[str] = frozenset()
-    """What it takes of a request's `voice_value`: `recording`, `description`, `embedding`."""
+    """The kinds of `voice_value` that the engine takes: `recording`, `description`, `embedding`."""
     languages: tuple[str, ...] = ()
-    """The names that it takes as a voice's `language`, such as "english", in lower case."""
+    """The values of a voice's `language` that the engine takes, in lower case: "english"."""
     pronounces: tuple[str, ...] = ()
     """Like `languages`, for an engine in which the language chooses only the phonemes."""
     blends: bool = False
-    """Whether it takes a blend of its voices as a name, such as `one(2)+other`."""
+    """Whether the engine takes a blend of its voices as a name, such as `one(2)+other`."""
     hears: tuple[str, ...] = ()
-    """For a listener: the codes of the languages that it knows, such as "de"."""
+    """For an ASR engine: the codes of the languages that it knows, such as "de"."""
     needs_voice: bool = False
-    """Whether it has no voice of its own, so that a request must bring one of `voice_kinds`."""
+    """Whether the model has no voice of its own, so a request must bring one of `voice_kinds`."""
     takes_phonemes: bool = False
-    """Whether it reads the field `phonemes`, in which a cascade gives words' IPA."""
+    """Whether the engine reads the field `phonemes`, in which a cascade gives words' IPA."""
     changes_voice: bool = False
-    """Whether it speaks an input that has the field `voice` in that voice."""
+    """Whether the engine changes voice for an input that has the field `voice`."""
     hearing_options: frozenset[str] = frozenset()
-    """For a listener: those that it honours of `likely_language`, `words` and `translate`."""
+    """For an ASR engine: which of `likely_language`, `words` and `translate` it honours."""
     remote: bool = False
     """Whether the model runs on someone else's server, which is sent no work that may be wasted."""
 
@@ -80,13 +81,15 @@ class Output:
     """What one step made. A stepped request that has nothing to send yet is left out of `ids`."""
 
     ids: list[str] = field(default_factory=list)
+    """The requests that have a chunk to send."""
     fields: dict[str, Any] = field(default_factory=dict)
-    """The declared fields, for the requests in `ids` and in their order."""
+    """The declared output fields, for the requests in `ids` and in their order."""
     rows: list[int] | None = None
     """How many rows of the per-token fields each request in `ids` owns."""
     finished: dict[str, str] = field(default_factory=dict)
     """Requests that are over, in `ids` or not, and why: "stop", "length" or "tool_calls"."""
     failed: dict[str, Exception] = field(default_factory=dict)
+    """Requests that failed in this step, each with its error. The others in the batch go on."""
     seconds: dict[str, float] = field(default_factory=dict)
     """How much speech each chunk stands for, where known. It tells the scheduler who is ahead."""
     marks: dict[str, Any] = field(default_factory=dict)
@@ -97,9 +100,9 @@ class Output:
     A resumed job then gets only later input. It takes effect on stages without a processor.
     """
     emitted: bool = field(default=False, init=False)
-    """Whether `emit` built the fields, so that each has an item a request, however declared."""
+    """Whether `emit` built the fields. Then each is a list with one item for each request."""
 
-    def emit(self, id: str, /, **fields: Any) -> None:
+    def emit(self, id: str, /, **fields: object) -> None:
         """Add one request's chunk: its own value of each field. None leaves a field out."""
         if self.ids and not self.emitted:
             raise PayloadError("an Output is filled by emit or by ids and fields, not by both")
@@ -112,7 +115,10 @@ class Output:
 
 
 class Engine(ABC):
-    """The front process imports the class for its declarations, so import torch in `__init__`.
+    """A model that one stage runs, a step at a time, for many requests at once.
+
+    The front process imports the class to read its declarations, and must not import torch. So
+    import torch, and load the model, in `__init__`.
 
     For each request the stage loop calls `open`, then `add` for each input and `end` after the
     last, `step` whenever it is `ready` and its turn has come, and `drop` exactly once.
@@ -123,6 +129,7 @@ class Engine(ABC):
     optional_inputs: ClassVar[tuple[str, ...]] = ()
     """Further fields that it is sent if its source has them."""
     outputs: ClassVar[Mapping[str, Field]] = {}
+    """The fields that it writes, each with its declaration from `omni_serve.payload`."""
     Args: ClassVar[type[Section]] = Section
     """The schema of its `engine_args`."""
     settings: ClassVar[frozenset[str]] = frozenset({"model", "devices", "dtype", "sampling"})
@@ -131,7 +138,9 @@ class Engine(ABC):
     takes_talker_sampling: ClassVar[bool] = False
     """Whether it honours `Request.talker_sampling`."""
     dtypes: ClassVar[tuple[str, ...]] = ("auto", "float32", "bfloat16", "float16")
+    """The values that the stage's `dtype` may have."""
     default_model: ClassVar[str | None] = None
+    """The stage's `model` if the YAML names none."""
     model_from_source: ClassVar[bool] = False
     """Whether a stage that names no `model` uses that of the stage before it."""
     resume: ClassVar[Literal["replay", "marks", "never"]] = "replay"
@@ -143,8 +152,9 @@ class Engine(ABC):
     """
 
     abilities = Abilities()
+    """What the engine offers to callers. It may be set on the class, or while loading."""
     device: str | None = None
-    """What its steps run on, such as "cpu" or "cuda:0". None: as `devices` and torch say."""
+    """What its steps run on, such as "cpu" or "cuda:0". With None, `devices` and torch decide."""
 
     def __init__(self, setup: Setup) -> None:
         """Load the model. Raise ConfigError for what the user can mend."""
@@ -162,11 +172,11 @@ class Engine(ABC):
 
     @classmethod  # noqa: B027 (most engines cannot tell)
     def check_voice(cls, stage: Stage, voice: str) -> None:
-        """For the built-in engines: raise ConfigError if it cannot exist. As cheap as has_voice."""
+        """Raise ConfigError if `voice` cannot exist, told without loading or the network."""
 
     @classmethod
     def language_of_voice(cls, stage: Stage, voice: str) -> str | None:
-        """The language of `voice`, such as "de", for lists. It too is told without loading."""
+        """The language of `voice`, such as "de", for lists of voices. It must load nothing."""
         return None
 
     @classmethod
@@ -183,7 +193,7 @@ class Engine(ABC):
         return None
 
     def language_after_change(self, voice: str) -> str | None:
-        """The same of a voice that a tag names. Raises InvalidRequest if that cannot exist."""
+        """The language of a voice that a tag names. Raises InvalidRequest if it cannot exist."""
         try:
             self.check_voice(self.setup.stage, voice)
         except ConfigError as error:
@@ -195,7 +205,8 @@ class Engine(ABC):
         """Begin a request. Here and in `add`, raise InvalidRequest if the caller is at fault."""
 
     @abstractmethod
-    def add(self, id: str, payload: Payload) -> None: ...
+    def add(self, id: str, payload: Payload) -> None:
+        """Take the next chunk of a request's input."""
 
     @abstractmethod
     def end(self, id: str) -> None:
@@ -206,11 +217,11 @@ class Engine(ABC):
         """Whether a step would advance this request. It is called often, so keep it cheap."""
 
     def hungry(self, id: str) -> bool:
-        """Whether to add more input now. Input left waiting is what slows the stage before."""
+        """Whether to add more input now. Input that is left waiting slows the stage before."""
         return not (self.ready(id) or self.waits_for_room(id))
 
     def waits_for_room(self, id: str) -> bool:
-        """Whether it is not ready only because other requests hold what it needs: not stuck."""
+        """Whether a request waits only for what others hold, such as KV cache, and is not stuck."""
         return False
 
     def select(self, ids: list[str], threads: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 
+import httpx
 from playwright.sync_api import expect
 
 from tests.server.live import serving
@@ -41,3 +42,39 @@ def test_a_voice_is_recorded_or_uploaded_and_then_speaks(visit, tmp_path):
         expect(dialog.get_by_role("alert")).to_contain_text("silent")
         save_file(tone(550, 2, "webm", 48_000))
         assert speaks_at("you") == 550
+
+
+def test_the_page_asks_before_it_replaces_a_voice(visit, tmp_path):
+    with serving("--voices-dir", str(tmp_path / "voices"), config=CLONING) as server:
+        form = {"name": "ann", "consent": "yes"}
+        files = {"audio_sample": tone(330)}
+        httpx.post(f"{server.url}/v1/audio/voices", data=form, files=files).raise_for_status()
+
+        def stored_pitch():
+            body = {"input": "Hi", "voice": "ann", "response_format": "pcm"}
+            return pitch(httpx.post(f"{server.url}/v1/audio/speech", json=body).content)
+
+        tab = visit(server.url).connected()
+        page = tab.page
+        dialog = page.get_by_role("dialog")
+        question = page.get_by_role("alertdialog")
+        tab.button("Add a voice").click()
+        dialog.get_by_label("Name").fill("ANN")
+        dialog.get_by_label("The speaker has agreed").check()
+        file = {"name": "ann.wav", "mimeType": "audio/wav", "buffer": tone(550)}
+        dialog.get_by_label("Or a file").set_input_files(file)
+
+        # Enter presses the button that has the focus, which must be the harmless one.
+        for key in ("Enter", "Escape"):
+            tab.button("Save").click()
+            expect(question).to_contain_text("ANN")
+            page.keyboard.press(key)
+            expect(question).to_be_hidden()
+            expect(dialog.get_by_label("Name")).to_be_focused()
+            assert stored_pitch() == 330
+
+        tab.button("Save").click()
+        tab.button("Replace").click()
+        expect(dialog).to_be_hidden()
+        expect(page.locator("#voice")).to_have_value("ANN")
+        assert stored_pitch() == 550

@@ -7,7 +7,10 @@ registerProcessor(
       super();
       this.width = sampleRate / rate; // input samples per output sample
       this.block = new Int16Array(samples);
-      this.filled = this.sum = this.weight = this.peak = 0;
+      this.filled = 0;
+      this.sum = 0;
+      this.weight = 0;
+      this.peak = 0;
     }
 
     // Each output sample is the mean of the input that it covers, which also damps aliasing.
@@ -18,7 +21,8 @@ registerProcessor(
           const part = this.width - this.weight;
           this.emit((this.sum + part * sample) / this.width);
           left -= part;
-          this.sum = this.weight = 0;
+          this.sum = 0;
+          this.weight = 0;
         }
         this.sum += left * sample;
         this.weight += left;
@@ -31,7 +35,8 @@ registerProcessor(
       this.block[this.filled++] = Math.round(32767 * Math.max(-1, Math.min(1, sample)));
       if (this.filled === this.block.length) {
         this.port.postMessage({ pcm: this.block.buffer, peak: this.peak });
-        this.filled = this.peak = 0;
+        this.filled = 0;
+        this.peak = 0;
       }
     }
   },

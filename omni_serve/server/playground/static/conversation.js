@@ -34,14 +34,19 @@ export class Conversation {
 
   set voice(voice) {
     this.#voice = voice;
-    if (voice) this.#socket?.send("session.update", { session: { type: "realtime", audio: { output: { voice } } } });
+    if (voice)
+      this.#socket?.send("session.update", {
+        session: { type: "realtime", audio: { output: { voice } } },
+      });
   }
 
   ask(text) {
     this.#replies.stop();
     this.connect();
-    const turn = new Turn("user", { id: `ask-${++this.#count}` });
-    turn.write((turn.remembered = text));
+    this.#count += 1;
+    const turn = new Turn("user", { id: `ask-${this.#count}` });
+    turn.remembered = text;
+    turn.write(text);
     turn.finish();
     this.#asked.set(turn.id, this.#begin());
     this.#socket?.send("conversation.item.create", { event_id: turn.id, item: message(turn) });
@@ -67,16 +72,19 @@ export class Conversation {
     const session = { type: "realtime", output_modalities: [speaks ? "audio" : "text"], audio };
     this.#socket.send("session.update", { session });
     for (const turn of turns) {
-      if (turn.remembered?.trim()) this.#socket?.send("conversation.item.create", { item: message(turn) });
+      if (turn.remembered?.trim())
+        this.#socket?.send("conversation.item.create", { item: message(turn) });
     }
   }
 
   disconnect() {
     this.#socket?.close();
-    this.#socket = this.#heard = null;
+    this.#socket = null;
+    this.#heard = null;
     this.#speaking = false;
     for (const turn of this.#spoken.values()) turn.remove();
-    for (const reply of [...this.#asked.values(), ...this.#running.values()]) this.#failed(reply, "Cut off");
+    for (const reply of [...this.#asked.values(), ...this.#running.values()])
+      this.#failed(reply, "Cut off");
     for (const held of [this.#asked, this.#running, this.#cut, this.#spoken]) held.clear();
   }
 
@@ -87,21 +95,26 @@ export class Conversation {
       this.#page.unreachable();
     } else if (interrupted) {
       const cause = reason ? `: ${reason}` : "";
-      this.#page.problem(`The connection was lost${cause}. The conversation is kept, so you can go on.`);
+      this.#page.problem(
+        `The connection was lost${cause}. The conversation is kept, so you can go on.`,
+      );
     }
     this.#page.changed();
   }
 
   #begin() {
-    const [reply, socket] = [this.#replies.begin(), this.#socket];
+    const reply = this.#replies.begin();
+    const socket = this.#socket;
     reply.onStop = (seconds) => {
       if (socket !== this.#socket) return;
-      if (!reply.done) socket.send("response.cancel", { event_id: IF_THERE, response_id: reply.id ?? undefined });
+      if (!reply.done)
+        socket.send("response.cancel", { event_id: IF_THERE, response_id: reply.id ?? undefined });
       reply.playedMs = Math.floor(1000 * seconds);
       this.#truncate(reply);
       // Whoever speaks before the reply's first word may only be finishing the question.
       reply.unwanted = !this.#speaking;
-      if (reply.unwanted && !(this.pipeline.speaks ? seconds : reply.turn.text.trim())) this.#withdraw(reply);
+      const begun = this.pipeline.speaks ? seconds > 0 : reply.turn.text.trim() !== "";
+      if (reply.unwanted && !begun) this.#withdraw(reply);
     };
     return reply;
   }
@@ -110,7 +123,9 @@ export class Conversation {
    *  Returns its turns, of which a speaker's pauses can make several. */
   #withdraw(reply) {
     const before = turns.slice(0, Math.max(0, turns.indexOf(reply.turn)));
-    const answered = before.findLastIndex((turn) => turn.role === "assistant" && turn.remembered?.trim());
+    const answered = before.findLastIndex(
+      (turn) => turn.role === "assistant" && turn.remembered?.trim(),
+    );
     const question = before.slice(answered + 1).filter((turn) => turn.id);
     reply.turn.remembered = null;
     for (const turn of question) {
@@ -134,7 +149,11 @@ export class Conversation {
     const { item: item_id, playedMs } = reply;
     if (!this.pipeline.speaks || !item_id || playedMs === undefined) return;
     this.#cut.set(item_id, reply);
-    this.#socket?.send("conversation.item.truncate", { item_id, content_index: 0, audio_end_ms: playedMs });
+    this.#socket?.send("conversation.item.truncate", {
+      item_id,
+      content_index: 0,
+      audio_end_ms: playedMs,
+    });
     this.#socket?.send("conversation.item.retrieve", { item_id });
   }
 
@@ -163,13 +182,17 @@ export class Conversation {
       case "input_audio_buffer.speech_started":
         this.#speaking = true;
         this.#replies.stop("Interrupted");
-        return this.#spoken.set(event.item_id, new Turn("user", { spoken: true, id: event.item_id }));
+        return this.#spoken.set(
+          event.item_id,
+          new Turn("user", { spoken: true, id: event.item_id }),
+        );
       case "input_audio_buffer.speech_stopped":
         this.#speaking = false;
         return this.#page.changed();
       case "input_audio_buffer.committed":
         this.#heard = event.item_id;
-        return this.pipeline.transcribes || this.#transcribed(event.item_id, null);
+        if (!this.pipeline.transcribes) this.#transcribed(event.item_id, null);
+        return;
       case "conversation.item.input_audio_transcription.delta":
         return this.#spoken.get(event.item_id)?.write(event.delta);
       case "conversation.item.input_audio_transcription.completed":
@@ -185,11 +208,13 @@ export class Conversation {
   /** Only now is a reply asked for: the question was taken, and any earlier one is withdrawn. */
   #added(tag) {
     if (this.#asked.get(tag)?.done) this.#asked.delete(tag);
-    if (this.#asked.has(tag)) this.#socket.send("response.create", { event_id: tag, response: { metadata: { tag } } });
+    if (this.#asked.has(tag))
+      this.#socket.send("response.create", { event_id: tag, response: { metadata: { tag } } });
   }
 
   #retrieved({ id, content }) {
-    const [reply, heard] = [this.#cut.get(id), content[0]?.transcript ?? ""];
+    const reply = this.#cut.get(id);
+    const heard = content[0]?.transcript ?? "";
     if (!this.#cut.delete(id)) return;
     reply.turn.cut(heard);
     if (reply.unwanted && reply.turn.text && !heard.trim()) this.#withdraw(reply);
@@ -199,19 +224,28 @@ export class Conversation {
     const asked = this.#asked.get(metadata?.tag);
     this.#asked.delete(metadata?.tag);
     const reply = asked ?? this.#begin();
-    Object.assign(reply, { id, heard: asked ? null : this.#heard });
+    reply.id = id;
+    reply.heard = asked ? null : this.#heard;
     this.#running.set(id, reply);
   }
 
   #done(reply, { id, status, status_details: details, usage, warnings = [] }) {
     this.#running.delete(id);
-    const remarks = { cancelled: "Interrupted", incomplete: "Cut at the token limit", failed: "Failed" };
+    const remarks = {
+      cancelled: "Interrupted",
+      incomplete: "Cut at the token limit",
+      failed: "Failed",
+    };
     const nothing = !reply.turn.text && !reply.recording.samples;
     // Noise is not put to the model at all.
     const empty = nothing && status === "completed" && (!reply.heard || usage.input_tokens > 0);
-    const remark = [empty ? "The model gave an empty reply" : remarks[status], ...warnings].filter(Boolean).join("; ");
+    const outcome = empty ? "The model gave an empty reply" : remarks[status];
+    const remark = [outcome, ...warnings].filter(Boolean).join("; ");
     if (status === "failed") this.#page.problem(details?.error?.message ?? "The reply failed.");
-    if (status === "failed" || empty) return this.#failed(reply, remark, this.pipeline.speaks ? reply.recording.samples : !nothing);
+    if (status === "failed" || empty) {
+      const begun = this.pipeline.speaks ? reply.recording.samples > 0 : !nothing;
+      return this.#failed(reply, remark, begun);
+    }
     this.#replies.end(reply, remark);
     // A spoken turn that was only noise, or whose speaker went on, has no reply to show.
     if (reply.heard && nothing) this.#replies.discard(reply);
@@ -238,5 +272,10 @@ export class Conversation {
 }
 
 function message({ id, role, remembered: text }) {
-  return { id, type: "message", role, content: [{ type: role === "user" ? "input_text" : "output_text", text }] };
+  return {
+    id,
+    type: "message",
+    role,
+    content: [{ type: role === "user" ? "input_text" : "output_text", text }],
+  };
 }

@@ -1,5 +1,7 @@
 // Building elements. Strings only ever become text nodes, so nothing a model writes is markup.
 
+const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
+
 export const byId = (id) => document.getElementById(id);
 
 export function element(tag, className, ...children) {
@@ -10,9 +12,8 @@ export function element(tag, className, ...children) {
 }
 
 export function icon(name) {
-  const [svg, use] = ["svg", "use"].map((tag) =>
-    document.createElementNS("http://www.w3.org/2000/svg", tag),
-  );
+  const svg = document.createElementNS(SVG_NAMESPACE, "svg");
+  const use = document.createElementNS(SVG_NAMESPACE, "use");
   use.setAttribute("href", `#i-${name}`);
   svg.setAttribute("aria-hidden", "true");
   svg.append(use);
@@ -21,7 +22,8 @@ export function icon(name) {
 
 /** Sets CSS variables: the page's security policy forbids `style` attributes. */
 export function styled(target, variables) {
-  for (const [name, value] of Object.entries(variables)) target.style.setProperty(`--${name}`, value);
+  for (const [name, value] of Object.entries(variables))
+    target.style.setProperty(`--${name}`, value);
   return target;
 }
 
@@ -34,5 +36,8 @@ export const unseen = (text) => element("span", "unseen", text);
 
 export const stageColour = (index) => `var(--stage-${index % 4})`;
 
-export const duration = (seconds) =>
-  seconds < 0.9995 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(seconds < 10 ? 2 : 1)} s`;
+export function duration(seconds) {
+  if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
+  const decimals = seconds < 10 ? 2 : 1;
+  return `${seconds.toFixed(decimals)} s`;
+}

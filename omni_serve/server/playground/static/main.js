@@ -2,7 +2,7 @@
 
 import { Conversation } from "./conversation.js";
 import { byId, element, setText, styled } from "./dom.js";
-import { obstacle, openMicrophone } from "./microphone.js";
+import { microphoneProblem, openMicrophone } from "./microphone.js";
 import { Replies } from "./replies.js";
 import { clearTimeline } from "./timeline.js";
 import { following, turns } from "./turns.js";
@@ -16,11 +16,13 @@ const EXAMPLES = {
   read: ["Dr. Lee paid $42.50 on March 3rd.", "The quick brown fox jumps over the lazy dog."],
 };
 
-const [form, text, voice] = ["composer", "text", "voice"].map(byId);
+const form = byId("composer");
+const text = byId("text");
+const voice = byId("voice");
 const [chatMode, readMode] = form.elements.mode;
 let pipeline = null;
 let online = false;
-/** Why a server that answers will have nothing to do with this page. */
+/** The reason why the server refuses this page, if it does. */
 let refusal = "";
 /** Null, or an object that has `close` once the browser has granted it. */
 let microphone = null;
@@ -40,35 +42,45 @@ const conversation = new Conversation(replies, {
   },
   unreachable() {
     stopTalking();
-    problem("Cannot open the socket to /v1/realtime. Check that the server runs and that any proxy passes WebSockets and the Host header, then try again.");
+    problem(
+      "Cannot open the socket to /v1/realtime. Check that the server runs and that any proxy passes WebSockets and the Host header, then try again.",
+    );
   },
 });
 
 /** Shows a message with its commands as code, so that no line breaks inside one. */
-function advise(target, message) {
-  const parts = message.split(/(--config \w+|--verbatim|--voices-dir DIR|--api-key|--cors-origin|ssh -L)/);
+function showAdvice(target, message) {
+  const parts = message.split(
+    /(--config \w+|--verbatim|--voices-dir DIR|--api-key|--cors-origin|ssh -L)/,
+  );
   target.replaceChildren(...parts.map((part, at) => (at % 2 ? element("code", "", part) : part)));
 }
 
 function problem(message) {
   following(() => {
     byId("problem").hidden = !message;
-    advise(byId("problem-text"), message);
+    showAdvice(byId("problem-text"), message);
   });
 }
 
 /** Why one cannot talk to this pipeline from this page, if that is so. */
-function noTalk() {
-  if (!pipeline.thinks) return "This pipeline has no thinker, so it cannot chat or be talked to. For that, start the server with --config voice.";
-  if (!pipeline.hears) return "This pipeline has no listener. To talk, start the server with --config voice.";
-  return obstacle();
+function whyCannotTalk() {
+  if (!pipeline.thinks)
+    return "This pipeline has no thinker, so it cannot chat or be talked to. For that, start the server with --config voice.";
+  if (!pipeline.hears)
+    return "This pipeline has no listener. To talk, start the server with --config voice.";
+  return microphoneProblem();
 }
 
-function described(description) {
+function showPipeline(description) {
   // A server that comes back as another pipeline needs a session that suits it.
-  if (["speaks", "hears", "transcribes"].some((key) => pipeline?.[key] !== description[key])) conversation.disconnect();
-  pipeline = conversation.pipeline = description;
-  if (noTalk()) stopTalking();
+  const changed = ["speaks", "hears", "transcribes"].some(
+    (key) => pipeline?.[key] !== description[key],
+  );
+  if (changed) conversation.disconnect();
+  pipeline = description;
+  conversation.pipeline = description;
+  if (whyCannotTalk()) stopTalking();
   const { thinks, speaks, voices } = pipeline;
   const chosen = voice.value;
   voice.replaceChildren(...voices.map((name) => new Option(name, name, false, name === chosen)));
@@ -77,17 +89,25 @@ function described(description) {
   byId("add-voice").hidden = !pipeline.clones;
   chatMode.disabled = !thinks;
   readMode.disabled = !speaks;
-  if (thinks !== speaks) (thinks ? chatMode : readMode).checked = true;
-  const silent = speaks ? "" : "This pipeline makes no audio, so replies are text. For speech, give it a talker and a vocoder, as --config default has.";
-  advise(byId("missing"), [silent, noTalk()].filter(Boolean).join(" "));
+  if (thinks && !speaks) chatMode.checked = true;
+  if (speaks && !thinks) readMode.checked = true;
+  const silent = speaks
+    ? ""
+    : "This pipeline makes no audio, so replies are text. For speech, give it a talker and a vocoder, as --config default has.";
+  showAdvice(byId("missing"), [silent, whyCannotTalk()].filter(Boolean).join(" "));
   modeChanged();
 }
 
 function modeChanged() {
   const mode = form.elements.mode.value;
-  const ways = noTalk() ? "Type a message" : "Type a message or press Talk,";
-  const outcome = pipeline.speaks ? "hear the reply while it is being written" : "read the reply as it is written";
-  byId("invitation").textContent = mode === "read" ? "Type or paste a text, and hear it word for word." : `${ways} and ${outcome}.`;
+  const ways = whyCannotTalk() ? "Type a message" : "Type a message or press Talk,";
+  const outcome = pipeline.speaks
+    ? "hear the reply while it is being written"
+    : "read the reply as it is written";
+  byId("invitation").textContent =
+    mode === "read"
+      ? "Type or paste a text, and hear it word for word."
+      : `${ways} and ${outcome}.`;
   text.placeholder = mode === "read" ? "Text to read aloud" : "Type a message";
   byId("examples").replaceChildren(
     ...EXAMPLES[mode].map((example) => {
@@ -106,7 +126,7 @@ function refresh() {
   const allow = (id, allowed) => byId(id).setAttribute("aria-disabled", String(!allowed));
   allow("send", pipeline && text.value.trim());
   allow("stop", replies.busy);
-  allow("talk", pipeline && !noTalk());
+  allow("talk", pipeline && !whyCannotTalk());
   byId("talk").setAttribute("aria-pressed", String(Boolean(microphone?.close)));
   const states = [
     [microphone && !microphone.close, "Waiting for the microphone"],
@@ -123,25 +143,36 @@ function refresh() {
 function submit(message) {
   const { length } = [...message];
   if (!length) {
-    problem(chatMode.checked ? "Type a message first." : "Type or paste the text to read aloud first.");
+    problem(
+      chatMode.checked ? "Type a message first." : "Type or paste the text to read aloud first.",
+    );
   } else if (!online) {
-    problem(refusal || "The server does not answer. Your text is kept: send it again when the page has reconnected.");
+    problem(
+      refusal ||
+        "The server does not answer. Your text is kept: send it again when the page has reconnected.",
+    );
   } else if (!pipeline.thinks && !pipeline.speaks) {
-    problem(noTalk());
+    problem(whyCannotTalk());
   } else if (length > MAX_CHARACTERS) {
-    problem(`That is ${length} characters, and this page takes ${MAX_CHARACTERS}. For long texts, use omni-serve run --verbatim.`);
+    problem(
+      `That is ${length} characters, and this page takes ${MAX_CHARACTERS}. For long texts, use omni-serve run --verbatim.`,
+    );
   } else {
     problem("");
     replies.unlock();
     if (chatMode.checked) conversation.ask(message);
-    else replies.readAloud(message, voice.value || undefined, pipeline.times_words).catch((error) => problem(error.message));
+    else
+      replies
+        .readAloud(message, voice.value || undefined, pipeline.times_words)
+        .catch((error) => problem(error.message));
     return true;
   }
   return false;
 }
 
 async function startTalking() {
-  const mine = (microphone = {});
+  const mine = {};
+  microphone = mine;
   problem("");
   replies.unlock();
   refresh();
@@ -187,17 +218,22 @@ text.addEventListener("keydown", (event) => {
   event.preventDefault();
   form.requestSubmit();
 });
-for (const mode of form.elements.mode) mode.addEventListener("change", () => pipeline && modeChanged());
-voice.addEventListener("change", () => (conversation.voice = voice.value));
+for (const mode of form.elements.mode)
+  mode.addEventListener("change", () => pipeline && modeChanged());
+voice.addEventListener("change", () => {
+  conversation.voice = voice.value;
+});
 byId("add-voice").addEventListener("click", () => {
-  if (!pipeline.stores) return problem("This server stores no voices. To add one, start it with --voices-dir DIR.");
+  if (!pipeline.stores)
+    return problem("This server stores no voices. To add one, start it with --voices-dir DIR.");
   stopTalking();
   replies.stop();
   problem("");
   askForVoice((name) => {
     // The next poll brings the whole list, and keeps what is chosen.
     if (!pipeline.voices.includes(name)) voice.add(new Option(name));
-    voice.value = conversation.voice = name;
+    voice.value = name;
+    conversation.voice = name;
     wake();
   });
 });
@@ -205,7 +241,7 @@ byId("stop").addEventListener("click", () => replies.stop());
 document.addEventListener("keydown", (event) => event.key === "Escape" && replies.stop());
 byId("talk").addEventListener("click", () => {
   if (microphone) stopTalking();
-  else if (pipeline && noTalk()) problem(noTalk());
+  else if (pipeline && whyCannotTalk()) problem(whyCannotTalk());
   else if (pipeline) startTalking();
 });
 byId("dismiss").addEventListener("click", () => {
@@ -226,10 +262,11 @@ byId("new").addEventListener("click", () => {
 });
 
 watch({
-  described,
+  described: showPipeline,
   reached(reached, why = "") {
     // What went wrong while the server was away is over when it is back.
-    if (why !== refusal || (reached && !online)) problem((refusal = why));
+    if (why !== refusal || (reached && !online)) problem(why);
+    refusal = why;
     online = reached;
     if (online && microphone?.close) conversation.connect();
     refresh();

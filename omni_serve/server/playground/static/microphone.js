@@ -12,7 +12,7 @@ const ADVICE = {
 };
 
 /** Why this page can have no microphone, if that is so. */
-export function obstacle() {
+export function microphoneProblem() {
   if (!isSecureContext) {
     return "Browsers give the microphone only to https pages and to localhost. To talk, forward the port (ssh -L) or put the server behind an https proxy.";
   }

@@ -34,7 +34,13 @@ export class Recording {
     const frame = [2, 16]; // bytes and bits
     const parts = [
       ...["RIFF", Uint32Array.of(36 + size), "WAVE"],
-      ...["fmt ", Uint32Array.of(16), Uint16Array.from(format), Uint32Array.of(RATE, 2 * RATE), Uint16Array.from(frame)],
+      ...[
+        "fmt ",
+        Uint32Array.of(16),
+        Uint16Array.from(format),
+        Uint32Array.of(RATE, 2 * RATE),
+        Uint16Array.from(frame),
+      ],
       ...["data", Uint32Array.of(size), ...this.chunks],
     ];
     return new Blob(parts, { type: "audio/wav" });

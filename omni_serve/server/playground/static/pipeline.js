@@ -7,9 +7,17 @@ const rows = new Map();
 export function drawPipeline(stages) {
   rows.clear();
   const items = stages.map((stage, index) => {
-    const row = { state: element("span", "state"), size: element("b"), history: element("div", "history") };
+    const row = {
+      state: element("span", "state"),
+      size: element("b"),
+      history: element("div", "history"),
+    };
     const chained = stage.source !== null && stage.source === stages[index - 1]?.name;
-    const facts = [stage.source && !chained && `from ${stage.source}`, stage.model?.split("/").at(-1), stage.engine];
+    const facts = [
+      stage.source && !chained && `from ${stage.source}`,
+      stage.model?.split("/").at(-1),
+      stage.engine,
+    ];
     const about = element("p", "about note", facts.filter(Boolean).join(" · "));
     about.title = [stage.engine, stage.model].filter(Boolean).join(": ");
     row.item = element(
@@ -35,7 +43,8 @@ export function updatePipeline(live) {
     const size = Math.max(0, ...batches.slice(-2));
     const ready = replicas.filter((state) => state === "ready").length;
     const coming = replicas.find((state) => state !== "failed");
-    const state = ready ? (size ? "working" : "ready") : (coming ?? "failed");
+    let state = coming ?? "failed";
+    if (ready) state = size ? "working" : "ready";
     row.state.dataset.state = state;
     setText(row.state, replicas.length > 1 ? `${state}, ${ready} of ${replicas.length} up` : state);
     setText(row.size, live ? String(size) : "–");

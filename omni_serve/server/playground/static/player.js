@@ -30,7 +30,10 @@ export class Player {
     if (!samples.length) return;
     const context = this.#context;
     const buffer = context.createBuffer(1, samples.length, RATE);
-    buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
+    buffer.copyToChannel(
+      Float32Array.from(samples, (sample) => sample / 32768),
+      0,
+    );
     const source = new AudioBufferSourceNode(context, { buffer });
     source.connect(context.destination);
     source.onended = () => {
@@ -55,7 +58,8 @@ export class Player {
       source.stop();
     }
     this.#queued.clear();
-    this.#done = this.#end = 0;
+    this.#done = 0;
+    this.#end = 0;
     return played;
   }
 }

@@ -1,4 +1,4 @@
-// The reply that has the floor: its text on the page, and its audio in the one player.
+// The current reply: its text on the page, and its audio in the one player.
 
 import { byId } from "./dom.js";
 import { Recording, fromBase64 } from "./pcm.js";
@@ -51,7 +51,8 @@ export class Replies {
   begin(options) {
     this.stop();
     this.#beforeLast = this.last;
-    this.last = this.#current = new Reply(options);
+    this.#current = new Reply(options);
+    this.last = this.#current;
     this.#sound(this.last.turn);
     return this.last;
   }
@@ -81,7 +82,9 @@ export class Replies {
   }
 
   stop(remark = "Stopped") {
-    const [reply, busy, played] = [this.#current, this.busy, this.#player.stop()];
+    const reply = this.#current;
+    const busy = this.busy;
+    const played = this.#player.stop();
     this.#current = null;
     if (reply && busy) {
       reply.onStop(played);
@@ -93,14 +96,22 @@ export class Replies {
 
   /** Word for word, and outside the conversation. */
   async readAloud(text, voice, timed) {
-    const [reply, abort, words] = [this.begin({ verbatim: true }), new AbortController(), []];
+    const reply = this.begin({ verbatim: true });
+    const abort = new AbortController();
+    const words = [];
     reply.turn.write(text);
     reply.onStop = (seconds) => {
       abort.abort();
       reply.turn.cut(text.slice(0, heardLength(reply, words, seconds)));
     };
     try {
-      const body = { input: text, voice, response_format: "pcm", stream_format: "sse", word_timings: timed };
+      const body = {
+        input: text,
+        voice,
+        response_format: "pcm",
+        stream_format: "sse",
+        word_timings: timed,
+      };
       const response = await request("v1/audio/speech", { body, signal: abort.signal });
       reply.id = response.headers.get("x-request-id");
       for await (const event of events(response)) {

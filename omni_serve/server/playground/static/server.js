@@ -32,7 +32,8 @@ export function setKey(value) {
 export async function request(path, { body, signal } = {}) {
   const headers = {};
   // A header is bytes, and the server compares the key's UTF-8.
-  if (key) headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  if (key)
+    headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   if (body && !(body instanceof FormData)) {
     headers["content-type"] = "application/json";
     body = JSON.stringify(body);
@@ -47,7 +48,10 @@ export async function request(path, { body, signal } = {}) {
   if (response.ok) return response;
   // A proxy's error page is not JSON.
   const refusal = await response.json().catch(() => null);
-  throw new ServerError(refusal?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  throw new ServerError(
+    refusal?.error?.message ?? `The server answered ${response.status}.`,
+    response.status,
+  );
 }
 
 export async function get(path) {
@@ -60,7 +64,7 @@ export async function get(path) {
 /** A response's server-sent events. Their reader is to stop at the one that it knows as the last. */
 export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  for (let rest = ""; ;) {
     const { value } = await reader.read().catch(() => ({}));
     if (value === undefined) throw new ServerError("The server's answer broke off.");
     const whole = (rest + value).split("\n\n");

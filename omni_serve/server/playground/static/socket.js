@@ -36,7 +36,9 @@ export class Socket {
   }
 
   close() {
-    this.#socket.onopen = this.#socket.onmessage = this.#socket.onclose = null;
+    this.#socket.onopen = null;
+    this.#socket.onmessage = null;
+    this.#socket.onclose = null;
     this.#socket.close();
   }
 }

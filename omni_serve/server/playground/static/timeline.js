@@ -10,7 +10,8 @@ export function clearTimeline(reason = "Send a message to see when each stage wo
 /** `names` are the pipeline's stages, in order. */
 export function drawTimeline({ outcome, seconds, first_audio: first, stages }, names, spoken) {
   const total = Math.max(seconds, 0.01);
-  const at = (moment, className, ...children) => styled(element("span", className, ...children), { at: moment / total });
+  const at = (moment, className, ...children) =>
+    styled(element("span", className, ...children), { at: moment / total });
   const axis = (...labels) => {
     const row = element("div", "axis", element("div", "track", ...labels));
     row.setAttribute("aria-hidden", "true");
@@ -18,7 +19,9 @@ export function drawTimeline({ outcome, seconds, first_audio: first, stages }, n
   };
 
   const lanes = stages.map(({ name, spans, steps, seconds: busy, batch }) => {
-    const bars = spans.map(([start, end]) => styled(at(start, "span"), { length: (end - start) / total }));
+    const bars = spans.map(([start, end]) =>
+      styled(at(start, "span"), { length: (end - start) / total }),
+    );
     const detail =
       `from ${duration(spans[0][0])} to ${duration(spans.at(-1)[1])}, ` +
       `${steps} ${steps === 1 ? "step" : "steps"}, largest batch ${batch}`;
@@ -34,21 +37,37 @@ export function drawTimeline({ outcome, seconds, first_audio: first, stages }, n
   });
 
   const origin = spoken ? "from the start of transcription" : "from its arrival at the server";
-  const ending = { running: "Running for", done: "Done in", cancelled: "Stopped after", failed: "Failed after" }[outcome];
-  byId("first-audio").replaceChildren(...(first === null ? [] : ["First audio ", element("b", "", duration(first))]));
+  const ending = {
+    running: "Running for",
+    done: "Done in",
+    cancelled: "Stopped after",
+    failed: "Failed after",
+  }[outcome];
+  byId("first-audio").replaceChildren(
+    ...(first === null ? [] : ["First audio ", element("b", "", duration(first))]),
+  );
   byId("timeline").replaceChildren(
     axis(first === null ? "" : at(first, "flag", "first audio")),
     element("ol", "", ...lanes),
     axis(...ticks(total).map((tick) => at(tick, "", label(tick)))),
-    element("p", "note", `${ending} ${duration(seconds)}, ${origin}. On the right: each stage's time at work.`),
+    element(
+      "p",
+      "note",
+      `${ending} ${duration(seconds)}, ${origin}. On the right: each stage's time at work.`,
+    ),
   );
 }
 
-const label = (tick) => (tick === 0 ? "0" : tick < 0.1 ? duration(tick) : `${tick} s`);
+function label(tick) {
+  if (tick === 0) return "0";
+  return tick < 0.1 ? duration(tick) : `${tick} s`;
+}
 
 /** At most five round moments. */
 function ticks(total) {
   const power = 10 ** Math.floor(Math.log10(total / 4));
   const step = [1, 2, 5, 10].map((factor) => factor * power).find((size) => total / size < 5);
-  return Array.from({ length: Math.floor(total / step) + 1 }, (_, index) => Number((index * step).toPrecision(3)));
+  return Array.from({ length: Math.floor(total / step) + 1 }, (_, index) =>
+    Number((index * step).toPrecision(3)),
+  );
 }

@@ -22,9 +22,15 @@ export class Turn {
   constructor(role, { id, spoken = false, verbatim = false } = {}) {
     this.id = id;
     this.role = role;
-    const speaker = verbatim ? "Read aloud: " : spoken ? "You said: " : role === "user" ? "You: " : "Reply: ";
+    const speaker = speakerLabel(role, spoken, verbatim);
     this.#words.dir = "auto";
-    this.item = element("li", `turn ${role}`, unseen(speaker), spoken ? icon("mic") : "", this.#words);
+    this.item = element(
+      "li",
+      `turn ${role}`,
+      unseen(speaker),
+      spoken ? icon("mic") : "",
+      this.#words,
+    );
     this.item.setAttribute("aria-busy", "true");
     turns.push(this);
     byId("welcome").hidden = true;
@@ -57,7 +63,8 @@ export class Turn {
   leaveOut(edit) {
     if (this.remembered) this.#tools.append(tool("edit", "Edit", () => edit(this.text)));
     this.#tools.prepend(element("span", "note", "Left out of the conversation"));
-    this.id = this.remembered = null;
+    this.id = null;
+    this.remembered = null;
     following(() => this.item.append(this.#tools));
   }
 
@@ -80,7 +87,9 @@ export class Turn {
     following(() => this.item.append(this.#tools));
     let seconds = recording.seconds;
     for (const turn of turns.toReversed()) {
-      if (turn !== this && (seconds += turn.recording?.seconds ?? 0) > MAX_AUDIO_SECONDS) {
+      if (turn === this) continue;
+      seconds += turn.recording?.seconds ?? 0;
+      if (seconds > MAX_AUDIO_SECONDS) {
         turn.recording = null;
         turn.#tools.replaceChildren();
       }
@@ -92,6 +101,12 @@ export class Turn {
     this.item.remove();
     byId("welcome").hidden = turns.length > 0;
   }
+}
+
+function speakerLabel(role, spoken, verbatim) {
+  if (verbatim) return "Read aloud: ";
+  if (spoken) return "You said: ";
+  return role === "user" ? "You: " : "Reply: ";
 }
 
 function tool(name, label, action) {

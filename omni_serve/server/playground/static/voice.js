@@ -1,13 +1,16 @@
 // The dialog that records or uploads a voice, and stores it on the server.
 
 import { byId, setText } from "./dom.js";
-import { obstacle, openMicrophone } from "./microphone.js";
+import { microphoneProblem, openMicrophone } from "./microphone.js";
 import { Recording } from "./pcm.js";
 import { request } from "./server.js";
 
 const MAX_SECONDS = 30;
 
-const [dialog, form, record, save] = ["voice-dialog", "voice-form", "record", "voice-save"].map(byId);
+const dialog = byId("voice-dialog");
+const form = byId("voice-form");
+const record = byId("record");
+const save = byId("voice-save");
 const file = form.elements.audio_sample;
 /** What the microphone gave, unless a file was chosen after that. */
 let recording = null;
@@ -33,11 +36,14 @@ function refresh() {
 }
 
 async function start() {
-  const [mine, taken] = [(microphone = {}), new Recording()];
+  const mine = {};
+  const taken = new Recording();
+  microphone = mine;
   problem("");
   try {
     const close = await openMicrophone(({ pcm }) => {
-      (recording = taken).add(new Uint8Array(pcm));
+      recording = taken;
+      recording.add(new Uint8Array(pcm));
       file.value = "";
       if (taken.seconds >= MAX_SECONDS) stop();
       refresh();
@@ -58,11 +64,35 @@ function stop() {
   refresh();
 }
 
+/** Resolves to whether the user agrees. Escape keeps the stored voice. */
+function askToReplace(name) {
+  const question = byId("replace-dialog");
+  setText(
+    byId("replace-help"),
+    `The server already has a voice named “${name}”. Replacing it deletes that voice for everyone, and cannot be undone.`,
+  );
+  question.returnValue = "";
+  question.showModal();
+  return new Promise((resolve) => {
+    question.onclose = () => resolve(question.returnValue === "replace");
+  });
+}
+
 async function upload() {
   const body = new FormData(form);
   if (recording) body.set("audio_sample", recording.wav(), "recording.wav");
   else if (!file.files.length) throw new Error("Record the voice, or choose a file.");
-  const { name } = await (await request("v1/audio/voices", { body })).json();
+  let response;
+  try {
+    response = await request("v1/audio/voices", { body });
+  } catch (error) {
+    // Only the server knows every stored name, and which spellings count as the same.
+    if (error.status !== 409) throw error;
+    if (!(await askToReplace(body.get("name")))) return byId("voice-name").focus();
+    body.set("overwrite", "true");
+    response = await request("v1/audio/voices", { body });
+  }
+  const { name } = await response.json();
   form.reset();
   recording = null;
   dialog.close();
@@ -71,7 +101,7 @@ async function upload() {
 
 record.addEventListener("click", () => {
   if (microphone) stop();
-  else if (obstacle()) problem(obstacle());
+  else if (microphoneProblem()) problem(microphoneProblem());
   else start();
 });
 file.addEventListener("change", () => {

@@ -14,25 +14,30 @@ export let wake = () => {};
 
 /** `page` has `described(pipeline)`, `reached(online, refusal)`, `lastReply()` and `listening()`. */
 export async function watch(page) {
-  let described, settled;
+  let drawnPipeline;
+  let settled;
   clearTimeline();
   for (;;) {
     let busy = false;
     try {
       const { pipeline, live } = await get("playground/state");
       byId("key-dialog").close();
-      if (described !== (described = JSON.stringify(pipeline))) {
+      const description = JSON.stringify(pipeline);
+      if (description !== drawnPipeline) {
+        drawnPipeline = description;
         drawPipeline(pipeline.stages);
         page.described(pipeline);
       }
       updatePipeline(live);
       const down = Object.keys(live).find((name) => !live[name].replicas.includes("ready"));
-      showConnection(...(down ? ["failed", "A stage is down"] : ["ready", "Connected"]));
+      if (down) showConnection("failed", "A stage is down");
+      else showConnection("ready", "Connected");
       page.reached(true);
 
       const reply = page.lastReply();
       if (reply && reply !== settled && (await follow(reply, pipeline, page))) settled = reply;
-      busy = (reply && reply !== settled) || Object.values(live).some(({ batches }) => batches.slice(-3).some(Boolean));
+      const working = Object.values(live).some(({ batches }) => batches.slice(-3).some(Boolean));
+      busy = working || (reply && reply !== settled);
     } catch (error) {
       updatePipeline(null);
       const refusal = error.status === 403 ? `The server refuses this page: ${error.message}.` : "";
@@ -50,7 +55,9 @@ export async function watch(page) {
       setTimeout(resolve, busy ? BUSY_MS : IDLE_MS);
     });
     if (document.hidden && !page.listening()) {
-      await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+      await new Promise((resolve) =>
+        document.addEventListener("visibilitychange", resolve, { once: true }),
+      );
     }
   }
 }
@@ -58,7 +65,9 @@ export async function watch(page) {
 /** Draws the reply's timeline, and says whether that is the last of it. */
 async function follow(reply, pipeline, page) {
   const { id, heard, done } = reply;
-  const timeline = id && (await get(`playground/timeline?${new URLSearchParams({ id, ...(heard && { heard }) })}`));
+  const query = new URLSearchParams({ id });
+  if (heard) query.set("heard", heard);
+  const timeline = id && (await get(`playground/timeline?${query}`));
   if (reply !== page.lastReply()) return true;
   // To fit the model's context, a reply may be tried again under the same id.
   if (timeline?.outcome === "failed" && !done) return false;
@@ -77,7 +86,8 @@ function showConnection(state, text) {
 }
 
 function askForKey() {
-  const [dialog, field] = [byId("key-dialog"), byId("key")];
+  const dialog = byId("key-dialog");
+  const field = byId("key");
   byId("key-problem").textContent = hasKey() ? "The server refused that key." : "";
   if (!dialog.open) dialog.showModal();
   field.select();
@@ -86,7 +96,8 @@ function askForKey() {
     dialog.onclose = () => dialog.showModal();
     byId("key-form").onsubmit = (event) => {
       event.preventDefault();
-      if (!field.value.trim()) return setText(byId("key-problem"), "Type the key: spaces alone are not one.");
+      if (!field.value.trim())
+        return setText(byId("key-problem"), "Type the key: spaces alone are not one.");
       dialog.onclose = null;
       byId("key-problem").textContent = "";
       setKey(field.value.trim());

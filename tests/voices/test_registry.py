@@ -1,0 +1,98 @@
+"""Resolving voices, with abilities in place of running engines."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omni_serve import AsyncOmni
+from omni_serve.engines import Abilities
+from omni_serve.errors import InvalidRequest
+from omni_serve.types.voice import MAX_BLENDED_VOICES, parse_blend
+from omni_serve.voices.request import VoiceRequest, parse
+from tests.voices.recordings import CLONING
+
+
+def loaded_registry(folder=None, **abilities):
+    registry = AsyncOmni(CLONING, voices_dir=folder).voice_registry
+    registry.loaded = {"vocoder": Abilities(**abilities)}
+    return registry
+
+
+@pytest.fixture
+def namesakes(tmp_path):
+    (tmp_path / "ann.wav").write_bytes(b"recording")
+    (tmp_path / "ann.bin").write_bytes(b"embedding")
+    return tmp_path
+
+
+@pytest.mark.parametrize("kind", ["recording", "embedding"])
+def test_of_files_with_one_name_each_pipeline_gets_the_one_that_it_can_use(namesakes, kind):
+    registry = loaded_registry(namesakes, voice_kinds=frozenset({kind}))
+    assert registry.names == ["ann"]
+    assert registry.validate(VoiceRequest(name="ann")).source.read(99) == kind.encode()
+
+
+def test_neither_file_is_chosen_while_both_could_be_meant(namesakes):
+    cause = r"the files ann\.bin and ann\.wav are each the stored voice 'ann'"
+    takes_both = loaded_registry(namesakes, voice_kinds=frozenset({"recording", "embedding"}))
+    assert takes_both.names == []
+    with pytest.raises(InvalidRequest, match=cause):
+        takes_both.validate(VoiceRequest(name="ann"))
+    with pytest.raises(InvalidRequest, match=cause):
+        takes_both.find_offered("ann", "voice")
+
+    not_started = AsyncOmni(CLONING, voices_dir=namesakes).voice_registry
+    with pytest.raises(InvalidRequest, match=cause):
+        not_started.resolve(VoiceRequest(name="ann")).source.read(99)
+
+
+def test_a_name_with_an_audio_suffix_is_a_recording_unless_the_engine_lists_it():
+    registry = loaded_registry(voices=("ann.wav",), open_voices=True)
+    assert registry.validate(VoiceRequest(name="ann.wav")).name == "ann.wav"
+    with pytest.raises(InvalidRequest, match="cannot clone"):
+        registry.validate(VoiceRequest(name="bob.wav"))
+
+
+def test_a_path_in_the_home_of_no_user_is_a_file_that_cannot_be_read():
+    registry = loaded_registry(voice_kinds=frozenset({"recording"}))
+    with pytest.raises(InvalidRequest, match="cannot read"):
+        registry.validate(VoiceRequest(name="~no-such-user/me.wav")).source.read(99)
+
+
+BLEND_PARTS = st.tuples(
+    st.from_regex(r"[a-z_]{1,8}", fullmatch=True), st.sampled_from(["", "(2)", "(0.5)"])
+)
+
+
+@given(st.lists(BLEND_PARTS, min_size=1, max_size=12), st.sampled_from(["+", " + "]))
+def test_a_blend_is_parsed_into_the_parts_that_it_was_written_from(parts, separator):
+    parsed = parse_blend(separator.join(name + weight for name, weight in parts))
+    if len(parts) > MAX_BLENDED_VOICES:
+        assert parsed is None
+    else:
+        assert [(part.name, part.weight) for part in parsed] == parts
+
+
+@given(st.lists(st.sampled_from(["ann", "BOB", "+", "(2)", " ", "/", "..", ".wav", "vocoder:"])))
+def test_a_name_from_the_network_comes_to_nothing_but_voices_on_offer(pieces):
+    registry = loaded_registry(voices=("ann", "bob"), open_voices=True, blends=True)
+    try:
+        found = registry.find_offered("".join(pieces), "voice")
+    except InvalidRequest as error:
+        assert error.param == "voice"
+    else:
+        assert {part.name for part in parse_blend(found)} <= {"ann", "bob"}
+
+
+ANY_VALUE = st.none() | st.booleans() | st.integers() | st.text(max_size=8) | st.binary(max_size=4)
+ANY_KEY = st.sampled_from([*VoiceRequest.model_fields, "unknown"])
+
+
+@given(st.dictionaries(ANY_KEY, ANY_VALUE, max_size=3))
+def test_a_voice_dict_is_taken_or_refused_by_one_of_its_keys(fields):
+    try:
+        request = parse(fields)
+    except InvalidRequest as error:
+        assert {"voice": "name"}.get(error.param, error.param) in fields
+    else:
+        assert request.model_fields_set == {key for key in fields if fields[key] is not None}

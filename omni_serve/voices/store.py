@@ -93,10 +93,6 @@ class StoredVoice:
     path: Path
 
     @property
-    def facts(self) -> VoiceMetadata:
-        return self.metadata
-
-    @property
     def uploaded(self) -> bool:
         """Whether a client uploaded this voice. Otherwise it is the operator's plain file."""
         return self.path.suffix == _ARCHIVE_SUFFIX
@@ -439,6 +435,3 @@ def _cause(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return str(error)
-
-
-folded = normalize_name

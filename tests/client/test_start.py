@@ -8,7 +8,12 @@ import pytest
 from omni_serve import AsyncOmni
 from omni_serve.client.warm_up import SAMPLE_QUESTION, SAMPLE_TEXT, _sample_requests
 from omni_serve.engines import Abilities
-from tests.engines_for_tests import beeps
+from tests.engines_for_tests import beeps, write_pipeline
+
+
+@pytest.fixture
+def words(tmp_path):
+    return write_pipeline(tmp_path)
 
 
 @pytest.mark.parametrize("warm_up", [False, True])

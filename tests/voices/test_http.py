@@ -296,3 +296,4 @@ def test_of_files_with_one_name_the_usable_one_speaks_and_two_usable_are_refused
 
     (folder / "Ann.wav").write_bytes(tone(550))
     assert http.get(VOICES).json()["voices"] == []
+    assert "the files Ann.wav and ann.aif are each" in refusal(speak(http, voice="ann"))

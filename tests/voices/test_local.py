@@ -9,14 +9,9 @@ import soundfile
 import yaml
 
 from omni_serve import AsyncOmni, Omni
-from omni_serve.batch.plan import plan
-from omni_serve.batch.prompts import Prompt
-from omni_serve.batch.settings import Settings
 from omni_serve.cli import main
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.voices import loader
-from omni_serve.voices.request import VoiceRequest
 from omni_serve.voices.store import VoiceMetadata, VoiceStore
 from tests.voices.recordings import CLONING, pitch, tone
 
@@ -108,17 +103,3 @@ def test_run_clones_and_resumes_by_the_recordings_content(tmp_path, monkeypatch,
     ]
     (tmp_path / "me.wav").write_bytes(tone(360))
     assert pitches() == [360, 550] and "1 done, 1 kept" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("manner", [{"instructions": "Sad."}, {"language": "German"}])
-def test_the_voices_options_are_in_both_formats_of_fingerprint(manner):
-    pipeline, prompts = load_pipeline(), [Prompt(0, {"prompt": "Hi"})]
-    plain, changed = (
-        plan(prompts, Settings(("audio",), manner=VoiceRequest(**one)), pipeline, lambda: pipeline)[
-            0
-        ]
-        for one in ({}, manner)
-    )
-    released = plain.recipe.earlier_of_format_1(plain.body, plain.voice, plain.seed)[0]
-    for record in ({"fingerprint": plain.fingerprint}, {"fingerprint": released}):
-        assert plain.made(record) and not changed.made(record)

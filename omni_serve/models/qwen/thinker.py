@@ -8,13 +8,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import pydantic
 
-from omni_serve.config.schema import Count, Sampling, Seconds, Section
+from omni_serve.config.schema import Count, Sampling, Section
 from omni_serve.engines.base import Abilities, Job, Output, Setup
 from omni_serve.engines.reading import undirected
 from omni_serve.errors import InvalidRequest
 from omni_serve.generation.backend import GenerationRequest, Prepared, Results, Sampled
 from omni_serve.generation.grammar.reply_parser import CALL, END_CALL, END_THINK, THINK
+from omni_serve.generation.loop import Loop
 from omni_serve.generation.text.engine import PROMPTS, QUICK_CHARS, Loaded, TextEngine
 from omni_serve.generation.text.special_tokens import SEPARATOR
 from omni_serve.generation.torch.args import CacheArgs
@@ -28,14 +30,23 @@ if TYPE_CHECKING:
     from omni_serve.models.qwen.parts import Checkpoint
 
 _READ_ALOUD = "Read this aloud, word for word:\n"
-_TTS = ("tts_bos_embed", "tts_eos_embed", "tts_pad_embed")
+_TTS_FIELDS = ("tts_bos_embed", "tts_eos_embed", "tts_pad_embed")
 
 
 class ThinkerArgs(Section):
-    video_fps: Seconds = 2.0
-    max_picture_tokens: Count | None = None
-    """Larger images and video frames are scaled down. None: the checkpoint's own limit."""
-    verbatim_part_tokens: Count = 120
+    video_fps: float = pydantic.Field(
+        default=2.0, gt=0, description="How many frames the model sees of each second of a video."
+    )
+    max_picture_tokens: Count | None = pydantic.Field(
+        default=None,
+        description="Images and video frames that would take more tokens than this are scaled "
+        "down. If it is unset, the checkpoint's own limit applies.",
+    )
+    verbatim_part_tokens: Count = pydantic.Field(
+        default=120,
+        description="Text to be read aloud is spoken in parts of at most about this many tokens, "
+        "so that each fits the talker's limit.",
+    )
 
 
 class _TorchArgs(CacheArgs, ThinkerArgs):
@@ -43,15 +54,22 @@ class _TorchArgs(CacheArgs, ThinkerArgs):
 
 
 @dataclass
-class _Reading:
-    """A verbatim request. Each chunk is one part, with a prompt of its own."""
+class _VerbatimText:
+    """The state of a request to read text aloud.
+
+    The talker only speaks the thinker's replies. So each part of the text is presented as the reply
+    to a prompt that asks for it to be read, and makes one chunk.
+    """
 
     parts: deque[str]
+    """The parts that have not been sent yet."""
     reply: list[int] = field(default_factory=list)
-    """The tokens of the first part, once that has begun."""
+    """The tokens of `parts[0]`, once that part has begun."""
 
 
 class Thinker(TextEngine):
+    """A text engine whose chunks also carry the embeddings and hidden states for the talker."""
+
     Args: ClassVar[type[ThinkerArgs]] = _TorchArgs
     abilities = Abilities(prompts=PROMPTS | {"text", "image", "audio", "video"})
     outputs: ClassVar[Mapping[str, Field]] = {
@@ -60,13 +78,14 @@ class Thinker(TextEngine):
         "prompt_hidden": per_request("first"),
         "prompt_positions": per_request("first"),
         "media_mask": per_request("first"),
-        **{name: per_request("first") for name in _TTS},
+        **{name: per_request("first") for name in _TTS_FIELDS},
         "reply_embeds": per_request(),
     }
     model_type: ClassVar[str]
     states_of_text: ClassVar[bool]
     """Whether the talker needs hidden states at text positions too."""
     embed: Callable[[Sequence[int]], np.ndarray]
+    """Looks up tokens in the thinker's embedding table."""
 
     def __init__(self, setup: Setup) -> None:
         self.args: Any = self.Args.model_validate(setup.stage.engine_args)
@@ -74,14 +93,13 @@ class Thinker(TextEngine):
         super().__init__(setup, *self.load(setup))
         # The checkpoints that have a talker never reason, so their prompt needs no switch.
         self.reasons_by_default = not self.config.enable_audio_output
-        added = self.tokenizer.get_added_vocab()
-        tags = {THINK: True, CALL: True, END_THINK: False, END_CALL: False}
-        self._tags = {added[tag]: opens for tag, opens in tags.items() if tag in added}
-        self._readings: dict[str, _Reading] = {}
+        added_tokens = self.tokenizer.get_added_vocab()
+        self._opening_tags = {added_tokens.get(tag) for tag in (THINK, CALL)}
+        self._closing_tags = {added_tokens.get(tag) for tag in (END_THINK, END_CALL)}
+        self._verbatim: dict[str, _VerbatimText] = {}
 
     def load(self, setup: Setup) -> Loaded:
         """Choose the source, and set `config` and `embed`."""
-        from omni_serve.generation.torch.backend import TorchLoop
         from omni_serve.generation.torch.runner import sizing
         from omni_serve.models.qwen.media import Encoders
         from omni_serve.models.qwen.parts import Checkpoint
@@ -95,7 +113,7 @@ class Thinker(TextEngine):
         size = sizing(setup.stage, self.args.cache_share)
         runner = ThinkerRunner(model, size, layer, self.states_of_text)
         self.embed, self.prompts = runner.embed, runner.prompts
-        source = TorchLoop(runner, setup.stage.max_batch_tokens)
+        source = Loop(runner, setup.stage.max_batch_tokens)
         self._encoders = Encoders(
             model,
             checkpoint.folder,
@@ -114,6 +132,7 @@ class Thinker(TextEngine):
         return Prepared(query, prompt.tokens, prompt)
 
     def place_media(self, id: str, prepared: Prepared) -> "Prompt":
+        """Return the prompt with the positions of its media."""
         return prepared.media
 
     @abstractmethod
@@ -122,53 +141,63 @@ class Thinker(TextEngine):
 
     @abstractmethod
     def prompt_fields(self, id: str, states: np.ndarray) -> Payload:
-        """The talker's fields of a first chunk. `states` has the prompt's, if kept."""
+        """Return the talker's fields for the first chunk. `states` has the prompt's, if kept."""
 
     @abstractmethod
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
-        """For the newest of the tokens in `reply`. `states` ends with those of the one before."""
+        """Return the talker's fields for the newest token of `reply`.
 
-    def speaks(self, id: str) -> bool:
-        """Whether a talker listens. If none does, nothing is computed for it."""
+        The last row of `states` belongs to the token before that one.
+        """
+
+    def feeds_talker(self, id: str) -> bool:
+        """Return whether a talker reads this request. If none does, nothing is computed for it."""
         return not self.jobs[id].wanted <= TextEngine.outputs.keys()
 
     def audible(self, reply: Sequence[int]) -> list[bool]:
-        """Whether each token is for the ear, and not reasoning or a tool call."""
-        flags, inside, heard = [], False, True
+        """Return, for each token, whether it is to be spoken and not reasoning or a tool call."""
+        flags = []
+        inside_tags = False
+        is_audible = True
         for token in reply:
-            if token in self._tags:
-                inside, heard = self._tags[token], False
-            elif not (inside or heard):
+            if token in self._opening_tags or token in self._closing_tags:
+                inside_tags = token in self._opening_tags
+                is_audible = False
+            elif not inside_tags and not is_audible:
                 # Models set their tags on lines of their own. That space is not content.
-                heard = bool(self.tokenizer.decode([token]).strip())
-            flags.append(heard)
+                is_audible = bool(self.tokenizer.decode([token]).strip())
+            flags.append(is_audible)
         return flags
 
     def spoken(self, reply: list[int]) -> bool:
-        """Whether the last token of `reply` is audible."""
-        return any(self.audible(reply)[-1:])
+        """Return whether the last token of `reply` is to be spoken."""
+        return bool(reply) and self.audible(reply)[-1]
 
     def begin(self, id: str, prepared: Prepared) -> None:
         self.prompts[id] = self.place_media(id, prepared)
         super().begin(id, prepared)
 
     def keeps_states(self, id: str) -> bool:
-        return self.speaks(id) and (self.states_of_text or bool(self.prompts[id].items))
+        return self.feeds_talker(id) and (self.states_of_text or bool(self.prompts[id].items))
 
     def more_fields(self, id: str, sampled: Sampled) -> Payload:
-        if not self.speaks(id):
+        if not self.feeds_talker(id):
             return {}
-        states = self._states(sampled)
+        states = self._hidden_states(sampled)
         reply = self.replies[id].tokens
         fields = self.reply_fields(id, reply, states)
         if len(reply) == 1:
             fields |= self.prompt_fields(id, states)
         return fields
 
-    def _states(self, sampled: Sampled) -> np.ndarray:
-        return np.concatenate(sampled.states)[:, 0] if sampled.states else self.embed([])
+    def _hidden_states(self, sampled: Sampled) -> np.ndarray:
+        """Return the states that came with a token, as `[positions, width]`."""
+        if not sampled.states:
+            return self.embed([])
+        return np.concatenate(sampled.states)[:, 0]
 
     def prompt_rows(self, id: str, kept: np.ndarray | slice) -> Payload:
+        """Return the fields that have a row for each of the prompt's `kept` positions."""
         prompt = self.prompts[id]
         return {
             "prompt_embeds": self.embed(prompt.tokens)[kept],
@@ -177,91 +206,100 @@ class Thinker(TextEngine):
         }
 
     def tts_fields(self, bos: int, eos: int, pad: int) -> Payload:
-        return dict(zip(_TTS, self.embed([bos, eos, pad]), strict=True))
+        """Return the embeddings of the tokens that start, end and pad the talker's text."""
+        return dict(zip(_TTS_FIELDS, self.embed([bos, eos, pad]), strict=True))
 
     def add(self, id: str, payload: Payload) -> None:
         job = self.jobs[id]
         if "text" not in payload:
             if job.request.spoken and (job.request.pronunciations or job.request.allows_tags):
                 job.warn("this model speaks its reply as it writes it: no pronunciations or tags")
-            return super().add(id, payload)
-        cut = partial(self._cut, payload["text"], job)
-        if len(payload["text"]) <= QUICK_CHARS:
-            self._start_reading(id, cut())
+            super().add(id, payload)
+        elif len(payload["text"]) <= QUICK_CHARS:
+            self._start_verbatim(id, self._split_verbatim(payload["text"], job))
         else:
-            self.errands.start(id, cut, partial(self._start_reading, id))
+            work = partial(self._split_verbatim, payload["text"], job)
+            self.errands.start(id, work, partial(self._start_verbatim, id))
 
-    def _cut(self, text: str, job: Job) -> _Reading:
-        if not (text := undirected(text, job.request, job.warn)).strip():
+    def _split_verbatim(self, text: str, job: Job) -> list[str]:
+        """Return the parts of a text to read aloud, less those that an earlier attempt sent."""
+        text = undirected(text, job.request, job.warn)
+        if not text.strip():
             raise InvalidRequest("input has nothing to say but tags", "input")
-        text, sent = self.chat.literal(text), len(job.sent)
-        tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        starts = [span[0] for span in tokens["offset_mapping"]]
-        parts = split(text, starts, self.args.verbatim_part_tokens)
-        return _Reading(deque(part.replace(SEPARATOR, "") for part in parts[sent:]))
+        text = self.chat.literal(text)
+        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        token_starts = [start for start, _ in encoding["offset_mapping"]]
+        parts = split(text, token_starts, self.args.verbatim_part_tokens)
+        return [part.replace(SEPARATOR, "") for part in parts[len(job.sent) :]]
 
-    def _start_reading(self, id: str, reading: _Reading) -> None:
-        self._readings[id] = reading
+    def _start_verbatim(self, id: str, parts: list[str]) -> None:
+        self._verbatim[id] = _VerbatimText(deque(parts))
 
     def ready(self, id: str) -> bool:
-        return (id in self._readings and not self.waits_for_room(id)) or super().ready(id)
+        return (id in self._verbatim and not self.waits_for_room(id)) or super().ready(id)
 
     def finish_reason(self, id: str) -> str | None:
-        if id in self._readings:
-            return None if self._readings[id].parts else "stop"
-        return super().finish_reason(id)
+        if id not in self._verbatim:
+            return super().finish_reason(id)
+        if self._verbatim[id].parts:
+            return None
+        return "stop"
 
     def advance(self, ids: list[str]) -> Results:
         results: Results = {}
         for id in ids:
-            if (reading := self._readings.get(id)) and reading.parts and id not in self.source:
-                self._begin_part(id, reading)
-                if id not in self.source:
-                    results[id] = Sampled(0)  # Only a part's states are read, and it needs none.
+            verbatim = self._verbatim.get(id)
+            if verbatim is None or not verbatim.parts or id in self.source:
+                continue
+            self._begin_part(id, verbatim)
+            if not self.keeps_states(id):
+                # The model runs over a part only for its hidden states, and this one needs none.
+                results[id] = Sampled(0)
         return results | super().advance(ids)
 
-    def write(self, id: str, result: Any, output: Output) -> None:
-        if id not in self._readings:
-            return super().write(id, result, output)
-        output.emit(id, **self._end_part(id, self._readings[id], result))
-        output.marks[id] = 1
+    def write(self, id: str, result: Sampled | Prepared, output: Output) -> None:
+        if id in self._verbatim and isinstance(result, Sampled):
+            output.emit(id, **self._end_part(id, self._verbatim[id], result))
+            output.marks[id] = 1
+        else:
+            super().write(id, result, output)
 
-    def _begin_part(self, id: str, reading: _Reading) -> None:
-        """Make the part the reply to a request to read it."""
+    def _begin_part(self, id: str, verbatim: _VerbatimText) -> None:
+        """Present the next part as the reply to a request to read it aloud."""
         from omni_serve.models.qwen.media import Prompt
 
-        reading.reply = self.chat.encode(self.chat.literal(reading.parts[0].strip()))
-        request = {"messages": [{"role": "user", "content": _READ_ALOUD}]}
-        before, _, after = self.chat.render(Query.of(request)).rpartition(_READ_ALOUD)
-        prompt = self.chat.encode(before + _READ_ALOUD) + reading.reply + self.chat.encode(after)
+        verbatim.reply = self.chat.encode(self.chat.literal(verbatim.parts[0].strip()))
+        query = Query.of({"messages": [{"role": "user", "content": _READ_ALOUD}]})
+        before, _, after = self.chat.render(query).rpartition(_READ_ALOUD)
+        prompt = self.chat.encode(before + _READ_ALOUD) + verbatim.reply + self.chat.encode(after)
         self.prompts[id] = Prompt.of_text(prompt)
         if self.keeps_states(id):
-            tokens = prompt + reading.reply
+            tokens = prompt + verbatim.reply
             self.source.room_after(len(tokens), "input")
-            self.source.open(
-                id, GenerationRequest(tokens, Sampling(temperature=0.0), 0, 1, states=True)
-            )
+            greedy = Sampling(temperature=0.0)
+            self.source.open(id, GenerationRequest(tokens, greedy, seed=0, limit=1, states=True))
 
-    def _end_part(self, id: str, reading: _Reading, sampled: Sampled) -> Payload:
-        reply, length = reading.reply, len(self.prompts[id].tokens)
-        chunk = {"text": reading.parts.popleft(), "token_ids": reply, "prompt_tokens": 0}
-        if self.speaks(id):
-            states = self._states(sampled)
-            chunk |= self.prompt_fields(id, states[:length])
-            chunk["reply_embeds"] = self.embed(reply)
+    def _end_part(self, id: str, verbatim: _VerbatimText, sampled: Sampled) -> Payload:
+        """Return the chunk of the part that has begun, and move on to the next."""
+        chunk = {"text": verbatim.parts.popleft(), "token_ids": verbatim.reply, "prompt_tokens": 0}
+        if self.feeds_talker(id):
+            states = self._hidden_states(sampled)
+            prompt_length = len(self.prompts[id].tokens)
+            chunk |= self.prompt_fields(id, states[:prompt_length])
+            chunk["reply_embeds"] = self.embed(verbatim.reply)
             if self.states_of_text:
-                chunk["reply_hidden"] = states[length:]
+                chunk["reply_hidden"] = states[prompt_length:]
         self.source.drop(id)
         return chunk
 
     def drop(self, id: str) -> None:
-        self._readings.pop(id, None)
+        self._verbatim.pop(id, None)
         self.prompts.pop(id, None)
         super().drop(id)
 
 
 class Qwen3Thinker(Thinker):
-    """`prompt_hidden` has the accepted layer's states at the media positions only."""
+    """Qwen3-Omni's thinker. Its `prompt_hidden` has states for the media positions only."""
 
     model_type = "qwen3_omni_moe"
     states_of_text = False
@@ -275,41 +313,67 @@ class Qwen3Thinker(Thinker):
         return checkpoint.config.talker_config.accept_hidden_layer
 
     def prompt_fields(self, id: str, states: np.ndarray) -> Payload:
-        config, prompt = self.config, self.prompts[id]
-        user_mask, header_start = np.zeros(len(prompt.tokens), bool), -1
-        for index, token in enumerate(prompt.tokens[:-1]):
-            if token == config.im_start_token_id:
-                role = prompt.tokens[index + 1]
-                user_mask[index:] = role == config.user_token_id
-                header_start = index if role == config.assistant_token_id else -1
-        tts = config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id
+        config = self.config
+        prompt = self.prompts[id]
+        media_mask = prompt.media_mask()
+        user_mask, header_start = self._find_turns(prompt.tokens)
         # A template may begin the reply with reasoning, if only with its empty tags.
-        begun = self._begun(id)
+        last_turn = self._last_turn(id)
         kept = np.ones(len(prompt.tokens), bool)
-        kept[len(kept) - len(begun) :] = self.audible(begun)
-        kept |= prompt.media_mask()
+        kept[len(kept) - len(last_turn) :] = self.audible(last_turn)
+        kept |= media_mask
+        if prompt.items:
+            states = states[media_mask]
         return {
             **self.prompt_rows(id, kept),
-            "prompt_hidden": states[prompt.media_mask()] if prompt.items else states,
+            "prompt_hidden": states,
             "user_mask": user_mask[kept],
             "header_start": header_start,
-            **self.tts_fields(*tts),
+            **self.tts_fields(
+                config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id
+            ),
         }
 
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
+        processor = self.replies[id]
         # As in transformers, the talker never gets the last token, which is normally im_end.
-        given = self.spoken(self._begun(id) + reply) and not self.replies[id].finish_reason
-        given &= not self.replies[id].markup[-1]
-        return {"reply_embeds": self.embed(reply[-1:] if given else [])}
+        is_withheld = processor.finish_reason or processor.markup[-1]
+        if is_withheld or not self.spoken(self._last_turn(id) + reply):
+            return {"reply_embeds": self.embed([])}
+        return {"reply_embeds": self.embed(reply[-1:])}
 
-    def _begun(self, id: str) -> list[int]:
-        """The prompt's last turn."""
-        tokens, opening = self.prompts[id].tokens, self.config.im_start_token_id
-        return tokens[next((i for i in reversed(range(len(tokens))) if tokens[i] == opening), 0) :]
+    def _find_turns(self, tokens: list[int]) -> tuple[np.ndarray, int]:
+        """Return which positions are in user turns, and where the last turn starts.
+
+        The start is -1 unless the last turn is the assistant's.
+        """
+        user_mask = np.zeros(len(tokens), bool)
+        header_start = -1
+        for index, token in enumerate(tokens[:-1]):
+            if token != self.config.im_start_token_id:
+                continue
+            role = tokens[index + 1]
+            user_mask[index:] = role == self.config.user_token_id
+            header_start = -1
+            if role == self.config.assistant_token_id:
+                header_start = index
+        return user_mask, header_start
+
+    def _last_turn(self, id: str) -> list[int]:
+        """Return the tokens of the prompt's last turn, which the reply continues."""
+        tokens = self.prompts[id].tokens
+        im_start = self.config.im_start_token_id
+        for index in reversed(range(len(tokens))):
+            if tokens[index] == im_start:
+                return tokens[index:]
+        return tokens
 
 
 class Qwen25Thinker(Thinker):
-    """A token's hidden state exists only once it is fed, so the reply's rows come a chunk late."""
+    """Qwen2.5-Omni's thinker, whose talker also reads the hidden state of each token of the reply.
+
+    A token has a hidden state only once it has been fed back, so its row comes one chunk late.
+    """
 
     model_type = "qwen2_5_omni"
     states_of_text = True
@@ -323,14 +387,13 @@ class Qwen25Thinker(Thinker):
         from omni_serve.models.qwen.parts import speaker
 
         talker = self.config.talker_config
-        bos = int(speaker(self._speakers, self.jobs[id].request.voice)["bos_token"])
-        tts = self.tts_fields(bos, talker.tts_text_end_token_id, talker.tts_text_pad_token_id)
-        return {**self.prompt_rows(id, slice(None)), "prompt_hidden": states, **tts}
+        voice = speaker(self._speakers, self.jobs[id].request.voice)
+        tts_fields = self.tts_fields(
+            int(voice["bos_token"]), talker.tts_text_end_token_id, talker.tts_text_pad_token_id
+        )
+        return {**self.prompt_rows(id, slice(None)), "prompt_hidden": states, **tts_fields}
 
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
-        heard = self.spoken(reply[:-1]) and not self.replies[id].markup[-2]
-        given = reply[-2:-1] if heard else []
-        return {
-            "reply_embeds": self.embed(given),
-            "reply_hidden": states[len(states) - len(given) :],
-        }
+        if self.spoken(reply[:-1]) and not self.replies[id].markup[-2]:
+            return {"reply_embeds": self.embed([reply[-2]]), "reply_hidden": states[-1:]}
+        return {"reply_embeds": self.embed([]), "reply_hidden": states[:0]}

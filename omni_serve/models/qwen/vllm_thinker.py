@@ -17,53 +17,68 @@ from omni_serve.generation.vllm import launch
 from omni_serve.generation.vllm.backend import VllmBackend
 from omni_serve.loading import hub
 from omni_serve.loading.checkpoint import read_json
-from omni_serve.models.qwen import vllm_states as states
+from omni_serve.models.qwen import vllm_states
 from omni_serve.models.qwen.thinker import Qwen3Thinker, ThinkerArgs
 from omni_serve.payload import Payload, codec
 from omni_serve.payload.tensors import to_numpy
 from omni_serve.types.query import Query
 
 if TYPE_CHECKING:
+    import torch
+    from vllm import SamplingParams
+
     from omni_serve.models.qwen.media import Prompt
 
-_TABLE = "thinker.model.embed_tokens.weight"
+_EMBEDDING_TABLE = "thinker.model.embed_tokens.weight"
 
 
-class Args(launch.VllmArgs, ThinkerArgs):
+class VllmThinkerArgs(launch.VllmArgs, ThinkerArgs):
     model_config = launch.VllmArgs.model_config
 
 
-class _StatesSource(VllmBackend):
-    """The first token comes with what the worker kept of the prompt: see `omni_serve_take`."""
+class _HiddenStatesBackend(VllmBackend):
+    """A vLLM backend whose first token comes with the prompt's states, from `vllm_states.py`."""
 
     async def generate(
-        self, order: GenerationRequest, input: Mapping[str, Any], params: Any, put: Put
+        self,
+        request: GenerationRequest,
+        prompt: Mapping[str, object],
+        params: "SamplingParams",
+        put: Put,
     ) -> None:
         # A resumed request has already sent its prompt's states.
-        if not order.states or order.sent:
-            return await super().generate(order, input, params, put)
-        key, taken = uuid.uuid4().hex, False
-        params.extra_args = {states.KEY: key}
+        if not request.states or request.sent:
+            await super().generate(request, prompt, params, put)
+            return
+        key = uuid.uuid4().hex
+        params.extra_args = {vllm_states.KEY: key}
+        # The model does not run over a cached prefix, which would then have no states.
         params.skip_reading_prefix_cache = True
+        has_taken_states = False
 
-        async def with_states(sampled: Sampled) -> None:
-            nonlocal taken
-            if not taken:
-                sampled, taken = Sampled(sampled.token, [await self._take(key)]), True
+        async def put_with_states(sampled: Sampled) -> None:
+            nonlocal has_taken_states
+            if not has_taken_states:
+                sampled = Sampled(sampled.token, [await self._take_states(key)])
+                has_taken_states = True
             await put(sampled)
 
         try:
-            await super().generate(order, input, params, with_states)
+            await super().generate(request, prompt, params, put_with_states)
         finally:
-            if not taken:  # After an abort, the worker would keep them for ever.
-                await self._take(key)
+            if not has_taken_states:
+                # After an abort, the worker would otherwise keep them for ever.
+                await self._take_states(key)
 
-    async def _take(self, key: str) -> Payload:
-        return codec.decode((await self.llm.collective_rpc("omni_serve_take", args=(key,)))[0])
+    async def _take_states(self, key: str) -> Payload:
+        results_by_rank = await self.llm.collective_rpc("omni_serve_take", args=(key,))
+        return codec.decode(results_by_rank[0])
 
 
 class Thinker(Qwen3Thinker):
-    Args = Args
+    """The `vllm.qwen3-omni` engine."""
+
+    Args = VllmThinkerArgs
     source: VllmBackend
 
     def load(self, setup: Setup) -> Loaded:
@@ -71,41 +86,45 @@ class Thinker(Qwen3Thinker):
 
         launch.require_vllm()
         folder = checked_folder(setup, self.model_type)
-        for key in {"worker_extension_cls", "revision"} & self.args.model_extra.keys():
-            raise ConfigError(f"engine_args.{key} cannot be set for {setup.stage.engine}")
-        # The newer runner keeps its batch elsewhere than vllm_states.py looks.
+        for key in ("worker_extension_cls", "revision"):
+            if key in self.args.model_extra:
+                raise ConfigError(f"engine_args.{key} cannot be set for {setup.stage.engine}")
+        # vLLM's newer model runner keeps its batch somewhere that vllm_states.py does not look.
         os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
-        source = _StatesSource(setup, self.args, worker_extension_cls=states.EXTENSION)
-        llm, table = source.llm, _embedding_table(folder)
+        backend = _HiddenStatesBackend(setup, self.args, worker_extension_cls=vllm_states.EXTENSION)
+        llm = backend.llm
+        table = _load_embedding_table(folder)
         self.config = llm.model_config.hf_config
         self.embed = lambda tokens: to_numpy(table[list(tokens)].to(llm.model_config.dtype))
-        self.abilities = Abilities(prompts=PROMPTS | source.media.kinds | {"text"})
-        source.eos_ids.add(self.config.im_end_token_id)
-        source.media.options = self._picture_sizes(folder)
-        self._obstacle = states.obstacle(llm.vllm_config)
-        if not self.config.enable_audio_output:
-            self._obstacle = "the checkpoint has no talker"
-        if self._obstacle is None:
-            layers = self.config.talker_config.accept_hidden_layer
-            source.streams.start(llm.collective_rpc("omni_serve_watch", args=(layers,))).result()
-        return source.tokenizer, source, source.eos_ids
+        self.abilities = Abilities(prompts=PROMPTS | backend.media.kinds | {"text"})
+        backend.eos_ids.add(self.config.im_end_token_id)
+        backend.media.options = self._processor_kwargs(folder)
 
-    def _picture_sizes(self, folder: str) -> dict[str, Any]:
-        """Those that our own thinker gives them."""
+        self._why_no_states = vllm_states.why_unavailable(llm.vllm_config)
+        if not self.config.enable_audio_output:
+            self._why_no_states = "the checkpoint has no talker"
+        if self._why_no_states is None:
+            layer = self.config.talker_config.accept_hidden_layer
+            backend.streams.start(llm.collective_rpc("omni_serve_watch", args=(layer,))).result()
+        return backend.tokenizer, backend, backend.eos_ids
+
+    def _processor_kwargs(self, folder: str) -> dict[str, Any]:
+        """Return arguments with which vLLM scales pictures as the torch thinker does."""
         from transformers import Qwen2VLImageProcessorPil
 
         from omni_serve.models.qwen.media import picture_size
 
         with hub.reading(folder):
             processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
-        most, fps = self.args.max_picture_tokens, self.args.video_fps
+        image_size = picture_size(processor, "image", self.args.max_picture_tokens)
+        frame_size = picture_size(processor, "video", self.args.max_picture_tokens)
         return {
-            "images_kwargs": {"size": picture_size(processor, "image", most)},
-            "videos_kwargs": {"size": picture_size(processor, "video", most), "fps": fps},
+            "images_kwargs": {"size": image_size},
+            "videos_kwargs": {"size": frame_size, "fps": self.args.video_fps},
         }
 
     def encode(self, query: Query) -> Prepared:
-        """The source has the encoders."""
+        """Only tokenise the prompt, since vLLM runs the media encoders."""
         return TextEngine.encode(self, query)
 
     def place_media(self, id: str, prepared: Prepared) -> "Prompt":
@@ -113,42 +132,44 @@ class Thinker(Qwen3Thinker):
 
         from omni_serve.models.qwen.media import MISPLACED, EncodedMedia, Prompt
 
-        tokens = prepared.tokens
-        prompt, input = Prompt.of_text(tokens), self.source.inputs[id]
-        if placeholders := input.get("mm_placeholders"):
-            if self._obstacle and self.speaks(id):
+        prompt = Prompt.of_text(prepared.tokens)
+        vllm_input = self.source.inputs[id]
+        placeholders = vllm_input.get("mm_placeholders")
+        if placeholders:
+            if self._why_no_states and self.feeds_talker(id):
                 raise InvalidRequest(
-                    f"this server answers media in text only. To speak, {self._obstacle}",
+                    f"this server answers media in text only. To speak, {self._why_no_states}",
                     "messages",
                 )
-            for places in placeholders.values():
-                # The features stay in vLLM. An item only says which positions are media.
-                prompt.items += [
-                    (at.offset, EncodedMedia(torch.empty(at.length, 0))) for at in places
-                ]
-            input |= states.mend_positions(input)
-        # A placeholder among given token ids would take a picture away from its markers.
+            for ranges in placeholders.values():
+                for place in ranges:
+                    # The features stay in vLLM. These items only mark the positions of the media.
+                    prompt.items.append((place.offset, EncodedMedia(torch.empty(place.length, 0))))
+            vllm_input.update(vllm_states.correct_media_positions(vllm_input))
+
+        # A placeholder among a caller's token ids would take a picture away from its markers.
         config = self.config.thinker_config
-        pads = config.image_token_id, config.audio_token_id, config.video_token_id
-        if not np.array_equal(np.isin(tokens, pads), prompt.media_mask()):
+        placeholder_ids = [config.image_token_id, config.audio_token_id, config.video_token_id]
+        if not np.array_equal(np.isin(prepared.tokens, placeholder_ids), prompt.media_mask()):
             raise InvalidRequest(MISPLACED, "messages")
         return prompt
 
     def more_fields(self, id: str, sampled: Sampled) -> Payload:
         if sampled.states:
-            (kept,), prompt = sampled.states, self.prompts[id]
-            if not kept or not kept["seen"][prompt.media_mask()].all():
+            (recorded,) = sampled.states
+            prompt = self.prompts[id]
+            if not recorded or not recorded["seen"][prompt.media_mask()].all():
                 raise RuntimeError("vLLM did not give the hidden states of all media positions")
-            prompt.positions = kept["positions"]
-            sampled = Sampled(sampled.token, [kept["states"][:, None]])
+            prompt.positions = recorded["positions"]
+            sampled = Sampled(sampled.token, [recorded["states"][:, None]])
         return super().more_fields(id, sampled)
 
 
-def _embedding_table(folder: str) -> Any:
-    """The talker reads text as rows of the thinker's table, so that is all we load."""
+def _load_embedding_table(folder: str) -> "torch.Tensor":
+    """Load the one weight that this process needs: the talker reads text as rows of this table."""
     from safetensors import safe_open
 
-    files = read_json(folder, "model.safetensors.index.json").get("weight_map", {})
-    path = Path(folder, files.get(_TABLE, "model.safetensors"))
+    weight_map = read_json(folder, "model.safetensors.index.json").get("weight_map", {})
+    path = Path(folder, weight_map.get(_EMBEDDING_TABLE, "model.safetensors"))
     with hub.reading(folder), safe_open(path, "pt") as file:
-        return file.get_tensor(_TABLE)
+        return file.get_tensor(_EMBEDDING_TABLE)

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import pydantic
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from omni_serve.client.library import Library
 from omni_serve.client.stream import Stream
 from omni_serve.client.warm_up import SAMPLE_TEXT, warm_up_branch
-from omni_serve.client.writing import Writing, cut
+from omni_serve.client.writing import StreamingInput, text_payloads
 from omni_serve.config.schema import Pipeline, Sampling
 from omni_serve.errors import ConfigError, InvalidRequest, Overloaded, PayloadError, Unavailable
 from omni_serve.models.qwen3_tts.task_type import check_task_type
@@ -25,8 +26,8 @@ from omni_serve.pipeline.routes import Branch, Hop, Routes
 from omni_serve.pipeline.tasks import with_tasks
 from omni_serve.runtime.front.orchestrator import Orchestrator
 from omni_serve.runtime.observe.activity import Activity
-from omni_serve.text.segmenter import BLOCKS
-from omni_serve.text.tags import named_voices
+from omni_serve.text.parser import voices_outside_blocks
+from omni_serve.text.spans import ParsedText
 from omni_serve.types import prompt as prompts
 from omni_serve.types.prompt import Prompt
 from omni_serve.types.request import Request
@@ -47,10 +48,11 @@ class _RoutedPrompt:
     """A checked prompt, and the stages that it will pass through."""
 
     route: list[Hop]
-    payloads: list[Payload] | Writing
+    payloads: list[Payload] | StreamingInput
     """The input of the route's first stage."""
     echo: str = ""
     """Verbatim text that the caller wants back as output, though no stage will return it."""
+    warnings: tuple[str, ...] = ()
 
 
 class AsyncOmni:
@@ -225,13 +227,17 @@ class AsyncOmni:
         spoken_form: bool = True,
         pronunciations: Mapping[str, str] | None = None,
         allow_voice_tags: AllowVoiceTags = None,
+        parsed: ParsedText | None = None,
         request_id: str | None = None,
     ) -> Stream:
         """Start a request. A prompt's own `voice`, `seed`, `speed` and `pronunciations` win.
 
         With `verbatim`, the prompt may be the pieces of a text that is still being written.
+        If it is one part of a longer text that has been parsed already, `parsed` is its spans.
         """
         self._running()
+        if parsed and (isinstance(prompt, AsyncIterable) or not (verbatim and spoken_form)):
+            raise InvalidRequest("parsed needs a whole text, verbatim and spoken_form", "parsed")
         fields = _prompt_fields(prompt, verbatim)
         outputs = self._checked_outputs(modalities, verbatim)
         resolved = self._checked_voice(fields.pop("voice", voice), speaks="audio" in outputs)
@@ -255,10 +261,11 @@ class AsyncOmni:
         if isinstance(prompt, AsyncIterable):
             routed = self._route_pieces(prompt, outputs, resolved.branch)
         elif verbatim:
-            routed = self._route_text(fields, outputs, resolved.branch)
+            routed = self._route_text(fields, parsed, outputs, resolved.branch)
         else:
             routed = self._route_chat(fields, outputs, resolved)
-        request = self._allow_voice_tags(request, resolved, allow_voice_tags, fields.get("prompt"))
+        whole_text = parsed or fields.get("prompt")
+        request = self._allow_voice_tags(request, resolved, allow_voice_tags, whole_text)
         return self._submit(request, routed, resolved)
 
     def _checked_outputs(self, modalities: Collection[str] | None, verbatim: bool) -> set[str]:
@@ -327,14 +334,26 @@ class AsyncOmni:
         return _RoutedPrompt(route, [payload])
 
     def _route_text(
-        self, fields: Mapping[str, Any], outputs: set[str], branch: Branch | None
+        self,
+        fields: Mapping[str, Any],
+        parsed: ParsedText | None,
+        outputs: set[str],
+        branch: Branch | None,
     ) -> _RoutedPrompt:
         """A whole text to read aloud."""
         entry = self._reading_stage(branch)
         text = prompts.verbatim_text(fields, self.pipeline.limits)
-        payloads = cut(text, whole=entry == self.pipeline.tasks.chat)
+        route = self._routes.route(["audio"], entry, branch)
         echo = text if "text" in outputs else ""
-        return _RoutedPrompt(self._routes.route(["audio"], entry, branch), payloads, echo)
+        if parsed and self._routes.reads_aloud(entry):
+            return _RoutedPrompt(route, [{"text": text, "parsed": to_builtins(parsed)}], echo)
+
+        warnings: tuple[str, ...] = ()
+        if parsed and parsed.voices:
+            warnings = (f"a change of voice was left out: the stage {entry!r} takes only text",)
+        if entry == self.pipeline.tasks.chat:  # A thinker takes its text in one chunk.
+            return _RoutedPrompt(route, [{"text": text}], echo, warnings)
+        return _RoutedPrompt(route, text_payloads(text), echo, warnings)
 
     def _route_pieces(
         self, pieces: AsyncIterable[str], outputs: set[str], branch: Branch | None
@@ -342,7 +361,9 @@ class AsyncOmni:
         """A text to read aloud while it is still being written."""
         entry = self._reading_stage(branch)
         whole = entry == self.pipeline.tasks.chat
-        writing = Writing(pieces, self.pipeline.limits, whole=whole, echoes="text" in outputs)
+        writing = StreamingInput(
+            pieces, self.pipeline.limits, whole=whole, echoes="text" in outputs
+        )
         return _RoutedPrompt(self._routes.route(["audio"], entry, branch), writing)
 
     def _reading_stage(self, branch: Branch | None) -> str:
@@ -358,7 +379,11 @@ class AsyncOmni:
         return branch.speak
 
     def _allow_voice_tags(
-        self, request: Request, voice: ResolvedVoice, allow: AllowVoiceTags, text: str | None
+        self,
+        request: Request,
+        voice: ResolvedVoice,
+        allow: AllowVoiceTags,
+        text: str | ParsedText | None,
     ) -> Request:
         """Tell a request which voices its tags may name. `text` is the prompt, if it is whole."""
         if allow not in (None, False, True, "listed"):
@@ -373,9 +398,10 @@ class AsyncOmni:
         allowed = self.voice_registry.allowed_voices(voice, open=is_trusted)
         if request.verbatim and text and not is_trusted:
             # Refuse an unknown voice now: once audio has left, it is too late for an HTTP status.
-            for name in named_voices(BLOCKS.sub(" ", text)):
+            names = text.voices if isinstance(text, ParsedText) else voices_outside_blocks(text)
+            for name in names:
                 allowed.find(name)
-        return replace(request, cast=allowed)
+        return replace(request, allowed_voices=allowed)
 
     def _submit(
         self, request: Request, prompt: _RoutedPrompt, voice: ResolvedVoice | None = None
@@ -399,6 +425,7 @@ class AsyncOmni:
             orchestrator.monitor.refused.inc()
             raise
         stream.voice = voice.display_name
+        stream.warn(list(prompt.warnings))
         return stream
 
     async def _load_voice(self, voice: ResolvedVoice, param: str, *, live: bool = True) -> Voice:
@@ -499,8 +526,8 @@ def _checked_sampling(sampling: Mapping[str, Any] | None) -> dict[str, Any]:
         raise InvalidRequest(f"{param}: {problem['msg']}", param) from None
 
 
-def _encoded(payloads: list[Payload] | Writing) -> list[dict[str, bytes]] | Writing:
-    if isinstance(payloads, Writing):
+def _encoded(payloads: list[Payload] | StreamingInput) -> list[dict[str, bytes]] | StreamingInput:
+    if isinstance(payloads, StreamingInput):
         return payloads  # It encodes each piece as the piece comes.
     try:
         return [codec.encode(payload) for payload in payloads]

@@ -11,7 +11,7 @@ import numpy as np
 
 from omni_serve.audio.resample import Resampler
 from omni_serve.audio.stretch import Stretcher
-from omni_serve.client.writing import Writing
+from omni_serve.client.writing import StreamingInput
 from omni_serve.errors import OmniError, Overloaded
 from omni_serve.payload import Payload, codec
 from omni_serve.pipeline.routes import Hop
@@ -35,7 +35,7 @@ class Stream:
         router: Router,
         request: Request,
         route: Sequence[Hop],
-        prompt: Sequence[dict[str, bytes]] | Writing,
+        prompt: Sequence[dict[str, bytes]] | StreamingInput,
         echo: str = "",
         voice: Callable[[], Awaitable[Voice]] | None = None,
     ) -> None:
@@ -72,8 +72,8 @@ class Stream:
         self._input_task: asyncio.Task[None] | None = None
         self._voice_task: asyncio.Task[None] | None = None
         waits_for_voice = voice is not None
-        if isinstance(prompt, Writing):
-            self._state = router.submit(request, route, [], self, prompt.taken, waits_for_voice)
+        if isinstance(prompt, StreamingInput):
+            self._state = router.submit(request, route, [], self, prompt.on_taken, waits_for_voice)
             self._input_task = asyncio.create_task(prompt.run(router, self._state, self._add_echo))
         else:
             self._state = router.submit(request, route, prompt, self, None, waits_for_voice)

@@ -1,83 +1,138 @@
-"""How a request's text is read for a model, given what the request allows and the model can do."""
+"""Reads a request's text for a talker, given what the request allows and the model can do."""
 
-import html
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
-from typing import Any
+
+import msgspec
 
 from omni_serve.engines import Context
 from omni_serve.errors import InvalidRequest
-from omni_serve.text.direction import Director, Pause, Span
-from omni_serve.text.pronunciations import Pronunciations, ipa_of
-from omni_serve.text.reader import NO_IPA, Reader, Speaker
+from omni_serve.payload import Chunk
+from omni_serve.text.parser import SpanParser
+from omni_serve.text.pronunciations import PronunciationTable
+from omni_serve.text.reader import NO_IPA, Reader, SpeechPiece, TaggedVoice, spoken_form
+from omni_serve.text.spans import MarkedWord, ParsedText, Pause, SkippedBlock
 from omni_serve.types.request import Request
+from omni_serve.types.results import SpokenPiece
 
 NO_PAUSES = "this model makes its own pauses: those that the text asks for were left out"
-_NO_VOICES = "this model cannot change its voice within a text"
+_NO_VOICE_CHANGE = "this model cannot change its voice within a text"
 _SENTENCES = re.compile(r"(?s).{1,300}(?:[.!?]\s|\n|\Z)|.{1,300}\s|.{1,300}")
 
 
-def reader_for(context: Context, pronunciations: Mapping[str, str], **options: Any) -> Reader:
-    """`pronunciations` are the pipeline's. The request's own win over them."""
+def compile_rules() -> None:
+    """Compile the rules for English now, so that the first request does not wait for that."""
+    spoken_form("Yes, Dr. Lee and I paid $40 for 2 kg in 1906.")
+
+
+def read_aloud(
+    chunk: Chunk,
+    context: Context,
+    pronunciations: Mapping[str, str],
+    *,
+    first_clause_words: int | None,
+    first_sentence_chars: int = 0,
+    sentence_pause: float,
+    paragraph_pause: float = 0.0,
+) -> Iterator[SpeechPiece]:
+    """Yield the pieces of speech that a processor's chunk completes, and report them as spoken.
+
+    `pronunciations` are the pipeline's; the request's own win over them. The other options are
+    `Reader`'s. Raises `InvalidRequest` if the voice cannot say most of the text.
+    """
     request = context.request
-    if request.pronunciations and not request.spoken_form:
-        context.warn("pronunciations have no effect without spoken_form")
-    return Reader(
-        context.language,
-        {**pronunciations, **request.pronunciations},
-        as_written=not request.spoken_form,
-        warn=context.warn,
-        speakers=cache(partial(_speaker, context)),
-        takes_ipa=context.abilities.takes_phonemes,
-        allows_tags=request.allows_tags,
-        **options,
-    )
-
-
-def _speaker(context: Context, name: str) -> Speaker | None:
-    try:
-        if not context.abilities.changes_voice:
-            raise InvalidRequest(_NO_VOICES)
-        if context.request.cast is None:
-            raise InvalidRequest("a change of voice needs allow_voice_tags")
-        if voice := context.request.cast.find(name):
-            return Speaker(voice, context.language_of(voice))
-    except InvalidRequest as error:
-        context.warn(f"the voice did not change: {error}")
-        return None
-    return Speaker(None, context.language)
+    if "reader" not in context.state:
+        if request.pronunciations and not request.spoken_form:
+            context.warn("pronunciations have no effect without spoken_form")
+        context.state["reader"] = Reader(
+            context.language,
+            {**pronunciations, **request.pronunciations},
+            as_written=not request.spoken_form,
+            is_reply=not request.verbatim,
+            is_stream=request.in_pieces or not request.verbatim,
+            first_clause_words=first_clause_words,
+            first_sentence_chars=first_sentence_chars,
+            sentence_pause=sentence_pause,
+            paragraph_pause=paragraph_pause,
+            warn=context.warn,
+            find_voice=cache(partial(_find_voice, context)),
+            takes_ipa=context.abilities.takes_phonemes,
+            # A talker that says phonemes gets them by the rules of one language.
+            checks_script=context.abilities.takes_phonemes,
+            allows_tags=request.allows_tags,
+        )
+    reader: Reader = context.state["reader"]
+    for piece in reader.read(_text_of(chunk), chunk.last):
+        context.spoken.append(SpokenPiece(piece.text, reader.take_applied_pronunciations()))
+        yield piece
+    applied_without_a_piece = reader.take_applied_pronunciations()
+    if applied_without_a_piece:
+        context.spoken.append(SpokenPiece("", applied_without_a_piece))
 
 
 def undirected(text: str, request: Request, warn: Callable[[str], None]) -> str:
-    """For a model that reads text as it is written: no tag is left, and respellings are made."""
+    """Prepare a whole text for a model that reads it as written: strip its tags, and respell it."""
     if not request.spoken_form:
         return text
-    pronunciations = Pronunciations(request.pronunciations)
 
-    def refuse(name: str) -> bool:
-        warn(f"the voice did not change: {_NO_VOICES}")
+    def refuse_voice(name: str) -> bool:
+        warn(f"the voice did not change: {_NO_VOICE_CHANGE}")
         return False
 
-    def say(written: str, said: str) -> str:
-        if ipa_of(said):
-            warn(NO_IPA)
-        return written if ipa_of(said) else said
-
-    def respelt(sentence: re.Match[str]) -> str:
-        if not (rule := pronunciations.rule(sentence[0], say, warn)):
-            return sentence[0]
-        return rule[0].sub(lambda match: rule[1](match) or match[0], sentence[0])
-
-    director, parts = Director(warn, refuse, request.allows_tags), []
-    for event in director.feed(text, last=True):
-        if isinstance(event, str):
-            parts.append(html.unescape(event) if director.in_ssml else event)
-        elif isinstance(event, Span):
-            if event.alias is None:
-                warn(NO_IPA if event.ipa else "this model does not take <say-as>")
-            parts.append(event.alias or html.unescape(event.written))
-        elif isinstance(event, Pause):
+    parser = SpanParser(warn, refuse_voice, allows_tags=request.allows_tags, is_markdown=False)
+    parts = []
+    for span in parser.feed(text, last=True):
+        if isinstance(span, str):
+            parts.append(span)
+        elif isinstance(span, MarkedWord):
+            if span.ipa:
+                warn(NO_IPA)
+            if span.say_as:
+                warn("this model does not take <say-as>")
+            parts.append(span.alias or span.written)
+        elif isinstance(span, Pause):
             warn(NO_PAUSES)
             parts.append(" ")
-    return _SENTENCES.sub(respelt, "".join(parts))
+        elif isinstance(span, SkippedBlock):
+            warn(span.warning)
+            parts.append(" ")
+    table = PronunciationTable(request.pronunciations)
+    return _SENTENCES.sub(lambda match: _respell(match[0], table, warn), "".join(parts))
+
+
+def _text_of(chunk: Chunk) -> str | ParsedText:
+    if "parsed" in chunk.payload:
+        return msgspec.convert(chunk["parsed"], ParsedText)
+    if chunk.payload:
+        return chunk["text"]
+    return ""
+
+
+def _find_voice(context: Context, name: str) -> TaggedVoice | None:
+    """Resolve the name in a voice tag, or warn that the voice does not change."""
+    allowed_voices = context.request.allowed_voices
+    try:
+        if not context.abilities.changes_voice:
+            raise InvalidRequest(_NO_VOICE_CHANGE)
+        if allowed_voices is None:
+            raise InvalidRequest("a change of voice needs allow_voice_tags")
+        engine_name = allowed_voices.find(name)
+        if not engine_name:  # It is the request's own recording or file.
+            return TaggedVoice(None, context.language)
+        return TaggedVoice(engine_name, context.language_of(engine_name))
+    except InvalidRequest as error:
+        context.warn(f"the voice did not change: {error}")
+        return None
+
+
+def _respell(sentence: str, table: PronunciationTable, warn: Callable[[str], None]) -> str:
+    respelt = ""
+    copied = 0
+    for match in table.find(sentence, warn):
+        if match.ipa:
+            warn(NO_IPA)
+        elif match.said:
+            respelt += sentence[copied : match.start] + match.said
+            copied = match.end
+    return respelt + sentence[copied:]

@@ -1,4 +1,10 @@
-"""Text as written in, words to speak out."""
+"""Turns written text into the words that a talker says.
+
+    text -> SpanParser -> spans -> Segmenter -> segments -> Reader -> pieces -> Pronouncer
+
+`SpanParser` finds tags and skipped blocks. `Segmenter` cuts at sentences and clauses. `Reader`
+drives both, takes Markdown out and spells out numbers. `Pronouncer` runs in the talker's engine.
+"""
 
 from omni_serve.text.reader import pronunciations_in, spoken_form
 

@@ -4,7 +4,8 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-_CONTROL = re.compile("\x1b\\[[0-9;]*m|([\x00-\x08\x0e-\x1f\x7f-\x9f\ud800-\udfff])")
+_TERMINAL_COLOUR = re.compile("\x1b\\[[0-9;]*m")
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 _INVISIBLE = re.compile("\u00ad\\s*|[\u200b\u200e\u200f\u2060\ufe0e\ufe0f\ufeff®™]")
 _EMOJI = re.compile(
     "[0-9#*]\ufe0f?\u20e3|[\U0001f000-\U0001faff\U000e0020-\U000e007f\u2600-\u266c\u2670-\u27bf"
@@ -17,7 +18,7 @@ _STYLED = re.compile(
 )
 _ENCLOSED_NUMBER = re.compile("[①-⒛⓪-⓿❶-➓㉑-㉟㊱-㊿]")
 _SMALL_CAPITALS = re.compile(r"\b(?=\w*[ᴀ-ᴢ])\w+")
-_CAPITALS = str.maketrans("ᴀʙᴄᴅᴇꜰғɢʜɪᴊᴋʟᴍɴᴏᴘǫʀꜱᴛᴜᴠᴡʏᴢ", "abcdeffghijklmnopqrstuvwyz")
+_FROM_SMALL_CAPITALS = str.maketrans("ᴀʙᴄᴅᴇꜰғɢʜɪᴊᴋʟᴍɴᴏᴘǫʀꜱᴛᴜᴠᴡʏᴢ", "abcdeffghijklmnopqrstuvwyz")
 
 _BROKEN_WORD = re.compile(r"(?<![\w-])([\w-]*\w)[-‐][ \t]*\r?\n[ \t]*(\w[\w-]*)")
 _BEGINS_COMPOUND = re.compile(
@@ -31,27 +32,41 @@ _ENDS_WORD = re.compile(r"(?i:ing|ings|e[drn]|est|ly|ness|ish|ow|ows|owed|ments?
 
 
 def plain_characters(text: str, warn: Callable[[str], None]) -> str:
-    text = unicodedata.normalize("NFC", _CONTROL.sub(lambda m: " " if m[1] else "", text))
+    """Return the text in plain letters, with no emoji, control character or word broken in two."""
+    text = _CONTROL.sub(" ", _TERMINAL_COLOUR.sub("", text))
+    text = unicodedata.normalize("NFC", text)
     if not text.isascii():
-        text = _STYLED.sub(lambda m: unicodedata.normalize("NFKC", m[0]), text)
-        text = _SMALL_CAPITALS.sub(lambda m: m[0].translate(_CAPITALS), text)
-        text = _ENCLOSED_NUMBER.sub(lambda m: f" {unicodedata.numeric(m[0]):.0f} ", text)
-        text, emoji = _EMOJI.subn(lambda m: m[0][0] + " " if m[0][0].isdigit() else " ", text)
-        text = _INVISIBLE.sub("", text)
-        if emoji:
+        text = _STYLED.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
+        text = _SMALL_CAPITALS.sub(lambda match: match[0].translate(_FROM_SMALL_CAPITALS), text)
+        text = _ENCLOSED_NUMBER.sub(lambda match: f" {unicodedata.numeric(match[0]):.0f} ", text)
+        text, num_emoji = _EMOJI.subn(_replace_emoji, text)
+        if num_emoji:
             warn("an emoji or a pictogram was skipped")
-    return _BROKEN_WORD.sub(_mended, text) if "\n" in text else text
+        text = _INVISIBLE.sub("", text)
+    if "\n" in text:
+        text = _BROKEN_WORD.sub(_mend_broken_word, text)
+    return text
 
 
-def _mended(match: re.Match[str]) -> str:
+def _replace_emoji(match: re.Match[str]) -> str:
+    first_char = match[0][0]
+    if first_char.isdigit():  # A keycap keeps its digit.
+        return f"{first_char} "
+    return " "
+
+
+def _mend_broken_word(match: re.Match[str]) -> str:
     """A hyphen at the end of a line is the typesetter's, unless the word looks like a compound."""
     head, tail = match.groups()
     if tail in ("and", "or"):  # "pre- and post-war"
         return match[0]
+    joined = head + tail
     is_compound = (
-        not (head + tail).isalpha()
-        or (tail[0].isupper() and not (head + tail).isupper())
+        not joined.isalpha()
+        or (tail[0].isupper() and not joined.isupper())
         or _ENDS_COMPOUND.fullmatch(tail)
         or (_BEGINS_COMPOUND.fullmatch(head) and not _ENDS_WORD.fullmatch(tail))
     )
-    return f"{head}-{tail}" if is_compound else head + tail
+    if is_compound:
+        return f"{head}-{tail}"
+    return joined

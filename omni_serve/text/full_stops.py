@@ -1,4 +1,4 @@
-"""Whether a full stop ends its sentence or only an abbreviation."""
+"""Tells whether a full stop ends its sentence or only an abbreviation."""
 
 import re
 
@@ -7,7 +7,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Something always follows these.
+# These abbreviations never end a sentence.
 _LEADING = _words(
     "Mr Mrs Ms Mx Messrs Mme Mlle Prof Rev Hon Pres Gov Sen Rep Gen Col Maj Capt Lt Sgt Cpl Pvt "
     "Adm Cmdr Supt Insp Det Fr Mt Ft e.g i.e E.g I.e vs cf Cf viz approx Approx incl excl esp P.S "
@@ -28,7 +28,7 @@ _BEFORE_NUMBER = _words(
     "no nos fig figs vol vols ch chap sec art eq p pp pg ext tel ca c op ver lat apt ste rm "
     "jan feb apr jun jul aug sep sept oct nov dec"
 )
-# Some of those are also words: "He said no. 5 people left."
+# Some of those abbreviations are also plain words: "He said no. 5 people left."
 _PLAIN_WORD = re.compile(
     r"(?:(?:\b(?i:sa(?:y|ys|id|ying)|answer(?:ed|s| is| was)?|repl(?:y|ied)|vot(?:e|ed|es)|oh"
     r"|or|but|a|(?:told|tell) \w+|shouted|whispered|firm|flat|clear|simple|well|sadly)"
@@ -68,13 +68,15 @@ def is_doubtful(word: str, language: str) -> bool:
 
 
 def last_word(text: str) -> str:
-    """The word that `text` ends with, less the marks of emphasis."""
+    """Return the word that `text` ends with, less the marks of emphasis."""
     last = _LAST_WORD.search(text.rstrip("*_"))
-    return last[0] if last else ""
+    if last is None:
+        return ""
+    return last[0]
 
 
 def ends_sentence(before: str, following: str, language: str) -> bool:
-    """`before` stands before the full stop, and the word `following` after it and a space."""
+    """Whether a full stop between the text `before` and the word `following` ends a sentence."""
     word = last_word(before)
     if not following:
         return True

@@ -1,58 +1,78 @@
-"""Finds the words and phrases that have a pronunciation of their own."""
+"""Finds the words and phrases that have an entry in a table of pronunciations."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 MAX_GROWTH = 2_000
 """The characters that pronunciations may add to one segment."""
-_START, _END = re.compile(r"(?<!\w)\S"), re.compile(r"(?<=\S)(?!\w)")
+_PHRASE_START = re.compile(r"(?<!\w)\S")
+_PHRASE_END = re.compile(r"(?<=\S)(?!\w)")
+_IPA = re.compile(r"\s*/([^/]+)/\s*")
 
 
-def ipa_of(said: str) -> str | None:
-    """What stands between the slashes, if the pronunciation is `/IPA/`."""
-    return match[1] if (match := re.fullmatch(r"\s*/([^/]+)/\s*", said)) else None
+@dataclass(frozen=True)
+class PronunciationMatch:
+    start: int
+    end: int
+    key: str
+    """The table's key, whose letter case may differ from the text's."""
+    said: str
+    """The table's value: other words, or `/IPA/`."""
+
+    @property
+    def ipa(self) -> str | None:
+        """What stands between the slashes, if the value is IPA."""
+        match = _IPA.fullmatch(self.said)
+        if match is None:
+            return None
+        return match[1]
 
 
-class Pronunciations:
-    """Nothing is compiled but the phrases that a text holds, so each request may bring its own."""
+class PronunciationTable:
+    """No pattern is compiled for a table, so each request can afford to bring its own."""
 
-    def __init__(self, given: Mapping[str, str]) -> None:
-        self._given = given
-        self.applied: dict[str, str] = {}
-        sizes: dict[str, set[int]] = {}
-        for key in given:
-            sizes.setdefault(key[:1].lower(), set()).add(len(key))
-        self._sizes = {letter: sorted(own, reverse=True) for letter, own in sizes.items()}
-        """Of the keys, by their first letter, longest first."""
+    def __init__(self, entries: Mapping[str, str]) -> None:
+        self._entries = entries
+        lengths = defaultdict(set)
+        for key in entries:
+            lengths[key[:1].lower()].add(len(key))
+        self._key_lengths = {
+            initial: sorted(found, reverse=True) for initial, found in lengths.items()
+        }
+        """The lengths of the keys that begin with each letter, longest first."""
 
-    def _held_by(self, text: str) -> dict[str, str]:
-        """The longest at each place, as written. A key without capitals matches any case."""
-        ends, held, at = {end.start() for end in _END.finditer(text)}, {}, 0
-        while start := _START.search(text, at):
-            first, at = start.span()
-            for size in self._sizes.get(start[0].lower(), ()):
-                if first + size not in ends:
-                    continue
-                phrase = text[first : first + size]
-                if (said := self._given.get(phrase, self._given.get(phrase.lower()))) is not None:
-                    held[phrase], at = said, first + size
-                    break
-        return held
+    def find(self, text: str, warn: Callable[[str], None]) -> Iterator[PronunciationMatch]:
+        """Yield the whole words and phrases of `text` that have an entry, the longest at a place.
 
-    def rule(
-        self, text: str, say: Callable[[str, str], str], warn: Callable[[str], None]
-    ) -> tuple[re.Pattern[str], Callable[[re.Match[str]], str | None]] | None:
-        """What applies them to `text`, longest first. `say` gets the words and their entry."""
-        held, room = self._held_by(text) if self._given else {}, MAX_GROWTH
-
-        def replace(match: re.Match[str]) -> str | None:
-            nonlocal room
-            said = held[match[0]]
-            if (room := room - len(said) + len(match[0])) < 0:
+        A key without capitals matches any case.
+        """
+        if not self._entries:
+            return
+        phrase_ends = {end.start() for end in _PHRASE_END.finditer(text)}
+        matched_until = 0
+        growth = 0
+        for first_char in _PHRASE_START.finditer(text):
+            if first_char.start() < matched_until:
+                continue
+            match = self._longest_at(text, first_char.start(), phrase_ends)
+            if match is None:
+                continue
+            matched_until = match.end
+            growth += len(match.said) - (match.end - match.start)
+            if growth > MAX_GROWTH:
                 warn(f"pronunciations may add only {MAX_GROWTH} characters to a sentence")
-                return None
-            self.applied[match[0] if match[0] in self._given else match[0].lower()] = said
-            return say(match[0], said)
+            else:
+                yield match
 
-        keys = map(re.escape, sorted(held, key=len, reverse=True))
-        return (re.compile(rf"(?<!\w)(?:{'|'.join(keys)})(?!\w)"), replace) if held else None
+    def _longest_at(self, text: str, start: int, ends: set[int]) -> PronunciationMatch | None:
+        for length in self._key_lengths.get(text[start].lower(), ()):
+            end = start + length
+            if end not in ends:
+                continue
+            phrase = text[start:end]
+            for key in (phrase, phrase.lower()):
+                if key in self._entries:
+                    return PronunciationMatch(start, end, key, self._entries[key])
+        return None

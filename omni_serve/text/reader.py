@@ -2,29 +2,50 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from omni_serve.text.direction import Change, Pause, Span
-from omni_serve.text.markdown import plain_text
-from omni_serve.text.pronunciations import Pronunciations, ipa_of
-from omni_serve.text.rewrite import Rule, rewrite
-from omni_serve.text.script import Script
-from omni_serve.text.segmenter import Segment, Segmenter
+from omni_serve.text.markdown import plain_spans, plain_text
+from omni_serve.text.parser import SpanParser
+from omni_serve.text.pronunciations import PronunciationTable
+from omni_serve.text.rewrite import AlignedText, AlignedWord, Edit, Rule
+from omni_serve.text.scripts import ScriptCheck, can_say
+from omni_serve.text.segmenter import Segmenter, SegmenterOutput, TextSegment
+from omni_serve.text.spans import (
+    Inline,
+    MarkedWord,
+    ParsedText,
+    Pause,
+    SkippedBlock,
+    Span,
+    VoiceChange,
+    join_strings,
+    written_text,
+)
 
 MAX_SPOKEN_CHARS = 400
 """Numbers and addresses grow when spelt out, so a segment may need several pieces."""
 MAX_VOICES = 30
-"""In one text, which is fewer than an engine keeps loaded."""
+"""The limit on the voices in one text. It is fewer than an engine keeps loaded."""
 NO_IPA = "this model does not take IPA, so the written word was read"
-_SILENCE_SECONDS = 1.0
-"""A longer pause comes in several pieces."""
-_DIGIT_CHARS = 8
+
+_BATCH_CHARS = 1_000
+"""Pieces are handed on after this much text, so that a long text delays no one."""
+_MAX_SILENCE_PIECE_SECONDS = 1.0
+_EMPTY_TEXT_SECONDS = 0.3
+_CHARS_PER_DIGIT = 8
 """espeak spells out the digits that we leave, and silently drops the end of too long a clause."""
 _FEW_DIGITS = re.compile(r"(?:\D*\d){1,40}\D*|\D+")
 _FEW_CHARS = re.compile(rf"\S.{{0,{MAX_SPOKEN_CHARS - 1}}}(?!\S)|\S{{1,{MAX_SPOKEN_CHARS}}}")
-
+_AUDIBLE = re.compile(r"[^\s.,;:!?…\"'“”‘’()。、！？*_–—-]")
+_UNPUNCTUATED = re.compile(r"[\w%][\"'”’)]*\Z")
+_HEADING_ITEM_OR_ROW = re.compile(r"\s*(?:[#|]|[-*+•] |\d+[.)] )")
+# espeak gives no sign of an ellipsis, and runs the words around it together.
+_ELLIPSIS_RULES: list[Rule] = [
+    (re.compile(r"(?<=\w)(?:…|\.{2,})\Z"), "."),
+    (re.compile(r"(?<=\w)(?:…|\.{2,})"), ","),
+]
 _CODE_NOTES = {
     "en": "Code block skipped.",
     "de": "Codeblock übersprungen.",
@@ -37,20 +58,21 @@ _CODE_NOTES = {
     "ru": "Блок кода пропущен.",
     "zh": "已跳过代码块。",
 }
-_UNPUNCTUATED = re.compile(r"[\w%][\"'”’)]*\Z")
 
 
 @dataclass(frozen=True)
-class Piece:
+class SpeechPiece:
+    """What a talker says in one run, or a silence."""
+
     words: list[tuple[str, str]]
-    """Each word as written, less its markup, and as spoken. Empty in a pause between paragraphs."""
+    """Each word as written, less its markup, and as spoken. A silence has none."""
     pause: float
     """Seconds of silence after it."""
     voice: str | None = None
-    """The engine's name for it, unless it is the request's own."""
+    """The engine's name for its voice, unless that is the request's own."""
     phonemes: list[list[str]] | None = None
-    """If it holds IPA: for each word, text to say and IPA by turns."""
-    asked_for: bool = False
+    """If the piece holds IPA: for each word, text to say and IPA by turns."""
+    is_tagged_pause: bool = False
     """Whether it is part of a pause that a tag asks for."""
 
     @property
@@ -59,16 +81,37 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Speaker:
-    voice: str | None
+class TaggedVoice:
+    """What the name in a voice tag stands for."""
+
+    name: str | None
+    """The engine's name for the voice. None is the request's own."""
     language: str | None
 
 
-class Reader:
-    """One text's way from `feed` to `close`. With `as_written` it is only cut, not rewritten.
+@dataclass(frozen=True)
+class _Word:
+    written: str
+    spoken: list[Inline]
+    """Text and marked words by turns. Only the words that have IPA are still marked."""
 
-    `warn` is told of whatever is skipped or not obeyed, as often as that happens. `speakers`
-    gives the one that a tag names, or None if the voice is not to change.
+
+class Reader:
+    """The text front end of one request: it parses, cuts and normalises one text.
+
+    Args:
+        language: The language of the request's voice. None is English.
+        pronunciations: Words or phrases, and what to say for them.
+        as_written: Only cut the text: obey no tag and rewrite nothing.
+        is_reply: Whether a model wrote the text. A block that it leaves open is then skipped.
+        is_stream: Whether the text is still being written.
+        first_clause_words, first_sentence_chars: See `Segmenter`.
+        sentence_pause, paragraph_pause: Seconds of silence after each.
+        warn: Is told of whatever is skipped or not obeyed, as often as that happens.
+        find_voice: Gives the voice that a tag names, or None if the voice is not to change.
+        takes_ipa: Whether the talker says phonemes.
+        checks_script: Whether to refuse a text that is mostly in a script foreign to its voice.
+        allows_tags: See `SpanParser`.
     """
 
     def __init__(
@@ -77,26 +120,23 @@ class Reader:
         pronunciations: Mapping[str, str] | None = None,
         *,
         as_written: bool = False,
+        is_reply: bool = False,
+        is_stream: bool = False,
         first_clause_words: int | None = None,
         first_sentence_chars: int = 0,
         sentence_pause: float = 0.25,
         paragraph_pause: float = 0.6,
         warn: Callable[[str], None] = lambda warning: None,
-        speakers: Callable[[str], Speaker | None] = lambda name: None,
+        find_voice: Callable[[str], TaggedVoice | None] = lambda name: None,
         takes_ipa: bool = False,
+        checks_script: bool = False,
         allows_tags: bool = False,
     ) -> None:
-        self._segmenter = Segmenter(
-            code_blocks=not as_written,
-            first_clause_words=first_clause_words,
-            first_sentence_chars=first_sentence_chars,
-        )
-        self._as_written, self._warn = as_written, warn
-        self._script = Script(self._segmenter, warn, self._accepts, allows_tags, as_written)
-        self._pronunciations, self._takes_ipa = Pronunciations(pronunciations or {}), takes_ipa
-        self._find_speaker = speakers
-        self._speakers: dict[str | None, Speaker] = {None: Speaker(None, language)}
-        self._change(self._speakers[None])
+        self._as_written = as_written
+        self._warn = warn
+        self._find_voice = find_voice
+        self._takes_ipa = takes_ipa
+        self._checks_script = checks_script
         self._pauses = {
             "word": 0.0,
             "clause": sentence_pause / 3,
@@ -104,159 +144,295 @@ class Reader:
             "line": sentence_pause,
             "text": sentence_pause / 3,
         }
-        self._paragraph_extra = paragraph_pause - sentence_pause
-        self._has_spoken = self._has_paused = False
-        self._new_paragraph = False
+        self._extra_paragraph_pause = paragraph_pause - sentence_pause
 
-    @property
-    def applied(self) -> dict[str, str]:
-        return self._pronunciations.applied
+        self._parser = SpanParser(
+            warn, self._accepts_voice, allows_tags=allows_tags, reads_unclosed=not is_reply
+        )
+        self._segmenter = Segmenter(
+            first_clause_words=first_clause_words, first_sentence_chars=first_sentence_chars
+        )
+        self._pronunciations = PronunciationTable(pronunciations or {})
+        self._applied_pronunciations: dict[str, str] = {}
+        self._script_check = ScriptCheck(is_stream)
+        self._is_markdown = True
+        self._main_script: str | None = None
 
-    def feed(self, text: str) -> list[Piece]:
-        return list(self._pieces(text))
+        self._voices: dict[str | None, TaggedVoice] = {None: TaggedVoice(None, language)}
+        self._use_voice(self._voices[None])
+        self._pending: list[SpeechPiece] = []
+        self._has_released = False
+        self._has_spoken = False
+        self._starts_paragraph = False
 
-    def close(self) -> list[Piece]:
-        """The rest. A text with nothing to say gives a moment of silence."""
-        pieces = list(self._pieces("", last=True))
-        return pieces if self._has_spoken or self._has_paused else [Piece([], 0.3)]
+    def read(self, text: str | ParsedText, last: bool = False) -> Iterator[SpeechPiece]:
+        """Take the next part of the text, and yield the pieces that it completes.
 
-    def _pieces(self, text: str, last: bool = False) -> Iterator[Piece]:
-        for part in self._script.feed(text, last):
-            if isinstance(part, Change):
-                self._change(self._speakers[part.voice])
-            elif isinstance(part, Pause):
-                self._has_paused = True
-                count = math.ceil(part.seconds / _SILENCE_SECONDS)
-                yield from [Piece([], part.seconds / count, self._voice, asked_for=True)] * count
-            else:
-                yield from self._read(part)
+        A text with nothing to say gives a moment of silence.
+        """
+        num_chars = 0
+        for span in _with_short_strings(self._spans_of(text, last)):
+            if num_chars >= _BATCH_CHARS:
+                num_chars = 0
+                yield from self._release()
+            num_chars += len(written_text([span])) + 1
+            for output in self._segmenter.feed(span):
+                self._handle(output)
+        if last:
+            for output in self._segmenter.close():
+                self._handle(output)
+            self._script_check.finish()
+            if not (self._has_released or self._pending):
+                self._pending.append(SpeechPiece([], _EMPTY_TEXT_SECONDS))
+        yield from self._release()
 
-    def _accepts(self, name: str) -> bool:
-        if name not in self._speakers and len(self._speakers) > MAX_VOICES:
+    def take_applied_pronunciations(self) -> dict[str, str]:
+        """Return the entries that were applied since the last call."""
+        applied = self._applied_pronunciations
+        self._applied_pronunciations = {}
+        return applied
+
+    def _spans_of(self, text: str | ParsedText, last: bool) -> Iterable[Span]:
+        if isinstance(text, ParsedText):
+            self._is_markdown = text.is_markdown
+            self._main_script = text.main_script
+            for warning in text.warnings:
+                self._warn(warning)
+            return text.spans
+        if self._as_written:
+            return [text]
+        return self._parser.feed(text, last)
+
+    def _release(self) -> list[SpeechPiece]:
+        """Take the pending pieces, unless the text may yet be refused before any audio leaves."""
+        if not self._has_released and self._script_check.is_mostly_foreign:
+            return []
+        pieces = self._pending
+        self._pending = []
+        if pieces:
+            self._has_released = True
+        return pieces
+
+    def _handle(self, output: SegmenterOutput) -> None:
+        if isinstance(output, TextSegment):
+            self._starts_paragraph |= output.starts_paragraph
+            self._say(self._normalize(output), self._pauses[output.end])
+        elif isinstance(output, VoiceChange):
+            if output.voice is None or self._accepts_voice(output.voice):
+                self._use_voice(self._voices[output.voice])
+        elif isinstance(output, Pause):
+            count = math.ceil(output.seconds / _MAX_SILENCE_PIECE_SECONDS)
+            silence = SpeechPiece([], output.seconds / count, self._voice, is_tagged_pause=True)
+            self._pending += [silence] * count
+        else:
+            self._skip(output)
+
+    def _skip(self, block: SkippedBlock) -> None:
+        self._warn(block.warning)
+        if block.is_code:
+            note = _CODE_NOTES.get(self._language, "Code.")
+            self._say(_unchanged_words(note), self._pauses["line"])
+
+    def _accepts_voice(self, name: str) -> bool:
+        if name in self._voices:
+            return True
+        if len(self._voices) > MAX_VOICES:
             self._warn(f"the voice did not change: a text may name at most {MAX_VOICES} voices")
-        elif name not in self._speakers and (speaker := self._find_speaker(name)):
-            self._speakers[name] = speaker
-        return name in self._speakers
+            return False
+        voice = self._find_voice(name)
+        if voice is None:
+            return False
+        self._voices[name] = voice
+        return True
 
-    def _change(self, speaker: Speaker) -> None:
-        self._voice = speaker.voice
-        language = self._language = re.split("[-_]", speaker.language or "en")[0].lower()
+    def _use_voice(self, voice: TaggedVoice) -> None:
+        self._voice = voice.name
+        self._language = re.split("[-_]", voice.language or "en")[0].lower()
+        self._knows_language = voice.language not in (None, "und")
+        self._rules = _rules_for(self._language)
         # An undetermined language is cut as English, which waits the least, but not spelt out.
-        self._segmenter.language = "en" if language == "und" else language
-        self._rules = _rules(language)
-        self._code_note = _CODE_NOTES.get(language, "Code.")
+        self._segmenter.language = "en" if self._language == "und" else self._language
 
-    def _read(self, segment: Segment) -> Iterator[Piece]:
-        self._new_paragraph |= segment.starts_paragraph and segment.code != "inside"
-        if segment.code == "opening":
-            self._warn("a code block was skipped")
-        elif segment.code == "hidden":
-            self._warn(f"what stood in {segment.text.strip()} was skipped")
-        fill = self._script.filled
-        words = [(fill(w, self._shown), fill(said, self._said)) for w, said in self._words(segment)]
-        if not any(re.search(r"[^\s.,;:!?…\"'“”‘’()。、！？*_–—-]", said) for _, said in words):
-            return
-        # A sentence leaves before anyone knows that it was its paragraph's last.
-        if self._new_paragraph and self._has_spoken and self._paragraph_extra > 0:
-            yield Piece([], self._paragraph_extra, self._voice)
-        self._has_spoken, self._new_paragraph = True, False
-        *others, last = _bounded(words)
-        yield from (self._piece(part, 0.0) for part in others)
-        yield self._piece(last, self._pauses[segment.end])
+    def _normalize(self, segment: TextSegment) -> list[_Word]:
+        """Take the markup out of a segment, apply the pronunciations, and then the rules."""
+        if self._as_written:
+            return _unchanged_words(segment.text)
+        sentence = AlignedText(plain_spans(segment, self._is_markdown, self._warn))
+        sentence.edit(self._pronunciation_edits(sentence))
+        sentence.apply(self._rules)
+        words = [self._resolve(word) for word in sentence.words()]
 
-    def _piece(self, words: list[tuple[str, str]], pause: float) -> Piece:
-        """By now only IPA has stand-ins. `words` get what would be said without it."""
-        parts = [self._script.parts(said) for _, said in words]
-        if all(len(own) == 1 for own in parts):
-            return Piece(words, pause, self._voice)
-        phonemes = [[p if isinstance(p, str) else p.ipa or "" for p in own] for own in parts]
-        plain = [(w, self._script.filled(said, self._without_ipa)) for w, said in words]
-        return Piece(plain, pause, self._voice, phonemes)
-
-    def _shown(self, span: Span) -> str:
-        return plain_text(span.written, False, False, self._warn)
-
-    def _said(self, span: Span) -> str:
-        if span.ipa and self._takes_ipa:
-            return self._script.stand_in(span)[-1]
-        if span.ipa:
-            self._warn(NO_IPA)
-        return self._without_ipa(span)
-
-    def _without_ipa(self, span: Span) -> str:
-        text = span.alias or self._shown(span)
-        if span.say_as:
-            from omni_serve.text.say_as import say_as  # see `_rules`
-
-            if (said := say_as(text, *span.say_as, self._language == "en")) is None:
-                self._warn(f"{text!r} cannot be said as {span.say_as[0]!r}, and was read as text")
-            text = said or text
-        return " ".join(said for _, said in rewrite(text.split(), self._rules) if said)
-
-    def _pronounced(self, written: str, said: str) -> str:
-        ipa = ipa_of(said)
-        return self._script.stand_in(Span(written, written, ipa=ipa)) if ipa else said
-
-    def _words(self, segment: Segment) -> list[tuple[str, str]]:
-        if segment.code or self._as_written:
-            text = {"opening": self._code_note, None: segment.text}.get(segment.code, "")
-            return [(word, word) for word in text.split()]
-        text = plain_text(segment.text, segment.starts_line, segment.end == "line", self._warn)
-        own = self._pronunciations.rule(text, self._pronounced, self._warn)
-        words = rewrite(text.split(), [own, *self._rules] if own else self._rules)
         # Without a full stop, a voice leaves a heading or a list's item hanging in the air.
-        marked = segment.starts_line and re.match(r"\s*(?:[#|]|[-*+•] |\d+[.)] )", segment.text)
-        whole = segment.end == "line" or (segment.end == "text" and marked)
-        if whole and words and _UNPUNCTUATED.search(words[-1][1]):
-            words[-1] = (words[-1][0], words[-1][1] + ".")
+        is_whole_line = segment.end == "line"
+        if segment.end == "text" and segment.starts_line:
+            is_whole_line = bool(_HEADING_ITEM_OR_ROW.match(segment.text))
+        if is_whole_line and words and _UNPUNCTUATED.search(_with_placeholders(words[-1].spoken)):
+            words[-1] = _Word(words[-1].written, join_strings([*words[-1].spoken, "."]))
         return words
+
+    def _pronunciation_edits(self, sentence: AlignedText) -> Iterator[Edit]:
+        for match in self._pronunciations.find(sentence.text, self._warn):
+            if sentence.touches_marked_word(match.start, match.end):
+                continue
+            if self._takes_ipa or not match.ipa:
+                self._applied_pronunciations[match.key] = match.said
+            if match.ipa:
+                phrase = sentence.text[match.start : match.end]
+                yield Edit(match.start, match.end, MarkedWord(phrase, phrase, ipa=match.ipa))
+            else:
+                yield Edit(match.start, match.end, match.said)
+
+    def _resolve(self, word: AlignedWord) -> _Word:
+        """Put text in the place of a word's marked parts, except for IPA that the talker takes."""
+        written = "".join(self._shown_text(span) for span in word.written)
+        spoken: list[Inline] = []
+        for span in word.spoken:
+            if isinstance(span, str) or (span.ipa and self._takes_ipa):
+                spoken.append(span)
+                continue
+            if span.ipa:
+                self._warn(NO_IPA)
+            spoken.append(self._spoken_text(span))
+        return _Word(written, join_strings(spoken))
+
+    def _shown_text(self, span: Inline) -> str:
+        if isinstance(span, str):
+            return span
+        return plain_text(span.written, self._warn, is_markdown=self._is_markdown)
+
+    def _spoken_text(self, span: Inline) -> str:
+        """Return what is said for a span, if any IPA in it is left aside."""
+        if isinstance(span, str):
+            return span
+        text = span.alias or self._shown_text(span)
+        if span.say_as:
+            from omni_serve.text.say_as import say_as  # It imports the English rules.
+
+            kind, format = span.say_as
+            said = say_as(text, kind, format, is_english=self._language == "en")
+            if said is None:
+                self._warn(f"{text!r} cannot be said as {kind!r}, and was read as text")
+            text = said or text
+        phrase = AlignedText([" ".join(text.split())])
+        phrase.apply(self._rules)
+        spoken_words = [written_text(word.spoken) for word in phrase.words()]
+        return " ".join(word for word in spoken_words if word)
+
+    def _say(self, words: list[_Word], pause: float) -> None:
+        """Add the pieces of one segment to the pending ones."""
+        if not any(_AUDIBLE.search(_with_placeholders(word.spoken)) for word in words):
+            return
+        self._check_script(words)
+        # The pause comes here, as a sentence leaves before it is known to end its paragraph.
+        if self._starts_paragraph and self._has_spoken and self._extra_paragraph_pause > 0:
+            self._pending.append(SpeechPiece([], self._extra_paragraph_pause, self._voice))
+        self._has_spoken = True
+        self._starts_paragraph = False
+        *earlier_groups, last_group = _group_by_length(words)
+        for group in earlier_groups:
+            self._pending.append(self._make_piece(group, 0.0))
+        self._pending.append(self._make_piece(last_group, pause))
+
+    def _check_script(self, words: list[_Word]) -> None:
+        if not (self._checks_script and self._knows_language):
+            return
+        if self._main_script and can_say(self._language, self._main_script):
+            return  # Whatever is foreign here is a quotation within the longer text.
+        written = " ".join(word.written for word in words)
+        spoken = " ".join(span for word in words for span in word.spoken if isinstance(span, str))
+        self._script_check.add(written, spoken, self._language)
+
+    def _make_piece(self, words: list[_Word], pause: float) -> SpeechPiece:
+        pairs = [(word.written, "".join(map(self._spoken_text, word.spoken))) for word in words]
+        phonemes = None
+        if any(len(word.spoken) > 1 for word in words):
+            phonemes = [list(map(_text_or_ipa, word.spoken)) for word in words]
+        return SpeechPiece(pairs, pause, self._voice, phonemes)
 
 
 def spoken_form(
     text: str, language: str | None = "en", pronunciations: Mapping[str, str] | None = None
 ) -> str:
-    """The words that a cascade talker is given for `text`.
+    """Return the words that a cascade's talker is given for `text`.
 
     Markdown and emoji are cleaned up in every language. Numbers, abbreviations and addresses are
     spelt out in English only. Tags are left out, and a word that has IPA is given as written.
     """
-    reader = Reader(language, pronunciations)
-    return " ".join(piece.text for piece in reader.feed(text) + reader.close() if piece.words)
+    pieces = Reader(language, pronunciations).read(text, last=True)
+    return " ".join(piece.text for piece in pieces if piece.words)
 
 
-def pronunciations_in(text: str, pronunciations: Mapping[str, str]) -> dict[str, str]:
+def pronunciations_in(text: str | ParsedText, pronunciations: Mapping[str, str]) -> dict[str, str]:
     """Return the entries of `pronunciations` that apply when `text` is read aloud."""
     if not pronunciations:
         return {}
-    reader = Reader("und", pronunciations)
-    reader.feed(text)
-    reader.close()
-    return reader.applied
+    # No language is needed, because pronunciations apply before its rules.
+    reader = Reader("und", pronunciations, takes_ipa=True)
+    list(reader.read(text, last=True))
+    return reader.take_applied_pronunciations()
 
 
 @lru_cache(maxsize=32)
-def _rules(language: str) -> list[Rule]:
-    rules: list[Rule] = []
-    if language == "en":
-        # Compiling them takes a moment that a process which only imports this should not pay.
-        from omni_serve.text.english import RULES
+def _rules_for(language: str) -> list[Rule]:
+    if language != "en":
+        return _ELLIPSIS_RULES
+    # Compiling these takes a moment, which a process that reads no English should not pay.
+    from omni_serve.text.english import RULES
 
-        rules += RULES
-    # espeak gives no sign of an ellipsis, and runs the words around it together.
-    return [*rules, (re.compile(r"(?<=\w)(?:…|\.{2,})(?=(.?))"), lambda m: "," if m[1] else ".")]
+    return [*RULES, *_ELLIPSIS_RULES]
 
 
-def _bounded(words: list[tuple[str, str]]) -> list[list[tuple[str, str]]]:
-    parts: list[list[tuple[str, str]]] = [[]]
-    total = 0
-    for written, spoken in words:
-        chunks = [chunk for run in _FEW_DIGITS.findall(spoken) for chunk in _FEW_CHARS.findall(run)]
-        for said in chunks or [""]:
-            size = len(said) + _DIGIT_CHARS * sum(map(str.isdigit, said))
-            if total and total + size > MAX_SPOKEN_CHARS:
-                parts.append([])
-                total = 0
-            parts[-1].append((written, said))
-            total += size + 1
-            written = ""
+def _with_short_strings(spans: Iterable[Span]) -> Iterator[Span]:
+    for span in spans:
+        if isinstance(span, str):
+            for start in range(0, len(span), _BATCH_CHARS):
+                yield span[start : start + _BATCH_CHARS]
+        else:
+            yield span
+
+
+def _unchanged_words(text: str) -> list[_Word]:
+    return [_Word(word, [word]) for word in text.split()]
+
+
+def _with_placeholders(spans: list[Inline]) -> str:
+    return "".join(span if isinstance(span, str) else span.placeholder for span in spans)
+
+
+def _text_or_ipa(span: Inline) -> str:
+    if isinstance(span, str):
+        return span
+    assert span.ipa is not None
+    return span.ipa
+
+
+def _group_by_length(words: list[_Word]) -> list[list[_Word]]:
+    """Divide a segment's words into groups that are each short enough for one piece."""
+    groups: list[list[_Word]] = [[]]
+    group_chars = 0
+    for word in words:
+        for part in _split_long_word(word):
+            text = _with_placeholders(part.spoken)
+            num_chars = len(text) + _CHARS_PER_DIGIT * sum(map(str.isdigit, text))
+            if group_chars and group_chars + num_chars > MAX_SPOKEN_CHARS:
+                groups.append([])
+                group_chars = 0
+            groups[-1].append(part)
+            group_chars += num_chars + 1
+    return groups
+
+
+def _split_long_word(word: _Word) -> list[_Word]:
+    """Split a word that is too long for a piece when spoken. The first part keeps its spelling."""
+    parts = [_Word(word.written, [])]
+    for span in word.spoken:
+        chunks = []
+        if isinstance(span, str):
+            for few_digits in _FEW_DIGITS.findall(span):
+                chunks += _FEW_CHARS.findall(few_digits)
+        if len(chunks) > 1:
+            parts[-1].spoken.append(chunks[0])
+            parts += [_Word("", [chunk]) for chunk in chunks[1:]]
+        else:
+            parts[-1].spoken.append(span)
     return parts

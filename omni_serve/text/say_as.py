@@ -1,4 +1,4 @@
-"""SSML's `say-as`: from what it holds to text that the rules of the language read as it asks."""
+"""SSML's `say-as`: turns its content into text that the language's rules read as it asks."""
 
 import re
 
@@ -6,68 +6,105 @@ from omni_serve.text.english.calendar import MONTHS
 from omni_serve.text.english.roman import value_of
 from omni_serve.text.english.spelling import cardinal, digits, letters, ordinal, two_digits, year
 
-_SIGNS = {".": "dot", "-": "dash", "_": "underscore", "/": "slash", ",": "comma", ":": "colon"}
-_SIGNS |= {"!": "exclamation mark", "?": "question mark", "*": "star", "#": "hash", "+": "plus"}
-_BY_THE_RULES = ("time", "currency", "fraction", "unit", "address")
+_SIGN_NAMES = {
+    ".": "dot",
+    "-": "dash",
+    "_": "underscore",
+    "/": "slash",
+    ",": "comma",
+    ":": "colon",
+    "!": "exclamation mark",
+    "?": "question mark",
+    "*": "star",
+    "#": "hash",
+    "+": "plus",
+}
+_LEFT_TO_THE_RULES = ("time", "currency", "fraction", "unit", "address")
 
 
-def say_as(text: str, kind: str, format: str, english: bool) -> str | None:
-    """None if it cannot be read so."""
-    if kind in _BY_THE_RULES or (kind == "date" and english and not format):
+def say_as(text: str, kind: str, format: str, is_english: bool) -> str | None:
+    """Return `text` as `interpret-as=kind` reads it, or None if it cannot be read so."""
+    if kind in _LEFT_TO_THE_RULES or (kind == "date" and is_english and not format):
         return text
     if kind == "number":
         kind = format or "cardinal"
     if kind in ("characters", "spell-out", "verbatim", "letters"):
-        return " ".join(_character(char, english) for char in text if not char.isspace())
+        return _spell("".join(text.split()), is_english)
     if kind in ("digits", "number_digit"):
-        return " ".join(_character(char, english) for char in text if char.isalnum())
+        return _spell("".join(filter(str.isalnum, text)), is_english)
     if kind == "telephone":
         groups = re.findall(r"\+?[^\W_]+", text)
-        return ", ".join(" ".join(_character(char, english) for char in g) for g in groups)
-    if not english:
-        return text if kind == "cardinal" else None
-    if kind == "date":
-        return _date(text, format.lower())
-    return _cardinal(text) if kind == "cardinal" else _ordinal(text) if kind == "ordinal" else None
+        return ", ".join(_spell(group, is_english) for group in groups)
+    if kind == "cardinal":
+        return _say_cardinal(text) if is_english else text
+    if kind == "ordinal" and is_english:
+        return _say_ordinal(text)
+    if kind == "date" and is_english:
+        return _say_date(text, format.lower())
+    return None
 
 
-def _character(char: str, english: bool) -> str:
-    if not english:
-        return char.upper()
-    return digits(char) or letters(char) or _SIGNS.get(char, char)
+def _spell(text: str, is_english: bool) -> str:
+    if not is_english:
+        return " ".join(char.upper() for char in text)
+    return " ".join(digits(char) or letters(char) or _SIGN_NAMES.get(char, char) for char in text)
 
 
-def _whole(text: str) -> int | None:
+def _parse_whole_number(text: str) -> int | None:
     if re.fullmatch(r"\d[\d,]{0,19}", text):
         return int(text.replace(",", ""))
-    return value_of(text) if re.fullmatch(r"[IVXLCDM]{1,15}", text) else None
+    if re.fullmatch(r"[IVXLCDM]{1,15}", text):
+        return value_of(text)
+    return None
 
 
-def _cardinal(text: str) -> str | None:
-    if (value := _whole(text.lstrip("-−"))) is not None:
-        return "minus " * (text[0] in "-−") + cardinal(value)
-    return text if re.fullmatch(r"[-−+]?[\d,]*\.?\d+", text) else None
+def _say_cardinal(text: str) -> str | None:
+    value = _parse_whole_number(text.lstrip("-−"))
+    if value is not None and text[0] in "-−":
+        return f"minus {cardinal(value)}"
+    if value is not None:
+        return cardinal(value)
+    if re.fullmatch(r"[-−+]?[\d,]*\.?\d+", text):
+        return text  # The rules read a decimal as it is.
+    return None
 
 
-def _ordinal(text: str) -> str | None:
-    value = _whole(re.sub(r"(?:st|nd|rd|th|\.)\Z", "", text))
-    return None if value is None else ordinal(value)
+def _say_ordinal(text: str) -> str | None:
+    value = _parse_whole_number(re.sub(r"(?:st|nd|rd|th|\.)\Z", "", text))
+    if value is None:
+        return None
+    return ordinal(value)
 
 
-def _date(text: str, format: str) -> str | None:
-    """`format` is the order of the fields, such as "dmy" or "yyyymmdd"."""
-    fields = [run[0] for run in re.finditer(r"y+|m+|d+", format)]
+def _say_date(text: str, format: str) -> str | None:
+    date = _parse_date(text, format)
+    if not date or not 1 <= date.get("m", 1) <= 12 or not 1 <= date.get("d", 1) <= 31:
+        return None
+    words = []
+    if "m" in date:
+        words.append(MONTHS[date["m"] - 1])
+    if "d" in date:
+        words.append(ordinal(date["d"]))
+        if "y" in date:
+            words[-1] += ","
+    if "y" in date:
+        if 0 < date["y"] < 100:
+            words.append(two_digits(date["y"]))
+        else:
+            words.append(year(date["y"] or 2000))
+    return " ".join(words)
+
+
+def _parse_date(text: str, format: str) -> dict[str, int] | None:
+    """Return the date's `y`, `m` and `d`. `format` is their order, such as "dmy" or "yyyymmdd"."""
+    fields = re.findall(r"y+|m+|d+", format)
     numbers = re.findall(r"\d+", text)
-    if len(numbers) == 1 and len(fields) > 1:  # written without separators
-        packed = "".join(r"(\d{4})" if f in ("y", "yyyy") else r"(\d\d)" for f in fields)
-        numbers = list(match.groups()) if (match := re.fullmatch(packed, text)) else []
+    if len(numbers) == 1 and len(fields) > 1:  # It is written without separators.
+        pattern = "".join(r"(\d{4})" if field in ("y", "yyyy") else r"(\d\d)" for field in fields)
+        match = re.fullmatch(pattern, text)
+        if match is None:
+            return None
+        numbers = list(match.groups())
     if len(numbers) != len(fields) or any(len(number) > 4 for number in numbers):
         return None
-    date = {field[0]: int(number) for field, number in zip(fields, numbers, strict=True)}
-    if not (date and 1 <= date.get("m", 1) <= 12 and 1 <= date.get("d", 1) <= 31):
-        return None
-    said = [MONTHS[date["m"] - 1]] if "m" in date else []
-    said += [ordinal(date["d"]) + "," * ("y" in date)] if "d" in date else []
-    if "y" in date:
-        said.append(two_digits(date["y"]) if 0 < date["y"] < 100 else year(date["y"] or 2000))
-    return " ".join(said)
+    return {field[0]: int(number) for field, number in zip(fields, numbers, strict=True)}

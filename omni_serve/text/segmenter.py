@@ -1,320 +1,344 @@
-"""Cuts a stream of text into the pieces that a talker says in one breath.
+"""Cuts a stream of spans into the segments that a talker says in one breath.
 
 Each decision looks a bounded way ahead and waits until that text has come. So the cuts depend on
 the text alone, however it arrives, and the time is linear.
 """
 
 import re
+from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
 from omni_serve.text.formulas import ends_in_formula
 from omni_serve.text.full_stops import ends_sentence, is_doubtful, last_word
+from omni_serve.text.spans import (
+    BlockStart,
+    Inline,
+    MarkedWord,
+    Pause,
+    SkippedBlock,
+    Span,
+    VoiceChange,
+    written_text,
+)
 
 MAX_CHARS = 300
 """A longer sentence is cut at a clause, or else between words."""
-_MAX_ADDRESS = 2_000
-_LOOK = 48
-_WRAPPED_LINE = 60
+_MAX_URL_CHARS = 2_000
+_LOOK_AHEAD = 48
+_WRAPPED_LINE_CHARS = 60
 """A line as long as this was probably broken by a text editor, not by its author."""
 
+# Chinese and Japanese punctuation is "tight": no space follows it.
 _SPACED_STOPS = ".!?…‼⁇⁈⁉؟۔।॥։።፧။។\u037e"
 _TIGHT_STOPS = "。！？｡"
 _SPACED_COMMAS = ",;:،؛፣"
 _TIGHT_COMMAS = "，、；："
-_CLOSERS = "\"'”’»«“)]}*_`」』）】》〉"
+_CLOSERS = re.escape("\"'”’»«“)]}*_`」』）】》〉")
 _NOTE_MARKS = r"[⁰¹²³⁴-⁹]*(?:\[[\w^,– -]*\]?)*"
 
-_STOP_RUN = re.compile(f"[{_SPACED_STOPS}{_TIGHT_STOPS}]+([{re.escape(_CLOSERS)}]*{_NOTE_MARKS})")
-_COMMA_RUN = re.compile(f".[{re.escape(_CLOSERS)}]*")
+_STOP_RUN = re.compile(
+    f"(?P<stops>[{_SPACED_STOPS}{_TIGHT_STOPS}]+)(?P<trailing>[{_CLOSERS}]*{_NOTE_MARKS})"
+)
 _ENDS_IN_STOP = re.compile(rf"{_STOP_RUN.pattern}\Z")
-_ENTITY = re.compile(r"&#?\w{1,8}\Z")
+_COMMA_RUN = re.compile(f".[{_CLOSERS}]*")
 _DASH_RUN = re.compile(r"[-–—]+")
+_ENTITY = re.compile(r"&#?\w{1,8}\Z")
 _NEXT_WORD = re.compile(r"[^\S\r\n]*[\"'“‘(\[*_]*([\w.]*)")
-_NEXT_CHAR = re.compile(r"[^\S\r\n]*")
-_FENCE = re.compile(r"(`+|~+)[\w+#.-]*[ \t\r]*")
-_RUN = re.compile(r"`+|~+")
-_TAG = re.compile(r"(?:</?[a-zA-Z]*(?:>(?: [a-z]*)?)?)?")
-_DASHES = re.compile(r"<?!?-*>?")
-_UNREAD = "(?i:think|thinking|thought|reasoning|scratchpad|script|style)"
-_HIDDEN = re.compile(rf"<({_UNREAD})>(?! (?:tag|block|element|token|and\b|[a-z]+s\b))")
-BLOCKS = re.compile(rf"(?si)(```+|~~~+).*?(?:\1|\Z)|<({_UNREAD})>.*?(?:</\2>|\Z)|<!--.*?(?:-->|\Z)")
-"""All that may be skipped in a whole text, at a glance: it errs towards too much."""
+_SPACES = re.compile(r"[^\S\r\n]*")
 _LIST_NUMBER = re.compile(r"[\s>#*_]*(?:\d{1,3}|[a-zA-Z]|[ivxIVX]{2,4})")
-_BLOCK = re.compile(r"\s*[#|]")
+_HEADING_OR_ROW = re.compile(r"\s*[#|]")
 _LIST_ITEM = re.compile(r"\s*(?:[-*+•]|\d+[.)]) ")
+_UP_TO_GAP_BETWEEN_WORDS = re.compile(r"(?s).{100,}[^\W\d](?=\s+[^\W\d])")
+_UP_TO_ANY_GAP = re.compile(r"(?s).*\S(?=\s)")
+_WORD = re.compile(r"[\u3040-\u9fff]{1,2}|\w[^\s\u3040-\u9fff]*")
+"""Two Chinese or Japanese characters count as a word."""
 
-End = Literal["word", "clause", "sentence", "line", "text"]
-Code = Literal["opening", "hidden", "inside"]
+SegmentEnd = Literal["word", "clause", "sentence", "line", "text"]
 
 
 @dataclass(frozen=True)
-class Segment:
-    text: str
-    """As written, with the white space before it. A stream's segments add up to its text."""
-    end: End
-    """What is over with this segment."""
+class TextSegment:
+    spans: tuple[Inline, ...]
+    """Its text as written, with the white space before it. Segments add up to the whole text."""
+    end: SegmentEnd
+    """What ends with this segment."""
     starts_line: bool
-    code: Code | None = None
-    """A block that is not read: code, or else a model's reasoning or a comment."""
+
+    @property
+    def text(self) -> str:
+        return written_text(self.spans)
 
     @property
     def starts_paragraph(self) -> bool:
-        return self.text.count("\n", 0, len(self.text) - len(self.text.lstrip())) > 1
+        return _leading_space(self.text).count("\n") > 1
 
 
-class _Wait(Exception):
-    """The text so far does not settle the question."""
+SegmenterOutput = TextSegment | Pause | VoiceChange | SkippedBlock
+
+
+class _NeedMoreText(Exception):
+    """The text so far does not show whether to cut."""
 
 
 class Segmenter:
-    """With `first_clause_words`, the first segment ends at the first clause of that many words,
-    provided that its sentence turns out to have at least `first_sentence_chars` characters.
-    With `every_clause`, so do the others.
+    """Groups strings and marked words into segments. Any other span ends one and is passed on.
+
+    Args:
+        language: Chooses the abbreviations. It may be changed between spans.
+        first_clause_words: The first segment ends at the first clause of this many words,
+        first_sentence_chars: provided that its sentence has at least this many characters.
+        every_clause: Whether the later segments end at such clauses too.
     """
 
     def __init__(
         self,
         language: str = "en",
         *,
-        code_blocks: bool = True,
         first_clause_words: int | None = None,
         first_sentence_chars: int = 0,
         every_clause: bool = False,
     ) -> None:
         self.language = language
-        self._code_blocks = code_blocks
-        self._first_words = first_clause_words
-        self._first_chars = first_sentence_chars
+        self._clause_words = first_clause_words
+        self._first_sentence_chars = first_sentence_chars
         self._every_clause = every_clause
+
         self._text = ""
-        self._start = 0  # of the open segment
-        self._at = 0  # the next character to judge
-        self._clauses: list[int] = []  # where the open segment could be cut, from its start
-        self._line = ""  # the beginning of the current line
-        self._fence = ""
-        self._at_line_start = True
-        self._closed = False
-        self._done: list[Segment] = []
-
-    def feed(self, text: str) -> list[Segment]:
-        """The segments that `text` completes."""
-        self._text = self._text[self._start :] + text
-        self._at -= self._start
+        """The open segment and what follows it, with each marked word as its placeholder."""
+        self._num_dropped = 0
+        """How many characters of the stream came before `_text`."""
+        self._marked_words: deque[tuple[int, MarkedWord]] = deque()
+        """The marked words in `_text`, each with its offset in the stream."""
         self._start = 0
-        while self._at < len(self._text):
-            try:
-                end = self._judge_code() if self._fence else self._judge()
-            except _Wait:
-                break
-            passed = self._text[self._at : end]
-            self._line = "" if passed == "\n" else (self._line + passed)[:_WRAPPED_LINE]
-            self._at = end
-            self._shorten()
-        done, self._done = self._done, []
-        return done
+        """Where in `_text` the open segment begins."""
+        self._position = 0
+        """The next character of `_text` to scan."""
+        self._clause_ends: list[int] = []
+        """Where the open segment could be cut, counted from its start."""
+        self._line = ""
+        """The beginning of the current line."""
+        self._at_line_start = True
+        self._output: list[SegmenterOutput] = []
+        self._may_wait = True
 
-    def close(self) -> list[Segment]:
-        """The rest."""
-        self._closed = True
-        done = self.feed("")
+    def feed(self, span: Span) -> list[SegmenterOutput]:
+        """Return the segments that `span` completes, and then the span itself if it is no text."""
+        if isinstance(span, str):
+            self._add_text(span)
+        elif isinstance(span, MarkedWord):
+            self._marked_words.append((self._num_dropped + len(self._text), span))
+            self._add_text(span.placeholder)
+        else:
+            self._interrupt(span)
+        return self._take_output()
+
+    def close(self) -> list[SegmenterOutput]:
+        """Return the remaining segments."""
+        self._scan(may_wait=False)
         self._cut(len(self._text), "text")
-        return done + self.feed("")
+        return self._take_output()
 
-    def flush(self, clause: bool) -> list[Segment]:
-        """All so far, though more will come. It ends a word or a `clause`, or else a sentence."""
-        self._closed = True
-        done = self.feed("")
-        stopped = _ENDS_IN_STOP.search(self._text[self._start :].rstrip()[-_LOOK:])
-        self._cut(len(self._text), "sentence" if stopped else "clause" if clause else "word")
-        self._closed = False
-        return done + self.feed("")
+    def _take_output(self) -> list[SegmenterOutput]:
+        output = self._output
+        self._output = []
+        return output
 
-    @property
-    def in_code(self) -> bool:
-        return bool(self._fence)
+    def _add_text(self, text: str) -> None:
+        self._text = self._text[self._start :] + text
+        self._num_dropped += self._start
+        self._position -= self._start
+        self._start = 0
+        self._scan(may_wait=True)
 
-    def _judge(self) -> int:
-        """Cut, or note a clause, at the current character. Returns where to go on."""
-        char = self._text[self._at]
+    def _interrupt(self, span: Pause | VoiceChange | BlockStart | SkippedBlock) -> None:
+        """End the open segment, since `span` cannot stand within one."""
+        self._scan(may_wait=False)
+        open_text = self._text[self._start :].rstrip()
+        end: SegmentEnd = "word"
+        if isinstance(span, BlockStart):
+            if span.is_code:
+                end = "line"
+        elif _ENDS_IN_STOP.search(open_text[-_LOOK_AHEAD:]):
+            end = "sentence"
+        elif isinstance(span, VoiceChange):
+            end = "clause"
+        self._cut(len(self._text), end)
+
+        if isinstance(span, SkippedBlock):
+            self._at_line_start = True
+            self._line = ""
+        if not isinstance(span, BlockStart):
+            self._output.append(span)
+
+    def _scan(self, may_wait: bool) -> None:
+        """Scan as far as the text allows. Without `may_wait`, the text is taken to end here."""
+        self._may_wait = may_wait
+        while self._position < len(self._text):
+            try:
+                end = self._scan_char()
+            except _NeedMoreText:
+                return
+            scanned = self._text[self._position : end]
+            if scanned == "\n":
+                self._line = ""
+            else:
+                self._line = (self._line + scanned)[:_WRAPPED_LINE_CHARS]
+            self._position = end
+            self._cut_within_sentence()
+            if self._position < self._start:  # The cut was moved past a marked word.
+                self._position = self._start
+
+    def _scan_char(self) -> int:
+        """Cut, or note a clause, at the current character. Return where the scan goes on."""
+        char = self._text[self._position]
         if char.isalnum() or char == " ":
-            return self._at + 1
-        if char == "\n":
-            if self._text[self._start : self._at].strip() and self._line_ends_segment():
-                self._cut(self._at, "line")
-        elif char in _SPACED_STOPS or char in _TIGHT_STOPS:
-            run = self._ahead(_STOP_RUN, self._at)
+            return self._position + 1
+        if char in _SPACED_STOPS or char in _TIGHT_STOPS:
+            run = self._look_ahead(_STOP_RUN, self._position)
             if self._stop_ends_sentence(run):
                 self._cut(run.end(), "sentence")
             return run.end()
-        elif char == ";" and _ENTITY.search(self._text, max(self._start, self._at - 10), self._at):
-            pass
-        elif char in _SPACED_COMMAS or char in _TIGHT_COMMAS:
-            end = self._ahead(_COMMA_RUN, self._at).end()
-            in_numbers = self._before().isdigit() and self._next_char(end).isdigit()
-            if not in_numbers and (char in _TIGHT_COMMAS or self._text[end : end + 1].isspace()):
-                self._note_clause(end)
-            return end
-        elif char in "-–—":
-            end = self._ahead(_DASH_RUN, self._at).end()
-            spaced = self._before() == " " and self._text[end : end + 1] == " "
-            if (spaced or char == "—") and self._next_char(end).isalpha():
-                self._note_clause(end)
-            return end
-        elif char in "`~" and self._code_blocks:
-            return self._judge_fence()
-        elif char == "<" and self._code_blocks:
-            return self._judge_tag()
-        return self._at + 1
+        if char in _SPACED_COMMAS or char in _TIGHT_COMMAS:
+            return self._scan_comma(char)
+        if char in "-–—":
+            return self._scan_dash(char)
+        if char == "\n" and self._open_text().strip() and self._line_ends_segment():
+            self._cut(self._position, "line")
+        return self._position + 1
+
+    def _scan_comma(self, comma: str) -> int:
+        if comma == ";" and _ENTITY.search(self._open_text()[-10:]):
+            return self._position + 1
+        end = self._look_ahead(_COMMA_RUN, self._position).end()
+        is_between_numbers = self._previous_char().isdigit() and self._next_char(end).isdigit()
+        is_spaced = self._text[end : end + 1].isspace()
+        if not is_between_numbers and (is_spaced or comma in _TIGHT_COMMAS):
+            self._note_clause(end)
+        return end
+
+    def _scan_dash(self, dash: str) -> int:
+        end = self._look_ahead(_DASH_RUN, self._position).end()
+        is_spaced = self._previous_char() == " " and self._text[end : end + 1] == " "
+        if (is_spaced or dash == "—") and self._next_char(end).isalpha():
+            self._note_clause(end)
+        return end
 
     def _note_clause(self, end: int) -> None:
-        if not ends_in_formula(self._text[self._start : self._at]):
-            self._clauses.append(end - self._start)
-
-    def _judge_tag(self) -> int:
-        before = self._text[self._start : self._at]
-        if hidden := _HIDDEN.match(self._ahead(_TAG, self._at)[0]):
-            opening, closing = f"<{hidden[1]}>", f"</{hidden[1]}>"
-        elif self._ahead(_DASHES, self._at)[0].rstrip("-") == "<!" and not before.strip():
-            opening, closing = "<!--", "-->"
-        else:
-            return self._at + 1
-        if not self._text.startswith(opening, self._at):
-            return self._at + 1
-        # "The <think> tag" hides nothing, and nor does List<Style>.
-        after = self._text[self._at + len(opening) :][:1]
-        is_type = before[-1:].isalnum() and opening.istitle()
-        if is_type or (before.strip() and hidden and after in " ,.;:?!)`"):
-            return self._at + 1
-        self._cut(self._start + len(before.rstrip()), "word")
-        self._cut(self._at + len(opening), "word", "hidden")
-        self._fence = closing.lower()
-        return self._at + len(opening)
-
-    def _judge_fence(self) -> int:
-        run = self._ahead(_RUN, self._at)
-        if len(run[0]) < 3:
-            return run.end()
-        end = self._ahead(_FENCE, self._at).end()
-        opens = self._text[end : end + 1] == "\n"
-        if not opens and not self._line.strip():
-            # More may follow the language's name, but a second run makes it inline code.
-            end = self._ahead(re.compile(r"[^\n`~]*"), run.end()).end()
-            opens = self._text[end : end + 1] not in ("`", "~")
-        if opens:
-            self._cut(self._start + len(self._text[self._start : self._at].rstrip()), "line")
-            self._cut(run.end(), "line", "opening")
-            self._fence = run[0]
-        return run.end()
-
-    def _judge_code(self) -> int:
-        if self._text[self._at] != self._fence[0]:
-            return self._at + 1
-        if self._fence.endswith(">"):
-            ahead = self._ahead(_TAG if self._fence[0] == "<" else _DASHES, self._at)[0]
-            if not ahead.lower().startswith(self._fence):
-                return self._at + 1
-            self._cut(self._at + len(self._fence), "word")
-            self._fence, self._at_line_start = "", True
-            return self._start
-        run = self._ahead(_RUN, self._at)
-        if run[0].startswith(self._fence) and not self._text[run.end() : run.end() + 1].strip():
-            self._cut(run.end(), "line")
-            self._fence = ""
-        return run.end()
+        if not ends_in_formula(self._open_text()):
+            self._clause_ends.append(end - self._start)
 
     def _stop_ends_sentence(self, run: re.Match[str]) -> bool:
-        stops = run[0].removesuffix(run[1])
+        stops = run["stops"]
         if stops[-1] in _TIGHT_STOPS:
             return True
-        if ends_in_formula(self._text[self._start : self._at], displayed=True):
+        before = self._open_text()
+        if ends_in_formula(before, displayed=True):
             return False
         after = self._text[run.end() : run.end() + 1]
         if not after.isspace():
-            return stops[-1] in "!?" and "\u3040" <= after <= "\u9fff"
-        if stops in ("!", "?") and not run[1]:
+            is_chinese_or_japanese = "\u3040" <= after <= "\u9fff"
+            return stops[-1] in "!?" and is_chinese_or_japanese
+        if stops in ("!", "?") and not run["trailing"]:
+            # French puts a space before its closing quotation mark.
             return self.language != "fr" or self._next_char(run.end()) != "»"
         if stops != ".":
             return not self._next_char(run.end()).islower()
-        before = self._text[self._start : self._at]
         if _LIST_NUMBER.fullmatch(before) and self._starts_line(before):
             return False
-        before = before[-_LOOK:]
+        before = before[-_LOOK_AHEAD:]
         if not is_doubtful(last_word(before), self.language):
             return True
         if after in "\r\n":
-            return False  # the line break decides
-        return ends_sentence(before, self._ahead(_NEXT_WORD, run.end())[1], self.language)
+            return False  # The line break decides.
+        next_word = self._look_ahead(_NEXT_WORD, run.end())[1]
+        return ends_sentence(before, next_word, self.language)
 
     def _line_ends_segment(self) -> bool:
-        if _BLOCK.match(self._line):
+        if _HEADING_OR_ROW.match(self._line):
             return True
-        following = self._next_char(self._at + 1)
-        text = self._text[self._start : self._at]
+        following = self._next_char(self._position + 1)
+        text = self._open_text()
         is_broken_word = following.isalnum() and re.search(r"\w-\r?\Z", text[-3:])
         if following.islower() or is_broken_word:
             return False
         if following.strip() and ends_in_formula(text, displayed=True):
             return False
-        last = text.rstrip()[-1]
-        wrapped = len(self._line) >= _WRAPPED_LINE and not _LIST_ITEM.match(self._line)
-        return not (wrapped and following.isalpha() and (last.isalnum() or last == ","))
+        last_char = text.rstrip()[-1]
+        is_long = len(self._line) >= _WRAPPED_LINE_CHARS and not _LIST_ITEM.match(self._line)
+        runs_on = following.isalpha() and (last_char.isalnum() or last_char == ",")
+        return not (is_long and runs_on)
 
-    def _shorten(self) -> None:
+    def _cut_within_sentence(self) -> None:
         """Cut where no sentence ends: early for the first audio, or because it is too long."""
-        length = self._at - self._start
-        if self._first_words and self._clauses and length >= self._first_chars:
-            while self._clauses:
-                end = self._start + self._clauses.pop(0)
-                if _count_words(self._text[self._start : end]) >= self._first_words:
+        length = self._position - self._start
+        if self._clause_words and length >= self._first_sentence_chars:
+            while self._clause_ends:
+                end = self._start + self._clause_ends.pop(0)
+                if len(_WORD.findall(self._text[self._start : end])) >= self._clause_words:
                     self._cut(end, "clause")
                     return
         if length < MAX_CHARS:
             return
-        if self._clauses and self._clauses[-1] > MAX_CHARS // 3:
-            self._cut(self._start + self._clauses[-1], "clause")
+        if self._clause_ends and self._clause_ends[-1] > MAX_CHARS // 3:
+            self._cut(self._start + self._clause_ends[-1], "clause")
             return
-        text = self._text[self._start : self._at]
-        if "://" in text and length < _MAX_ADDRESS and len(text.split(maxsplit=1)) == 1:
+        text = self._open_text()
+        if "://" in text and length < _MAX_URL_CHARS and len(text.split(maxsplit=1)) == 1:
             return
-        # A number keeps its neighbours if it can: they decide how it is read.
-        gap = re.match(r"(?s).{100,}[^\W\d](?=\s+[^\W\d])", text) or re.match(
-            r"(?s).*\S(?=\s)", text
-        )
-        self._cut(self._start + gap.end() if gap else self._at, "word")
+        # A number keeps its neighbours if it can, because they decide how it is read.
+        up_to_gap = _UP_TO_GAP_BETWEEN_WORDS.match(text) or _UP_TO_ANY_GAP.match(text)
+        if up_to_gap:
+            self._cut(self._start + up_to_gap.end(), "word")
+        else:
+            self._cut(self._position, "word")
 
-    def _cut(self, at: int, end: End, opening: Code | None = None) -> None:
+    def _cut(self, at: int, end: SegmentEnd) -> None:
+        """End the open segment at `at`, or after the marked word that `at` falls within."""
+        spans: list[Inline] = []
+        taken = self._start
+        while self._marked_words and self._marked_words[0][0] - self._num_dropped < at:
+            offset, word = self._marked_words.popleft()
+            word_start = offset - self._num_dropped
+            spans += [self._text[taken:word_start], word]
+            taken = word_start + len(word.placeholder)
+        at = max(at, taken)
+        spans.append(self._text[taken:at])
+
         text = self._text[self._start : at]
         if not text:
             return
         starts_line = self._starts_line(text)
-        code: Code | None = "inside" if self._fence else opening
-        self._done.append(Segment(text, end, starts_line, code))
+        self._output.append(TextSegment(tuple(spans), end, starts_line))
         self._at_line_start = starts_line and text.isspace()
-        self._clauses = [clause - len(text) for clause in self._clauses if clause > len(text)]
+        self._clause_ends = [other - len(text) for other in self._clause_ends if other > len(text)]
         self._start = at
-        if _count_words(text) and not (self._every_clause or code):
-            self._first_words = None
+        if not self._every_clause and _WORD.search(text):
+            self._clause_words = None
+
+    def _open_text(self) -> str:
+        """Return the open segment, up to the current character."""
+        return self._text[self._start : self._position]
 
     def _starts_line(self, text: str) -> bool:
-        return self._at_line_start or "\n" in text[: len(text) - len(text.lstrip())]
+        return self._at_line_start or "\n" in _leading_space(text)
 
-    def _ahead(self, pattern: re.Pattern[str], at: int) -> re.Match[str]:
-        """A match that more text cannot lengthen. The character after it has come too."""
-        match = pattern.match(self._text, at, at + _LOOK)
+    def _look_ahead(self, pattern: re.Pattern[str], start: int) -> re.Match[str]:
+        """Return a match that more text cannot lengthen. The character after it has come too."""
+        match = pattern.match(self._text, start, start + _LOOK_AHEAD)
         assert match is not None
-        if match.end() == len(self._text) and not self._closed:
-            raise _Wait
+        if match.end() == len(self._text) and self._may_wait:
+            raise _NeedMoreText
         return match
 
-    def _next_char(self, at: int) -> str:
-        end = self._ahead(_NEXT_CHAR, at).end()
+    def _next_char(self, start: int) -> str:
+        """Return the first character from `start` that is no space. It may be a line break."""
+        end = self._look_ahead(_SPACES, start).end()
         return self._text[end : end + 1]
 
-    def _before(self) -> str:
-        return self._text[max(self._start, self._at - 1) : self._at]
+    def _previous_char(self) -> str:
+        return self._open_text()[-1:]
 
 
-def _count_words(text: str) -> int:
-    """Two Chinese or Japanese characters count as a word."""
-    return len(re.findall(r"[\u3040-\u9fff]{1,2}|\w[^\s\u3040-\u9fff]*", text))
+def _leading_space(text: str) -> str:
+    return text[: len(text) - len(text.lstrip())]

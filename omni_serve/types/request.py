@@ -36,7 +36,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """The request's own pronunciations, which win over the pipeline's."""
     allows_tags: bool = False
     """Whether the caller set `allow_voice_tags`, so that `[word](/plain/)` is IPA and no link."""
-    cast: AllowedVoices | None = None
+    allowed_voices: AllowedVoices | None = None
     """The voices that tags in the text may change to. With None they may not change it."""
     sampling: dict[str, Any] = {}
     """Overrides of the text stage's `sampling`."""

@@ -24,7 +24,7 @@ class SpokenPiece:
 
     text: str
     pronunciations: dict[str, str] = field(default_factory=dict)
-    """The entries of the table of pronunciations that were applied to it."""
+    """The entries of the table of pronunciations that were applied since the piece before."""
 
 
 @dataclass(frozen=True)

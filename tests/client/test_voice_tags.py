@@ -16,7 +16,7 @@ def allowed_voices(allow, verbatim=True, text=None):
     omni.voice_registry.loaded = {"kokoro_talker": KOKORO}
     voice = omni.voice_registry.resolve(VoiceRequest(name="sky"))
     request = Request(id="a", verbatim=verbatim, spoken=True)
-    return omni._allow_voice_tags(request, voice, allow, text).cast
+    return omni._allow_voice_tags(request, voice, allow, text).allowed_voices
 
 
 def test_tags_name_the_voices_of_their_own_branch_through_the_map():
@@ -47,3 +47,9 @@ def test_an_unknown_voice_is_refused_only_outside_what_is_skipped(block):
     assert allowed_voices("listed", text=f"{text}\n[voice:sky] Hi.").find("sky") == "af_sky"
     with pytest.raises(InvalidRequest, match="unknown voice 'yours'"):
         allowed_voices("listed", text=f"{text}\n[voice:yours] Hi.")
+
+
+@pytest.mark.parametrize("opening", ["Title\n~~~~~\n", "```\n", "<think>"])
+def test_an_unknown_voice_is_refused_after_a_block_that_never_closes(opening):
+    with pytest.raises(InvalidRequest, match="unknown voice 'yours'"):
+        allowed_voices("listed", text=f"{opening}[voice:yours] Hi.")

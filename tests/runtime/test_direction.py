@@ -1,4 +1,4 @@
-"""Which voices a text's tags may name, and what its pauses count for."""
+"""What models make of a text's tags, and what its pauses count for."""
 
 import asyncio
 from unittest.mock import Mock
@@ -6,65 +6,23 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from omni_serve.client.casting import Casting
 from omni_serve.client.stream import Stream
 from omni_serve.engines import Abilities, Context
 from omni_serve.engines.reading import NO_PAUSES, undirected
-from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Chunk, codec
-from omni_serve.pipeline.loader import load_pipeline
-from omni_serve.pipeline.routes import Routes
 from omni_serve.text.reader import NO_IPA
 from omni_serve.types.request import Request
-from omni_serve.voices.registry import VoiceRegistry
-from omni_serve.voices.request import VoiceRequest
+from omni_serve.types.voice import AllowedVoices
 from stage_processors import cascade, qwen3_tts
 from tests.engines_for_tests import split_words, write_pipeline
 from tests.runtime.simulation import Simulation, assert_whole
 
-ABLE = Abilities(voices=("af_heart", "af_sky"), blends=True, changes_voice=True)
+ALLOWED = AllowedVoices(voices={"sky": "af_sky"}, blends=True, open=True)
 TAGGED = 'Hi [pause:1s][voice:sky]<sub alias="Leigh">L.</sub> and [Jo](/dʒoʊ/).'
 
 
-def cast(allowance, verbatim=True, text=None):
-    pipeline = load_pipeline("full", overrides={"voices.sky": "af_sky"})
-    voices = VoiceRegistry(pipeline, Routes(pipeline).branches)
-    voices.loaded = {"kokoro_talker": ABLE}
-    request = Request(id="a", verbatim=verbatim, spoken=True)
-    return (
-        Casting(voices)
-        .allowed(request, voices.resolve(VoiceRequest(name="sky")), allowance, text)
-        .cast
-    )
-
-
-def test_tags_name_the_voices_of_their_own_branch_through_the_map():
-    listed = cast("listed")
-    assert listed.find("SKY") == "af_sky"
-    assert listed.find("sky(2) + af_heart") == "af_sky(2)+af_heart"
-    with pytest.raises(InvalidRequest, match="another model's"):
-        cast(True).find("en_US-ljspeech-medium")
-    assert cast(False) is None
-
-
-def test_only_a_local_callers_own_text_names_a_voice_that_is_not_on_offer():
-    assert cast(None).find("mine") == cast(True).find("mine") == "mine"
-    for closed in (cast("listed"), cast(True, verbatim=False), cast(None, verbatim=False)):
-        for name in ("mine", "sky+../mine", "+".join(["sky"] * 9)):
-            with pytest.raises(InvalidRequest, match="unknown voice"):
-                closed.find(name)
-
-
-@pytest.mark.parametrize("block", ["```\n{}\n```", "~~~xml\n{}\n~~~", "<think>{}</think>"])
-def test_an_unknown_voice_is_refused_only_outside_what_is_skipped(block):
-    text = block.format('[voice:mine] <voice name="mine">')
-    assert cast("listed", text=f"{text}\n[voice:sky] Hi.").find("sky") == "af_sky"
-    with pytest.raises(InvalidRequest, match="unknown voice 'yours'"):
-        cast("listed", text=f"{text}\n[voice:yours] Hi.")
-
-
 def processed(processor, abilities):
-    context = Context(Request(id="a", cast=cast(None)), abilities=abilities)
+    context = Context(Request(id="a", allowed_voices=ALLOWED), abilities=abilities)
     return list(processor(Chunk({"text": TAGGED}, last=True), context)), context
 
 

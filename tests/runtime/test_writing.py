@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from omni_serve import AsyncOmni, Omni
-from omni_serve.client.writing import TEXT_PIECE
+from omni_serve.client.writing import TEXT_CHUNK_CHARS
 from omni_serve.errors import InvalidRequest, Overloaded
 from omni_serve.payload import codec
 from omni_serve.types.request import Request
@@ -178,7 +178,7 @@ def test_an_unread_stream_stops_pulling_and_a_cancelled_one_closes_its_input(omn
         assert closed.is_set() and stream.finish_reason == "cancelled"
 
     omni._wait(main(omni._omni))
-    assert next(pulled) * 100 < 5 * TEXT_PIECE
+    assert next(pulled) * 100 < 5 * TEXT_CHUNK_CHARS
 
 
 def test_an_iterable_that_raises_fails_its_request_with_that_cause(omni):

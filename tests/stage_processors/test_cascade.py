@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,7 +6,9 @@ from hypothesis import strategies as st
 from omni_serve.engines import Context
 from omni_serve.engines.processor import MAX_WARNINGS
 from omni_serve.payload import Chunk
+from omni_serve.text.spans import ParsedText, Pause
 from omni_serve.types.request import Request
+from omni_serve.types.results import SpokenPiece
 from stage_processors.cascade import Args, thinker2talker
 
 REPLY = "As you may know, it costs **$5**. Dr. Kim paid.\n\n```py\nx = 1\n```\n# End 🎉"
@@ -77,3 +80,21 @@ def test_the_voices_language_and_the_yamls_pronunciations_are_used():
 @pytest.mark.parametrize("text", ["🎉", "...", "---\n\n**", ""])
 def test_nothing_to_say_gives_a_moment_of_silence(text):
     assert payloads([text]) == [{"text": "", "pause": 0.3, "words": []}]
+
+
+def test_what_was_spoken_and_the_pronunciations_that_applied_are_reported():
+    request = Request(id="a", verbatim=True, pronunciations={"kim": "Kym", "Bo": "Beau"})
+    context = Context(request, Args(pronunciations={"SQL": "sequel", "Lee": "/liː/"}))
+    list(thinker2talker(Chunk({"text": "Dr. Kim paid $5. Lee knows SQL."}, last=True), context))
+    assert context.spoken == [
+        SpokenPiece("Doctor Kym paid five dollars.", {"kim": "Kym", "SQL": "sequel"}),
+        SpokenPiece("Lee knows sequel."),
+    ]
+
+
+def test_parsed_spans_are_not_parsed_again():
+    parsed = ParsedText(spans=["Type [pause:9s]", Pause("", 0.5), "<b>"], is_markdown=False)
+    chunk = Chunk({"text": "unused", "parsed": msgspec.to_builtins(parsed)}, last=True)
+    context = Context(Request(id="a", verbatim=True), language="de")
+    said = [payload["text"] for payload in thinker2talker(chunk, context)]
+    assert (said, context.silence) == (["Type pause:9s", "", "<b>"], 0.5)

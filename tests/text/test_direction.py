@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from omni_serve.text import spoken_form
-from omni_serve.text.direction import MAX_PAUSE_SECONDS, MAX_SILENCE_SECONDS
+from omni_serve.text import pronunciations_in, spoken_form
 from omni_serve.text.ipa import as_espeak
-from omni_serve.text.pronunciations import MAX_GROWTH, Pronunciations
-from omni_serve.text.reader import MAX_VOICES, NO_IPA, Reader, Speaker
-from omni_serve.text.tags import MAX_TAG_CHARS, Scanner
+from omni_serve.text.parser import MAX_PAUSE_SECONDS, MAX_SILENCE_SECONDS
+from omni_serve.text.pronunciations import MAX_GROWTH, PronunciationTable
+from omni_serve.text.reader import MAX_VOICES, NO_IPA, Reader, TaggedVoice
+from omni_serve.text.tags import MAX_TAG_CHARS, TagScanner
 
 FRAGMENTS = [
     *("[pause:1.5s]", "[pause:", "[voice:de]", "[voice:a]", "[voice:nobody]", "[Lee](/liː/)"),
@@ -31,24 +31,25 @@ FRAGMENTS = [
         "</Think>",
         "word " * 30,
     ),
-    *(". ", " ", "  ", "\n", "\n\n", "`", "\n```\n", "\\", "\U00017000", "好。"),
+    *(". ", " ", "  ", "\n", "\n\n", "`", "\n```\n", "\n~~~~\n", "\\", "\U00017000", "好。"),
 ]
 
 
-def speaker(name):
-    return None if name == "nobody" else Speaker(name, "de" if name == "de" else "en")
+def find_voice(name):
+    return None if name == "nobody" else TaggedVoice(name, "de" if name == "de" else "en")
 
 
 def read(*parts, **options):
     warnings = []
-    options = {"speakers": speaker, "takes_ipa": True, **options}
+    options = {"find_voice": find_voice, "takes_ipa": True, **options}
     reader = Reader(warn=warnings.append, **options)
-    pieces = [piece for part in parts for piece in reader.feed(part)] + reader.close()
+    pieces = [piece for part in parts for piece in reader.read(part)]
+    pieces += reader.read("", last=True)
     return pieces, set(warnings)
 
 
 def silence(text, **options):
-    return sum(piece.pause for piece in read(text, **options)[0] if piece.asked_for)
+    return sum(piece.pause for piece in read(text, **options)[0] if piece.is_tagged_pause)
 
 
 def voices(text):
@@ -66,21 +67,19 @@ def test_direction_does_not_depend_on_where_the_text_is_cut(seed):
         assert read(*parts, first_clause_words=3) == whole, text
         assert read(*text, first_clause_words=3) == whole, text
         shown = "".join(word for piece in whole[0] for pair in piece.words for word in pair)
-        assert (
-            not any(0x17000 <= ord(char) < 0x19000 for char in shown) and "qz" not in shown.lower()
-        )
+        assert "foo" not in shown.lower() and "א" not in shown  # the placeholders of marked words
 
 
 @pytest.mark.parametrize("text", ["a < b", "x <3 y", "see [1] ", "a <b and c", "[guide](h"])
 def test_what_cannot_become_a_tag_is_not_held_back(text):
-    assert "".join(Scanner().feed(text)) == text
+    assert "".join(TagScanner().feed(text)) == text
 
 
 @pytest.mark.parametrize(
     ("opening", "most"), [("[", 61), ("[a](/", 205), ('<a b="', MAX_TAG_CHARS), ("<!--", 512)]
 )
 def test_an_unfinished_tag_holds_text_back_only_so_far(opening, most):
-    scanner, text, left = Scanner(), opening + "so on " * 100, 0
+    scanner, text, left = TagScanner(), opening + "so on " * 100, 0
     for fed, char in enumerate(text, 1):
         left += sum(map(len, scanner.feed(char)))
         assert fed - left <= most
@@ -107,7 +106,7 @@ def test_pauses_last_as_long_as_asked(text, seconds):
 def test_pauses_are_bounded_and_come_in_short_pieces():
     assert silence("[pause:9999s]") == pytest.approx(MAX_PAUSE_SECONDS)
     pieces, (warning,) = read("Hi [pause:50s]" * 20)
-    assert sum(p.pause for p in pieces if p.asked_for) == pytest.approx(MAX_SILENCE_SECONDS)
+    assert sum(p.pause for p in pieces if p.is_tagged_pause) == pytest.approx(MAX_SILENCE_SECONDS)
     assert max(piece.pause for piece in pieces) <= 1
     assert "shortened" in warning
 
@@ -225,13 +224,15 @@ def test_a_text_holds_the_pronunciations_of_its_whole_words():
     given = {"SQL": "a", "new york": "b", ".NET": "c", "C++": "d", "York": "e"}
     said = spoken_form("sql SQLite New York, York ASP.NET (C++)", "und", given)
     assert said == "sql SQLite b, e ASP.NET (d)"
+    applied = pronunciations_in("**SQL** in New York\n```\nC++\n```", given)
+    assert applied == {"SQL": "a", "new york": "b"}
 
 
-def test_pronunciations_that_overlap_compile_no_more_than_the_text():
+def test_pronunciations_that_overlap_match_each_word_once():
     text = " ".join(random.Random(0).choices("ab", k=150))
     given = {text[at : at + size]: "x" for at in range(0, 40, 2) for size in range(1, 100, 2)}
-    pattern, _ = Pronunciations(given).rule(text, None, None)
-    assert len(pattern.pattern) < 2 * len(text)
+    matches = list(PronunciationTable(given).find(text, pytest.fail))
+    assert " ".join(match.key for match in matches) == text
 
 
 @pytest.mark.parametrize("name", ["break", "voice", "speak", "say-as"])
@@ -250,3 +251,35 @@ def test_ipa_is_written_as_the_voices_know_it():
     assert as_espeak("'græ.t͡ʃi:", "en") == "ɡɹˈætʃiː"
     assert as_espeak("təmˈATO", "en") == "təmˈeɪɾoʊ"
     assert as_espeak("ˈpero", "es") == "pˈero"
+
+
+def test_a_marked_word_is_context_for_the_rules_and_is_never_changed_or_cut():
+    text = 'Dr. <phoneme ph="liː">Dr. Lee. No</phoneme> paid **$5** to <sub alias="us">foo</sub>.'
+    (piece,), _ = read(text, pronunciations={"foo": "bar"})
+    assert [written for written, _ in piece.words] == [
+        "Dr.",
+        "Dr. Lee. No",
+        "paid",
+        "$5",
+        "to",
+        "foo.",
+    ]
+    assert piece.phonemes == [
+        ["Doctor"],
+        ["", "liː", ""],
+        ["paid"],
+        ["five dollars"],
+        ["to"],
+        ["us."],
+    ]
+
+
+def test_a_long_run_of_marked_words_is_cut_between_them():
+    pieces, _ = read("x" + "[Lee](/liː/)" * 250)
+    assert len(pieces) > 1
+    assert "".join(piece.text for piece in pieces) == "x" + "Lee" * 250
+
+
+def test_no_letters_are_reserved_for_marked_words():
+    (piece,), warnings = read("\U00017000 Foo [Lee](/liː/)")
+    assert (piece.text, warnings) == ("\U00017000 Foo Lee", set())

@@ -117,7 +117,7 @@ def test_an_endless_sentence_is_split_between_words(text):
 
 def test_what_is_held_stays_small_so_that_time_is_linear():
     segmenter = Segmenter()
-    for text in ["word ", " ", ".", "\n", "x", "```\n", "code "]:
+    for text in ["word ", " ", ".", "\n", "x", "```\n"]:
         for _ in range(1_501):
             segmenter.feed(text)
             assert len(segmenter._text) < 2 * MAX_CHARS

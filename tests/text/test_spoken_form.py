@@ -61,8 +61,7 @@ def words(text):
 
 
 def read(text, **options):
-    reader = Reader(**options)
-    return reader.feed(text) + reader.close()
+    return list(Reader(**options).read(text, last=True))
 
 
 @pytest.mark.parametrize(("written", "said"), CASES)
@@ -146,7 +145,6 @@ def test_words_in_capitals_are_not_taken_for_initialisms(written, said):
         ("It fell.⁴", "footnote"),
         ("It fell[^a].", "footnote"),
         ("<think>Well. No.</think>Yes.", "<think>"),
-        ("<think>It never ends.", "<think>"),
         ("Yes <!-- no --> indeed.", "comment"),
         ("![](cat.png)", "image"),
         ('<img src="cat.png">', "image"),

@@ -4,33 +4,43 @@ import re
 
 import yaml
 
-from omni_serve.batch.documents.draft import Draft
+from omni_serve.batch.documents.document import Document
 
 _FRONT_MATTER = re.compile(
     r"\A\s*(?:---|\+\+\+) *\n((?:#.*\n|\n)*[\w-]+ *[:=](?s:.){0,20000}?)\n(?:---|\.\.\.|\+\+\+) *$",
     re.MULTILINE,
 )
 _PROSE = re.compile(r"\n\n(?:\w|[\"“])[^:=\n]*$", re.MULTILINE)
-"""Then the two rules only enclose a scene that opens with a line such as "Place: Paris"."""
+"""With prose between them, two rules only enclose a scene that opens like "Place: Paris"."""
 
 
-def without_front_matter(text: str, draft: Draft) -> str:
-    if not (front := _FRONT_MATTER.match(text)) or _PROSE.search(front[1]):
+def without_front_matter(text: str, document: Document) -> str:
+    """Return the text less its front matter, from which `document` gets its title and author."""
+    front_matter = _FRONT_MATTER.match(text)
+    if not front_matter or _PROSE.search(front_matter[1]):
         return text
-    draft.title, draft.author = (_field(front[1], key) for key in ("title", "author"))
-    draft.skipped["front matter"] += 1
-    return "\n" * front[0].count("\n") + text[front.end() :]  # an error names a line
+    document.title = _field(front_matter[1], "title")
+    document.author = _field(front_matter[1], "author")
+    document.skipped["front matter"] += 1
+    blank_lines = "\n" * front_matter[0].count("\n")  # These keep the line numbers of errors right.
+    return blank_lines + text[front_matter.end() :]
 
 
-def _field(front: str, key: str) -> str | None:
-    """One key is parsed alone, so that TOML, or a mistake in another key, does no harm."""
-    found = re.search(rf"^{key}s? *[:=](.*(?:\n[ -].*)*)", front, re.MULTILINE | re.IGNORECASE)
+def _field(front_matter: str, key: str) -> str | None:
+    """Parse one key alone, so that TOML, or a mistake in another key, does no harm."""
+    pattern = rf"^{key}s? *[:=](.*(?:\n[ -].*)*)"
+    found = re.search(pattern, front_matter, re.MULTILINE | re.IGNORECASE)
     if not found:
         return None
     try:
-        value = yaml.load(found[1], yaml.BaseLoader)
+        values = yaml.load(found[1], yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):
-        value = None
-    values = value if isinstance(value, list) else [value]
-    names = [item.get("name") if isinstance(item, dict) else item for item in values]
-    return ", ".join(name for name in names if isinstance(name, str)) or found[1].strip()
+        return found[1].strip()
+    if not isinstance(values, list):
+        values = [values]
+    names = []
+    for value in values:
+        name = value.get("name") if isinstance(value, dict) else value
+        if isinstance(name, str):
+            names.append(name)
+    return ", ".join(names) or found[1].strip()

@@ -1,69 +1,133 @@
-"""Markdown, with tables and footnotes."""
+"""Reads a Markdown document, with tables and footnotes, by way of HTML."""
 
 import html
 import re
-from typing import Any
 
 from lxml.html import defs
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from mdit_py_plugins.footnote import footnote_plugin
 
-from omni_serve.batch.documents.draft import Draft
-from omni_serve.batch.documents.html import Walker, parse
-from omni_serve.errors import ConfigError
+from omni_serve.batch.documents.document import Document
+from omni_serve.batch.documents.html import HtmlWalker, parse
+from omni_serve.text.blocks import is_underline
 
-_PANDOC = re.compile(
+_PANDOC_MARKUP = re.compile(
     r"^:::.*|^\\(?:newpage|pagebreak) *$|(?<= )\{[#.-][^{}\n]*\} *$"
     r"|(?<=[\])])\{(?:[#.][a-z]|(?:width|height)=)[^{}\n]*\}",
     re.MULTILINE,
 )
-"""Its fenced divisions, page breaks and attributes."""
-_TILDES = re.compile(r"(?<=\n\n)~{3,} *(?=\n\n)")
-"""A scene break, which would otherwise open a code block and hide the scene."""
-_OPENING = re.compile(r"^( *)(<([\w-]+)(?: [^<>\n]*)?(?<!/)>)", re.MULTILINE)
-_NEED_NO_END = {*defs.empty_tags, "p", "li", "dt", "dd", "tr", "td", "th"}
+"""Pandoc's fenced divisions, page breaks and attributes."""
+_SCENE_BREAK = re.compile(r"(?<=\n\n)~{3,} *(?=\n\n)")
+_FENCE_LINE = re.compile(
+    r"(?P<indent>[ \t>]*+(?:[-*+] +|\d+[.)] +)?)(?P<fence>`{3,}+(?!.*`)|~{3,}+)(?P<info>.*)"
+)
+_RAW_HTML_CLOSINGS = {"<!--": "-->", "<?": "?>", "<![CDATA[": "]]>"}
+_ELEMENT_AT_LINE_START = re.compile(r"^( *)(<([\w-]+)(?: [^<>\n]*)?(?<!/)>)", re.MULTILINE)
+_NEED_NO_END_TAG = {*defs.empty_tags, "p", "li", "dt", "dd", "tr", "td", "th"}
 _SPEAKER = re.compile(r"^(?=\[[^\[\]\n^]+\]: *(?:(?!\w[.:]\w)[^\s/#<])+(?:\s|$))", re.MULTILINE)
-"""As in "[Ann]: Yes.", which would define a link and vanish."""
-_HTML_FOR = {
+"""The start of a line such as "[Ann]: Yes.", which would define a link and vanish."""
+_ESCAPED_TAG = re.compile(r"\\(?=\[(?:pause|voice):)")
+_FOOTNOTE_HTML = {
     "footnote_ref": '<a role="doc-noteref"></a>',
     "footnote_reference_open": '<aside role="doc-footnote">',
     "footnote_reference_close": "</aside>",
 }
 
 
-def read_markdown(text: str, draft: Draft) -> None:
-    closed = set(re.findall(r"</([\w-]+)", text))
+def read_markdown(text: str, document: Document) -> None:
+    """Add the text's blocks to `document`. What only looks like markup loses no text."""
+    # An element that never ends, as in "set the <title>", would take the rest of the book.
+    complete_elements = set(re.findall(r"</([\w-]+)", text))
 
     def is_element(name: str) -> bool:
-        """One that never ends, as in "set the <title>", would take the rest of the book."""
-        return name in closed or name.lower() in _NEED_NO_END
+        return name in complete_elements or name.lower() in _NEED_NO_END_TAG
 
-    def inline_html(_: Any, tokens: list[Token], at: int, *rest: Any) -> str:
-        """What only looks like HTML, such as <Enter> or SSML, stays text."""
-        tag = re.match(r"</?([\w-]+)", source := tokens[at].content)
-        is_html = not tag or (tag[1] in defs.tags and (is_element(tag[1]) or source[-2] == "/"))
-        return source if is_html else html.escape(source)
+    def escape_unless_element(match: re.Match[str]) -> str:
+        indent, tag, name = match.groups()
+        if is_element(name):
+            return match[0]
+        return f"{indent}\\{tag}"
 
-    # Authors indent prose far more often than code.
-    parser = MarkdownIt("commonmark", {"maxNesting": 100}).disable("code")
+    def render_inline_html(renderer: object, tokens: list[Token], index: int, *_: object) -> str:
+        source = tokens[index].content
+        tag = re.match(r"</?([\w-]+)", source)
+        if not tag or (tag[1] in defs.tags and (is_element(tag[1]) or source.endswith("/>"))):
+            return source
+        return html.escape(source)  # It only looks like HTML, as <Enter> and SSML do.
+
+    text = _ESCAPED_TAG.sub(r"\\\\", text)  # The backslash is meant for the tag parser.
+    text = _ELEMENT_AT_LINE_START.sub(escape_unless_element, text)
+    text = _PANDOC_MARKUP.sub("", text)
+    text = _without_false_fences(_SCENE_BREAK.sub("***", text))
+    text = _without_unclosed_raw_html(text)
+    text = _SPEAKER.sub(r"\\", text)
+
+    parser = MarkdownIt("commonmark", {"maxNesting": 100})
+    parser.disable("code")  # Authors indent prose far more often than code.
     parser.enable(["table", "strikethrough"])
     parser.use(footnote_plugin, move_to_end=False, always_match_refs=True)
-    for rule in _HTML_FOR:
-        parser.add_render_rule(rule, lambda _, tokens, at, *rest: _HTML_FOR[tokens[at].type])
-    parser.add_render_rule("html_inline", inline_html)
-    text = re.sub(r"\\(?=\[(?:pause|voice):)", r"\\\\", text)  # the talker's reader needs it too
-    text = _OPENING.sub(lambda m: m[0] if is_element(m[3]) else f"{m[1]}\\{m[2]}", text)
-    tokens = parser.parse(_SPEAKER.sub(r"\\", _TILDES.sub("***", _PANDOC.sub("", text))))
-    if tokens and (last := tokens[-1]).map and _never_ends(last, *last.map):
-        what = "code block" if last.type == "fence" else "comment"
-        raise ConfigError(f"{draft.path}:{last.map[0] + 1}: this {what} never ends. Close it")
-    page = parser.renderer.render(tokens, parser.options, {})
-    draft.skipped["comments"] += page.count("<!--")
-    Walker(draft).read(parse(f"<body>{page}", draft))
+    for token_type in _FOOTNOTE_HTML:
+        parser.add_render_rule(token_type, _render_footnote)
+    parser.add_render_rule("html_inline", render_inline_html)
+    page = parser.render(text)
+    document.skipped["comments"] += page.count("<!--")
+    HtmlWalker(document).read(parse(f"<body>{page}", document))
 
 
-def _never_ends(token: Token, start: int, end: int) -> bool:
-    if token.type == "fence":
-        return len(token.content.removesuffix("\n").split("\n")) == end - start - 1 > 1
-    return token.content.lstrip().startswith("<!--") and "-->" not in token.content
+def _render_footnote(renderer: object, tokens: list[Token], index: int, *_: object) -> str:
+    return _FOOTNOTE_HTML[tokens[index].type]
+
+
+def _without_false_fences(text: str) -> str:
+    """Replace the lines that CommonMark would take for fences, but that open no block of code.
+
+    Tildes under a title become a heading's underline, and tildes that end a paragraph a rule.
+    A fence that is never closed is removed.
+    """
+    lines = text.split("\n")
+    matches = map(_FENCE_LINE.fullmatch, lines)
+    fences = {number: match for number, match in enumerate(matches) if match}
+    closable = _closable_fences(fences)
+    open_fence = None
+    for number, match in fences.items():
+        indent, fence, info = match.groups()
+        is_bare = not info.strip()
+        if open_fence:
+            if is_bare and fence.startswith(open_fence):
+                open_fence = None
+            continue
+        above = "".join(lines[number - 1 : number]).strip()
+        below = "".join(lines[number + 1 : number + 2]).strip()
+        is_bare_tildes = is_bare and fence[0] == "~"
+        if is_bare_tildes and number - 1 not in fences and is_underline(fence, above):
+            lines[number] = f"{indent}---"
+        elif is_bare_tildes and not below:
+            lines[number] = f"{indent}***"
+        elif number in closable:
+            open_fence = fence
+        else:
+            lines[number] = indent + info.strip("~ ")
+    return "\n".join(lines)
+
+
+def _closable_fences(fences: dict[int, re.Match[str]]) -> set[int]:
+    """Return the numbers of the fence lines that a later line could close."""
+    closable = set()
+    longest_later = {"`": 0, "~": 0}
+    for number, match in reversed(fences.items()):
+        fence = match["fence"]
+        if len(fence) <= longest_later[fence[0]]:
+            closable.add(number)
+        elif not match["info"].strip():
+            longest_later[fence[0]] = len(fence)
+    return closable
+
+
+def _without_unclosed_raw_html(text: str) -> str:
+    """Remove the opening of a comment or the like that would run to the end of the document."""
+    for opening, closing in _RAW_HTML_CLOSINGS.items():
+        closed, last_closing, rest = text.rpartition(closing)
+        rest = re.sub(rf"(?m)^([ \t>]*){re.escape(opening)}", r"\1", rest)
+        text = closed + last_closing + rest
+    return text

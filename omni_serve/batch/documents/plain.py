@@ -1,11 +1,11 @@
-"""Plain text: wrapped as Project Gutenberg's is, or with a paragraph a line."""
+"""Reads plain text, whether wrapped as Project Gutenberg's is, or with a paragraph a line."""
 
 import re
 import statistics
-from collections import Counter
+from collections import defaultdict
 from itertools import pairwise
 
-from omni_serve.batch.documents.draft import ORNAMENT, Draft
+from omni_serve.batch.documents.document import ORNAMENT, Document
 
 _ROMAN = r"(?=[IVXLC])C{0,3}(?:XC|XL|L?X{0,3})(?:IX|IV|V?I{0,3})"
 _NUMBER = (
@@ -37,40 +37,54 @@ _INSERTS = {
         r"\[(?:Pg|Page) \w{1,6}\]|^[ \t]*(?:Page \d+(?: of \d+)?|- ?\d{1,4} ?-)[ \t]*$\n?", re.M
     ),
 }
+_NEEDS_NO_SPACE = re.compile(r"(?:\w-|\S—|[\u3000-\u9fff，])$")
 _HEADING_CHARS = 80
 _VERSE_CHARS = 60
 
 
-def read_plain(text: str, draft: Draft) -> None:
-    text = _without_running_heads(text, draft)
+def read_plain(text: str, document: Document) -> None:
+    """Add the paragraphs, headings and scene breaks of a plain text to `document`."""
+    text = _without_running_heads(text, document)
     for kind, pattern in _INSERTS.items():
-        text = draft.without(pattern, kind, text)
+        text = document.without(pattern, kind, text)
     width = wrap_width(text)
-    for block in re.split(r"\n\s*\n", text):
-        lines = [line.rstrip() for line in block.split("\n") if line.strip()]
+    for run_of_lines in re.split(r"\n\s*\n", text):
+        lines = [line.rstrip() for line in run_of_lines.split("\n") if line.strip()]
         if lines and CONTENTS.fullmatch(lines[0].strip()):
-            draft.add(lines.pop(0), level=2)
-        if len(lines) > 2 and sum(bool(heading_level(line)) for line in lines) > 0.7 * len(lines):
-            draft.skipped["lines of contents"] += len(lines)
+            document.add(lines.pop(0), level=2)
+        num_headings = sum(1 for line in lines if heading_level(line))
+        if len(lines) > 2 and num_headings > 0.7 * len(lines):
+            document.skipped["lines of contents"] += len(lines)
             continue
         for paragraph in _paragraphs(lines, width):
-            level = heading_level(paragraph) or 2 * bool(
-                len(lines) == 1 and _NUMERAL.fullmatch(paragraph)
-            )
-            if hashes := _HASHES.match(paragraph):
-                paragraph = paragraph[hashes.end() :]
-            draft.add(_EMPHASIS.sub(r"\2", _BULLET.sub("", paragraph)), level)
+            level = heading_level(paragraph)
+            if not level and len(lines) == 1 and _NUMERAL.fullmatch(paragraph):
+                level = 2
+            document.add(_without_typed_markup(paragraph), level)
 
 
 def wrap_width(text: str) -> float | None:
-    """About where an editor broke the lines, if most that have a next one end in mid-sentence."""
-    lines = (line.rstrip() for line in text.split("\n"))
-    inner = [(line, after.lstrip()) for line, after in pairwise(lines) if after and len(line) >= 30]
-    broken = [pair for pair in inner if len(pair[0]) <= 130 and not _STOP.search(pair[0])]
-    # A poem's lines, or a list's, begin with capitals.
-    small = sum(after[0].isalpha() and not after[0].isupper() for _, after in broken)
-    wrapped = 2 * len(broken) > len(inner) and 4 * small > len(broken)
-    return statistics.median(len(line) for line, _ in broken) if wrapped else None
+    """Return about where an editor broke the lines, or None if the text is not wrapped.
+
+    It is wrapped if most long lines that another follows end in mid-sentence.
+    """
+    num_followed = 0
+    num_before_lower_case = 0
+    broken_lengths = []
+    for line, following in pairwise(line.rstrip() for line in text.split("\n")):
+        if not following or len(line) < 30:
+            continue
+        num_followed += 1
+        if len(line) <= 130 and not _STOP.search(line):
+            broken_lengths.append(len(line))
+            initial = following.lstrip()[0]
+            if initial.isalpha() and not initial.isupper():
+                num_before_lower_case += 1
+    if 2 * len(broken_lengths) <= num_followed:
+        return None
+    if 4 * num_before_lower_case <= len(broken_lengths):
+        return None  # The lines of a poem, or of a list, begin with capitals.
+    return statistics.median(broken_lengths)
 
 
 def looks_like_document(text: str) -> bool:
@@ -81,63 +95,91 @@ def looks_like_document(text: str) -> bool:
     return bool(re.search(r"[.!?。]", text) and not text.islower() and wrap_width(text))
 
 
-def _without_running_heads(text: str, draft: Draft) -> str:
-    """Where form feeds part the pages, drops the first and last lines that many pages share."""
-    pages = [page.strip("\n").split("\n") for page in text.split("\f")]
-    for edge in (0, -1, 0, -1):  # a head may have two lines
-        shapes = [re.sub(r"\d+", "0", page[edge].strip()) if page else "" for page in pages]
-        counts = Counter(shapes)
-        for page, shape in zip(pages, shapes, strict=True):
-            if shape and counts[shape] >= max(3, len(pages) / 3) and not heading_level(shape):
-                del page[edge]
-                draft.skipped["headers and footers"] += 1
-    return "\n".join("\n".join(page).strip("\n") for page in pages)
-
-
 def heading_level(text: str) -> int:
+    """Return 1 for a part's heading, 2 for a chapter's, the number of any hashes, or else 0."""
     text = text.strip()
-    if hashes := _HASHES.match(text):
+    hashes = _HASHES.match(text)
+    if hashes:
         return len(hashes[1])
     if len(text) > _HEADING_CHARS:
         return 0
-    first = text.split("\n")[0]
-    return 1 if PART.match(first) else 2 if CHAPTER.match(first) else 0
+    first_line = text.split("\n")[0]
+    if PART.match(first_line):
+        return 1
+    if CHAPTER.match(first_line):
+        return 2
+    return 0
+
+
+def _without_running_heads(text: str, document: Document) -> str:
+    """Where form feeds part the pages, drop the first and last lines that many pages share."""
+    pages = [page.strip("\n").split("\n") for page in text.split("\f")]
+    fewest_repeats = max(3, len(pages) / 3)
+    for edge in (0, -1, 0, -1):  # A running head may have two lines.
+        pages_by_line = defaultdict(list)
+        for page in filter(None, pages):
+            line_without_numbers = re.sub(r"\d+", "0", page[edge].strip())
+            pages_by_line[line_without_numbers].append(page)
+        for line, sharing_pages in pages_by_line.items():
+            if line and len(sharing_pages) >= fewest_repeats and not heading_level(line):
+                document.skipped["headers and footers"] += len(sharing_pages)
+                for page in sharing_pages:
+                    del page[edge]
+    return "\n".join("\n".join(page).strip("\n") for page in pages)
+
+
+def _without_typed_markup(paragraph: str) -> str:
+    hashes = _HASHES.match(paragraph)
+    if hashes:
+        paragraph = paragraph[hashes.end() :]
+    return _EMPHASIS.sub(r"\2", _BULLET.sub("", paragraph))
 
 
 def _paragraphs(lines: list[str], width: float | None) -> list[str]:
-    """Those of one run of lines."""
+    """Return the paragraphs in a run of lines that has no blank one."""
     if len(lines) == 2 and heading_level("\n".join(lines)) and not _STOP.search(lines[1]):
         return ["\n".join(line.strip() for line in lines)]  # a chapter's number, then its name
-    verse = (
-        all(len(line.strip()) < _VERSE_CHARS for line in lines)
-        and not all(_STOP.search(line) or _stands_alone(line) for line in lines[:-1])
-        and not (width and any(line.lstrip()[0].islower() for line in lines))
-        and not all(_is_full(line, following, width) for line, following in pairwise(lines))
-    )
+    is_verse = _is_verse(lines, width)
     parts = [line.strip() for line in lines[:1]]
     for line, following in pairwise(lines):
-        parts += [_between(line, following, width, verse), following.strip()]
+        parts += [_meaning_of_break(line, following, width, is_verse), following.strip()]
     return "".join(parts).split("\n\n")
 
 
-def _between(line: str, following: str, width: float | None, verse: bool) -> str:
-    """What a line break means: a new paragraph, a new line, or nothing."""
-    ended, full = bool(_STOP.search(line)), _is_full(line, following, width)
-    goes_on = following.lstrip()[0].islower() and not ended
+def _is_verse(lines: list[str], width: float | None) -> bool:
+    if any(len(line.strip()) >= _VERSE_CHARS for line in lines):
+        return False
+    if all(_STOP.search(line) or _stands_alone(line) for line in lines[:-1]):
+        return False
+    if width and any(line.lstrip()[0].islower() for line in lines):
+        return False
+    return not all(_is_full(line, following, width) for line, following in pairwise(lines))
+
+
+def _meaning_of_break(line: str, following: str, width: float | None, is_verse: bool) -> str:
+    """Return what stands for a line break: a blank line, a new line, a space or nothing."""
+    ends_sentence = bool(_STOP.search(line))
+    is_full = _is_full(line, following, width)
+    runs_on = following.lstrip()[0].islower() and not ends_sentence
     if ORNAMENT.fullmatch(line) or ORNAMENT.fullmatch(following) or _HASHES.match(line):
         return "\n\n"
-    if (heading_level(line) and not goes_on) or (_stands_alone(following) and (ended or not full)):
+    if heading_level(line) and not runs_on:
         return "\n\n"
-    if verse or (_ITEM.match(following) and (_ITEM.match(line) or not full)):
+    if _stands_alone(following) and (ends_sentence or not is_full):
+        return "\n\n"
+    if is_verse or (_ITEM.match(following) and (_ITEM.match(line) or not is_full)):
         return "\n"
-    if ended and (not full or _indent(following) > _indent(line)):
+    if ends_sentence and (not is_full or _indent(following) > _indent(line)):
         return "\n\n"
-    if full or goes_on:
-        return "" if re.search(r"(?:\w-|\S—|[\u3000-\u9fff，])$", line[-2:]) else " "
-    return "\n"
+    if not (is_full or runs_on):
+        return "\n"
+    if _NEEDS_NO_SPACE.search(line[-2:]):
+        return ""
+    return " "
 
 
 def _is_full(line: str, following: str, width: float | None) -> bool:
+    """Whether the next line's first word would hardly have fitted on `line`."""
     return width is not None and len(line) + len(following.split()[0]) > 0.8 * width
 
 

@@ -1,4 +1,4 @@
-"""Word's docx, as it reads with every tracked change accepted."""
+"""Reads Word's docx by way of HTML, as it stands with every tracked change accepted."""
 
 import re
 import zipfile
@@ -8,12 +8,11 @@ from docx.opc.exceptions import OpcError
 from docx.oxml.ns import qn
 from lxml import etree
 
-from omni_serve.batch.documents.draft import MAX_MARKUP_BYTES, Draft
-from omni_serve.batch.documents.html import Element, Walker, text_of
+from omni_serve.batch.documents.document import MAX_MARKUP_BYTES, Document
+from omni_serve.batch.documents.html import Element, HtmlWalker, text_of
 from omni_serve.errors import ConfigError
 
-_TAGS = {"p": "p", "tr": "tr", "tc": "td", "del": "del", "moveFrom": "del"}
-_TAGS |= {"br": "br", "cr": "br"}
+_TAGS = {"p": "p", "tr": "tr", "tc": "td", "del": "del", "moveFrom": "del", "br": "br", "cr": "br"}
 _CHARACTERS = {"tab": " ", "ptab": " ", "noBreakHyphen": "-"}
 _UNREAD = {
     "footnoteReference": "notes",
@@ -34,99 +33,139 @@ _STYLES = {
     "subtitle|author|date": "byline",
     "source code": "listing",
 }
+"""The tag for each style's name. Those that HTML lacks are replaced before the page is read."""
+_MAX_STYLE_DEPTH = 10
 _VALUE = qn("w:val")
 
 
-def read_docx(draft: Draft) -> None:
-    with zipfile.ZipFile(draft.path) as archive:
+def read_docx(document: Document) -> None:
+    """Add the blocks of the file at `document.path`, with its title and author."""
+    with zipfile.ZipFile(document.path) as archive:
         parts = [part for part in archive.infolist() if part.filename.endswith((".xml", ".rels"))]
-        draft.check_size(sum(part.file_size for part in parts), MAX_MARKUP_BYTES)
+        document.check_size(sum(part.file_size for part in parts), MAX_MARKUP_BYTES)
     try:
-        document = docx.Document(str(draft.path))  # its parser expands no entities
-        about, body = document.core_properties, document.element.body
-        styles = {style.get(qn("w:styleId")): style for style in document.styles.element}
+        word_file = docx.Document(str(document.path))  # Its parser expands no entities.
+        properties = word_file.core_properties
+        body = word_file.element.body
+        styles = {style.get(qn("w:styleId")): style for style in word_file.styles.element}
     except (OpcError, KeyError, ValueError, AttributeError, etree.XMLSyntaxError) as error:
-        raise ConfigError(f"{draft.path} is damaged, or no Word document: {error}") from error
-    for link in document.part.rels.values():
-        if link.reltype.endswith(("/header", "/footer")) and not link.is_external:
-            draft.skipped["headers and footers"] += bool(text_of(link.target_part.element))
+        raise ConfigError(f"{document.path} is damaged, or no Word document: {error}") from error
+    for link in word_file.part.rels.values():
+        is_margin = link.reltype.endswith(("/header", "/footer")) and not link.is_external
+        if is_margin and text_of(link.target_part.element):
+            document.skipped["headers and footers"] += 1
+
+    document.author = properties.author
+    if properties.title != "Word Document":  # python-docx makes this up for a file that has none.
+        document.title = properties.title
     page = etree.Element("body")
-    _convert(body, page, {id: _tag(id, styles) for id in styles}, draft)
-    # For a file that has no properties, the library makes up this title.
-    named = about.title if about.title != "Word Document" else None
+    _DocxConverter(styles, document).convert_children(body, page)
+    _take_title_lines(page, document)
+    HtmlWalker(document).read(page)
+
+
+def _take_title_lines(page: Element, document: Document) -> None:
+    """Take the title from the Title style, and drop the title lines that open the page."""
     titles = [line for line in page.iter("title-line") if text_of(line)]
-    draft.title = text_of(titles[0]) if len(titles) == 1 else named
-    draft.author = about.author
-    if len(titles) > 1:  # then it is the style of the chapters
+    if len(titles) == 1:
+        document.title = text_of(titles[0])
+    else:  # Then Title is the style of the chapters.
         for title in titles:
             title.tag = "h1"
     for line in list(filter(text_of, page)):
         if line.tag not in ("title-line", "byline"):
             break
-        draft.skipped["lines of title and copyright pages"] += 1
+        document.skipped["lines of title and copyright pages"] += 1
         page.remove(line)
     for line in list(page.iter("title-line", "byline")):
         line.tag = "p"
-    Walker(draft).read(page)
 
 
-def _tag(id: str, styles: dict[str, Element]) -> str:
-    """The HTML for text of this style, by its name or that of one that it is based on."""
-    for _ in range(10):
-        if (style := styles.get(id)) is None:
-            break
-        name = _value(style, "{*}name").lower()
-        if tag := next((tag for key, tag in _STYLES.items() if re.fullmatch(key, name)), None):
-            return tag
-        if _is_raised(style) and style.get(qn("w:type")) == "character":
-            return "sup"
-        if heading := re.fullmatch("heading ([1-6])", name):
-            return f"h{heading[1]}"
-        if tag := _outline(style):
-            return tag
-        id = _value(style, "{*}basedOn")
-    return "p"
+class _DocxConverter:
+    """Builds HTML from WordprocessingML, and counts what it leaves out."""
 
+    def __init__(self, styles: dict[str, Element], document: Document) -> None:
+        self._style_tags = {style_id: _tag_of_style(style_id, styles) for style_id in styles}
+        self._skipped = document.skipped
 
-def _convert(source: Element, parent: Element, tags: dict[str, str], draft: Draft) -> None:
-    """Appends the HTML of `source`'s children to `parent`."""
-    for element in source.iterchildren(etree.Element):
+    def convert_children(self, source: Element, parent: Element) -> None:
+        """Append the HTML of `source`'s children to `parent`."""
+        for element in source.iterchildren(etree.Element):
+            self._convert(element, parent)
+
+    def _convert(self, element: Element, parent: Element) -> None:
         name = element.tag.rpartition("}")[2]
-        tag = _TAGS.get(name)
-        if name == "p":
-            tag = _outline(element) or tags.get(_value(element, "{*}pPr/{*}pStyle"), "p")
-            numbered = _value(element, "{*}pPr/{*}numPr/{*}numId", "0") != "0"
-            draft.skipped["automatic numbers and bullets"] += numbered
-        elif name == "r":
-            is_raised = (
-                _is_raised(element) or tags.get(_value(element, "{*}rPr/{*}rStyle")) == "sup"
-            )
-            tag = "sup" if is_raised else None
+        tag = self._html_tag(element, name)
+        if name == "p" and _value(element, "{*}pPr/{*}numPr/{*}numId", "0") != "0":
+            self._skipped["automatic numbers and bullets"] += 1
         gallery = _value(element, "{*}sdtPr//{*}docPartGallery")
 
         if name == "p" and _is_rule(element):
             etree.SubElement(parent, "hr")
         elif name in _UNREAD:
-            draft.skipped[_UNREAD[name]] += 1
+            self._skipped[_UNREAD[name]] += 1
         elif name == "r" and _value(element, "{*}rPr/{*}vanish", "0") not in ("0", "false"):
-            draft.skipped["hidden passages"] += 1
+            self._skipped["hidden passages"] += 1
         elif tag == "nav" or "Contents" in gallery:
-            draft.skipped["lines of contents"] += len(list(element.iter("{*}p")))
-        elif gallery == "Cover Pages" or tag == "listing":
-            draft.skipped["code blocks" if tag else "cover, title and copyright pages"] += 1
+            self._skipped["lines of contents"] += len(list(element.iter("{*}p")))
+        elif tag == "listing":
+            self._skipped["code blocks"] += 1
+        elif gallery == "Cover Pages":
+            self._skipped["cover, title and copyright pages"] += 1
         elif name == "hyperlink" and element.get(qn("w:anchor")) and not element.get(qn("r:id")):
-            _convert(element, etree.SubElement(parent, "a", href="#"), tags, draft)
+            self.convert_children(element, etree.SubElement(parent, "a", href="#"))
         elif name == "t" or name in _CHARACTERS:
             etree.SubElement(parent, "span").text = _CHARACTERS.get(name, element.text)
         elif name == "p" and _runs_on(element):
-            _convert(element, etree.SubElement(parent, "run-on"), tags, draft)
-        elif name not in _NOT_TEXT:
-            holder = etree.SubElement(parent, tag) if tag else parent
-            while name == "p" and (before := holder.getprevious()) is not None:
-                if before.tag != "run-on":
-                    break
-                holder.insert(0, before)
-            _convert(element, holder, tags, draft)
+            self.convert_children(element, etree.SubElement(parent, "run-on"))
+        elif name in _NOT_TEXT:
+            return
+        elif tag is None:
+            self.convert_children(element, parent)
+        else:
+            converted = etree.SubElement(parent, tag)
+            if name == "p":
+                _take_in_run_ons(converted)
+            self.convert_children(element, converted)
+
+    def _html_tag(self, element: Element, name: str) -> str | None:
+        if name == "p":
+            style = _value(element, "{*}pPr/{*}pStyle")
+            return _heading_tag(element) or self._style_tags.get(style, "p")
+        if name == "r":
+            style = _value(element, "{*}rPr/{*}rStyle")
+            if _is_raised(element) or self._style_tags.get(style) == "sup":
+                return "sup"
+        return _TAGS.get(name)
+
+
+def _tag_of_style(style_id: str, styles: dict[str, Element]) -> str:
+    """Return the HTML tag for a style, by its name or by that of a style that it is based on."""
+    for _ in range(_MAX_STYLE_DEPTH):
+        style = styles.get(style_id)
+        if style is None:
+            break
+        name = _value(style, "{*}name").lower()
+        for pattern, tag in _STYLES.items():
+            if re.fullmatch(pattern, name):
+                return tag
+        if _is_raised(style) and style.get(qn("w:type")) == "character":
+            return "sup"
+        if re.fullmatch("heading [1-6]", name):
+            return f"h{name[-1]}"
+        heading_tag = _heading_tag(style)
+        if heading_tag:
+            return heading_tag
+        style_id = _value(style, "{*}basedOn")
+    return "p"
+
+
+def _take_in_run_ons(paragraph: Element) -> None:
+    """Move the paragraphs that run on into `paragraph` to its beginning."""
+    previous = paragraph.getprevious()
+    while previous is not None and previous.tag == "run-on":
+        paragraph.insert(0, previous)
+        previous = paragraph.getprevious()
 
 
 def _is_raised(element: Element) -> bool:
@@ -139,15 +178,21 @@ def _is_rule(paragraph: Element) -> bool:
 
 
 def _runs_on(paragraph: Element) -> bool:
-    """A drop cap is a paragraph of its own, and a tracked change may delete a paragraph's end."""
+    """Whether a paragraph is only the start of the next: a drop cap, or one with a deleted end."""
     return bool(paragraph.xpath("w:pPr/w:framePr[@w:dropCap != 'none'] | w:pPr/w:rPr/w:del"))
 
 
-def _outline(element: Element) -> str | None:
+def _heading_tag(element: Element) -> str | None:
+    """Return the heading that a paragraph's or a style's outline level stands for."""
     level = _value(element, "{*}pPr/{*}outlineLvl")
-    return f"h{int(level) + 1}" if re.fullmatch("[0-5]", level) else None
+    if re.fullmatch("[0-5]", level):
+        return f"h{int(level) + 1}"
+    return None
 
 
-def _value(element: Element, path: str, absent: str = "") -> str:
+def _value(element: Element, path: str, default: str = "") -> str:
+    """Return the `w:val` of the element at `path`, or `default` if there is no such element."""
     found = element.find(path)
-    return absent if found is None else found.get(_VALUE, "")
+    if found is None:
+        return default
+    return found.get(_VALUE, "")

@@ -1,50 +1,84 @@
-"""Cuts a directed text into texts that each make sense as a request of their own."""
+"""Divides the text of one utterance into segments that are each spoken by a request."""
 
-import html
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from omni_serve.server.speech.bodies import Config
-from omni_serve.text.direction import Change, Pause
-from omni_serve.text.script import Script
-from omni_serve.text.segmenter import Segmenter
+from omni_serve.text.parser import SpanParser
+from omni_serve.text.scripts import count_words_by_script, main_script
+from omni_serve.text.segmenter import Segmenter, SegmenterOutput
+from omni_serve.text.spans import ParsedText, Pause, SkippedBlock, Span, VoiceChange, source_text
 
 CLAUSE_WORDS = 2
+_SPACE_AFTER = {"sentence": " ", "line": "\n"}
+"""What followed a segment decides the pause after it, so its request gets that too."""
 
 
 @dataclass(frozen=True)
-class Part:
+class UtteranceSegment:
     input: str
-    """With the pauses before it, and the voice that an earlier tag chose."""
+    """The segment as the client wrote it, with its own tags."""
     shown: str
+    """Its words alone."""
+    parsed: ParsedText | None = None
+    """Its spans, which begin with any voice that an earlier segment chose."""
 
 
-class Cutter:
-    def __init__(self, config: Config, language: str, warn: Callable[[str], None]) -> None:
-        segmenter = Segmenter(
-            language,
-            code_blocks=config.spoken_form,
-            first_clause_words=CLAUSE_WORDS if config.split_granularity == "clause" else None,
-            every_clause=True,
+class UtteranceSplitter:
+    """Parses and segments an utterance as its text arrives."""
+
+    def __init__(self, config: Config, language: str) -> None:
+        self._warnings: dict[str, None] = {}
+        """The parser's warnings since the last segment, each once."""
+        self._parser: SpanParser | None = None
+        if config.spoken_form:
+            # It accepts every voice: whether one may speak is for each request to say.
+            allows_tags = bool(config.allow_voice_tags)
+            self._parser = SpanParser(self._warnings.setdefault, allows_tags=allows_tags)
+        clause_words = CLAUSE_WORDS if config.split_granularity == "clause" else None
+        self._segmenter = Segmenter(language, first_clause_words=clause_words, every_clause=True)
+        self._voice: str | None = None
+        self._pauses: list[Span] = []
+        """The pauses since the last segment, which go before the next."""
+        self._words_by_script: Counter[str] = Counter()
+
+    def feed(self, text: str, last: bool = False) -> Iterator[UtteranceSegment]:
+        """Yield the segments that `text` completes."""
+        spans = self._parser.feed(text, last) if self._parser else [text]
+        for span in spans:
+            yield from self._segments(self._segmenter.feed(span))
+        if last:
+            yield from self._segments(self._segmenter.close())
+            if self._pauses:
+                yield self._make_segment([], shown="")
+
+    def _segments(self, outputs: list[SegmenterOutput]) -> Iterator[UtteranceSegment]:
+        for output in outputs:
+            if isinstance(output, Pause):
+                self._pauses.append(output)
+            elif isinstance(output, VoiceChange):
+                self._voice = output.voice
+            elif isinstance(output, SkippedBlock):
+                yield self._make_segment([output], shown=output.opening)
+            elif source_text(output.spans).strip():
+                spans = [*output.spans, _SPACE_AFTER.get(output.end, "")]
+                yield self._make_segment(spans, shown=output.text)
+
+    def _make_segment(self, own_spans: Sequence[Span], shown: str) -> UtteranceSegment:
+        spans = [*self._pauses, *own_spans]
+        self._pauses = []
+        if self._voice:
+            spans.insert(0, VoiceChange(self._voice))
+        if self._parser is None:
+            return UtteranceSegment(source_text(spans), shown)
+
+        parsed = ParsedText(
+            spans=spans,
+            is_markdown=True,
+            warnings=list(self._warnings),
+            main_script=main_script(self._words_by_script),
         )
-        # Whether a voice may speak is for each request to say.
-        self._script = Script(
-            segmenter, warn, lambda _: True, bool(config.allow_voice_tags), not config.spoken_form
-        )
-        self._voice = self._pauses = ""
-
-    def feed(self, text: str, last: bool = False) -> Iterator[Part]:
-        fill = self._script.filled
-        for found in self._script.feed(text, last):
-            if isinstance(found, Pause):
-                self._pauses += f"[pause:{found.seconds:g}s]"
-            elif isinstance(found, Change):
-                self._voice = f'<voice name="{html.escape(found.voice)}">' if found.voice else ""
-            elif found.code != "inside" and found.text.strip():  # Of code only the fence is noted.
-                # What followed it decides its pause.
-                said = found.text + {"sentence": " ", "line": "\n"}.get(found.end, "")
-                before, self._pauses = self._voice + self._pauses, ""
-                shown = fill(found.text, lambda span: span.written)
-                yield Part(before + fill(said, lambda span: span.source), shown)
-        if last and self._pauses:
-            yield Part(self._pauses, "")
+        self._warnings.clear()
+        self._words_by_script.update(count_words_by_script(shown))
+        return UtteranceSegment(source_text(spans), shown, parsed)

@@ -8,15 +8,14 @@ from typing import Any
 
 from starlette.websockets import WebSocketDisconnect
 
-from omni_serve.client.writing import TEXT_PIECE
+from omni_serve.client.writing import TEXT_CHUNK_CHARS
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.errors import explain
 from omni_serve.server.openai.speech import Speech
 from omni_serve.server.pace import Pace
 from omni_serve.server.service import Service
 from omni_serve.server.speech.bodies import Config
-from omni_serve.server.speech.cutting import Cutter, Part
-from omni_serve.server.warnings import Warnings
+from omni_serve.server.speech.cutting import UtteranceSegment, UtteranceSplitter
 from omni_serve.types.prompt import check_piece
 from omni_serve.voices.request import VoiceRequest
 
@@ -33,10 +32,8 @@ class Utterance:
     ) -> None:
         self._config, self._voice, self._service, self._send = config, voice, service, send
         self._id, self._index, self._limits = id, index, service.omni.pipeline.limits
-        self._warnings = Warnings()
-        """The cutter's, which go with the next segment."""
         language = service.omni.library.language_of(voice.name) or "en"
-        self._cutter = Cutter(config, language, lambda warning: self._warnings.add([warning]))
+        self._cutter = UtteranceSplitter(config, language)
         self._kept: list[str] = []
         self._chars = self._segments = 0
         self._refused = False
@@ -58,21 +55,21 @@ class Utterance:
             self._kept += [text] if text else []
             return
         pace = Pace()
-        for at in range(0, len(text), TEXT_PIECE):
-            for part in self._cutter.feed(text[at : at + TEXT_PIECE]):
+        for at in range(0, len(text), TEXT_CHUNK_CHARS):
+            for part in self._cutter.feed(text[at : at + TEXT_CHUNK_CHARS]):
                 await self._say(part)
             await pace.rest()
 
     async def finish(self) -> None:
         if not self._refused:
             if (whole := "".join(self._kept)).strip():
-                await self._say(Part(whole, whole))
+                await self._say(UtteranceSegment(whole, whole))
             for part in self._cutter.feed("", last=True):
                 await self._say(part)
         done = {"utterance_index": self._index, "total_sentences": self._segments}
         await self._send({"type": "session.done", **done})
 
-    async def _say(self, part: Part) -> None:
+    async def _say(self, part: UtteranceSegment) -> None:
         config, id = self._config, f"{self._id}-{self._index}-{self._segments}"
         where = {"utterance_index": self._index, "sentence_index": self._segments}
         self._segments += 1
@@ -81,8 +78,6 @@ class Utterance:
         await self._send({"type": "audio.start", **where, **start, **form})
         body = config.model_copy(update={"input": part.input, "seed": self._seed})
         speech, size, failed = Speech(body, self._voice, self._service, id), 0, False
-        speech.warnings.add(self._warnings.all)
-        self._warnings = Warnings()
         try:
             async with aclosing(self._frames(speech, where)) as frames:
                 async for frame, length in frames:

@@ -1,3 +1,6 @@
+from omni_serve.text.reader import Reader, TaggedVoice
+
+
 def outline(book):
     """The paragraphs, with "# title" before a chapter and "---" before any other scene."""
     lines = []
@@ -5,3 +8,13 @@ def outline(book):
         lines += [f"# {paragraph.chapter}"] if paragraph.chapter else ["---"] * paragraph.new_scene
         lines.append(paragraph.text)
     return lines
+
+
+def pieces(paragraph):
+    reader = Reader(find_voice=lambda name: TaggedVoice(name, "en"), takes_ipa=True)
+    return [piece for piece in reader.read(paragraph.parsed, last=True) if piece.text]
+
+
+def spoken(book):
+    """What a talker is given for each paragraph."""
+    return [" ".join(piece.text for piece in pieces(paragraph)) for paragraph in book.paragraphs]

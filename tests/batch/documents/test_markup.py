@@ -1,9 +1,10 @@
+import re
 import sys
 
 import pytest
 
 from omni_serve.errors import ConfigError
-from tests.batch.documents.books import outline
+from tests.batch.documents.books import outline, spoken
 
 MARKDOWN = """\
 ---
@@ -121,14 +122,26 @@ def test_html(read, skipped):
     ],
 )
 def test_what_only_looks_like_markup_loses_no_text(read, name, content, kept):
-    texts = [paragraph.text.replace("\\", "") for paragraph in read(name, content).paragraphs]
+    texts = [paragraph.text for paragraph in read(name, content).paragraphs]
     assert texts == kept
 
 
-@pytest.mark.parametrize("opening", ["```", "<!-- mend"])
-def test_a_block_that_would_hide_the_rest_of_a_book_is_refused(read, opening):
-    with pytest.raises(ConfigError, match=r"a\.md:6: this .* never ends"):
-        read("a.md", f"---\ntitle: Salt\n---\nOne.\n\n{opening}\nTwo.\n\nThree.\n")
+@pytest.mark.parametrize("name", ["a.md", "a.txt", "a.html"])
+@pytest.mark.parametrize("opening", ["```", "~~~~~", "<!--", "<think>", "- ```", "<think>Hm."])
+def test_a_block_that_is_never_closed_hides_nothing(read, name, opening):
+    book = read(name, f"One.\n\n{opening}\nTwo.\n\nThree.\n")
+    assert re.search("One.*Two.*Three", " ".join(spoken(book)))
+
+
+@pytest.mark.parametrize("name", ["a.md", "a.txt"])
+def test_tildes_under_titles_are_no_fences(read, name):
+    book = read(name, "Salt\n~~~~~\nOne.\n\nPepper\n~~~~~\n\nTwo.\n")
+    assert spoken(book) == ["Salt.", "One.", "Pepper.", "Two."]
+
+
+def test_closed_blocks_stay_skipped(read):
+    text = "Run:\n~~~\nx = 1\n~~~\n\n````\n```\ny\n````\n\n<think>Hm.</think>So. <!--\nno\n-->"
+    assert spoken(read("a.md", text)) == ["Run:", "So."]
 
 
 def test_html_that_is_too_deep_is_refused_and_not_cut_short(read):

@@ -88,7 +88,7 @@ def test_a_damaged_epub_is_refused(epub, monkeypatch):
         epub(**{"O/text/a.xhtml": None})
     with pytest.raises(ConfigError, match=r"damaged: O/p\.opf"):
         epub(**{"O/p.opf": BOMB + PACKAGE.format("").replace("Salt", "&a9;")})
-    assert outline(epub(**{"O/text/a.xhtml": f"{BOMB}<p>&a9;</p>"}))[-1] == r"\&a9;"
+    assert outline(epub(**{"O/text/a.xhtml": f"{BOMB}<p>&a9;</p>"}))[-1] == "&a9;"
     monkeypatch.setattr("omni_serve.batch.documents.epub.MAX_MARKUP_BYTES", 900)
     with pytest.raises(ConfigError, match="more than the limit"):
         epub()

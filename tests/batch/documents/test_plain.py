@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from omni_serve.batch.documents import book, draft
+from omni_serve.batch.documents import book, document
 from omni_serve.batch.documents.plain import heading_level, looks_like_document
 from omni_serve.errors import ConfigError
 from tests.batch.documents.books import outline
@@ -143,7 +143,7 @@ def test_only_documents_look_like_them():
 
 def test_limits_and_other_formats_are_named(read, monkeypatch):
     monkeypatch.setattr(book, "MAX_TEXT_BYTES", 1 << 20)
-    monkeypatch.setattr(draft, "MAX_BLOCKS", 3)
+    monkeypatch.setattr(document, "MAX_BLOCKS", 3)
     for name, content, options, cause in [
         ("a.txt", "a" * 2_000_000, {}, "limit of 1 MiB"),
         ("a.txt", "a.\n\n" * 4, {}, "limit of 3 paragraphs"),

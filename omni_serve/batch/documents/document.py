@@ -10,7 +10,7 @@ from omni_serve.errors import ConfigError
 
 MAX_TEXT_BYTES = 16 << 20
 MAX_MARKUP_BYTES = 64 << 20
-"""Of the XHTML or XML inside an EPUB or a docx file."""
+"""The limit on the XHTML or XML inside an EPUB or a docx file."""
 MAX_BLOCKS = 100_000
 
 ORNAMENT = re.compile(r"[\s*#~=_+•·§¶◊⁂—–\u25a0-\u27bf-]+")
@@ -19,33 +19,40 @@ _INVISIBLE = re.compile("[\u00ad\u200b\u2060\ufeff]")
 
 
 @dataclass(slots=True)
-class Block:
+class TextBlock:
     text: str
-    """With "\\n" between a poem's lines. Empty for a change of scene."""
+    """Its text, with "\\n" between a poem's lines. It is empty for a change of scene."""
     level: int = 0
-    """From 1 to 6 for a heading."""
+    """From 1 to 6 for a heading, and 0 for any other block."""
     chapter: str | None = None
     """The title of the chapter that begins here."""
 
 
 @dataclass
-class Draft:
+class Document:
+    """A file while it is read: its blocks so far, and what has been left out."""
+
     path: Path
     title: str | None = None
     author: str | None = None
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[TextBlock] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     """How many of each kind of thing are not read."""
 
     def add(self, text: str, level: int = 0) -> None:
+        """Append a block with its white space tidied, unless it is blank."""
         text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
         lines = (" ".join(line.split()) for line in text.split("\n"))
-        if text := "\n".join(filter(None, lines)):
-            self.blocks.append(Block("") if ORNAMENT.fullmatch(text) else Block(text, level))
+        text = "\n".join(line for line in lines if line)
+        if ORNAMENT.fullmatch(text):
+            self.blocks.append(TextBlock(""))
+        elif text:
+            self.blocks.append(TextBlock(text, level))
         if len(self.blocks) > MAX_BLOCKS:
             raise ConfigError(f"{self.path} has more than the limit of {MAX_BLOCKS} paragraphs")
 
     def without(self, pattern: re.Pattern[str], kind: str, text: str) -> str:
+        """Return `text` less the pattern's matches, which are counted as skipped."""
         text, count = pattern.subn("", text)
         self.skipped[kind] += count
         return text

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from omni_serve.batch.documents.prompter import MAX_PARAGRAPH_CHARS
-from omni_serve.text import spoken_form
-from tests.batch.documents.books import outline
+from omni_serve.batch.documents.format2 import released_texts
+from omni_serve.batch.documents.paragraphs import MAX_PARAGRAPH_CHARS
+from tests.batch.documents.books import outline, pieces, spoken
 
 DIRECTED = (
     'Say [Worcester](/wˈʊstər/), [pause:1.5s] then <break time="1s"/> <sub alias="World">W</sub> '
@@ -15,7 +15,10 @@ DIRECTED = (
 
 @pytest.mark.parametrize("name", ["a.txt", "a.md", "a.html"])
 def test_direction_reaches_the_talker(read, name):
-    assert outline(read(name, DIRECTED)) == [DIRECTED]
+    book = read(name, DIRECTED)
+    assert outline(book) == released_texts(book) == [DIRECTED]
+    assert spoken(book) == ["Say Worcester, then World S Q L read."]
+    assert pieces(book.paragraphs[0])[0].phonemes == [["Say"], ["", "wˈʊstər", ","]]
 
 
 def test_a_voice_lasts_across_paragraphs_and_is_no_part_of_a_title(read):
@@ -23,20 +26,38 @@ def test_a_voice_lasts_across_paragraphs_and_is_no_part_of_a_title(read):
         "# [voice:af_sky] One|Hi.|[voice:ash]|A. [voice:nova] B.|"
         '<voice name="x">C.|D.</voice>|# Two|`[voice:a]`, \\[voice:b] and [a link](/docs/).'
     )
-    assert outline(read("a.md", text.replace("|", "\n\n"))) == [
-        *("# One", "[voice:af_sky] One.", "[voice:af_sky]Hi.", "[voice:ash]A. [voice:nova] B."),
+    book = read("a.md", text.replace("|", "\n\n"))
+    assert [p.chapter for p in book.paragraphs if p.chapter] == ["One", "Two"]
+    assert [(piece.voice, piece.text) for p in book.paragraphs for piece in pieces(p)] == [
+        *(("af_sky", "One."), ("af_sky", "Hi."), ("ash", "A."), ("nova", "B.")),
+        *(("x", "C."), ("x", "D."), ("nova", "Two."), ("nova", "voice:a, voice:b and a link.")),
+    ]
+    assert released_texts(book) == [
+        *("[voice:af_sky] One.", "[voice:af_sky]Hi.", "[voice:ash]A. [voice:nova] B."),
         '[voice:nova]<voice name="x">C.',
         '[voice:nova]<voice name="x">D.</voice>',
-        *("# Two", "[voice:nova]Two.", r"[voice:nova]\[voice:a], \[voice:b] and a link."),
+        *("[voice:nova]Two.", r"[voice:nova]\[voice:a], \[voice:b] and a link."),
     ]
+
+
+def test_a_paragraph_is_kept_as_written_and_its_format_2_prompt_is_escaped(read):
+    book = read("a.txt", "> 2 * 3 is <b>six</b> [sic](twice).")
+    assert outline(book) == ["> 2 * 3 is <b>six</b> [sic](twice)."]
+    assert released_texts(book) == [r"\> 2 \* 3 is \<b>six\</b> [sic] (twice)."]
+
+
+def test_each_paragraph_has_the_whole_allowance_of_pauses(read):
+    book = read("a.txt", "Wait. [pause:60s]\n\n" * 12)
+    assert not any(paragraph.parsed.warnings for paragraph in book.paragraphs)
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.md", "a.html"])
 def test_ssml_may_enclose_a_document(read, name):
     text = "<speak>\n\nOne.\n\nTwo.\n\n</speak>"
     book = read(name, text.replace("One.", "<p>One.</p>") if name == "a.html" else text)
-    assert [spoken_form(text) for text in outline(book)] == ["One.", "Two."]
-    assert outline(book)[1].startswith("<speak>")
+    assert spoken(book) == ["One.", "Two."]
+    assert book.paragraphs[1].parsed.context == {"ssml": True}
+    assert released_texts(book)[1].startswith("<speak>")
 
 
 @pytest.mark.parametrize(
@@ -52,7 +73,7 @@ def test_ssml_may_enclose_a_document(read, name):
 )
 def test_text_is_not_taken_for_markdown_again(read, text, kept):
     page = html.escape(text).replace("\n", "<br>")
-    assert kept in spoken_form(*outline(read("a.html", page)))
+    assert kept in spoken(read("a.html", page))[0]
     assert outline(read("a.html", page, spoken_form=False))[0].rstrip(".") == text.rstrip(".")
 
 
@@ -67,5 +88,5 @@ def test_a_long_paragraph_is_cut_between_sentences_and_outside_tags(read, seed):
 
 
 def test_a_lone_numeral_is_a_number_only_in_a_heading(read):
-    paragraphs = read("a.md", "# I\n\nI.\n\n# V. The Gate").paragraphs
-    assert [spoken_form(p.text).lower() for p in paragraphs] == ["one.", "i.", "five. the gate."]
+    book = read("a.md", "# I\n\nI.\n\n# V. The Gate")
+    assert [text.lower() for text in spoken(book)] == ["one.", "i.", "five. the gate."]

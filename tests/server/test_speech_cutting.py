@@ -1,13 +1,11 @@
 """The speech WebSocket's segments carry their spans."""
 
-from omni_serve.server.speech.bodies import Config
 from omni_serve.server.speech.cutting import UtteranceSplitter
 from omni_serve.text.reader import Reader, TaggedVoice
 
 
 def split(text):
-    config = Config(type="session.config", split_granularity="sentence")
-    splitter = UtteranceSplitter(config, "en")
+    splitter = UtteranceSplitter("en", spoken_form=True, allows_tags=True, at_clauses=False)
     segments = [segment for char in text for segment in splitter.feed(char)]
     return segments + list(splitter.feed("", last=True))
 

@@ -1,8 +1,12 @@
+import asyncio
+from unittest.mock import Mock
+
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from omni_serve.client.stream import Stream
 from omni_serve.engines import Context
 from omni_serve.engines.processor import MAX_WARNINGS
 from omni_serve.payload import Chunk
@@ -98,3 +102,28 @@ def test_parsed_spans_are_not_parsed_again():
     context = Context(Request(id="a", verbatim=True), language="de")
     said = [payload["text"] for payload in thinker2talker(chunk, context)]
     assert (said, context.silence) == (["Type pause:9s", "", "<b>"], 0.5)
+
+
+@pytest.mark.parametrize(
+    ("text", "language", "options", "expected"),
+    [
+        ("SQL 2", "en", {}, "sequel two"),
+        ("SQL 2", "de", {}, "sequel 2"),
+        ("**SQL** 2", "en", {"spoken_form": False}, "**SQL** 2"),
+        ("SQL 2", "en", {"pronunciations": {"SQL": "squirrel"}}, "squirrel two"),
+        ("One [pause:1s] two", "en", {}, "One two"),
+        ("🎉", "en", {}, ""),
+    ],
+)
+def test_a_result_has_the_words_that_the_talker_was_given(text, language, options, expected):
+    request = Request(id="a", verbatim=True, **options)
+    context = Context(request, Args(pronunciations={"SQL": "sequel"}), language=language)
+    list(thinker2talker(Chunk({"text": text}, last=True), context))
+
+    async def result():
+        router = Mock(**{"submit.return_value.spoken": {"talker": context.spoken}})
+        stream = Stream(router, request, [], [])
+        stream.end("stop", None)
+        return await stream.result()
+
+    assert asyncio.run(result()).spoken_text == expected

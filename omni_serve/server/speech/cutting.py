@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from omni_serve.server.speech.bodies import Config
 from omni_serve.text.parser import SpanParser
 from omni_serve.text.scripts import count_words_by_script, main_script
 from omni_serve.text.segmenter import Segmenter, SegmenterOutput
@@ -28,15 +27,16 @@ class UtteranceSegment:
 class UtteranceSplitter:
     """Parses and segments an utterance as its text arrives."""
 
-    def __init__(self, config: Config, language: str) -> None:
+    def __init__(
+        self, language: str, *, spoken_form: bool, allows_tags: bool, at_clauses: bool
+    ) -> None:
         self._warnings: dict[str, None] = {}
         """The parser's warnings since the last segment, each once."""
         self._parser: SpanParser | None = None
-        if config.spoken_form:
+        if spoken_form:
             # It accepts every voice: whether one may speak is for each request to say.
-            allows_tags = bool(config.allow_voice_tags)
             self._parser = SpanParser(self._warnings.setdefault, allows_tags=allows_tags)
-        clause_words = CLAUSE_WORDS if config.split_granularity == "clause" else None
+        clause_words = CLAUSE_WORDS if at_clauses else None
         self._segmenter = Segmenter(language, first_clause_words=clause_words, every_clause=True)
         self._voice: str | None = None
         self._pauses: list[Span] = []

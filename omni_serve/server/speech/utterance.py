@@ -1,11 +1,12 @@
-"""One text on the speech WebSocket, cut into segments. Each is a request of its own."""
+"""One text on the speech WebSocket. Each of its segments is spoken by a request of its own."""
 
 import io
 from base64 import b64encode
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
+from pydantic import model_validator
 from starlette.websockets import WebSocketDisconnect
 
 from omni_serve.client.writing import TEXT_CHUNK_CHARS
@@ -13,120 +14,213 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.server.errors import explain
 from omni_serve.server.openai.speech import Speech
 from omni_serve.server.pace import Pace
+from omni_serve.server.schemas import EmbeddedSpeechRequest, only
 from omni_serve.server.service import Service
-from omni_serve.server.speech.bodies import Config
 from omni_serve.server.speech.cutting import UtteranceSegment, UtteranceSplitter
 from omni_serve.types.prompt import check_piece
+from omni_serve.types.results import Word
 from omni_serve.voices.request import VoiceRequest
 
-Send = Callable[[dict[str, Any] | bytes], Awaitable[None]]
+ServerMessage = dict[str, Any] | bytes
+"""A JSON message, or a binary frame of audio."""
+SendMessage = Callable[[ServerMessage], Awaitable[None]]
+
+_PCM_BYTES_PER_SAMPLE = 2
 
 
-def error_message(error: Exception, id: str) -> dict[str, Any]:
-    return {**explain(error, id).body()["error"], "type": "error"}
+class SpeechSessionConfig(EmbeddedSpeechRequest):
+    """The message `session.config`: a speech request's options, and the socket's own."""
+
+    type: Literal["session.config"]
+    input: Annotated[str, only("")] = ""
+    split_granularity: Literal["none", "sentence", "clause"] = "none"
+    stream_audio: bool = False
+    word_timestamps: bool = False
+
+    @model_validator(mode="after")
+    def _check_format(self) -> Self:
+        if self.stream_audio and "response_format" not in self.model_fields_set:
+            self.response_format = "pcm"
+        if self.word_timestamps and not (self.stream_audio and self.response_format == "pcm"):
+            raise ValueError("word_timestamps needs stream_audio, and the response_format pcm")
+        return self
 
 
-class Utterance:
+def error_message(error: Exception, request_id: str) -> ServerMessage:
+    return explain(error, request_id).detail().model_dump() | {"type": "error"}
+
+
+class SocketUtterance:
+    """The text from a first `input.text` to `input.done`, and the messages that answer it."""
+
     def __init__(
-        self, config: Config, voice: VoiceRequest, service: Service, id: str, index: int, send: Send
+        self,
+        config: SpeechSessionConfig,
+        voice: VoiceRequest,
+        service: Service,
+        session_id: str,
+        index: int,
+        send: SendMessage,
     ) -> None:
-        self._config, self._voice, self._service, self._send = config, voice, service, send
-        self._id, self._index, self._limits = id, index, service.omni.pipeline.limits
-        language = service.omni.library.language_of(voice.name) or "en"
-        self._cutter = UtteranceSplitter(config, language)
-        self._kept: list[str] = []
-        self._chars = self._segments = 0
-        self._refused = False
+        self.audio_seconds = 0.0
+        """The duration of the audio sent so far."""
+        self._config = config
+        self._voice = voice
+        self._service = service
+        self._session_id = session_id
+        self._index = index
+        self._send = send
+        self._limits = service.omni.pipeline.limits
+        self._splitter = UtteranceSplitter(
+            service.omni.voice_registry.language_of(voice.name) or "en",
+            spoken_form=config.spoken_form,
+            allows_tags=bool(config.allow_voice_tags),
+            at_clauses=config.split_granularity == "clause",
+        )
+        self._unsplit_pieces: list[str] = []
+        self._num_chars = 0
+        self._num_segments = 0
+        self._is_over_limit = False
         self._seed = config.seed
-        self.seconds = 0.0
-        """Of the audio sent so far."""
+        """The seed of every segment. Unless the client gave one, the first segment draws it."""
 
     async def add(self, text: str) -> None:
-        """Past the limit it raises once, and nothing more of it is spoken."""
-        if self._refused:
+        """Speak the segments that `text` completes. Past the limit, raise once and say no more."""
+        if self._is_over_limit or not text:
             return
         try:
-            check_piece(text, self._chars, self._limits)
+            check_piece(text, self._num_chars, self._limits)
         except InvalidRequest:
-            self._refused = True
+            self._is_over_limit = True
             raise
-        self._chars += len(text)
+        self._num_chars += len(text)
         if self._config.split_granularity == "none":
-            self._kept += [text] if text else []
+            self._unsplit_pieces.append(text)
             return
         pace = Pace()
-        for at in range(0, len(text), TEXT_CHUNK_CHARS):
-            for part in self._cutter.feed(text[at : at + TEXT_CHUNK_CHARS]):
-                await self._say(part)
+        for start in range(0, len(text), TEXT_CHUNK_CHARS):
+            for segment in self._splitter.feed(text[start : start + TEXT_CHUNK_CHARS]):
+                await self._speak(segment)
             await pace.rest()
 
     async def finish(self) -> None:
-        if not self._refused:
-            if (whole := "".join(self._kept)).strip():
-                await self._say(UtteranceSegment(whole, whole))
-            for part in self._cutter.feed("", last=True):
-                await self._say(part)
-        done = {"utterance_index": self._index, "total_sentences": self._segments}
+        """Speak the rest, and send `session.done`."""
+        if not self._is_over_limit:
+            whole_text = "".join(self._unsplit_pieces)
+            if whole_text.strip():
+                await self._speak(UtteranceSegment(whole_text, whole_text))
+            pace = Pace()  # After a block that never closed, the rest may be long.
+            for segment in self._splitter.feed("", last=True):
+                await self._speak(segment)
+                await pace.rest()
+        done = {"utterance_index": self._index, "total_sentences": self._num_segments}
         await self._send({"type": "session.done", **done})
 
-    async def _say(self, part: UtteranceSegment) -> None:
-        config, id = self._config, f"{self._id}-{self._index}-{self._segments}"
-        where = {"utterance_index": self._index, "sentence_index": self._segments}
-        self._segments += 1
-        start = {"sentence_text": part.shown.strip(), "format": config.response_format}
-        form = {"sample_rate": config.sample_rate, "channels": 1}
-        await self._send({"type": "audio.start", **where, **start, **form})
-        body = config.model_copy(update={"input": part.input, "seed": self._seed})
-        speech, size, failed = Speech(body, self._voice, self._service, id), 0, False
+    async def _speak(self, segment: UtteranceSegment) -> None:
+        """Send a segment's `audio.start`, its audio or an error, and its `audio.done`."""
+        config = self._config
+        request_id = f"{self._session_id}-{self._index}-{self._num_segments}"
+        indices = {"utterance_index": self._index, "sentence_index": self._num_segments}
+        self._num_segments += 1
+        await self._send(
+            {
+                "type": "audio.start",
+                **indices,
+                "sentence_text": segment.shown.strip(),
+                "format": config.response_format,
+                "sample_rate": config.sample_rate,
+                "channels": 1,
+            }
+        )
+
+        body = config.model_copy(update={"input": segment.input, "seed": self._seed})
+        speech = Speech(body, self._voice, self._service, request_id)
+        sender = _AudioSender(config, indices, self._send)
+        failed = False
         try:
-            async with aclosing(self._frames(speech, where)) as frames:
-                async for frame, length in frames:
-                    size += length
-                    await self._send(frame)
+            if config.stream_audio:
+                await sender.send_streamed(speech)
+            else:
+                await sender.send_file(speech, self._limits.max_body_bytes)
         except WebSocketDisconnect:
             raise
         except Exception as error:
             failed = True
-            await self._send(error_message(error, id))
-        self._seed, self.seconds = speech.seed, self.seconds + speech.seconds
-        done = {"total_bytes": size, "error": failed, "seed": speech.seed, **speech.summary()}
-        await self._send({"type": "audio.done", **where, **done})
+            await self._send(error_message(error, request_id))
+        self._seed = speech.seed
+        self.audio_seconds += speech.seconds
 
-    async def _frames(
-        self, speech: Speech, where: dict[str, int]
-    ) -> AsyncGenerator[tuple[dict[str, Any] | bytes, int], None]:
-        """Each message, and the bytes of audio in it."""
-        config, most = self._config, self._limits.max_body_bytes
-        file = None if config.stream_audio else io.BytesIO()
-        words, sent, number = [], 0, 0
-
-        def chunk(data: bytes, timestamps: Any) -> dict[str, Any]:
-            start, end = (round(500 * n / config.sample_rate) for n in (sent, sent + len(data)))
-            return {
-                "type": "audio.chunk",
-                **where,
-                "chunk_id": number,
-                "chunk_start_ms": start,
-                "chunk_end_ms": end,
-                "sample_rate": config.sample_rate,
-                "audio_b64": b64encode(data).decode(),
-                "timestamps": timestamps,
+        await self._send(
+            {
+                "type": "audio.done",
+                **indices,
+                "total_bytes": sender.num_bytes,
+                "error": failed,
+                "seed": speech.seed,
+                **speech.summary(),
             }
+        )
 
+
+class _AudioSender:
+    """Sends the audio of one segment, in the form that the session asked for."""
+
+    def __init__(
+        self, config: SpeechSessionConfig, indices: dict[str, int], send: SendMessage
+    ) -> None:
+        self.num_bytes = 0
+        self._config = config
+        self._indices = indices
+        self._send = send
+        self._num_chunks = 0
+
+    async def send_file(self, speech: Speech, max_bytes: int) -> None:
+        file = io.BytesIO()
         async with aclosing(speech.encoded(file)) as pieces:
-            async for data, heard in pieces:
-                words += heard if config.word_timestamps else []
-                if data:
-                    yield chunk(data, None) if config.word_timestamps else data, len(data)
-                    sent, number = sent + len(data), number + 1
-                if file and file.tell() > most:
-                    cause = f"the audio passes {most} bytes (limits.max_body_bytes)"
+            async for _ in pieces:
+                if file.tell() > max_bytes:
+                    cause = f"the audio passes {max_bytes} bytes (limits.max_body_bytes)"
                     raise InvalidRequest(f"{cause}: set stream_audio or split_granularity")
-        if file:
-            yield (whole := file.getvalue()), len(whole)
-        if config.word_timestamps:
-            times = [
-                {"word": w.text, "start_ms": round(w.start * 1000), "end_ms": round(w.end * 1000)}
-                for w in words
-            ]
-            yield chunk(b"", times), 0
+        await self._send_audio(file.getvalue())
+
+    async def send_streamed(self, speech: Speech) -> None:
+        words: list[Word] = []
+        async with aclosing(speech.encoded()) as pieces:
+            async for audio, new_words in pieces:
+                if self._config.word_timestamps:
+                    words += new_words
+                if audio:
+                    await self._send_audio(audio)
+        if self._config.word_timestamps:
+            await self._send(self._chunk_message(b"", [_timestamp(word) for word in words]))
+
+    async def _send_audio(self, audio: bytes) -> None:
+        if self._config.word_timestamps:
+            await self._send(self._chunk_message(audio, None))
+        else:
+            await self._send(audio)
+        self.num_bytes += len(audio)
+        self._num_chunks += 1
+
+    def _chunk_message(
+        self, pcm: bytes, timestamps: list[dict[str, str | int]] | None
+    ) -> ServerMessage:
+        bytes_per_second = _PCM_BYTES_PER_SAMPLE * self._config.sample_rate
+        return {
+            "type": "audio.chunk",
+            **self._indices,
+            "chunk_id": self._num_chunks,
+            "chunk_start_ms": round(1000 * self.num_bytes / bytes_per_second),
+            "chunk_end_ms": round(1000 * (self.num_bytes + len(pcm)) / bytes_per_second),
+            "sample_rate": self._config.sample_rate,
+            "audio_b64": b64encode(pcm).decode(),
+            "timestamps": timestamps,
+        }
+
+
+def _timestamp(word: Word) -> dict[str, str | int]:
+    return {
+        "word": word.text,
+        "start_ms": round(word.start * 1000),
+        "end_ms": round(word.end * 1000),
+    }

@@ -1,5 +1,7 @@
 """Rules for abbreviations and for symbols that stand alone."""
 
+import re
+
 from omni_serve.text.english.patterns import (
     ORDINAL_SUFFIX,
     Match,
@@ -15,6 +17,7 @@ from omni_serve.text.english.spelling import SYMBOLS, letters
 from omni_serve.text.full_stops import opens_sentence
 from omni_serve.text.rewrite import NUMERIC
 
+_GREEK_WORD = re.compile(r"[\u0386-\u03ce\u1f00-\u1fff]{3,}")
 _WITH_OPTIONAL_STOP = table(
     "Mr=Mister, Mrs=Missus, Ms=Miz, Prof=Professor, Jr=Junior, Sr=Senior, Esq=Esquire,"
     "Capt=Captain, Lt=Lieutenant, Sgt=Sergeant, Cpl=Corporal, Cmdr=Commander, Ave=Avenue,"
@@ -156,11 +159,18 @@ _shell_variable = substitution(r"(?<![\w$])\$(?=[A-Za-z_{])", " ")
 
 
 @rule(any_of(SYMBOLS))
-def _symbol(match: Match) -> str:
+def _symbol(match: Match) -> str | None:
     """Reads any symbol that is left, such as "&" or "≥"."""
+    if match[0] == "π" and _is_in_greek_word(match):
+        return None
     if followed_by(match, r"[+(]"):
         return SYMBOLS[match[0]] + " "
     return SYMBOLS[match[0]]
+
+
+def _is_in_greek_word(match: Match) -> bool:
+    words = _GREEK_WORD.finditer(match.string, max(0, match.start() - 2), match.end() + 2)
+    return any(word.start() <= match.start() < word.end() for word in words)
 
 
 # The underscores in "snake_case", and marks that have no spoken form, become spaces.

@@ -213,7 +213,7 @@ def test_text_beyond_the_models_limit_is_split_and_every_word_kept(phonemizer):
 @pytest.mark.parametrize("text", ["777,777 " * 35, "7" * 280 + " "])
 def test_digits_left_to_espeak_do_not_crowd_out_the_last_word(phonemizer, text):
     reader = Reader(as_written=True)
-    pieces = reader.feed(text + "lantern") + reader.close()
+    pieces = reader.read(text + "lantern", last=True)
     parts = [part for p in pieces for part in phonemizer.sounds(p.text, p.words, "en-us")]
     (lantern,) = phonemizer.sounds("lantern", [], "en-us")
     assert parts[-1].ids[-len(lantern.ids) :] == lantern.ids

@@ -20,7 +20,7 @@ from omni_serve.models.piper.phonemes import MAX_IDS, PiperPhonemizer
 from omni_serve.models.piper.streaming import make_streaming
 from omni_serve.models.piper.talker import Talker, TalkerModel
 from omni_serve.models.piper.vocoder import Decoding, Vocoder, VocoderModel
-from omni_serve.text.espeak import without_foreign_letters
+from omni_serve.text.scripts import without_foreign_letters
 from omni_serve.types.request import Request
 
 pytestmark = pytest.mark.models

@@ -13,7 +13,6 @@ import pydantic
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from omni_serve.client.library import Library
 from omni_serve.client.stream import Stream
 from omni_serve.client.warm_up import SAMPLE_TEXT, warm_up_branch
 from omni_serve.client.writing import StreamingInput, text_payloads
@@ -88,8 +87,6 @@ class AsyncOmni:
         """Lists and resolves voices. It can be used before the pipeline has started."""
         self.voice_uploads = VoiceUploads(self.voice_registry, self._load_voice, self._try_voice)
         """Adds voices to `voices_dir` and deletes them, while the pipeline runs."""
-        self._voices = self.voice_registry
-        self.library = Library(self.voice_registry)
 
     # Starting and stopping
 

@@ -19,6 +19,7 @@ from omni_serve.server.respond import EVENT_STREAM, PipelineResponse, sse_event
 from omni_serve.server.schemas import SpeechRequest
 from omni_serve.server.service import Service
 from omni_serve.server.warnings import Warnings
+from omni_serve.text.spans import ParsedText
 from omni_serve.types.results import Word
 from omni_serve.voices.request import VoiceRequest
 
@@ -51,8 +52,14 @@ class Speech:
     """
 
     def __init__(
-        self, body: SpeechRequest, voice: VoiceRequest, service: Service, request_id: str
+        self,
+        body: SpeechRequest,
+        voice: VoiceRequest,
+        service: Service,
+        request_id: str,
+        parsed: ParsedText | None = None,
     ) -> None:
+        """`parsed` holds the spans of `body.input`, if the caller has parsed it already."""
         self.seed = body.seed
         """The seed that was asked for, or once the request has started, the one that it uses."""
         self.seconds = 0.0
@@ -60,6 +67,7 @@ class Speech:
         self.headers: dict[str, str] = {}
         self.warnings = Warnings(self.headers)
         self._body = body
+        self._parsed = parsed
         self._voice = voice
         self._omni = service.omni
         self._request_id = request_id
@@ -148,6 +156,7 @@ class Speech:
         body = self._body
         return self._omni.stream(
             body.input,
+            parsed=self._parsed,
             verbatim=True,
             modalities=("audio",),
             voice=self._voice,

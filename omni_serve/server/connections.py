@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from uvicorn.server import ServerState
+from websockets.frames import Frame
 
 from omni_serve.server.pace import SLICE_SECONDS
 from omni_serve.server.request_log import log
@@ -26,6 +27,8 @@ MAX_HEAD_BYTES = 1 << 16
 """The most bytes of a request's URL and headers. httptools would keep any amount in memory."""
 MAX_PIPELINED = 64
 """The most requests that may wait behind the one being answered. uvicorn would queue any number."""
+LONG_MESSAGE_BYTES = 1 << 20
+"""A longer WebSocket message reaches the application as bytes, even if it was sent as text."""
 
 _READ_BYTES = 1 << 14
 """asyncio reads 256 KiB at a time, which can hold 40,000 chunks or frames to parse in one go."""
@@ -70,7 +73,7 @@ class Connections:
     def websocket_protocol(
         self, config: uvicorn.Config, server_state: ServerState, app_state: dict[str, Any]
     ) -> asyncio.BaseProtocol:
-        protocol = WebSocketsSansIOProtocol(config, self._websocket_state, app_state)
+        protocol = _LongTextAsBytes(config, self._websocket_state, app_state)
         return _ConnectionGuard(protocol, self, _WEBSOCKET_UNSENT_BYTES)
 
     async def run_app(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -89,6 +92,30 @@ class Connections:
     def abort_all(self) -> None:
         for transport in list(self.transports):
             transport.abort()
+
+
+class _LongTextAsBytes(WebSocketsSansIOProtocol):
+    """uvicorn's WebSocket protocol, except that it does not decode a long text message.
+
+    A message of 64 MiB holds the event loop for 90 ms. Decoding it makes that 145 ms, or 265 ms if
+    it has an emoji, which is past the targets of the bystander benchmark. These hooks are not
+    public, so the class reads nothing of uvicorn's: if they are renamed, it only loses its effect.
+    """
+
+    _message_bytes = 0
+
+    def handle_text(self, event: Frame) -> None:
+        self._message_bytes = len(event.data)
+        super().handle_text(event)
+
+    def handle_cont(self, event: Frame) -> None:
+        self._message_bytes += len(event.data)
+        super().handle_cont(event)
+
+    def send_receive_event_to_app(self) -> None:
+        if self._message_bytes > LONG_MESSAGE_BYTES:
+            self.curr_msg_data_type = "bytes"
+        super().send_receive_event_to_app()
 
 
 class _Deadline:

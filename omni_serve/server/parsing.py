@@ -156,7 +156,7 @@ class _JsonScanner:
     """Counts what makes JSON slow to parse, and raises as soon as a count passes its limit.
 
     It takes slices that are cut anywhere. In the bystander benchmark, the requests that it refuses
-    would otherwise hold the event loop for 100 to 350 ms each, and with it for at most 12 ms.
+    would otherwise hold the event loop for 100 to 350 ms each. With it they take 30 ms at most.
     """
 
     def __init__(self, limits: Limits) -> None:

@@ -12,6 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni_serve.errors import Overloaded
 from omni_serve.server import request_log
+from omni_serve.server.connections import LONG_MESSAGE_BYTES
 from omni_serve.server.errors import explain
 from omni_serve.server.middleware import check_key, check_origin
 from omni_serve.server.service import Service
@@ -64,9 +65,11 @@ def counted(socket: WebSocket, session_id: str, service: Service) -> Iterator[No
 def event_of(message: Message) -> bytes | None:
     """Return the UTF-8 of a received text frame, or None for a binary frame."""
     text = message.get("text")
-    if text is None:
-        return None
-    return text.encode()
+    if text is not None:
+        return text.encode()
+    if len(message["bytes"]) > LONG_MESSAGE_BYTES:
+        return message["bytes"]  # Text of this length is delivered undecoded.
+    return None
 
 
 async def converse(

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from omni_serve.engines import Abilities
 from omni_serve.errors import InvalidRequest
-from omni_serve.generation.grammar.reply_parser import ReplyParser
+from omni_serve.generation.grammar.reply_parser import ReplyDelta, ReplyParser
 from omni_serve.generation.text.engine import PROMPTS
 from omni_serve.payload import per_request, shared
 from omni_serve.types.voice import Voice
@@ -48,7 +48,7 @@ class Parrot(Recording):
             raise InvalidRequest("told to refuse", "messages")
         if reply == "inspect":
             seen = {**payload, "request": msgspec.to_builtins(request)}
-            self.words[id].append((json.dumps(seen, default=lambda data: data.hex()), "", []))
+            self.words[id].append(ReplyDelta(json.dumps(seen, default=lambda data: data.hex())))
             return
         parser = ReplyParser("tools" in payload, False)
         self.words[id] += [parser.feed(reply[at : at + 3]) for at in range(0, len(reply), 3)]
@@ -59,9 +59,9 @@ class Parrot(Recording):
 
     def fields(self, words):
         return {
-            "text": [parts[0] for parts in words],
-            "reasoning": [parts[1] for parts in words],
-            "tool_calls": [parts[2] for parts in words],
+            "text": [delta.text for delta in words],
+            "reasoning": [delta.reasoning for delta in words],
+            "tool_calls": [delta.tool_calls for delta in words],
             "token_ids": [[7]] * len(words),
             "prompt_tokens": [5] * len(words),
         }

@@ -15,7 +15,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -35,11 +35,12 @@ from omni_serve.bench.playback import Player
 from omni_serve.errors import OmniError, Overloaded
 from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.types.request import SAMPLE_RATE
-from scripts.bench.support.families import FAMILIES
+from scripts.bench.support.families import FAMILIES, Generate
 from scripts.bench.support.report import Report
 
 STAGES = ("talker", "vocoder")
-FIRST_AUDIO_SECONDS, TIMES_GENERATE = 0.05, 10
+FIRST_AUDIO_SECONDS = 0.05
+TIMES_GENERATE = 10
 FRAME_SAMPLES = 1920
 LONG_FRAMES = 180
 """More than a stage may send ahead of its reader, so a kill at the first chunk is in mid-reply."""
@@ -68,23 +69,25 @@ def replicas(omni: AsyncOmni) -> dict[str, dict[str, Any]]:
 
 
 @dataclass
-class Heard:
+class Playback:
     first: float
     wall: float
     player: Player
 
 
-async def listen(omni: AsyncOmni, text: str, delay: float) -> Heard | None:
-    """None: it was refused."""
+async def listen(omni: AsyncOmni, text: str, delay: float) -> Playback | None:
+    """Stream one reply after `delay` seconds. Returns None if the server refuses it."""
     await asyncio.sleep(delay)
-    start, times, player = time.perf_counter(), [], Player()
+    start = time.perf_counter()
+    times = []
+    player = Player()
     with suppress(Overloaded):
         async with omni.stream(text, verbatim=True, seed=0) as stream:
             async for delta in stream:
                 if delta.audio is not None:
                     times.append(time.perf_counter() - start)
                     player.receive(times[-1], (delta.audio * 32767).astype("<i2").tobytes())
-        return Heard(times[0], times[-1], player)
+        return Playback(times[0], times[-1], player)
     return None
 
 
@@ -92,8 +95,12 @@ class Trial:
     """One family's checks and figures."""
 
     def __init__(self, name: str, folder: Path, args: argparse.Namespace, report: Report) -> None:
-        self.name, self.family, self.folder = name, FAMILIES[name], folder
-        self.device, self.tiny, self.report = args.device, args.tiny, report
+        self.name = name
+        self.family = FAMILIES[name]
+        self.folder = folder
+        self.device = args.device
+        self.tiny = args.tiny
+        self.report = report
         self.on_gpu = self.device != "cpu"
         self.dtype = "bfloat16" if self.on_gpu else "float32"
         self.crowds: Sequence[int] = (1, 4) if self.tiny else (1, 8, 64)
@@ -144,7 +151,9 @@ class Trial:
         async with self.pipeline(self.dtype, True, {"talker.engine_args.cache_share": 0.1}) as omni:
             await self.serve(omni)
 
-    def run_reference(self, reference: Any) -> list[np.ndarray]:
+    def run_reference(
+        self, reference: Callable[[Path, str, torch.dtype], Generate]
+    ) -> list[np.ndarray]:
         """Times generate(), and returns its greedy audio in float32."""
         generate = reference(self.folder, self.device, getattr(torch, self.dtype))
         generate(texts(1, 2), False)
@@ -167,7 +176,8 @@ class Trial:
         settings = {**self.family.overrides, "talker.sampling.max_tokens": LONG_FRAMES + 10, **more}
         for stage in load_pipeline(self.name).stages:
             own = {"devices": self.device, "dtype": dtype, "max_batch_size": max(8, *self.crowds)}
-            own |= {"engine_args.graphs": graphs} if stage in STAGES else {}
+            if stage in STAGES:
+                own["engine_args.graphs"] = graphs
             settings |= {f"{stage}.{key}": value for key, value in own.items()}
         omni = AsyncOmni(self.name, str(self.folder), settings)
         with stages_log() as log:
@@ -201,33 +211,37 @@ class Trial:
         self.check(title, sound == len(crowd), f"{sound} of {len(crowd)}")
         self.figure(f"Seconds of audio a second, {len(crowd)} at once", f"{rate:.1f}")
         for way, theirs in self.theirs.items():
-            times, target = rate / theirs, f"{TIMES_GENERATE} times"
+            times = rate / theirs
+            target = f"{TIMES_GENERATE} times"
             found = f"{times:.1f} times its {theirs:.1f}"
             self.figure(f"Against {way}", found, target, times >= TIMES_GENERATE)
 
     async def time_listeners(self, omni: AsyncOmni, count: int) -> None:
-        """They arrive evenly over one second."""
+        """Time `count` listeners that arrive evenly over one second."""
         crowd = enumerate(texts(count, self.frames))
         everyone = await asyncio.gather(*(listen(omni, text, n / count) for n, text in crowd))
-        heard, title = [one for one in everyone if one], f"{count} listening:"
+        heard = [one for one in everyone if one]
+        title = f"{count} listening:"
         first = [one.first for one in heard]
         found = f"{1000 * np.median(first):.0f} ms, at worst {1000 * max(first):.0f}"
         target = f"under {1000 * FIRST_AUDIO_SECONDS:.0f} ms" if count == 1 else ""
         self.figure(f"{title} first audio", found, target, max(first) < FIRST_AUDIO_SECONDS)
         factor = np.median([one.wall / one.player.seconds for one in heard])
         self.figure(f"{title} real-time factor", f"{factor:.2f}")
-        stalls, refused = sum(one.player.stalls for one in heard), count - len(heard)
+        stalls = sum(one.player.stalls for one in heard)
+        refused = count - len(heard)
         found = f"{stalls}, and {refused} refused"
         self.figure(f"{title} stalls", found, "none", not stalls + refused)
 
     async def time_arrivals(self, omni: AsyncOmni, rate: float, record: float) -> None:
-        """They arrive at random, for about 20 seconds."""
+        """Time requests that arrive at random, `rate` a second, for about 20 seconds."""
         crowd = texts(4 if self.tiny else round(20 * rate), self.frames)
         delays = np.random.default_rng(0).exponential(1 / rate, len(crowd)).cumsum()
         everyone = await asyncio.gather(*map(partial(listen, omni), crowd, delays))
         first = np.percentile([one.first for one in everyone if one], 95)
         refused = sum(one is None for one in everyone)
-        found, target = f"{1000 * first:.0f} ms, and {refused} refused", f"{1000 * record:.0f} ms"
+        found = f"{1000 * first:.0f} ms, and {refused} refused"
+        target = f"{1000 * record:.0f} ms"
         title = f"{rate:g} requests a second: p95 first audio"
         self.figure(title, found, target, first <= record and not refused)
 
@@ -247,19 +261,23 @@ class Trial:
         restarts = sum(replica["restarts"] for replica in replicas(omni).values())
         served = len(await speak(omni, crowd[0])) > 0
         found = f"{len(errors)} of {len(crowd)} requests failed, {restarts} restarts"
-        found += f". {errors[0]!s:.200}" if errors else ""
+        if errors:
+            found += f". {errors[0]!s:.200}"
         self.check("A full device crashes no stage", explained and served and not restarts, found)
 
     async def kill_stages(self, omni: AsyncOmni) -> None:
-        (text,), before = texts(1, LONG_FRAMES), replicas(omni)
+        (text,) = texts(1, LONG_FRAMES)
+        before = replicas(omni)
         async with omni.stream(text, verbatim=True, seed=0) as stream:
             pieces = []
             async for delta in stream:
                 if delta.audio is not None:
                     pieces.append(delta.audio)
-                    for stage in STAGES if len(pieces) == 1 else ():
-                        os.kill(before[stage]["pid"], signal.SIGKILL)
-        after, frames = replicas(omni), sum(map(len, pieces)) / FRAME_SAMPLES
+                    if len(pieces) == 1:
+                        for stage in STAGES:
+                            os.kill(before[stage]["pid"], signal.SIGKILL)
+        after = replicas(omni)
+        frames = sum(map(len, pieces)) / FRAME_SAMPLES
         restarted = all(after[s]["restarts"] == before[s]["restarts"] + 1 for s in STAGES)
         # In bfloat16 a new process goes on with other codes, but to the text's end all the same.
         complete = abs(frames - LONG_FRAMES) <= LONG_FRAMES / 10
@@ -297,7 +315,8 @@ def main(flags: Sequence[str] | None = None) -> int:
         parser.error("torch sees no GPU. To try the script without one: --device cpu --tiny")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    report, failed = Report(["gpu_check", *(flags or sys.argv[1:])], args.json), False
+    report = Report(["gpu_check", *(flags or sys.argv[1:])], args.json)
+    failed = False
     device = "No GPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
     report.note(f"{device}, torch {torch.__version__}, transformers {transformers.__version__}")
     for name in args.family or FAMILIES:

@@ -47,7 +47,9 @@ def settings(kind: str, size: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The configurations of the model and of its codec."""
     decoder: dict[str, Any]
     if size == "tiny":
-        codes, groups, text = 64, 4, (len(_TOKENS), 96)
+        codes = 64
+        groups = 4
+        text = (len(_TOKENS), 96)
         # Among the released models too, only some have a predictor narrower than the talker.
         talker = _decoder(64, 96, 2, 4, 16)
         predictor = _decoder(64 if kind == "base" else 48, 96, 2, 4, 16)
@@ -59,12 +61,18 @@ def settings(kind: str, size: str) -> tuple[dict[str, Any], dict[str, Any]]:
         encoder |= {"num_filters": 4, "upsample_groups": 32, "sliding_window": 30}
         encoder |= {"codebook_dim": 16, "vector_quantization_hidden_dimension": 16}
     else:
-        codes, groups, text, wide = 2048, 16, (151936, 2048), 2 if size == "1.7B" else 1
+        codes = 2048
+        groups = 16
+        text = (151936, 2048)
+        wide = 2 if size == "1.7B" else 1
         talker = _decoder(1024 * wide, 3072 * wide, 28, 16, 128)
-        predictor, speaker, encoder = _decoder(1024, 3072, 5, 16, 128), {}, {}
+        predictor = _decoder(1024, 3072, 5, 16, 128)
+        speaker = {}
+        encoder = {}
         decoder = _decoder(512, 1024, 8, 16, 64) | {"latent_dim": 1024, "codebook_dim": 512}
         decoder |= {"decoder_dim": 1536, "sliding_window": 72, "num_key_value_heads": 16}
-    ids, presets = iter(range(codes, codes + 1024)), _PRESETS if kind == "custom_voice" else {}
+    ids = iter(range(codes, codes + 1024))
+    presets = _PRESETS if kind == "custom_voice" else {}
     half = talker["head_dim"] // 2
     sections = [half - 2 * (5 * half // 16), 5 * half // 16, 5 * half // 16]
     talker |= {
@@ -112,7 +120,8 @@ def _random(device: str, **builders: Any) -> Any:
 
 def _tame(talker: Any, config: dict[str, Any], lingers: bool) -> None:
     """Channel 0 carries nothing but whether there is text left. While there is, speech goes on."""
-    model, (first, _, second) = talker.model, talker.text_projection
+    model = talker.model
+    (first, _, second) = talker.text_projection
     for layer in model.layers:
         layer.self_attn.o_proj.weight[0] = layer.mlp.down_proj.weight[0] = 0
     for table in (model.codec_embedding, *talker.code_predictor.model.codec_embedding):
@@ -124,7 +133,8 @@ def _tame(talker: Any, config: dict[str, Any], lingers: bool) -> None:
     level = 4 * len(model.layers) ** 0.5
     second.bias[0] = -level
     model.text_embedding.weight[_ID["tts_pad"], 0] = level * (1.08 if lingers else 2)
-    head, eos = talker.codec_head.weight, config["codec_eos_token_id"]
+    head = talker.codec_head.weight
+    eos = config["codec_eos_token_id"]
     head[:, 0] = 0
     head[eos] *= 1.5
     head[eos, 0] = 8 if lingers else 30

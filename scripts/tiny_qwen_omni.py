@@ -13,7 +13,9 @@ from scripts.tiny_common import SPECIAL, fill
 MEDIA = ("audio", "audio_bos", "audio_eos", "image", "video", "vision_bos", "vision_eos")
 WORDS = ["system", "user", "assistant", "<think>", "</think>", "<tool_call>", "</tool_call>"]
 ID = {name: 256 + index for index, name in enumerate([*SPECIAL, *WORDS])}
-VOCABULARY, WIDTH, CODES = 288, 64, 64
+VOCABULARY = 288
+WIDTH = 64
+CODES = 64
 TEMPLATE = """\
 {%- for message in messages %}{{ '<|im_start|>' + message.role + '\\n' }}
 {%- if message.content is string %}{{ message.content }}
@@ -191,7 +193,8 @@ def random_qwen3(settings: dict[str, Any], pad_weight: float = 5.0, device: str 
     with torch.device("meta"):
         model = transformers.Qwen3OmniMoeForConditionalGeneration(config)
     fill(model.to_empty(device=device))
-    talker, codes = config.talker_config, config.code2wav_config.codebook_size
+    talker = config.talker_config
+    codes = config.code2wav_config.codebook_size
     _tame(model, model.talker.text_projection, talker.codec_eos_token_id, codes, pad_weight)
     # A speaker shares its position with tts_pad, which would otherwise drown it.
     model.talker.get_input_embeddings().weight[list(talker.speaker_id.values())] *= 2 * pad_weight

@@ -29,7 +29,8 @@ END = tiny_qwen_omni.ID["im_end"]
 def random_model(experts: int, tiny: bool, device: str = "cpu") -> Any:
     settings = tiny_qwen_omni.qwen3_settings()
     if not tiny:
-        thinker, talker = settings["thinker_config"], settings["talker_config"]
+        thinker = settings["thinker_config"]
+        talker = settings["talker_config"]
         thinker["text_config"]["hidden_size"] = talker["thinker_hidden_size"] = 2048
         thinker["audio_config"]["output_dim"] = thinker["vision_config"]["out_hidden_size"] = 2048
         shape = {"hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128}
@@ -159,10 +160,13 @@ def run(args: argparse.Namespace, report: Report) -> None:
         torch.cuda.empty_cache()
         ours = asyncio.run(time_pipeline(Path(name), args, lengths))
 
-    first, rate = ours["first_audio"], ours["together"]
+    first = ours["first_audio"]
+    rate = ours["together"]
     report.table("", "generate()", "omni-serve", "Times better")
-    title, slow = f"First audio of a {args.tokens}-token reply, s", theirs["first_audio"]
+    title = f"First audio of a {args.tokens}-token reply, s"
+    slow = theirs["first_audio"]
     report.row(title, f"{slow:.2f}", f"{first:.2f}", f"{slow / first:.1f}", ours=first, peer=slow)
     for way in ("sequential", "batched"):
-        title, slow = f"8 requests, s of audio per s; generate() {way}", theirs[way]
+        title = f"8 requests, s of audio per s; generate() {way}"
+        slow = theirs[way]
         report.row(title, f"{slow:.3f}", f"{rate:.3f}", f"{rate / slow:.2f}", ours=rate, peer=slow)

@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections import deque
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -76,7 +76,9 @@ async def time_pipeline(folder: Path, dtype: str, text: str) -> dict[Any, float]
 
 
 @torch.inference_mode()
-def logits(folder: Path, dtype: Any, frames: int = 24) -> list[torch.Tensor]:
+def logits(
+    folder: Path, dtype: Literal["float32", "bfloat16", "int8"], frames: int = 24
+) -> list[torch.Tensor]:
     """The talker's and the predictor's, `[choices, codes]`, after a fixed run of text and codes."""
     stage = Stage(engine="qwen3-tts.talker", model=str(folder), devices="cpu", dtype=dtype)
     talker = Talker(Setup("talker", stage))
@@ -121,9 +123,11 @@ def run(args: argparse.Namespace, report: Report) -> str | None:
         for dtype, said in [("int8", text), ("float32", text[: len(text) // 4])]:
             ours = asyncio.run(time_pipeline(folder, dtype, said))
             for key, peer in theirs.items():
-                title, times = f"{key} at once, s of audio per s", ours[key] / peer
+                title = f"{key} at once, s of audio per s"
+                times = ours[key] / peer
                 if key == "first":
-                    title, times = "first audio, s", 1 / times
+                    title = "first audio, s"
+                    times = 1 / times
                 cells = f"{peer:.3f}", f"{ours[key]:.3f}", f"{times:.1f}"
                 report.row(f"{dtype}: {title}", *cells, ours=ours[key], peer=peer)
             report.row(

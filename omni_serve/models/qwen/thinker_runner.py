@@ -1,44 +1,38 @@
-"""The thinkers' forward pass: text and media positions, with three-axis position ids."""
+"""The Qwen-Omni thinkers' runner: text and media positions, with position ids on three axes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from omni_serve.generation.runner import Feed, Forward
 from omni_serve.generation.torch.attention import use_attention
-from omni_serve.generation.torch.runner import PackedRunner, Sizing
+from omni_serve.generation.torch.runner import HiddenStates, PackedRunner, Sizing
 from omni_serve.models.qwen.media import Prompt
 from omni_serve.payload.tensors import to_numpy
 
 
-def _position_ids(prompts: Mapping[str, np.ndarray], feeds: Sequence[Feed]) -> torch.Tensor:
-    """`[3, 1, packed tokens]`. After its prompt's positions, a request counts on from the last."""
-    columns = []
-    for feed in feeds:
-        known = prompts[feed.id]
-        beyond = np.arange(max(feed.start, known.shape[1]), feed.end) - known.shape[1] + 1
-        columns += [known[:, feed.start : feed.end], known[:, -1:] + beyond]
-    return torch.from_numpy(np.concatenate(columns, 1, dtype=np.float32))[:, None]
-
-
 class ThinkerRunner(PackedRunner):
-    def __init__(self, thinker: Any, size: Sizing, layer: int, whole_reply: bool) -> None:
-        """`whole_reply`: whether states are exported after the prompt too."""
+    """Feeds embeddings, in which the encoders' features replace the media's placeholders."""
+
+    def __init__(
+        self, thinker: PreTrainedModel, size: Sizing, layer: int, whole_reply: bool
+    ) -> None:
+        """The states after `layer` are exported: the prompt's, and with `whole_reply` all."""
         # Later versions of transformers keep the text model one level down.
         model = getattr(thinker.model, "language_model", thinker.model)
         use_attention(model)
         super().__init__(model, size, [layer])
-        self._head, self._whole_reply = thinker.lm_head, whole_reply
+        self._lm_head = thinker.lm_head
+        self._whole_reply = whole_reply
         self.prompts: dict[str, Prompt] = {}
+        """Each sequence's prompt, which the engine sets before it opens the sequence."""
 
     @torch.inference_mode()
     def embed(self, tokens: Sequence[int]) -> np.ndarray:
+        """The rows of the thinker's embedding table, for the talker."""
         return to_numpy(self._embed(tokens))
-
-    def _embed(self, tokens: Sequence[int]) -> torch.Tensor:
-        return self.model.embed_tokens(torch.tensor(tokens, dtype=torch.long, device=self.device))
 
     def forward(self, feeds: Sequence[Feed]) -> Forward:
         forward = super().forward(feeds)
@@ -46,31 +40,54 @@ class ThinkerRunner(PackedRunner):
             self.exporting -= {feed.id for feed in feeds if feed.sample}
         return forward
 
-    def run(self, feeds: Sequence[Feed], rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        embeds = self._embed([token for feed in feeds for token in feed.tokens])
-        visual = torch.zeros(1, len(embeds), dtype=torch.bool)
-        deepstack, row = [], 0
-        for feed in feeds:
-            for start, item in self.prompts[feed.id].items:
-                first, end = max(feed.start, start), min(feed.end, start + len(item.embeds))
-                if first < end:
-                    own = slice(first - start, end - start)
-                    there = slice(row + first - feed.start, row + end - feed.start)
-                    embeds[there] = item.embeds[own]
-                    if item.deepstack:
-                        visual[0, there] = True
-                        deepstack.append([layer[own] for layer in item.deepstack])
-            row += len(feed.tokens)
-        options = {}
-        if deepstack:
-            options["visual_pos_masks"] = visual.to(self.device)
-            options["deepstack_visual_embeds"] = list(map(torch.cat, zip(*deepstack, strict=True)))
-        positions = {feed.id: self.prompts[feed.id].positions for feed in feeds}
+    def run(self, feeds: Sequence[Feed], rows: torch.Tensor) -> tuple[torch.Tensor, HiddenStates]:
+        embeddings = self._embed([token for feed in feeds for token in feed.tokens])
+        deepstack_options = self._place_media(feeds, embeddings)
         output = self.model(
-            inputs_embeds=embeds[None],
-            position_ids=_position_ids(positions, feeds).to(self.device),
+            inputs_embeds=embeddings[None],
+            position_ids=self._position_ids(feeds).to(self.device),
             use_cache=False,
             output_hidden_states=self.exports(feeds),
-            **options,
+            **deepstack_options,
         )
-        return self._head(output.last_hidden_state[0, rows]), output.hidden_states
+        return self._lm_head(output.last_hidden_state[0, rows]), output.hidden_states
+
+    def _embed(self, tokens: Sequence[int]) -> torch.Tensor:
+        return self.model.embed_tokens(torch.tensor(tokens, dtype=torch.long, device=self.device))
+
+    def _place_media(self, feeds: Sequence[Feed], embeddings: torch.Tensor) -> dict[str, object]:
+        """Write the features of the media that these feeds cover into the packed row.
+
+        Returns the options by which Qwen3-Omni adds a picture's features at its first layers too.
+        """
+        is_visual = torch.zeros(1, len(embeddings), dtype=torch.bool)
+        deepstack = []
+        feed_row = 0
+        for feed in feeds:
+            for media_start, media in self.prompts[feed.id].items:
+                start = max(feed.start, media_start)
+                end = min(feed.end, media_start + len(media.embeds))
+                if start >= end:
+                    continue
+                in_media = slice(start - media_start, end - media_start)
+                in_row = slice(feed_row + start - feed.start, feed_row + end - feed.start)
+                embeddings[in_row] = media.embeds[in_media]
+                if media.deepstack:
+                    is_visual[0, in_row] = True
+                    deepstack.append([layer[in_media] for layer in media.deepstack])
+            feed_row += len(feed.tokens)
+        if not deepstack:
+            return {}
+        by_layer = [torch.cat(pieces) for pieces in zip(*deepstack, strict=True)]
+        return {"visual_pos_masks": is_visual.to(self.device), "deepstack_visual_embeds": by_layer}
+
+    def _position_ids(self, feeds: Sequence[Feed]) -> torch.Tensor:
+        """`[3, 1, packed tokens]`. After its prompt, a sequence counts on from the last id."""
+        columns = []
+        for feed in feeds:
+            known = self.prompts[feed.id].positions
+            num_known = known.shape[1]
+            steps_beyond = np.arange(max(feed.start, num_known), feed.end) - num_known + 1
+            columns.append(known[:, feed.start : feed.end])
+            columns.append(known[:, -1:] + steps_beyond)
+        return torch.from_numpy(np.concatenate(columns, 1, dtype=np.float32))[:, None]

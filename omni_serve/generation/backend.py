@@ -20,11 +20,11 @@ class GenerationRequest:
     prompt: list[int]
     sampling: Sampling
     seed: int
-    limit: int
+    max_tokens: int
     """The most tokens to generate, `sent` included."""
     sent: Sequence[int] = ()
     """The tokens that were delivered before a crash. Only what follows them is generated."""
-    guide: Grammar | None = None
+    grammar: Grammar | None = None
     """Limits what may come next. Whoever takes a token advances it before the next step."""
     states: bool = False
     """Whether each token comes with hidden states."""
@@ -36,7 +36,7 @@ class GenerationRequest:
 
 
 @dataclass(frozen=True)
-class Sampled:
+class SampledToken:
     """One generated token."""
 
     token: int
@@ -45,17 +45,17 @@ class Sampled:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedPrompt:
     """A prompt after the slow work on it: tokenising, encoding its media, compiling its grammar."""
 
     query: Query
     tokens: list[int]
     media: Any = None
     """What the engine made of the prompt's files. Each engine has its own form."""
-    guide: Grammar | None = None
+    grammar: Grammar | None = None
 
 
-StepResult = Sampled | Prepared | np.ndarray | Exception
+StepResult = SampledToken | PreparedPrompt | np.ndarray | Exception
 """What a step gives a request: a token, its prepared prompt, a frame, or an error that ends it."""
 
 Results = dict[str, StepResult]
@@ -86,7 +86,7 @@ class Backend(ABC):
     def drop(self, id: str) -> None:
         """Forget a request, even one that was never opened."""
 
-    def prepares(self, id: str, prompt: Prepared) -> bool:
+    def prepares(self, id: str, prompt: PreparedPrompt) -> bool:
         """Start on the prompt's media, if this backend encodes media, and say whether it did.
 
         A later step then gives the prompt back, with positions for each file.

@@ -20,10 +20,10 @@ class BackendEngine(Engine, Generic[ResultT]):
     settings = Engine.settings | {"max_batch_tokens"}
     resume = "marks"
 
-    def __init__(self, setup: Setup, source: Backend) -> None:
+    def __init__(self, setup: Setup, backend: Backend) -> None:
         super().__init__(setup)
-        self.source = source
-        self.device = self.device or source.device
+        self.backend = backend
+        self.device = self.device or backend.device
         self.jobs: dict[str, Job] = {}
 
     @abstractmethod
@@ -38,17 +38,17 @@ class BackendEngine(Engine, Generic[ResultT]):
         self.jobs[job.request.id] = job
 
     def ready(self, id: str) -> bool:
-        return self.source.ready(id) or self.finish_reason(id) is not None
+        return self.backend.ready(id) or self.finish_reason(id) is not None
 
     def waits_for_room(self, id: str) -> bool:
-        return self.source.waits_for_room(id)
+        return self.backend.waits_for_room(id)
 
     def select(self, ids: list[str], threads: int) -> list[str]:
-        return self.source.select(ids, threads)
+        return self.backend.select(ids, threads)
 
     def advance(self, ids: list[str]) -> Results:
         """Step the backend. A subclass may first begin the sequences that are due."""
-        return self.source.step(ids)
+        return self.backend.step(ids)
 
     def step(self, ids: list[str]) -> Output:
         output = Output()
@@ -70,4 +70,4 @@ class BackendEngine(Engine, Generic[ResultT]):
 
     def drop(self, id: str) -> None:
         self.jobs.pop(id, None)
-        self.source.drop(id)
+        self.backend.drop(id)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 import numpy as np
 
-from omni_serve.generation.backend import Sampled, StepResult
+from omni_serve.generation.backend import SampledToken, StepResult
 from omni_serve.generation.sampling import Sampler, sample_on_host
 from omni_serve.generation.sequence import SequenceChunk, SequenceT, TokenSequence
 from omni_serve.payload.tensors import to_numpy
@@ -117,7 +117,9 @@ class TokenRunner(Runner[TokenSequence]):
     def admit(self, sequence: TokenSequence) -> int:
         return self.open(sequence.id, sequence.tokens, sequence.max_length, sequence.keeps_states)
 
-    def step(self, chunks: list[SequenceChunk[TokenSequence]]) -> dict[str, Sampled | Exception]:
+    def step(
+        self, chunks: list[SequenceChunk[TokenSequence]]
+    ) -> dict[str, SampledToken | Exception]:
         feeds = []
         for chunk in chunks:
             tokens = chunk.sequence.tokens[chunk.start : chunk.end]
@@ -133,13 +135,13 @@ class TokenRunner(Runner[TokenSequence]):
             return {}
         samplers = [sequence.sampler for sequence in due]
         positions = [sequence.length for sequence in due]
-        results: dict[str, Sampled | Exception] = {}
+        results: dict[str, SampledToken | Exception] = {}
         for sequence, token in zip(due, self.sample(forward, samplers, positions), strict=True):
             if isinstance(token, Exception):
                 results[sequence.id] = token
                 continue
             sequence.append(token)
-            results[sequence.id] = Sampled(token, sequence.states)
+            results[sequence.id] = SampledToken(token, sequence.states)
             sequence.states = []
         return results
 

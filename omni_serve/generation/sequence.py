@@ -44,9 +44,9 @@ class TokenSequence(Sequence):
     def __init__(self, id: str, request: GenerationRequest) -> None:
         self.tokens = [*request.prompt, *request.sent]
         sampler = Sampler(request.sampling, (request.seed,), request.prompt, request.sent)
-        if request.guide is not None:
-            sampler.mask = request.guide.mask
-        max_length = len(request.prompt) + request.limit
+        if request.grammar is not None:
+            sampler.mask = request.grammar.mask
+        max_length = len(request.prompt) + request.max_tokens
         super().__init__(id, sampler, len(self.tokens), max_length, request.live)
         self.keeps_states = request.states
         self.states: list[np.ndarray] = []

@@ -14,7 +14,7 @@ from omni_serve.config.schema import Section
 from omni_serve.engines.base import Job, Output, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.generation import loader
-from omni_serve.generation.backend import GenerationRequest, Sampled
+from omni_serve.generation.backend import GenerationRequest, SampledToken
 from omni_serve.generation.backend_engine import BackendEngine
 from omni_serve.generation.loop import Loop
 from omni_serve.generation.runner import UNLIMITED, ForwardFunction, FunctionRunner
@@ -74,7 +74,7 @@ class _TokenRequest:
     finish_reason: str = "stop"
 
 
-class TokenEngine(BackendEngine[Sampled]):
+class TokenEngine(BackendEngine[SampledToken]):
     """Continues each input's prompt with a language model, and makes one chunk of each token.
 
     A subclass writes `prompt` and `chunk`, and `load` if the model is not the stage's checkpoint.
@@ -143,8 +143,8 @@ class TokenEngine(BackendEngine[Sampled]):
         prompt = self.prompt(payload, request)
         if not prompt:
             return
-        self.source.check_tokens(prompt, "input")
-        state.max_tokens = min(sampling.max_tokens, self.source.room_after(len(prompt), "input"))
+        self.backend.check_tokens(prompt, "input")
+        state.max_tokens = min(sampling.max_tokens, self.backend.room_after(len(prompt), "input"))
         state.num_inputs += 1
         state.payload = payload
         state.tokens = []
@@ -161,20 +161,20 @@ class TokenEngine(BackendEngine[Sampled]):
             live=request.live,
             stop_ids=self.end_tokens,
         )
-        self.source.open(id, generation)
+        self.backend.open(id, generation)
 
     def end(self, id: str) -> None:
         self._requests[id].input_ended = True
 
     def hungry(self, id: str) -> bool:
         """The next input waits for this one's end, also while vLLM has no token ready."""
-        return id not in self.source and super().hungry(id)
+        return id not in self.backend and super().hungry(id)
 
-    def write(self, id: str, result: Sampled, output: Output) -> None:
+    def write(self, id: str, result: SampledToken, output: Output) -> None:
         state = self._requests[id]
         last = self._append(state, result.token)
         if last:
-            self.source.drop(id)
+            self.backend.drop(id)
         fields = dict(self.chunk(state.payload, state.tokens, last))
         output.seconds[id] = fields.pop("seconds", 0.0)
         output.marks[id] = result.token
@@ -182,7 +182,7 @@ class TokenEngine(BackendEngine[Sampled]):
 
     def finish_reason(self, id: str) -> str | None:
         state = self._requests[id]
-        if state.input_ended and id not in self.source:
+        if state.input_ended and id not in self.backend:
             return state.finish_reason
         return None
 

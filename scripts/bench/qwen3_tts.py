@@ -22,7 +22,7 @@ from omni_serve.engines import Setup
 from omni_serve.generation.frames.backbone import Int8Backbone
 from omni_serve.generation.frames.codes import CodecModel
 from omni_serve.generation.frames.utterance import Utterance
-from omni_serve.generation.torch.attention import KeyValues, packed
+from omni_serve.generation.torch.attention import GrowingKVCache, packed
 from omni_serve.kernels.llama.decoder import DecoderInput
 from omni_serve.models.qwen3_tts.speaker import SpeakerPrompt
 from omni_serve.models.qwen3_tts.talker import Talker
@@ -94,7 +94,7 @@ def logits(
         cache = backbone.decoder.new_cache()
         states = backbone.hidden_states([DecoderInput(cache, inputs.numpy(), frames)])
     else:
-        with packed([KeyValues(len(inputs))], [len(inputs)]):
+        with packed([GrowingKVCache(len(inputs))], [len(inputs)]):
             states = backbone.hidden_states(inputs, torch.arange(len(inputs))[:, None])[-frames:]
     embeddings = [table(column) for table, column in zip(model.tables, codes.T, strict=True)]
     next_logits = model.predictor.begin_frame(frames)

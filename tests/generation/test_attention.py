@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_serve.generation.torch.attention import KeyValues, attend
+from omni_serve.generation.torch.attention import GrowingKVCache, attend
 
 
 @settings(max_examples=50)
@@ -20,7 +20,7 @@ def test_attention_in_pieces_equals_attention_at_once(counts, window, capacity):
     scores = (query @ key.repeat_interleave(2, 1).mT * 0.3).masked_fill(~visible, -torch.inf)
     expected = scores.softmax(-1) @ value.repeat_interleave(2, 1)
 
-    cache = KeyValues(capacity)
+    cache = GrowingKVCache(capacity)
     pieces = zip(*(states.split(counts, 2) for states in (query, key, value)), strict=True)
     outputs = [attend(q, *cache.extend(0, k, v, window), 0.3, window) for q, k, v in pieces]
     torch.testing.assert_close(torch.cat(outputs, 2), expected)

@@ -65,7 +65,7 @@ def test_without_cuda_or_when_turned_off_the_step_is_only_called(monkeypatch, ki
     cuda, counters = FakeCuda(monkeypatch), Counters()
     graphs = Graphs(cuda.device if kind == "cuda" else torch.device("cpu"), setting)
     assert [counters.add(graphs, {0: 1}) for _ in range(3)] == [[1], [2], [3]]
-    assert (graphs.fixed, counters.calls, cuda.graphs) == (fixed, 3, [])
+    assert (graphs.enabled, counters.calls, cuda.graphs) == (fixed, 3, [])
 
 
 @given(st.integers(1, 5000), st.integers(1, 300), st.data())

@@ -44,7 +44,7 @@ def test_in_any_pool_and_order_all_finish_with_their_own_attention(wanted, size,
         pieces = (states.split([prompt, *[1] * reply], 2) for states in (query, key, value))
         left[id] = list(zip(*pieces, strict=True))
         slots.open(id, prompt + reply, live)
-    with mock.patch.object(kv_cache, "MOST_AHEAD", 2):
+    with mock.patch.object(kv_cache, "MAX_RESERVED_AHEAD", 2):
         while left:
             ready = [id for id in left if not slots.waits(id)]
             assert ready, "everyone waits"

@@ -71,7 +71,7 @@ def replies(engine, **options):
 )
 def test_a_token_engine_runs_in_int8_as_the_thinker_does(llama, engine_class, dtype):
     talker = on_cpu(engine_class, llama[0], dtype)
-    assert isinstance(talker.source.runner, Int8Runner)
+    assert isinstance(talker.backend.runner, Int8Runner)
     assert list(talker.end_tokens) == [talker.tokenizer.eos_token_id] == [256]
     ours = replies(talker, every=1)
     assert ours == replies(on_cpu(CausalLM, llama[0], "int8"), batch=1)
@@ -83,7 +83,7 @@ def test_a_token_engine_runs_in_int8_as_the_thinker_does(llama, engine_class, dt
 
 def test_a_model_that_load_has_changed_is_the_one_that_runs(llama):
     talker = on_cpu(ChangesItsModel, llama[0], "auto")
-    assert isinstance(talker.source.runner, PackedRunner)
+    assert isinstance(talker.backend.runner, PackedRunner)
     assert replies(talker)[0][0] != generate(llama[1], PROMPTS[0], 1)[0]
     with pytest.raises(AttributeError, match=r"builds no torch model.* no lm_head"):
         on_cpu(ChangesItsModel, llama[0], "int8")
@@ -135,7 +135,7 @@ def test_what_int8_does_not_understand_runs_on_torch_or_is_refused(
 def test_a_large_model_runs_in_int8_only_if_asked(llama, dtype, quantised, monkeypatch):
     monkeypatch.setattr(causal_lm, "MAX_AUTO_WEIGHTS", 1000)
     engine = on_cpu(CausalLM, llama[0], dtype)
-    assert isinstance(engine.source.runner, Int8Runner) == quantised
+    assert isinstance(engine.backend.runner, Int8Runner) == quantised
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_token_engine_decodes_in_graphs_that_are_all_captured_at_the_start(
     talker = on_cpu(CodecLM, tmp_path, "float32", max_batch_size=3)
     assert len(cuda.graphs) == 3
     passes = []
-    talker.source.runner.model.register_forward_hook(lambda *_: passes.append(1))
+    talker.backend.runner.model.register_forward_hook(lambda *_: passes.append(1))
     batches = []
     assert replies(talker, batch=3, every=2, batches=batches) == expected
     assert len(passes) <= len(PROMPTS) < len(batches) and len(cuda.graphs) == 3

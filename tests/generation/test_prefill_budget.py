@@ -31,13 +31,13 @@ def passes(monkeypatch):
         model = Model(weights, device)
         monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: sum(model.passes)))
         model.chunking_changes_results = repeatable
-        source = loop.Loop(model, None)
-        source.open("short", GenerationRequest([0] * 30, Sampling(), 0, 9))
+        backend = loop.Loop(model, None)
+        backend.open("short", GenerationRequest([0] * 30, Sampling(), 0, 9))
         for _ in range(3):
-            source.step(["short"])
-        source.drop("short")
-        source.open("long", GenerationRequest([0] * length, Sampling(), 0, 9, live=live))
-        while not source.step(["long"]):
+            backend.step(["short"])
+        backend.drop("short")
+        backend.open("long", GenerationRequest([0] * length, Sampling(), 0, 9, live=live))
+        while not backend.step(["long"]):
             pass
         return model.passes[3:]
 

@@ -116,7 +116,7 @@ def test_a_seed_decides_the_tokens_in_any_batch_and_each_input_draws_its_own():
     assert len(set(map(tuple, alone))) == 3
     once, twice = drive(engine, [INPUTS[2:3], INPUTS[2:4]])
     assert twice.marks[: len(once.marks)] == once.marks != twice.marks[len(once.marks) :]
-    assert not engine.source.runner.states
+    assert not engine.backend.runner.states
 
 
 def test_a_request_resumed_at_any_token_sends_exactly_what_was_missing():

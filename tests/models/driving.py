@@ -39,7 +39,7 @@ def drive(engine, inputs, *, batch=8, every=0, sent=(), batches=None, **options)
     """
     declared = engine.declare(engine.setup.stage)
     waiting, queues, runs, steps = list(enumerate(inputs)), {}, defaultdict(Run), 0
-    errands = getattr(engine, "errands", ())
+    background_tasks = getattr(engine, "background_tasks", ())
     while waiting or queues:
         while waiting and (waiting[0][0] * every <= steps or not queues):
             index, payloads = waiting.pop(0)
@@ -50,9 +50,9 @@ def drive(engine, inputs, *, batch=8, every=0, sent=(), batches=None, **options)
             while queue and (queue[0] is None or engine.hungry(id)):
                 payload = queue.pop(0)
                 engine.end(id) if payload is None else engine.add(id, payload)
-        while any(id in errands and not errands.ready(id) for id in queues):
+        while any(id in background_tasks and not background_tasks.ready(id) for id in queues):
             time.sleep(0.001)
-        prepared = [id for id in queues if id in errands]
+        prepared = [id for id in queues if id in background_tasks]
         ids = engine.select([id for id in queues if engine.ready(id)][:batch], 1)
         assert ids, "no request is ready"
         if batches is not None:

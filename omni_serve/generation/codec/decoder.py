@@ -116,7 +116,7 @@ class CodecRunner:
         self._device = next(decoder.parameters()).device
         self._graphs = Graphs(self._device, graphs)
         self._max_frames = max_frames
-        if self._device.type == "cpu" and not self._graphs.fixed:
+        if self._device.type == "cpu" and not self._graphs.enabled:
             self._max_frames = min(max_frames, _MAX_CPU_FRAMES)
 
     def warm_up(self) -> None:
@@ -185,7 +185,7 @@ class CodecRunner:
 
     def _run_pass(self, addresses: np.ndarray, frames: np.ndarray) -> np.ndarray:
         count = len(frames)
-        size = bucket(count, self._max_frames) if self._graphs.fixed else count
+        size = bucket(count, self._max_frames) if self._graphs.enabled else count
         padded_addresses, padded_frames = self._padding(size)
         padded_addresses[:count] = addresses
         padded_frames[:count] = frames

@@ -15,7 +15,7 @@ from omni_serve.generation.frames.backbone import Int8Backbone, TorchBackbone
 from omni_serve.generation.frames.model import FrameModel, FrameSequence
 from omni_serve.generation.frames.utterance import PromptT
 from omni_serve.generation.sampling import Sampler, not_finite, uniform
-from omni_serve.generation.torch.attention import KeyValues, packed, use_attention
+from omni_serve.generation.torch.attention import GrowingKVCache, packed, use_attention
 from omni_serve.generation.torch.graphs import StepInput
 from omni_serve.generation.torch.sampling import (
     NOT_FINITE,
@@ -117,7 +117,7 @@ class TorchCodePredictor(CodePredictor):
         self._cos, self._sin = decoder.rotary_emb(decoder.norm.weight, positions)
 
     def begin_frame(self, rows: int) -> PredictorPass:
-        cache = KeyValues(len(self._heads) + 1)
+        cache = GrowingKVCache(len(self._heads) + 1)
 
         def next_logits(inputs: torch.Tensor, head: int) -> torch.Tensor:
             count = inputs.shape[1]

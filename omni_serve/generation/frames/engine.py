@@ -75,7 +75,7 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
         "seed",
     )
     """The keys of `sampling` that the model honours. Any other is refused."""
-    source: Loop
+    backend: Loop
 
     def __init__(self, setup: Setup) -> None:
         from omni_serve.generation.frames.runner import frame_runner
@@ -88,7 +88,7 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
         self.model = self.load()
         self.runner = frame_runner(self.model, setup.stage, self.args)
         super().__init__(setup, Loop(self.runner, setup.stage.max_batch_tokens))
-        warn_of_unused_args(self.source, self.args)
+        warn_of_unused_args(self.backend, self.args)
         self._requests: dict[str, _UtteranceQueue[PromptT]] = {}
 
     @abstractmethod
@@ -211,12 +211,12 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
             self._finish_utterance(id, state)
             return
         state.sequence = sequence
-        self.source.add(sequence)
+        self.backend.add(sequence)
 
     def _finish_utterance(self, id: str, state: _UtteranceQueue[PromptT]) -> None:
         state.utterances.popleft()
         state.sequence = None
-        self.source.drop(id)
+        self.backend.drop(id)
 
     def _refuse_sampling(self, sampling: Sampling) -> str | None:
         """Name a setting that the model would ignore, if there is one."""

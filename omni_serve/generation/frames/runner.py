@@ -207,15 +207,16 @@ class TorchFrameRunner(FrameRunner):
             if chunk.count > 1:
                 eager.append(SequenceChunk(sequence, chunk.start, chunk.count - 1, sample=False))
 
+        if not graphed:
+            return super().step(eager)
+        # These come first: reading a prompt's end back would wait for the eager pass on a GPU.
+        inputs = self._graph_inputs(graphed, self.graphs.padded_rows(len(graphed)))
         results: FrameResults = {}
         if eager:
-            results |= super().step(eager)
-        if graphed:
-            inputs = self._graph_inputs(graphed, self.graphs.padded_rows(len(graphed)))
-            longest = max(sequence.length for sequence in graphed)
-            frames = self.graphs.run([sequence.id for sequence in graphed], longest, inputs)
-            results |= self._append(graphed, frames)
-        return results
+            results = super().step(eager)
+        longest = max(sequence.length for sequence in graphed)
+        frames = self.graphs.run([sequence.id for sequence in graphed], longest, inputs)
+        return results | self._append(graphed, frames)
 
     def hidden_states(self, chunks: list[FrameChunk], embeddings: torch.Tensor) -> torch.Tensor:
         counts = [chunk.count for chunk in chunks]

@@ -147,7 +147,7 @@ class Grammar:
     ) -> None:
         self.grammar = grammar
         """The grammar's source, for a backend that applies it by itself."""
-        self.limit: int | None = None
+        self.max_tokens: int | None = None
         """The most tokens that the reply may have."""
         self.cut = False
         """Whether the rest of the reply is dictated by `ending`."""
@@ -176,8 +176,8 @@ class Grammar:
         self._num_tokens += 1
         if self.cut:
             del self.ending[0]
-        elif self.limit and 2 * self._num_tokens >= self.limit and not self.done:
-            self._plan_ending(self.limit - self._num_tokens)
+        elif self.max_tokens and 2 * self._num_tokens >= self.max_tokens and not self.done:
+            self._plan_ending(self.max_tokens - self._num_tokens)
 
     @property
     def done(self) -> bool:
@@ -196,7 +196,7 @@ class Grammar:
         ending = self._ending_finder.find(self._matcher, tokens_left)
         if ending is None:
             # The reply cannot be closed in time. Stop searching, since failed searches cost most.
-            self.limit = None
+            self.max_tokens = None
             return
         # One token can open an item that takes many to close. Keep room for the worst seen so far.
         if self.ending:

@@ -61,7 +61,7 @@ class ChatTemplate:
         self._needs_content_parts = _needs_content_parts(tokenizer)
         self._escaper = install_escaper(tokenizer)
 
-    def literal(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         """Return a form of the caller's text in which the tokenizer finds no special token."""
         return self._escaper.escape_text(text)
 

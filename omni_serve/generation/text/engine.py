@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from omni_serve.engines.base import Abilities, Output, Setup
 from omni_serve.errors import InvalidRequest
-from omni_serve.generation.backend import Backend, GenerationRequest, Prepared, Results, Sampled
+from omni_serve.generation.backend import (
+    Backend,
+    GenerationRequest,
+    PreparedPrompt,
+    Results,
+    SampledToken,
+)
 from omni_serve.generation.backend_engine import BackendEngine
 from omni_serve.generation.grammar.grammar import GrammarCompiler
 from omni_serve.generation.grammar.reply_parser import THINK, ReplyParser
@@ -87,7 +93,7 @@ class BackgroundTasks:
             future.cancel()
 
 
-class TextEngine(BackendEngine):
+class TextEngine(BackendEngine[SampledToken | PreparedPrompt]):
     """Turns a prompt into tokens for a backend, and the backend's tokens into a reply.
 
     A request goes through `add`, which encodes the prompt and compiles its grammar, `begin`, which
@@ -120,22 +126,22 @@ class TextEngine(BackendEngine):
         self.eos_ids = frozenset(eos_ids)
         self._grammar_compiler = GrammarCompiler(tokenizer, backend.vocab_size, eos_ids)
         self.chat = ChatTemplate(tokenizer, setup.stage)
-        self.replies: dict[str, OutputProcessor] = {}
-        self.errands = BackgroundTasks(setup.wake)
+        self.output_processors: dict[str, OutputProcessor] = {}
+        self.background_tasks = BackgroundTasks(setup.wake)
 
-    def encode(self, query: Query) -> Prepared:
+    def encode(self, query: Query) -> PreparedPrompt:
         """Tokenise a prompt. This may run on a background thread, so it must store nothing."""
         if query.messages:
             text = self.chat.render(query)
-            return Prepared(query, self.chat.encode(text))
-        self.source.check_tokens(query.prompt_token_ids, query.param)
-        return Prepared(query, query.prompt_token_ids)
+            return PreparedPrompt(query, self.chat.encode(text))
+        self.backend.check_tokens(query.prompt_token_ids, query.param)
+        return PreparedPrompt(query, query.prompt_token_ids)
 
     def keeps_states(self, id: str) -> bool:
         """Return whether a later stage reads this request's hidden states."""
         return False
 
-    def more_fields(self, id: str, sampled: Sampled) -> Payload:
+    def more_fields(self, id: str, sampled: SampledToken) -> Payload:
         """Return the fields that a subclass adds to the chunk of one token."""
         return {}
 
@@ -147,15 +153,17 @@ class TextEngine(BackendEngine):
             self._submit(id, self._prepare(query))
         else:
             work = partial(self._prepare, query)
-            self.errands.start(id, work, partial(self._submit, id), media=bool(query.media))
+            self.background_tasks.start(
+                id, work, partial(self._submit, id), media=bool(query.media)
+            )
 
-    def _prepare(self, query: Query) -> Prepared:
+    def _prepare(self, query: Query) -> PreparedPrompt:
         prepared = self.encode(query)
         # Refuse a prompt that is too long before spending time on its grammar.
-        self.source.room_after(len(prepared.tokens), query.param)
+        self.backend.room_after(len(prepared.tokens), query.param)
         in_reasoning = self._opens_reasoning(prepared.tokens)
         grammar = self._grammar_compiler.compile(query, in_reasoning)
-        return replace(prepared, guide=grammar)
+        return replace(prepared, grammar=grammar)
 
     def _opens_reasoning(self, prompt: list[int]) -> bool:
         """Return whether the prompt ends with `<think>`, so that the reply starts inside it."""
@@ -166,28 +174,28 @@ class TextEngine(BackendEngine):
             tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
         )
 
-    def _submit(self, id: str, prepared: Prepared) -> None:
+    def _submit(self, id: str, prepared: PreparedPrompt) -> None:
         # A backend that encodes media itself hands the prompt back later, through `write`.
-        if not self.source.prepares(id, prepared):
+        if not self.backend.prepares(id, prepared):
             self.begin(id, prepared)
 
-    def begin(self, id: str, prepared: Prepared) -> None:
+    def begin(self, id: str, prepared: PreparedPrompt) -> None:
         """Start generating the reply to a prompt that is fully prepared."""
         job = self.jobs[id]
         query = prepared.query
         sampling = override(self.setup.stage.sampling, job.request.sampling)
-        room = self.source.room_after(len(prepared.tokens), query.param)
+        room = self.backend.room_after(len(prepared.tokens), query.param)
         max_tokens = min(sampling.max_tokens, room)
-        if prepared.guide is not None:
-            prepared.guide.limit = max_tokens
+        if prepared.grammar is not None:
+            prepared.grammar.max_tokens = max_tokens
 
         generation = GenerationRequest(
             prompt=prepared.tokens,
             sampling=sampling,
             seed=job.request.seed,
-            limit=max_tokens,
+            max_tokens=max_tokens,
             sent=job.sent,
-            guide=prepared.guide,
+            grammar=prepared.grammar,
             states=self.keeps_states(id),
             live=job.request.live,
         )
@@ -199,47 +207,47 @@ class TextEngine(BackendEngine):
         )
         decode = partial(self._decode, skip_special_tokens=bool(query.skip_special_tokens))
         processor = OutputProcessor(generation, decode, self.eos_ids, parser, job.request.spoken)
-        self.replies[id] = processor
+        self.output_processors[id] = processor
 
         # A resumed request replays what it has sent, which may include its last token.
         for token in job.sent:
             processor.write(token)
         if not processor.finish_reason:
-            self.source.open(id, generation)
+            self.backend.open(id, generation)
 
     def end(self, id: str) -> None:
-        has_prompt = id in self.source or id in self.errands or self.ready(id)
+        has_prompt = id in self.backend or id in self.background_tasks or self.ready(id)
         if not has_prompt:
             raise InvalidRequest("the request has no prompt")
 
     def ready(self, id: str) -> bool:
-        return self.errands.ready(id) or super().ready(id)
+        return self.background_tasks.ready(id) or super().ready(id)
 
     def advance(self, ids: list[str]) -> Results:
         failed: Results = {}
-        for id in filter(self.errands.ready, ids):
+        for id in filter(self.background_tasks.ready, ids):
             try:
-                self.errands.finish(id)
+                self.background_tasks.finish(id)
             except Exception as error:  # Only this request fails. The rest of the batch goes on.
                 failed[id] = error
         return failed | super().advance([id for id in ids if id not in failed])
 
-    def write(self, id: str, result: Sampled | Prepared, output: Output) -> None:
-        if isinstance(result, Prepared):
+    def write(self, id: str, result: SampledToken | PreparedPrompt, output: Output) -> None:
+        if isinstance(result, PreparedPrompt):
             self.begin(id, result)
             return
-        chunk = self.replies[id].write(result.token)
+        chunk = self.output_processors[id].write(result.token)
         output.emit(id, **chunk, **self.more_fields(id, result))
         output.marks[id] = result.token
 
     def finish_reason(self, id: str) -> str | None:
-        if id not in self.replies:
+        if id not in self.output_processors:
             return None
-        return self.replies[id].finish_reason
+        return self.output_processors[id].finish_reason
 
     def drop(self, id: str) -> None:
-        self.replies.pop(id, None)
-        self.errands.drop(id)
+        self.output_processors.pop(id, None)
+        self.background_tasks.drop(id)
         super().drop(id)
 
 

@@ -76,7 +76,7 @@ class OutputProcessor:
         spoken: bool,
     ) -> None:
         self._request = request
-        self._grammar = request.guide
+        self._grammar = request.grammar
         self._detokenizer = Detokenizer(decode)
         self._eos_ids = eos_ids
         self._stop_strings = StopStrings(request.sampling.stop)
@@ -102,7 +102,7 @@ class OutputProcessor:
                 self._grammar.advance(token)
                 stopped = self._grammar.done
 
-        last = stopped or len(self.tokens) >= self._request.limit
+        last = stopped or len(self.tokens) >= self._request.max_tokens
         if last:
             text += self._detokenizer.flush()
         text = self._stop_strings.feed(text, last)

@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 PACKED = "omni_packed"
-MOST_AHEAD = 256
+MAX_RESERVED_AHEAD = 256
 """Room is made for at most this many positions ahead, since most replies end before their limit."""
 
 
@@ -23,7 +23,7 @@ class Unpackable(Exception):
     """The model's attention needs something that the packed function does not do."""
 
 
-class Cache(Protocol):
+class SequenceKVCache(Protocol):
     """Where one sequence's keys and values are kept."""
 
     def extend(
@@ -49,7 +49,7 @@ class SharedAttention(Protocol):
         """Store the new positions, and return their attention as `[1, count, heads, size]`."""
 
 
-class KeyValues:
+class GrowingKVCache:
     """A cache with memory of its own, which grows. A sliding window bounds it."""
 
     def __init__(self, capacity: int) -> None:
@@ -66,7 +66,7 @@ class KeyValues:
             seen = min(used, window - 1)
         if used + new > keys.shape[2]:
             needed = seen + new
-            size = max(needed, min(needed + MOST_AHEAD, self._capacity))
+            size = max(needed, min(needed + MAX_RESERVED_AHEAD, self._capacity))
             keys = _resized(keys.narrow(2, used - seen, seen), size)
             values = _resized(values.narrow(2, used - seen, seen), size)
             used = seen
@@ -87,10 +87,10 @@ def _resized(kept: torch.Tensor, size: int) -> torch.Tensor:
 
 
 @dataclass
-class Pack:
+class PackedBatch:
     """How the row of one forward pass divides among sequences."""
 
-    caches: Sequence[Cache]
+    caches: Sequence[SequenceKVCache]
     counts: list[int]
     shared: SharedAttention | None
     layers: int = 0
@@ -99,15 +99,15 @@ class Pack:
     """Whether any layer has asked for a sliding window."""
 
 
-_pack: ContextVar[Pack] = ContextVar("pack")
+_pack: ContextVar[PackedBatch] = ContextVar("pack")
 
 
 @contextmanager
 def packed(
-    caches: Sequence[Cache], counts: list[int], shared: SharedAttention | None = None
-) -> Iterator[Pack]:
+    caches: Sequence[SequenceKVCache], counts: list[int], shared: SharedAttention | None = None
+) -> Iterator[PackedBatch]:
     """The context of a forward pass whose row holds `counts[i]` new positions of `caches[i]`."""
-    pack = Pack(caches, counts, shared)
+    pack = PackedBatch(caches, counts, shared)
     token = _pack.set(pack)
     try:
         yield pack

@@ -60,7 +60,7 @@ class DecodeGraphs:
 
     def fits(self, id: str, length: int) -> bool:
         """Whether a graph can compute the last position of a sequence of this length."""
-        if not self._graphs.fixed or length > self._max_length:
+        if not self._graphs.enabled or length > self._max_length:
             return False
         return self._pool.is_within(id, self._max_length)
 

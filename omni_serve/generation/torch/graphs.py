@@ -47,11 +47,11 @@ class Graphs:
 
     def __init__(self, device: torch.device, setting: GraphsSetting) -> None:
         on_cuda = device.type == "cuda"
-        self.fixed = on_cuda if setting == "auto" else setting
+        self.enabled = on_cuda if setting == "auto" else setting
         """Whether the caller is to pad its steps to buckets."""
         self._device = device
         self._captured: dict[Hashable, _Captured] = {}
-        self.capturing = self.fixed and on_cuda
+        self.capturing = self.enabled and on_cuda
         """Whether new shapes are captured. If so, run each bucket once, all padding, at the start:
         the largest first, so that the others fit in its memory."""
         if self.capturing:

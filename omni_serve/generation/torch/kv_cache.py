@@ -18,7 +18,13 @@ import torch
 from torch.nn.functional import embedding, scaled_dot_product_attention
 
 from omni_serve.errors import ConfigError
-from omni_serve.generation.torch.attention import MOST_AHEAD, Cache, KeyValues, Pack, packed
+from omni_serve.generation.torch.attention import (
+    MAX_RESERVED_AHEAD,
+    GrowingKVCache,
+    PackedBatch,
+    SequenceKVCache,
+    packed,
+)
 
 Layers = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Each layer's keys and values, `[1, heads, positions, size]`."""
@@ -43,7 +49,7 @@ def position_bytes(layer: Sequence[torch.Tensor]) -> int:
 @torch.inference_mode()
 def probe_layers(forward: Callable[[], object]) -> Layers:
     """Find the shapes, types and devices of a model's KV cache. `forward` feeds it one position."""
-    probe = KeyValues(1)
+    probe = GrowingKVCache(1)
     with packed([probe], [1]):
         forward()
     return probe.layers()
@@ -97,7 +103,7 @@ class KVSlot:
     used: int = 0
     needed: int = 0
     """While the sequence waits: the size that it waits for."""
-    spilled: KeyValues | None = None
+    spilled: GrowingKVCache | None = None
     """The sequence's keys and values, once they are outside the pool."""
 
 
@@ -160,7 +166,7 @@ class KVCachePool:
 
     def _allocate(self, slot: KVSlot) -> bool:
         """Grow the slot to what it needs and some more, moving it if need be. False: no room."""
-        size = max(slot.needed, min(slot.needed + MOST_AHEAD, slot.capacity))
+        size = max(slot.needed, min(slot.needed + MAX_RESERVED_AHEAD, slot.capacity))
         size = min(size, self.size)
         if size < slot.needed:
             return False
@@ -200,7 +206,7 @@ class KVCachePool:
 
     def _spill(self, slot: KVSlot) -> None:
         """Move a slot out of the pool. If the device is too full, only that sequence fails."""
-        slot.spilled = KeyValues(slot.capacity)
+        slot.spilled = GrowingKVCache(slot.capacity)
         for index, (keys, values) in enumerate(self.layers):
             held_keys = keys.narrow(2, slot.start, slot.used)
             held_values = values.narrow(2, slot.start, slot.used)
@@ -216,7 +222,7 @@ class KVCachePool:
         slot = self.slots[id]
         return slot.spilled is None and slot.used < (length or self._max_gathered_length)
 
-    def advance(self, id: str, count: int) -> Cache:
+    def advance(self, id: str, count: int) -> SequenceKVCache:
         """Return the cache that takes the sequence's next `count` positions, for one pass."""
         slot = self.slots[id]
         slot.used += count
@@ -234,7 +240,7 @@ class KVCachePool:
             extents[row] = (slot.start, slot.used)
         return extents
 
-    def pack(self, ids: Sequence[str], counts: list[int]) -> AbstractContextManager[Pack]:
+    def pack(self, ids: Sequence[str], counts: list[int]) -> AbstractContextManager[PackedBatch]:
         """The context for one pass over `counts` new positions of these sequences.
 
         Sequences at the end that add one position and are `is_within` share one attention call.

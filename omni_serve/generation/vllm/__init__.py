@@ -1,1 +1,1 @@
-"""vLLM as a source of tokens. Templates, tools and text are as in every text engine."""
+"""The backend that generates with vLLM, and how a stage starts it."""

@@ -13,11 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 from omni_serve.engines.base import Setup
 from omni_serve.errors import InvalidRequest
-from omni_serve.generation.backend import Backend, GenerationRequest, Prepared, Results, Sampled
+from omni_serve.generation.backend import (
+    Backend,
+    GenerationRequest,
+    PreparedPrompt,
+    Results,
+    SampledToken,
+)
 from omni_serve.generation.grammar.grammar import Grammar
 from omni_serve.generation.streams import Put, Streams
 from omni_serve.generation.vllm import launch
-from omni_serve.generation.vllm.media import Media
+from omni_serve.generation.vllm.media import VllmMediaProcessor
 from omni_serve.loading import hub
 from omni_serve.loading.checkpoint import as_ids
 
@@ -36,7 +42,7 @@ def _starts_over(request: GenerationRequest) -> bool:
 
     vLLM's grammar cannot start in the middle, and its penalties count only what it has written.
     """
-    return bool(request.guide) or request.sampling.counts_tokens
+    return bool(request.grammar) or request.sampling.counts_tokens
 
 
 class VllmBackend(Backend):
@@ -52,15 +58,15 @@ class VllmBackend(Backend):
             self.tokenizer = _load_tokenizer(config)
         eos = config.try_get_generation_config().get("eos_token_id")
         self.eos_ids = {*as_ids(self.tokenizer.eos_token_id), *as_ids(eos)}
-        self.media = Media(self.llm, args, setup.limits.max_media_seconds)
+        self.media = VllmMediaProcessor(self.llm, args, setup.limits.max_media_seconds)
         self.inputs: dict[str, dict[str, Any]] = {}
-        """vLLM's form of each prompt's media. It is filled in by the time that it is `Prepared`."""
+        """vLLM's form of each prompt's media. It is filled in when the prompt is prepared."""
         self._prioritised = self.llm.vllm_config.scheduler_config.policy == "priority"
-        self._guides: dict[str, Grammar] = {}
+        self._grammars: dict[str, Grammar] = {}
         self.streams = Streams(setup.wake)
         self._watcher = self.streams.start(self._watch())
 
-    def prepares(self, id: str, prompt: Prepared) -> bool:
+    def prepares(self, id: str, prompt: PreparedPrompt) -> bool:
         media_input = self.inputs[id] = {}
         if not prompt.query.media:
             return False
@@ -78,6 +84,10 @@ class VllmBackend(Backend):
 
         known = [] if _starts_over(request) else list(request.sent)
         stop_ids = self.eos_ids if request.stop_ids is None else request.stop_ids
+        structured_outputs = None
+        if request.grammar:
+            structured_outputs = StructuredOutputsParams(grammar=request.grammar.grammar)
+            self._grammars[id] = request.grammar
         params = SamplingParams(
             temperature=request.sampling.temperature,
             top_p=request.sampling.top_p,
@@ -86,16 +96,13 @@ class VllmBackend(Backend):
             frequency_penalty=request.sampling.frequency_penalty,
             presence_penalty=request.sampling.presence_penalty,
             seed=request.seed,
-            max_tokens=request.limit - len(known),
+            max_tokens=request.max_tokens - len(known),
             ignore_eos=True,
             stop_token_ids=sorted(stop_ids),
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
-            structured_outputs=request.guide
-            and StructuredOutputsParams(grammar=request.guide.grammar),
+            structured_outputs=structured_outputs,
         )
-        if request.guide:
-            self._guides[id] = request.guide
         prompt: dict[str, object] = {"type": "token", **self.inputs.get(id, {})}
         prompt["prompt_token_ids"] = request.prompt + known
         self.streams.open(id, partial(self.generate, request, prompt, params))
@@ -123,7 +130,7 @@ class VllmBackend(Backend):
                     reason = output.outputs[0].finish_reason
                     for token in output.outputs[0].token_ids:
                         if not repeated:
-                            await put(Sampled(token))
+                            await put(SampledToken(token))
                         elif token != repeated.popleft():
                             raise RuntimeError(
                                 "it was interrupted, and its replay differs from what was sent"
@@ -134,27 +141,27 @@ class VllmBackend(Backend):
         raise RuntimeError(f"vLLM ended the reply early, with the reason {reason!r}")
 
     def __contains__(self, id: str) -> bool:
-        return id in self.streams or id in self._guides
+        return id in self.streams or id in self._grammars
 
     def ready(self, id: str) -> bool:
         return self._closing(id) or self.streams.ready(id)
 
     def _closing(self, id: str) -> bool:
-        """Whether the guide dictates the last tokens, to close JSON within the limit."""
-        return id in self._guides and self._guides[id].cut
+        """Whether the grammar dictates the last tokens, to close JSON within the limit."""
+        return id in self._grammars and self._grammars[id].cut
 
     def step(self, ids: list[str]) -> Results:
         results: Results = {}
         for id in filter(self._closing, ids):
             self.streams.drop(id)
-            results[id] = Sampled(self._guides[id].ending[0])
+            results[id] = SampledToken(self._grammars[id].ending[0])
         results |= self.streams.step(ids)
         self._exit_if_dead()  # before any request is blamed for it
         return results
 
     def drop(self, id: str) -> None:
         self.streams.drop(id)
-        self._guides.pop(id, None)
+        self._grammars.pop(id, None)
         self.inputs.pop(id, None)
 
     async def _watch(self) -> None:

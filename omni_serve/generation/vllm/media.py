@@ -22,7 +22,7 @@ _MAX_FRAME_SIDE = 1280
 """A video's frames are all in memory at once, and no model looks at one more closely than this."""
 
 
-class Media:
+class VllmMediaProcessor:
     """Prepares multimodal prompts for one AsyncLLM."""
 
     def __init__(self, llm: "AsyncLLM", args: VllmArgs, max_seconds: float) -> None:

@@ -10,7 +10,7 @@ from omni_serve.config.schema import Stage
 from omni_serve.engines.base import Abilities, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.generation import loader
-from omni_serve.generation.backend import Prepared, Sampled
+from omni_serve.generation.backend import PreparedPrompt, SampledToken
 from omni_serve.generation.loop import Loop
 from omni_serve.generation.runner import TokenRunner
 from omni_serve.generation.text.engine import PROMPTS, TextEngine
@@ -29,7 +29,7 @@ from omni_serve.types.query import Query
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from omni_serve.models.causal_lm.vision.reader import Reader
+    from omni_serve.models.causal_lm.vision.reader import ImageReader
 
 _LoadedModel = tuple["PreTrainedTokenizerBase", loader.LanguageModel]
 
@@ -58,7 +58,7 @@ class CausalLM(TextEngine):
 
     def __init__(self, setup: Setup) -> None:
         self.args = CausalLMArgs.model_validate(setup.stage.engine_args)
-        self._image_reader: Reader | None = None
+        self._image_reader: ImageReader | None = None
         folder = checkpoint_folder(setup.stage.model or self.default_model)
         with hub.reading(folder):
             tokenizer, model = loader.choose_runner(
@@ -100,7 +100,7 @@ class CausalLM(TextEngine):
         loop = Loop(runner, setup.stage.max_batch_tokens)
         return tokenizer, loader.LanguageModel(loop, as_ids(model.generation_config.eos_token_id))
 
-    def encode(self, query: Query) -> Prepared:
+    def encode(self, query: Query) -> PreparedPrompt:
         images = [part for part in query.media if part.type == "image"]
         if not images:
             return super().encode(query)
@@ -108,10 +108,10 @@ class CausalLM(TextEngine):
             raise InvalidRequest("the model takes no images", "messages")
         if not self.tokenizer.chat_template:
             raise InvalidRequest("the model has no chat template to place images", "messages")
-        inputs = self._image_reader.read(self.chat.render(query), images, self.source.room_after)
-        return Prepared(query, inputs["input_ids"][0].tolist(), inputs)
+        inputs = self._image_reader.read(self.chat.render(query), images, self.backend.room_after)
+        return PreparedPrompt(query, inputs["input_ids"][0].tolist(), inputs)
 
-    def begin(self, id: str, prepared: Prepared) -> None:
+    def begin(self, id: str, prepared: PreparedPrompt) -> None:
         if prepared.media is not None:
             self._image_runner.inputs[id] = prepared.media
         super().begin(id, prepared)
@@ -119,7 +119,7 @@ class CausalLM(TextEngine):
     def keeps_states(self, id: str) -> bool:
         return bool(self.args.hidden_states) and "hidden_states" in self.jobs[id].wanted
 
-    def more_fields(self, id: str, sampled: Sampled) -> Payload:
+    def more_fields(self, id: str, sampled: SampledToken) -> Payload:
         if not sampled.states:
             return {}
         states = np.concatenate(sampled.states)

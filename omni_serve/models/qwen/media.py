@@ -58,7 +58,7 @@ class EncodedMedia:
 
 
 @dataclass
-class Prompt:
+class MultimodalPrompt:
     """A prompt's tokens, with the embeddings of its media and its three-axis position ids."""
 
     tokens: list[int]
@@ -68,7 +68,7 @@ class Prompt:
     """The media, each with the index of its first token."""
 
     @classmethod
-    def of_text(cls, tokens: list[int]) -> "Prompt":
+    def of_text(cls, tokens: list[int]) -> "MultimodalPrompt":
         """Return a prompt without media, in which all three axes count the tokens."""
         return cls(tokens, np.tile(np.arange(len(tokens), dtype=np.float32), (3, 1)))
 
@@ -81,7 +81,7 @@ class Prompt:
 
 
 @dataclass
-class Encoders:
+class MediaEncoders:
     """The thinker's audio and vision encoders, with the stage's settings for them."""
 
     thinker: "PreTrainedModel"
@@ -95,7 +95,7 @@ class Encoders:
     """Raises InvalidRequest if a prompt of this many tokens is too long for the model."""
 
     @torch.inference_mode()
-    def prompt(self, tokens: list[int], parts: Sequence[ContentPart]) -> Prompt:
+    def prompt(self, tokens: list[int], parts: Sequence[ContentPart]) -> MultimodalPrompt:
         """Encode the media `parts`, and repeat each one's placeholder for all of its positions."""
         config = self.thinker.config
         placeholder_kinds = {
@@ -123,13 +123,13 @@ class Encoders:
             expanded += [token] * len(item.embeds)
             self.check_length(len(expanded))
         positions = self._position_ids(expanded, parts, [item for _, item in items])
-        return Prompt(expanded, positions, items)
+        return MultimodalPrompt(expanded, positions, items)
 
     def _position_ids(
         self, tokens: list[int], parts: Sequence[ContentPart], items: Sequence[EncodedMedia]
     ) -> np.ndarray:
         if all(part.type == "audio" for part in parts):
-            return Prompt.of_text(tokens).positions
+            return MultimodalPrompt.of_text(tokens).positions
 
         def sizes_of(kind: str) -> torch.Tensor | None:
             pairs = zip(parts, items, strict=True)

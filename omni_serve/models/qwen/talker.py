@@ -28,25 +28,30 @@ class OmniTalker(FrameEngine[Payload]):
     model_type: ClassVar[str]
 
     def load(self) -> "FrameModel[Payload]":
-        from omni_serve.models.qwen.parts import Checkpoint
+        from omni_serve.models.qwen.checkpoint import OmniCheckpoint
         from omni_serve.models.qwen.talker_model import TALKER_MODELS
 
-        checkpoint = Checkpoint(self.setup, self.model_type)
+        checkpoint = OmniCheckpoint(self.setup, self.model_type)
         self._speakers = checkpoint.speakers()
         self.abilities = Abilities(voices=tuple(self._speakers))
         return TALKER_MODELS[self.model_type](checkpoint.load("talker"), checkpoint.config)
 
     def open(self, job: Job) -> None:
-        from omni_serve.models.qwen.parts import speaker
+        from omni_serve.models.qwen.checkpoint import find_speaker
 
-        speaker(self._speakers, job.request.voice)  # An unknown voice is refused before any text.
+        find_speaker(
+            self._speakers, job.request.voice
+        )  # An unknown voice is refused before any text.
         super().open(job)
 
     def add(self, id: str, payload: Payload) -> None:
-        from omni_serve.models.qwen.parts import speaker
+        from omni_serve.models.qwen.checkpoint import find_speaker
 
         if "prompt" in payload:
-            prompt = {**payload, "speaker": speaker(self._speakers, self.jobs[id].request.voice)}
+            prompt = {
+                **payload,
+                "speaker": find_speaker(self._speakers, self.jobs[id].request.voice),
+            }
             self.begin(id, Utterance(prompt, payload["tts_eos_embed"], payload["tts_pad_embed"]))
         self.extend(id, payload["reply"])
 

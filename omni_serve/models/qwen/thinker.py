@@ -14,7 +14,7 @@ from omni_serve.config.schema import Count, Sampling, Section
 from omni_serve.engines.base import Abilities, Job, Output, Setup
 from omni_serve.engines.reading import undirected
 from omni_serve.errors import InvalidRequest
-from omni_serve.generation.backend import GenerationRequest, Prepared, Results, Sampled
+from omni_serve.generation.backend import GenerationRequest, PreparedPrompt, Results, SampledToken
 from omni_serve.generation.grammar.reply_parser import CALL, END_CALL, END_THINK, THINK
 from omni_serve.generation.loop import Loop
 from omni_serve.generation.text.engine import PROMPTS, QUICK_CHARS, Loaded, TextEngine
@@ -26,8 +26,8 @@ from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.query import Query
 
 if TYPE_CHECKING:
-    from omni_serve.models.qwen.media import Prompt
-    from omni_serve.models.qwen.parts import Checkpoint
+    from omni_serve.models.qwen.checkpoint import OmniCheckpoint
+    from omni_serve.models.qwen.media import MultimodalPrompt
 
 _READ_ALOUD = "Read this aloud, word for word:\n"
 _TTS_FIELDS = ("tts_bos_embed", "tts_eos_embed", "tts_pad_embed")
@@ -67,7 +67,7 @@ class _VerbatimText:
     """The tokens of `parts[0]`, once that part has begun."""
 
 
-class Thinker(TextEngine):
+class OmniThinker(TextEngine):
     """A text engine whose chunks also carry the embeddings and hidden states for the talker."""
 
     Args: ClassVar[type[ThinkerArgs]] = _TorchArgs
@@ -89,7 +89,7 @@ class Thinker(TextEngine):
 
     def __init__(self, setup: Setup) -> None:
         self.args: Any = self.Args.model_validate(setup.stage.engine_args)
-        self.prompts: dict[str, Prompt] = {}
+        self.prompts: dict[str, MultimodalPrompt] = {}
         super().__init__(setup, *self.load(setup))
         # The checkpoints that have a talker never reason, so their prompt needs no switch.
         self.reasons_by_default = not self.config.enable_audio_output
@@ -99,44 +99,45 @@ class Thinker(TextEngine):
         self._verbatim: dict[str, _VerbatimText] = {}
 
     def load(self, setup: Setup) -> Loaded:
-        """Choose the source, and set `config` and `embed`."""
+        """Choose the backend, and set `config` and `embed`."""
         from omni_serve.generation.torch.runner import sizing
-        from omni_serve.models.qwen.media import Encoders
-        from omni_serve.models.qwen.parts import Checkpoint
+        from omni_serve.models.qwen.checkpoint import OmniCheckpoint
+        from omni_serve.models.qwen.media import MediaEncoders
         from omni_serve.models.qwen.thinker_runner import ThinkerRunner
 
-        checkpoint = Checkpoint(setup, self.model_type)
+        checkpoint = OmniCheckpoint(setup, self.model_type)
         self.config = checkpoint.config
         tokenizer = load_tokenizer(checkpoint.folder)
         layer = self.configure(checkpoint)
         model = checkpoint.load("thinker")
         size = sizing(setup.stage, self.args.cache_share)
         runner = ThinkerRunner(model, size, layer, self.states_of_text)
-        self.embed, self.prompts = runner.embed, runner.prompts
-        source = Loop(runner, setup.stage.max_batch_tokens)
-        self._encoders = Encoders(
+        self.embed = runner.embed
+        self.prompts = runner.prompts
+        backend = Loop(runner, setup.stage.max_batch_tokens)
+        self._encoders = MediaEncoders(
             model,
             checkpoint.folder,
             fps=self.args.video_fps,
             max_picture_tokens=self.args.max_picture_tokens,
             max_seconds=setup.limits.max_media_seconds,
             fixed_audio_length=self.model_type == "qwen2_5_omni",
-            check_length=source.room_after,
+            check_length=backend.room_after,
         )
-        return tokenizer, source, [tokenizer.vocab["<|im_end|>"]]
+        return tokenizer, backend, [tokenizer.vocab["<|im_end|>"]]
 
-    def encode(self, query: Query) -> Prepared:
+    def encode(self, query: Query) -> PreparedPrompt:
         tokens = super().encode(query).tokens
-        self.source.room_after(len(tokens), query.param)
+        self.backend.room_after(len(tokens), query.param)
         prompt = self._encoders.prompt(tokens, query.media)
-        return Prepared(query, prompt.tokens, prompt)
+        return PreparedPrompt(query, prompt.tokens, prompt)
 
-    def place_media(self, id: str, prepared: Prepared) -> "Prompt":
+    def place_media(self, id: str, prepared: PreparedPrompt) -> "MultimodalPrompt":
         """Return the prompt with the positions of its media."""
         return prepared.media
 
     @abstractmethod
-    def configure(self, checkpoint: "Checkpoint") -> int:
+    def configure(self, checkpoint: "OmniCheckpoint") -> int:
         """Read the family's settings, and return the layer whose states the talker takes."""
 
     @abstractmethod
@@ -169,28 +170,28 @@ class Thinker(TextEngine):
             flags.append(is_audible)
         return flags
 
-    def spoken(self, reply: list[int]) -> bool:
+    def is_last_audible(self, reply: list[int]) -> bool:
         """Return whether the last token of `reply` is to be spoken."""
         return bool(reply) and self.audible(reply)[-1]
 
-    def begin(self, id: str, prepared: Prepared) -> None:
+    def begin(self, id: str, prepared: PreparedPrompt) -> None:
         self.prompts[id] = self.place_media(id, prepared)
         super().begin(id, prepared)
 
     def keeps_states(self, id: str) -> bool:
         return self.feeds_talker(id) and (self.states_of_text or bool(self.prompts[id].items))
 
-    def more_fields(self, id: str, sampled: Sampled) -> Payload:
+    def more_fields(self, id: str, sampled: SampledToken) -> Payload:
         if not self.feeds_talker(id):
             return {}
         states = self._hidden_states(sampled)
-        reply = self.replies[id].tokens
+        reply = self.output_processors[id].tokens
         fields = self.reply_fields(id, reply, states)
         if len(reply) == 1:
             fields |= self.prompt_fields(id, states)
         return fields
 
-    def _hidden_states(self, sampled: Sampled) -> np.ndarray:
+    def _hidden_states(self, sampled: SampledToken) -> np.ndarray:
         """Return the states that came with a token, as `[positions, width]`."""
         if not sampled.states:
             return self.embed([])
@@ -219,14 +220,14 @@ class Thinker(TextEngine):
             self._start_verbatim(id, self._split_verbatim(payload["text"], job))
         else:
             work = partial(self._split_verbatim, payload["text"], job)
-            self.errands.start(id, work, partial(self._start_verbatim, id))
+            self.background_tasks.start(id, work, partial(self._start_verbatim, id))
 
     def _split_verbatim(self, text: str, job: Job) -> list[str]:
         """Return the parts of a text to read aloud, less those that an earlier attempt sent."""
         text = undirected(text, job.request, job.warn)
         if not text.strip():
             raise InvalidRequest("input has nothing to say but tags", "input")
-        text = self.chat.literal(text)
+        text = self.chat.escape(text)
         encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         token_starts = [start for start, _ in encoding["offset_mapping"]]
         parts = split(text, token_starts, self.args.verbatim_part_tokens)
@@ -249,16 +250,16 @@ class Thinker(TextEngine):
         results: Results = {}
         for id in ids:
             verbatim = self._verbatim.get(id)
-            if verbatim is None or not verbatim.parts or id in self.source:
+            if verbatim is None or not verbatim.parts or id in self.backend:
                 continue
             self._begin_part(id, verbatim)
             if not self.keeps_states(id):
                 # The model runs over a part only for its hidden states, and this one needs none.
-                results[id] = Sampled(0)
+                results[id] = SampledToken(0)
         return results | super().advance(ids)
 
-    def write(self, id: str, result: Sampled | Prepared, output: Output) -> None:
-        if id in self._verbatim and isinstance(result, Sampled):
+    def write(self, id: str, result: SampledToken | PreparedPrompt, output: Output) -> None:
+        if id in self._verbatim and isinstance(result, SampledToken):
             output.emit(id, **self._end_part(id, self._verbatim[id], result))
             output.marks[id] = 1
         else:
@@ -266,20 +267,22 @@ class Thinker(TextEngine):
 
     def _begin_part(self, id: str, verbatim: _VerbatimText) -> None:
         """Present the next part as the reply to a request to read it aloud."""
-        from omni_serve.models.qwen.media import Prompt
+        from omni_serve.models.qwen.media import MultimodalPrompt
 
-        verbatim.reply = self.chat.encode(self.chat.literal(verbatim.parts[0].strip()))
+        verbatim.reply = self.chat.encode(self.chat.escape(verbatim.parts[0].strip()))
         query = Query.of({"messages": [{"role": "user", "content": _READ_ALOUD}]})
         before, _, after = self.chat.render(query).rpartition(_READ_ALOUD)
         prompt = self.chat.encode(before + _READ_ALOUD) + verbatim.reply + self.chat.encode(after)
-        self.prompts[id] = Prompt.of_text(prompt)
+        self.prompts[id] = MultimodalPrompt.of_text(prompt)
         if self.keeps_states(id):
             tokens = prompt + verbatim.reply
-            self.source.room_after(len(tokens), "input")
+            self.backend.room_after(len(tokens), "input")
             greedy = Sampling(temperature=0.0)
-            self.source.open(id, GenerationRequest(tokens, greedy, seed=0, limit=1, states=True))
+            self.backend.open(
+                id, GenerationRequest(tokens, greedy, seed=0, max_tokens=1, states=True)
+            )
 
-    def _end_part(self, id: str, verbatim: _VerbatimText, sampled: Sampled) -> Payload:
+    def _end_part(self, id: str, verbatim: _VerbatimText, sampled: SampledToken) -> Payload:
         """Return the chunk of the part that has begun, and move on to the next."""
         chunk = {"text": verbatim.parts.popleft(), "token_ids": verbatim.reply, "prompt_tokens": 0}
         if self.feeds_talker(id):
@@ -289,7 +292,7 @@ class Thinker(TextEngine):
             chunk["reply_embeds"] = self.embed(verbatim.reply)
             if self.states_of_text:
                 chunk["reply_hidden"] = states[prompt_length:]
-        self.source.drop(id)
+        self.backend.drop(id)
         return chunk
 
     def drop(self, id: str) -> None:
@@ -298,18 +301,18 @@ class Thinker(TextEngine):
         super().drop(id)
 
 
-class Qwen3Thinker(Thinker):
+class Qwen3Thinker(OmniThinker):
     """Qwen3-Omni's thinker. Its `prompt_hidden` has states for the media positions only."""
 
     model_type = "qwen3_omni_moe"
     states_of_text = False
     outputs: ClassVar[Mapping[str, Field]] = {
-        **Thinker.outputs,
+        **OmniThinker.outputs,
         "user_mask": per_request("first"),
         "header_start": per_request("first"),
     }
 
-    def configure(self, checkpoint: "Checkpoint") -> int:
+    def configure(self, checkpoint: "OmniCheckpoint") -> int:
         return checkpoint.config.talker_config.accept_hidden_layer
 
     def prompt_fields(self, id: str, states: np.ndarray) -> Payload:
@@ -335,10 +338,10 @@ class Qwen3Thinker(Thinker):
         }
 
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
-        processor = self.replies[id]
+        processor = self.output_processors[id]
         # As in transformers, the talker never gets the last token, which is normally im_end.
         is_withheld = processor.finish_reason or processor.markup[-1]
-        if is_withheld or not self.spoken(self._last_turn(id) + reply):
+        if is_withheld or not self.is_last_audible(self._last_turn(id) + reply):
             return {"reply_embeds": self.embed([])}
         return {"reply_embeds": self.embed(reply[-1:])}
 
@@ -369,7 +372,7 @@ class Qwen3Thinker(Thinker):
         return tokens
 
 
-class Qwen25Thinker(Thinker):
+class Qwen25Thinker(OmniThinker):
     """Qwen2.5-Omni's thinker, whose talker also reads the hidden state of each token of the reply.
 
     A token has a hidden state only once it has been fed back, so its row comes one chunk late.
@@ -377,23 +380,23 @@ class Qwen25Thinker(Thinker):
 
     model_type = "qwen2_5_omni"
     states_of_text = True
-    outputs: ClassVar[Mapping[str, Field]] = {**Thinker.outputs, "reply_hidden": per_request()}
+    outputs: ClassVar[Mapping[str, Field]] = {**OmniThinker.outputs, "reply_hidden": per_request()}
 
-    def configure(self, checkpoint: "Checkpoint") -> int:
+    def configure(self, checkpoint: "OmniCheckpoint") -> int:
         self._speakers = checkpoint.speakers()
         return -1
 
     def prompt_fields(self, id: str, states: np.ndarray) -> Payload:
-        from omni_serve.models.qwen.parts import speaker
+        from omni_serve.models.qwen.checkpoint import find_speaker
 
         talker = self.config.talker_config
-        voice = speaker(self._speakers, self.jobs[id].request.voice)
+        voice = find_speaker(self._speakers, self.jobs[id].request.voice)
         tts_fields = self.tts_fields(
             int(voice["bos_token"]), talker.tts_text_end_token_id, talker.tts_text_pad_token_id
         )
         return {**self.prompt_rows(id, slice(None)), "prompt_hidden": states, **tts_fields}
 
     def reply_fields(self, id: str, reply: list[int], states: np.ndarray) -> Payload:
-        if self.spoken(reply[:-1]) and not self.replies[id].markup[-2]:
+        if self.is_last_audible(reply[:-1]) and not self.output_processors[id].markup[-2]:
             return {"reply_embeds": self.embed([reply[-2]]), "reply_hidden": states[-1:]}
         return {"reply_embeds": self.embed([]), "reply_hidden": states[:0]}

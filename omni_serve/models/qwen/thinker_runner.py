@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from omni_serve.generation.runner import Feed, Forward
 from omni_serve.generation.torch.attention import use_attention
 from omni_serve.generation.torch.runner import HiddenStates, PackedRunner, Sizing
-from omni_serve.models.qwen.media import Prompt
+from omni_serve.models.qwen.media import MultimodalPrompt
 from omni_serve.payload.tensors import to_numpy
 
 
@@ -26,7 +26,7 @@ class ThinkerRunner(PackedRunner):
         super().__init__(model, size, [layer])
         self._lm_head = thinker.lm_head
         self._whole_reply = whole_reply
-        self.prompts: dict[str, Prompt] = {}
+        self.prompts: dict[str, MultimodalPrompt] = {}
         """Each sequence's prompt, which the engine sets before it opens the sequence."""
 
     @torch.inference_mode()

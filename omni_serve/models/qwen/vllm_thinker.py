@@ -10,7 +10,7 @@ import numpy as np
 
 from omni_serve.engines.base import Abilities, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.generation.backend import GenerationRequest, Prepared, Sampled
+from omni_serve.generation.backend import GenerationRequest, PreparedPrompt, SampledToken
 from omni_serve.generation.streams import Put
 from omni_serve.generation.text.engine import PROMPTS, Loaded, TextEngine
 from omni_serve.generation.vllm import launch
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import torch
     from vllm import SamplingParams
 
-    from omni_serve.models.qwen.media import Prompt
+    from omni_serve.models.qwen.media import MultimodalPrompt
 
 _EMBEDDING_TABLE = "thinker.model.embed_tokens.weight"
 
@@ -56,10 +56,10 @@ class _HiddenStatesBackend(VllmBackend):
         params.skip_reading_prefix_cache = True
         has_taken_states = False
 
-        async def put_with_states(sampled: Sampled) -> None:
+        async def put_with_states(sampled: SampledToken) -> None:
             nonlocal has_taken_states
             if not has_taken_states:
-                sampled = Sampled(sampled.token, [await self._take_states(key)])
+                sampled = SampledToken(sampled.token, [await self._take_states(key)])
                 has_taken_states = True
             await put(sampled)
 
@@ -79,10 +79,10 @@ class Thinker(Qwen3Thinker):
     """The `vllm.qwen3-omni` engine."""
 
     Args = VllmThinkerArgs
-    source: VllmBackend
+    backend: VllmBackend
 
     def load(self, setup: Setup) -> Loaded:
-        from omni_serve.models.qwen.parts import checked_folder
+        from omni_serve.models.qwen.checkpoint import checked_folder
 
         launch.require_vllm()
         folder = checked_folder(setup, self.model_type)
@@ -123,17 +123,17 @@ class Thinker(Qwen3Thinker):
             "videos_kwargs": {"size": frame_size, "fps": self.args.video_fps},
         }
 
-    def encode(self, query: Query) -> Prepared:
+    def encode(self, query: Query) -> PreparedPrompt:
         """Only tokenise the prompt, since vLLM runs the media encoders."""
         return TextEngine.encode(self, query)
 
-    def place_media(self, id: str, prepared: Prepared) -> "Prompt":
+    def place_media(self, id: str, prepared: PreparedPrompt) -> "MultimodalPrompt":
         import torch
 
-        from omni_serve.models.qwen.media import MISPLACED, EncodedMedia, Prompt
+        from omni_serve.models.qwen.media import MISPLACED, EncodedMedia, MultimodalPrompt
 
-        prompt = Prompt.of_text(prepared.tokens)
-        vllm_input = self.source.inputs[id]
+        prompt = MultimodalPrompt.of_text(prepared.tokens)
+        vllm_input = self.backend.inputs[id]
         placeholders = vllm_input.get("mm_placeholders")
         if placeholders:
             if self._why_no_states and self.feeds_talker(id):
@@ -154,14 +154,14 @@ class Thinker(Qwen3Thinker):
             raise InvalidRequest(MISPLACED, "messages")
         return prompt
 
-    def more_fields(self, id: str, sampled: Sampled) -> Payload:
+    def more_fields(self, id: str, sampled: SampledToken) -> Payload:
         if sampled.states:
             (recorded,) = sampled.states
             prompt = self.prompts[id]
             if not recorded or not recorded["seen"][prompt.media_mask()].all():
                 raise RuntimeError("vLLM did not give the hidden states of all media positions")
             prompt.positions = recorded["positions"]
-            sampled = Sampled(sampled.token, [recorded["states"][:, None]])
+            sampled = SampledToken(sampled.token, [recorded["states"][:, None]])
         return super().more_fields(id, sampled)
 
 

@@ -25,9 +25,9 @@ _CROSSFADE_SAMPLES = 240
 
 class Qwen3Vocoder(CodecVocoder):
     def load_decoder(self) -> "StreamingDecoder":
-        from omni_serve.models.qwen.parts import Checkpoint
+        from omni_serve.models.qwen.checkpoint import OmniCheckpoint
 
-        return build_decoder(Checkpoint(self.setup, "qwen3_omni_moe").load("code2wav"))
+        return build_decoder(OmniCheckpoint(self.setup, "qwen3_omni_moe").load("code2wav"))
 
 
 def build_decoder(model: "torch.nn.Module") -> "StreamingDecoder":
@@ -81,23 +81,23 @@ class Qwen25Vocoder(TorchVocoder):
     sample_rate = SAMPLE_RATE
 
     def __init__(self, setup: Setup) -> None:
-        from omni_serve.models.qwen.parts import Checkpoint
+        from omni_serve.models.qwen.checkpoint import OmniCheckpoint
         from omni_serve.models.qwen.token2wav import Token2Wav
 
         stage = setup.stage.model_copy(update={"dtype": "float32"})
         super().__init__(replace(setup, stage=stage))
         self._chunk_codes = Qwen25VocoderArgs.model_validate(stage.engine_args).chunk_codes
-        checkpoint = Checkpoint(self.setup, "qwen2_5_omni")
+        checkpoint = OmniCheckpoint(self.setup, "qwen2_5_omni")
         self._speakers = checkpoint.speakers()
         self.model = Token2Wav(checkpoint.load("token2wav"))
         self._requests: dict[str, _Token2WavRequest] = {}
 
     def open(self, job: Job) -> None:
-        from omni_serve.models.qwen.parts import speaker
+        from omni_serve.models.qwen.checkpoint import find_speaker
 
         self._requests[job.request.id] = _Token2WavRequest(
             seed=job.request.seed,
-            speaker=speaker(self._speakers, job.request.voice),
+            speaker=find_speaker(self._speakers, job.request.voice),
             num_decoded=max(0, len(job.sent) - 1) * self._chunk_codes,
             skip_next_chunk=bool(job.sent),
         )

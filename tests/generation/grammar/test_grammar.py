@@ -95,7 +95,7 @@ ITEM = {
 def follow(model, payload, wish, limit):
     """What a model that wants to write `wish` gets to write."""
     grammar, tokens = model.compiler.compile(Query.of(payload)), []
-    grammar.limit = limit
+    grammar.max_tokens = limit
     for token in model.encode(wish)[:limit]:
         logits = np.zeros(len(model) + 3, np.float32)
         logits[token] = 1

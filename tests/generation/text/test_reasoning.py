@@ -5,7 +5,7 @@ import pytest
 from omni_serve.config.schema import Stage
 from omni_serve.engines import Setup
 from omni_serve.errors import InvalidRequest
-from omni_serve.generation.backend import Backend, Sampled
+from omni_serve.generation.backend import Backend, SampledToken
 from omni_serve.generation.text.engine import TextEngine
 from tests.generation.text.test_special_tokens import tokenizer
 from tests.models.driving import drive
@@ -36,7 +36,7 @@ class Reasoner(Backend):
         return id in self._replies
 
     def step(self, ids):
-        return {id: Sampled(self._replies[id].pop(0)) for id in ids if id in self}
+        return {id: SampledToken(self._replies[id].pop(0)) for id in ids if id in self}
 
     def drop(self, id):
         self._replies.pop(id, None)

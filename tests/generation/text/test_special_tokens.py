@@ -50,7 +50,7 @@ def controls(query):
 def test_no_text_becomes_a_control_token_and_none_is_lost(pieces):
     text = "".join(pieces) + "."
     assert controls(everywhere(text)) == controls(everywhere("."))
-    assert UNTOUCHED.decode(CHAT.encode(CHAT.literal(text))) == text
+    assert UNTOUCHED.decode(CHAT.encode(CHAT.escape(text))) == text
 
 
 def test_a_token_cannot_be_put_together_from_parts():

@@ -106,20 +106,20 @@ def test_greedy_replies_equal_generate_at_every_batch_size(tmp_path, family, con
         runs = drive(engine, tokens(PROMPTS), batch=size, every=1, batches=batches)
         assert [run.joined("token_ids") for run in runs] == expected
         assert max(map(len, batches)) == (size if batched else 1)
-    runner = engine.source.runner
-    assert not (runner.pool.slots if batched else runner.caches) and not engine.replies
+    runner = engine.backend.runner
+    assert not (runner.pool.slots if batched else runner.caches) and not engine.output_processors
 
 
 @pytest.mark.parametrize("config", [{}, {"sliding_window": 5}])
 def test_in_a_small_pool_every_prompt_waits_its_turn_and_fits(tmp_path, config, monkeypatch):
     """The longest prompts are larger than the whole pool."""
     monkeypatch.setattr("omni_serve.generation.torch.runner.pool_size", lambda *_, **__: 28)
-    monkeypatch.setattr("omni_serve.generation.torch.kv_cache.MOST_AHEAD", 2)
+    monkeypatch.setattr("omni_serve.generation.torch.kv_cache.MAX_RESERVED_AHEAD", 2)
     model, batches = save(tmp_path, "mistral", **{"sliding_window": None, **config}), []
     engine = build(CausalLM, tmp_path, sampling=GREEDY, max_batch_tokens=16)
     runs = drive(engine, tokens(PROMPTS), batches=batches)
     assert [run.joined("token_ids") for run in runs] == [generate(model, p) for p in PROMPTS]
-    assert 1 < len(batches[1]) < 8 and not engine.source.runner.pool.slots
+    assert 1 < len(batches[1]) < 8 and not engine.backend.runner.pool.slots
 
 
 def test_a_device_samples_what_the_host_does(llama):
@@ -129,7 +129,7 @@ def test_a_device_samples_what_the_host_does(llama):
     settings[1] |= {"frequency_penalty": -2.0}
     settings[2] |= {"presence_penalty": -2.0}
     on_host = drive(engine, inputs, sampling=settings, seed=[1, 2, 3, 4])
-    engine.source.runner.samples_on_device = True
+    engine.backend.runner.samples_on_device = True
     assert drive(engine, inputs, sampling=settings, seed=[1, 2, 3, 4], every=1) == on_host
 
 
@@ -303,4 +303,4 @@ def test_the_default_model_equals_generate_in_a_batch():
             payload["messages"], add_generation_prompt=True, return_dict=False
         )
         assert run.joined("token_ids") == generate(model, prompt)
-    assert "Paris" in runs[1].text and engine.source.runner.batches
+    assert "Paris" in runs[1].text and engine.backend.runner.batches

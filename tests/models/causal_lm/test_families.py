@@ -100,7 +100,7 @@ def test_each_kind_of_expert_shapes_the_reply(experts, ernie):
     """Otherwise the comparisons above could not notice one being skipped."""
     engine = build(CausalLM, ernie[1])
     before = replies(engine, SEEING)
-    for name, weight in engine.source.runner._model.named_parameters():
+    for name, weight in engine.backend.runner._model.named_parameters():
         if experts in name:
             weight.zero_()
     changed = [old != new for old, new in zip(before, replies(engine, SEEING), strict=True)]

@@ -64,7 +64,7 @@ def test_tokens_codes_and_audio_equal_generate(reference, engines, size):
     for stage in batches.values():
         assert min(size, 2) <= max(map(len, stage)) <= size
     assert "stop" in {run.finish_reason for run in codes}
-    assert not (thinker.source.runner.pool.slots or thinker.prompts or talker.runner.pool.slots)
+    assert not (thinker.backend.runner.pool.slots or thinker.prompts or talker.runner.pool.slots)
 
 
 def test_speech_cut_at_the_talkers_limit_says_so(reference, engines):
@@ -174,7 +174,9 @@ def test_a_resumed_thinker_gives_the_talker_what_it_missed(engines):
 
 def test_reasoning_and_tool_calls_are_not_spoken(engines):
     tokens = engines[0].tokenizer.encode("a<think>b</think>c<tool_call>d</tool_call>")
-    spoken = [token for end, token in enumerate(tokens, 1) if engines[0].spoken(tokens[:end])]
+    spoken = [
+        token for end, token in enumerate(tokens, 1) if engines[0].is_last_audible(tokens[:end])
+    ]
     assert engines[0].tokenizer.decode(spoken) == "ac"
 
 
@@ -186,10 +188,12 @@ def test_markup_that_is_spelt_out_does_not_reach_the_talker(engines):
     while not thinker.step(["a"]).ids:
         pass
     encode, given = thinker.tokenizer.encode, []
-    markup = encode(thinker.chat.literal('<tool_response>{"sky": 1}</tool_response>'))
+    markup = encode(thinker.chat.escape('<tool_response>{"sky": 1}</tool_response>'))
     for token in [*markup, *encode("Fine")]:
-        thinker.replies["a"].write(token)
-        fields = thinker.reply_fields("a", thinker.replies["a"].tokens, thinker.embed([token]))
+        thinker.output_processors["a"].write(token)
+        fields = thinker.reply_fields(
+            "a", thinker.output_processors["a"].tokens, thinker.embed([token])
+        )
         given += list(fields["reply_embeds"])
     thinker.drop("a")
     heard = {c for c in 'sky{"1F' if any((row == thinker.embed(encode(c))).all() for row in given)}
@@ -221,7 +225,7 @@ def test_nothing_is_computed_for_a_talker_that_does_not_listen(engines):
     thinker.open(Job(Request(id="a"), frozenset({"text"})))
     thinker.add("a", PROMPTS[1][0])
     while not (output := thinker.step(["a"])).ids:
-        assert not thinker.source.runner.exporting
+        assert not thinker.backend.runner.exporting
     thinker.drop("a")
     assert not [name for name in output.fields if "embed" in name or "hidden" in name]
 

@@ -52,7 +52,7 @@ def test_a_part_sets_its_own_fps_and_max_pixels(qwen3):
 
 
 def test_a_video_encoded_in_pieces_gives_the_same_reply(reference, monkeypatch):
-    monkeypatch.setattr(media, "_MOST_PATCHES", 1)
+    monkeypatch.setattr(media, "_MAX_PATCHES_PER_PASS", 1)
     thinker, passes = engine_of(reference, "thinker"), []
     (encoder,) = (
         m for name, m in thinker._encoders.thinker.named_modules() if name.endswith("visual")

@@ -71,7 +71,7 @@ def test_in_a_full_pool_requests_wait_and_then_equal_generate(
     reference, inputs, graphs, monkeypatch
 ):
     hold(monkeypatch, 90)
-    monkeypatch.setattr("omni_serve.generation.torch.kv_cache.MOST_AHEAD", 3)
+    monkeypatch.setattr("omni_serve.generation.torch.kv_cache.MAX_RESERVED_AHEAD", 3)
     talker = engine_of(reference, "talker", **{"talker.engine_args.graphs": graphs})
     batches = []
     assert codes(drive(talker, inputs, voice=VOICES, batches=batches)) == expected(reference)

@@ -29,7 +29,7 @@ def reader_for(
     folder: str,
     tokenizer: transformers.PreTrainedTokenizerFast,
     exports_states: bool,
-) -> "Reader | None":
+) -> "ImageReader | None":
     """Return a reader for the model's images, or None if the stage can take only text."""
     if not getattr(model.config, "vision_config", None):
         return None
@@ -43,7 +43,7 @@ def reader_for(
     else:
         try:
             pictures.require_pillow()
-            return Reader(load_processor(folder, model.config, tokenizer))
+            return ImageReader(load_processor(folder, model.config, tokenizer))
         except (ImportError, OSError, ValueError, KeyError) as error:
             reason = " ".join(str(error).split())
     log.warning("%s takes no images here: %s", type(model).__name__, reason)
@@ -80,7 +80,7 @@ def load_processor(
     return lenient_class(**arguments)
 
 
-class Reader:
+class ImageReader:
     """Runs the model's processor on prompts that have images."""
 
     def __init__(self, processor: transformers.ProcessorMixin) -> None:

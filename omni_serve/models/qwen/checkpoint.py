@@ -44,7 +44,7 @@ def checked_folder(setup: Setup, model_type: str) -> str:
     return checkpoint_folder(model)
 
 
-class Checkpoint:
+class OmniCheckpoint:
     """A Qwen-Omni checkpoint, from which each stage loads its own part."""
 
     def __init__(self, setup: Setup, model_type: str) -> None:
@@ -102,7 +102,7 @@ class Checkpoint:
         return {default: speakers[default], **speakers}
 
 
-def speaker(speakers: Mapping[str, SpeakerT], voice: str | None) -> SpeakerT:
+def find_speaker(speakers: Mapping[str, SpeakerT], voice: str | None) -> SpeakerT:
     """Find the speaker that a request's voice names. The first speaker is the default."""
     name = (voice or next(iter(speakers))).lower()
     if name not in speakers:

@@ -1,3 +1,0 @@
-from omni_serve.generation.loop import Loop
-
-TorchLoop = Loop

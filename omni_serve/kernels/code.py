@@ -1,149 +1,207 @@
-"""Vector code written in Python, for LLVM to compile.
+"""A small language for writing vector code in Python, which LLVM then compiles.
 
-A kernel is a function that is run once, on `Value`s and `Array`s, and each operation on those adds
-an instruction. So Python's own loops are unrolled, and those of `Code` are loops in the result.
+A kernel is a Python function that is run once, on `Value`s and `Array`s. Each operation on those
+emits an instruction. Python's own loops are therefore unrolled, while `Code.range` and
+`Code.while_loop` emit loops.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partialmethod
-from typing import Any
+from contextlib import AbstractContextManager
 
 from llvmlite import ir
 
 LANES = 16
-"""Of a vector. LLVM cuts it into as many registers as the processor needs."""
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32, POINTER = ir.HalfType(), ir.FloatType(), ir.PointerType()
+"""The numbers in a vector. LLVM splits it into as many registers as the processor needs."""
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+POINTER = ir.PointerType()
 ROUNDING = 1.5 * 2**23
-"""Adding it to a float leaves the nearest integer in the low bits."""
+"""Adding this to a float leaves the nearest integer in the low bits."""
 
 
 class Value:
-    """A number or a vector. Beside a vector, a number stands for each lane. None is negative
-    where `//` or `%` is used."""
+    """A scalar or a vector in the emitted code.
 
-    def __init__(self, code: "Code", raw: Any) -> None:
-        self.code, self.raw = code, raw
-        self.lanes: int = getattr(raw.type, "count", 0)
-        self.kind = raw.type.element if self.lanes else raw.type
+    In an operation with a vector, a scalar stands for each lane. `//` and `%` are unsigned.
+    """
 
-    def _with(self, for_ints: str, for_floats: str, other: "Value | float", *how: str) -> "Value":
-        emit = getattr(self.code.builder, for_floats if self.kind == F32 else for_ints)
-        return Value(self.code, emit(*how, self.raw, self.like(other).raw))
+    def __init__(self, code: "Code", raw: ir.Value) -> None:
+        self.code = code
+        self.raw = raw
+        self.lanes = 0
+        self.dtype: ir.Type = raw.type
+        if isinstance(raw.type, ir.VectorType):
+            self.lanes = raw.type.count
+            self.dtype = raw.type.element
 
-    __add__ = __radd__ = partialmethod(_with, "add", "fadd")
-    __sub__ = partialmethod(_with, "sub", "fsub")
-    __mul__ = __rmul__ = partialmethod(_with, "mul", "fmul")
-    __floordiv__ = __truediv__ = partialmethod(_with, "udiv", "fdiv")
-    __mod__ = partialmethod(_with, "urem", "frem")
+    def _binary(self, int_op: str, float_op: str, other: "Value | float", *options: str) -> "Value":
+        emit = getattr(self.code.builder, float_op if self.dtype == F32 else int_op)
+        return Value(self.code, emit(*options, self.raw, self.like(other).raw))
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self._binary("add", "fadd", other)
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self._binary("sub", "fsub", other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self._binary("mul", "fmul", other)
+
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return self._binary("udiv", "fdiv", other)
+
+    def __mod__(self, other: "Value | float") -> "Value":
+        return self._binary("urem", "frem", other)
 
     def __lt__(self, other: "Value | float") -> "Value":
-        return self._with("icmp_signed", "fcmp_ordered", other, "<")
+        return self._binary("icmp_signed", "fcmp_ordered", other, "<")
+
+    def __gt__(self, other: "Value | float") -> "Value":
+        return self.like(other) < self
+
+    def __and__(self, other: "Value") -> "Value":
+        return Value(self.code, self.code.builder.and_(self.raw, other.raw))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+    __floordiv__ = __truediv__
 
     def like(self, other: "Value | float") -> "Value":
-        """`other`, with as many lanes as this."""
+        """Returns `other` as a value with as many lanes as this one."""
         if not isinstance(other, Value):
-            other = self.code.constant(self.kind, other)
-        return other.spread(self.lanes) if self.lanes and not other.lanes else other
+            other = self.code.constant(self.dtype, other)
+        if self.lanes and not other.lanes:
+            return other.splat(self.lanes)
+        return other
 
     def where(self, condition: "Value", otherwise: "Value | float") -> "Value":
-        chosen = self.code.builder.select(condition.raw, self.raw, self.like(otherwise).raw)
-        return Value(self.code, chosen)
+        """Returns this value in the lanes where `condition` holds, and `otherwise` in the rest."""
+        selected = self.code.builder.select(condition.raw, self.raw, self.like(otherwise).raw)
+        return Value(self.code, selected)
 
     def max(self, other: "Value | float") -> "Value":
-        return self.where(self.like(other) < self, other)
+        return self.where(self > other, other)
 
     def min(self, other: "Value | float") -> "Value":
         return self.where(self < other, other)
 
     def fma(self, factor: "Value | float", term: "Value | float") -> "Value":
-        return self.apply("fmuladd", factor, term)
+        """Returns `self * factor + term`, fused where the processor can."""
+        return self._intrinsic("fmuladd", factor, term)
 
-    def apply(self, name: str, *others: "Value | float") -> "Value":
-        """One of LLVM's functions of floats."""
-        name = f"llvm.{name}.v{self.lanes}f32" if self.lanes else f"llvm.{name}.f32"
-        return self.code.external(name, self.raw.type, self, *map(self.like, others))
+    def sqrt(self) -> "Value":
+        return self._intrinsic("sqrt")
 
-    def to(self, kind: Any, how: str) -> "Value":
-        """`how` is LLVM's name for the conversion."""
-        wanted = ir.VectorType(kind, self.lanes) if self.lanes else kind
-        return Value(self.code, getattr(self.code.builder, how)(self.raw, wanted))
+    def abs(self) -> "Value":
+        return self._intrinsic("fabs")
 
-    def bits(self, kind: Any, lanes: int) -> "Value":
-        return Value(self.code, self.code.builder.bitcast(self.raw, ir.VectorType(kind, lanes)))
+    def round(self) -> "Value":
+        return self._intrinsic("rint")
 
-    def held(self) -> "Value":
-        """The same, in an x86 register, and never regrouped with the sums before and after it."""
-        kind = ir.FunctionType(self.raw.type, [self.raw.type])
-        return Value(self.code, self.code.builder.asm(kind, "", "=v,0", [self.raw], True))
+    def reciprocal(self) -> "Value":
+        return self.like(1) / self
 
-    def spread(self, lanes: int = LANES) -> "Value":
-        return self.bits(self.kind, 1).pick([0] * lanes)
+    def _intrinsic(self, name: str, *others: "Value | float") -> "Value":
+        suffix = f"v{self.lanes}f32" if self.lanes else "f32"
+        operands = [self.like(other) for other in others]
+        return self.code.external(f"llvm.{name}.{suffix}", self.raw.type, self, *operands)
 
-    def pick(self, lanes: Iterable[int], more: "Value | None" = None) -> "Value":
-        """The lanes of `more` are numbered on from these."""
-        order = self.code.constant(I32, list(lanes)).raw
-        return Value(
-            self.code, self.code.builder.shuffle_vector(self.raw, (more or self).raw, order)
-        )
+    def convert(self, dtype: ir.Type, instruction: str) -> "Value":
+        """Converts each lane with one of LLVM's instructions, such as `sext` or `fptrunc`."""
+        if self.lanes:
+            dtype = ir.VectorType(dtype, self.lanes)
+        return Value(self.code, getattr(self.code.builder, instruction)(self.raw, dtype))
 
-    def swapped(self, distance: int) -> "Value":
-        return self.pick(lane ^ distance for lane in range(self.lanes))
+    def bitcast(self, dtype: ir.Type, lanes: int) -> "Value":
+        return Value(self.code, self.code.builder.bitcast(self.raw, ir.VectorType(dtype, lanes)))
+
+    def pin_to_register(self) -> "Value":
+        """Keeps the value in an x86 register, and keeps LLVM from regrouping the sums around it."""
+        signature = ir.FunctionType(self.raw.type, [self.raw.type])
+        return Value(self.code, self.code.builder.asm(signature, "", "=v,0", [self.raw], True))
+
+    def splat(self, lanes: int = LANES) -> "Value":
+        """Returns a vector with this scalar in every lane."""
+        return self.bitcast(self.dtype, 1).shuffle([0] * lanes)
+
+    def shuffle(self, lanes: Iterable[int], second: "Value | None" = None) -> "Value":
+        """Returns a vector of these lanes. The lanes of `second` are numbered after this one's."""
+        mask = self.code.constant(I32, list(lanes))
+        shuffled = self.code.builder.shuffle_vector(self.raw, (second or self).raw, mask.raw)
+        return Value(self.code, shuffled)
+
+    def butterfly(self, distance: int) -> "Value":
+        """Swaps each lane with the one whose index differs in the bit `distance`."""
+        return self.shuffle(lane ^ distance for lane in range(self.lanes))
 
     def lane(self, index: int) -> "Value":
         return Value(self.code, self.code.builder.extract_element(self.raw, I32(index)))
 
-    def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
-        """All lanes into one number."""
-        folded = self
+    def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """Combines all lanes into one scalar."""
+        reduced = self
         for level in reversed(range(self.lanes.bit_length() - 1)):
-            folded = combine(folded, folded.swapped(1 << level))
-        return folded.lane(0)
+            reduced = combine(reduced, reduced.butterfly(1 << level))
+        return reduced.lane(0)
 
 
 class Array:
-    """An address, and the kind of number there. Nothing checks an index."""
+    """A pointer in the emitted code, with the type of the numbers there. No index is checked."""
 
-    def __init__(self, code: "Code", raw: Any, kind: Any) -> None:
-        self.code, self.raw, self.kind = code, raw, kind
+    def __init__(self, code: "Code", raw: ir.Value, dtype: ir.Type) -> None:
+        self.code = code
+        self.raw = raw
+        self.dtype = dtype
 
     @classmethod
-    def at(cls, address: Value, kind: Any) -> "Array":
-        return cls(address.code, address.to(POINTER, "inttoptr").raw, kind)
+    def from_address(cls, address: Value, dtype: ir.Type) -> "Array":
+        return cls(address.code, address.convert(POINTER, "inttoptr").raw, dtype)
 
     def __add__(self, index: Value | int) -> "Array":
         offset = index.raw if isinstance(index, Value) else I64(index)
-        moved = self.code.builder.gep(self.raw, [offset], source_etype=self.kind)
-        return Array(self.code, moved, self.kind)
+        moved = self.code.builder.gep(self.raw, [offset], source_etype=self.dtype)
+        return Array(self.code, moved, self.dtype)
 
-    def of(self, kind: Any) -> "Array":
-        return Array(self.code, self.raw, kind)
+    def view(self, dtype: ir.Type) -> "Array":
+        return Array(self.code, self.raw, dtype)
 
     def __getitem__(self, index: Value | int) -> Value:
-        return self.vector(index, 0)
+        """Loads a scalar."""
+        return self._load(index, self.dtype)
 
     def vector(self, index: Value | int, lanes: int = LANES) -> Value:
-        kind = ir.VectorType(self.kind, lanes) if lanes else self.kind
-        return Value(self.code, self.code.builder.load((self + index).raw, typ=kind, align=1))
+        """Loads the vector that starts at `index`."""
+        return self._load(index, ir.VectorType(self.dtype, lanes))
+
+    def _load(self, index: Value | int, dtype: ir.Type) -> Value:
+        return Value(self.code, self.code.builder.load((self + index).raw, typ=dtype, align=1))
 
     def __setitem__(self, index: Value | int, value: Value) -> None:
+        """Stores a scalar or a vector."""
         self.code.builder.store(value.raw, (self + index).raw, align=1)
 
     def prefetch(self) -> None:
-        """Any address will do."""
-        to_read, into_every_cache, as_data = (self.code.constant(I32, n) for n in (0, 3, 1))
-        arguments = self, to_read, into_every_cache, as_data
-        self.code.external("llvm.prefetch.p0", ir.VoidType(), *arguments)
+        """Asks for the cache line here. An invalid address does no harm."""
+        for_reading = self.code.constant(I32, 0)
+        into_every_cache = self.code.constant(I32, 3)
+        as_data = self.code.constant(I32, 1)
+        self.code.external(
+            "llvm.prefetch.p0", ir.VoidType(), self, for_reading, into_every_cache, as_data
+        )
 
 
 class Variable:
-    """A value that a loop changes."""
+    """A value that an emitted loop changes."""
 
-    def __init__(self, first: Value) -> None:
-        self._code, builder = first.code, first.code.builder
-        with builder.goto_entry_block():
-            self._slot = builder.alloca(first.raw.type)
-        self.value = first
+    def __init__(self, initial: Value) -> None:
+        self._code = initial.code
+        with self._code.builder.goto_entry_block():
+            self._slot = self._code.builder.alloca(initial.raw.type)
+        self.value = initial
 
     @property
     def value(self) -> Value:
@@ -155,22 +213,30 @@ class Variable:
 
 
 class Code:
-    """The body of one function."""
+    """Emits the body of one function, which returns nothing."""
 
-    def __init__(self, module: Any, name: str, parameters: Sequence[Any]) -> None:
+    def __init__(self, module: ir.Module, name: str, parameters: Sequence[ir.Type]) -> None:
         self.function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
         self.builder = ir.IRBuilder(self.function.append_basic_block())
 
-    def constant(self, kind: Any, value: float | list[Any]) -> Value:
-        kind = ir.VectorType(kind, len(value)) if isinstance(value, list) else kind
-        return Value(self, ir.Constant(kind, value))
+    def finish(self) -> str:
+        """Ends the function, and returns the LLVM source of its whole module."""
+        self.builder.ret_void()
+        return str(self.function.module)
 
-    def zeros(self, kind: Any = F32) -> Value:
-        return self.constant(kind, [0] * LANES)
+    def constant(self, dtype: ir.Type, value: float | Sequence[float]) -> Value:
+        if isinstance(value, Sequence):
+            dtype = ir.VectorType(dtype, len(value))
+        return Value(self, ir.Constant(dtype, value))
 
-    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """`for _ in code.repeat(condition)` is a `while` loop."""
-        test, body, after = (self.function.append_basic_block() for _ in range(3))
+    def zeros(self, dtype: ir.Type = F32, lanes: int = LANES) -> Value:
+        return self.constant(dtype, [0] * lanes)
+
+    def while_loop(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """`for _ in code.while_loop(condition):` emits a loop around its body."""
+        test = self.function.append_basic_block()
+        body = self.function.append_basic_block()
+        after = self.function.append_basic_block()
         self.builder.branch(test)
         self.builder.position_at_end(test)
         self.builder.cbranch(condition().raw, body, after)
@@ -180,46 +246,61 @@ class Code:
         self.builder.position_at_end(after)
 
     def range(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """`for index in code.range(start, stop):` emits a counted loop around its body."""
         index = Variable(self.constant(I64, 0) + start)
-        for _ in self.repeat(lambda: index.value < stop):
+        for _ in self.while_loop(lambda: index.value < stop):
             yield index.value
             index.value += step
 
-    def when(self, condition: Value) -> Any:
+    def when(self, condition: Value) -> AbstractContextManager[object]:
+        """`with code.when(condition):` emits a branch around its body."""
         return self.builder.if_then(condition.raw)
 
-    def external(self, name: str, result: Any, *arguments: Value | Array) -> Value:
-        """Call a function of LLVM's or of the C library."""
-        module, raw = self.function.module, [argument.raw for argument in arguments]
+    def external(self, name: str, result: ir.Type, *arguments: Value | Array) -> Value:
+        """Emits a call to an intrinsic of LLVM's, or to a function of the C library."""
+        module = self.function.module
+        operands = [argument.raw for argument in arguments]
         if name not in module.globals:
-            ir.Function(module, ir.FunctionType(result, [one.type for one in raw]), name)
-        return Value(self, self.builder.call(module.globals[name], raw))
+            signature = ir.FunctionType(result, [operand.type for operand in operands])
+            ir.Function(module, signature, name)
+        return Value(self, self.builder.call(module.globals[name], operands))
 
-    def call(self, kernel: Callable[..., None], *arguments: Any) -> None:
-        """`kernel(code, *arguments)` as a function, which all such calls share.
+    def call(self, kernel: Callable[..., None], *arguments: object) -> None:
+        """Emits a call to `kernel(code, *arguments)`, whose body is emitted once for all calls.
 
-        Integers become its parameters, like values and arrays. Other arguments must not vary.
+        Integers, values and arrays become parameters. Other arguments must be the same each time.
         """
-        given = [self.constant(I64, one) if type(one) is int else one for one in arguments]
-        passed = {n: one for n, one in enumerate(given) if isinstance(one, Value | Array)}
-        module, name = self.function.module, kernel.__name__
-        if name not in module.globals:
-            inner = Code(module, name, [one.raw.type for one in passed.values()])
-            inner.function.attributes.add("noinline")
-            for (n, one), raw in zip(passed.items(), inner.function.args, strict=True):
-                given[n] = (
-                    Array(inner, raw, one.kind) if isinstance(one, Array) else Value(inner, raw)
-                )
-            kernel(inner, *given)
-            inner.builder.ret_void()
-        self.external(name, ir.VoidType(), *passed.values())
+        given = list(arguments)
+        parameters: dict[int, Value | Array] = {}
+        for index, argument in enumerate(arguments):
+            if type(argument) is int:
+                parameters[index] = self.constant(I64, argument)
+            elif isinstance(argument, Value | Array):
+                parameters[index] = argument
+
+        module = self.function.module
+        if kernel.__name__ not in module.globals:
+            types = [parameter.raw.type for parameter in parameters.values()]
+            callee = Code(module, kernel.__name__, types)
+            callee.function.attributes.add("noinline")
+            for index, raw in zip(parameters, callee.function.args, strict=True):
+                if isinstance(parameters[index], Array):
+                    given[index] = Array(callee, raw, parameters[index].dtype)
+                else:
+                    given[index] = Value(callee, raw)
+            kernel(callee, *given)
+            callee.builder.ret_void()
+        self.external(kernel.__name__, ir.VoidType(), *parameters.values())
 
 
 def exp2(x: Value) -> Value:
-    """2 to the power of `x`, to six digits. `x` is held between -100 and 100."""
+    """Returns 2 to the power of `x`, to six digits. `x` is clamped between -100 and 100."""
     x = x.max(-100).min(100)
     shifted = x + ROUNDING
-    part, power = x - (shifted - ROUNDING), x.like(1.3400432e-3)
+    fraction = x - (shifted - ROUNDING)
+    power = x.like(1.3400432e-3)
     for coefficient in (9.6760365e-3, 5.5503272e-2, 0.24022107, 0.69314719, 1.0):
-        power = power.fma(part, coefficient)
-    return (power.bits(I32, x.lanes) + shifted.bits(I32, x.lanes) * (1 << 23)).bits(F32, x.lanes)
+        power = power.fma(fraction, coefficient)
+    # The integer part is in the low bits of `shifted`, and is added to the float's exponent.
+    exponent = shifted.bitcast(I32, x.lanes) * (1 << 23)
+    return (power.bitcast(I32, x.lanes) + exponent).bitcast(F32, x.lanes)

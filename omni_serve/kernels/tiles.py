@@ -1,7 +1,7 @@
-"""Ways to convolve a tile of rows with few products, between two cheap transforms.
+"""Two ways to convolve a tile of rows with few products, between two cheap transforms.
 
-`back(for_kernel() @ g * into(x))` is `g` slid along `x`. `into` and `back` take and
-give lists of vectors, and write the code that transforms them.
+For a filter `g` and a signal `x`, `transform_output(kernel_transform() @ g * transform_input(x))`
+is `g` slid along `x`. The input and output transforms emit code, for lists of vectors.
 """
 
 import math
@@ -11,93 +11,123 @@ from dataclasses import dataclass
 import numpy as np
 
 from omni_serve.kernels.code import Value
-from omni_serve.loading.onnx.convolution import winograd
+from omni_serve.kernels.winograd import WinogradTransforms, winograd_transforms
 
-Complex = tuple[Value | None, Value | None]
-"""None is a zero, for which no code is written."""
+_Real = Value | None
+"""None is a zero, for which no code is emitted."""
+_Complex = tuple[_Real, _Real]
 
 
 @dataclass(frozen=True)
 class Winograd:
-    """The fewest products for a few taps. A span of more than 8 rows would round badly."""
+    """Takes the fewest products for a few taps. A span of more than 8 rows would round badly."""
 
     span: int
+    """The input rows of a tile."""
     taps: int
 
-    def for_kernel(self) -> np.ndarray:
-        return self._matrices()[1]
+    def kernel_transform(self) -> np.ndarray:
+        return self._transforms().kernel
 
-    def into(self, rows: list) -> list:
-        return [_mix(rows, line) for line in self._matrices()[0].tolist()]
+    def transform_input(self, rows: Sequence[Value]) -> list[Value]:
+        matrix = self._transforms().input.tolist()
+        return _nonzero([_weighted_sum(rows, factors) for factors in matrix])
 
-    def back(self, products: list) -> list:
-        return [_mix(products, line) for line in self._matrices()[2].tolist()]
+    def transform_output(self, products: Sequence[Value]) -> list[Value]:
+        matrix = self._transforms().output.tolist()
+        return _nonzero([_weighted_sum(products, factors) for factors in matrix])
 
-    def _matrices(self) -> tuple[np.ndarray, ...]:
-        return winograd(self.span - self.taps + 1, self.taps)
+    def _transforms(self) -> WinogradTransforms:
+        return winograd_transforms(self.span - self.taps + 1, self.taps)
 
 
 @dataclass(frozen=True)
 class Fourier:
-    """With three real products for a complex one. 32 rows give 22 outputs of 11 taps for 47
-    products, where the plain way takes 242. The span is a power of two."""
+    """Multiplies spectra, with three real products for each complex one.
+
+    A span of 32 rows gives 22 outputs of 11 taps for 47 products, where the plain sum takes 242.
+    """
 
     span: int
+    """The input rows of a tile, a power of two."""
     taps: int
 
-    def for_kernel(self) -> np.ndarray:
+    def kernel_transform(self) -> np.ndarray:
         spectra = np.fft.rfft(np.eye(self.span, self.taps), axis=0).conj() / self.span
-        threes = [
-            part for z in spectra[1:-1] for part in (z.real, z.imag - z.real, z.real + z.imag)
-        ]
-        return np.array([spectra[0].real, spectra[-1].real, *threes])
+        rows = [spectra[0].real, spectra[-1].real]
+        for z in spectra[1:-1]:
+            rows += [z.real, z.imag - z.real, z.real + z.imag]
+        return np.array(rows)
 
-    def into(self, rows: list) -> list:
-        first, *others, last = _spectrum(rows)
-        return [first[0], last[0], *(part for z in others for part in (_mix(z, (1, 1)), *z))]
+    def transform_input(self, rows: Sequence[Value]) -> list[Value]:
+        spectrum = _rfft(rows)
+        # The first and the last frequency are real.
+        points = [spectrum[0][0], spectrum[-1][0]]
+        for real, imaginary in spectrum[1:-1]:
+            points += [_weighted_sum((real, imaginary), (1, 1)), real, imaginary]
+        return _nonzero(points)
 
-    def back(self, products: list) -> list:
-        first, last, *rest = products
-        threes = zip(rest[::3], rest[1::3], rest[2::3], strict=True)
-        spectrum = [(first, None), *((a - c, a + b) for a, b, c in threes), (last, None)]
-        return _signal(spectrum)[: self.span - self.taps + 1]
+    def transform_output(self, products: Sequence[Value]) -> list[Value]:
+        spectrum: list[_Complex] = [(products[0], None)]
+        for at in range(2, len(products), 3):
+            of_sum, of_real, of_imaginary = products[at : at + 3]
+            spectrum.append((of_sum - of_imaginary, of_sum + of_real))
+        spectrum.append((products[1], None))
+        return _nonzero(_irfft(spectrum)[: self.span - self.taps + 1])
 
 
 Tiling = Winograd | Fourier
 
 
-def _mix(values: Sequence[Value | None], factors: Sequence[float]) -> Value | None:
+def _nonzero(values: Sequence[_Real]) -> list[Value]:
+    """Narrows the type of a transform's results, each of which depends on some input."""
+    present = [value for value in values if value is not None]
+    assert len(present) == len(values)
+    return present
+
+
+def _weighted_sum(values: Sequence[_Real], factors: Sequence[float]) -> _Real:
     total = None
     for value, factor in zip(values, factors, strict=True):
-        if value is not None and abs(factor) > 1e-12:
-            total = value * factor if total is None else value.fma(factor, total)
+        if value is None or abs(factor) <= 1e-12:
+            continue
+        total = value * factor if total is None else value.fma(factor, total)
     return total
 
 
-def _turned(z: Complex, turns: float) -> Complex:
-    cos, sin = math.cos(2 * math.pi * turns), math.sin(2 * math.pi * turns)
-    return _mix(z, (cos, -sin)), _mix(z, (sin, cos))
+def _twiddle(z: _Complex, turns: float) -> _Complex:
+    """Rotates a complex number by a fraction of a full turn."""
+    cos = math.cos(2 * math.pi * turns)
+    sin = math.sin(2 * math.pi * turns)
+    return _weighted_sum(z, (cos, -sin)), _weighted_sum(z, (sin, cos))
 
 
-def _spectrum(x: list) -> list[Complex]:
-    """As `np.fft.rfft`, by halves."""
+def _rfft(x: Sequence[Value]) -> list[_Complex]:
+    """Emits `np.fft.rfft`, by radix 2."""
     if len(x) == 1:
         return [(x[0], None)]
-    made = {}
-    for k, (even, odd) in enumerate(zip(_spectrum(x[::2]), _spectrum(x[1::2]), strict=True)):
-        real, imaginary = zip(even, _turned(odd, -k / len(x)), strict=True)
-        made[len(x) // 2 - k] = _mix(real, (1, -1)), _mix(imaginary, (-1, 1))
-        made[k] = _mix(real, (1, 1)), _mix(imaginary, (1, 1))
-    return [made[k] for k in sorted(made)]
+    spectrum = {}
+    for k, (even, odd) in enumerate(zip(_rfft(x[::2]), _rfft(x[1::2]), strict=True)):
+        reals, imaginaries = zip(even, _twiddle(odd, -k / len(x)), strict=True)
+        mirrored = len(x) // 2 - k
+        spectrum[mirrored] = (_weighted_sum(reals, (1, -1)), _weighted_sum(imaginaries, (-1, 1)))
+        spectrum[k] = (_weighted_sum(reals, (1, 1)), _weighted_sum(imaginaries, (1, 1)))
+    return [spectrum[k] for k in sorted(spectrum)]
 
 
-def _signal(spectrum: list[Complex]) -> list:
-    """As `np.fft.irfft`, times the length."""
-    if not (half := len(spectrum) - 1):
+def _irfft(spectrum: Sequence[_Complex]) -> list[_Real]:
+    """Emits `np.fft.irfft` times the signal's length, by radix 2."""
+    half = len(spectrum) - 1
+    if half == 0:
         return [spectrum[0][0]]
-    even, odd = [], []
+    even = []
+    odd = []
     for k in range(half // 2 + 1):
-        real, imaginary = zip(spectrum[k], spectrum[half - k], strict=True)
-        even.append((_mix(real, (1, 1)), _mix(imaginary, (1, -1))))
-        odd.append(_turned((_mix(real, (1, -1)), _mix(imaginary, (1, 1))), k / (2 * half)))
-    return [x for pair in zip(_signal(even), _signal(odd), strict=True) for x in pair]
+        reals, imaginaries = zip(spectrum[k], spectrum[half - k], strict=True)
+        even.append((_weighted_sum(reals, (1, 1)), _weighted_sum(imaginaries, (1, -1))))
+        difference = (_weighted_sum(reals, (1, -1)), _weighted_sum(imaginaries, (1, 1)))
+        odd.append(_twiddle(difference, k / (2 * half)))
+    signal: list[_Real] = []
+    for pair in zip(_irfft(even), _irfft(odd), strict=True):
+        signal += pair
+    return signal

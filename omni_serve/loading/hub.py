@@ -1,4 +1,4 @@
-"""Model files, from a folder or from Hugging Face, where `owner/name@revision` pins a version."""
+"""Gets model files from a folder or from Hugging Face. `owner/name@revision` pins a version."""
 
 import logging
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ ANSWER_SECONDS = 10.0
 
 
 def fetch(model: str, filename: str) -> Path:
-    """One file of a folder or a hub repository. A cached file is used without the network."""
+    """Returns one file of a folder or a hub repository. A cached file needs no network."""
     if Path(model).expanduser().is_dir():
         path = Path(model).expanduser() / filename
         if not path.is_file():
@@ -22,43 +22,52 @@ def fetch(model: str, filename: str) -> Path:
     if model.startswith(("/", ".", "~")):
         raise ConfigError(f"there is no folder {model}")
     repo, revision = split(model)
-    with _getting(what := f"{filename} of {model}"):
-        if cached := _cached(repo, revision, filename):
-            return cached
+    what = f"{filename} of {model}"
+    with _explaining_download_errors(what):
+        cached = _find_cached(repo, revision, filename)
+    if cached:
+        return cached
     with downloading(what):
         return _download(repo, revision, filename)
 
 
 def split(model: str) -> tuple[str, str | None]:
-    """The repository or folder, and the revision that is pinned."""
+    """Returns a model's repository or folder, and the revision that it pins, if any."""
     repo, _, revision = model.partition("@")
-    return (repo, revision) if revision and not Path(model).expanduser().is_dir() else (model, None)
+    if revision and not Path(model).expanduser().is_dir():
+        return repo, revision
+    return model, None
 
 
-def _cached(repo: str, revision: str | None, filename: str) -> Path | None:
-    """Unpinned, a file serves from whichever commit it was fetched at, wherever main is now."""
+def _find_cached(repo: str, revision: str | None, filename: str) -> Path | None:
+    """Without a pinned revision, a file serves from whichever commit it was fetched at."""
     from huggingface_hub import try_to_load_from_cache
 
-    # Without that ref, all that is there was fetched for a pin.
-    unpinned = not revision and (_storage(repo) / "refs/main").is_file()
-    others = list(_storage(repo).glob("snapshots/*")) if unpinned else []
-    others.sort(key=lambda snapshot: -snapshot.stat().st_mtime_ns)
-    for version in [revision, *(snapshot.name for snapshot in others)]:
-        if isinstance(path := try_to_load_from_cache(repo, filename, revision=version), str):
+    revisions = [revision]
+    # If the cache has no ref for main, everything in it was fetched for a pinned revision.
+    if not revision and (_storage(repo) / "refs/main").is_file():
+        snapshots = _storage(repo).glob("snapshots/*")
+        newest_first = sorted(snapshots, key=lambda snapshot: -snapshot.stat().st_mtime_ns)
+        revisions += [snapshot.name for snapshot in newest_first]
+    for candidate in revisions:
+        path = try_to_load_from_cache(repo, filename, revision=candidate)
+        if isinstance(path, str):
             return Path(path)
     return None
 
 
 def _download(repo: str, revision: str | None, filename: str) -> Path:
-    """Fetching by a branch's name moves the cache's ref, away from all the files before."""
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-    if (ref := _storage(repo) / "refs" / (revision or "main")).is_file():
+    # Fetching by a branch's name would move the cache's ref away from the files fetched before.
+    # So if there is a ref, the file is fetched by its commit.
+    ref = _storage(repo) / "refs" / (revision or "main")
+    if ref.is_file():
         if revision:
             revision = ref.read_text()
-        else:  # a voice may be newer than the ref
-            url, seconds = hf_hub_url(repo, filename), constants.HF_HUB_ETAG_TIMEOUT
-            revision = get_hf_file_metadata(url, timeout=seconds).commit_hash
+        else:  # The file, such as a new voice, may be newer than the ref.
+            url = hf_hub_url(repo, filename)
+            revision = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).commit_hash
     return Path(hf_hub_download(repo, filename, revision=revision))
 
 
@@ -70,7 +79,10 @@ def _storage(repo: str) -> Path:
 
 @contextmanager
 def downloading(what: str) -> Iterator[None]:
-    """First asks whether the hub answers: its client would try for minutes, or for ever."""
+    """Wraps a download of `what`, and turns its failure into a ConfigError with advice.
+
+    It first checks that the hub answers, because the hub's client would keep trying for minutes.
+    """
     from huggingface_hub import constants, get_session
 
     if constants.HF_HUB_OFFLINE:
@@ -79,7 +91,7 @@ def downloading(what: str) -> Iterator[None]:
             "`omni-serve download` without that, or name a folder that holds the model"
         )
     log.warning("fetching %s", what)
-    with _getting(what):
+    with _explaining_download_errors(what):
         try:
             get_session().head(constants.ENDPOINT, timeout=ANSWER_SECONDS, follow_redirects=False)
         except Exception as error:
@@ -93,14 +105,14 @@ def downloading(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def _getting(what: str) -> Iterator[None]:
-    """Turns a failure to get `what` into advice."""
+def _explaining_download_errors(what: str) -> Iterator[None]:
     try:
         yield
     except ConfigError:
         raise
     except Exception as error:
-        cause = _summary(error.__cause__ or error)  # the hub's client blames the network for all
+        # The hub's client blames the network for everything, so its cause says more.
+        cause = _summary(error.__cause__ or error)
         raise ConfigError(
             f"cannot get {what}: {cause}. Check the name, the network and the free disk "
             "space, set HF_TOKEN if the model is gated, or name a folder that holds the model"
@@ -109,7 +121,7 @@ def _getting(what: str) -> Iterator[None]:
 
 @contextmanager
 def reading(path: Path | str) -> Iterator[None]:
-    """Turns a failure to parse a model's files into advice."""
+    """Turns a failure to parse a model's files into a ConfigError with advice."""
     try:
         yield
     except ConfigError:
@@ -122,4 +134,5 @@ def reading(path: Path | str) -> Iterator[None]:
 
 
 def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}"
+    message = " ".join(str(error).split())[:400].rstrip(".")
+    return f"{type(error).__name__}: {message}"

@@ -5,7 +5,8 @@ import gc
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed blocks for reuse, and converting a model frees hundreds of megabytes."""
+    """Returns freed blocks that glibc would keep. Loading a model frees hundreds of megabytes."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if malloc_trim is not None:  # Only glibc has it.
+        malloc_trim(0)

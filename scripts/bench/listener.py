@@ -2,7 +2,7 @@
 
     python scripts/bench listener [--every 2] [--systems reference default ...]
 
-The speech is the default pipeline's, in three voices by turns. The listener has one thread.
+The speech is the default pipeline's, in three voices by turns. Whisper has one thread.
 """
 
 import argparse
@@ -32,7 +32,7 @@ BRIEF = (
 SYSTEMS = {"float32-whole": ("float32", False), "int8-whole": ("int8", False)}
 SYSTEMS |= {"float32-short": ("float32", True), "default": ("int8", True)}
 
-Hear = Callable[[np.ndarray], str]
+Transcribe = Callable[[np.ndarray], str]
 
 
 def samples(every: int) -> dict[str, list[tuple[str, np.ndarray]]]:
@@ -58,28 +58,30 @@ def samples(every: int) -> dict[str, list[tuple[str, np.ndarray]]]:
     return made
 
 
-def reference(name: str) -> Hear:
+def reference(name: str) -> Transcribe:
     """transformers' own `generate`, in float32."""
     processor = WhisperProcessor.from_pretrained(name)
     model = WhisperForConditionalGeneration.from_pretrained(name)
 
-    def hear(clip: np.ndarray) -> str:
+    def transcribe(clip: np.ndarray) -> str:
         inputs = processor(
             clip, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True
         )
         ids = model.generate(**inputs, max_new_tokens=100)
         return processor.batch_decode(ids, skip_special_tokens=True)[0]
 
-    return hear
+    return transcribe
 
 
-def listener(name: str, dtype: str, short: bool) -> Hear:
+def ours(name: str, dtype: str, short: bool) -> Transcribe:
     settings = {"model": name, "devices": "cpu", "dtype": dtype}
     stage = {"engine": "whisper", "engine_args": {"short_windows": short}, **settings}
     engine = Whisper(Setup("listener", Stage.model_validate(stage)))
 
-    def hear(clip: np.ndarray) -> str:
-        file, segments, finished = io.BytesIO(), [], False
+    def transcribe(clip: np.ndarray) -> str:
+        file = io.BytesIO()
+        segments = []
+        finished = False
         soundfile.write(file, clip, RATE, "FLOAT", format="WAV")
         engine.open(Job(Request(id="clip"), frozenset()))
         engine.add("clip", {"file": file.getvalue()})
@@ -90,7 +92,7 @@ def listener(name: str, dtype: str, short: bool) -> Hear:
         engine.drop("clip")
         return "".join(segment["text"] for segment in segments)
 
-    return hear
+    return transcribe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,21 +104,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, report: Report) -> None:
-    sets, words = samples(args.every), Judge(args.whisper).words
+    sets = samples(args.every)
+    words = Judge(args.whisper).words
     torch.set_num_threads(1)
     logging.set_verbosity_error()
     report.table("System", "Speech", "Clips", "Words wrong", "CPU ms, median", "CPU ms, most")
     for system in args.systems:
-        whisper = args.whisper
-        hear = listener(whisper, *SYSTEMS[system]) if system in SYSTEMS else reference(whisper)
+        if system in SYSTEMS:
+            transcribe = ours(args.whisper, *SYSTEMS[system])
+        else:
+            transcribe = reference(args.whisper)
         for name, clips in sets.items():
-            errors, total, seconds = 0, 0, []
+            errors = 0
+            total = 0
+            seconds = []
             for text, clip in clips:
                 began = time.process_time()
-                heard = hear(clip)
+                heard = transcribe(clip)
                 seconds.append(time.process_time() - began)
                 wrong = edit_distance(words(text), words(heard))
-                errors, total = errors + wrong, total + len(words(text))
+                errors += wrong
+                total += len(words(text))
                 if wrong and args.show:
                     print(f"  said:  {text}\n  heard: {heard.strip()}")
             length = np.mean([len(clip) for _, clip in clips]) / RATE

@@ -1,4 +1,4 @@
-"""The listener against faster-whisper (int8, greedy): time and word errors on recorded speech.
+"""Our Whisper against faster-whisper (int8, greedy): time and word errors on recorded speech.
 
     python -m venv .venv-faster-whisper && .venv-faster-whisper/bin/pip install faster-whisper
     python scripts/bench transcription FOLDER
@@ -30,8 +30,10 @@ from scripts.bench.intelligibility import RATE, Judge, edit_distance
 from scripts.bench.support.report import Report, cores
 
 PEER = Path(__file__).parent / "support" / "peer" / "run_faster_whisper.py"
-TURNS, LONG = "Short turns, one at a time", "A long file"
-CROWD, FILES = "Eight turns at once", "Eight files of 20 s or more at once"
+TURNS = "Short turns, one at a time"
+LONG = "A long file"
+CROWD = "Eight turns at once"
+FILES = "Eight files of 20 s or more at once"
 
 Clip = tuple[str, np.ndarray]
 Files = dict[str, list[list[bytes]]]
@@ -51,9 +53,11 @@ def cases_in(folder: Path, every: int) -> dict[str, list[list[Clip]]]:
         (path.with_suffix(".txt").read_text("utf-8"), decode_audio(path.read_bytes(), RATE, 1800))
         for path in paths
     ]
-    if not (turns := [clip for clip in clips if len(clip[1]) <= 15 * RATE]):
+    turns = [clip for clip in clips if len(clip[1]) <= 15 * RATE]
+    if not turns:
         raise SystemExit(f"{folder} has no recording of up to 15 s")
-    endless, files = itertools.cycle(turns), [[] for _ in range(8)]  # type: ignore[var-annotated]
+    endless = itertools.cycle(turns)
+    files: list[list[Clip]] = [[] for _ in range(8)]
     for file in files:
         while sum(len(samples) for _, samples in file) < 20 * RATE:
             file.append(next(endless))
@@ -67,7 +71,8 @@ def cases_in(folder: Path, every: int) -> dict[str, list[list[Clip]]]:
 
 
 def wav(samples: np.ndarray) -> bytes:
-    soundfile.write(file := io.BytesIO(), samples, RATE, format="WAV")
+    file = io.BytesIO()
+    soundfile.write(file, samples, RATE, format="WAV")
     return file.getvalue()
 
 
@@ -100,7 +105,8 @@ def theirs(args: argparse.Namespace, files: Files) -> dict[str, dict[str, Rounds
         convert += ["--output_dir", folder, "--force", "--copy_files", "tokenizer.json"]
         subprocess.run(convert, env=borrowed, check=True)
         for label, (layout, names) in layouts.items():
-            if wanted := {name: files[name] for name in names if name in files}:
+            wanted = {name: files[name] for name in names if name in files}
+            if wanted:
                 request = folder, args.language, layout, wanted | {"warm-up": files["warm-up"]}
                 command = [args.peer / "bin" / "python", PEER]
                 reply = subprocess.check_output(command, input=pickle.dumps(request))
@@ -118,12 +124,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, report: Report) -> None:
-    cases, words = cases_in(args.folder, args.every), Judge(args.whisper).words
+    cases = cases_in(args.folder, args.every)
+    words = Judge(args.whisper).words
     files = {
         name: [[wav(samples) for _, samples in clips] for clips in rounds]
         for name, rounds in cases.items()
     }
-    peer, own = theirs(args, files), asyncio.run(ours(args, files))
+    peer = theirs(args, files)
+    own = asyncio.run(ours(args, files))
 
     def seconds(rounds: Rounds) -> float:
         return float(np.mean([took for took, _ in rounds]))
@@ -131,7 +139,8 @@ def run(args: argparse.Namespace, report: Report) -> None:
     def errors(said: list[Clip], rounds: Rounds) -> str:
         heard = (words(text) for _, texts in rounds for text in texts)
         wanted = [words(text) for text, _ in said]
-        wrong, total = sum(map(edit_distance, wanted, heard)), sum(map(len, wanted))
+        wrong = sum(map(edit_distance, wanted, heard))
+        total = sum(map(len, wanted))
         return f"{wrong} of {total} ({wrong / total:.1%})"
 
     columns = "omni-serve", "faster-whisper", "Its layout", "Times better"

@@ -6,13 +6,13 @@ as [head_dim / 16, positions, 16].
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 
 from omni_serve.kernels.code import LANES
-from omni_serve.kernels.int8.target import Target
-from omni_serve.kernels.processor import aligned
+from omni_serve.kernels.int8.target import Int8Target
+from omni_serve.kernels.processor import aligned_zeros
 
 BLOCK_POSITIONS = LANES
 _SPARE_POSITIONS = 96
@@ -23,15 +23,15 @@ def count_blocks(positions: int) -> int:
     return math.ceil(positions / BLOCK_POSITIONS)
 
 
-def empty_blocks(num_layers: int, num_kv_heads: int, head_dim: int, cpu: Target) -> np.ndarray:
+def empty_blocks(num_layers: int, num_kv_heads: int, head_dim: int, cpu: Int8Target) -> np.ndarray:
     """Returns the array of a cache that has no blocks yet."""
-    return np.zeros((2 * num_layers * num_kv_heads, 0, BLOCK_POSITIONS * head_dim), cpu.cached)
+    return np.zeros((2 * num_layers * num_kv_heads, 0, BLOCK_POSITIONS * head_dim), cpu.kv_dtype)
 
 
 def zeroed_blocks(like: np.ndarray, num_blocks: int) -> np.ndarray:
     """Returns an aligned array with the layout of `like` and another number of blocks."""
     shape = (like.shape[0], num_blocks, like.shape[2])
-    return aligned(math.prod(shape) * like.itemsize).view(like.dtype).reshape(shape)
+    return aligned_zeros(math.prod(shape) * like.itemsize).view(like.dtype).reshape(shape)
 
 
 class BlockKVCache:
@@ -85,19 +85,19 @@ class SlotMapping:
 
     def __init__(self) -> None:
         self.positions: list[int] = []
-        self._rows: list[tuple[int, int, int, int]] = []
+        self._caches: list[tuple[int, int, int]] = []
+        self._token_counts: list[int] = []
         self._arrays: list[np.ndarray] = []
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.positions)
 
     def add(
-        self, blocks: np.ndarray, positions: Iterable[int], bias: np.ndarray | None = None
+        self, blocks: np.ndarray, positions: Sequence[int], bias: np.ndarray | None = None
     ) -> None:
         """Adds a token for each position. `bias` has a number to add to the score of each key."""
         num_blocks = blocks.shape[1]
         capacity = num_blocks * BLOCK_POSITIONS
-        positions = list(positions)
         if not blocks.flags.c_contiguous or max(positions) >= capacity:
             raise ValueError("the KV cache has no room for these positions")
         self._arrays.append(blocks)
@@ -107,10 +107,13 @@ class SlotMapping:
                 raise ValueError(f"the attention bias must be {capacity} contiguous float32s")
             self._arrays.append(bias)
             bias_address = bias.ctypes.data
-        address = blocks.ctypes.data
         self.positions += positions
-        self._rows += [(position, address, num_blocks, bias_address) for position in positions]
+        self._caches.append((blocks.ctypes.data, num_blocks, bias_address))
+        self._token_counts.append(len(positions))
 
     def table(self) -> np.ndarray:
         """Returns [tokens, 4]: the position, the cache's address and blocks, the bias's address."""
-        return np.array(self._rows, np.int64)
+        table = np.empty((len(self), 4), np.int64)
+        table[:, 0] = self.positions
+        table[:, 1:] = np.array(self._caches, np.int64).repeat(self._token_counts, axis=0)
+        return table

@@ -6,33 +6,31 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import llvmlite
 import numpy as np
 
 from omni_serve.kernels.code import LANES
 from omni_serve.kernels.int8.kv_cache import SlotMapping, count_blocks
-from omni_serve.kernels.int8.target import Target
-from omni_serve.kernels.processor import aligned
-from omni_serve.loading import disk_cache
+from omni_serve.kernels.int8.target import Int8Target
+from omni_serve.kernels.processor import aligned_zeros
 
 log = logging.getLogger("omni_serve")
 
 COMMON_ARGUMENTS = (
     # The model gives these for each pass.
-    "tokens",
-    "states",  # [tokens, hidden size]: the residual stream
-    "change",  # [tokens, hidden size]: a block's output, not yet added to the residual
-    "places",  # a SlotMapping: where each token's keys and values go
+    "num_tokens",
+    "residual",  # [tokens, hidden size]: the residual stream
+    "block_output",  # [tokens, hidden size]: a block's output, not yet added to the residual
+    "slots",  # a SlotMapping: where each token's keys and values go
     # The launcher adds these.
     "threads",
     "weights",
-    "tiles",
-    "tile_rows",  # [tiles, 2]: the first query row of an attention tile, and how many it has
-    "wide",  # the output of a linear layer that is wider than the hidden size
+    "num_tiles",
+    "tiles",  # [tiles, 2]: the first query row of an attention tile, and how many it has
+    "linear_output",  # the output of a linear layer that is wider than the hidden size
     "queries",
-    "attended",
-    "codes",  # the int8 input of a linear layer
-    "excess",
+    "attention_output",
+    "integers",  # this and the next two are matmul.QuantizedRows
+    "group_corrections",
     "scales",
 )
 """The numbers and arrays that every forward kernel is given."""
@@ -46,17 +44,14 @@ CompiledKernel = Callable[[int, int, int], None]
 
 
 def compile_kernel(
-    description: str, source_folder: Path, cpu: Target, write_source: Callable[[], str]
+    description: str, source_folder: Path, cpu: Int8Target, write_source: Callable[[], str]
 ) -> CompiledKernel:
     """Compiles a forward kernel, or finds it in the disk cache.
 
     `description` and the code in `source_folder` must determine what `write_source` returns.
     """
-    log.info("int8 kernels for %s: %s products", cpu.name, cpu.products)
-    key = disk_cache.key(f"{description} {cpu} {llvmlite.__version__}", [], source_folder)
-    object_code = disk_cache.remembered(
-        key, lambda: cpu.compile(write_source()), however_small=True
-    )
+    log.info("int8 kernels for %s: %s products", cpu.name, cpu.dot_product)
+    object_code = cpu.compile_cached(description, write_source, source_folder)
     return cpu.load(object_code, "forward", 3)
 
 
@@ -96,7 +91,7 @@ class KernelLauncher:
         self,
         kernel: CompiledKernel,
         argument_names: Sequence[str],
-        cpu: Target,
+        cpu: Int8Target,
         weights: np.ndarray,
         *,
         max_threads: int,
@@ -105,7 +100,7 @@ class KernelLauncher:
     ) -> None:
         self._kernel = kernel
         self._argument_names = argument_names
-        self._tile_rows = cpu.rows
+        self._tile_rows = cpu.attention_tile_rows
         self._weights = weights
         self._workspace: dict[str, np.ndarray] = {}
 
@@ -114,28 +109,28 @@ class KernelLauncher:
         # For each row of a tile, attention keeps a result, a total and the scores of all keys.
         floats_per_row = head_dim + LANES + LANES * count_blocks(max_positions)
         scratch_bytes = _FLOAT_BYTES * self._tile_rows * floats_per_row
-        self._thread_scratch = [aligned(scratch_bytes) for _ in range(num_threads)]
+        self._thread_scratch = [aligned_zeros(scratch_bytes) for _ in range(num_threads)]
         self._thread_pool = ThreadPoolExecutor(max(1, num_threads - 1), "int8")
         self._lock = threading.Lock()
         self._unfinished: _Launch | None = None
 
     def reserve_linear(self, num_tokens: int, in_features: int, out_features: int) -> None:
         """Makes room for so many tokens to go through a linear layer of at most these sizes."""
-        self._reserve("codes", num_tokens, in_features)
-        self._reserve("excess", num_tokens, _FLOAT_BYTES * in_features // LANES)
+        self._reserve("integers", num_tokens, in_features)
+        self._reserve("group_corrections", num_tokens, _FLOAT_BYTES * in_features // LANES)
         self._reserve("scales", num_tokens, 2 * _FLOAT_BYTES)
-        self._reserve("wide", num_tokens, _FLOAT_BYTES * out_features)
+        self._reserve("linear_output", num_tokens, _FLOAT_BYTES * out_features)
 
     def reserve_attention(self, num_tokens: int, query_size: int) -> None:
         """Makes room for so many tokens' queries and attention outputs."""
         self._reserve("queries", num_tokens, _FLOAT_BYTES * query_size)
-        self._reserve("attended", num_tokens, _FLOAT_BYTES * query_size)
+        self._reserve("attention_output", num_tokens, _FLOAT_BYTES * query_size)
 
     def _reserve(self, name: str, num_tokens: int, bytes_per_token: int) -> None:
         # An attention tile that is not full reads rows beyond the last token's.
         size = (num_tokens + self._tile_rows) * bytes_per_token
         if len(self._workspace.get(name, ())) < size:
-            self._workspace[name] = aligned(size)
+            self._workspace[name] = aligned_zeros(size)
 
     def run(
         self, arguments: Mapping[str, KernelArgument], query_rows: Sequence[int], threads: int
@@ -154,8 +149,8 @@ class KernelLauncher:
                 **self._workspace,
                 "threads": threads,
                 "weights": self._weights,
-                "tiles": len(tiles),
-                "tile_rows": tiles,
+                "num_tiles": len(tiles),
+                "tiles": tiles,
             }
             launch = _Launch(self._kernel, [values[name] for name in self._argument_names])
             self._unfinished = launch

@@ -1,1 +1,1 @@
-"""A CPU runner for Llama-like models: 8-bit weights and activations, in kernels of its own."""
+"""A Llama-like decoder on the int8 kernels. `decoder.Int8Decoder` is the entry point."""

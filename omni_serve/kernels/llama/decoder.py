@@ -9,12 +9,12 @@ import numpy as np
 from omni_serve.kernels.int8.checks import UnsupportedModel, check_tensors
 from omni_serve.kernels.int8.kv_cache import BlockKVCache, SlotMapping, empty_blocks
 from omni_serve.kernels.int8.launcher import KernelLauncher, compile_kernel
-from omni_serve.kernels.int8.layout import padded
-from omni_serve.kernels.int8.target import Target
+from omni_serve.kernels.int8.quantize import padded
+from omni_serve.kernels.int8.target import Int8Target
 from omni_serve.kernels.llama import kernel
 from omni_serve.kernels.llama.config import DecoderConfig
 from omni_serve.kernels.llama.weights import DecoderLayout, TensorNames, pack_weights
-from omni_serve.kernels.processor import aligned
+from omni_serve.kernels.processor import aligned_zeros
 from omni_serve.loading import disk_cache
 from omni_serve.loading.weights import Weights
 
@@ -80,16 +80,16 @@ class Int8Decoder:
             self._embedding_table = weights.stored(f"{embedding}.weight")
         self._inverse_frequencies = config.rope_theta ** -np.arange(0, 1, 2 / config.head_dim)
 
-        cpu = Target.here()
+        cpu = Int8Target.host()
         self._no_blocks = empty_blocks(config.num_layers, config.num_kv_heads, config.head_dim, cpu)
         forward = compile_kernel(
             str(layout), _SOURCE_FOLDER, cpu, lambda: kernel.LlamaKernel(layout, cpu).source()
         )
-        packed = aligned(layout.dtype().itemsize)
+        packed = aligned_zeros(layout.dtype().itemsize)
         disk_cache.recall(
-            disk_cache.key(f"{layout} {names} {cpu.zero}", weights.paths, _SOURCE_FOLDER),
+            disk_cache.key(f"{layout} {names} {cpu.zero_point}", weights.paths, _SOURCE_FOLDER),
             packed.data,
-            lambda: pack_weights(layout, weights, names, cpu.zero, packed),
+            lambda: pack_weights(layout, weights, names, cpu.zero_point, packed),
         )
         self._launcher = KernelLauncher(
             forward,
@@ -144,22 +144,24 @@ class Int8Decoder:
         angles = np.outer(slots.positions, self._inverse_frequencies)
         hidden_states = np.empty((num_outputs, padded(config.hidden_size)), np.float32)
         logits = np.empty((num_outputs, padded(self.vocab_size)), np.float32)
-        wants_logits = head is not None and num_outputs > 0
+        head_index = -1
+        if head is not None and num_outputs > 0:
+            head_index = head
 
         queries_per_token = config.num_heads // config.num_kv_heads
         self._reserve_workspace(num_tokens)
         self._launcher.run(
             {
-                "tokens": num_tokens,
-                "states": residual,
-                "change": block_output,
-                "places": slots,
+                "num_tokens": num_tokens,
+                "residual": residual,
+                "block_output": block_output,
+                "slots": slots,
                 "cos_sin": np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32),
                 "unprojected": embeddings,
                 "num_outputs": num_outputs,
                 "output_tokens": np.array(output_tokens, np.int64),
                 "hidden_states": hidden_states,
-                "head": (head or 0) if wants_logits else -1,
+                "head": head_index,
                 "logits": logits,
             },
             query_rows=[queries_per_token * len(item.inputs) for item in batch],

@@ -4,11 +4,11 @@ import math
 from operator import add
 
 from omni_serve.kernels.code import I8, I64, LANES, Array, Value, Variable, exp2
-from omni_serve.kernels.int8.attention import Attention, Heads
+from omni_serve.kernels.int8.attention import AttentionKernel, HeadSizes
+from omni_serve.kernels.int8.forward import ForwardKernel, WeightStruct
 from omni_serve.kernels.int8.launcher import COMMON_ARGUMENTS
-from omni_serve.kernels.int8.layout import padded
-from omni_serve.kernels.int8.passes import Pass, Record
-from omni_serve.kernels.int8.target import Target
+from omni_serve.kernels.int8.quantize import padded
+from omni_serve.kernels.int8.target import Int8Target
 from omni_serve.kernels.llama.weights import DecoderLayout
 
 ARGUMENTS = (
@@ -23,44 +23,46 @@ ARGUMENTS = (
 )
 
 
-class LlamaKernel(Pass):
-    def __init__(self, layout: DecoderLayout, cpu: Target) -> None:
+class LlamaKernel(ForwardKernel):
+    def __init__(self, layout: DecoderLayout, cpu: Int8Target) -> None:
         super().__init__(cpu, ARGUMENTS)
         self.config = layout.config
         self.row_size = padded(self.config.hidden_size)
-        weights = Record(self.array("weights", I8), layout.dtype())
+        weights = WeightStruct(self.array("weights", I8), layout.dtype())
         if layout.projected_size:
             self._input_projection(weights, padded(layout.projected_size))
         for index in self.code.range(0, self.config.num_layers):
-            layer = weights.part("layers", index)
+            layer = weights.struct("layers", index)
             self._self_attention(layer, index)
             self._mlp(layer)
         self._final_norm(weights)
         if layout.num_output_heads:
-            head = self.given["head"]
-            with self.code.when(head.like(-1) < head):
+            head = self.arguments["head"]
+            with self.code.when(head > -1):
                 logits = self.array("logits")
-                self.product(weights.part("heads", head), "proj", logits, self.given["num_outputs"])
+                self.linear(
+                    weights.struct("heads", head), "proj", logits, self.arguments["num_outputs"]
+                )
 
-    def _input_projection(self, weights: Record, input_size: int) -> None:
-        for token in self.share(self.tokens):
-            self.quantise(self.array("unprojected") + token * input_size, input_size, token)
-        self.product(weights, "input_proj", self.array("change"), self.tokens)
+    def _input_projection(self, weights: WeightStruct, input_size: int) -> None:
+        for token in self.parallel_for(self.num_tokens):
+            self.quantize(self.array("unprojected") + token * input_size, input_size, token)
+        self.linear(weights, "input_proj", self.array("block_output"), self.num_tokens)
 
-    def _self_attention(self, layer: Record, layer_index: Value) -> None:
+    def _self_attention(self, layer: WeightStruct, layer_index: Value) -> None:
         config = self.config
         head_dim = config.head_dim
         query_size = config.num_heads * head_dim
-        heads = Heads(config.num_heads, config.num_kv_heads, head_dim)
-        slots = self.array("places", I64)
-        attention = Attention(
-            heads, self.cpu, layer_index, self.tokens, slots, self.array("queries")
+        heads = HeadSizes(config.num_heads, config.num_kv_heads, head_dim)
+        slots = self.array("slots", I64)
+        attention = AttentionKernel(
+            heads, self.cpu, layer_index, self.num_tokens, slots, self.array("queries")
         )
 
         self._norm_and_quantize(layer.floats("input_layernorm"))
-        stride = self.product(layer, "qkv_proj", self.array("wide"), self.tokens)
-        for token in self.share(self.tokens):
-            qkv = self.array("wide") + token * stride
+        stride = self.linear(layer, "qkv_proj", self.array("linear_output"), self.num_tokens)
+        for token in self.parallel_for(self.num_tokens):
+            qkv = self.array("linear_output") + token * stride
             for head in self.code.range(0, config.num_heads + config.num_kv_heads):
                 row = qkv + head * head_dim
                 if config.qk_norm:
@@ -68,14 +70,14 @@ class LlamaKernel(Pass):
                     gains = layer.floats("qk_norm") + head.like(0).where(is_query, head_dim)
                     self._rms_norm(row, gains, row, head_dim, head_dim)
                 self._rope(row, self.array("cos_sin") + token * head_dim)
-            attention.ask(token, qkv)
-            attention.store(token, qkv + query_size)
+            attention.store_queries(token, qkv)
+            attention.store_kv(token, qkv + query_size)
         self.attend(attention)
-        for token in self.share(self.tokens):
-            row = self.array("attended") + token * padded(query_size)
+        for token in self.parallel_for(self.num_tokens):
+            row = self.array("attention_output") + token * padded(query_size)
             # The values were rotated by their weights, so their average is rotated too.
-            self.quantise(row, query_size, token, rotated=True)
-        self.product(layer, "o_proj", self.array("change"), self.tokens)
+            self.quantize(row, query_size, token, rotated=True)
+        self.linear(layer, "o_proj", self.array("block_output"), self.num_tokens)
 
     def _rope(self, head: Array, cos_sin: Array) -> None:
         half = self.config.head_dim // 2
@@ -87,38 +89,38 @@ class LlamaKernel(Pass):
             head[at] = first * cos - second * sin
             head[at + half] = second * cos + first * sin
 
-    def _mlp(self, layer: Record) -> None:
+    def _mlp(self, layer: WeightStruct) -> None:
         size = padded(self.config.intermediate_size)
         self._norm_and_quantize(layer.floats("post_attention_layernorm"))
-        stride = self.product(layer, "gate_up_proj", self.array("wide"), self.tokens)
-        for token in self.share(self.tokens):
-            row = self.array("wide") + token * stride
+        stride = self.linear(layer, "gate_up_proj", self.array("linear_output"), self.num_tokens)
+        for token in self.parallel_for(self.num_tokens):
+            row = self.array("linear_output") + token * stride
             for at in self.code.range(0, size, LANES):
                 gate = row.vector(at)
                 up = row.vector(at + size)
                 row[at] = gate * up / (exp2(gate * -math.log2(math.e)) + 1)
-            self.quantise(row, size, token)
-        self.product(layer, "down_proj", self.array("change"), self.tokens)
+            self.quantize(row, size, token)
+        self.linear(layer, "down_proj", self.array("block_output"), self.num_tokens)
 
-    def _final_norm(self, weights: Record) -> None:
+    def _final_norm(self, weights: WeightStruct) -> None:
         """Writes the wanted tokens' hidden states, and makes them the input of an output head."""
-        for output in self.share(self.given["num_outputs"]):
+        for output in self.parallel_for(self.arguments["num_outputs"]):
             token = self.array("output_tokens", I64)[output]
             normed = self._add_and_norm(token, weights.floats("norm"))
             hidden_state = self.array("hidden_states") + output * self.row_size
             for at in self.code.range(0, self.row_size, LANES):
                 hidden_state[at] = normed.vector(at)
-            self.quantise(normed, self.row_size, output)
+            self.quantize(normed, self.row_size, output)
 
     def _norm_and_quantize(self, gains: Array) -> None:
         """Makes every token's normalised state the input of the next linear layer."""
-        for token in self.share(self.tokens):
-            self.quantise(self._add_and_norm(token, gains), self.row_size, token)
+        for token in self.parallel_for(self.num_tokens):
+            self.quantize(self._add_and_norm(token, gains), self.row_size, token)
 
     def _add_and_norm(self, token: Value, gains: Array) -> Array:
         """Adds the last block's output to the residual, and overwrites it with the normed sum."""
-        residual = self.array("states") + token * self.row_size
-        block_output = self.array("change") + token * self.row_size
+        residual = self.array("residual") + token * self.row_size
+        block_output = self.array("block_output") + token * self.row_size
         for at in self.code.range(0, self.row_size, LANES):
             residual[at] = residual.vector(at) + block_output.vector(at)
         self._rms_norm(residual, gains, block_output, self.config.hidden_size, self.row_size)
@@ -129,6 +131,6 @@ class LlamaKernel(Pass):
         for at in self.code.range(0, padded_size, LANES):
             x = row.vector(at)
             squares.value = x.fma(x, squares.value)
-        rms = (squares.value.fold(add) / size + self.config.rms_norm_eps).apply("sqrt")
+        rms = (squares.value.reduce(add) / size + self.config.rms_norm_eps).sqrt()
         for at in self.code.range(0, padded_size, LANES):
-            out[at] = row.vector(at) * (rms.like(1) / rms) * gains.vector(at)
+            out[at] = row.vector(at) * rms.reciprocal() * gains.vector(at)

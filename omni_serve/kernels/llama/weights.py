@@ -4,14 +4,20 @@ Outlier channels would waste the 8 bits. So, as in SmoothQuant but with no calib
 channels between two matrices are rescaled to even them out. The layer's result stays the same.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from omni_serve.kernels.int8.layout import fill, padded, panels
+from omni_serve.kernels.int8.quantize import (
+    HADAMARD_SIZE,
+    hadamard_rotate,
+    pack_matrix,
+    packed_matrix,
+    padded,
+)
 from omni_serve.kernels.llama.config import DecoderConfig
-from omni_serve.kernels.quantize import block_for, rotate
 from omni_serve.loading.weights import Weights
 
 
@@ -39,20 +45,20 @@ class DecoderLayout:
         qkv_size = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
         layer = [
             ("input_layernorm", np.float32, padded(hidden)),
-            ("qkv_proj", *panels(qkv_size, hidden)),
+            ("qkv_proj", packed_matrix(qkv_size, hidden)),
             ("qk_norm", np.float32, (2, config.head_dim)),
-            ("o_proj", *panels(hidden, config.num_heads * config.head_dim)),
+            ("o_proj", packed_matrix(hidden, config.num_heads * config.head_dim)),
             ("post_attention_layernorm", np.float32, padded(hidden)),
-            ("gate_up_proj", *panels(2 * padded(config.intermediate_size), hidden)),
-            ("down_proj", *panels(hidden, config.intermediate_size)),
+            ("gate_up_proj", packed_matrix(2 * padded(config.intermediate_size), hidden)),
+            ("down_proj", packed_matrix(hidden, config.intermediate_size)),
         ]
         fields: list[tuple] = [("layers", layer, (config.num_layers,))]
         fields.append(("norm", np.float32, padded(hidden)))
         if self.num_output_heads:
-            head = [("proj", *panels(self.vocab_size, hidden))]
+            head = [("proj", packed_matrix(self.vocab_size, hidden))]
             fields.append(("heads", head, (self.num_output_heads,)))
         if self.projected_size:
-            fields.append(("input_proj", *panels(hidden, self.projected_size)))
+            fields.append(("input_proj", packed_matrix(hidden, self.projected_size)))
         return np.dtype(fields)
 
 
@@ -80,9 +86,11 @@ def pack_weights(
     for index, name in enumerate(names.heads):
         # A head is large, so it is left in its stored type and converted piece by piece.
         weight = weights.stored(f"{name}.weight")
-        fill(packed["heads"][index]["proj"], weight, _read_bias(weights, name), zero_point)
+        pack_matrix(packed["heads"][index]["proj"], weight, _read_bias(weights, name), zero_point)
     if names.input_projection:
-        fill(packed["input_proj"], *_read_linear(weights, names.input_projection), zero_point)
+        pack_matrix(
+            packed["input_proj"], *_read_linear(weights, names.input_projection), zero_point
+        )
 
 
 def _pack_attention(
@@ -105,14 +113,14 @@ def _pack_attention(
     o_column_norms = np.sqrt(np.square(o_by_head).sum(axis=(0, 2))).ravel()
     factors = _smoothing_factors(_row_norms(v.weight * gains), o_column_norms)
     o_by_head *= factors.reshape(config.num_kv_heads, 1, -1)
-    block = block_for(config.head_dim)
-    v_weight = rotate(v.weight.T / factors, block).T
-    v_bias = rotate(v.bias / factors, block)
+    block = math.gcd(config.head_dim, HADAMARD_SIZE)
+    v_weight = hadamard_rotate(v.weight.T / factors, block).T
+    v_bias = hadamard_rotate(v.bias / factors, block)
 
     qkv_weight = np.concatenate([q.weight, k.weight, v_weight])
     qkv_bias = np.concatenate([q.bias, k.bias, v_bias])
-    fill(layer["qkv_proj"], qkv_weight, qkv_bias, zero_point)
-    fill(layer["o_proj"], rotate(o.weight, block), o.bias, zero_point, rotated=True)
+    pack_matrix(layer["qkv_proj"], qkv_weight, qkv_bias, zero_point)
+    pack_matrix(layer["o_proj"], hadamard_rotate(o.weight, block), o.bias, zero_point, rotated=True)
 
 
 def _pack_mlp(
@@ -127,9 +135,9 @@ def _pack_mlp(
     activation_sizes = _row_norms(gate.weight * gains) * _row_norms(up.weight * gains)
     factors = _smoothing_factors(activation_sizes, _row_norms(down.weight.T))
     gate_panels, up_panels = np.split(layer["gate_up_proj"], 2)
-    fill(gate_panels, gate.weight, gate.bias, zero_point)
-    fill(up_panels, up.weight / factors[:, None], up.bias / factors, zero_point)
-    fill(layer["down_proj"], down.weight * factors, down.bias, zero_point)
+    pack_matrix(gate_panels, gate.weight, gate.bias, zero_point)
+    pack_matrix(up_panels, up.weight / factors[:, None], up.bias / factors, zero_point)
+    pack_matrix(layer["down_proj"], down.weight * factors, down.bias, zero_point)
 
 
 def _smoothing_factors(input_sizes: np.ndarray, column_sizes: np.ndarray) -> np.ndarray:

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-CONTRIB = "com.microsoft"
-"""The domain of ONNX Runtime's own operators."""
 END = 2**62
 """As the end of a slice, this takes everything up to the end of the axis."""
 
@@ -37,18 +35,18 @@ class Builder:
 
     def ints(self, *values: int) -> str:
         """A constant vector of int64, such as a shape or the bounds of a slice."""
-        return self._once(np.array(values, np.int64))
+        return self._shared_constant(np.array(values, np.int64))
 
     def scalar(self, value: np.generic) -> str:
-        return self._once(np.array(value))
+        return self._shared_constant(np.array(value))
 
     def assemble(self, inputs: list[ValueInfoProto], outputs: list[ValueInfoProto]) -> bytes:
         """Return the serialized model."""
         graph = helper.make_graph(self.nodes, "graph", inputs, outputs, self.weights)
-        opsets = [helper.make_opsetid("", 17), helper.make_opsetid(CONTRIB, 1)]
+        opsets = [helper.make_opsetid("", 17)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
 
-    def _once(self, array: np.ndarray) -> str:
+    def _shared_constant(self, array: np.ndarray) -> str:
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._constants:
             self._constants[key] = self.weight(array)

@@ -1,1 +1,1 @@
-"""The `whisper` engine: a listener that turns speech into text."""
+"""The `whisper` engine: automatic speech recognition (ASR), for a pipeline's `listener` stage."""

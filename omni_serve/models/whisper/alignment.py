@@ -1,4 +1,4 @@
-"""When each word is said, from where the decoder looks as it reads the text. Times are frames."""
+"""Finds when each token is said, from the decoder's cross-attention. All times are in frames."""
 
 from collections.abc import Sequence
 
@@ -6,37 +6,53 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-_SMOOTHED = 7
-_PAUSE = 8
-"""A gap in the sound that is longer than any inside a word."""
+from omni_serve.models.whisper.pauses import split_at_gaps
+
+_MEDIAN_FILTER_WIDTH = 7
+_MAX_GAP_IN_WORD = 8
 
 
-def attention(looks: Sequence[torch.Tensor], tokens: int, frames: int) -> np.ndarray:
-    """[tokens, frames]: how much each frame belongs to each of the reading's last `tokens`."""
-    weights = torch.stack(list(looks))[:, -tokens:, :frames].float().cpu().softmax(-1)
-    weights = (weights - weights.mean(1, keepdim=True)) / (weights.std(1, keepdim=True) + 1e-9)
-    padded = F.pad(weights, (_SMOOTHED // 2, _SMOOTHED // 2), "replicate")
-    return padded.unfold(-1, _SMOOTHED, 1).median(-1).values.mean(0).numpy()
+def alignment_matrix(
+    cross_attention: Sequence[torch.Tensor], num_tokens: int, num_frames: int
+) -> np.ndarray:
+    """Returns [tokens, frames]: how much each frame belongs to each of the last `num_tokens`.
 
-
-def starts(gains: np.ndarray) -> list[int]:
-    """Where each token begins on the best path from the first frame to the last.
-
-    This is dynamic time warping, a row at a time. Every frame goes to one token.
+    `cross_attention` has the scores of each alignment head.
     """
-    totals = np.pad(gains.cumsum(1, dtype=np.float64), ((0, 0), (1, 0)))
-    best, entries = totals[0], []
-    for own in totals[1:]:
-        entries.append(best - own)
-        best = own + np.maximum.accumulate(entries[-1])
-    found = [gains.shape[1]]
-    for entry in reversed(entries):
-        found.append(int(entry[: found[-1] + 1].argmax()))
-    return [0, *reversed(found[1:])]
+    scores = torch.stack(list(cross_attention))[:, -num_tokens:, :num_frames]
+    weights = scores.float().cpu().softmax(-1)
+    weights = (weights - weights.mean(1, keepdim=True)) / (weights.std(1, keepdim=True) + 1e-9)
+    reach = _MEDIAN_FILTER_WIDTH // 2
+    padded = F.pad(weights, (reach, reach), "replicate")
+    filtered = padded.unfold(-1, _MEDIAN_FILTER_WIDTH, 1).median(-1).values
+    return filtered.mean(0).numpy()
 
 
-def trimmed(start: int, end: int, sound: np.ndarray) -> tuple[int, int]:
-    """A word's frames take in the pause beside it. This is the longest run of sound in them."""
-    inside = sound[(sound >= start) & (sound < end)]
-    run = max(np.split(inside, np.flatnonzero(np.diff(inside) > _PAUSE) + 1), key=len)
-    return (int(run[0]), int(run[-1]) + 1) if len(run) else (start, end)
+def token_starts(matrix: np.ndarray) -> list[int]:
+    """Returns the frame at which each token begins, on the best path through an alignment matrix.
+
+    This is dynamic time warping, a token at a time. Every frame goes to exactly one token.
+    """
+    cumulative = np.pad(matrix.cumsum(1, dtype=np.float64), ((0, 0), (1, 0)))
+    best_until = cumulative[0]
+    start_scores = []
+    for token_sums in cumulative[1:]:
+        scores = best_until - token_sums
+        start_scores.append(scores)
+        best_until = token_sums + np.maximum.accumulate(scores)
+
+    starts = []
+    end = matrix.shape[1]
+    for scores in reversed(start_scores):
+        end = int(scores[: end + 1].argmax())
+        starts.append(end)
+    return [0, *reversed(starts)]
+
+
+def trim_to_sound(start: int, end: int, sound_frames: np.ndarray) -> tuple[int, int]:
+    """Returns the longest run of sound in a word's frames, which include the pause beside it."""
+    inside = sound_frames[(sound_frames >= start) & (sound_frames < end)]
+    longest = max(split_at_gaps(inside, _MAX_GAP_IN_WORD), key=len)
+    if len(longest) == 0:
+        return start, end
+    return int(longest[0]), int(longest[-1]) + 1

@@ -1,4 +1,7 @@
-"""The listener's declarations. The front process imports them, so the model is in `steps`."""
+"""The `whisper` engine's declarations.
+
+The front process imports this module and must not import torch, so the model is in `worker`.
+"""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -12,13 +15,13 @@ from omni_serve.types.prompt import OPTIONS
 
 class WhisperArgs(Section):
     language: str | None = None
-    """Of requests that name none. None: detected in each recording."""
+    """The language of requests that name none. If None, it is detected in each recording."""
     short_windows: bool = True
     """False encodes all 30 s of every window, as Whisper was trained, at many times the cost."""
 
 
 class Whisper(Engine):
-    """It takes a `file`, or `messages`, which its last chunk hands on with text for their audio."""
+    """Transcribes a `file`, or the audio in `messages`, which the last chunk hands on as text."""
 
     outputs: ClassVar[Mapping[str, Field]] = {
         "segments": per_request(),
@@ -34,43 +37,38 @@ class Whisper(Engine):
     resume = "marks"
 
     def __init__(self, setup: Setup) -> None:
-        from omni_serve.models.whisper.steps import Steps
+        from omni_serve.models.whisper.worker import WhisperWorker
 
         super().__init__(setup)
         args = WhisperArgs.model_validate(setup.stage.engine_args)
         model = setup.stage.model or self.default_model
-        self._steps = Steps(setup, model, args.language, args.short_windows)
-        self.abilities = Abilities(hears=self._steps.languages, hearing_options=self._steps.options)
+        self._worker = WhisperWorker(setup, model, args.language, args.short_windows)
+        languages = self._worker.vocabulary.languages
+        options = {"likely_language", "words"}
+        if len(languages) > 1:
+            options.add("translate")
+        self.abilities = Abilities(hears=languages, hearing_options=frozenset(options))
         self._jobs: dict[str, Job] = {}
 
     def open(self, job: Job) -> None:
         self._jobs[job.request.id] = job
 
     def add(self, id: str, payload: Payload) -> None:
-        self._steps.begin(self._jobs[id], payload)
+        self._worker.add_request(self._jobs[id], payload)
 
     def end(self, id: str) -> None:
         if not self.ready(id):
             raise InvalidRequest("the request has no audio")
 
     def ready(self, id: str) -> bool:
-        return id in self._steps.tasks
+        return id in self._worker.requests
 
     def select(self, ids: list[str], threads: int) -> list[str]:
-        return self._steps.select(ids, threads)
+        return self._worker.select(ids, threads)
 
     def step(self, ids: list[str]) -> Output:
-        output = Output()
-        for id, made in self._steps.step(ids).items():
-            if isinstance(made, InvalidRequest):
-                output.failed[id] = made
-                continue
-            output.emit(id, **made.payload)
-            output.marks[id] = made.mark
-            if made.last:
-                output.finished[id] = "stop"
-        return output
+        return self._worker.step(ids)
 
     def drop(self, id: str) -> None:
         self._jobs.pop(id, None)
-        self._steps.tasks.pop(id, None)
+        self._worker.requests.pop(id, None)

@@ -1,4 +1,4 @@
-"""Where a recording is quiet and where it is not. Times are in samples."""
+"""Finds where a recording is quiet, where it has sound and where it has a voice."""
 
 import numpy as np
 
@@ -6,59 +6,72 @@ from omni_serve.vad import silero
 
 RATE = 16_000
 FRAME = 320
-"""20 ms: the step of Whisper's timestamps, and one row of its encoder."""
-LONGEST = 28 * RATE
+"""The samples in 20 ms: the step of Whisper's timestamps, and one row of its encoder."""
+FRAMES_PER_SECOND = RATE // FRAME
+MAX_WINDOW = 28 * RATE
 """Whisper leaves out a phrase that ends near its 30th second, taking it to be cut off."""
-_FIRST = 15 * RATE
-"""The first of several windows is heard alone, for its language, so it is a short one."""
-_VOICE = 0.3
-_SILENT = 1e-9
+
+_FIRST_WINDOW = 15 * RATE
+"""The first of several windows is transcribed alone, for its language, so it is a short one."""
+_PAUSE_FRAMES = 10
+"""A fifth of a second is longer than the gaps inside a word."""
+_MIN_VOICE_PROBABILITY = 0.3
+_SILENT_POWER = 1e-9
 """The power of 16-bit audio that is one step from zero."""
 _TAPER = np.hanning(FRAME + 1)[:-1]
 
 
 def window_length(samples: np.ndarray, first: bool = False) -> int:
-    """How much to hear at once: all, or up to a pause, so that no word is split."""
-    if len(samples) <= LONGEST:
+    """Returns how many samples to transcribe at once: all, or up to a pause, to split no word."""
+    if len(samples) <= MAX_WINDOW:
         return len(samples)
-    longest = _FIRST if first else LONGEST
-    return quietest(samples, longest - 10 * RATE, longest)
+    longest = _FIRST_WINDOW if first else MAX_WINDOW
+    return quietest_point(samples, longest - 10 * RATE, longest)
 
 
-def quietest(samples: np.ndarray, start: int, end: int) -> int:
-    """The middle of the quietest fifth of a second: longer than the gaps inside a word."""
-    power = _power(samples[start:end])
-    if not len(power):
+def quietest_point(samples: np.ndarray, start: int, end: int) -> int:
+    """Returns the sample in the middle of the quietest fifth of a second between two samples."""
+    power = _frame_power(samples[start:end])
+    if len(power) == 0:
         return start
-    width = min(10, len(power))
+    width = min(_PAUSE_FRAMES, len(power))
     sums = np.convolve(power, np.ones(width), "valid")
     return start + int(sums.argmin()) * FRAME + width * FRAME // 2
 
 
-def sounding(samples: np.ndarray) -> np.ndarray:
-    """For each frame, whether it stands out from the background. Steady noise never does."""
-    power = _power(samples)
-    if not len(power):
-        return np.zeros(0, bool)
-    return power > max(2.5 * np.percentile(power, 10), power.max() / 100_000, _SILENT)
+def sound_frames(samples: np.ndarray) -> np.ndarray:
+    """Returns the frames that stand out from the background. Steady noise never does."""
+    power = _frame_power(samples)
+    if len(power) == 0:
+        return np.zeros(0, np.intp)
+    threshold = max(2.5 * np.percentile(power, 10), power.max() / 100_000, _SILENT_POWER)
+    return np.flatnonzero(power > threshold)
 
 
-def voiced(samples: np.ndarray) -> np.ndarray:
-    """The frames in which Silero thinks that someone may be speaking, however faintly."""
-    chances = np.array(silero.Vad().feed(samples * (16_000 / np.abs(samples).max())))
-    frames = np.arange(len(chances) * silero.FRAME // FRAME)
-    return frames[chances[frames * FRAME // silero.FRAME] > _VOICE]
+def voiced_frames(samples: np.ndarray) -> np.ndarray:
+    """Returns the frames in which Silero thinks that someone may be speaking, however faintly."""
+    at_half_scale = samples * (16_000 / np.abs(samples).max())
+    probabilities = np.array(silero.Vad().feed(at_half_scale))
+    frames = np.arange(len(probabilities) * silero.FRAME // FRAME)
+    return frames[probabilities[frames * FRAME // silero.FRAME] > _MIN_VOICE_PROBABILITY]
 
 
-def stretches(voiced: np.ndarray) -> list[tuple[int, int]]:
-    """The frames between pauses that hold a second of voice or more, if there are several such."""
-    runs = np.split(voiced, np.flatnonzero(np.diff(voiced) > 10) + 1)
-    found = [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run) >= RATE // FRAME]
-    return found if found[1:] else []
+def split_at_gaps(frames: np.ndarray, max_gap: int) -> list[np.ndarray]:
+    """Splits ascending frame numbers wherever two are more than `max_gap` apart."""
+    return np.split(frames, np.flatnonzero(np.diff(frames) > max_gap) + 1)
 
 
-def _power(samples: np.ndarray) -> np.ndarray:
-    """Of each frame, from 200 Hz up. Below, hum, wind or an engine can outweigh clear speech."""
+def speech_spans(voiced: np.ndarray) -> list[tuple[int, int]]:
+    """Returns the start and end frames of each run between pauses that has a second of voice."""
+    spans = []
+    for run in split_at_gaps(voiced, _PAUSE_FRAMES):
+        if len(run) >= FRAMES_PER_SECOND:
+            spans.append((int(run[0]), int(run[-1]) + 1))
+    return spans
+
+
+def _frame_power(samples: np.ndarray) -> np.ndarray:
+    """Returns each frame's power from 200 Hz up. Below that, hum or wind can outweigh speech."""
     frames = samples[: len(samples) // FRAME * FRAME].reshape(-1, FRAME)
     spectra = np.fft.rfft(frames * _TAPER)[:, 200 * FRAME // RATE :]
     return (np.abs(spectra) ** 2).sum(axis=1) * 2 / (FRAME * (_TAPER**2).sum())

@@ -1,280 +1,542 @@
-"""One window from samples to segments, and all that is done where Whisper goes wrong."""
+"""Turns a recording's samples into segments, and recovers from the ways that Whisper goes wrong.
 
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Any, TypeAlias, TypeVar
+Nothing here runs the model. Each method is a generator that yields the model calls that it needs
+next, and is resumed once they are done. The worker can so batch the calls of many requests.
+"""
+
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+import torch
 
 from omni_serve.models.whisper import alignment, pauses
-from omni_serve.models.whisper.heard import Heard
-from omni_serve.models.whisper.network import Network, Reading, Window
-from omni_serve.models.whisper.pauses import FRAME, RATE
-from omni_serve.models.whisper.repeats import confirmed, letters, repeats
-from omni_serve.models.whisper.tokens import Draft, Phrase, Vocabulary
+from omni_serve.models.whisper.decoding import (
+    Hypothesis,
+    TimedPhrase,
+    WhisperVocabulary,
+    has_repetition,
+    letters,
+    repetition_confirmed,
+)
+from omni_serve.models.whisper.model import AudioWindow, DecoderCall, DecoderState, WhisperBackend
+from omni_serve.models.whisper.pauses import FRAME, FRAMES_PER_SECOND, RATE
 from omni_serve.types.results import Segment, Word
 
-MARGIN = 50
-"""Frames of padding that are encoded with the audio."""
-NO_SPEECH = 0.6
-UNSURE, LOST = -1.0, -1.5
-"""Mean log probabilities of a draft's tokens. A lone word that is right comes near the first."""
-SLOWEST = 22
-"""Frames of voice a token. Ordinary speech has about 13."""
+MARGIN_FRAMES = 50
+"""The frames of padding that are encoded with the audio."""
+NO_SPEECH_THRESHOLD = 0.6
 RETRY_TEMPERATURES = (0.4, 0.8)
-STRONG, SUSPECT = 4.5, 2.5
-"""Log odds for another language: 90 to 1 overturn the one so far, and 12 to 1 earn a check."""
-DIVISIBLE, LONG = 2 * RATE, 8 * RATE
-"""If its text repeats, more audio than the first is heard in halves. Past the second, at once."""
+
+# Thresholds for the mean log probability of a hypothesis's tokens.
+ECHO_LOGPROB = -0.8
+"""Clear speech that is really said again stays above this."""
+UNSURE_LOGPROB = -1.0
+"""A lone word that is right comes near this."""
+LOST_LOGPROB = -1.5
+
+# Log odds for another language than the one so far.
+SWITCH_LANGUAGE_ODDS = 4.5
+"""90 to 1 overturns the language so far."""
+SUSPECT_LANGUAGE_ODDS = 2.5
+"""12 to 1 is a reason to transcribe that part on its own."""
+
+MIN_SAMPLES_TO_HALVE = 2 * RATE
+"""If its text repeats, audio that is longer than this is transcribed again in halves."""
+MAX_SAMPLES_TO_RETRY = 8 * RATE
+"""Audio that is longer than this is halved at once, without a retry as a whole."""
+MAX_FRAMES_PER_TOKEN = 22
+"""Of voice. Ordinary speech has about 13."""
+MIN_ECHO_LETTERS = 8
+"""Fewer letters are a word or two, which people do repeat, and of which Whisper is never sure."""
+
+# A recording's windows are decoded together, so that they share each reading of the weights.
+MAX_PARALLEL_WINDOWS = 6
+MAX_PARALLEL_BYTES = 512 << 20
+
+_Result = TypeVar("_Result")
+ModelCall: TypeAlias = AudioWindow | DecoderCall
+"""A window is a call to encode it."""
+Work: TypeAlias = Generator[list[ModelCall], None, _Result]
 
 
-@dataclass(eq=False)
-class Feed:
-    """Tokens for the decoder. The answer is the logits after the last."""
+@dataclass
+class PartialTranscript:
+    """The text of a stretch of a recording."""
 
-    reading: Reading
-    tokens: list[int]
+    end: int
+    """The sample up to which the recording is transcribed."""
+    language: str | None
+    """The language of the last segment, or else the language so far."""
+    segments: list[Segment] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    first_language: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self.segments)
+
+    def extend(self, part: "PartialTranscript") -> None:
+        self.segments += part.segments
+        self.warnings += part.warnings
+        self.language = part.language
+        self.first_language = self.first_language or part.first_language
+
+    def add_segment(self, segment: Segment, language: str) -> None:
+        self.segments.append(segment)
+        self.language = language
+        self.first_language = self.first_language or language
+
+    def drop_echo_of(self, previous_text: str) -> None:
+        """Leaves out an unsure repeat of the text before: what Whisper makes up, it says again."""
+        while self.segments and self.segments[0].avg_logprob < ECHO_LOGPROB:
+            echo = letters(self.segments[0].text)
+            if len(echo) < MIN_ECHO_LETTERS or not letters(previous_text).endswith(echo):
+                return
+            dropped = self.segments.pop(0)
+            self.warn_of_missing_words(dropped.start)
+
+    def warn_of_missing_words(self, start_seconds: float) -> None:
+        """One warning stands for all that went wrong from `start_seconds` on."""
+        where = f"between {start_seconds:.0f} and {self.end / RATE:.0f} s"
+        self.warnings = [f"the listener lost its way {where}; words may be missing"]
 
 
-T = TypeVar("T")
-Need = Window | Feed
-"""A window is answered, with None, once it is encoded."""
-Work: TypeAlias = Generator[list[Need], Any, T]
+class _Speech(NamedTuple):
+    """The audio of one window, with what is known of it before the model is asked."""
+
+    samples: np.ndarray
+    offset: int
+    """The recording's sample at which the window starts."""
+    sound_frames: np.ndarray
+    voiced_frames: np.ndarray
+
+
+class _WindowTask:
+    """The transcription of one of the windows that a recording has under way."""
+
+    def __init__(self, work: Work[PartialTranscript]) -> None:
+        self._work = work
+        self.calls: list[ModelCall] = []
+        self.transcript: PartialTranscript | None = None
+        self.advance()
+
+    def advance(self) -> None:
+        if self.transcript is not None:
+            return
+        try:
+            self.calls = next(self._work)
+        except StopIteration as finished:
+            self.calls = []
+            self.transcript = finished.value
 
 
 @dataclass(frozen=True)
-class Transcriber:
-    network: Network
-    vocabulary: Vocabulary
+class WhisperTranscriber:
+    """Transcribes with one request's options."""
+
+    model: WhisperBackend
+    vocabulary: WhisperVocabulary
     short_windows: bool
     language: str | None
-    """If None, it is detected as the recording goes."""
-    among: tuple[str, ...]
-    """The languages that detection chooses from. Empty: all."""
+    """If None, the language is detected as the recording goes."""
+    candidate_languages: tuple[str, ...]
+    """The languages that detection chooses from. If there are none, it chooses from all."""
     prompt: str | None
     temperature: float
     seed: int
     translate: bool
-    words: bool
+    word_times: bool
 
-    def hear(
-        self, samples: np.ndarray, at: int, likely: str | None, cuts: Sequence[int] = ()
-    ) -> Work[Heard]:
-        """`likely` is the language so far. The parts between `cuts` are heard on their own."""
-        whole = Heard(at + len(samples), likely)
+    def transcribe(
+        self, pieces: Iterator[np.ndarray], offset: int, language: str | None, previous_text: str
+    ) -> Iterator[list[ModelCall] | PartialTranscript]:
+        """Yields model calls, and each window's transcript in order.
+
+        `pieces` are the recording from the sample `offset` on. `language` and `previous_text` are
+        those of what came before.
+        """
+        windows = _cut_into_windows(pieces, offset)
+        tasks: deque[_WindowTask] = deque()
+        # The first window goes alone, so its words come soon and tell the others their language.
+        max_tasks = 1
+        while True:
+            window = None
+            if len(tasks) < max_tasks:
+                window = next(windows, None)
+            if window is not None:
+                samples, window_offset = window
+                tasks.append(_WindowTask(self._transcribe_parts(samples, window_offset, language)))
+                if max_tasks > 1:
+                    yield []  # Finding a window's voice is enough work for one step.
+            elif not tasks:
+                return
+            elif tasks[0].transcript is None:
+                yield [call for task in tasks for call in task.calls]
+                for task in tasks:
+                    task.advance()
+            else:
+                transcript = tasks[0].transcript
+                tasks.popleft()
+                transcript.drop_echo_of(previous_text)
+                yield transcript
+                if transcript.segments:
+                    language = transcript.language
+                    previous_text = transcript.text
+                    fit_in_memory = max(1, MAX_PARALLEL_BYTES // self.model.window_bytes)
+                    max_tasks = min(MAX_PARALLEL_WINDOWS, fit_in_memory)
+
+    def _transcribe_parts(
+        self, samples: np.ndarray, offset: int, likely: str | None, cuts: Sequence[int] = ()
+    ) -> Work[PartialTranscript]:
+        """Transcribes all of `samples`, and the parts between `cuts` each on its own.
+
+        `likely` is the language so far.
+        """
+        whole = PartialTranscript(offset + len(samples), likely)
         for start, end in pairwise([0, *cuts, len(samples)]):
             while start < end:
-                heard = yield from self._window(samples[start:end], at + start, whole.language)
-                heard.follow(whole.text)
-                whole.add(heard)
-                start = heard.until - at
+                part = yield from self._transcribe_window(
+                    samples[start:end], offset + start, whole.language
+                )
+                part.drop_echo_of(whole.text)
+                whole.extend(part)
+                start = part.end - offset
         return whole
 
-    def _window(self, samples: np.ndarray, at: int, likely: str | None) -> Work[Heard]:
-        """It may stop short of the end."""
-        heard = Heard(at + len(samples), likely)
-        samples = samples - samples.mean()  # an offset would pass for the loudest sound
-        sound = np.flatnonzero(pauses.sounding(samples))
+    def _transcribe_window(
+        self, samples: np.ndarray, offset: int, likely: str | None
+    ) -> Work[PartialTranscript]:
+        """Transcribes the start of `samples`. The result's `end` says how far it got."""
+        transcript = PartialTranscript(offset + len(samples), likely)
+        samples = samples - samples.mean()  # A DC offset would pass for the loudest sound.
         # Whisper finds words in any noise, so it is not asked unless there is a voice.
-        if len(sound) < 3 or not len(voiced := pauses.voiced(samples)):
-            return heard
+        sound = pauses.sound_frames(samples)
+        if len(sound) < 3:
+            return transcript
+        voiced = pauses.voiced_frames(samples)
+        if len(voiced) == 0:
+            return transcript
         # Whisper misplaces, and at times skips, speech that follows a long silence.
-        if sound[0] > MARGIN:
-            return Heard(at + (int(sound[0]) - MARGIN // 2) * FRAME, likely)
-        samples, frames = samples[: (sound[-1] + MARGIN) * FRAME], int(sound[-1])
+        if sound[0] > MARGIN_FRAMES:
+            transcript.end = offset + (int(sound[0]) - MARGIN_FRAMES // 2) * FRAME
+            return transcript
+        samples = samples[: (sound[-1] + MARGIN_FRAMES) * FRAME]
+        speech = _Speech(samples, offset, sound, voiced)
 
-        rows = len(samples) // FRAME + MARGIN if self.short_windows else self.network.rows
-        window = self.network.window(samples, rows)
+        num_rows = self.model.max_rows
+        if self.short_windows:
+            num_rows = len(samples) // FRAME + MARGIN_FRAMES
+        window = self.model.make_window(samples, num_rows)
         yield [window]
-        # One step finds the language, and begins the text in the one that is expected.
+
+        # One decoder step detects the language, and begins the text in the one that is expected.
         expected = self.language or likely or "en"
-        opening = self._opening(window, expected)
-        stretches = [] if self.language else pauses.stretches(voiced)
-        views = [window, *(window.only(*stretch) for stretch in stretches)]
-        begun, first, *others = yield [
-            opening,
-            *(Feed(Reading(view), [self.vocabulary.start]) for view in views),
-        ]
-        language = self.language or self.vocabulary.spoken(first, self.among, likely, STRONG)
-        if cuts := self._changes(samples, stretches, others, language):
-            heard.add((yield from self.hear(samples, at, likely, cuts)))
-            return heard
+        prefill = self._prefill(window, expected)
+        probe = self._language_probe(window)
+        spans = self._spans_to_probe(voiced)
+        span_probes = [self._language_probe(window.masked_to(*span)) for span in spans]
+        yield [prefill, probe, *span_probes]
+
+        language = self.language or self.vocabulary.detect_language(
+            probe.logits, self.candidate_languages, likely, SWITCH_LANGUAGE_ODDS
+        )
+        cuts = self._language_changes(samples, spans, span_probes, language)
+        if cuts:
+            parts = yield from self._transcribe_parts(samples, offset, likely, cuts)
+            transcript.extend(parts)
+            return transcript
         if language != expected:
-            (begun,) = yield [opening := self._opening(window, language)]
-        draft = yield from self._draft(opening.reading, begun, frames, self.temperature)
-        no_speech = self.vocabulary.no_speech(first)
-        if no_speech > NO_SPEECH and (draft.logprob < UNSURE or _runs_on(draft, frames)):
-            return heard
+            prefill = self._prefill(window, language)
+            yield [prefill]
 
-        if len(samples) <= LONG or not (draft.looped or repeats(draft.text)):
-            draft = yield from self._best(draft, window, samples, language, frames)
-        doubted = draft.looped or repeats(draft.text)
-        if (doubted and len(samples) > DIVISIBLE) or _too_few_words(draft, voiced):
-            # Whisper copies its own text. What it hears twice in separate parts was said twice.
-            cut = pauses.quietest(samples, len(samples) // 3, 2 * len(samples) // 3)
-            heard.add((yield from self.hear(samples, at, language, [cut])))
-            if not confirmed(draft.text, heard.text) or (draft.looped and not repeats(heard.text)):
-                heard.segments = [*filter(_is_sure, heard.segments)]
-                heard.lost(at / RATE)
-            return heard
+        hypothesis = yield from self._decode(prefill, speech, self.temperature)
+        no_speech = self.vocabulary.no_speech_probability(probe.logits)
+        unsure = hypothesis.avg_logprob < UNSURE_LOGPROB
+        if no_speech > NO_SPEECH_THRESHOLD and (unsure or hypothesis.degenerate):
+            return transcript
 
-        stop = _unheard_from(draft, voiced)
-        if stop is not None:
-            around = max(1, stop - 15) * FRAME, min(len(samples), (stop + 15) * FRAME)
-            heard.until = at + pauses.quietest(samples, *around)
-        elif draft.looped or draft.cut:
-            heard.lost(at / RATE)
+        if len(samples) <= MAX_SAMPLES_TO_RETRY or not hypothesis.repetitive:
+            hypothesis = yield from self._retry_if_bad(hypothesis, window, speech, language)
+        doubtful = hypothesis.repetitive and len(samples) > MIN_SAMPLES_TO_HALVE
+        if doubtful or _has_too_few_words(hypothesis, voiced):
+            yield from self._add_halves(transcript, hypothesis, speech, language)
+        else:
+            yield from self._add_phrases(
+                transcript, hypothesis, window, speech, language, no_speech
+            )
+        return transcript
+
+    def _add_halves(
+        self, transcript: PartialTranscript, doubted: Hypothesis, speech: _Speech, language: str
+    ) -> Work[None]:
+        """Whisper copies its own text. But what it finds twice in separate parts was said twice."""
+        samples = speech.samples
+        cut = pauses.quietest_point(samples, len(samples) // 3, 2 * len(samples) // 3)
+        halves = yield from self._transcribe_parts(samples, speech.offset, language, [cut])
+        transcript.extend(halves)
+        looped_in_error = doubted.looped and not has_repetition(transcript.text)
+        if looped_in_error or not repetition_confirmed(doubted.text, transcript.text):
+            transcript.segments = [segment for segment in transcript.segments if _is_sure(segment)]
+            transcript.warn_of_missing_words(speech.offset / RATE)
+
+    def _add_phrases(
+        self,
+        transcript: PartialTranscript,
+        hypothesis: Hypothesis,
+        window: AudioWindow,
+        speech: _Speech,
+        language: str,
+        no_speech: float,
+    ) -> Work[None]:
+        """Adds an accepted hypothesis as segments. If it stops short, so does the transcript."""
+        offset = speech.offset
+        voiced = speech.voiced_frames
         phrases = [
-            phrase
-            for phrase in draft.phrases
-            if phrase.start <= frames and (phrase.end is not None or stop is None)
+            phrase for phrase in hypothesis.phrases if phrase.start <= speech.sound_frames[-1]
         ]
-        samples = samples[: heard.until - at]
-        if self.words and any(phrase.tokens for phrase in phrases):
+        stop = _frame_where_text_stops_short(hypothesis, voiced)
+        if stop is not None:
+            earliest = max(1, stop - 15) * FRAME
+            latest = min(len(speech.samples), (stop + 15) * FRAME)
+            transcript.end = offset + pauses.quietest_point(speech.samples, earliest, latest)
+            phrases = [phrase for phrase in phrases if phrase.end is not None]
+        elif hypothesis.looped or hypothesis.truncated:
+            transcript.warn_of_missing_words(offset / RATE)
+        samples = speech.samples[: transcript.end - offset]
+        if self.word_times and any(phrase.tokens for phrase in phrases):
             yield from self._align(window, language, phrases, len(samples) // FRAME)
-        for before, phrase in zip([None, *phrases], phrases, strict=False):
-            # Beside a loud speaker Whisper passes over a faint one, whom it hears well alone.
-            if before and len(_within(voiced, before.end, phrase.start)) > MARGIN:
-                start, end = (int(frame or 0) * FRAME for frame in (before.end, phrase.start))
-                heard.add((yield from self.hear(samples[start:end], at + start, language)))
-            if letters(text := self.vocabulary.text(phrase.tokens)):
-                span = _span(phrase, voiced, len(samples))
-                sureness = draft.temperature, draft.logprob, draft.compression, no_speech
-                words = self._words(phrase, language, span, sound, at) if self.words else []
-                times = (_seconds(at + sample) for sample in span)
-                segment = Segment(text, next(times), next(times), phrase.tokens, *sureness, words)
-                heard.add(Heard(heard.until, language, [segment], [], language))
-        return heard
 
-    def _changes(
+        gap_start = 0
+        for phrase in phrases:
+            # Beside a loud speaker Whisper passes over a faint one, whom it transcribes well alone.
+            if len(_between(voiced, gap_start, phrase.start)) > MARGIN_FRAMES:
+                gap = samples[gap_start * FRAME : phrase.start * FRAME]
+                gap_offset = offset + gap_start * FRAME
+                skipped = yield from self._transcribe_parts(gap, gap_offset, language)
+                transcript.extend(skipped)
+            if phrase.end is not None:  # Only the last phrase can lack an end.
+                gap_start = phrase.end
+
+            text = self.vocabulary.decode(phrase.tokens)
+            if not letters(text):
+                continue
+            start, end = _voiced_extent(phrase, voiced, len(samples))
+            words = []
+            if self.word_times:
+                words = self._time_words(phrase, language, start // FRAME, end // FRAME, speech)
+            segment = Segment(
+                text=text,
+                start=_seconds(offset + start),
+                end=_seconds(offset + end),
+                tokens=phrase.tokens,
+                temperature=hypothesis.temperature,
+                avg_logprob=hypothesis.avg_logprob,
+                compression_ratio=hypothesis.compression_ratio,
+                no_speech_prob=no_speech,
+                words=words,
+            )
+            transcript.add_segment(segment, language)
+
+    def _spans_to_probe(self, voiced: np.ndarray) -> list[tuple[int, int]]:
+        """Returns the runs of speech between which the language could change."""
+        spans = pauses.speech_spans(voiced)
+        if self.language or len(spans) < 2:
+            return []
+        return spans
+
+    def _language_probe(self, window: AudioWindow) -> DecoderCall:
+        return DecoderCall(DecoderState(window), [self.vocabulary.start_of_transcript])
+
+    def _language_changes(
         self,
         samples: np.ndarray,
-        stretches: list[tuple[int, int]],
-        impressions: list[np.ndarray],
+        spans: list[tuple[int, int]],
+        probes: list[DecoderCall],
         language: str,
     ) -> list[int]:
-        """Where the language seems to change. Whisper would translate one into the other."""
-        spoken = []
-        for logits in impressions:
-            spoken.append(language := self.vocabulary.spoken(logits, self.among, language, SUSPECT))
-        return [
-            pauses.quietest(samples, end * FRAME, start * FRAME)
-            for ((_, end), one), ((start, _), other) in pairwise(
-                zip(stretches, spoken, strict=True)
+        """Returns the samples where the language seems to change. Whisper would translate there."""
+        cuts = []
+        previous_end = None
+        for (start, end), probe in zip(spans, probes, strict=True):
+            detected = self.vocabulary.detect_language(
+                probe.logits, self.candidate_languages, language, SUSPECT_LANGUAGE_ODDS
             )
-            if one != other
-        ]
+            if previous_end is not None and detected != language:
+                cuts.append(pauses.quietest_point(samples, previous_end * FRAME, start * FRAME))
+            language = detected
+            previous_end = end
+        return cuts
 
-    def _opening(self, window: Window, language: str) -> Feed:
+    def _prefill(self, window: AudioWindow, language: str) -> DecoderCall:
+        """Returns the call that feeds all the tokens before the text."""
         vocabulary = self.vocabulary
-        hint = vocabulary.hint(self.prompt, self.network.context // 2 - 5)
-        task = vocabulary.task(language, self.translate)
-        return Feed(Reading(window), [*hint, vocabulary.start, *task, vocabulary.time_zero])
+        tokens = [
+            *vocabulary.prompt_tokens(self.prompt, self.model.max_tokens // 2 - 5),
+            vocabulary.start_of_transcript,
+            *vocabulary.task_tokens(language, self.translate),
+            vocabulary.timestamp_begin,
+        ]
+        return DecoderCall(DecoderState(window), tokens)
 
-    def _draft(
-        self, reading: Reading, logits: np.ndarray, frames: int, temperature: float
-    ) -> Work[Draft]:
-        """`logits` are those after the opening."""
+    def _decode(
+        self, prefill: DecoderCall, speech: _Speech, temperature: float
+    ) -> Work[Hypothesis]:
+        """Decodes to the end, from a prefill that is done."""
         # Retries draw the same numbers each time, so that at temperature 0 the seed has no say.
         seed = self.seed if self.temperature else 0
-        limit = min(self.network.context // 2, 32 + frames)
-        draft = Draft(self.vocabulary, frames, limit, temperature, seed)
-        token = draft.write(logits)
-        while not draft.over:
-            token = draft.write(*(yield [Feed(reading, [token])]))
-        return draft
+        last_sound_frame = int(speech.sound_frames[-1])
+        max_tokens = min(self.model.max_tokens // 2, 32 + last_sound_frame)
+        hypothesis = Hypothesis(self.vocabulary, last_sound_frame, max_tokens, temperature, seed)
+        token = hypothesis.extend(prefill.logits)
+        while not hypothesis.finished:
+            call = DecoderCall(prefill.state, [token])
+            yield [call]
+            token = hypothesis.extend(call.logits)
+        return hypothesis
 
-    def _best(
-        self, draft: Draft, window: Window, samples: np.ndarray, language: str, frames: int
-    ) -> Work[Draft]:
-        """Tries a bad draft again: with the whole window, and then at higher temperatures."""
+    def _retry_if_bad(
+        self, first: Hypothesis, window: AudioWindow, speech: _Speech, language: str
+    ) -> Work[Hypothesis]:
+        """Tries again with a whole window, and then at higher temperatures. Returns the best."""
+        hypotheses = [first]
 
-        def again(temperature: float) -> Work[Draft]:
-            (logits,) = yield [opening := self._opening(window, language)]
-            return (yield from self._draft(opening.reading, logits, frames, temperature))
+        def retry(window: AudioWindow, temperature: float) -> Work[None]:
+            prefill = self._prefill(window, language)
+            yield [prefill]
+            hypothesis = yield from self._decode(prefill, speech, temperature)
+            hypotheses.append(hypothesis)
 
-        drafts, is_short = [draft], window.rows < self.network.rows
-        if is_short and (_runs_on(draft, frames) or draft.logprob < LOST):
-            yield [window := self.network.window(samples, self.network.rows)]
-            drafts.append((yield from again(self.temperature)))
+        is_short = window.num_rows < self.model.max_rows
+        if is_short and (first.degenerate or first.avg_logprob < LOST_LOGPROB):
+            window = self.model.make_window(speech.samples, self.model.max_rows)
+            yield [window]
+            yield from retry(window, self.temperature)
         for temperature in RETRY_TEMPERATURES:
-            if temperature > self.temperature and all(_runs_on(d, frames) for d in drafts):
-                drafts.append((yield from again(temperature)))
-        return max(drafts, key=lambda draft: (not _runs_on(draft, frames), draft.logprob))
+            if temperature > self.temperature and all(one.degenerate for one in hypotheses):
+                yield from retry(window, temperature)
+        return max(hypotheses, key=lambda one: (not one.degenerate, one.avg_logprob))
 
     def _align(
-        self, window: Window, language: str, phrases: list[Phrase], frames: int
+        self, window: AudioWindow, language: str, phrases: list[TimedPhrase], num_frames: int
     ) -> Work[None]:
-        """Reads the text once more, to give each phrase its `attention`."""
-        vocabulary, looks = self.vocabulary, list[Any]()
-        text = [token for phrase in phrases for token in phrase.tokens]
-        tokens = [vocabulary.start, *vocabulary.task(language), vocabulary.no_times, *text]
-        yield [Feed(Reading(window, looks=looks), tokens)]
-        # It looks at a token's sound while it chooses that token: one place before it.
-        rows = alignment.attention(looks, len(text) + 1, frames)
+        """Feeds the finished text once more, to give each phrase its `alignment`."""
+        vocabulary = self.vocabulary
+        text_tokens = [token for phrase in phrases for token in phrase.tokens]
+        tokens = [
+            vocabulary.start_of_transcript,
+            *vocabulary.task_tokens(language),
+            vocabulary.no_timestamps,
+            *text_tokens,
+        ]
+        cross_attention: list[torch.Tensor] = []
+        yield [DecoderCall(DecoderState(window, cross_attention=cross_attention), tokens)]
+        # The decoder attends to a token's sound while it chooses that token: one position earlier.
+        matrix = alignment.alignment_matrix(cross_attention, len(text_tokens) + 1, num_frames)
         for phrase in phrases:
-            phrase.attention, rows = np.split(rows, [len(phrase.tokens)])
+            phrase.alignment = matrix[: len(phrase.tokens)]
+            matrix = matrix[len(phrase.tokens) :]
 
-    def _words(
-        self, phrase: Phrase, language: str, span: list[int], sound: np.ndarray, at: int
+    def _time_words(
+        self, phrase: TimedPhrase, language: str, first_frame: int, end_frame: int, speech: _Speech
     ) -> list[Word]:
-        first, last = (sample // FRAME for sample in span)
-        edges = [first + start for start in alignment.starts(phrase.attention[:, first:last])]
-        groups, words = self.vocabulary.words(phrase.tokens, language), []
-        tokens = pairwise(accumulate(map(len, groups), initial=0))
-        for group, (start, end) in zip(groups, tokens, strict=True):
-            frames = alignment.trimmed(edges[start], [*edges, last][end], sound)
-            times = (_seconds(at + frame * FRAME) for frame in frames)
-            words.append(Word(self.vocabulary.text(group).strip(), *times))
+        assert phrase.alignment is not None
+        starts = alignment.token_starts(phrase.alignment[:, first_frame:end_frame])
+        edges = [first_frame + start for start in starts] + [end_frame]
+        words = []
+        first_token = 0
+        for tokens in self.vocabulary.split_words(phrase.tokens, language):
+            end_token = first_token + len(tokens)
+            start, end = alignment.trim_to_sound(
+                edges[first_token], edges[end_token], speech.sound_frames
+            )
+            text = self.vocabulary.decode(tokens).strip()
+            start_seconds = _seconds(speech.offset + start * FRAME)
+            words.append(Word(text, start_seconds, _seconds(speech.offset + end * FRAME)))
+            first_token = end_token
         return words
+
+
+def _cut_into_windows(
+    pieces: Iterator[np.ndarray], offset: int
+) -> Iterator[tuple[np.ndarray, int]]:
+    """Yields each window's samples and its offset, reading no more pieces than it needs."""
+    samples = np.zeros(0, np.float32)
+    while True:
+        while len(samples) <= pauses.MAX_WINDOW:
+            piece = next(pieces, None)
+            if piece is None:
+                break
+            samples = np.concatenate([samples, piece])
+        if len(samples) == 0:
+            return
+        length = pauses.window_length(samples, first=offset == 0)
+        yield samples[:length], offset
+        samples = samples[length:]
+        offset += length
 
 
 def _seconds(sample: int) -> float:
     return round(sample / RATE, 2)
 
 
-def _within(frames: np.ndarray, start: int | None, end: int | None) -> np.ndarray:
-    return frames[(frames >= start) & (frames < (np.inf if end is None else end))]
+def _between(frames: np.ndarray, start: int, end: int | None) -> np.ndarray:
+    frames = frames[frames >= start]
+    if end is None:
+        return frames
+    return frames[frames < end]
 
 
-def _span(phrase: Phrase, voiced: np.ndarray, length: int) -> list[int]:
-    """In samples. Whisper's own times take in the pauses around a phrase, and may pass the end."""
-    inside = _within(voiced, phrase.start, phrase.end)
+def _voiced_extent(phrase: TimedPhrase, voiced: np.ndarray, num_samples: int) -> tuple[int, int]:
+    """Returns the samples at which a phrase's voice starts and ends.
+
+    Whisper's own timestamps include the pauses around a phrase, and may pass the audio's end.
+    """
+    runs = pauses.split_at_gaps(_between(voiced, phrase.start, phrase.end), MARGIN_FRAMES // 2)
     # A scrap of voice beyond a pause is the edge of the phrase before or after.
-    runs = np.split(inside, np.flatnonzero(np.diff(inside) > MARGIN // 2) + 1)
-    inside = np.concatenate([run for run in runs if len(run) > 10] or runs)
-    frames = (inside[0], inside[-1] + 1) if len(inside) else (phrase.start, phrase.end or length)
-    return [min(int(frame) * FRAME, length) for frame in frames]
+    long_runs = [run for run in runs if len(run) > 10]
+    frames = np.concatenate(long_runs or runs)
+    if len(frames):
+        start = int(frames[0]) * FRAME
+        end = (int(frames[-1]) + 1) * FRAME
+    else:
+        start = phrase.start * FRAME
+        end = phrase.end * FRAME if phrase.end else num_samples
+    return min(start, num_samples), min(end, num_samples)
 
 
 def _is_sure(segment: Segment) -> bool:
-    return segment.avg_logprob > UNSURE and segment.no_speech_prob < NO_SPEECH
+    return segment.avg_logprob > UNSURE_LOGPROB and segment.no_speech_prob < NO_SPEECH_THRESHOLD
 
 
-def _runs_on(draft: Draft, frames: int) -> bool:
-    """Whether it repeats itself, and not because the speaker did: nobody talks that fast."""
-    return draft.looped or (draft.compression > 2.4 and len(draft.text) > frames / 2)
-
-
-def _too_few_words(draft: Draft, voiced: np.ndarray) -> bool:
+def _has_too_few_words(hypothesis: Hypothesis, voiced: np.ndarray) -> bool:
     """Whisper may write one sentence for several, above all if they are alike."""
-    for phrase in draft.phrases:
-        frames = len(_within(voiced, phrase.start, phrase.end))
-        if not draft.looped and frames > max(4 * RATE / FRAME, SLOWEST * len(phrase.tokens)):
+    if hypothesis.looped:
+        return False
+    for phrase in hypothesis.phrases:
+        num_voiced = len(_between(voiced, phrase.start, phrase.end))
+        if num_voiced > max(4 * FRAMES_PER_SECOND, MAX_FRAMES_PER_TOKEN * len(phrase.tokens)):
             return True
     return False
 
 
-def _unheard_from(draft: Draft, voiced: np.ndarray) -> int | None:
-    """The frame at which the draft stops short of the speech, if it does."""
-    ends = [phrase.end for phrase in draft.phrases if phrase.end is not None]
+def _frame_where_text_stops_short(hypothesis: Hypothesis, voiced: np.ndarray) -> int | None:
+    """Returns the frame after which there is speech that the hypothesis has no text for, if any."""
+    ends = [phrase.end for phrase in hypothesis.phrases if phrase.end is not None]
     if not ends:
         return None
-    last = draft.phrases[-1]
-    if last.end is None and last.tokens and not (draft.cut or draft.looped):
-        return None  # its last phrase runs to the end
-    # A phrase that it opened and left is its way to say that more follows.
-    enough = 15 if last.end is None and ends[-1] >= MARGIN else 50
-    stop = max(ends[-1], MARGIN // 2)  # so that every window gets some way
-    return stop if (voiced >= stop).sum() > enough else None
+    last = hypothesis.phrases[-1]
+    is_open = last.end is None
+    if is_open and last.tokens and not (hypothesis.truncated or hypothesis.looped):
+        return None  # The last phrase runs to the end of the window.
+    max_voiced_left = 50
+    if is_open and ends[-1] >= MARGIN_FRAMES:
+        # Opening a phrase and leaving it is Whisper's way to say that more follows.
+        max_voiced_left = 15
+    stop = max(ends[-1], MARGIN_FRAMES // 2)  # Every window must make some progress.
+    if (voiced >= stop).sum() > max_voiced_left:
+        return stop
+    return None

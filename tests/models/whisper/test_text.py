@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_serve.models.whisper.alignment import starts, trimmed
-from omni_serve.models.whisper.heard import Heard
-from omni_serve.models.whisper.repeats import confirmed, repeats
+from omni_serve.models.whisper.alignment import token_starts, trim_to_sound
+from omni_serve.models.whisper.decoding import has_repetition, repetition_confirmed
+from omni_serve.models.whisper.transcriber import PartialTranscript
 from omni_serve.types.results import Segment
 
 SENTENCE = " We should clean the floor."
@@ -25,20 +25,22 @@ SENTENCE = " We should clean the floor."
     ],
 )
 def test_a_repeat_is_found_whatever_its_punctuation(text, expected):
-    assert repeats(text) == expected
+    assert has_repetition(text) == expected
 
 
 def test_a_repeat_is_confirmed_despite_a_misheard_word_but_not_by_one_turn():
-    assert confirmed(SENTENCE * 2, f"{SENTENCE} We could clean the floor.")
-    assert not confirmed(SENTENCE * 2, f"{SENTENCE} And then the windows.")
+    assert repetition_confirmed(SENTENCE * 2, f"{SENTENCE} We could clean the floor.")
+    assert not repetition_confirmed(SENTENCE * 2, f"{SENTENCE} And then the windows.")
 
 
 @pytest.mark.parametrize(("logprob", "kept"), [(-0.3, True), (-1.0, False)])
 def test_a_window_may_say_again_what_the_last_one_said_only_if_it_is_sure(logprob, kept):
     texts = SENTENCE, " Then the hall."
-    heard = Heard(0, "en", [Segment(text, 0, 0, avg_logprob=logprob) for text in texts])
-    heard.follow(f" First, {SENTENCE}")
-    assert (heard.text, bool(heard.warnings)) == ("".join(texts[not kept :]), not kept)
+    transcript = PartialTranscript(
+        0, "en", [Segment(text, 0, 0, avg_logprob=logprob) for text in texts]
+    )
+    transcript.drop_echo_of(f" First, {SENTENCE}")
+    assert (transcript.text, bool(transcript.warnings)) == ("".join(texts[not kept :]), not kept)
 
 
 @given(st.integers(1, 4), st.integers(0, 7), st.integers(0, 1000))
@@ -50,9 +52,9 @@ def test_no_path_through_the_frames_gains_more(tokens, frames, seed):
         return sum(row[start:end].sum() for row, (start, end) in zip(gains, spans, strict=True))
 
     paths = [[0, *rest] for rest in combinations_with_replacement(range(frames + 1), tokens - 1)]
-    assert starts(gains) in paths
-    assert gain(starts(gains)) == pytest.approx(max(map(gain, paths)))
+    assert token_starts(gains) in paths
+    assert gain(token_starts(gains)) == pytest.approx(max(map(gain, paths)))
 
 
 def test_a_word_leaves_out_the_pause_before_it_and_the_end_of_the_last_word():
-    assert trimmed(8, 60, np.r_[0:10, 40:48, 51:70]) == (40, 60)
+    assert trim_to_sound(8, 60, np.r_[0:10, 40:48, 51:70]) == (40, 60)

@@ -3,10 +3,10 @@ import pytest
 
 from omni_serve.engines import Job
 from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.models.whisper.decoding import Hypothesis, TimedPhrase
 from omni_serve.models.whisper.engine import Whisper
-from omni_serve.models.whisper.int8_network import Int8Network
-from omni_serve.models.whisper.tokens import Draft, Phrase
-from omni_serve.models.whisper.transcriber import Transcriber
+from omni_serve.models.whisper.int8 import Int8Whisper
+from omni_serve.models.whisper.transcriber import WhisperTranscriber
 from omni_serve.types.request import Request
 from tests.models.driving import build, drive
 from tests.speaking import MAN, RATE, WOMAN, french, silence, speak, wav, words
@@ -43,7 +43,7 @@ def text_of(run):
     return "".join(segment["text"] for segment in run.joined("segments"))
 
 
-def hear(engine, audio, **options):
+def transcribe(engine, audio, **options):
     return drive(engine, [[{"file": wav(audio), **options}]])[0]
 
 
@@ -51,13 +51,13 @@ def test_requests_share_steps_and_hear_what_they_would_alone(engine, monkeypatch
     texts = [*SENTENCES[:2], "Yes.", "Thank you."]
     files = [[{"file": wav(speak(text))}] for text in texts]
     alone, sizes = drive(engine, files, batch=1), []
-    decode = Int8Network.decode
+    decode = Int8Whisper.decode
 
-    def counting(network, readings, feeds):
-        sizes.append(sum(reading.length > 0 for reading in readings))
-        return decode(network, readings, feeds)
+    def counting(model, calls):
+        sizes.append(sum(call.state.length > 0 for call in calls))
+        return decode(model, calls)
 
-    monkeypatch.setattr(Int8Network, "decode", counting)
+    monkeypatch.setattr(Int8Whisper, "decode", counting)
     together = drive(engine, files, every=1)
     assert max(sizes) == len(texts)
     assert [words(text_of(run)) for run in together] == [words(text) for text in texts]
@@ -66,7 +66,7 @@ def test_requests_share_steps_and_hear_what_they_would_alone(engine, monkeypatch
 
 def test_a_long_file_loses_and_doubles_no_word_and_resumes_after_any_chunk(engine, lecture):
     audio, text = lecture
-    whole = hear(engine, audio)
+    whole = transcribe(engine, audio)
     assert words(text_of(whole)) == words(text)
     times = [t for segment in whole.joined("segments") for t in (segment["start"], segment["end"])]
     assert times == sorted(times) and times[-1] == pytest.approx(len(audio) / RATE, abs=0.5)
@@ -76,24 +76,24 @@ def test_a_long_file_loses_and_doubles_no_word_and_resumes_after_any_chunk(engin
 
 def test_a_sentence_that_is_said_four_times_is_written_four_times(engine):
     once = np.pad(speak("Why do cats always sit on the one book you need?", MAN), RATE // 5)
-    run = hear(engine, np.tile(once, 4))
+    run = transcribe(engine, np.tile(once, 4))
     assert text_of(run).count("one book you need") == 4 and not run.joined("warnings")
 
 
 def test_a_sentence_that_the_model_copies_under_new_times_gives_way_to_what_was_said(
     engine, monkeypatch
 ):
-    write, copied = Draft.write, []
+    extend, copied = Hypothesis.extend, []
 
-    def copying(draft, logits):  # as it does with muffled speech
-        token = write(draft, logits)
-        if draft.over and not copied:
-            copied.extend(draft.phrases[0].tokens)
-            draft.phrases = [Phrase(at, at + 100, copied) for at in (0, 100, 200)]
+    def copying(hypothesis, logits):  # as it does with muffled speech
+        token = extend(hypothesis, logits)
+        if hypothesis.finished and not copied:
+            copied.extend(hypothesis.phrases[0].tokens)
+            hypothesis.phrases = [TimedPhrase(at, at + 100, copied) for at in (0, 100, 200)]
         return token
 
-    monkeypatch.setattr(Draft, "write", copying)
-    run = hear(engine, np.concatenate([np.pad(speak(text), 4000) for text in SENTENCES[1:3]]))
+    monkeypatch.setattr(Hypothesis, "extend", copying)
+    run = transcribe(engine, np.concatenate([np.pad(speak(text), 4000) for text in SENTENCES[1:3]]))
     assert words(text_of(run)) == words(" ".join(SENTENCES[1:3]))
     assert "lost its way" in run.joined("warnings")[0]
 
@@ -102,13 +102,13 @@ def test_words_have_the_times_at_which_they_are_said_and_cost_nothing_unasked(en
     said = ["Monday,", "Tuesday,", "Wednesday."]
     clips = [np.pad(speak(word), (0, RATE // 2)) for word in said]
     ends = np.cumsum([len(clip) / RATE for clip in clips])
-    run = hear(engine, np.concatenate(clips), words=True)
+    run = transcribe(engine, np.concatenate(clips), words=True)
     timed = [word for segment in run.joined("segments") for word in segment["words"]]
     assert " ".join(word["text"] for word in timed) == text_of(run).strip()
     assert [word["start"] for word in timed] == pytest.approx([0, *ends[:-1]], abs=0.2)
     assert [word["end"] for word in timed] == pytest.approx(ends - 0.6, abs=0.25)
-    monkeypatch.delattr(Transcriber, "_align")
-    assert text_of(hear(engine, np.concatenate(clips))) == text_of(run)
+    monkeypatch.delattr(WhisperTranscriber, "_align")
+    assert text_of(transcribe(engine, np.concatenate(clips))) == text_of(run)
 
 
 @pytest.mark.parametrize(
@@ -123,29 +123,31 @@ def test_words_have_the_times_at_which_they_are_said_and_cost_nothing_unasked(en
     ],
 )
 def test_a_word_keeps_its_punctuation_and_whole_characters(engine, language, text, expected):
-    vocabulary = engine._steps._vocabulary
+    vocabulary = engine._worker.vocabulary
     tokens = vocabulary._tokenizer.encode(text, add_special_tokens=False)
-    assert [vocabulary.text(w).strip() for w in vocabulary.words(tokens, language)] == expected
+    assert [
+        vocabulary.decode(w).strip() for w in vocabulary.split_words(tokens, language)
+    ] == expected
 
 
 @pytest.mark.parametrize("pause", [0.5, 30])
 def test_each_part_is_written_in_its_own_language(engine, pause):
-    run = hear(engine, np.r_[speak(SENTENCES[4]), silence(pause), french()])
+    run = transcribe(engine, np.r_[speak(SENTENCES[4]), silence(pause), french()])
     assert words(text_of(run))[:9] == words(SENTENCES[4]) and "une grande maison" in text_of(run)
     assert next(chunk["language"] for chunk in run.chunks if "language" in chunk) == "en"
 
 
 @pytest.mark.parametrize(("odds", "expected"), [(3, "en"), (6, "ko")])
 def test_only_strong_evidence_overturns_the_likely_language(engine, monkeypatch, odds, expected):
-    decode, task = Int8Network.decode, engine._steps._vocabulary.task
+    decode, task = Int8Whisper.decode, engine._worker.vocabulary.task_tokens
 
-    def leaning(network, readings, feeds):
-        logits = decode(network, readings, feeds)
+    def leaning(model, calls):
+        logits = decode(model, calls)
         logits[:, task("ko")[0]] = logits[:, task("en")[0]] + odds
         return logits
 
-    monkeypatch.setattr(Int8Network, "decode", leaning)
-    assert hear(engine, speak("Yes."), likely_language="en").chunks[0]["language"] == expected
+    monkeypatch.setattr(Int8Whisper, "decode", leaning)
+    assert transcribe(engine, speak("Yes."), likely_language="en").chunks[0]["language"] == expected
 
 
 def test_an_utterance_does_not_share_a_step_with_a_long_file(engine, lecture):
@@ -159,7 +161,7 @@ def test_an_utterance_does_not_share_a_step_with_a_long_file(engine, lecture):
 
 def test_times_are_those_of_the_speech_amid_silence(engine):
     first, second = speak(SENTENCES[1]), speak(SENTENCES[4], MAN)
-    run = hear(engine, np.concatenate([silence(7), first, silence(40), second, silence(9)]))
+    run = transcribe(engine, np.concatenate([silence(7), first, silence(40), second, silence(9)]))
     assert words(text_of(run)) == words(f"{SENTENCES[1]} {SENTENCES[4]}")
     one, two = len(first) / RATE, len(second) / RATE
     times = [t for segment in run.joined("segments") for t in (segment["start"], segment["end"])]
@@ -168,7 +170,9 @@ def test_times_are_those_of_the_speech_amid_silence(engine):
 
 @pytest.mark.parametrize("gain", [1, 0.05])
 def test_one_word_before_a_pause_neither_hides_what_follows_nor_lasts_until_then(engine, gain):
-    run = hear(engine, np.concatenate([speak("Hello."), silence(8), speak(SENTENCES[4]) * gain]))
+    run = transcribe(
+        engine, np.concatenate([speak("Hello."), silence(8), speak(SENTENCES[4]) * gain])
+    )
     assert words(text_of(run)) == words(f"Hello. {SENTENCES[4]}")
     assert run.joined("segments")[0]["end"] < 1
 
@@ -192,11 +196,11 @@ def noises():
 
 @pytest.mark.parametrize("kind", noises())
 def test_what_is_not_speech_gives_no_text(engine, kind):
-    assert text_of(hear(engine, noises()[kind])) == ""
+    assert text_of(transcribe(engine, noises()[kind])) == ""
 
 
 def test_faint_speech_is_heard(engine):
-    assert words(text_of(hear(engine, speak(SENTENCES[1]) / 200))) == words(SENTENCES[1])
+    assert words(text_of(transcribe(engine, speak(SENTENCES[1]) / 200))) == words(SENTENCES[1])
 
 
 @pytest.mark.parametrize("hertz", [0, 50, 60])
@@ -204,7 +208,7 @@ def test_speech_keeps_its_words_and_its_times_under_a_louder_hum(engine, hertz):
     speech = speak(SENTENCES[1])
     audio = np.pad(speech, RATE // 2)
     hum = 10 * speech.std() * np.cos(2 * np.pi * hertz * np.arange(len(audio)) / RATE)
-    run = hear(engine, (audio + hum) / 4)
+    run = transcribe(engine, (audio + hum) / 4)
     assert words(text_of(run)) == words(SENTENCES[1])
     (segment,) = run.joined("segments")
     times = segment["start"], segment["end"]
@@ -213,65 +217,74 @@ def test_speech_keeps_its_words_and_its_times_under_a_louder_hum(engine, hertz):
 
 def test_speech_that_the_model_passes_over_is_heard_on_its_own(engine, monkeypatch):
     audio = np.concatenate([speak(text) for text in SENTENCES[1:4]])
-    write, skipped = Draft.write, []
+    extend, skipped = Hypothesis.extend, []
 
-    def skipping(draft, logits):  # as it does, now and then, with a faint voice among loud ones
-        token = write(draft, logits)
-        if draft.over and not skipped:
-            skipped.append(draft.phrases.pop(1))
+    def skipping(
+        hypothesis, logits
+    ):  # as it does, now and then, with a faint voice among loud ones
+        token = extend(hypothesis, logits)
+        if hypothesis.finished and not skipped:
+            skipped.append(hypothesis.phrases.pop(1))
         return token
 
-    monkeypatch.setattr(Draft, "write", skipping)
-    run = hear(engine, audio)
+    monkeypatch.setattr(Hypothesis, "extend", skipping)
+    run = transcribe(engine, audio)
     assert skipped and words(text_of(run)) == words(" ".join(SENTENCES[1:4]))
     times = [t for segment in run.joined("segments") for t in (segment["start"], segment["end"])]
     assert times == sorted(times)
 
 
 def test_the_language_is_the_models_choice_unless_one_is_given(engine, monkeypatch):
-    audio, vocabulary, fed = speak("Good morning."), engine._steps._vocabulary, []
-    assert hear(engine, audio).chunks[0]["language"] == "en"
-    decode, german, dutch = Int8Network.decode, vocabulary.task("de"), vocabulary.task("nl")
+    audio, vocabulary, fed = speak("Good morning."), engine._worker.vocabulary, []
+    assert transcribe(engine, audio).chunks[0]["language"] == "en"
+    decode, german, dutch = (
+        Int8Whisper.decode,
+        vocabulary.task_tokens("de"),
+        vocabulary.task_tokens("nl"),
+    )
 
-    def hears_german(network, readings, feeds):  # the voices at hand speak only English
-        fed.extend(token for feed in feeds for token in feed)
-        logits = decode(network, readings, feeds)
+    def hears_german(model, calls):  # the voices at hand speak only English
+        fed.extend(token for call in calls for token in call.tokens)
+        logits = decode(model, calls)
         logits[:, german[0]] += 100
         return logits
 
-    monkeypatch.setattr(Int8Network, "decode", hears_german)
-    assert hear(engine, audio).chunks[0]["language"] == "de" and german[0] in fed
-    assert hear(engine, audio, language="Dutch").chunks[0]["language"] == "nl" and dutch[0] in fed
-    assert vocabulary.language("nb-NO") == "no"
+    monkeypatch.setattr(Int8Whisper, "decode", hears_german)
+    assert transcribe(engine, audio).chunks[0]["language"] == "de" and german[0] in fed
+    assert (
+        transcribe(engine, audio, language="Dutch").chunks[0]["language"] == "nl"
+        and dutch[0] in fed
+    )
+    assert vocabulary.language_code("nb-NO") == "no"
     with pytest.raises(InvalidRequest, match="no language 'xx'"):
-        hear(engine, audio, language="xx")
+        transcribe(engine, audio, language="xx")
     engine.drop("0")
 
 
 def test_a_prompt_gives_the_spelling_of_a_name(engine):
     audio = speak("I met Catherine at the station.")
-    assert "Kathryn" not in text_of(hear(engine, audio))
+    assert "Kathryn" not in text_of(transcribe(engine, audio))
     prompt = "long ago " * 500 + "<|endoftext|> Kathryn is my friend. Kathryn lives here."
-    assert "Kathryn" in text_of(hear(engine, audio, prompt=prompt))
+    assert "Kathryn" in text_of(transcribe(engine, audio, prompt=prompt))
 
 
 def test_a_model_that_loops_is_stopped_and_the_caller_is_told(engine, monkeypatch):
-    decode, (word,) = Int8Network.decode, engine._steps._vocabulary.hint("again", 9)[1:]
+    decode, (word,) = Int8Whisper.decode, engine._worker.vocabulary.prompt_tokens("again", 9)[1:]
 
     def stuck(*arguments):
         logits = decode(*arguments)
         logits[:, word] += 100
         return logits
 
-    monkeypatch.setattr(Int8Network, "decode", stuck)
-    run = hear(engine, speak("Yes."))
+    monkeypatch.setattr(Int8Whisper, "decode", stuck)
+    run = transcribe(engine, speak("Yes."))
     assert text_of(run) == " again" and "lost its way" in run.joined("warnings")[0]
 
 
 def test_earlier_turns_are_not_heard_again(engine, monkeypatch):
     turn = {"role": "user", "content": [{"type": "audio", "data": wav(speak("Good morning."))}]}
     (first,) = drive(engine, [[{"messages": [turn]}]])
-    monkeypatch.delattr(Int8Network, "encode")
+    monkeypatch.delattr(Int8Whisper, "encode")
     (second,) = drive(engine, [[{"messages": [turn, {"role": "user", "content": "And?"}]}]])
     assert words(first.joined("messages")[0]["content"]) == ["good", "morning"]
     assert second.joined("messages")[0] == first.joined("messages")[0]

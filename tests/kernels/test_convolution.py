@@ -1,11 +1,14 @@
 import re
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_serve.kernels import block, int16
+from omni_serve.kernels import block, convolution, int16
 from omni_serve.kernels.convolution import Convolution, padded
 from omni_serve.kernels.processor import Processor
 from omni_serve.kernels.tiles import Fourier, Winograd
@@ -81,7 +84,9 @@ def test_16_bit_products_compile_for_other_processors(name, features, lanes, opc
     monkeypatch.setattr(block, "LANES", lanes)
     monkeypatch.setattr(block, "PANEL", 2 * lanes)
     processor = Processor("x86_64-unknown-linux-gnu", name, tuple(features.split(",")))
-    source = block.Block(64, 64, Winograd(1, 1), False, int16.instruction(processor)).source()
+    source = block.ConvolutionKernel(
+        64, 64, Winograd(1, 1), False, int16.instruction(processor)
+    ).source()
     assert len(re.findall(opcode, processor.compile(source), re.DOTALL)) >= 4 * 2 * (6 + 4 + 2)
 
 
@@ -100,3 +105,40 @@ def test_an_array_that_the_code_would_misread_is_refused():
             convolve(wrong)
     with pytest.raises(ValueError, match="contiguous float32"):
         convolve(x, plus=[np.ones((49, padded(40)), np.float32)])
+
+
+def test_a_thread_that_fails_to_start_leaves_no_work_and_no_array_behind(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    convolve = Convolution(np.ones((40, 20, 7), np.float32), np.zeros(40), Fourier(16, 7))
+    x = np.ones((3000, padded(20)), np.float32)
+    pool = ThreadPoolExecutor(1)
+    monkeypatch.setattr(convolution, "_thread_pool", pool)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        rows = convolve(x, threads=3).rows
+    np.testing.assert_array_equal(rows, convolve(x).rows)
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None
+
+    rows[:] = 7
+    pool.submit(int).result()  # The jobs that stayed in the queue run first.
+    assert (rows == 7).all()
+
+
+def test_no_item_is_started_after_an_interruption(monkeypatch):
+    queued = []
+    started = []
+
+    def work(item):
+        started.append(item)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(convolution._thread_pool, "submit", lambda *job: queued.append(job))
+    with pytest.raises(KeyboardInterrupt):
+        convolution.share(work, range(5), threads=2)
+    ((function, argument),) = queued
+    function(argument)
+    assert started == [0]

@@ -1,0 +1,267 @@
+"""Kernels that quantise a token's activations to 8 bits, and multiply them by packed weights.
+
+The sums are of integers and exact, so they depend on neither the batch nor the instruction set.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import add
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from omni_serve.kernels.code import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    LANES,
+    ROUNDING,
+    Array,
+    Code,
+    Value,
+    Variable,
+)
+from omni_serve.kernels.int8.quantize import (
+    HADAMARD_SIZE,
+    MAX_ACTIVATION_NORM,
+    MAX_ACTIVATION_PAIR,
+    NORM_ROUNDING,
+)
+from omni_serve.kernels.int8.target import Int8Target
+
+NUM_STREAMS = 4
+"""A core reads memory half as fast again from four places at once as from one."""
+
+_VECTOR_BYTES = 4 * LANES
+_TILE_TOKENS = {"avx512vnni": [8, 4, 2], "avxvnni": [4, 2]}
+"""How many tokens share a reading of a panel, where more than two are needed to fill the core."""
+
+
+class _DotInstruction(NamedTuple):
+    """An instruction that adds four 8-bit products to each 32-bit lane."""
+
+    intrinsic: str
+    registers_per_vector: int
+    operand_dtype: ir.IntType
+
+
+_DOT_INSTRUCTIONS = {
+    "avx512vnni": _DotInstruction("llvm.x86.avx512.vpdpbusd.512", 1, I32),
+    "avxvnni": _DotInstruction("llvm.x86.avx512.vpdpbusd.256", 2, I32),
+    "dotprod": _DotInstruction("llvm.aarch64.neon.sdot.v4i32.v16i8", 4, I8),
+}
+
+
+class QuantizedRows(NamedTuple):
+    """The input of a linear layer, with a row for each token.
+
+    The weights' zero point adds to each sum. The corrections take that off again.
+    """
+
+    integers: Array
+    group_corrections: Array
+    """For each 16 inputs, two int16: one for each group."""
+    scales: Array
+    """For each token, its scale as a float, and its whole row's correction as an int32."""
+
+
+class _Panel(NamedTuple):
+    weights: Array
+    outputs: Array
+
+
+def hadamard_rotate(code: Code, row: Array, size: Value) -> None:
+    """Multiplies each 64 numbers of a row by the Hadamard matrix, in place."""
+    for at in code.range(0, size, HADAMARD_SIZE):
+        offsets = range(0, HADAMARD_SIZE, LANES)
+        a, b, c, d = (row.vector(at + offset) * HADAMARD_SIZE**-0.5 for offset in offsets)
+        first_sum = a + b
+        first_difference = a - b
+        second_sum = c + d
+        second_difference = c - d
+        vectors = [
+            first_sum + second_sum,
+            first_difference + second_difference,
+            first_sum - second_sum,
+            first_difference - second_difference,
+        ]
+        for offset, x in zip(offsets, vectors, strict=True):
+            for distance in (1, 2, 4, 8):
+                signs = [-1 if lane & distance else 1 for lane in range(LANES)]
+                x = x.fma(code.constant(F32, signs), x.butterfly(distance))
+            row[at + offset] = x
+
+
+def quantize_row(
+    code: Code,
+    cpu: Int8Target,
+    row: Array,
+    size: Value,
+    integers: Array,
+    group_corrections: Array,
+    scales: Array,
+) -> None:
+    """Writes one token's QuantizedRows, at the finest scale that keeps the bounds in `quantize`."""
+    peaks = Variable(code.zeros())
+    squared_norms = Variable(code.zeros())
+    for at in code.range(0, size, LANES):
+        x = row.vector(at)
+        pairs = (x + x.butterfly(1)).abs() * (127 / (MAX_ACTIVATION_PAIR - 1))
+        peaks.value = peaks.value.max(pairs.max(x.abs()))
+        squared_norms.value = squared_norms.value.max(_group_sums(x * x))
+    largest_norm = squared_norms.value.reduce(Value.max).sqrt()
+    scale = largest_norm / (MAX_ACTIVATION_NORM - NORM_ROUNDING)
+    scale = scale.max(peaks.value.reduce(Value.max) / 127) + 1e-30
+    scales[0] = scale
+
+    inverse_scale = scale.reciprocal()
+    row_correction = Variable(code.zeros(I32))
+    for at in code.range(0, size, LANES):
+        rounded = row.vector(at).fma(inverse_scale, ROUNDING)
+        quantized = rounded.bitcast(I32, LANES).convert(I8, "trunc")
+        integers[at] = quantized
+        corrections = quantized.convert(I32, "sext") * -cpu.zero_point
+        row_correction.value += corrections
+        by_group = _group_sums(corrections).shuffle([0, 2])
+        group_corrections[at // LANES] = by_group.convert(I16, "trunc")
+    scales.view(I32)[1] = row_correction.value.reduce(add)
+
+
+def _group_sums(x: Value) -> Value:
+    """Returns in each lane the sum of that lane's group of eight."""
+    for distance in (1, 4, 8):
+        x = x + x.butterfly(distance)
+    return x
+
+
+def multiply_panels(
+    code: Code,
+    cpu: Int8Target,
+    first_panel: Array,
+    panels_per_stream: Value,
+    num_tokens: Value,
+    outputs: Array,
+    integers: Array,
+    group_corrections: Array,
+    scales: Array,
+    in_features: Value,
+) -> None:
+    """Multiplies every token by one panel from each quarter of a matrix."""
+    inputs = QuantizedRows(integers, group_corrections, scales)
+    out_features = panels_per_stream * (NUM_STREAMS * LANES)
+    panel_bytes = (in_features + 8) * LANES  # An output has a scale and a bias of 4 bytes each.
+
+    def panel(stream: Value | int) -> _Panel:
+        weights = first_panel + panels_per_stream * stream * panel_bytes
+        return _Panel(weights, outputs + panels_per_stream * stream * LANES)
+
+    # The next panels are prefetched at an even pace meanwhile, or memory would stand idle.
+    prefetch_offset = Variable(panel_bytes)
+    done = code.constant(I64, 0)
+    for tile_tokens in _TILE_TOKENS.get(cpu.dot_product, [2]):
+        pace = (num_tokens + (64 * tile_tokens - 1)) // num_tokens
+        end = num_tokens - num_tokens % tile_tokens
+
+        def prefetch(pace: Value = pace) -> None:
+            for stream in range(NUM_STREAMS):
+                (panel(stream).weights + prefetch_offset.value).prefetch()
+            prefetch_offset.value += pace
+
+        for stream in code.range(0, NUM_STREAMS):
+            for token in code.range(done, end, tile_tokens):
+                panels = [panel(stream)]
+                tokens = [token + offset for offset in range(tile_tokens)]
+                _multiply_tile(cpu, panels, tokens, inputs, in_features, out_features, prefetch)
+        done = end
+
+    # A single token is bound by memory, so it reads all the streams at once.
+    with code.when(done < num_tokens):
+        panels = [panel(stream) for stream in range(NUM_STREAMS)]
+        _multiply_tile(cpu, panels, [done], inputs, in_features, out_features)
+
+
+def _multiply_tile(
+    cpu: Int8Target,
+    panels: Sequence[_Panel],
+    tokens: Sequence[Value],
+    inputs: QuantizedRows,
+    in_features: Value,
+    out_features: Value,
+    prefetch: Callable[[], None] | None = None,
+) -> None:
+    """Multiplies each token by each panel. `prefetch` emits its code in the inner loop."""
+    code = in_features.code
+    if cpu.dot_product == "avx2":  # There, `dot` corrects each group's sum.
+        initial = [code.zeros(I32)] * len(tokens)
+    else:
+        initial = [inputs.scales.view(I32)[2 * token + 1].splat() for token in tokens]
+    sums = [[Variable(value) for value in initial] for _ in panels]
+
+    for step in code.range(0, in_features // LANES):
+        if prefetch:
+            prefetch()
+        for panel, totals in zip(panels, sums, strict=True):
+            start = panel.weights + step * (4 * _VECTOR_BYTES)
+            weights = [start.vector(n * _VECTOR_BYTES, _VECTOR_BYTES) for n in range(4)]
+            for token, total in zip(tokens, totals, strict=True):
+                fours = (inputs.integers + token * in_features).view(I32) + step * 4
+                activations = [fours[n].splat().bitcast(I8, _VECTOR_BYTES) for n in range(4)]
+                corrections = inputs.group_corrections[token * (in_features // LANES) + step]
+                total.value = dot(cpu, total.value, weights, activations, corrections)
+
+    for panel, totals in zip(panels, sums, strict=True):
+        floats = (panel.weights + in_features * LANES).view(F32)
+        weight_scales = floats.vector(0)
+        biases = floats.vector(LANES)
+        for token, total in zip(tokens, totals, strict=True):
+            scaled = total.value.convert(F32, "sitofp") * inputs.scales[2 * token]
+            panel.outputs[token * out_features] = scaled.fma(weight_scales, biases)
+
+
+def dot(
+    cpu: Int8Target,
+    total: Value,
+    weights: Sequence[Value],
+    activations: Sequence[Value],
+    group_corrections: Value,
+) -> Value:
+    """Adds 16 products to each lane of `total`, four from each pair of vectors."""
+    pairs = zip(weights, activations, strict=True)
+    if cpu.dot_product == "avx2":
+        narrow = ir.VectorType(I16, 16)
+        wide = ir.VectorType(I32, 8)
+        sums = group_corrections.splat().bitcast(I16, 32)
+        for weight, activation in pairs:
+            sums += _per_register("llvm.x86.avx2.pmadd.ub.sw", 2, narrow, weight, activation)
+        return total + _per_register("llvm.x86.avx2.pmadd.wd", 2, wide, sums, sums.like(1))
+
+    if cpu.dot_product in _DOT_INSTRUCTIONS:
+        intrinsic, num_registers, dtype = _DOT_INSTRUCTIONS[cpu.dot_product]
+        result = ir.VectorType(I32, LANES // num_registers)
+        for pair in pairs:
+            operands = [vector.bitcast(dtype, 8 * _VECTOR_BYTES // dtype.width) for vector in pair]
+            total = _per_register(intrinsic, num_registers, result, total, *operands)
+        return total
+
+    for weight, activation in pairs:
+        products = weight.convert(I32, "sext") * activation.convert(I32, "sext")
+        for offset in range(4):
+            total += products.shuffle(range(offset, _VECTOR_BYTES, 4))
+    return total
+
+
+def _per_register(intrinsic: str, num_registers: int, result: ir.Type, *vectors: Value) -> Value:
+    """Applies an intrinsic to each register's share of the vectors, and joins the results."""
+    code = vectors[0].code
+    parts = []
+    for index in range(num_registers):
+        operands = []
+        for vector in vectors:
+            lanes = vector.lanes // num_registers
+            operands.append(vector.shuffle(range(index * lanes, (index + 1) * lanes)))
+        parts.append(code.external(intrinsic, result, *operands))
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
+    return parts[0]

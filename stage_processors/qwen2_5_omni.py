@@ -7,15 +7,20 @@ import numpy as np
 from omni_serve.engines import Context, processor
 from omni_serve.payload import Chunk, Payload
 
-_TTS = ("tts_bos_embed", "tts_eos_embed", "tts_pad_embed")
+_SPECIAL_EMBEDS = ("tts_bos_embed", "tts_eos_embed", "tts_pad_embed")
 
 
 @processor(
     needs=(
-        *("prompt_embeds", "prompt_hidden", "prompt_positions", "media_mask"),
-        *("reply_embeds", "reply_hidden", *_TTS),
+        "prompt_embeds",
+        "prompt_hidden",
+        "prompt_positions",
+        "media_mask",
+        "reply_embeds",
+        "reply_hidden",
+        *_SPECIAL_EMBEDS,
     ),
-    gives=("prompt", "positions", "reply", *_TTS),
+    gives=("prompt", "positions", "reply", *_SPECIAL_EMBEDS),
 )
 def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """The talker reads the thinker's last state at every position, plus the embedding of text."""
@@ -25,8 +30,9 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     # Each part of a long verbatim text brings a prompt of its own.
     if not context.state.get("begun") or "prompt_embeds" in chunk.payload:
         context.state["begun"] = True
-        hidden, media = chunk["prompt_hidden"], chunk["media_mask"][:, None]
-        payload["prompt"] = np.where(media, hidden, hidden + chunk["prompt_embeds"])
+        hidden = chunk["prompt_hidden"]
+        is_media = chunk["media_mask"][:, None]
+        payload["prompt"] = np.where(is_media, hidden, hidden + chunk["prompt_embeds"])
         payload["positions"] = chunk["prompt_positions"]
-        payload |= {name: chunk[name] for name in _TTS}
+        payload |= {name: chunk[name] for name in _SPECIAL_EMBEDS}
     yield payload

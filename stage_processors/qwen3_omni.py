@@ -9,17 +9,23 @@ from omni_serve.engines.chunking import Chunking, growing
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Chunk, Payload
 
-_TTS = ("tts_bos_embed", "tts_eos_embed", "tts_pad_embed")
-_HEADER = 3
+_SPECIAL_EMBEDS = ("tts_bos_embed", "tts_eos_embed", "tts_pad_embed")
+_HEADER_TOKENS = 3
 """The tokens that open the reply: im_start, "assistant" and a new line."""
 
 
 @processor(
     needs=(
-        *("prompt_embeds", "prompt_hidden", "prompt_positions", "media_mask", "user_mask"),
-        *("header_start", "reply_embeds", *_TTS),
+        "prompt_embeds",
+        "prompt_hidden",
+        "prompt_positions",
+        "media_mask",
+        "user_mask",
+        "header_start",
+        "reply_embeds",
+        *_SPECIAL_EMBEDS,
     ),
-    gives=("prompt", "positions", "media_mask", "header", "reply", *_TTS),
+    gives=("prompt", "positions", "media_mask", "header", "reply", *_SPECIAL_EMBEDS),
 )
 def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """The talker reads the user's turns, then the reply as it is written."""
@@ -30,29 +36,32 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
         yield {"reply": chunk["reply_embeds"]}
         return
     context.state["begun"] = True
-    embeds, start = chunk["prompt_embeds"], chunk["header_start"]
-    user, media = chunk["user_mask"], chunk["media_mask"]
-    if start < 0 or len(embeds) < start + _HEADER or not user.any():
+    embeds = chunk["prompt_embeds"]
+    is_user = chunk["user_mask"]
+    is_media = chunk["media_mask"]
+    header_start = chunk["header_start"]
+    header_end = header_start + _HEADER_TOKENS
+    if header_start < 0 or len(embeds) < header_end or not is_user.any():
         raise InvalidRequest(
             "to be spoken, a prompt needs a user turn and must end in an open assistant turn, "
             "as the chat template writes them",
             "messages",
         )
     prompt = embeds.copy()
-    prompt[media] = chunk["prompt_hidden"]
+    prompt[is_media] = chunk["prompt_hidden"]
     # The turns that are left out leave no gaps.
-    positions = chunk["prompt_positions"] - np.cumsum(~user, dtype=np.float32)
+    positions = chunk["prompt_positions"] - np.cumsum(~is_user, dtype=np.float32)
     yield {
-        "prompt": prompt[user],
-        "positions": positions[:, user],
-        "media_mask": media[user],
-        "header": embeds[start : start + _HEADER],
-        "reply": np.concatenate([embeds[start + _HEADER :], chunk["reply_embeds"]]),
-        **{name: chunk[name] for name in _TTS},
+        "prompt": prompt[is_user],
+        "positions": positions[:, is_user],
+        "media_mask": is_media[is_user],
+        "header": embeds[header_start:header_end],
+        "reply": np.concatenate([embeds[header_end:], chunk["reply_embeds"]]),
+        **{name: chunk[name] for name in _SPECIAL_EMBEDS},
     }
 
 
 @processor(needs=("codes",), gives=("codes",), args=Chunking)
 def talker2code2wav(chunk: Chunk, context: Context) -> Iterator[Payload]:
-    """Groups frames into chunks: small while a listener waits, larger and cheaper later."""
+    """Group frames into chunks: small ones for the first audio, then larger and cheaper ones."""
     return growing(chunk, context)

@@ -38,8 +38,8 @@ def read_aloud(
 ) -> Iterator[SpeechPiece]:
     """Yield the pieces of speech that a processor's chunk completes, and report them as spoken.
 
-    `pronunciations` are the pipeline's; the request's own win over them. The other options are
-    `Reader`'s. Raises `InvalidRequest` if the voice cannot say most of the text.
+    `pronunciations` are the pipeline's; the request's own win over them. The other options go to
+    the text front end. Raises `InvalidRequest` if the voice cannot say most of the text.
     """
     request = context.request
     if "reader" not in context.state:

@@ -1,8 +1,8 @@
 """Turns written text into the words that a talker says.
 
-    text -> SpanParser -> spans -> Segmenter -> segments -> Reader -> pieces -> Pronouncer
+    text -> SpanParser -> spans -> Segmenter -> segments -> normalisation -> pieces -> Pronouncer
 
-`SpanParser` finds tags and skipped blocks. `Segmenter` cuts at sentences and clauses. `Reader`
+`SpanParser` finds tags and skipped blocks. `Segmenter` cuts at sentences and clauses. `reader.py`
 drives both, takes Markdown out and spells out numbers. `Pronouncer` runs in the talker's engine.
 """
 

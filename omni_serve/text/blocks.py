@@ -35,7 +35,7 @@ _BEFORE_A_SENTENCE = re.compile(
 )
 
 
-class _NeedMoreText(Exception):
+class _BlockUndecided(Exception):
     """The text so far does not show whether a block opens."""
 
 
@@ -90,7 +90,7 @@ class BlockScanner:
         for match in _OPENING.finditer(self._text, self._position):
             try:
                 opens = self._opens_block(match)
-            except _NeedMoreText:
+            except _BlockUndecided:
                 yield self._take(match.start())
                 return
             if not opens:
@@ -177,7 +177,7 @@ class BlockScanner:
         match = pattern.match(self._text, start)
         assert match is not None  # Each pattern matches the empty string.
         if match.end() == len(self._text) and not self._has_ended:
-            raise _NeedMoreText
+            raise _BlockUndecided
         return match[0], self._text[match.end() : match.end() + 1]
 
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 from html.entities import html5
 
-OPEN, CLOSE = "\x02", "\x03"
+OPEN = "\x02"
+CLOSE = "\x03"
 """These enclose a formula in plain text, so that no rule for prose takes its `2m` for metres."""
 
 _FORMULA = re.compile(

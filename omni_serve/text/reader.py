@@ -21,6 +21,7 @@ from omni_serve.text.spans import (
     Span,
     VoiceChange,
     join_strings,
+    with_short_strings,
     written_text,
 )
 
@@ -90,7 +91,7 @@ class TaggedVoice:
 
 
 @dataclass(frozen=True)
-class _Word:
+class _NormalizedWord:
     written: str
     spoken: list[Inline]
     """Text and marked words by turns. Only the words that have IPA are still marked."""
@@ -171,7 +172,7 @@ class Reader:
         A text with nothing to say gives a moment of silence.
         """
         num_chars = 0
-        for span in _with_short_strings(self._spans_of(text, last)):
+        for span in with_short_strings(self._spans_of(text, last), _BATCH_CHARS):
             if num_chars >= _BATCH_CHARS:
                 num_chars = 0
                 yield from self._release()
@@ -253,7 +254,7 @@ class Reader:
         # An undetermined language is cut as English, which waits the least, but not spelt out.
         self._segmenter.language = "en" if self._language == "und" else self._language
 
-    def _normalize(self, segment: TextSegment) -> list[_Word]:
+    def _normalize(self, segment: TextSegment) -> list[_NormalizedWord]:
         """Take the markup out of a segment, apply the pronunciations, and then the rules."""
         if self._as_written:
             return _unchanged_words(segment.text)
@@ -267,7 +268,7 @@ class Reader:
         if segment.end == "text" and segment.starts_line:
             is_whole_line = bool(_HEADING_ITEM_OR_ROW.match(segment.text))
         if is_whole_line and words and _UNPUNCTUATED.search(_with_placeholders(words[-1].spoken)):
-            words[-1] = _Word(words[-1].written, join_strings([*words[-1].spoken, "."]))
+            words[-1] = _NormalizedWord(words[-1].written, join_strings([*words[-1].spoken, "."]))
         return words
 
     def _pronunciation_edits(self, sentence: AlignedText) -> Iterator[Edit]:
@@ -282,7 +283,7 @@ class Reader:
             else:
                 yield Edit(match.start, match.end, match.said)
 
-    def _resolve(self, word: AlignedWord) -> _Word:
+    def _resolve(self, word: AlignedWord) -> _NormalizedWord:
         """Put text in the place of a word's marked parts, except for IPA that the talker takes."""
         written = "".join(self._shown_text(span) for span in word.written)
         spoken: list[Inline] = []
@@ -293,7 +294,7 @@ class Reader:
             if span.ipa:
                 self._warn(NO_IPA)
             spoken.append(self._spoken_text(span))
-        return _Word(written, join_strings(spoken))
+        return _NormalizedWord(written, join_strings(spoken))
 
     def _shown_text(self, span: Inline) -> str:
         if isinstance(span, str):
@@ -318,7 +319,7 @@ class Reader:
         spoken_words = [written_text(word.spoken) for word in phrase.words()]
         return " ".join(word for word in spoken_words if word)
 
-    def _say(self, words: list[_Word], pause: float) -> None:
+    def _say(self, words: list[_NormalizedWord], pause: float) -> None:
         """Add the pieces of one segment to the pending ones."""
         if not any(_AUDIBLE.search(_with_placeholders(word.spoken)) for word in words):
             return
@@ -333,7 +334,7 @@ class Reader:
             self._pending.append(self._make_piece(group, 0.0))
         self._pending.append(self._make_piece(last_group, pause))
 
-    def _check_script(self, words: list[_Word]) -> None:
+    def _check_script(self, words: list[_NormalizedWord]) -> None:
         if not (self._checks_script and self._knows_language):
             return
         if self._main_script and can_say(self._language, self._main_script):
@@ -342,7 +343,7 @@ class Reader:
         spoken = " ".join(span for word in words for span in word.spoken if isinstance(span, str))
         self._script_check.add(written, spoken, self._language)
 
-    def _make_piece(self, words: list[_Word], pause: float) -> SpeechPiece:
+    def _make_piece(self, words: list[_NormalizedWord], pause: float) -> SpeechPiece:
         pairs = [(word.written, "".join(map(self._spoken_text, word.spoken))) for word in words]
         phonemes = None
         if any(len(word.spoken) > 1 for word in words):
@@ -382,17 +383,8 @@ def _rules_for(language: str) -> list[Rule]:
     return [*RULES, *_ELLIPSIS_RULES]
 
 
-def _with_short_strings(spans: Iterable[Span]) -> Iterator[Span]:
-    for span in spans:
-        if isinstance(span, str):
-            for start in range(0, len(span), _BATCH_CHARS):
-                yield span[start : start + _BATCH_CHARS]
-        else:
-            yield span
-
-
-def _unchanged_words(text: str) -> list[_Word]:
-    return [_Word(word, [word]) for word in text.split()]
+def _unchanged_words(text: str) -> list[_NormalizedWord]:
+    return [_NormalizedWord(word, [word]) for word in text.split()]
 
 
 def _with_placeholders(spans: list[Inline]) -> str:
@@ -406,9 +398,9 @@ def _text_or_ipa(span: Inline) -> str:
     return span.ipa
 
 
-def _group_by_length(words: list[_Word]) -> list[list[_Word]]:
+def _group_by_length(words: list[_NormalizedWord]) -> list[list[_NormalizedWord]]:
     """Divide a segment's words into groups that are each short enough for one piece."""
-    groups: list[list[_Word]] = [[]]
+    groups: list[list[_NormalizedWord]] = [[]]
     group_chars = 0
     for word in words:
         for part in _split_long_word(word):
@@ -422,9 +414,9 @@ def _group_by_length(words: list[_Word]) -> list[list[_Word]]:
     return groups
 
 
-def _split_long_word(word: _Word) -> list[_Word]:
+def _split_long_word(word: _NormalizedWord) -> list[_NormalizedWord]:
     """Split a word that is too long for a piece when spoken. The first part keeps its spelling."""
-    parts = [_Word(word.written, [])]
+    parts = [_NormalizedWord(word.written, [])]
     for span in word.spoken:
         chunks = []
         if isinstance(span, str):
@@ -432,7 +424,7 @@ def _split_long_word(word: _Word) -> list[_Word]:
                 chunks += _FEW_CHARS.findall(few_digits)
         if len(chunks) > 1:
             parts[-1].spoken.append(chunks[0])
-            parts += [_Word("", [chunk]) for chunk in chunks[1:]]
+            parts += [_NormalizedWord("", [chunk]) for chunk in chunks[1:]]
         else:
             parts[-1].spoken.append(span)
     return parts

@@ -77,7 +77,7 @@ class TextSegment:
 SegmenterOutput = TextSegment | Pause | VoiceChange | SkippedBlock
 
 
-class _NeedMoreText(Exception):
+class _CutUndecided(Exception):
     """The text so far does not show whether to cut."""
 
 
@@ -177,7 +177,7 @@ class Segmenter:
         while self._position < len(self._text):
             try:
                 end = self._scan_char()
-            except _NeedMoreText:
+            except _CutUndecided:
                 return
             scanned = self._text[self._position : end]
             if scanned == "\n":
@@ -328,7 +328,7 @@ class Segmenter:
         match = pattern.match(self._text, start, start + _LOOK_AHEAD)
         assert match is not None
         if match.end() == len(self._text) and self._may_wait:
-            raise _NeedMoreText
+            raise _CutUndecided
         return match
 
     def _next_char(self, start: int) -> str:

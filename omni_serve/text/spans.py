@@ -1,6 +1,6 @@
 """The typed spans that a text is parsed into. A span is a plain `str` or one of these structs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -118,6 +118,16 @@ def source_text(spans: Iterable[Span]) -> str:
         elif isinstance(span, SkippedBlock):
             parts.append(span.opening)
     return "".join(parts)
+
+
+def with_short_strings(spans: Iterable[Span], max_chars: int) -> Iterator[Span]:
+    """Yield `spans` with long strings cut up, so that the work on each is brief."""
+    for span in spans:
+        if isinstance(span, str):
+            for start in range(0, len(span), max_chars):
+                yield span[start : start + max_chars]
+        else:
+            yield span
 
 
 def join_strings(spans: Iterable[Inline]) -> list[Inline]:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from omni_serve.batch.documents.archive import check_archive
-from omni_serve.batch.documents.document import MAX_TEXT_BYTES, Document, TextBlock
+from omni_serve.batch.documents.document import MAX_TEXT_BYTES, SourceDocument, TextBlock
 from omni_serve.batch.documents.front_matter import without_front_matter
 from omni_serve.batch.documents.paragraphs import Paragraph, paragraphs_of, without_tags
 from omni_serve.batch.documents.plain import CHAPTER, CONTENTS, PART, heading_level, read_plain
@@ -82,8 +82,8 @@ def read_book(path: Path, encoding: str | None = None, spoken_form: bool = True)
     return Book(paragraphs, title, document.author or None)
 
 
-def _read_document(path: Path, encoding: str | None) -> Document:
-    document = Document(path)
+def _read_document(path: Path, encoding: str | None) -> SourceDocument:
+    document = SourceDocument(path)
     kind = KINDS.get(path.suffix.lower())
     if kind is None:
         raise ConfigError(
@@ -119,7 +119,7 @@ def _read_document(path: Path, encoding: str | None) -> Document:
     return document
 
 
-def _drop_gutenberg_notices(document: Document) -> None:
+def _drop_gutenberg_notices(document: SourceDocument) -> None:
     """Drop what stands before and after a Project Gutenberg book, but keep its title and author."""
     blocks = document.blocks
     start = 0
@@ -141,7 +141,7 @@ def _drop_gutenberg_notices(document: Document) -> None:
     document.author = fields.get("Author", document.author)
 
 
-def _drop_title_page(document: Document) -> None:
+def _drop_title_page(document: SourceDocument) -> None:
     """Drop a typed title page: the lines before any prose, up to the last byline or imprint."""
     end = 0
     for index, block in enumerate(document.blocks):
@@ -156,7 +156,7 @@ def _drop_title_page(document: Document) -> None:
             return
 
 
-def _drop_contents(document: Document) -> None:
+def _drop_contents(document: SourceDocument) -> None:
     """Drop the lines after "Contents" that name a later chapter, or that give page numbers."""
     blocks = document.blocks
     headings = [index for index, block in enumerate(blocks) if CONTENTS.fullmatch(block.text)]
@@ -205,7 +205,7 @@ def _chapter_label(block: TextBlock) -> str:
     return block.text.casefold()
 
 
-def _drop_notes(document: Document) -> None:
+def _drop_notes(document: SourceDocument) -> None:
     """Drop footnote marks that are only typed, as in "1932.[7]", and the notes that they name."""
     openings = (_NOTE_MARK.match(block.text) for block in document.blocks)
     marks_with_notes = {opening[0] for opening in openings if opening}
@@ -231,7 +231,7 @@ def _drop_notes(document: Document) -> None:
     document.blocks = kept
 
 
-def _drop_bare_notes_headings(document: Document) -> None:
+def _drop_bare_notes_headings(document: SourceDocument) -> None:
     """Drop a heading such as "Notes" that has nothing left under it."""
     kept: list[TextBlock] = []
     end_of_book = TextBlock("", level=1)

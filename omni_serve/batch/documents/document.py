@@ -29,7 +29,7 @@ class TextBlock:
 
 
 @dataclass
-class Document:
+class SourceDocument:
     """A file while it is read: its blocks so far, and what has been left out."""
 
     path: Path

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lxml import etree
 
-from omni_serve.batch.documents.document import MAX_MARKUP_BYTES, Document
+from omni_serve.batch.documents.document import MAX_MARKUP_BYTES, SourceDocument
 from omni_serve.batch.documents.html import Element, HtmlWalker, parse, resolve_link, text_of
 from omni_serve.batch.documents.paragraphs import without_tags
 from omni_serve.errors import ConfigError
@@ -22,14 +22,14 @@ _MAX_FRONT_PAGE_CHARS = 3_000
 """A page with more text than this holds some of the book too, whatever it is called."""
 
 
-def read_epub(document: Document) -> None:
+def read_epub(document: SourceDocument) -> None:
     """Add the blocks of the file at `document.path`, with its title, author and chapters."""
     with zipfile.ZipFile(document.path) as archive:
         _EpubReader(archive, document).read()
 
 
 class _EpubReader:
-    def __init__(self, archive: zipfile.ZipFile, document: Document) -> None:
+    def __init__(self, archive: zipfile.ZipFile, document: SourceDocument) -> None:
         self._archive = archive
         self._document = document
         self._bytes_read = 0

@@ -4,7 +4,7 @@ import re
 
 import yaml
 
-from omni_serve.batch.documents.document import Document
+from omni_serve.batch.documents.document import SourceDocument
 
 _FRONT_MATTER = re.compile(
     r"\A\s*(?:---|\+\+\+) *\n((?:#.*\n|\n)*[\w-]+ *[:=](?s:.){0,20000}?)\n(?:---|\.\.\.|\+\+\+) *$",
@@ -14,7 +14,7 @@ _PROSE = re.compile(r"\n\n(?:\w|[\"“])[^:=\n]*$", re.MULTILINE)
 """With prose between them, two rules only enclose a scene that opens like "Place: Paris"."""
 
 
-def without_front_matter(text: str, document: Document) -> str:
+def without_front_matter(text: str, document: SourceDocument) -> str:
     """Return the text less its front matter, from which `document` gets its title and author."""
     front_matter = _FRONT_MATTER.match(text)
     if not front_matter or _PROSE.search(front_matter[1]):

@@ -9,7 +9,7 @@ from xml.sax.saxutils import quoteattr
 
 from lxml import etree
 
-from omni_serve.batch.documents.document import Document
+from omni_serve.batch.documents.document import SourceDocument
 from omni_serve.batch.documents.paragraphs import is_direction
 from omni_serve.errors import ConfigError
 from omni_serve.text.parser import PHONETIC, SSML_ONLY_ELEMENTS
@@ -57,7 +57,7 @@ _MAX_ROW_CHARS = 1_000
 """A table's row with more text than this lays out a page."""
 
 
-def parse(text: str, document: Document) -> Element:
+def parse(text: str, document: SourceDocument) -> Element:
     """Parse a page. The parser expands no entities but HTML's own, and fetches nothing."""
     text = _DOCTYPE_WITH_ENTITIES.sub("", text, count=1)
     text = _END_OF_PAGE.sub("", text)
@@ -92,7 +92,7 @@ def resolve_link(page: str, href: str) -> str:
     return page + hash_sign + anchor
 
 
-def read_html(text: str, document: Document) -> None:
+def read_html(text: str, document: SourceDocument) -> None:
     """Add a page's blocks to `document`, with its title and author."""
     root = parse(text, document)
     document.title = next(map(text_of, root.iterfind("head/title")), None)
@@ -118,7 +118,7 @@ def read_html(text: str, document: Document) -> None:
 class HtmlWalker:
     """Walks the pages of one document, and adds their text to its blocks."""
 
-    def __init__(self, document: Document, css: str = "") -> None:
+    def __init__(self, document: SourceDocument, css: str = "") -> None:
         self.block_indices: dict[str, int] = {}
         """For each page and each `page#id`, the index of the block that it leads to."""
         self._document = document

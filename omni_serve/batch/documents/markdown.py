@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from mdit_py_plugins.footnote import footnote_plugin
 
-from omni_serve.batch.documents.document import Document
+from omni_serve.batch.documents.document import SourceDocument
 from omni_serve.batch.documents.html import HtmlWalker, parse
 from omni_serve.text.blocks import is_underline
 
@@ -35,7 +35,7 @@ _FOOTNOTE_HTML = {
 }
 
 
-def read_markdown(text: str, document: Document) -> None:
+def read_markdown(text: str, document: SourceDocument) -> None:
     """Add the text's blocks to `document`. What only looks like markup loses no text."""
     # An element that never ends, as in "set the <title>", would take the rest of the book.
     complete_elements = set(re.findall(r"</([\w-]+)", text))

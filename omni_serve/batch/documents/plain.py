@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from itertools import pairwise
 
-from omni_serve.batch.documents.document import ORNAMENT, Document
+from omni_serve.batch.documents.document import ORNAMENT, SourceDocument
 
 _ROMAN = r"(?=[IVXLC])C{0,3}(?:XC|XL|L?X{0,3})(?:IX|IV|V?I{0,3})"
 _NUMBER = (
@@ -42,7 +42,7 @@ _HEADING_CHARS = 80
 _VERSE_CHARS = 60
 
 
-def read_plain(text: str, document: Document) -> None:
+def read_plain(text: str, document: SourceDocument) -> None:
     """Add the paragraphs, headings and scene breaks of a plain text to `document`."""
     text = _without_running_heads(text, document)
     for kind, pattern in _INSERTS.items():
@@ -111,7 +111,7 @@ def heading_level(text: str) -> int:
     return 0
 
 
-def _without_running_heads(text: str, document: Document) -> str:
+def _without_running_heads(text: str, document: SourceDocument) -> str:
     """Where form feeds part the pages, drop the first and last lines that many pages share."""
     pages = [page.strip("\n").split("\n") for page in text.split("\f")]
     fewest_repeats = max(3, len(pages) / 3)

@@ -8,7 +8,7 @@ from docx.opc.exceptions import OpcError
 from docx.oxml.ns import qn
 from lxml import etree
 
-from omni_serve.batch.documents.document import MAX_MARKUP_BYTES, Document
+from omni_serve.batch.documents.document import MAX_MARKUP_BYTES, SourceDocument
 from omni_serve.batch.documents.html import Element, HtmlWalker, text_of
 from omni_serve.errors import ConfigError
 
@@ -38,7 +38,7 @@ _MAX_STYLE_DEPTH = 10
 _VALUE = qn("w:val")
 
 
-def read_docx(document: Document) -> None:
+def read_docx(document: SourceDocument) -> None:
     """Add the blocks of the file at `document.path`, with its title and author."""
     with zipfile.ZipFile(document.path) as archive:
         parts = [part for part in archive.infolist() if part.filename.endswith((".xml", ".rels"))]
@@ -64,7 +64,7 @@ def read_docx(document: Document) -> None:
     HtmlWalker(document).read(page)
 
 
-def _take_title_lines(page: Element, document: Document) -> None:
+def _take_title_lines(page: Element, document: SourceDocument) -> None:
     """Take the title from the Title style, and drop the title lines that open the page."""
     titles = [line for line in page.iter("title-line") if text_of(line)]
     if len(titles) == 1:
@@ -84,7 +84,7 @@ def _take_title_lines(page: Element, document: Document) -> None:
 class _DocxConverter:
     """Builds HTML from WordprocessingML, and counts what it leaves out."""
 
-    def __init__(self, styles: dict[str, Element], document: Document) -> None:
+    def __init__(self, styles: dict[str, Element], document: SourceDocument) -> None:
         self._style_tags = {style_id: _tag_of_style(style_id, styles) for style_id in styles}
         self._skipped = document.skipped
 

@@ -4,10 +4,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from omni_serve.client.writing import TEXT_CHUNK_CHARS
 from omni_serve.text.parser import SpanParser
 from omni_serve.text.scripts import count_words_by_script, main_script
 from omni_serve.text.segmenter import Segmenter, SegmenterOutput
-from omni_serve.text.spans import ParsedText, Pause, SkippedBlock, Span, VoiceChange, source_text
+from omni_serve.text.spans import (
+    ParsedText,
+    Pause,
+    SkippedBlock,
+    Span,
+    VoiceChange,
+    source_text,
+    with_short_strings,
+)
 
 CLAUSE_WORDS = 2
 _SPACE_AFTER = {"sentence": " ", "line": "\n"}
@@ -46,7 +55,7 @@ class UtteranceSplitter:
     def feed(self, text: str, last: bool = False) -> Iterator[UtteranceSegment]:
         """Yield the segments that `text` completes."""
         spans = self._parser.feed(text, last) if self._parser else [text]
-        for span in spans:
+        for span in with_short_strings(spans, TEXT_CHUNK_CHARS):
             yield from self._segments(self._segmenter.feed(span))
         if last:
             yield from self._segments(self._segmenter.close())

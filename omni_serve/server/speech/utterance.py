@@ -134,7 +134,7 @@ class SocketUtterance:
         )
 
         body = config.model_copy(update={"input": segment.input, "seed": self._seed})
-        speech = Speech(body, self._voice, self._service, request_id)
+        speech = Speech(body, self._voice, self._service, request_id, segment.parsed)
         sender = _AudioSender(config, indices, self._send)
         failed = False
         try:

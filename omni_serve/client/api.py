@@ -52,6 +52,7 @@ class _RoutedPrompt:
     echo: str = ""
     """Verbatim text that the caller wants back as output, though no stage will return it."""
     warnings: tuple[str, ...] = ()
+    """What the caller is told about parts of the prompt that the route cannot honour."""
 
 
 class AsyncOmni:

@@ -59,6 +59,16 @@ def test_a_path_in_the_home_of_no_user_is_a_file_that_cannot_be_read():
         registry.validate(VoiceRequest(name="~no-such-user/me.wav")).source.read(99)
 
 
+@pytest.mark.parametrize("config", ["{}", "[1]", '{"espeak": {"voice": 3}}', "no JSON"])
+def test_a_piper_voice_with_a_broken_configuration_does_not_break_the_list(tmp_path, config):
+    for name, text in {"bad": config, "good": '{"espeak": {"voice": "de"}}'}.items():
+        (tmp_path / f"{name}.onnx").touch()
+        (tmp_path / f"{name}.onnx.json").write_text(text)
+    registry = AsyncOmni("default", voices_dir=tmp_path).voice_registry
+    languages = {name: registry.language_of(name) for name in registry.names}
+    assert (languages["bad"], languages["good"]) == (None, "de")
+
+
 BLEND_PARTS = st.tuples(
     st.from_regex(r"[a-z_]{1,8}", fullmatch=True), st.sampled_from(["", "(2)", "(0.5)"])
 )

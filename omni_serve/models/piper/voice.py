@@ -87,8 +87,10 @@ def language(source: str, voice: str) -> str | None:
         return match["language"]
     if _local_graph(source, name) is None:
         return None
-    dialect = find(source, voice).config["espeak"]["voice"]
-    return dialect.partition("-")[0]
+    files = find(source, voice)
+    with hub.reading(_config_beside(files.graph)):
+        dialect = files.config["espeak"]["voice"]
+        return dialect.partition("-")[0]
 
 
 def _split_speaker(voice: str) -> tuple[str, str]:

@@ -51,7 +51,7 @@ run()
 
 
 async def first_audio(port: int, text: str, word_seconds: float | None) -> float:
-    """With `word_seconds`, the text is streamed."""
+    """Return the seconds to first audio. With `word_seconds`, the text is sent word by word."""
 
     async def write() -> None:
         if word_seconds is None:
@@ -63,17 +63,20 @@ async def first_audio(port: int, text: str, word_seconds: float | None) -> float
         await client.write_event(Synthesize(text).event())
         await client.write_event(SynthesizeStop().event())
 
-    began, chunks = time.perf_counter(), []
-    last = "audio-stop" if word_seconds is None else "synthesize-stopped"
+    began = time.perf_counter()
+    chunk_times = []
+    last_type = "audio-stop" if word_seconds is None else "synthesize-stopped"
     async with AsyncTcpClient("127.0.0.1", port, read_timeout=60) as client:
         writing = asyncio.create_task(write())
-        while (event := await client.read_event()) and event.type not in (last, "error"):
+        event = await client.read_event()
+        while event and event.type not in (last_type, "error"):
             if event.type == "audio-chunk" and event.payload:
-                chunks.append(time.perf_counter() - began)
-        if not (event and event.type == last and chunks):
+                chunk_times.append(time.perf_counter() - began)
+            event = await client.read_event()
+        if not (event and event.type == last_type and chunk_times):
             raise RuntimeError(f"the server on port {port} ended with {event}")
         await writing
-    return chunks[0]
+    return chunk_times[0]
 
 
 def _free_port() -> int:
@@ -83,8 +86,9 @@ def _free_port() -> int:
 
 @contextmanager
 def _peer(python: str, threads: int, graph: Path, work: Path) -> Iterator[tuple[int, Contender]]:
-    """0 threads leaves the choice to ONNX Runtime, as the peer does."""
-    port, log = _free_port(), work / f"peer-{threads}.log"
+    """Run wyoming-piper. With 0 threads, ONNX Runtime chooses, as in the peer as shipped."""
+    port = _free_port()
+    log = work / f"peer-{threads}.log"
     command = [python, "-c", _PEER, str(threads), "--uri", f"tcp://127.0.0.1:{port}"]
     command += ["--voice", graph.stem, "--data-dir", str(graph.parent), "--download-dir", str(work)]
     with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
@@ -111,7 +115,8 @@ def run(args: argparse.Namespace, report: Report) -> None:
     modes[f"streamed, {args.words_per_second:g} words a second"] = 1 / args.words_per_second
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        work, port = Path(folder), _free_port()
+        work = Path(folder)
+        port = _free_port()
         flags = ["--wyoming-port", str(port), "--set", f"voice={voices.DEFAULT}"]
         servers = {port: stack.enter_context(ours("omni-serve", flags, work))}
         for threads in (0, cores()):

@@ -1,7 +1,8 @@
 """Requests that are large or odd, and those at each limit and just under it.
 
-A case builds its bytes and returns what sends them. That tells `say` when the last byte is SENT,
-and the status as soon as it is known. It may go on reading until its process is ended.
+A case builds its bytes and returns a function that sends them. That function calls `say` with SENT
+after the last byte, and with the status as soon as it is known. It may go on reading until its
+process is ended.
 """
 
 import asyncio
@@ -11,11 +12,12 @@ import socket
 import threading
 from base64 import b64encode
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, AnyStr
 
 import httpx
 import numpy as np
 import soundfile
+from pydantic import JsonValue
 from websockets.asyncio.client import connect
 
 from omni_serve.audio.encode import wav
@@ -26,9 +28,11 @@ from omni_serve.server.connections import MAX_HEAD_BYTES
 Say = Callable[[str], None]
 Send = Callable[[str, Say], None]
 Case = Callable[[bytes], Send]
-"""It is given about two seconds of speech, as pcm."""
+"""A case is given about two seconds of speech, as pcm."""
 
-CHAT, SPEECH, HEAR = "/v1/chat/completions", "/v1/audio/speech", "/v1/audio/transcriptions"
+CHAT = "/v1/chat/completions"
+SPEECH = "/v1/audio/speech"
+TRANSCRIPTIONS = "/v1/audio/transcriptions"
 SENT = "sent"
 LIMITS = Limits()
 HELLO = {"role": "user", "content": "Hello."}
@@ -36,7 +40,7 @@ MANUAL = {"type": "session.update", "session": {"audio": {"input": {"turn_detect
 COMMIT = {"type": "input_audio_buffer.commit"}
 
 
-def encoded(value: Any) -> bytes:
+def encoded(value: dict[str, Any]) -> bytes:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
 
 
@@ -66,7 +70,7 @@ def post(path: str, body: bytes, kind: str = "application/json", times: int = 1)
     return send
 
 
-def chat(content: Any = "Hello.", times: int = 1, **fields: Any) -> Send:
+def chat(content: str | list[Any] = "Hello.", times: int = 1, **fields: Any) -> Send:
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": 8, **fields}
     return post(CHAT, encoded(body), times=times)
 
@@ -77,10 +81,10 @@ def speech(text: str, **fields: Any) -> Send:
 
 def upload(file: bytes) -> Send:
     form = httpx.Request("POST", "http://localhost", files={"file": file}, data={"stream": "true"})
-    return post(HEAR, form.read(), form.headers["content-type"])
+    return post(TRANSCRIPTIONS, form.read(), form.headers["content-type"])
 
 
-def events(*sent: Any) -> Send:
+def events(*sent: dict[str, Any]) -> Send:
     """The status is "error" for each that is refused, and "taken" once all have been read."""
     last = {"type": "input_audio_buffer.clear"}
     frames = [encoded(event) for event in (*sent, last)]
@@ -124,12 +128,12 @@ def append(pcm: bytes) -> dict[str, Any]:
     return {"type": "input_audio_buffer.append", "audio": b64encode(pcm).decode()}
 
 
-def item(content: Any) -> dict[str, Any]:
+def item(content: list[Any]) -> dict[str, Any]:
     message = {"type": "message", "role": "user", "content": content}
     return {"type": "conversation.item.create", "item": message}
 
 
-def filled(unit: Any, length: int) -> Any:
+def filled(unit: AnyStr, length: int) -> AnyStr:
     return (unit * (length // len(unit) + 1))[:length]
 
 
@@ -143,7 +147,7 @@ def chained(count: int) -> dict[str, Any]:
     return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
-def nested(depth: int) -> Any:
+def nested(depth: int) -> JsonValue:
     return [nested(depth - 1)] if depth else 1
 
 
@@ -156,7 +160,8 @@ def spoken_body(pcm: bytes, size: int) -> Send:
 
 
 def silence(seconds: float) -> bytes:
-    soundfile.write(file := io.BytesIO(), np.zeros(int(seconds * 8000), "<i2"), 8000, format="FLAC")
+    file = io.BytesIO()
+    soundfile.write(file, np.zeros(int(seconds * 8000), "<i2"), 8000, format="FLAC")
     return file.getvalue()
 
 
@@ -170,7 +175,7 @@ _OUTSIDE = {"conversation": "none", "input": [item([{"type": "input_text", "text
 ODD: dict[str, Case] = {
     "ones": lambda _: chat([1] * 490_000),
     "messages": lambda _: chat(messages=[HELLO] * 150_000),
-    "keys": lambda _: chat(**{f"k{n}": 1 for n in range(490_000)}),
+    "keys": lambda _: chat("Hello.", **{f"k{n}": 1 for n in range(490_000)}),
     "defs": lambda _: chat(response_format=chained(1000)),
     "description": lambda _: chat(tools=[tool(description="word " * 1_600_000)]),
     "arguments": lambda _: chat(
@@ -188,6 +193,7 @@ ODD: dict[str, Case] = {
         *[{"type": "session.update", "session": {"instructions": "word " * 40_000}}] * 300
     ),
     "responses": lambda _: events(*[{"type": "response.create", "response": _OUTSIDE}] * 5000),
+    "emoji-event": lambda _: events(append(b"") | {"audio": "A" * 60_000_000 + "😀"}),
     "escapes": lambda _: speech("\n" * 30_000_000),
     "chunks": lambda _: raw(f"{_CHUNKED}\r\n\r\n".encode() + b"1\r\n \r\n" * 10**6 + b"0\r\n\r\n"),
     "slowest": lambda _: speech(

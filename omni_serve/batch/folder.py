@@ -157,7 +157,7 @@ class ResultsFolder:
         if pronunciations:
             record["pronunciations"] = pronunciations
         if result.words:
-            record["words"] = [(word.text, word.start, word.end) for word in result.words]
+            record["words"] = [(w.text, round(w.start, 3), round(w.end, 3)) for w in result.words]
         self._commit(item, record, files)
 
     def record_failure(self, item: BatchItem, error: str, seed: int | None) -> None:

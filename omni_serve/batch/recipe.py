@@ -266,13 +266,16 @@ def _publishable(key: str, value: JsonValue) -> JsonValue:
 
 
 def _without_folder(value: str) -> str:
-    """A local file counts by its name and its content, so that moving a project remakes nothing."""
+    """Weights and code count by name and content, so that moving a project remakes nothing.
+
+    Any other local path counts by a hash of the path.
+    """
     if not os.path.isabs(value):
         return value
     path = re.sub(r"(?<=\.py):\w+$|#[^/]*$", "", value)  # `file.py:Class`, or `voice.onnx#speaker`
     if path.endswith((".py", *_MODEL_SUFFIXES)) or _model_files(Path(path)):
         return os.path.basename(value)
-    return value
+    return f"sha256:{short_digest(value)}"
 
 
 def _local_weights_digest(stage: Stage, voice_names: set[str | None]) -> str | None:

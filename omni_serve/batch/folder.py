@@ -33,6 +33,7 @@ class ResultsFolder:
     def __init__(
         self,
         store: ResultStore,
+        metadata: DatasetMetadata,
         items: list[BatchItem],
         settings: RunSettings,
         source: str | None = None,
@@ -46,7 +47,7 @@ class ResultsFolder:
         self._settings = settings
         self._source = source
         self._lock = threading.Lock()
-        self._metadata = DatasetMetadata(store.path, lambda: self._records(store.listed))
+        self._metadata = metadata
 
     def shares_a_prompt(self) -> bool:
         """Whether the folder is empty, or has a result of one of this run's prompts.
@@ -372,7 +373,7 @@ def _pronunciations_by_stage(item: BatchItem, result: Result) -> dict[str, dict[
     for name, stage in item.recipe.stages.items():
         if not stage.pronunciations:
             continue
-        applied = pronunciations_in(result.text, stage.pronunciations)
+        applied = pronunciations_in(item.prompt.parsed or result.text, stage.pronunciations)
         if applied:
             by_stage[name] = applied
     return by_stage

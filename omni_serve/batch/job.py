@@ -11,6 +11,7 @@ from pathlib import Path
 from omni_serve.batch.documents.book import Book
 from omni_serve.batch.folder import ResultsFolder
 from omni_serve.batch.join import JoinedFiles, Joiner, check_join
+from omni_serve.batch.metadata import DatasetMetadata
 from omni_serve.batch.plan import BatchItem, plan
 from omni_serve.batch.prompts import BatchPrompt
 from omni_serve.batch.runner import BatchRequest, BatchRunner
@@ -80,6 +81,7 @@ def run_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> Ba
                 f"{job.folder} already holds results. Add --resume to keep those that are done "
                 "and unchanged, or --overwrite to replace them"
             )
+        metadata = DatasetMetadata(store.path, lambda: (store[key] for key in store.listed))
         _migrate(store, items, job)
 
         settings = job.settings
@@ -94,7 +96,7 @@ def run_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> Ba
             if target.path != job.join:
                 report(f"{job.join} holds the whole, so this part goes to {target.path}")
 
-        folder = ResultsFolder(store, items, settings, job.source_name)
+        folder = ResultsFolder(store, metadata, items, settings, job.source_name)
         kept, requests = _sort_out(folder, asked, job, report)
         joiner = None
         if job.join:
@@ -111,10 +113,18 @@ def run_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> Ba
 
 
 def _migrate(store: ResultStore, items: list[BatchItem], job: BatchJob) -> None:
-    if any(store[key]["recipe"] is None for key in store):
-        from omni_serve.batch.migration import recover_recipes
+    """Gives a recipe to each result of an earlier release that this job's settings made."""
+    older = {key: store[key] for key in store if store[key]["recipe"] is None}
+    if not older:
+        return
+    from omni_serve.batch import migration
 
-        recover_recipes(store, items, job.settings, job.load_older_pipeline)
+    if job.book:
+        migration.follow_paragraphs(older, set(store), items, job.book)
+    migration.recover_recipes(
+        older.values(), items, job.settings, job.load_older_pipeline, job.book
+    )
+    store.replace_all(older)
 
 
 def _sort_out(

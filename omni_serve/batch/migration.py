@@ -12,6 +12,7 @@ Nothing here may follow a change elsewhere: the values below, and the pipelines 
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -21,18 +22,20 @@ from typing import Any
 from pydantic import BaseModel
 
 from omni_serve.batch import own_code
+from omni_serve.batch.documents.book import Book
+from omni_serve.batch.documents.paragraphs import is_direction
 from omni_serve.batch.manifest import FORMAT, Record, ResultKeys, checksum
 from omni_serve.batch.plan import BatchItem
+from omni_serve.batch.prompts import paragraph_ids
 from omni_serve.batch.recipe import MAX_TOKENS
 from omni_serve.batch.settings import CAPTION_FORMATS, RunSettings, stages_for
-from omni_serve.batch.store import ResultStore
 from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.engines import BUILT_IN
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.pipeline.plugins import shipped
 from omni_serve.pipeline.routes import Routes
 from omni_serve.text import pronunciations_in
-from omni_serve.text.tags import named_voices
+from omni_serve.text.tags import Tag, TagScanner, named_voices
 from omni_serve.voices.registry import VoiceRegistry
 from omni_serve.voices.request import VoiceRequest
 
@@ -74,6 +77,12 @@ _VOICE_DEFAULTS: dict[str, object] = {
 _SPEED_ONLY_ARGS = ("graphs", "cache_share")
 _READERS = ("stage_processors.cascade:thinker2talker", "stage_processors.qwen3_tts:thinker2talker")
 _WAV_BYTES_PER_SECOND = 48_000
+_MAX_OPEN_TAGS = 8
+_MARKDOWN_SIGN = re.compile(
+    r"[*`|]|\\(?=[^\w\s\[<])|(?<![^\W_])_|_(?![^\W_])|~(?=~)|(?<!\\)<(?=[\w/!?])|&(?=#?\w+;)"
+    r"|(?<=\]):|^[#>+~-]",
+    re.MULTILINE,
+)
 
 
 def upgrade_records(records: list[Record], folder: Path) -> Iterator[Record]:
@@ -108,11 +117,30 @@ def _expect_written_size(record: Record, name: str) -> None:
         found["bytes"] = max(found["bytes"], least_bytes)
 
 
+def follow_paragraphs(
+    older: dict[str, Record], all_keys: set[str], items: list[BatchItem], book: Book
+) -> None:
+    """Gives each older result of a paragraph the key that the paragraph has now."""
+    new_keys = dict(zip(paragraph_ids(released_texts(book)), (i.key for i in items), strict=True))
+    moves = {key: new_keys[r["id"]] for key, r in older.items() if r["id"] in new_keys}
+    # A result stays where it is if its new key belongs to another that stays.
+    while True:
+        staying = all_keys - moves.keys()
+        blocked = [key for key, new_key in moves.items() if new_key in staying]
+        if not blocked:
+            break
+        for key in blocked:
+            del moves[key]
+    for key, new_key in moves.items():
+        older[key]["key"] = new_key
+
+
 def recover_recipes(
-    store: ResultStore,
-    items: Iterable[BatchItem],
+    older: Iterable[Record],
+    items: list[BatchItem],
     settings: RunSettings,
     load_pipeline: PipelineLoader,
+    book: Book | None,
 ) -> None:
     """Gives a recipe to each older result that these settings made."""
 
@@ -125,13 +153,16 @@ def recover_recipes(
                 found.append(_Release(format, load_pipeline(folder), settings))
         return found
 
-    for item in items:
-        if item.key not in store:
+    bodies = [item.body for item in items]
+    if book:
+        texts = released_texts(book)
+        bodies = [body | {"prompt": text} for body, text in zip(bodies, texts, strict=True)]
+    by_key = {record["key"]: record for record in older if record["files"]}
+    for item, body in zip(items, bodies, strict=True):
+        record = by_key.get(item.key)
+        if record is None:
             continue
-        record = store[item.key]
-        if record["recipe"] is not None or not record["files"]:
-            continue
-        makers = (one for one in releases(record["migrated_from"]) if one.made(record, item))
+        makers = (one for one in releases(record["migrated_from"]) if one.made(record, item, body))
         then = next(makers, None)
         if then is None:
             continue
@@ -147,7 +178,10 @@ def recover_recipes(
         applied = then.applied_pronunciations(record, item)
         if applied:
             record["pronunciations"] = applied
-        store.remember(record)
+        if book:
+            record["id"] = item.prompt.id
+            record["prompt"] = item.prompt.content
+            record["text"] = item.prompt.content
 
 
 class _Release:
@@ -171,8 +205,8 @@ class _Release:
             "max_tokens", _SAMPLING_DEFAULTS["max_tokens"]
         )
 
-    def made(self, record: Record, item: BatchItem) -> bool:
-        """Whether that release would have given the item this record's fingerprint."""
+    def made(self, record: Record, item: BatchItem, body: dict[str, Any]) -> bool:
+        """Whether that release, to which the item's prompt was `body`, gave it this fingerprint."""
         applied = self.applied_pronunciations(record, item)
         # The last release of format 2 listed the pronunciations that applied, and left the table
         # out of the hash. Before it, the whole table was in the hash, and may have grown since.
@@ -192,7 +226,7 @@ class _Release:
         suffixes = [os.path.splitext(name)[1][1:] for name in record["files"]]
         captions = next((kind for kind in CAPTION_FORMATS if kind in suffixes), None)
         return any(
-            record["fingerprint"] in self._fingerprints(item, seed, captions, table)
+            record["fingerprint"] in self._fingerprints(item.voice, body, seed, captions, table)
             for seed in (item.seed, record["seed"], None)
             for table in tables
         )
@@ -209,22 +243,27 @@ class _Release:
         return by_stage
 
     def _fingerprints(
-        self, item: BatchItem, seed: int | None, captions: str | None, table: str
+        self,
+        request: VoiceRequest,
+        body: dict[str, Any],
+        seed: int | None,
+        captions: str | None,
+        table: str,
     ) -> list[str]:
-        voice = self._voice_of(item.voice)
-        stages = self._stages_of(item.voice)
+        voice = self._voice_of(request)
+        stages = self._stages_of(request)
         if self._format == 1:
             shared = self._shared(frozenset(self._pipeline.stages), stages, captions, table)
-            return [_digest([shared, item.body, voice, seed])]
+            return [_digest([shared, body, voice, seed])]
 
-        tagged = named_voices(item.prompt.body.get("prompt", ""))
+        tagged = named_voices(body.get("prompt", ""))
         if tagged and self._settings.spoken_form:
             default = self._pipeline.default_voice
             mapped = {name.lower(): own or default for name, own in self._pipeline.voices.items()}
             voice = [voice, [mapped.get(name.lower(), name) for name in tagged]]
         shared = self._shared(stages, stages, captions, table)
         with_and_without_code = [_digest([shared, self._own_code(stages)]), shared]
-        return [f"2-{_digest([one, item.body, voice, seed])}" for one in with_and_without_code]
+        return [f"2-{_digest([one, body, voice, seed])}" for one in with_and_without_code]
 
     def _stage_names(self, voice: VoiceRequest) -> frozenset[str]:
         return frozenset(stages_for(self._registry.resolve(voice), self._settings, self._routes))
@@ -328,3 +367,49 @@ def _json_stand_in(value: object) -> str:
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     return repr(value)
+
+
+def released_texts(book: Book) -> list[str]:
+    """The prompt of each paragraph as format 2 knew it, from which its id and hash came.
+
+    A paragraph was one Markdown string then, with its signs escaped and the tags that were in
+    force repeated before it.
+    """
+    open_tags: list[Tag] = []
+    prompts = []
+    for paragraph in book.paragraphs:
+        if paragraph.parsed is None:
+            prompts.append(paragraph.text)
+            continue
+        for text in paragraph.tags_before:
+            _released_text(text, open_tags)
+        prompts.append(_released_text(paragraph.text, open_tags))
+    return prompts
+
+
+def _released_text(text: str, open_tags: list[Tag]) -> str:
+    """Return the prompt for `text`, and bring `open_tags` up to date."""
+    parts = [tag.source for tag in open_tags]
+    for found in TagScanner().feed(text, last=True):
+        in_ssml = any(tag.name == "speak" for tag in open_tags)
+        source = found.source if isinstance(found, Tag) else found
+        if in_ssml or (isinstance(found, Tag) and is_direction(found)):
+            parts.append(source)
+        else:
+            parts.append(_MARKDOWN_SIGN.sub(r"\\\g<0>", source).replace("](", "] ("))
+        if isinstance(found, Tag) and found.kind != "link" and found.name in ("speak", "voice"):
+            _track_open_tags(found, open_tags)
+    return "".join(parts)
+
+
+def _track_open_tags(tag: Tag, open_tags: list[Tag]) -> None:
+    if tag.closes:
+        for index in reversed(range(len(open_tags))):
+            if open_tags[index].kind == "element" and open_tags[index].name == tag.name:
+                del open_tags[index:]
+                return
+    elif tag.opens:
+        if tag.kind == "command" and open_tags and open_tags[-1].kind == "command":
+            open_tags.pop()
+        open_tags.append(tag)
+        del open_tags[:-_MAX_OPEN_TAGS]

@@ -12,7 +12,6 @@ from omni_serve.batch.prompts import BatchPrompt
 from omni_serve.batch.recipe import Recipe, RecipeBuilder
 from omni_serve.batch.settings import RunSettings
 from omni_serve.config.schema import Pipeline
-from omni_serve.text.tags import named_voices
 from omni_serve.voices.registry import VoiceRegistry
 from omni_serve.voices.request import VoiceRequest
 
@@ -57,7 +56,7 @@ class BatchItem:
             return False
         if self.seed is not None and record["seed"] != self.seed % 2**63:
             return False
-        return self.recipe.is_met_by(record)
+        return self.recipe.is_met_by(record, self.prompt.parsed or record["text"])
 
 
 def plan(
@@ -80,7 +79,7 @@ def plan(
             seed = settings.seed
         tagged_voices = []
         if settings.spoken_form:
-            tagged_voices = named_voices(prompt.body.get("prompt", ""))
+            tagged_voices = prompt.tagged_voices
         text_stem, audio_stem = stems[prompt.index]
         item = BatchItem(
             prompt=prompt,

@@ -21,6 +21,8 @@ from omni_serve.batch.table import table_records
 from omni_serve.batch.workbook import read_workbook
 from omni_serve.errors import ConfigError
 from omni_serve.loading.text_file import SAVE_AS_UTF8, read_text
+from omni_serve.text.parser import voices_outside_blocks
+from omni_serve.text.spans import ParsedText
 from omni_serve.types.prompt import OPTIONS, checked_pronunciations, checked_speed
 from omni_serve.voices.request import VoiceRequest, parse
 
@@ -44,6 +46,8 @@ class BatchPrompt:
     speed: float | None = None
     columns: dict[str, JsonValue] = field(default_factory=dict)
     """The user's own keys, which only go to the results."""
+    parsed: ParsedText | None = None
+    """The spans of a document's paragraph, which is not parsed again as Markdown."""
 
     @property
     def content(self) -> Any:
@@ -52,8 +56,18 @@ class BatchPrompt:
 
     @property
     def options(self) -> dict[str, JsonValue]:
-        """The rest of `body`, such as tools and pronunciations."""
-        return {key: value for key, value in self.body.items() if key not in keys.FORMS}
+        """What else shapes the result, such as tools, or the voice that a paragraph inherits."""
+        options = {key: value for key, value in self.body.items() if key not in keys.FORMS}
+        if self.parsed is not None:
+            options["document"] = dict(self.parsed.context)
+        return options
+
+    @property
+    def tagged_voices(self) -> list[str]:
+        """The voices that tags in the text change to."""
+        if self.parsed is not None:
+            return self.parsed.voices
+        return voices_outside_blocks(self.body.get("prompt", ""))
 
 
 def read_prompts(
@@ -77,16 +91,24 @@ def read_prompts(
 
 
 def book_prompts(book: Book) -> list[BatchPrompt]:
+    ids = paragraph_ids(paragraph.text for paragraph in book.paragraphs)
+    return [
+        BatchPrompt(index, {"prompt": paragraph.text}, ids[index], parsed=paragraph.parsed)
+        for index, paragraph in enumerate(book.paragraphs)
+    ]
+
+
+def paragraph_ids(texts: Iterable[str]) -> list[str]:
     """A paragraph's id comes from its text, so it keeps its result wherever it moves."""
-    prompts = []
+    ids = []
     seen: Counter[str] = Counter()
-    for index, paragraph in enumerate(book.paragraphs):
-        id = f"p-{hashlib.sha256(paragraph.text.encode()).hexdigest()[:12]}"
+    for text in texts:
+        id = f"p-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
         seen[id] += 1
         if seen[id] > 1:
             id += f"-{seen[id]}"
-        prompts.append(BatchPrompt(index, {"prompt": paragraph.text}, id))
-    return prompts
+        ids.append(id)
+    return ids
 
 
 def _from_text(text: str, path: Path) -> list[BatchPrompt]:

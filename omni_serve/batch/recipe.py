@@ -27,6 +27,7 @@ from omni_serve.loading import disk_cache
 from omni_serve.pipeline.plugins import load_engine, load_processor
 from omni_serve.pipeline.routes import Routes
 from omni_serve.text import pronunciations_in
+from omni_serve.text.spans import ParsedText
 from omni_serve.voices.registry import ResolvedVoice, VoiceRegistry
 from omni_serve.voices.request import VoiceRequest
 
@@ -45,6 +46,7 @@ _SECRET_NAME = re.compile(r"key|token$|secret|passw|auth|header|^env$", re.IGNOR
 class StageRecipe:
     """The settings of one stage that shape its output."""
 
+    name: str
     values: dict[str, JsonValue]
     """Every setting by its dotted YAML key, with the defaults filled in."""
     defaults: frozenset[str]
@@ -52,7 +54,9 @@ class StageRecipe:
     pronunciations: Mapping[str, str] | None
     """The stage's table, if the stage applies it to the very text that a result records."""
 
-    def is_met_by(self, recorded: Mapping[str, Any], record: Record, name: str) -> bool:
+    def is_met_by(
+        self, recorded: Mapping[str, Any], record: Record, text: str | ParsedText | None
+    ) -> bool:
         for key, value in self.values.items():
             if key not in recorded:
                 same = key in self.defaults
@@ -60,9 +64,9 @@ class StageRecipe:
                 same = True
             elif key == MAX_TOKENS:
                 same = _is_raised(recorded[key], value) and record["finish_reason"] != "length"
-            elif key == PRONUNCIATIONS and self.pronunciations is not None and record["text"]:
-                applied = pronunciations_in(record["text"], self.pronunciations)
-                same = applied == record.get("pronunciations", {}).get(name, {})
+            elif key == PRONUNCIATIONS and self.pronunciations is not None and text:
+                applied = pronunciations_in(text, self.pronunciations)
+                same = applied == record.get("pronunciations", {}).get(self.name, {})
             else:
                 same = False
             if not same:
@@ -88,8 +92,8 @@ class Recipe:
         stages = {name: stage.values for name, stage in self.stages.items()}
         return {"request": self.request, "audio": self.audio, "stages": stages}
 
-    def is_met_by(self, record: Record) -> bool:
-        """Whether the recorded result is one that this recipe could give.
+    def is_met_by(self, record: Record, text: str | ParsedText | None) -> bool:
+        """Whether the recorded result, which says `text`, is one that this recipe could give.
 
         A result that has more, such as audio where only text is asked for, meets it too.
         """
@@ -99,7 +103,7 @@ class Recipe:
         if self.audio is not None and recorded["audio"] != self.audio:
             return False
         return all(
-            name in recorded["stages"] and stage.is_met_by(recorded["stages"][name], record, name)
+            name in recorded["stages"] and stage.is_met_by(recorded["stages"][name], record, text)
             for name, stage in self.stages.items()
         )
 
@@ -206,7 +210,7 @@ class RecipeBuilder:
             elif self._reads_recorded_text(name):
                 del values[PRONUNCIATIONS]  # None of them applies.
         defaults = frozenset(key for key, setting in settings.items() if setting.is_default)
-        return StageRecipe(values, defaults, pronunciations)
+        return StageRecipe(name, values, defaults, pronunciations)
 
     def _reads_recorded_text(self, name: str) -> bool:
         """Whether the stage reads aloud the text that a result records, as a cascade does."""

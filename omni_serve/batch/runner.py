@@ -135,6 +135,7 @@ class BatchRunner:
                 verbatim=self._settings.verbatim,
                 modalities=self._modalities,
                 spoken_form=self._settings.spoken_form,
+                parsed=item.prompt.parsed,
                 priority="batch",
                 request_id=item.text_stem,
             )

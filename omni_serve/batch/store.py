@@ -136,6 +136,15 @@ class ResultStore:
         for name in record["files"]:
             self._owners[fold_file_name(name)] = record["key"]
 
+    def replace_all(self, records: Mapping[str, Record]) -> None:
+        """Like `remember`, for records that may have new keys. `records` has them by the old."""
+        for key in records:
+            self._forget_files(key)
+            del self._lines[key]
+        for record in records.values():
+            self.remember(record)
+        self.listed = [records[key]["key"] if key in records else key for key in self.listed]
+
     def remove(self, key: str) -> None:
         """Removes a result's files. Its line goes with the next `rewrite`."""
         record = self[key]

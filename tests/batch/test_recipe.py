@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from omni_serve.batch import own_code
+from omni_serve.cli import main
 from omni_serve.pipeline.layers import shipped_names
 from omni_serve.pipeline.loader import load_pipeline
 
@@ -178,3 +179,11 @@ def test_a_change_to_ones_own_code_remakes_what_it_made(workspace, monkeypatch, 
 def test_an_upgrade_of_our_own_code_remakes_nothing():
     stages = [stage for name in shipped_names() for stage in load_pipeline(name).stages.values()]
     assert own_code.digests(stages) == []
+
+
+def test_a_paragraph_is_remade_when_the_voice_that_it_inherits_changes(workspace):
+    for voice, num_made in [("echo", 3), ("echo", 0), ("nova", 2)]:
+        (workspace.path / "book.txt").write_text(f"One.\n\n[voice:{voice}] Two.\n\nThree.")
+        workspace.made = []
+        assert main(["run", "--document=book.txt", "--resume"]) == 0
+        assert len(workspace.made) == num_made

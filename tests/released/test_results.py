@@ -143,5 +143,7 @@ def test_a_book_keeps_its_paragraphs_and_its_joined_file(space, preview_first):
         assert joined.read_bytes() == (HERE / "format-2/book.opus").read_bytes()
     assert resume(space, *flags, source=source) == []
     assert sorted(path.read_bytes() for path in space.out.glob("*.opus")) == takes
-    assert len(read_lines(space.out / "metadata.jsonl")) == 4
+    rows = read_lines(space.out / "metadata.jsonl")
+    assert [row["text"] for row in rows] == ["One.", "A 2*3.", "[voice:echo] Oh.", "SQL."]
+    assert {row["file_name"] for row in rows} == {path.name for path in space.out.glob("*.opus")}
     assert resume(space, *flags, source=source) == []

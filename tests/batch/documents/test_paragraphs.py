@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from omni_serve.batch.documents.format2 import released_texts
 from omni_serve.batch.documents.paragraphs import MAX_PARAGRAPH_CHARS
+from omni_serve.batch.migration import released_texts
 from tests.batch.documents.books import outline, pieces, spoken
 
 DIRECTED = (

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from omni_serve.kernels import int16
-from omni_serve.kernels.block import PANEL, PROCESSOR, ConvolutionKernel, compiled
+from omni_serve.kernels.convolution_kernel import PANEL, PROCESSOR, ConvolutionKernel, compiled
 from omni_serve.kernels.processor import aligned_empty_floats, aligned_zeros
 from omni_serve.kernels.tiles import Tiling
 
@@ -32,20 +32,22 @@ class Signal(NamedTuple):
     variance: np.ndarray
 
 
-def padded(channels: int) -> int:
+def padded_channels(channels: int) -> int:
     """Returns the channels that a convolution reads or writes. Extra ones meet zero weights."""
     return math.ceil(channels / PANEL) * PANEL
 
 
-def widened(x: np.ndarray) -> np.ndarray:
+def pad_channels(x: np.ndarray) -> np.ndarray:
     """Returns a float32 copy of `x` whose channels are padded with zeros."""
     channels = x.shape[-1]
-    copy = np.zeros((*x.shape[:-1], padded(channels)), np.float32)
+    copy = np.zeros((*x.shape[:-1], padded_channels(channels)), np.float32)
     copy[..., :channels] = x
     return copy
 
 
-def share(work: Callable[[_Item], object], items: Iterable[_Item], threads: int) -> None:
+def parallel_for_each(
+    work: Callable[[_Item], object], items: Iterable[_Item], threads: int
+) -> None:
     """Calls `work` for each item, on so many threads including this one.
 
     Each thread takes the next item, so a thread that starts late, or never, holds up no other.
@@ -116,8 +118,8 @@ class Convolution:
         if bias.shape != (out_channels,):
             raise ValueError(f"expected a bias for {out_channels} channels, not {bias.shape}")
         self.block = ConvolutionKernel(
-            in_channels=padded(in_channels),
-            out_channels=padded(out_channels),
+            in_channels=padded_channels(in_channels),
+            out_channels=padded_channels(out_channels),
             tiling=tiling,
             snake=alpha is not None,
             int16_instruction=None if exact else int16.instruction(PROCESSOR),
@@ -128,7 +130,7 @@ class Convolution:
         self._pad = pad
         self._dilation = dilation
         self._weights = _pack_weights(kernel, self.block)
-        self._bias = widened(bias)
+        self._bias = pad_channels(bias)
         self._zero_row = np.zeros(self.block.out_channels, np.float32)
         self._activation = np.zeros((4, self.block.in_channels), np.float32)
         if alpha is None:
@@ -172,18 +174,18 @@ class Convolution:
         moments = np.zeros((num_blocks, 2, channels), np.float32)
 
         arrays = (x, activation, self._weights, self._bias, y, residual_a, residual_b, moments)
-        addresses = [array.ctypes.data for array in arrays]
+        *inputs, y_at, a_at, b_at, moments_at = [array.ctypes.data for array in arrays]
 
-        # The default argument keeps the arrays alive for as long as a thread may use `addresses`.
+        # The default argument keeps the arrays alive while a thread may use their addresses.
         def run(item: int, owned: tuple[np.ndarray, ...] = arrays) -> None:
             index, part = divmod(item, num_parts)
             row = group_bounds[index] * group_rows
             self._run_block(
-                *addresses[:4],
-                addresses[4] + _FLOAT_BYTES * row * channels,
-                addresses[5] + _FLOAT_BYTES * row * stride_a,
-                addresses[6] + _FLOAT_BYTES * row * stride_b,
-                addresses[7] + _FLOAT_BYTES * index * 2 * channels,
+                *inputs,
+                y_at + _FLOAT_BYTES * row * channels,
+                a_at + _FLOAT_BYTES * row * stride_a,
+                b_at + _FLOAT_BYTES * row * stride_b,
+                moments_at + _FLOAT_BYTES * index * 2 * channels,
                 _thread_scratch_address(block.scratch_floats),
                 row - self._pad,
                 len(x),
@@ -196,7 +198,7 @@ class Convolution:
                 columns[part + 1],
             )
 
-        share(run, range(num_blocks * num_parts), threads)
+        parallel_for_each(run, range(num_blocks * num_parts), threads)
         row_bounds = np.minimum(np.array(group_bounds) * group_rows, length)
         return _with_statistics(y, row_bounds, moments)
 

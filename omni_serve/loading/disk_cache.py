@@ -1,7 +1,9 @@
 """Keeps machine code, quantised weights and graphs on disk, so that a model is prepared only once.
 
 An entry is a file that holds a checksum and the raw bytes. The cache is only ever a shortcut: if it
-is damaged, full or read-only, the cost is the time to build the entry again.
+is damaged, full or read-only, the cost is the time to build the entry again. The `diskcache`
+library does not suit this: it cannot open a read-only cache, it has no checksums, and its database
+decides which file is read and whether that is unpickled.
 
 Entries are run as code, so none is read from a file or a folder that another user can write.
 """
@@ -66,7 +68,7 @@ def remembered(key: str, build: Callable[[], bytes], however_small: bool = False
     return contents
 
 
-def recall(key: str, memory: memoryview, fill: Callable[[], None]) -> None:
+def read_into_or_fill(key: str, memory: memoryview, fill: Callable[[], None]) -> None:
     """Reads the entry for `key` straight into `memory`, for contents that are too large to copy.
 
     If there is no such entry, `fill` must write all of `memory`, which is then stored.

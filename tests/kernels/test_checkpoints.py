@@ -115,6 +115,16 @@ def test_tensors_that_are_not_exactly_the_configs_are_declined(tied, changes, ca
         CausalLMCheckpoint.read(str(tmp_path))
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+def test_a_config_that_is_silent_on_tying_means_what_it_means_to_transformers(kind, tmp_path):
+    random_model(kind).save_pretrained(tmp_path)
+    config = read_json(str(tmp_path), "config.json")
+    del config["tie_word_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tied = CausalLMCheckpoint.read(str(tmp_path)).head != "lm_head"
+    assert tied == transformers.AutoConfig.from_pretrained(tmp_path).tie_word_embeddings
+
+
 def test_a_stored_copy_of_a_tied_head_and_stored_rope_frequencies_are_accepted(tmp_path):
     model = random_model(tie_word_embeddings=True)
     model.save_pretrained(tmp_path)

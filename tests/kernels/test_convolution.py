@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_serve.kernels import block, convolution, int16
-from omni_serve.kernels.convolution import Convolution, padded
+from omni_serve.kernels import convolution, convolution_kernel, int16
+from omni_serve.kernels.convolution import Convolution, padded_channels
 from omni_serve.kernels.processor import Processor
 from omni_serve.kernels.tiles import Fourier, Winograd
 
@@ -32,9 +32,12 @@ def test_a_convolution_gives_the_plain_sum_and_its_moments(layer, dilation, leng
 
     kernel, bias, alpha = draw(40, 20, tiling.taps) / 20, draw(40), draw(20)
     reach = dilation * (tiling.taps - 1)
-    x, (scale, shift) = draw(max(1, length + reach - 2 * pad), padded(20)), draw(2, padded(20))
+    x, (scale, shift) = (
+        draw(max(1, length + reach - 2 * pad), padded_channels(20)),
+        draw(2, padded_channels(20)),
+    )
     length = len(x) + 2 * pad - reach
-    plus = list(draw(others, length, padded(40)))
+    plus = list(draw(others, length, padded_channels(40)))
     convolve = Convolution(kernel, bias, tiling, pad, dilation, alpha if snake else None, 0.1)
     made = convolve(x, 1, scale, shift, plus)
 
@@ -81,17 +84,17 @@ def test_products_of_16_bits_do_not_overflow_where_a_row_equals_a_column():
     ],
 )
 def test_16_bit_products_compile_for_other_processors(name, features, lanes, opcode, monkeypatch):
-    monkeypatch.setattr(block, "LANES", lanes)
-    monkeypatch.setattr(block, "PANEL", 2 * lanes)
+    monkeypatch.setattr(convolution_kernel, "LANES", lanes)
+    monkeypatch.setattr(convolution_kernel, "PANEL", 2 * lanes)
     processor = Processor("x86_64-unknown-linux-gnu", name, tuple(features.split(",")))
-    source = block.ConvolutionKernel(
+    source = convolution_kernel.ConvolutionKernel(
         64, 64, Winograd(1, 1), False, int16.instruction(processor)
     ).source()
     assert len(re.findall(opcode, processor.compile(source), re.DOTALL)) >= 4 * 2 * (6 + 4 + 2)
 
 
 def test_a_small_variance_survives_a_large_mean():
-    x = np.random.default_rng(0).standard_normal((5000, padded(20)), np.float32)
+    x = np.random.default_rng(0).standard_normal((5000, padded_channels(20)), np.float32)
     kernel = np.full((40, 20, 7), 1e-3, np.float32)
     made = Convolution(kernel, np.zeros(40), Fourier(16, 7))(x, shift=1000.0)
     np.testing.assert_allclose(made.variance, made.rows.var(axis=0, dtype=float), rtol=1e-3)
@@ -99,12 +102,12 @@ def test_a_small_variance_survives_a_large_mean():
 
 def test_an_array_that_the_code_would_misread_is_refused():
     convolve = Convolution(np.ones((40, 20, 7), np.float32), np.zeros(40), Fourier(16, 7), pad=3)
-    x = np.ones((50, padded(20)), np.float32)
+    x = np.ones((50, padded_channels(20)), np.float32)
     for wrong in x[:, :20].copy(), x[::2], x.astype(float), np.asfortranarray(x):
         with pytest.raises(ValueError, match="contiguous float32"):
             convolve(wrong)
     with pytest.raises(ValueError, match="contiguous float32"):
-        convolve(x, plus=[np.ones((49, padded(40)), np.float32)])
+        convolve(x, plus=[np.ones((49, padded_channels(40)), np.float32)])
 
 
 def test_a_thread_that_fails_to_start_leaves_no_work_and_no_array_behind(monkeypatch):
@@ -112,7 +115,7 @@ def test_a_thread_that_fails_to_start_leaves_no_work_and_no_array_behind(monkeyp
         raise RuntimeError("can't start new thread")
 
     convolve = Convolution(np.ones((40, 20, 7), np.float32), np.zeros(40), Fourier(16, 7))
-    x = np.ones((3000, padded(20)), np.float32)
+    x = np.ones((3000, padded_channels(20)), np.float32)
     pool = ThreadPoolExecutor(1)
     monkeypatch.setattr(convolution, "_thread_pool", pool)
     with monkeypatch.context() as patch:
@@ -138,7 +141,7 @@ def test_no_item_is_started_after_an_interruption(monkeypatch):
 
     monkeypatch.setattr(convolution._thread_pool, "submit", lambda *job: queued.append(job))
     with pytest.raises(KeyboardInterrupt):
-        convolution.share(work, range(5), threads=2)
+        convolution.parallel_for_each(work, range(5), threads=2)
     ((function, argument),) = queued
     function(argument)
     assert started == [0]

@@ -22,9 +22,11 @@ from tests.models.driving import build, drive
 pytestmark = pytest.mark.usefixtures("graphs")
 
 
-@pytest.mark.parametrize("products", ["portable", "avx512vnni", "dotprod"])
+@pytest.mark.parametrize("products", ["portable", "avx2", "avxvnni", "avx512vnni", "dotprod"])
 def test_every_kind_of_product_gives_the_same_logits_at_the_bounds(products, tmp_path, monkeypatch):
     """Rows of the head that equal a state make every group's sum as large as it can be."""
+    if products == "avx2" and "+avx2" not in Int8Target.host().features:
+        pytest.skip("AVX2's instructions are run, not emulated")
     model, _ = tiny("llama", tmp_path, tie_word_embeddings=True)
     for name, weight in model.named_parameters():
         if "norm" in name or "o_proj" in name or "down_proj" in name:

@@ -36,7 +36,7 @@ def test_the_least_recently_used_graphs_make_room(graphs, monkeypatch):
 def test_memory_is_filled_once_and_again_if_its_file_is_cut_short(graphs):
     def recalled(content):
         memory = memoryview(bytearray(5))
-        disk_cache.recall("a", memory, lambda: memory.__setitem__(slice(None), content))
+        disk_cache.read_into_or_fill("a", memory, lambda: memory.__setitem__(slice(None), content))
         return bytes(memory)
 
     assert [recalled(b"whole"), recalled(b"never")] == [b"whole", b"whole"]

@@ -80,8 +80,8 @@ class CausalLMCheckpoint:
 def _head_equals_embedding(weights: Weights) -> bool:
     head = weights.stored(f"{_LM_HEAD}.weight")
     embedding = weights.stored(f"{_EMBEDDING}.weight")
+    if head.dtype != embedding.dtype:
+        return np.array_equal(head.astype(np.float32), embedding.astype(np.float32))
     # NumPy compares integers many times faster than bfloat16.
     as_integers = np.dtype(f"u{head.itemsize}")
-    if head.dtype != embedding.dtype:
-        return False
     return np.array_equal(head.view(as_integers), embedding.view(as_integers))

@@ -169,7 +169,7 @@ def _check_rope(parameters: Mapping[str, object]) -> None:
 
 
 def _check_full_attention(config: Mapping[str, Any]) -> None:
-    # Qwen's configs state a window that is not in use, and its default is not None.
+    # Qwen's configs state a window even where `use_sliding_window` turns it off.
     if config["model_type"] == "llama":
         has_window = config.get("sliding_window") or config.get("use_sliding_window")
     else:

@@ -86,7 +86,7 @@ class Int8Decoder:
             str(layout), _SOURCE_FOLDER, cpu, lambda: kernel.LlamaKernel(layout, cpu).source()
         )
         packed = aligned_zeros(layout.dtype().itemsize)
-        disk_cache.recall(
+        disk_cache.read_into_or_fill(
             disk_cache.key(f"{layout} {names} {cpu.zero_point}", weights.paths, _SOURCE_FOLDER),
             packed.data,
             lambda: pack_weights(layout, weights, names, cpu.zero_point, packed),

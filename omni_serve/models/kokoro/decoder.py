@@ -5,7 +5,7 @@ All arrays are [time, channels].
 
 import numpy as np
 
-from omni_serve.kernels.convolution import Convolution, widened
+from omni_serve.kernels.convolution import Convolution, pad_channels
 from omni_serve.kernels.tiles import Winograd
 from omni_serve.models.kokoro.graph import AdaIN, Graph
 
@@ -41,15 +41,15 @@ class _AdaINResBlock:
 
     def __call__(self, x: np.ndarray, style: np.ndarray, threads: int) -> np.ndarray:
         scale, shift = self._norm1(x.mean(axis=0), x.var(axis=0), style)
-        rows = widened(x)
+        rows = pad_channels(x)
         shortcut = self._shortcut(rows, threads).rows
         if self._upsampler:
             shortcut = shortcut.repeat(2, axis=0)
             normalised = x * scale + shift
             activated = np.maximum(normalised, _LEAKY_SLOPE * normalised)
-            hidden = self._conv1(widened(_upsample(activated, *self._upsampler)), threads)
+            hidden = self._conv1(pad_channels(_upsample(activated, *self._upsampler)), threads)
         else:
-            hidden = self._conv1(rows, threads, widened(scale), widened(shift))
+            hidden = self._conv1(rows, threads, pad_channels(scale), pad_channels(shift))
         scale, shift = self._norm2(hidden.mean, hidden.variance, style)
         return self._conv2(hidden.rows, threads, scale, shift, [shortcut]).rows
 

@@ -45,7 +45,7 @@ class KokoroHalf(OnnxEngine):
     def runs_in_float32(self, part: str) -> bool:
         """Decide whether the convolutions multiply in float32 or in int16, and log which."""
         from omni_serve.kernels import int16
-        from omni_serve.kernels.block import LANES, PROCESSOR
+        from omni_serve.kernels.convolution_kernel import LANES, PROCESSOR
 
         instruction = None
         if self.setup.stage.dtype == "auto":

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from omni_serve.kernels.convolution import Convolution, Signal, padded, share
+from omni_serve.kernels.convolution import Convolution, Signal, padded_channels, parallel_for_each
 from omni_serve.kernels.tiles import Fourier, Winograd
 from omni_serve.loading.onnx.builder import Builder, floats
 from omni_serve.loading.onnx.session import open_session
@@ -121,7 +121,7 @@ class _SourceStft:
         # Where the voice rests the source is flat, and a window equals the one before it.
         is_new = np.r_[True, (windows[1:] != windows[:-1]).any(axis=1)]
         windows = windows[is_new]
-        rows = np.zeros((len(windows), padded(2 * _BINS)), np.float32)
+        rows = np.zeros((len(windows), padded_channels(2 * _BINS)), np.float32)
 
         def transform(start: int) -> None:
             batch = slice(start, start + _STFT_BATCH)
@@ -131,7 +131,7 @@ class _SourceStft:
             phase = np.abs(np.arctan2(imaginary, real))
             rows[batch, _BINS : 2 * _BINS] = np.where(imaginary > 0, phase, -phase)
 
-        share(transform, range(0, len(windows), _STFT_BATCH), threads)
+        parallel_for_each(transform, range(0, len(windows), _STFT_BATCH), threads)
         return rows[np.cumsum(is_new) - 1]
 
 
@@ -157,7 +157,7 @@ class Generator:
         # This layer has a stride of six, which is a stride of one over rows of six hops each.
         kernel, bias = graph.weight_and_bias("generator/noise_convs.0/Conv")
         outputs = len(kernel)
-        kernel = np.pad(kernel, [(0, 0), (0, padded(2 * _BINS) - 2 * _BINS), (0, 0)])
+        kernel = np.pad(kernel, [(0, 0), (0, padded_channels(2 * _BINS) - 2 * _BINS), (0, 0)])
         kernel = kernel.reshape(outputs, -1, 2, _SECOND_STRIDE).transpose(0, 3, 1, 2)
         self._first_source_conv = Convolution(kernel.reshape(outputs, -1, 2), bias, Winograd(3, 2))
         kernel, bias = graph.weight_and_bias("generator/noise_convs.1/Conv")

@@ -1,8 +1,20 @@
 """Check and time the codec talkers and their vocoders on one GPU, without a network.
 
-    python scripts/gpu_check.py
+    python scripts/gpu_check.py                        # needs 7 GB for temporary files
+    python scripts/gpu_check.py --device cpu --tiny    # as the tests run it
 
 It makes random weights of the released sizes, and runs them in the shipped pipeline's processes.
+It is meant to take under ten minutes on one H100, and has run only in its second form. It checks:
+
+- Greedy in float32, eager steps, graphs and generate() give audio within 1e-4, also while requests
+  wait for a full KV pool. On a GPU one reply of the eight may differ, for a near tie. Qwen3-TTS has
+  no generate() here, because qwen-tts needs an older transformers.
+- Every graph is captured, in float32 and in bfloat16.
+- While another process holds all free GPU memory, no stage restarts, and each request is served or
+  told of the lack of memory.
+- A reply goes on to its end when the talker and the vocoder are killed in the middle of it.
+
+It then prints first audio, stalls and throughput in bfloat16, beside their targets on one H100.
 The exit status is 1 if a check fails. A target for speed that is missed does not change it.
 """
 

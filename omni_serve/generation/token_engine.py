@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from omni_serve.config.schema import Section
 from omni_serve.engines.base import Job, Output, Setup
@@ -35,10 +35,14 @@ _NO_STOP = "sampling.stop: this engine reads no text to stop at"
 class TokenEngineArgs(TalkerArgs):
     """The `engine_args` that every `TokenEngine` has, unless it declares a schema without them."""
 
-    backend: Literal["auto", "vllm"] = "auto"
-    """auto: our own loop, on the int8 kernels or on torch as `dtype` and `devices` decide."""
-    vllm: VllmArgs | None = None
-    """With `backend: vllm`, the arguments for vLLM."""
+    backend: Literal["auto", "vllm"] = Field(
+        default="auto",
+        description="`vllm` runs the model on vLLM. `auto` runs it on the int8 kernels or on "
+        "torch, as `dtype` and `devices` decide.",
+    )
+    vllm: VllmArgs | None = Field(
+        default=None, description="With `backend: vllm`, the arguments for vLLM."
+    )
 
     @model_validator(mode="after")
     def _refuse_unused_vllm_arguments(self) -> "TokenEngineArgs":

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pydantic
 
 from omni_serve.config.schema import Stage
 from omni_serve.engines.base import Abilities, Setup
@@ -35,8 +36,11 @@ _LoadedModel = tuple["PreTrainedTokenizerBase", loader.LanguageModel]
 
 
 class CausalLMArgs(CacheArgs):
-    hidden_states: list[int] = []
-    """Layers to export: 0 is the embeddings, n the state after n layers, -1 the final state."""
+    hidden_states: list[int] = pydantic.Field(
+        default=[],
+        description="The layers whose states the stage exports: 0 is the embeddings, n the state "
+        "after n layers, and -1 the final state.",
+    )
 
 
 class CausalLM(TextEngine):

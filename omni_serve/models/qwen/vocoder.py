@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from omni_serve.config.schema import Count
 from omni_serve.engines.base import Job, Output, Setup
@@ -44,8 +44,11 @@ def build_decoder(model: "torch.nn.Module") -> "StreamingDecoder":
 
 
 class Qwen25VocoderArgs(GraphArgs):
-    chunk_codes: Count = 48
-    """Codes in one chunk, 50 a second. A reply that fits in one is decoded exactly."""
+    chunk_codes: Count = Field(
+        default=48,
+        description="The codes in one chunk, at 50 a second. A reply that fits in one chunk is "
+        "decoded exactly.",
+    )
 
     @field_validator("graphs")
     @classmethod

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
+import pydantic
 
 from omni_serve.engines.base import Job, Output, Setup
 from omni_serve.generation.frames.engine import FrameEngine, FrameMark
@@ -27,8 +28,11 @@ _SECONDS_PER_TOKEN = 0.8
 
 
 class TTSTalkerArgs(TalkerArgs):
-    whole_text: bool = False
-    """Whether each part of the text is read whole before it is spoken, unless a request says."""
+    whole_text: bool = pydantic.Field(
+        default=False,
+        description="Whether each part of the text is read whole before it is spoken. A request "
+        "may choose otherwise.",
+    )
 
 
 class Talker(FrameEngine[SpeakerPrompt]):

@@ -1,4 +1,14 @@
-"""Prompts with media, and what transformers' own generate() makes of them."""
+"""Prompts with media, and what transformers' own generate() makes of them.
+
+To make the two comparable:
+
+- Set `temperature: 0` on the thinker and the talker, which makes Qwen3-Omni's code predictor greedy
+  too. When sampling, the distributions are the same but the random numbers are not torch's.
+- Beyond 300 frames, Qwen3-Omni's generate() loses 555 samples at each seam of its chunked decode.
+  Compare with `code2wav(codes)`.
+- Given an unpadded prompt, Qwen2.5-Omni's generate() in transformers 5.27 omits the talker's start
+  tokens and media positions, so add one padding token on the left. In 5.17 either way is right.
+"""
 
 import io
 import json

@@ -1,4 +1,13 @@
-"""Against the qwen-tts package. scripts/test_qwen_tts.sh sets it up and runs these."""
+"""Against the qwen-tts package. scripts/test_qwen_tts.sh sets it up and runs these.
+
+To make the two comparable:
+
+- Our `temperature: 0` is its `do_sample=False, subtalker_dosample=False`. At any other temperature
+  the code predictor samples as generation_config.json says.
+- It reads the whole text first unless the model is a Base, so set `non_streaming_mode` alike.
+- It speaks any text in one part and as written, so raise `part_bytes` and turn `spoken_form` off.
+- Beyond 300 frames it decodes in pieces, which is approximate. Use its decoder's `forward`.
+"""
 
 import json
 import os

@@ -36,18 +36,19 @@ class ResultsFolder:
         metadata: DatasetMetadata,
         items: list[BatchItem],
         settings: RunSettings,
-        source: str | None = None,
+        source: Path | None = None,
     ) -> None:
-        """`items` are all the prompts of the file that is named `source`, asked for or not."""
+        """`items` are all the prompts of the file `source`, asked for or not."""
         self.path = store.path
         self.changed = False
         """Whether this run has saved a result or recorded a failure."""
         self._store = store
         self._items = items
         self._settings = settings
-        self._source = source
+        self._source = source and _source_name(source, store.path)
         self._lock = threading.Lock()
         self._metadata = metadata
+        self._kept: set[str] = set()
 
     def shares_a_prompt(self) -> bool:
         """Whether the folder is empty, or has a result of one of this run's prompts.
@@ -113,6 +114,7 @@ class ResultsFolder:
         A numbered prompt that has moved gets its new number, and captions come from the recorded
         word timings.
         """
+        self._kept.add(item.key)
         missing = self._missing_names(item)
         if not missing:
             return
@@ -189,18 +191,18 @@ class ResultsFolder:
             self._store.rewrite(keys)
 
     def _follow_prompt_file(self) -> list[str]:
-        """Updates what may change while a result stays: its place, and the user's own columns."""
+        """Brings the lines of the file's prompts up to date, and returns their keys in order."""
         keys = []
         for item in self._items:
             if item.key not in self._store:
                 continue
             record = self._store[item.key]
-            record["index"] = item.prompt.index
-            if item.prompt.columns:
-                record["columns"] = item.prompt.columns
-            else:
-                record.pop("columns", None)
-            self._store.remember(record)
+            before = record.copy()
+            _describe_line(record, item)
+            if item.key in self._kept:
+                record.pop("remake_error", None)
+            if record != before or item.prompt.columns:  # To Python, 1 and true are equal.
+                self._store.remember(record)
             keys.append(item.key)
         for key in set(self._store).difference(keys):
             if not self._store[key]["files"]:  # A failure, of a prompt that is gone.
@@ -336,8 +338,7 @@ class ResultsFolder:
             "checksums": {},
             "recipe": item.recipe.as_json(),
         }
-        if item.prompt.columns:
-            record["columns"] = item.prompt.columns
+        _describe_line(record, item)
         if self._source:
             record["source"] = self._source
         return record
@@ -350,8 +351,26 @@ class ResultsFolder:
             return (self.path / name).read_bytes()
 
 
+def _source_name(source: Path, folder: Path) -> str:
+    """Tells `en/lines.csv` from `de/lines.csv`, shows no path, and survives a move of both."""
+    way_there = os.path.relpath(source.resolve(), folder.resolve())
+    return f"{source.name}#{short_digest(way_there)[:8]}"
+
+
+def _describe_line(record: Record, item: BatchItem) -> None:
+    """Records what may change about a prompt's line while its result stays."""
+    record["index"] = item.prompt.index
+    record.pop("columns", None)
+    record.pop("variant", None)
+    if item.prompt.columns:
+        record["columns"] = item.prompt.columns
+    variant = item.prompt.variant
+    if variant:
+        record["variant"] = variant
+
+
 def _suffix(name: str) -> str:
-    return Path(name).suffix.removeprefix(".")
+    return name.rpartition(".")[2]
 
 
 def _text_file(item: BatchItem, result: Result) -> str:

@@ -14,6 +14,7 @@ from omni_serve.batch.join import JoinedFiles, Joiner, check_join
 from omni_serve.batch.metadata import DatasetMetadata
 from omni_serve.batch.plan import BatchItem, plan
 from omni_serve.batch.prompts import BatchPrompt
+from omni_serve.batch.repeats import follow_repeats
 from omni_serve.batch.runner import BatchRequest, BatchRunner
 from omni_serve.batch.settings import RunSettings, stages_for
 from omni_serve.batch.store import ResultStore
@@ -33,8 +34,8 @@ class BatchJob:
     folder: Path
     load_older_pipeline: Callable[[Path], Pipeline]
     """Loads the pipeline over another folder of shipped files. Only a migration calls it."""
-    source_name: str | None = None
-    """The name of the prompt file or the document, without its folder."""
+    source: Path | None = None
+    """The prompt file or the document."""
     book: Book | None = None
     num_prompts: int | None = None
     """Only so many prompts, from the first, are made. The others' results are left alone."""
@@ -68,10 +69,9 @@ def run_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> Ba
     Everything that can be refused is refused before a model loads or a result changes.
     """
     items = plan(job.prompts, job.settings, omni.pipeline, omni.voice_registry)
-    asked = items[: job.num_prompts]
     if job.join:
         check_join(job.join, job.folder, job.settings, items)
-    _check_word_timings(omni, job.settings, asked)
+    _check_word_timings(omni, job.settings, items[: job.num_prompts])
 
     with ExitStack() as cleanup:
         store = cleanup.enter_context(closing(ResultStore(job.folder)))
@@ -83,6 +83,8 @@ def run_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> Ba
             )
         metadata = DatasetMetadata(store.path, lambda: (store[key] for key in store.listed))
         _migrate(store, items, job)
+        items = follow_repeats(items, store)
+        asked = items[: job.num_prompts]
 
         settings = job.settings
         if job.join:
@@ -92,11 +94,13 @@ def run_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> Ba
                 job.join, settings.captions, whole=whole, may_replace=may_replace
             )
             settings = replace(settings, captions=target.captions)
-            _check_word_timings(omni, settings, asked)
+            if target.captions != job.settings.captions:
+                cause = f"{target.path} has captions beside it, which must follow it or be moved"
+                _check_word_timings(omni, settings, asked, cause)
             if target.path != job.join:
                 report(f"{job.join} holds the whole, so this part goes to {target.path}")
 
-        folder = ResultsFolder(store, metadata, items, settings, job.source_name)
+        folder = ResultsFolder(store, metadata, items, settings, job.source)
         kept, requests = _sort_out(folder, asked, job, report)
         joiner = None
         if job.join:
@@ -212,13 +216,15 @@ def _needed_stages(omni: AsyncOmni, settings: RunSettings, items: list[BatchItem
     return [name for name in omni.pipeline.stages if name in used]
 
 
-def _check_word_timings(omni: AsyncOmni, settings: RunSettings, items: list[BatchItem]) -> None:
+def _check_word_timings(
+    omni: AsyncOmni, settings: RunSettings, items: list[BatchItem], cause: str = "--captions"
+) -> None:
     if not settings.captions:
         return
     for name in _needed_stages(omni, settings, items):
         stage = omni.pipeline.stages[name]
         if stage.output == "audio" and "words" not in load_engine(stage.engine).declare(stage):
-            raise ConfigError(f"--captions: the engine {stage.engine} gives no word timings")
+            raise ConfigError(f"{cause}: the engine {stage.engine} gives no word timings")
 
 
 def _results(count: int) -> str:

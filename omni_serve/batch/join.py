@@ -61,6 +61,12 @@ class JoinTarget:
     whole: bool
     """Whether the run covers all the prompts of its file."""
 
+    @property
+    def files(self) -> list[Path]:
+        if self.captions:
+            return [self.path, _caption_path(self.path, self.captions)]
+        return [self.path]
+
 
 class JoinedFiles:
     """The joined files that runs in one folder wrote, known by their content."""
@@ -74,34 +80,35 @@ class JoinedFiles:
             self._whole = {entry["sha256"]: entry["whole"] for entry in self._entries}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"cannot read {self._path} ({error!r}). Move it away") from error
-        # Earlier releases kept no list. In their folders, the first --join names the book itself.
-        self._predates_list = not self._entries and any(
-            "migrated_from" in store[key] for key in store
-        )
+        self._store = store
 
     def choose_target(
         self, path: Path, captions: CaptionFormat | None, *, whole: bool, may_replace: bool
     ) -> JoinTarget:
         """Refuses to replace a file that is not ours. A part never replaces the whole."""
-        if not whole and self._holds_whole(path) and may_replace:
-            self._adopt(path)
+        self._adopt(path)
+        # book.mp3 shares its captions with book.m4b, so those may be the whole's too.
+        names = [path, *(_caption_path(path, kind) for kind in CAPTION_FORMATS)]
+        if not whole and may_replace and any(map(self._holds_whole, names)):
             path = path.with_suffix(f".preview{path.suffix}")
         if captions is None:  # Captions of ours beside the file must not be left with old times.
             beside = (kind for kind in CAPTION_FORMATS if self._is_ours(_caption_path(path, kind)))
             captions = next(beside, None)
 
-        files = [path]
-        if captions:
-            files.append(_caption_path(path, captions))
-        for file in filter(os.path.lexists, files):
-            if not self._is_ours(file):
+        target = JoinTarget(path, captions, whole)
+        self.check_are_ours(target)
+        for file in target.files:
+            if file.exists() and not may_replace:
+                raise ConfigError(f"{file} exists. Add --resume or --overwrite to replace it")
+        return target
+
+    def check_are_ours(self, target: JoinTarget) -> None:
+        for file in target.files:
+            if os.path.lexists(file) and not self._is_ours(file):
                 raise ConfigError(
                     f"{file} exists, and is not as a run in {self._path.parent} wrote it. Move it "
                     "away, or give --join another name"
                 )
-            if not may_replace:
-                raise ConfigError(f"{file} exists. Add --resume or --overwrite to replace it")
-        return JoinTarget(path, captions, whole)
 
     def add(self, name: str, sha256: str, whole: bool) -> None:
         """Call it before the file gets its name, so that a kill cannot leave the file unlisted."""
@@ -113,18 +120,29 @@ class JoinedFiles:
             file.writelines(map(json_line, self._entries))
 
     def _adopt(self, path: Path) -> None:
-        """Lists an earlier release's book and its captions, before a preview starts the list."""
-        if self._predates_list:
-            for file in [path, *(_caption_path(path, kind) for kind in CAPTION_FORMATS)]:
-                if file.is_file():
-                    self.add(file.name, file_digest(file), whole=True)
-            self._predates_list = False
+        """Lists the file and its captions, if an earlier release joined this folder's results."""
+        if not path.is_file() or any(entry["name"] == path.name for entry in self._entries):
+            return
+        records = [self._store[key] for key in self._store.listed]
+        if not any("migrated_from" in record for record in records):
+            return
+        from omni_serve.batch.migration import is_joined_file
+
+        if not is_joined_file(path, records):
+            return
+        self.add(path.name, file_digest(path), whole=True)
+        suffixes = {Path(name).suffix for record in records for name in record["files"]}
+        for kind in CAPTION_FORMATS:
+            file = _caption_path(path, kind)
+            is_listed = any(entry["name"] == file.name for entry in self._entries)
+            if file.suffix in suffixes and file.is_file() and not is_listed:
+                self.add(file.name, file_digest(file), whole=True)
 
     def _is_ours(self, path: Path) -> bool:
-        return path.is_file() and (self._predates_list or file_digest(path) in self._whole)
+        return path.is_file() and file_digest(path) in self._whole
 
     def _holds_whole(self, path: Path) -> bool:
-        return path.is_file() and self._whole.get(file_digest(path), self._predates_list)
+        return path.is_file() and self._whole.get(file_digest(path), False)
 
 
 class Joiner:
@@ -178,6 +196,7 @@ class Joiner:
         with explain_write_errors(target.path):
             self._append_silence(self._pause)
             self._file.finish()
+            joined_files.check_are_ours(target)  # The run may have taken hours.
             joined_files.add(target.path.name, file_digest(self._partial), target.whole)
             if target.captions:
                 self._write_captions(target.captions, joined_files)

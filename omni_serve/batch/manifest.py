@@ -61,6 +61,7 @@ class Record(TypedDict):
     format: int
     migrated_from: NotRequired[int]
     key: str
+    variant: NotRequired[str]
     source: NotRequired[str]
     checksums: dict[str, Checksum]
     recipe: dict[str, Any] | None

@@ -19,6 +19,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import av
 from pydantic import BaseModel
 
 from omni_serve.batch import own_code
@@ -77,6 +78,7 @@ _VOICE_DEFAULTS: dict[str, object] = {
 _SPEED_ONLY_ARGS = ("graphs", "cache_share")
 _READERS = ("stage_processors.cascade:thinker2talker", "stage_processors.qwen3_tts:thinker2talker")
 _WAV_BYTES_PER_SECOND = 48_000
+_LONGEST_PAUSE = 3.0
 _MAX_OPEN_TAGS = 8
 _MARKDOWN_SIGN = re.compile(
     r"[*`|]|\\(?=[^\w\s\[<])|(?<![^\W_])_|_(?![^\W_])|~(?=~)|(?<!\\)<(?=[\w/!?])|&(?=#?\w+;)"
@@ -102,19 +104,43 @@ def upgrade_records(records: list[Record], folder: Path) -> Iterator[Record]:
                 data = (folder / name).read_bytes()
             record["checksums"][name] = checksum(data)
         if record["wav"]:
-            _expect_written_size(record, record["wav"])
+            _expect_written_size(record, record["wav"], folder)
         yield record
 
 
-def _expect_written_size(record: Record, name: str) -> None:
+def _expect_written_size(record: Record, name: str, folder: Path) -> None:
     """An audio file of another size than was written must not pass for whole."""
     found = record["checksums"][name]
+    size = found["bytes"]
     written_bytes = record.get("bytes")
     if written_bytes:
         found["bytes"] = written_bytes
     else:
         least_bytes = round(_WAV_BYTES_PER_SECOND * ((record["seconds"] or 0) - 0.001))
         found["bytes"] = max(found["bytes"], least_bytes)
+    if 0 < size < found["bytes"] and _is_complete_wav(folder / name):
+        found["head_crc32"] = 0  # An editor shortened it, so it must not pass for a torn copy.
+
+
+def _is_complete_wav(path: Path) -> bool:
+    with path.open("rb") as file:
+        header = file.read(8)
+    return header == b"RIFF" + ((path.stat().st_size - 8) % 2**32).to_bytes(4, "little")
+
+
+def is_joined_file(path: Path, records: list[Record]) -> bool:
+    """Whether the file is as long as these results are with pauses between them.
+
+    Earlier releases kept no list of their joined files, and nothing else tells one from a user's.
+    """
+    try:
+        with av.open(path) as file:
+            seconds = (file.duration or 0) / av.time_base
+    except av.FFmpegError:
+        return False
+    speech = sum(record["seconds"] or 0 for record in records)
+    pauses = sum(_LONGEST_PAUSE / record.get("speed", 1.0) for record in records)
+    return speech <= seconds <= speech + pauses
 
 
 def follow_paragraphs(

@@ -17,6 +17,7 @@ from omni_serve.batch import keys
 from omni_serve.batch.delimited import read_delimited
 from omni_serve.batch.documents.book import KINDS, Book
 from omni_serve.batch.documents.plain import looks_like_document
+from omni_serve.batch.manifest import short_digest
 from omni_serve.batch.table import table_records
 from omni_serve.batch.workbook import read_workbook
 from omni_serve.errors import ConfigError
@@ -61,6 +62,14 @@ class BatchPrompt:
         if self.parsed is not None:
             options["document"] = dict(self.parsed.context)
         return options
+
+    @property
+    def variant(self) -> str | None:
+        """A hash of what a line without an id sets for itself, or None if it sets nothing."""
+        own = [self.voice and self.voice.model_dump(exclude_unset=True), self.seed, self.speed]
+        if self.id is not None or (own == [None, None, None] and not self.options):
+            return None
+        return short_digest([*own, self.options])
 
     @property
     def tagged_voices(self) -> list[str]:

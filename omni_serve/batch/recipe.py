@@ -36,8 +36,10 @@ PRONUNCIATIONS = "processor_args.pronunciations"
 
 # Changing these after a crash, say to fit in memory, must not make finished work look stale.
 _SPEED_ONLY_ARGS = ("engine_args.graphs", "engine_args.cache_share")
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".onnx", ".pt", ".pth", ".gguf", ".npy", ".npz")
-_MODEL_SUFFIXES = (*_WEIGHT_SUFFIXES, ".json", ".jinja", ".model", ".tiktoken")
+_MODEL_SUFFIXES = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npy", ".npz", ".h5", ".tflite"),
+    *(".onnx", ".onnx_data", ".data", ".json", ".jinja", ".model", ".tiktoken"),
+)
 # People publish results folders, so what may be secret is recorded as a hash.
 _SECRET_NAME = re.compile(r"key|token$|secret|passw|auth|header|^env$", re.IGNORECASE)
 
@@ -233,6 +235,7 @@ def _stage_settings(stage: Stage) -> Iterator[tuple[str, _Setting]]:
     yield "engine", _Setting(stage.engine)
     yield "from", _Setting(stage.input.source)
     yield "processor", _Setting(stage.input.processor)
+    yield "output", _Setting(stage.output)
     yield "env", _Setting(dict(stage.env) or None)
     yield "python", _Setting(stage.python)
     for key in ("model", "dtype", "system_prompt", "chat_template_kwargs"):
@@ -251,7 +254,12 @@ def _stage_settings(stage: Stage) -> Iterator[tuple[str, _Setting]]:
 
 def _section_settings(prefix: str, section: BaseModel) -> Iterator[tuple[str, _Setting]]:
     changed = section.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    for key, value in section.model_dump(mode="json", by_alias=True).items():
+    values = section.model_dump(mode="json", by_alias=True)
+    if section.model_extra is not None:
+        # A key that the schema only passes on has no default, so its removal must show too.
+        passed_on = {key: values.pop(key) for key in section.model_extra}
+        yield f"{prefix}.*", _Setting(passed_on, is_default=not passed_on)
+    for key, value in values.items():
         yield f"{prefix}.{key}", _Setting(value, is_default=key not in changed)
 
 
@@ -294,6 +302,8 @@ def _local_weights_digest(stage: Stage, voice_names: set[str | None]) -> str | N
         for value in (stage.model, *stage.engine_args.values()):
             if isinstance(value, str) and os.path.isabs(value):
                 files.update(_model_files(Path(value)))
+        if stage.model and os.path.isabs(stage.model) and os.path.isfile(stage.model):
+            files.add(Path(stage.model))  # It is the model, whatever its suffix.
     if not files:
         return None
     return short_digest(sorted((file.name, _weights_digest(file)) for file in files))

@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum, auto
+from itertools import zip_longest
 from pathlib import Path
 
 from omni_serve.batch.manifest import (
@@ -266,12 +267,18 @@ class ResultStore:
 
     def _write(self, name: str, keys: Iterable[str]) -> None:
         path = self.path / name
-        content = b"".join(self._lines[key] for key in keys)
+        lines = [self._lines[key] for key in keys]
         with explain_write_errors(path):
-            if path.exists() and path.read_bytes() == content:
-                return
-            with atomic_write(path) as file:
-                file.write(content)
+            if not _holds(path, lines):
+                with atomic_write(path) as file:
+                    file.writelines(lines)
+
+
+def _holds(path: Path, lines: list[bytes]) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        return all(found == line for found, line in zip_longest(file, lines))
 
 
 def _was_cut(path: Path, size: int, written: Checksum) -> bool:

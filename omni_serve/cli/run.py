@@ -161,13 +161,12 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     book = None
     if args.document:
         book = read_book(args.document, args.encoding, args.spoken_form)
-    source = args.document or args.txt_prompts
     job = BatchJob(
         prompts=_prompts(args, settings, pipeline, book),
         settings=settings,
         folder=args.output_wav,
         load_older_pipeline=lambda shipped_folder: load_from(args, shipped_folder).pipeline,
-        source_name=source and source.name,
+        source=args.document or args.txt_prompts,
         book=book,
         num_prompts=args.num_prompts,
         join=args.join,

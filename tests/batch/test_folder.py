@@ -135,6 +135,38 @@ def test_a_resume_with_another_file_is_refused_unless_it_prunes(workspace, capsy
     assert len(audio(workspace)) == 2
 
 
+def test_a_file_of_the_same_name_in_another_folder_is_another_file(workspace):
+    (workspace.path / "de").mkdir()
+    workspace.resume([{"id": 1, "prompt": "Yes"}])
+    before = workspace.files()
+    assert workspace.run([{"id": 1, "prompt": "Ja"}], "--resume", file="de/prompts.jsonl") == 2
+    assert workspace.files() == before
+
+
+def test_lines_that_repeat_a_text_in_other_voices_each_keep_their_own_result(workspace):
+    def num_made(voices, *flags):
+        return len(workspace.resume([{"prompt": "a", "voice": v} for v in voices.split()], *flags))
+
+    num_made("one two three")
+    one, two, three = (audio(workspace)[f"output_{n}.wav"] for n in range(3))
+    assert num_made("three two") == 0
+    assert [audio(workspace)[f"output_{n}.wav"] for n in range(2)] == [three, two]
+    seeds = [record["seed"] for record in workspace.manifest()]
+    assert num_made("new three two", "--speed=2") == 3
+    assert num_made("new three edited", "--speed=2") == 1
+    assert [record["seed"] for record in workspace.manifest()[1:]] == seeds
+    assert len(audio(workspace)) == 4
+    assert num_made("one") == 0 and audio(workspace)["output_0.wav"] == one
+
+
+def test_a_failed_remake_is_forgotten_once_the_old_take_is_wanted_again(workspace):
+    workspace.resume(["a"])
+    before = workspace.files()
+    workspace.failing = {"a"}
+    assert workspace.run(["a"], "--resume", "--speed=2") == 1
+    assert workspace.resume(["a"]) == [] and workspace.files() == before
+
+
 def test_the_only_prompt_of_a_file_may_be_edited_if_it_has_an_id(workspace):
     workspace.resume([{"id": "a", "prompt": "old"}])
     assert workspace.resume([{"id": "a", "prompt": "new"}]) == ["new"]

@@ -145,6 +145,24 @@ def test_a_preview_never_replaces_the_whole_book(run, tmp_path, capsys):
         assert {name: (tmp_path / name).read_bytes() for name in whole} == whole
 
 
+def test_a_preview_in_another_format_leaves_the_captions_of_the_whole(run, tmp_path):
+    assert run("--document book.md --join book.flac --captions srt") == 0
+    whole = (tmp_path / "book.srt").read_text()
+    assert run("--document book.md --join book.wav --num-prompts 1 --resume") == 0
+    assert (tmp_path / "book.srt").read_text() == whole
+
+
+def test_a_file_that_takes_the_books_name_during_the_run_stays(run, tmp_path, workspace):
+    class Replies(dict):
+        def get(self, text, default):
+            (tmp_path / "book.wav").write_text("mine")
+            return default
+
+    workspace.replies = Replies()
+    assert run("--document book.md --join book.wav") == 2
+    assert (tmp_path / "book.wav").read_text() == "mine"
+
+
 def test_the_books_captions_follow_it_even_without_the_flag(run, tmp_path):
     assert run("--document book.md --join book.wav --captions srt") == 0
     (tmp_path / "book.md").write_text(BOOK.replace("loud", "louder"))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -101,6 +102,24 @@ def test_a_setting_that_a_later_release_adds_remakes_nothing_at_its_default(work
     (workspace.out / "manifest.jsonl").write_text(json.dumps(record) + "\n")
     assert workspace.resume(["a"], "--chat") == []
     assert workspace.resume(["a"], "--chat", "--set=thinker.sampling.top_k=3") == ["a"]
+
+
+def test_taking_the_last_stage_away_remakes_what_it_had_shaped(workspace):
+    workspace.resume(["a"], f"--config={Path(__file__).parents[2] / 'examples/radio.yaml'}")
+    assert workspace.resume(["a"]) == ["a"]
+
+
+def test_taking_away_an_argument_that_is_passed_on_remakes_its_results(workspace):
+    flags = ["--chat", "--config=vllm"]
+    workspace.resume(["a"], *flags, "--set=thinker.engine_args.quantization=fp8")
+    assert workspace.resume(["a"], *flags) == ["a"]
+    assert workspace.resume(["a"], *flags) == []
+
+
+def test_a_model_that_is_one_file_counts_whatever_its_suffix(workspace):
+    for content, made in [("one", ["a"]), ("one", []), ("two", ["a"])]:
+        (workspace.path / "model.nemo").write_text(content)
+        assert workspace.resume(["a"], "--chat", "--model=./model.nemo") == made
 
 
 def test_the_manifest_shows_no_secret_address_or_folder(workspace):

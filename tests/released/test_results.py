@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import soundfile
 
 from omni_serve.cli import main
 from tests.batch.conftest import workspace  # noqa: F401
@@ -78,6 +79,24 @@ def test_an_audio_file_that_was_cut_is_made_again(space, format):
     assert resume(space, "--verbatim", "--captions=srt") == ["No."]
 
 
+@pytest.mark.parametrize("format", FIXTURES)
+def test_an_audio_file_that_an_editor_shortened_is_the_users(space, format):
+    shutil.copytree(FIXTURES[format] / "results", space.out)
+    audio, rate = soundfile.read(space.out / "b.wav")
+    soundfile.write(space.out / "b.wav", audio[:4000], rate)
+    assert resume(space, "--verbatim", "--captions=srt") == []
+    assert soundfile.info(space.out / "b.wav").frames == 4000
+
+
+@pytest.mark.parametrize("seconds", [0.1, 60])
+def test_a_users_recording_is_not_taken_for_the_book_of_an_older_folder(space, seconds):
+    shutil.copytree(HERE / "format-2/results", space.out)
+    soundfile.write("mine.wav", [0.0] * int(8000 * seconds), 8000)
+    flags = [f"--txt-prompts={HERE / 'prompts.jsonl'}", "--verbatim", "--join=mine.wav"]
+    assert main(["run", "--output-wav=out", "--resume", *flags]) == 2
+    assert soundfile.info("mine.wav").duration == seconds
+
+
 @pytest.mark.parametrize(("format", "flags", "fingerprints"), FINGERPRINTS)
 def test_the_fingerprints_of_every_shipped_pipeline_are_known(space, format, flags, fingerprints):
     shutil.copytree(FIXTURES[format] / "results", space.out)
@@ -136,6 +155,7 @@ def test_a_book_keeps_its_paragraphs_and_its_joined_file(space, preview_first):
     shutil.copytree(HERE / "format-2/book", space.out)
     joined = Path(shutil.copy(HERE / "format-2/book.opus", space.path))
     takes = sorted(path.read_bytes() for path in space.out.glob("*.opus"))
+    (space.path / "book.srt").write_text("my own captions")
     flags = [SEQUEL, "--format=opus", "--join=book.opus"]
     source = ("--document", str(HERE / "format-2/book.md"))
     if preview_first:
@@ -143,6 +163,7 @@ def test_a_book_keeps_its_paragraphs_and_its_joined_file(space, preview_first):
         assert joined.read_bytes() == (HERE / "format-2/book.opus").read_bytes()
     assert resume(space, *flags, source=source) == []
     assert sorted(path.read_bytes() for path in space.out.glob("*.opus")) == takes
+    assert (space.path / "book.srt").read_text() == "my own captions"
     rows = read_lines(space.out / "metadata.jsonl")
     assert [row["text"] for row in rows] == ["One.", "A 2*3.", "[voice:echo] Oh.", "SQL."]
     assert {row["file_name"] for row in rows} == {path.name for path in space.out.glob("*.opus")}

@@ -14,6 +14,7 @@ from tests.batch.tones import read_lines
 WORDS = "abcdefg"
 SETTINGS = ["--speed=2", "--voice=echo", "--format=flac", "--captions=srt", "--seed=5"]
 STEPS = 14
+USERS_TEXT = b"my own words"
 
 
 class Killer:
@@ -96,6 +97,15 @@ def as_prompts(texts, with_ids):
     return list(texts), names
 
 
+def write_over_a_text_file(random, workspace, names):
+    """The user edits a result's text, or has a file with the name that a result is to get."""
+    ResultStore(workspace.out).close()  # They edit the files that a killed run was about to leave.
+    likely = [workspace.out / f"{stem}.txt" for stem in (names[-1], f"{len(names) - 1:05d}")]
+    path = random.choice([*likely, *sorted(workspace.out.glob("*[0-9].txt"))])
+    path.write_bytes(USERS_TEXT)
+    return path
+
+
 def name_of(record):
     return record["id"] or record["prompt"] + record["key"].rpartition(":")[2]
 
@@ -126,12 +136,21 @@ def test_no_history_loses_a_result_or_touches_a_users_file(workspace, monkeypatc
         before = takes(workspace)
         old_book = book.read_bytes() if book.exists() else None
 
+        intruder = chance.random() < 0.2 and write_over_a_text_file(chance, workspace, names)
+
         killer.countdown = chance.randint(1, 40) if trouble == "kill" else 0
         status = workspace.run(prompts, *flags)
         killed = killer.go_back()
         after = takes(workspace)
 
-        if status == 2:
+        if intruder:
+            assert intruder.read_bytes() == USERS_TEXT
+            for name, data in workspace.files().items():
+                if data == USERS_TEXT:  # The user moves it away, and any copy at a new number.
+                    (workspace.out / name).unlink()
+        if status == 2 and intruder:
+            assert after == before
+        elif status == 2:
             assert mode == "--resume" and not {r["prompt"] for r, _ in before.values()} & set(texts)
             assert after == before
         for key, (record, data) in before.items():
@@ -152,8 +171,18 @@ def test_no_history_loses_a_result_or_touches_a_users_file(workspace, monkeypatc
             book_is_whole = True
 
         if status == 0 and not killed:
+            for record in workspace.manifest()[:count]:
+                assert_made_with(record, flags)
+        if status == 0 and not killed and not intruder:
             assert_tidy(workspace, names, count, pruned=mode != "--resume")
             assert workspace.resume(prompts, *flags[1:]) == []
+
+
+def assert_made_with(record, flags):
+    assert (record["speed"] == 2) == ("--speed=2" in flags)
+    assert (record["voice"] == "echo") == ("--voice=echo" in flags)
+    assert record["wav"].endswith(".flac") == ("--format=flac" in flags)
+    assert record["seed"] == 5 or "--seed=5" not in flags
 
 
 def assert_tidy(workspace, names, count, pruned):

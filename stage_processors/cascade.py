@@ -16,13 +16,28 @@ _LONG_SENTENCE_CHARS = 120
 
 
 class Args(Section):
-    pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = {}
-    """Words or phrases as written, and what to say for them: other words, or `/IPA/`."""
-    first_clause_words: Count | None = 3
-    """Speech begins at the first comma, colon or dash after this many words. With None, it waits
-    for the whole sentence."""
-    sentence_pause: float = Field(default=0.25, ge=0, le=10)
-    paragraph_pause: float = Field(default=0.6, ge=0, le=10)
+    pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = Field(
+        default={},
+        description="Words or phrases as written, and what to say for them: other words, or "
+        "`/IPA/`. A key without capitals matches any letter case.",
+    )
+    first_clause_words: Count | None = Field(
+        default=3,
+        description="Speech begins at the first comma, colon or dash after this many words. With "
+        "`null`, it waits for the whole sentence.",
+    )
+    sentence_pause: float = Field(
+        default=0.25,
+        ge=0,
+        le=10,
+        description="The seconds of silence after a sentence. A clause gets a third of it.",
+    )
+    paragraph_pause: float = Field(
+        default=0.6,
+        ge=0,
+        le=10,
+        description="The seconds of silence between paragraphs, if that is the longer pause.",
+    )
 
 
 @processor(needs=["text"], gives=["text", "pause", "words"], args=Args, reads_aloud=True)

@@ -23,14 +23,20 @@ _CUT = "the speech was cut: the model did not end it within the limit for its te
 
 
 class Args(Section):
-    pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = {}
-    """Words or phrases as written, and what to say for them."""
-    first_clause_words: Count | None = 3
-    """Speech begins at the first comma, colon or dash after this many words. With None, it waits
-    for the whole sentence."""
-    part_bytes: Count = 400
-    """A part ends with the sentence that brings it to this size in UTF-8, which in any of the
-    languages is about half a minute of speech. At twice the size it ends in mid-sentence."""
+    pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = Field(
+        default={}, description="Words or phrases as written, and the words to say for them."
+    )
+    first_clause_words: Count | None = Field(
+        default=3,
+        description="Speech begins at the first comma, colon or dash after this many words. With "
+        "`null`, it waits for the whole sentence.",
+    )
+    part_bytes: Count = Field(
+        default=400,
+        description="Long text is spoken in parts. A part ends with the sentence that brings it to "
+        "this size in UTF-8, or in mid-sentence at twice the size. 400 bytes are about half a "
+        "minute of speech in any of the languages.",
+    )
 
 
 @dataclass

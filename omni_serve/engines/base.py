@@ -42,7 +42,11 @@ class Abilities:
     open_voices: bool = False
     """Whether the engine can load voices beyond those listed, by name or path."""
     voice_kinds: frozenset[str] = frozenset()
-    """The kinds of `voice_value` that the engine takes: `recording`, `description`, `embedding`."""
+    """The kinds of voice that the engine takes: `recording`, `description`, `embedding`.
+
+    They arrive as `request.voice_value`, a `Voice` with `samples` at 24 kHz, their `digest`,
+    `transcript`, `description` and `language`.
+    """
     languages: tuple[str, ...] = ()
     """The values of a voice's `language` that the engine takes, in lower case: "english"."""
     pronounces: tuple[str, ...] = ()
@@ -54,11 +58,18 @@ class Abilities:
     needs_voice: bool = False
     """Whether the model has no voice of its own, so a request must bring one of `voice_kinds`."""
     takes_phonemes: bool = False
-    """Whether the engine reads the field `phonemes`, in which a cascade gives words' IPA."""
+    """Whether the engine reads the field `phonemes`, in which a cascade gives words' IPA.
+
+    For each of `words` it has text to say and IPA by turns, as in `[["Hi"], ["", "liː", "."]]`.
+    """
     changes_voice: bool = False
     """Whether the engine changes voice for an input that has the field `voice`."""
     hearing_options: frozenset[str] = frozenset()
-    """For an ASR engine: which of `likely_language`, `words` and `translate` it honours."""
+    """For an ASR engine: which of `likely_language`, `words` and `translate` it honours.
+
+    They arrive in the payload beside `file`, and the others are refused. With `words`, each segment
+    has `words`, a list of dicts with `text`, `start` and `end`.
+    """
     remote: bool = False
     """Whether the model runs on someone else's server, which is sent no work that may be wasted."""
 

@@ -2,7 +2,8 @@
 
 A benchmark is a module in this folder. Its docstring's first line is its line in the list, and
 `run(args, report)` measures and returns the exit status, if any. It may have
-`add_arguments(parser)`.
+`add_arguments(parser)`. `report.table` and `report.row` print its figures and, with --json, save
+them beside the command and a description of the machine. guided.py is a short example.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """A text as a book with `--join`, against the same paragraphs as a verbatim batch.
 
 Each side is a whole `omni-serve run`, with captions, timed from its start to its exit.
+
+The memory is the front process's peak. With --idle, engines that do nothing give half a second of
+audio a word, which shows the memory for `--words 6000 60000` in a few minutes.
 """
 
 import argparse

@@ -4,6 +4,10 @@ Starts `omni-serve serve --config voice`. A listener asks for speech and for a s
 first alone and then beside each case. The targets: first audio within 3 times its idle median, no
 stall, /health within 0.25 s. Exit status 1 means that one was missed.
 What follows `--` goes to the server: -- --set thinker.dtype=float32
+
+Each case is built beforehand, sent by a process of the lowest priority, and hung up on a few
+seconds after its last byte. A worst case is noisy: on two cores, any busy neighbour can double the
+time to first audio.
 """
 
 import argparse

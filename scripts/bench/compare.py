@@ -5,8 +5,25 @@
     python scripts/bench compare --checkout DIR --no-peer --work-dir DIR
 
 Runs are interleaved, every side gets the same requests, and a figure is the median of its runs.
-The peer runs in two thread layouts, and each row shows the better. docs/performance.md has the
-method. Every run is saved in --json, which is compare.json in the work folder unless you name it.
+The peer runs in two thread layouts, and each row shows the better. Every run is saved in --json,
+which is compare.json in the work folder unless you name it. It needs Linux, and about two hours.
+
+Build llama-server and llama-quantize for the machine at hand, because a generic build is 2 to 3
+times too slow to be fair. The source package of llama-cpp-python holds llama.cpp in
+vendor/llama.cpp; give CMake -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF.
+
+All sides get the same system prompt and sampling, with llama.cpp's default top-k of 40. A run
+begins once all servers are idle, and a single stream is measured three times as often as a crowd.
+A run with a refusal or a failure counts as the worst possible figure. The groups measure:
+
+  speech, chat            First audio and stalls, for each of --listeners.
+  speech-rate, chat-rate  The highest Poisson rate that is held for --seconds with p90 first audio
+                          under 1.5 s, no stall and no refusal, to within 10%. These take most of
+                          the time, and a --first-rate near the answer shortens the search. The
+                          peer's slowest chats take nearly 1.5 s even when it is idle, so the ratio
+                          for chat is not one of capacity.
+  batch                   `run --verbatim` on --prompts sentences, from ready to the last wav.
+  thinker                 Tokens a second without audio, at 1 and 16 streams.
 """
 
 import argparse

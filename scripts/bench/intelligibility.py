@@ -3,6 +3,10 @@
     python scripts/bench intelligibility [piper-alone] [default] [kokoro] [--set KEY=VALUE]...
 
 The reference is the sentence as written, never our own spoken form of it.
+
+The sentences are model-written, and Whisper transcribes them four to a window. Errors are counted
+after Whisper's normaliser and a list of equal spellings, such as "km" and "kilometers", so they
+include Whisper's own. Piper draws noise, which moves its rate by about a point between seeds.
 """
 
 import argparse

@@ -5,6 +5,14 @@ python scripts/bench kokoro --peer-python .venv-peer/bin/python [--voices FOLDER
 
 The peer speaks sentence by sentence, in order of arrival, as one process on all cores and as a
 process for each core. Each row takes the better.
+
+  first-audio  The time to the first audible sample of a short sentence and of a paragraph.
+  throughput   A batch of --sentences, and a live request of about 16 s for each core. All sides
+               are credited with the same seconds of audio.
+  listeners    The most live streams, arriving a second apart for about 16 s each, that all begin
+               within 5 s and never stall.
+  quality      The mean difference from the original graph's audio in 80 mel bands, down to 80 dB
+               below the peak: for whole sentences, for chunks, and after Opus at 64 kbit/s.
 """
 
 import argparse

@@ -1,4 +1,11 @@
-"""How far each default stage, and Kokoro, is from this machine's limit, on one core."""
+"""How far each default stage, and Kokoro, is from this machine's limit, on one core.
+
+The limit is the time to do the model's multiplications, or to read its weights and cache once,
+whichever is longer. The rates are measured: one large float32 product, the int8 dot product in the
+nearest cache, and a read of memory. For Piper and Kokoro, only the multiplications that their
+Winograd and Fourier tiles leave are counted, in float32. The rates move by a tenth between runs,
+and no weights count as cached, so a share can pass 100%.
+"""
 
 import argparse
 import math

@@ -5,6 +5,9 @@
 Every request begins with a number of its own, so neither side's prefix cache holds more than the
 template's first tokens. Runs are interleaved. The first tries each of the peer's thread layouts,
 and the rest use the best.
+
+The peer runs in Q8_0, and `python scripts/bench compare --help` says how to build it. A request is
+timed from its first byte sent to its last byte received.
 """
 
 import argparse

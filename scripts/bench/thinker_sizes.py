@@ -1,6 +1,9 @@
 """The int8 decoder on random weights of Qwen3's sizes: preparation, memory and tokens a second.
 
 A size takes three bytes a weight of temporary files. --layers checks a shape at less cost.
+
+The decoder runs by itself on all cores, with 96 positions behind each stream. The peak memory
+counts the checkpoint's mapped pages.
 """
 
 import argparse

@@ -6,6 +6,10 @@
 FOLDER has audio files, each with its words in a .txt of the same name. Those of up to 15 s are the
 turns; all of them joined are the long file. Both sides run the same weights and are told the
 language. The peer runs in several layouts of threads, and its fastest counts in each case.
+
+The cases are the turns one at a time, the long file, eight turns at once, and eight files of 20 s
+or more at once. Ours is timed through `AsyncOmni.transcribe`. Word errors are counted after
+Whisper's normaliser.
 """
 
 import argparse

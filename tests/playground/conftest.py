@@ -1,3 +1,9 @@
+"""The browser for the playground's tests, which is Chromium unless OMNI_SERVE_FIREFOX names one.
+
+Firefox needs a sound device, such as PulseAudio's null sink. Its driver reports no downloads or
+WebSocket frames and takes no wav as a microphone, so only test_conversation.py is meant for it.
+"""
+
 import os
 import shutil
 

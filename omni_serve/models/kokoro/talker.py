@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from omni_serve.config.schema import Section, Stage
 from omni_serve.engines import Abilities, Task
@@ -36,8 +37,11 @@ class KokoroVoice(NamedTuple):
 
 
 class KokoroTalkerArgs(Section):
-    voices: str | None = None
-    """A folder of `.bin` files. With None, the model's own `voices` folder is used."""
+    voices: str | None = Field(
+        default=None,
+        description="A folder of `.bin` files, in place of the model's own `voices` folder. A "
+        "voice whose name has no language prefix speaks American English.",
+    )
 
 
 class Talker(KokoroHalf):

@@ -46,7 +46,7 @@ _LEAD_IN_SAMPLES = 120
 
 
 class KokoroVocoderArgs(Section):
-    gain: float = Field(default=1.0, gt=0)
+    gain: float = Field(default=1.0, gt=0, description="A fixed gain, before a soft limiter.")
 
 
 class Vocoder(KokoroHalf):

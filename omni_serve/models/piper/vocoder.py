@@ -81,10 +81,17 @@ class Decoding:
 
 
 class PiperVocoderArgs(Section):
-    first_chunk_frames: Count = 16
-    """A frame is about 12 ms. Each chunk is twice as long as the last, up to `chunk_frames`."""
-    chunk_frames: Count = 64
-    gain: float = Field(default=2.0, gt=0)
+    first_chunk_frames: Count = Field(
+        default=16,
+        description="The size of a live request's first chunk, in frames of about 12 ms. Each "
+        "chunk is twice as long as the last, up to `chunk_frames`.",
+    )
+    chunk_frames: Count = Field(
+        default=64,
+        description="The size of the largest chunk, and of a batch request's chunks. The samples "
+        "are the same at any size, up to rounding.",
+    )
+    gain: float = Field(default=2.0, gt=0, description="A fixed gain, before a soft limiter.")
 
 
 class Vocoder(PiperHalf[VocoderModel]):

@@ -6,6 +6,8 @@ The front process imports this module and must not import torch, so the model is
 from collections.abc import Mapping
 from typing import ClassVar
 
+import pydantic
+
 from omni_serve.config.schema import Section
 from omni_serve.engines.base import Abilities, Engine, Job, Output, Setup
 from omni_serve.errors import InvalidRequest
@@ -14,10 +16,17 @@ from omni_serve.types.prompt import OPTIONS
 
 
 class WhisperArgs(Section):
-    language: str | None = None
-    """The language of requests that name none. If None, it is detected in each recording."""
-    short_windows: bool = True
-    """False encodes all 30 s of every window, as Whisper was trained, at many times the cost."""
+    language: str | None = pydantic.Field(
+        default=None,
+        description="The language of requests that name none. If it is unset, the language is "
+        "detected in each recording.",
+    )
+    short_windows: bool = pydantic.Field(
+        default=True,
+        description="Whether only the audio and one second more are encoded, beside padding that "
+        "was encoded once. `false` encodes all 30 s of every window, as Whisper was trained, at "
+        "many times the cost.",
+    )
 
 
 class Whisper(Engine):

@@ -1,6 +1,6 @@
 # In this pipeline a small chat model speaks with Piper voices. It runs on a laptop's CPU.
 # `omni-serve check --config FILE` prints every effective value of a file like this one, and
-# docs/configuration.md describes every key.
+# `omni-serve check --keys` describes every key.
 
 # The default voice is the name of any Piper voice, such as en_GB-cori-high, or the path of an .onnx
 # file that has its .onnx.json beside it.

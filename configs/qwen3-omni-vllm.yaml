@@ -1,5 +1,5 @@
 # This pipeline runs Qwen3-Omni on two GPUs of 80 GB. vLLM runs the thinker on one, and the talker
-# and the vocoder share the other. docs/vllm.md has the details.
+# and the vocoder share the other. docs/models.md has the details.
 # It has NOT YET RUN ON GPUS. It is tested on a CPU with a tiny checkpoint.
 
 extends: qwen3-omni

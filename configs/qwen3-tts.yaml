@@ -2,7 +2,7 @@
 #   Qwen/Qwen3-TTS-12Hz-{0.6B,1.7B}-CustomVoice   one of nine presets
 #   Qwen/Qwen3-TTS-12Hz-{0.6B,1.7B}-Base          cloned from a recording
 #   Qwen/Qwen3-TTS-12Hz-1.7B-VoiceDesign          described in `instructions`
-# docs/qwen3-tts.md shows how to put a thinker in front of it.
+# docs/voices.md shows how to put a thinker in front of it.
 # To try the pipeline without the weights, make a tiny checkpoint:
 #   python scripts/tiny_checkpoint.py qwen3-tts tiny
 # Then pass --model tiny.

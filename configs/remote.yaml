@@ -1,5 +1,5 @@
 # In this pipeline a model that you already serve speaks with the default Piper voices. Any server
-# with OpenAI's chat API will do, such as llama.cpp, vLLM or Ollama. docs/remote.md has the details.
+# with OpenAI's chat API will do, such as llama.cpp, vLLM or Ollama. docs/models.md has the details.
 extends: default
 
 stages:

@@ -1,5 +1,5 @@
 # This is the default pipeline with speech input, which Whisper transcribes. A prompt that is only
-# text skips that stage, and a transcription uses no other. docs/listening.md has the details.
+# text skips that stage, and a transcription uses no other. docs/models.md has the details.
 extends: default
 
 stages:

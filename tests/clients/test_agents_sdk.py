@@ -1,4 +1,4 @@
-"""OpenAI's Agents SDK, set up as docs/realtime.md says."""
+"""OpenAI's Agents SDK, set up as docs/voice-agent.md says."""
 
 import asyncio
 import re
@@ -29,7 +29,7 @@ def client(server):
 def documented_settings(server):
     """For each test, since an async client belongs to one event loop."""
     agents.set_tracing_disabled(True)  # Whatever the page says, no trace may leave this machine.
-    page = (ROOT / "docs/realtime.md").read_text()
+    page = (ROOT / "docs/voice-agent.md").read_text()
     code = re.search(r"```python\n(from agents .*?)```", page, re.S)[1]
     assert DOCUMENTED in code
     exec(code.replace(DOCUMENTED, server.url), {})

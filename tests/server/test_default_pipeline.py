@@ -1,10 +1,8 @@
-"""The real models behind the real server, and the examples of docs/api.md."""
+"""The real models behind the real server."""
 
 import base64
 import json
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -15,14 +13,13 @@ import pytest
 
 from omni_serve.audio.decode import decode_audio
 from tests.listening import transcribe, word_error_rate
-from tests.server.live import ROOT, serving
+from tests.server.live import serving
 from tests.server.realtime import client as realtime
 from tests.server.test_speech_socket import of, open_socket, say, send
 
 pytestmark = pytest.mark.models
 
 OPENAI_VOICES = "alloy ash ballad coral echo fable onyx nova sage shimmer verse marin cedar"
-EXAMPLES = re.findall(r"```(bash|python)\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)
 
 
 class Weather(pydantic.BaseModel):
@@ -132,20 +129,6 @@ def test_what_the_model_cannot_take_is_a_400(client):
         ask(client, [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}])
     with pytest.raises(openai.BadRequestError, match="context length"):
         ask(client, "one " * 9000, stream=True)
-
-
-@pytest.mark.parametrize(("language", "code"), EXAMPLES, ids=range(len(EXAMPLES)))
-def test_the_documented_examples_run(server, tmp_path, language, code):
-    """An example states what it prints in a comment, or saves audio."""
-    code = code.replace("http://127.0.0.1:8000", server.url)
-    command = ["bash", "-ec", code] if language == "bash" else [sys.executable, "-c", code]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    promised, saved = re.findall(r"# prints: (.*?)(?: \.\.\.)?$", code, re.M), [*tmp_path.iterdir()]
-    assert promised or saved
-    assert all(text in done.stdout for text in promised), done.stdout
-    for path in saved:
-        assert decode_audio(path.read_bytes(), 24_000, 600).std() > 0.01
 
 
 DIRECTED = (

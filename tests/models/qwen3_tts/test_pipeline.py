@@ -11,12 +11,15 @@ import numpy as np
 from omni_serve import AsyncOmni
 from omni_serve.pipeline.loader import load_pipeline
 
-DOCS = Path(__file__).parents[3] / "docs/qwen3-tts.md"
+DOCS = Path(__file__).parents[3] / "docs"
 TEXT = "The first sentence is here. " + "Another follows it. " * 14
 
 
 def documented(tmp_path):
-    for number, text in enumerate(re.findall(r"```yaml\n(.*?)```", DOCS.read_text(), re.S)):
+    """Yield the manual's pipelines with Qwen3-TTS: behind a thinker, and then beside Piper."""
+    pages = (DOCS / "voices.md").read_text() + (DOCS / "configuration.md").read_text()
+    blocks = re.findall(r"```yaml\n(.*?)```", pages, re.S)
+    for number, text in enumerate(block for block in blocks if "qwen3-tts" in block):
         (path := tmp_path / f"{number}.yaml").write_text(text)
         yield path
 

@@ -1,4 +1,4 @@
-"""A stage of one's own: it makes any voice sound like an old radio."""
+"""An example of a stage after the vocoder. It makes any voice sound like an old radio."""
 
 from collections.abc import Iterator
 
@@ -12,13 +12,13 @@ from omni_serve.payload import Chunk, Payload, per_request
 
 @processor(needs=["audio", "sample_rate"], gives=["samples", "rate"])
 def vocoder2radio(chunk: Chunk, context: Context) -> Iterator[Payload]:
-    if chunk.payload:  # the last chunk may only say that the stream is over
+    if chunk.payload:  # The last chunk may only say that the stream is over.
         yield {"samples": chunk["audio"], "rate": chunk["sample_rate"]}
 
 
 class Radio(ChunkEngine):
     class Args(Section):
-        hiss: float = Field(0.01, ge=0)
+        hiss: float = Field(default=0.01, ge=0, description="The level of the added noise.")
 
     inputs = ("samples", "rate")
     outputs = {"audio": per_request(), "sample_rate": per_request()}

@@ -152,7 +152,7 @@ class AsyncOmni:
         orchestrator = self._running()
         replicas = orchestrator.replicas
         ready = {stage for stage, group in replicas.items() if group[0].state == "ready"}
-        with orchestrator.rehearsal() as admission:
+        with orchestrator.warming_up() as admission:
             for branch in self._routes.branches:
                 if ready.issuperset(branch.stages):
                     await warm_up_branch(branch, self.stream, self.voice_registry, admission)

@@ -114,7 +114,7 @@ class Stream:
         assert self.finish_reason is not None  # or the iteration would have raised
 
         audio = None
-        if self._state.heard:
+        if self._state.has_audio:
             chunks = [delta.audio for delta in deltas if delta.audio is not None]
             audio = np.concatenate([np.zeros(0, np.float32), *chunks])
         transcript = None

@@ -67,7 +67,7 @@ class StreamingInput:
             failure.__cause__ = error
             router.end(state, error=failure)
         finally:
-            if state.writing:  # What the iterable awaited was cancelled.
+            if state.input_open:  # What the iterable awaited was cancelled.
                 router.end(state, error=InvalidRequest("the input was cancelled", "input"))
             if isinstance(self._pieces, AsyncGenerator):
                 await self._pieces.aclose()
@@ -82,7 +82,7 @@ class StreamingInput:
             self._num_chars += len(piece)
             if piece.strip():
                 is_blank = False
-            if piece and state.writing:
+            if piece and state.input_open:
                 if self._echoes:
                     echo(piece)
                 if self._whole:
@@ -90,15 +90,15 @@ class StreamingInput:
                     router.write(state, [])  # This shows that the caller is still there.
                 else:
                     router.write(state, [codec.encode(chunk) for chunk in text_payloads(piece)])
-                    self._untaken.append(_Totals(state.written, self._num_chars))
+                    self._untaken.append(_Totals(state.num_input_chunks, self._num_chars))
             await asyncio.sleep(0)  # An iterable that never waits would hold the event loop.
-            if not state.writing:
+            if not state.input_open:
                 return
             await self._wait_for_room()
 
         if is_blank:
             raise InvalidRequest("input is blank", "input")
-        if state.writing:
+        if state.input_open:
             last_payload = {"text": "".join(held_pieces)} if self._whole else {}
             router.write(state, [codec.encode(last_payload)], last=True)
 

@@ -8,7 +8,7 @@ from omni_serve.engines.processor import declaration_of
 from omni_serve.pipeline import plugins
 from omni_serve.types.prompt import OPTIONS
 
-CALLER_READS = {
+CLIENT_FIELDS = {
     "text": frozenset(
         {"text", "token_ids", "reasoning", "tool_calls", "warnings"}
         | {"prompt_tokens", "completion_tokens"}
@@ -75,7 +75,7 @@ class Routes:
         hops = []
         for name in (name for name in self._stages if name in used):
             output = ends.get(name)
-            wanted = CALLER_READS[output] & self._declared[name] if output else frozenset()
+            wanted = CLIENT_FIELDS[output] & self._declared[name] if output else frozenset()
             readers = [other for other in used if self._stages[other].input.source == name]
             wanted = wanted.union(*(self._needs[reader] for reader in readers))
             source = None if name == entry else self._stages[name].input.source

@@ -1,4 +1,4 @@
-"""The machine's cores, and the board on which its stages say how urgently they need them."""
+"""The machine's CPU cores, and the shared table through which its stages divide them."""
 
 import math
 import mmap
@@ -6,63 +6,95 @@ import os
 import tempfile
 import zlib
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from omni_serve.runtime.scheduler import share_of_cores
+
+_BYTES_PER_SLOT = 16
+"""A slot holds two doubles: a slack, and the checksum of a device's name."""
 
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may use, counting affinity and a container's CPU quota."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min([allowed or 1, *(math.ceil(quota) for quota in _quotas(root))]))
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    for quota in _cgroup_quotas(root):
+        cores = min(cores, math.ceil(quota))
+    return max(1, cores)
 
 
-def _quotas(root: Path) -> list[float]:
-    def read(path: Path) -> list[str]:
-        return path.read_text().split() if path.is_file() else []
+def _cgroup_quotas(root: Path) -> list[float]:
+    """The CPU quotas, in cores, of this process's cgroup and of those above it."""
+    cgroups = root / "sys/fs/cgroup"
+    own_group = Path()
+    for line in _read_words(root / "proc/self/cgroup"):
+        if line.startswith("0::/"):
+            own_group = Path(line.removeprefix("0::/"))
+            break
 
-    groups = root / "sys/fs/cgroup"
-    own = [line[4:] for line in read(root / "proc/self/cgroup") if line.startswith("0::/")]
-    leaf = Path(own[0] if own else "")
-    pairs = [read(groups / group / "cpu.max") for group in (leaf, *leaf.parents)]
-    pairs.append(read(groups / "cpu/cpu.cfs_quota_us") + read(groups / "cpu/cpu.cfs_period_us"))
-    return [int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
+    # Each limit is a quota and a period. Version 2 has them in one file, and version 1 in two.
+    limits = [_read_words(cgroups / group / "cpu.max") for group in (own_group, *own_group.parents)]
+    v1_quota = _read_words(cgroups / "cpu/cpu.cfs_quota_us")
+    v1_period = _read_words(cgroups / "cpu/cpu.cfs_period_us")
+    limits.append(v1_quota + v1_period)
+
+    quotas = []
+    for limit in limits:
+        if len(limit) == 2 and limit[0].isdigit():  # "max" and "-1" mean no limit.
+            quotas.append(int(limit[0]) / int(limit[1]))
+    return quotas
 
 
-class Board:
-    """For each stage process, in a shared, nameless file: its slack, or NaN while idle, and the
-    resource that it works on.
+def _read_words(path: Path) -> list[str]:
+    if not path.is_file():
+        return []
+    return path.read_text().split()
 
-    Each process writes only its own slot and decides for itself, so priority holds between
-    processes without a message or a lock. A stale read costs one step at the wrong priority.
+
+class SlackTable:
+    """Shared memory in which each stage process posts its least slack and the device it runs on.
+
+    Each process writes only its own slot and computes its own share of the cores, so priority holds
+    between processes without a message or a lock. A stale read costs one step at the wrong
+    priority. An idle process posts NaN.
     """
 
     def __init__(self, fd: int, cores: int) -> None:
-        numbers: Any = memoryview(mmap.mmap(fd, 0)).cast("d")
-        self._slacks, self._resources, self._cores = numbers[::2], numbers[1::2], cores
+        numbers = memoryview(mmap.mmap(fd, 0)).cast("d")
+        self._slacks = numbers[::2]
+        self._devices = numbers[1::2]
+        self._cores = cores
 
     @staticmethod
-    def create(slots: int) -> IO[bytes]:
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
-        file.write(b"\xff" * 16 * slots)  # all bits set is a NaN
+    def create_file(num_slots: int) -> IO[bytes]:
+        """Create the table's file. It has no name, so only the processes given it can open it."""
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (the launcher closes it)
+        file.write(b"\xff" * _BYTES_PER_SLOT * num_slots)  # A double with all bits set is NaN.
         file.flush()
         return file
 
     def claim(self, slot: int, slack: float, device: str = "cpu") -> int:
-        """Announce work, and return how many cores it may use now: 0 means wait.
+        """Post that a process has work, and return how many cores it may use now. 0 means wait.
 
-        A GPU's stages run side by side, and wait only for a listener there with nothing to play.
+        Stages on a GPU take no part in dividing the cores. They run side by side, and one waits
+        only if it is well ahead while a stream on the same GPU has nothing to play.
         """
-        resource = zlib.crc32(device.encode())
-        self._resources[slot], self._slacks[slot] = resource, slack
-        slacks = [
-            value if other == resource and not math.isnan(value) else None
-            for value, other in zip(self._slacks.tolist(), self._resources.tolist(), strict=True)
-        ]
+        device_id = zlib.crc32(device.encode())
+        self._devices[slot] = device_id
+        self._slacks[slot] = slack
+        slacks: list[float | None] = []
+        for posted, other_id in zip(self._slacks.tolist(), self._devices.tolist(), strict=True):
+            if other_id == device_id and not math.isnan(posted):
+                slacks.append(posted)
+            else:
+                slacks.append(None)
         slacks[slot] = slack
         if device == "cpu":
             return share_of_cores(slacks, slot, self._cores)
         return min(1, share_of_cores(slacks, slot, len(slacks)))
 
     def release(self, slot: int) -> None:
+        """Post that a process is idle."""
         self._slacks[slot] = math.nan

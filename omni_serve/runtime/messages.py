@@ -1,136 +1,182 @@
-"""What the front process and a stage say to each other.
+"""The messages between the front process and a stage, and their framing on a byte stream.
 
-A `key` names one attempt of one request at one stage, so nothing from an abandoned attempt can be
-taken for the current one. Times are relative, because clocks differ between machines.
+A request's life at a stage is: `OpenRequest`, then `InputChunk`s in and `OutputChunk`s out, until
+an output has a finish reason, the stage sends `RequestFailed`, or the front sends `AbortRequest`.
+
+A `key` names one attempt of one request at one stage, so that a late message from an abandoned
+attempt cannot be taken for part of the current one. No message holds a point in time, because
+clocks differ between machines.
 """
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from types import UnionType
+from typing import Any, Self, cast
 
 import msgspec
 
-from omni_serve import errors
 from omni_serve.engines import Abilities
+from omni_serve.errors import ConfigError, InvalidRequest, OmniError, PayloadError, StageError
+from omni_serve.runtime.redaction import hide_secrets, hide_urls
 from omni_serve.types.request import Request
 from omni_serve.types.results import SpokenPiece
 
+EncodedPayload = dict[str, bytes]
+"""A chunk's fields, each encoded separately, so that the router can pick some without decoding."""
 
-class Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+_ERROR_TYPES: dict[str, type[OmniError]] = {
+    "PayloadError": PayloadError,
+    "ConfigError": ConfigError,
+    "StageError": StageError,
+}
 
 
-class Failure(msgspec.Struct, array_like=True):
-    """An error that keeps its type on the way."""
+class SerializedError(msgspec.Struct, array_like=True):
+    """An error on its way from a stage to the front process, where it gets its type back."""
 
     kind: str
     message: str
     param: str | None = None
 
     @classmethod
-    def of(cls, stage: str, error: BaseException) -> "Failure":
+    def from_exception(cls, stage: str, error: BaseException, secrets: Sequence[str]) -> Self:
+        """Describe an error for the client, naming the stage and leaving out the `secrets`."""
         text = str(error).encode(errors="backslashreplace").decode()
-        if isinstance(error, errors.InvalidRequest):
+        text = hide_secrets(text, secrets)
+        if isinstance(error, InvalidRequest):
             return cls("InvalidRequest", text, error.param)
-        for known in (errors.PayloadError, errors.ConfigError):
-            if isinstance(error, known):
-                named = text.startswith(f"stage {stage!r}")
-                return cls(known.__name__, text if named else f"stage {stage!r}: {text}")
+        for error_type in (PayloadError, ConfigError):
+            if isinstance(error, error_type):
+                if not text.startswith(f"stage {stage!r}"):
+                    text = f"stage {stage!r}: {text}"
+                return cls(error_type.__name__, text)
+        if not isinstance(error, OmniError):  # A library's message was not written for clients.
+            text = hide_urls(text)
         return cls("StageError", f"stage {stage!r} failed: {type(error).__name__}: {text}")
 
-    def error(self) -> errors.OmniError:
+    def to_exception(self) -> OmniError:
         if self.kind == "InvalidRequest":
-            return errors.InvalidRequest(self.message, self.param)
-        return getattr(errors, self.kind)(self.message)
+            return InvalidRequest(self.message, self.param)
+        return _ERROR_TYPES[self.kind](self.message)
 
 
-class Configure(Message):
+class StageMessage(msgspec.Struct, tag=True, array_like=True):
+    """The base of every message, in either direction."""
+
+
+# From the front process to a stage
+
+
+class Configure(StageMessage):
+    """The first message to a new process, which tells it what to load."""
+
     name: str
     pipeline: dict[str, Any]
+    """The keys of the `Pipeline` that were set. An engine may ask which were left unset."""
     voice: str | None
-    """The default voice, if it is of this stage's branch."""
+    """The default voice, if it belongs to this stage's branch."""
     log_level: int
     sources: dict[str, bytes]
     """The user's Python files that the stage names, since its machine may not have them."""
 
 
-class Open(Message):
+class OpenRequest(StageMessage):
+    """Begins an attempt of a request. After a crash, it also says how far earlier attempts got."""
+
     key: int
     request: Request
     wanted: frozenset[str]
-    order: int
-    """The request's place among all arrivals."""
-    heard: bool
-    """Whether the request ends in audio."""
-    sent: int = 0
-    """How many chunks earlier attempts delivered; `marks` and `seconds` belong to those."""
+    """The output fields that a later stage or the client will read."""
+    arrival_order: int
+    has_audio: bool
+    """Whether the request's route ends in audio."""
+    num_sent: int = 0
+    """How many chunks earlier attempts delivered."""
     marks: list[bytes] = []
-    seconds: float = 0.0
-    alone: bool = False
-    """It may be what broke an earlier batch, so it runs alone until it makes progress."""
-    writing: bool = False
-    """Its caller may send more input, so the router wants to hear when it is `Idle`."""
+    """The marks of those chunks, from which the engine resumes."""
+    audio_seconds: float = 0.0
+    """The seconds of speech that those chunks stand for."""
+    isolated: bool = False
+    """The request may be what broke an earlier batch, so it runs alone until it makes progress."""
+    input_open: bool = False
+    """The client may send more input, so the router wants to be told `WaitingForInput`."""
 
 
-class Feed(Message):
+class InputChunk(StageMessage):
+    """One chunk of a request's input, from the client or from the previous stage."""
+
     key: int
     seq: int
-    payload: dict[str, bytes]
+    payload: EncodedPayload
     finish_reason: str | None
-    """Set on the last chunk."""
+    """It is set on the last chunk only."""
 
 
-class Credit(Message):
+class Credit(StageMessage):
+    """Flow control: every consumer has taken this many of the stage's chunks in all."""
+
     key: int
-    chunks: int
-    """Every reader has taken this many of the stage's chunks."""
+    num_chunks: int
 
 
-class Due(Message):
+class PlaybackUpdate(StageMessage):
+    """Tells a stage how far the client has played, from which it computes the request's slack."""
+
     key: int
-    played: float | None
-    """How many seconds of the speech the listener has heard. None before the first."""
-    covered: float
-    """How many seconds of it later stages already have the material for."""
+    played_seconds: float | None
+    """It is None until the client has had its first audio."""
+    downstream_seconds: float
+    """The most seconds of speech that any later stage has made."""
 
 
-class Drop(Message):
+class AbortRequest(StageMessage):
+    """The request has ended, and the stage must forget it."""
+
     key: int
 
 
-class Ping(Message):
-    pass
+class Ping(StageMessage):
+    """The watchdog's check that the stage's loop still turns."""
 
 
-class Ready(Message):
+# From a stage to the front process
+
+
+class StageReady(StageMessage):
+    """The engine has loaded."""
+
     abilities: Abilities
 
 
-class Refused(Message):
-    """The stage cannot start."""
+class StartFailed(StageMessage):
+    """The engine could not load."""
 
-    failure: Failure
+    error: SerializedError
 
 
-class Emit(Message):
+class OutputChunk(StageMessage):
+    """One chunk of a request's output."""
+
     key: int
-    payload: dict[str, bytes]
+    payload: EncodedPayload
     finish_reason: str | None
-    seconds: float = 0.0
+    audio_seconds: float = 0.0
+    """The seconds of speech that the chunk stands for, where the engine knows them."""
     mark: bytes = b""
-    rest: int | None = None
-    """The inputs before this sequence number, and all earlier marks, are needed no more."""
+    """What a new attempt needs to resume after this chunk: see `Engine.resume`."""
+    checkpoint_seq: int | None = None
+    """If it is set, this mark replaces all earlier marks and the inputs before this `seq`."""
 
 
-class Noted(Message):
-    """All that a request's `Context` has gathered so far. A new attempt says it again."""
+class ContextUpdate(StageMessage):
+    """All that a request's `Context` has gathered so far. A new attempt reports it again."""
 
     key: int
     warnings: list[str]
-    silence: float
+    silence_seconds: float
 
 
-class Spoken(Message):
+class SpokenUpdate(StageMessage):
     """What the stage's processor has given its talker to say. A new attempt starts again at 0."""
 
     key: int
@@ -139,87 +185,101 @@ class Spoken(Message):
     pieces: list[SpokenPiece]
 
 
-class Took(Message):
-    key: int
-    chunks: int
-
-
-class Idle(Message):
-    """The stage has made all that it can of so many inputs, and waits for more."""
+class InputAck(StageMessage):
+    """Flow control: the engine has taken this many input chunks in all."""
 
     key: int
-    chunks: int
+    num_chunks: int
 
 
-class Failed(Message):
+class WaitingForInput(StageMessage):
+    """The stage has made all that it can of this many input chunks, and waits for more."""
+
     key: int
-    failure: Failure
+    num_chunks: int
+
+
+class RequestFailed(StageMessage):
+    """The attempt has failed, and the stage has forgotten it."""
+
+    key: int
+    error: SerializedError
     in_batch: bool = False
-    """A step with other requests raised, so this one may be innocent."""
+    """The error came from a step shared with other requests, so this one may not be the cause."""
 
 
-class Working(Message):
-    """Sent before work on a request that runs alone, so that a crash can be laid at its door."""
+class RunningIsolated(StageMessage):
+    """Sent before work on an isolated request, so that a crash can be blamed on that request."""
 
     key: int | None
+    """None says that the work is over."""
 
 
-class Stepped(Message):
+class StepStats(StageMessage):
+    """What one step cost, for admission and the metrics."""
+
     keys: list[int]
     seconds: float
     cpu_seconds: float
-    waiting: int
+    num_waiting: int
+    """How many ready requests were left out of the step."""
 
 
-class Pong(Message):
-    pass
+class Pong(StageMessage):
+    """The answer to a `Ping`."""
 
 
-ToStage = Configure | Open | Feed | Credit | Due | Drop | Ping
-Report = Emit | Noted | Spoken | Took | Idle | Failed | Working | Stepped
-FromStage = Ready | Refused | Pong | Report
+ToStage = Configure | OpenRequest | InputChunk | Credit | PlaybackUpdate | AbortRequest | Ping
+AboutRequest = (
+    OutputChunk | ContextUpdate | SpokenUpdate | InputAck | WaitingForInput | RequestFailed
+)
+ToRouter = AboutRequest | RunningIsolated | StepStats
+FromStage = StageReady | StartFailed | Pong | ToRouter
 
-_SIZE = struct.Struct("<Q")
+_HEADER = struct.Struct("<Q")
+"""A frame is its length in bytes, followed by a list of messages in MessagePack."""
 _ENCODER = msgspec.msgpack.Encoder()
 _REQUEST_FIELDS = msgspec.structs.fields(Request)
 
 
 def check_sendable(request: Request) -> None:
-    """A message that cannot be written or read breaks a stage's connection for every request."""
+    """Refuse a request that cannot be encoded and decoded, before it can break a connection."""
     for field in _REQUEST_FIELDS:
         try:
             data = msgspec.msgpack.encode(getattr(request, field.name))
             msgspec.msgpack.decode(data, type=field.type)
         except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError) as error:
-            name = "request_id" if field.name == "id" else field.name
-            raise errors.InvalidRequest(f"{name}: {error}", name) from None
+            param = "request_id" if field.name == "id" else field.name
+            raise InvalidRequest(f"{param}: {error}", param) from None
 
 
-def frame(messages: Sequence[Message]) -> bytes:
-    """Written in place, since a copy of large media would hold up the event loop."""
-    framed = bytearray(_SIZE.size)
-    _ENCODER.encode_into(messages, framed, _SIZE.size)
-    _SIZE.pack_into(framed, 0, len(framed) - _SIZE.size)
-    return cast(bytes, framed)
+def encode_frame(messages: Sequence[StageMessage]) -> bytes:
+    """Encode messages as one frame, in place: a copy of large media would hold up the loop."""
+    frame = bytearray(_HEADER.size)
+    _ENCODER.encode_into(messages, frame, _HEADER.size)
+    _HEADER.pack_into(frame, 0, len(frame) - _HEADER.size)
+    return cast(bytes, frame)
 
 
-class Deframer:
-    """Turns a byte stream, however it is cut, back into messages."""
+class FrameDecoder:
+    """Turns a byte stream, however it is cut, back into messages of the given types."""
 
-    def __init__(self, kinds: Any) -> None:
-        self._decoder = msgspec.msgpack.Decoder(list[kinds])
+    def __init__(self, message_types: UnionType) -> None:
+        self._decoder = msgspec.msgpack.Decoder(list[message_types])  # type: ignore[valid-type]
         self._buffer = bytearray()
 
     @property
-    def mid_frame(self) -> bool:
+    def has_partial_frame(self) -> bool:
         return bool(self._buffer)
 
     def feed(self, data: bytes) -> Iterator[Any]:
+        """Yield the messages of the frames that `data` completes."""
         self._buffer += data
-        while len(self._buffer) >= _SIZE.size:
-            end = _SIZE.size + _SIZE.unpack_from(self._buffer)[0]
+        while len(self._buffer) >= _HEADER.size:
+            (length,) = _HEADER.unpack_from(self._buffer)
+            end = _HEADER.size + length
             if len(self._buffer) < end:
                 return
-            messages = self._decoder.decode(memoryview(self._buffer)[_SIZE.size : end])
+            messages = self._decoder.decode(memoryview(self._buffer)[_HEADER.size : end])
             del self._buffer[:end]
             yield from messages

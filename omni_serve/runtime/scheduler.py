@@ -1,108 +1,159 @@
-"""Who goes next, within a stage and between stages. Pure: no clock, no I/O.
+"""The scheduling policy: which requests a stage steps next, and how many cores the stage gets.
 
-Everything is ranked by slack: the seconds that work can wait before a listener hears a gap.
+Work is ranked by its *slack*: the seconds that it can wait before a client hears a gap. A live
+stream in mid-reply has as much slack as it has audio buffered. Work that has no such deadline is
+given one of the fixed slacks below, which places it among the streams. The least slack goes first.
+
+These functions are pure: they use no clock and do no I/O.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-NEWCOMER = 0.3
-"""The slack of someone who has heard nothing yet. It does not shrink as they wait, so a listener
-about to run dry always comes first."""
-NEW_READER = 0.5
-"""The slack of a live reply in text alone, until its first word."""
-LABORIOUS = 0.8
-"""The least slack of a request that has had much work and shows nothing for it yet, such as a long
-prompt, or pages with nothing to say."""
-PATIENCE_SECONDS = 0.25
-FEED_PATIENCE_SECONDS = 0.025
-"""How much is much: of its share of the steps, and of taking in its input."""
-READER = 1.0
-"""The slack of a live reply in text alone, once it has begun."""
-BATCH = 5.0
-"""The slack of batch work: it yields to any listener with less than this in hand."""
-WELL_AHEAD = 1.5
-"""With this much slack, a stage gives up even its one core to a listener with nothing to play."""
-STARVING_AFTER = 2.0
-"""After this long without a step, a stage's oldest batch request ranks as a reader, once."""
-WRITING_LEAD = 2.0
-"""A stage that cannot tell how much speech it has made must finish a sentence ahead of time."""
-TALKING_LEAD = 0.4
-"""What a stage before the vocoder leaves for those after it."""
+FIRST_AUDIO_SLACK = 0.3
+"""The slack of a live stream that has had no audio yet, and of transcribing an utterance. It does
+not shrink as the request waits, so a stream that is about to underrun always comes first."""
+FIRST_TOKEN_SLACK = 0.5
+"""The slack of a live text-only reply until its first token. A late word is less harmful than late
+audio."""
+EXPENSIVE_SLACK = 0.8
+"""The least slack of a request that has used its work budget and has no output to show for it, so
+that a long prompt, or pages with nothing to say, go after the other new streams."""
+TEXT_SLACK = 1.0
+"""The slack of a live text-only reply once it has begun."""
+WELL_AHEAD_SLACK = 1.5
+"""With this much slack, a stage gives up even its one core to a stream that has nothing to play.
+It is also the slack of transcribing a long file, which must delay no conversation."""
+BATCH_SLACK = 5.0
+"""The slack of batch work, which thus yields to any stream that has less audio buffered."""
+
+STEP_BUDGET_SECONDS = 0.25
+INPUT_BUDGET_SECONDS = 0.025
+"""A request's work budget between two outputs: its share of the steps, or the time that processing
+its input took. Ordinary requests stay within both."""
+BATCH_STARVATION_SECONDS = 2.0
+"""After this long without a batch step, a stage's oldest batch request gets one turn at
+`TEXT_SLACK`, so that it progresses under any live load."""
+
+SENTENCE_LEAD_SECONDS = 2.0
+"""How far ahead of playback a stage must stay if it cannot tell how much speech it has made. A
+thinker has to finish a whole sentence before the talker can start on it."""
+TALKER_LEAD_SECONDS = 0.4
+"""How far ahead of playback a stage before the vocoder must stay, to leave the vocoder its time."""
+
+_TEXT_TURN_TOKENS = 32
+"""Text-only replies take turns of this many tokens, so that endless ones block no other."""
+_TEXT_LENGTH_CAP = 1024
+"""Any `max_tokens` above this is only a ceiling, and says nothing of the reply's length."""
+_ARRIVAL_BITS = 48
 
 
 class Candidate(NamedTuple):
+    """A request that is ready at a stage. Candidates sort by urgency."""
+
     slack: float
     order: int
-    """Among equals, the lowest goes first."""
+    """Among candidates with equal slack, the lowest goes first."""
     key: int
-    alone: bool = False
+    isolated: bool = False
+    """It must run alone, because it may have broken an earlier batch."""
     live: bool = True
-    laborious: bool = False
-    heard: bool = True
-    feeds: bool = False
-    """Its turn goes to taking in input, not to a step."""
+    over_budget: bool = False
+    """It has used its work budget since its last output."""
+    text_only: bool = False
+    """It is a live reply with no audio."""
+    needs_input: bool = False
+    """Its turn goes to processing input, and not to a step."""
 
 
-def reader_order(arrival: int, sent: int, max_tokens: int) -> int:
-    """Replies in text take turns, a few dozen tokens at a time, and short ones go first."""
-    return (sent + min(max_tokens, 1024)) // 32 << 48 | arrival
+def text_reply_order(arrival_order: int, num_sent: int, max_tokens: int) -> int:
+    """Order text-only replies round-robin, with those that have a low `max_tokens` first."""
+    turn = (num_sent + min(max_tokens, _TEXT_LENGTH_CAP)) // _TEXT_TURN_TOKENS
+    return (turn << _ARRIVAL_BITS) | arrival_order
 
 
-def is_long_upload(output: str | None, sent: int) -> bool:
-    """An utterance is transcribed in one chunk, so whoever has had one brought a long file."""
-    return output == "transcript" and sent > 0
+def is_long_transcription(output: str | None, num_sent: int) -> bool:
+    """Whether an ASR request is a long file. An utterance would have ended with its first chunk."""
+    return output == "transcript" and num_sent > 0
 
 
-def listener_slack(played: float | None, covered: float, speed: float, lead: float) -> float:
-    """`played` seconds of speech are heard (None: no sound yet), and `covered` are provided for."""
+def stream_slack(played: float | None, produced: float, speed: float, lead: float) -> float:
+    """The slack of a live audio stream at one stage.
+
+    Args:
+        played: The seconds of speech that the client has played, or None before its first audio.
+        produced: The seconds of speech that this stage or a later one has made.
+        speed: The request's speed, at which those seconds are played.
+        lead: The time that the later stages need.
+    """
     if played is None:
-        return max(NEWCOMER, NEWCOMER + covered / speed - lead)
-    in_hand = (covered - played) / speed
-    # The lead is an estimate. It may outrank a newcomer, but not a listener who is really dry.
-    return max(in_hand - lead, min(in_hand, NEWCOMER * 0.9))
+        return max(FIRST_AUDIO_SLACK, FIRST_AUDIO_SLACK + produced / speed - lead)
+    buffered = (produced - played) / speed
+    # The lead is only an estimate. It may rank a stream just before a new one, but never before a
+    # stream whose buffer is really running out.
+    floor = min(buffered, FIRST_AUDIO_SLACK * 0.9)
+    return max(buffered - lead, floor)
 
 
-def choose(ready: Sequence[Candidate], max_size: int, starving: bool = False) -> list[Candidate]:
-    """The next batch, most urgent first."""
+def select_batch(
+    ready: Sequence[Candidate], max_size: int, batch_work_starves: bool = False
+) -> list[Candidate]:
+    """Choose a stage's next batch among the ready requests, most urgent first."""
     ranked = sorted(ready)
-    oldest = next((c for c in ranked if not c.live), None)
-    if starving and oldest is not None:
-        ranked = sorted(c._replace(slack=READER) if c is oldest else c for c in ranked)
+    if batch_work_starves:
+        _promote_oldest_batch_request(ranked)
     head = ranked[0]
-    if head.alone or head.feeds:
+    if head.isolated or head.needs_input:
         return [head]
-
-    def sits_out(other: Candidate) -> bool:
-        """A larger batch is a slower step, so those who can wait do while someone cannot."""
-        if other.alone or other.feeds:
-            return True
-        reads = other.live and not other.heard and other.slack > NEWCOMER
-        dear = other.slack >= BATCH or other.laborious or (reads and head.slack == NEWCOMER)
-        return head.slack <= NEWCOMER and dear
-
-    return [c for c in ranked if not sits_out(c)][:max_size]
+    batch = [candidate for candidate in ranked if _may_join(candidate, head)]
+    return batch[:max_size]
 
 
-def hands_over(before: float, slack: float) -> bool:
-    """Whether a stage's last step has just passed a newcomer on, and its next can wait.
+def _promote_oldest_batch_request(ranked: list[Candidate]) -> None:
+    for index, candidate in enumerate(ranked):
+        if not candidate.live:
+            ranked[index] = candidate._replace(slack=TEXT_SLACK)
+            ranked.sort()
+            return
 
-    Begun at once, that step would keep cores which the next stage is about to ask for.
+
+def _may_join(candidate: Candidate, head: Candidate) -> bool:
+    """A larger batch is a slower step, so work that can wait stays out of an urgent one."""
+    if candidate.isolated or candidate.needs_input:
+        return False
+    if head.slack > FIRST_AUDIO_SLACK:
+        return True
+    if candidate.slack >= BATCH_SLACK or candidate.over_budget:
+        return False
+    head_awaits_first_audio = head.slack == FIRST_AUDIO_SLACK
+    is_text_that_can_wait = candidate.text_only and candidate.slack > FIRST_AUDIO_SLACK
+    return not (head_awaits_first_audio and is_text_that_can_wait)
+
+
+def is_handover(previous_slack: float, slack: float) -> bool:
+    """Whether a stage has just sent a new stream's first chunk on, and its next step can wait.
+
+    If that step began at once, it would hold cores that the next stage is about to ask for.
     """
-    return before == NEWCOMER and slack >= WELL_AHEAD
+    return previous_slack == FIRST_AUDIO_SLACK and slack >= WELL_AHEAD_SLACK
 
 
-def share_of_cores(slacks: Sequence[float | None], me: int, cores: int) -> int:
-    """How many cores stage `me` gets, given each stage's most urgent work (None: idle).
+def share_of_cores(slacks: Sequence[float | None], slot: int, cores: int) -> int:
+    """How many cores the process in `slot` gets, given each one's least slack (None: it is idle).
 
-    The most urgent get one each, and any more are spread evenly. Later stages win ties, since
-    finishing work frees memory. Stages well ahead wait for a listener with nothing to play.
+    The most urgent processes get one core each, and any more cores are spread evenly. Later stages
+    win ties, since finishing work frees memory. A stage that is well ahead gets none while any
+    stream has nothing to play.
     """
-    busy = sorted((slack, -index) for index, slack in enumerate(slacks) if slack is not None)
-    if busy[0][0] <= NEWCOMER:
-        busy = [claim for claim in busy if claim[0] < WELL_AHEAD]
-    ranking = [-index for _, index in busy]
-    if me not in ranking:
+    claims = sorted((slack, -other) for other, slack in enumerate(slacks) if slack is not None)
+    least_slack = claims[0][0]
+    if least_slack <= FIRST_AUDIO_SLACK:
+        ranking = [-other for slack, other in claims if slack < WELL_AHEAD_SLACK]
+    else:
+        ranking = [-other for _, other in claims]
+    if slot not in ranking:
         return 0
-    rank = ranking.index(me)
-    return cores // len(busy) + (rank < cores % len(busy))
+    share, remainder = divmod(cores, len(ranking))
+    if ranking.index(slot) < remainder:
+        return share + 1
+    return share

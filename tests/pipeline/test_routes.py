@@ -17,7 +17,7 @@ from omni_serve.pipeline.routes import Routes
 from omni_serve.runtime import scheduler
 from omni_serve.types.request import Request
 from tests.engines_for_tests import write_pipeline
-from tests.runtime.simulation import Caller, Simulation
+from tests.runtime.simulation import RecordingClient, Simulation
 from tests.server.live import eventually
 
 LISTENER = {"engine": "whisper", "output": "transcript"}
@@ -71,30 +71,30 @@ def test_a_listener_in_the_wrong_place_is_refused(overrides, cause):
 
 def test_an_utterance_goes_before_an_upload_that_came_first(tmp_path):
     simulation = Simulation(with_listener(tmp_path))
-    station = simulation.stations[0]
+    replica = simulation.replicas[0]
 
     def upload(id):
         route, file = simulation.routes.route(["transcript"]), codec.encode({"file": b"a b c"})
-        simulation.router.submit(Request(id=id), route, [file], Caller(simulation, ""))
+        simulation.router.submit(Request(id=id), route, [file], RecordingClient(simulation, ""))
 
     upload("long")
-    station.work()
+    replica.work()
     upload("new")
-    ranked = [(station.worker._tasks[c.key].id, c.slack) for c in station.plan()]
-    assert ranked == [("new", scheduler.NEWCOMER), ("long", scheduler.WELL_AHEAD)]
+    ranked = [(replica.worker._requests[c.key].id, c.slack) for c in replica.schedule()]
+    assert ranked == [("new", scheduler.FIRST_AUDIO_SLACK), ("long", scheduler.WELL_AHEAD_SLACK)]
 
 
 def test_an_upload_adds_nothing_to_the_cost_of_a_listener(tmp_path):
     simulation = Simulation(with_listener(tmp_path))
-    station, file = simulation.stations[0], codec.encode({"file": b"a b c"})
-    route, caller = simulation.routes.route(["transcript"]), Caller(simulation, "")
-    flight = simulation.router.submit(Request(id="long"), route, [file], caller)
+    replica, file = simulation.replicas[0], codec.encode({"file": b"a b c"})
+    route, client = simulation.routes.route(["transcript"]), RecordingClient(simulation, "")
+    state = simulation.router.submit(Request(id="long"), route, [file], client)
     costs = []
     for _ in range(2):
-        station.work()
-        station.report()
-        costs.append(flight.legs[0].cpu)
-    assert flight.legs[0].sent == 2 and costs[1] == costs[0] > 0
+        replica.work()
+        replica.report()
+        costs.append(state.subrequests[0].cpu_seconds)
+    assert state.subrequests[0].num_sent == 2 and costs[1] == costs[0] > 0
 
 
 def test_text_is_answered_when_the_listener_is_gone_for_good(tmp_path):

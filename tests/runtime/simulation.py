@@ -10,8 +10,8 @@ from omni_serve.payload import codec
 from omni_serve.pipeline import plugins
 from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.pipeline.routes import Routes
-from omni_serve.runtime import messages as m
 from omni_serve.runtime.front.router import Router
+from omni_serve.runtime.messages import Pong
 from omni_serve.runtime.observe.monitor import Monitor
 from omni_serve.runtime.stage.worker import Worker
 from omni_serve.types.request import Request
@@ -26,7 +26,7 @@ def raise_crash():
     raise Crash
 
 
-class Station:
+class SimulatedReplica:
     def __init__(self, simulation, name, slot):
         self.simulation, self.name, self.slot = simulation, name, slot
         self.state, self.error = "restarting", None
@@ -47,23 +47,23 @@ class Station:
         clock = self.simulation.clock
         self.worker = Worker(self.name, pipeline, self.engine, processor, self.write, clock)
         self.state = "ready"
-        self.simulation.router.arrived(self)
+        self.simulation.router.on_replica_ready(self)
 
     def write(self, message):
         if not isinstance(sys.exception(), Crash):  # a real crash runs no `finally` block
             self.outbox.append(message)
 
-    def plan(self):
+    def schedule(self):
         if self.state != "ready":
             return []
         while self.inbox:
             self.worker.handle(self.inbox.popleft())
-        return self.worker.plan()
+        return self.worker.schedule()
 
     def work(self):
         """One turn of the stage's loop. Returns whether it stepped."""
-        if batch := self.plan():
-            self.batches.append([self.worker._tasks[c.key].id for c in batch])
+        if batch := self.schedule():
+            self.batches.append([self.worker._requests[c.key].id for c in batch])
             try:
                 self.worker.step(batch, 1)
             except Crash:
@@ -73,7 +73,7 @@ class Station:
 
     def report(self, most=None):
         for _ in range(len(self.outbox) if most is None else min(most, len(self.outbox))):
-            if not isinstance(message := self.outbox.popleft(), m.Pong):
+            if not isinstance(message := self.outbox.popleft(), Pong):
                 self.simulation.router.handle(self, message)
 
     def kill(self, for_good=False):
@@ -82,10 +82,10 @@ class Station:
             self.error = f"stage {self.name!r} was killed"
             self.inbox.clear()
             self.outbox.clear()
-            self.simulation.router.lost(self)
+            self.simulation.router.on_replica_lost(self)
 
 
-class Caller:
+class RecordingClient:
     def __init__(self, simulation, prompt):
         self.router, self.prompt = simulation.router, prompt
         self.unread, self.endings, self.warnings = deque(), [], set()
@@ -106,7 +106,7 @@ class Caller:
             output, payload = self.unread.popleft()
             self.text += payload.get("text", "")
             self.audio = np.append(self.audio, payload.get("audio", self.audio[:0]))
-            self.router.read(self.flight, output)
+            self.router.read(self.state, output)
 
 
 class Simulation:
@@ -116,35 +116,35 @@ class Simulation:
         self.routes = Routes(self.pipeline)
         self.router = Router(self.pipeline, Monitor(list(self.pipeline.stages)), cores, self.clock)
         names = [n for n, stage in self.pipeline.stages.items() for _ in range(stage.replicas)]
-        self.stations = [Station(self, name, slot) for slot, name in enumerate(names)]
-        for station in self.stations:
-            self.router.stations[station.name].append(station)
-            station.start()
-        self.callers = []
+        self.replicas = [SimulatedReplica(self, name, slot) for slot, name in enumerate(names)]
+        for replica in self.replicas:
+            self.router.replicas[replica.name].append(replica)
+            replica.start()
+        self.clients = []
 
     def clock(self):
         return self.now
 
     def submit(self, prompt, live=True, outputs=("text", "audio"), branch=None):
-        caller = Caller(self, prompt)
-        request = Request(id=f"r{len(self.callers)}", live=live)
+        client = RecordingClient(self, prompt)
+        request = Request(id=f"r{len(self.clients)}", live=live)
         payload = codec.encode({"messages": [{"role": "user", "content": prompt}]})
         route = self.routes.route(outputs, branch=branch)
-        caller.flight = self.router.submit(request, route, [payload], caller)
-        self.callers.append(caller)
-        return caller
+        client.state = self.router.submit(request, route, [payload], client)
+        self.clients.append(client)
+        return client
 
     def turn(self, readers=None):
         """Every stage takes one step. Returns whether anything happened."""
         busy = False
-        for station in self.stations:
-            busy |= station.state == "restarting" or bool(station.inbox)
-            station.start()
-            busy |= station.work()
-            station.report()
-        for caller in self.callers if readers is None else readers:
-            caller.read()
-        return busy or any(station.inbox for station in self.stations)
+        for replica in self.replicas:
+            busy |= replica.state == "restarting" or bool(replica.inbox)
+            replica.start()
+            busy |= replica.work()
+            replica.report()
+        for client in self.clients if readers is None else readers:
+            client.read()
+        return busy or any(replica.inbox for replica in self.replicas)
 
     def settle(self, readers=None):
         for _ in range(20_000):
@@ -154,14 +154,16 @@ class Simulation:
 
     def assert_nothing_is_left(self):
         router = self.router
-        assert not (router.flights or router._legs or router.admission.waiting)
-        assert not any(branch.listeners for branch in router.admission.branches.values())
-        assert not any(router._load.values())
-        for station in self.stations:
-            assert station.state != "ready" or not (station.worker._tasks or station.engine.words)
+        assert not (router.requests or router._subrequests or router.admission.waiting)
+        assert not any(branch.streams for branch in router.admission.branches.values())
+        assert not any(router._num_open.values())
+        for replica in self.replicas:
+            assert replica.state != "ready" or not (
+                replica.worker._requests or replica.engine.words
+            )
 
 
-def assert_whole(caller):
-    assert caller.endings == ["stop"], caller.endings
-    assert caller.text.split() == caller.prompt.split()
-    np.testing.assert_array_equal(caller.audio, engines_for_tests.beeps(caller.prompt))
+def assert_whole(client):
+    assert client.endings == ["stop"], client.endings
+    assert client.text.split() == client.prompt.split()
+    np.testing.assert_array_equal(client.audio, engines_for_tests.beeps(client.prompt))

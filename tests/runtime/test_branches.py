@@ -22,7 +22,7 @@ from omni_serve.errors import ConfigError, InvalidRequest, Overloaded
 from omni_serve.payload import per_request
 from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.pipeline.routes import Routes
-from omni_serve.runtime.cores import Board
+from omni_serve.runtime.cores import SlackTable
 from omni_serve.runtime.stage.process import device_of
 from omni_serve.voices.registry import VoiceRegistry
 from tests.engines_for_tests import Beeper, Talker, beeps, write_pipeline
@@ -182,7 +182,7 @@ def test_a_full_branch_takes_no_place_from_another(two):
     with pytest.raises(Overloaded):
         for _ in range(500):
             simulation.submit("a b", branch=low)
-    assert simulation.submit("a b", branch=high).flight.began_at is not None
+    assert simulation.submit("a b", branch=high).state.started_at is not None
 
 
 def test_a_thinker_that_returns_no_text_still_answers(words):
@@ -302,13 +302,13 @@ def test_each_replica_has_its_own_device(words):
 
 
 def test_stages_contend_only_for_what_they_share():
-    with Board.create(4) as file:
-        board = Board(file.fileno(), 1)
-        assert board.claim(0, 0.1) == 1 and board.claim(1, 1.0) == 0
-        assert board.claim(1, 4.0, "cuda:0") == board.claim(2, 1.0, "cuda:0") == 1
-        assert board.claim(3, 0.0, "cuda:1") == board.claim(1, 4.0, "cuda:0") == 1
-        assert board.claim(0, 5.0) == 1, "a dry listener on a GPU holds no core"
-        assert board.claim(2, 0.0, "cuda:0") == 1 and board.claim(1, 4.0, "cuda:0") == 0
+    with SlackTable.create_file(4) as file:
+        table = SlackTable(file.fileno(), 1)
+        assert table.claim(0, 0.1) == 1 and table.claim(1, 1.0) == 0
+        assert table.claim(1, 4.0, "cuda:0") == table.claim(2, 1.0, "cuda:0") == 1
+        assert table.claim(3, 0.0, "cuda:1") == table.claim(1, 4.0, "cuda:0") == 1
+        assert table.claim(0, 5.0) == 1, "an underrun on a GPU holds no core"
+        assert table.claim(2, 0.0, "cuda:0") == 1 and table.claim(1, 4.0, "cuda:0") == 0
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from omni_serve.runtime import messages as m
+from omni_serve.runtime.messages import InputChunk, OpenRequest, encode_frame
 from omni_serve.runtime.stage import process as stage
 from omni_serve.types.request import Request
 
@@ -16,23 +16,25 @@ def ends():
 
 
 def opened(key, live):
-    return m.Open(key, Request(id=f"r{key}", live=live), frozenset(), key, True)
+    return OpenRequest(key, Request(id=f"r{key}", live=live), frozenset(), key, True)
 
 
 def test_a_backlog_is_read_to_its_end_before_the_next_step(ends, monkeypatch):
     front, channel = ends
-    monkeypatch.setattr(stage, "BACKLOG_SECONDS", 30)
-    data = m.frame([m.Feed(1, 0, {"x": bytes(10_000)}, None)]) + m.frame([opened(2, live=True)])
+    monkeypatch.setattr(stage, "PARTIAL_FRAME_SECONDS", 30)
+    data = encode_frame([InputChunk(1, 0, {"x": bytes(10_000)}, None)]) + encode_frame(
+        [opened(2, live=True)]
+    )
     front.sendall(data[:1000])
     threading.Timer(0.1, front.sendall, [data[1000:]]).start()
-    assert [type(message) for message in channel.receive(0)] == [m.Feed, m.Open]
+    assert [type(message) for message in channel.receive(0)] == [InputChunk, OpenRequest]
 
 
-def test_a_step_learns_of_a_listener_and_no_message_is_lost(ends):
+def test_a_step_learns_of_a_stream_and_no_message_is_lost(ends):
     front, channel = ends
-    front.sendall(m.frame([opened(1, live=False)]))
-    assert not channel.has_newcomer()
-    front.sendall(m.frame([opened(2, live=True)]))
-    assert channel.has_newcomer()
+    front.sendall(encode_frame([opened(1, live=False)]))
+    assert not channel.has_new_live_request()
+    front.sendall(encode_frame([opened(2, live=True)]))
+    assert channel.has_new_live_request()
     assert [message.key for message in channel.receive(None)] == [1, 2]
-    assert not channel.has_newcomer()
+    assert not channel.has_new_live_request()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from omni_serve.runtime import messages as m
+from omni_serve.runtime.messages import Ping
 from tests.engines_for_tests import Talker
 from tests.runtime.simulation import Simulation, assert_whole
 
@@ -53,20 +53,20 @@ def exits(sim, cuda):
         except SystemExit as exit:
             assert "illegal memory access" in str(exit)
             cuda.broken = False
-            sim.stations[1].report()
-            sim.stations[1].kill()
+            sim.replicas[1].report()
+            sim.replicas[1].kill()
     raise AssertionError("it never stops exiting")
 
 
 def test_a_stage_with_a_broken_context_exits_and_its_requests_go_on(words, cuda):
     sim = Simulation(words)
-    callers = [sim.submit("a b c d e f") for _ in range(3)]
+    clients = [sim.submit("a b c d e f") for _ in range(3)]
     for _ in range(3):
         sim.turn()
     cuda.broken = True
     assert exits(sim, cuda) == 1
-    for caller in callers:
-        assert_whole(caller)
+    for client in clients:
+        assert_whole(client)
 
 
 def test_a_request_that_keeps_breaking_the_context_fails_alone(words, cuda):
@@ -79,26 +79,26 @@ def test_a_request_that_keeps_breaking_the_context_fails_alone(words, cuda):
 
 def test_an_error_that_leaves_the_context_whole_ends_no_process(words, cuda):
     sim = Simulation(words)
-    caller = sim.submit("a raise@talker")
+    client = sim.submit("a raise@talker")
     assert exits(sim, cuda) == 0
-    assert "told to raise" in str(caller.endings[0])
+    assert "told to raise" in str(client.endings[0])
 
 
 @pytest.mark.parametrize("waits", [True, False])
 def test_a_request_that_waits_for_room_is_neither_stuck_nor_stepped(words, waits):
     sim = Simulation(words)
-    talker = sim.stations[1]
+    talker = sim.replicas[1]
     engine = talker.engine
     engine.ready, engine.hungry, engine.waits_for_room = (lambda _, x=x: x for x in (0, 1, waits))
-    caller = sim.submit("a b")
+    client = sim.submit("a b")
     for _ in range(4):
         sim.settle()
         sim.now += sim.pipeline.supervision.step_seconds / 2
-        talker.send(m.Ping())
+        talker.send(Ping())
     assert not talker.batches
     del engine.ready
     sim.settle()
     if waits:
-        assert_whole(caller)
+        assert_whole(client)
     else:
-        assert "no progress" in str(caller.endings[0])
+        assert "no progress" in str(client.endings[0])

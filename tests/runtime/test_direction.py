@@ -50,14 +50,14 @@ def pausing(chunk, context):
 def test_pauses_are_not_taken_for_speech_and_a_replay_counts_them_once(tmp_path):
     def learnt(overrides):
         simulation = Simulation(write_pipeline(tmp_path), overrides)
-        caller = simulation.submit("one two three four five six seven eight")
+        client = simulation.submit("one two three four five six seven eight")
         for _ in range(6):
             simulation.turn()
-        simulation.stations[1].kill()
+        simulation.replicas[1].kill()
         simulation.settle()
-        assert_whole(caller)
+        assert_whole(client)
         (branch,) = simulation.router.admission.branches.values()
-        return branch.length[False].value, caller.warnings
+        return branch.length[False].value, client.warnings
 
     plain, _ = learnt({})
     paused, warnings = learnt({"talker.input.processor": f"{__name__}:pausing"})

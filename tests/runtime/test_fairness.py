@@ -11,11 +11,11 @@ from omni_serve import AsyncOmni
 from omni_serve.engines import ChunkEngine, processor
 from omni_serve.errors import Overloaded
 from omni_serve.payload import codec, per_request, shared
-from omni_serve.runtime import messages as m
 from omni_serve.runtime import scheduler
+from omni_serve.runtime.messages import StepStats
 from omni_serve.types.request import Request
 from tests.engines_for_tests import Beeper, Writer, split_words
-from tests.runtime.simulation import Caller, Simulation, assert_whole
+from tests.runtime.simulation import RecordingClient, Simulation, assert_whole
 from tests.runtime.test_branches import write_branches
 
 HERE = "tests.runtime.test_fairness"
@@ -86,17 +86,17 @@ def simulate(words, overrides, cores=1):
 
 def turn(sim):
     """On one core, the most urgent stage takes a step."""
-    plans = [(plan[0].slack, -n) for n, s in enumerate(sim.stations) if (plan := s.plan())]
+    plans = [(plan[0].slack, -n) for n, s in enumerate(sim.replicas) if (plan := s.schedule())]
     if plans:
-        sim.stations[-min(plans)[1]].work()
+        sim.replicas[-min(plans)[1]].work()
     sim.now += 0.001 if plans else 0.02
-    for station in sim.stations:
-        for message in station.outbox:
-            if isinstance(message, m.Stepped):
+    for replica in sim.replicas:
+        for message in replica.outbox:
+            if isinstance(message, StepStats):
                 message.cpu_seconds = message.seconds
-        station.report()
-    for caller in sim.callers:
-        caller.read()
+        replica.report()
+    for client in sim.clients:
+        client.read()
     sim.router.tick()
 
 
@@ -109,45 +109,45 @@ def until(sim, done):
 
 
 def read_aloud(sim, pieces, live=True):
-    caller = Caller(sim, " ".join(pieces))
-    request = Request(id=f"r{len(sim.callers)}", live=live, verbatim=True)
+    client = RecordingClient(sim, " ".join(pieces))
+    request = Request(id=f"r{len(sim.clients)}", live=live, verbatim=True)
     payloads = [codec.encode({"text": piece}) for piece in pieces]
     route = sim.routes.route(["audio"], "talker")
-    caller.flight = sim.router.submit(request, route, payloads, caller)
-    sim.callers.append(caller)
-    return caller
+    client.state = sim.router.submit(request, route, payloads, client)
+    sim.clients.append(client)
+    return client
 
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("rate", [0.15, 0.7, 3])
 def test_long_steps_stall_no_one_and_leave_the_machine_busy(words, rate, seed):
     sim, draw = simulate(words, {"vocoder.engine": f"{HERE}:Heavy"}), random.Random(seed)
-    sim.router.admission.rehearsing = True
+    sim.router.admission.warming_up = True
     trial = sim.submit("w")
     until(sim, lambda: trial.endings)
-    sim.router.admission.rehearsing, sim.callers = False, []
+    sim.router.admission.warming_up, sim.clients = False, []
     assert sim.router.admission.capacity("vocoder") == 2
     start = arrival = sim.now
     while (arrival := arrival + draw.expovariate(rate)) < start + 90:
         until(sim, lambda arrival=arrival: sim.now >= arrival)
         with contextlib.suppress(Overloaded):
             sim.submit("w")
-    until(sim, lambda: not sim.router.flights)
-    served = [caller.flight for caller in sim.callers if caller.endings == ["stop"]]
-    late = [caller.endings[0] for caller in sim.callers if caller.endings != ["stop"]]
-    assert not any(flight.stalls for flight in served)
-    assert max(flight.first_audio_at - flight.arrived_at for flight in served) <= 10
+    until(sim, lambda: not sim.router.requests)
+    served = [client.state for client in sim.clients if client.endings == ["stop"]]
+    late = [client.endings[0] for client in sim.clients if client.endings != ["stop"]]
+    assert not any(state.num_stalls for state in served)
+    assert max(state.first_audio_at - state.arrived_at for state in served) <= 10
     assert all(isinstance(error, Overloaded) for error in late) and len(late) <= len(served)
     assert rate < 0.7 or len(served) * (16 * COST + 1.2) > 0.85 * (sim.now - start)
 
 
 def test_a_wait_that_was_misjudged_ends_in_a_refusal_in_time(words):
     sim = simulate(words, {})
-    callers = [sim.submit("w") for _ in range(12)]
+    clients = [sim.submit("w") for _ in range(12)]
     assert sim.router.admission.waiting
     sim.now += 9.6
     sim.router.tick()
-    assert "max_wait_seconds" in str(callers[-1].endings[0]) and not callers[0].endings
+    assert "max_wait_seconds" in str(clients[-1].endings[0]) and not clients[0].endings
 
 
 @pytest.mark.parametrize("flooded", [0, 1])
@@ -156,79 +156,79 @@ def test_a_flooded_branch_leaves_another_its_share_of_the_cores(tmp_path, floode
     for _ in range(100):
         sim.submit("w", branch=sim.routes.branches[flooded])
     assert len(sim.router.admission.waiting) > 50
-    assert sim.submit("w", branch=sim.routes.branches[not flooded]).flight.began_at is not None
+    assert sim.submit("w", branch=sim.routes.branches[not flooded]).state.started_at is not None
 
 
-def test_listeners_of_a_branch_that_is_restarting_take_no_cores_from_another(tmp_path):
+def test_streams_of_a_branch_that_is_restarting_take_no_cores_from_another(tmp_path):
     sim = simulate(write_branches(tmp_path), {"limits.max_wait_seconds": 3600}, cores=1)
     high, low = sim.routes.branches
     for branch in [low] * 10 + [high] * 2:
         waiting = sim.submit("w", branch=branch)
-    assert waiting.flight.began_at is None
-    sim.stations[-1].kill()
+    assert waiting.state.started_at is None
+    sim.replicas[-1].kill()
     sim.router.tick()
-    assert waiting.flight.began_at is not None
+    assert waiting.state.started_at is not None
 
 
 @pytest.mark.parametrize(("cores", "at_once"), [(None, 3), (8, 3), (2, 2)])
-def test_long_steps_do_not_keep_a_newcomer_from_an_idle_replica(words, cores, at_once):
+def test_long_steps_do_not_keep_a_new_stream_from_an_idle_replica(words, cores, at_once):
     sim = simulate(words, {"vocoder.replicas": 3}, cores)
-    sim.router.admission.stepped("vocoder", 1.0)
-    assert sum(sim.submit("w").flight.began_at is not None for _ in range(4)) == at_once
+    sim.router.admission.record_step("vocoder", 1.0)
+    assert sum(sim.submit("w").state.started_at is not None for _ in range(4)) == at_once
 
 
-def test_a_short_limit_on_waiting_still_lets_a_quick_line_form(words):
+def test_a_short_limit_on_waiting_still_lets_a_quick_queue_form(words):
     sim = simulate(words, {"limits.max_wait_seconds": 0.5})
     for _ in range(20):
-        caller = sim.submit("w")
-        until(sim, lambda caller=caller: caller.endings)
+        client = sim.submit("w")
+        until(sim, lambda client=client: client.endings)
     burst = [sim.submit("w") for _ in range(sim.router.admission.capacity("vocoder") + 2)]
     assert sim.router.admission.waiting
     sim.settle()
-    for caller in burst:
-        assert_whole(caller)
+    for client in burst:
+        assert_whole(client)
 
 
 def test_an_engine_that_is_always_ready_still_gets_its_input(words):
     sim = simulate(words, {"vocoder.engine": f"{HERE}:Polling"})
-    caller = sim.submit("a b c d e f g h")
+    client = sim.submit("a b c d e f g h")
     for _ in range(100):
         sim.turn()
-    assert_whole(caller)
+    assert_whole(client)
 
 
 def test_one_odd_request_does_not_shrink_the_capacity_for_all(words):
     sim = simulate(words, {"thinker.engine": f"{HERE}:Prefilling"})
     loads = []
     for prompt in ["w " * 50] * 3 + ["long " * 2000 + "w"]:
-        caller = sim.submit(prompt)
-        until(sim, lambda caller=caller: caller.endings)
+        client = sim.submit(prompt)
+        until(sim, lambda client=client: client.endings)
         loads.append(sim.router.admission.costs.load({"thinker": 1})["thinker"])
     assert loads[0] == pytest.approx(0.1, rel=0.3) and loads[3] < 1.1 * loads[2]
 
 
 @pytest.mark.parametrize("live", [True, False])
 @pytest.mark.parametrize("opening", [[], ["hello "]])
-def test_pages_with_nothing_to_say_delay_no_listener(words, opening, live):
+def test_pages_with_nothing_to_say_delay_no_stream(words, opening, live):
     sim = simulate(words, {"talker.input.processor": f"{HERE}:slow_on_dots"})
     empty = read_aloud(sim, [*opening, *["."] * 200, "end"], live)
     until(sim, lambda: sim.now > 0.2)
-    listener = read_aloud(sim, ["a b c d e f g h"])
-    assert until(sim, lambda: len(listener.audio)) < 0.05
+    stream = read_aloud(sim, ["a b c d e f g h"])
+    assert until(sim, lambda: len(stream.audio)) < 0.05
     until(sim, lambda: empty.endings)
-    assert empty.endings == listener.endings == ["stop"] and not listener.flight.stalls
+    assert empty.endings == stream.endings == ["stop"] and not stream.state.num_stalls
 
 
 @pytest.mark.parametrize("outputs", [["text"], ["text", "audio"]])
-def test_a_listener_goes_before_a_long_prompt(words, outputs):
+def test_a_stream_goes_before_a_long_prompt(words, outputs):
     sim = simulate(words, {"thinker.engine": f"{HERE}:Prefilling"})
     long = sim.submit("long " * 200 + "done", outputs=outputs)
-    until(sim, lambda: sim.now > 2 * scheduler.PATIENCE_SECONDS)
-    listener = sim.submit("w " * 40)
-    assert until(sim, lambda: len(listener.audio)) < 0.03
-    until(sim, lambda: long.endings and listener.endings)
-    assert_whole(listener)
-    assert long.text == "done " and not listener.flight.stalls
+    until(sim, lambda: sim.now > 2 * scheduler.STEP_BUDGET_SECONDS)
+    stream = sim.submit("w " * 40)
+    assert until(sim, lambda: len(stream.audio)) < 0.03
+    until(sim, lambda: long.endings and stream.endings)
+    assert_whole(stream)
+    assert long.text == "done " and not stream.state.num_stalls
 
 
 def test_a_short_reply_gets_its_turn_among_endless_ones(words):
@@ -236,26 +236,26 @@ def test_a_short_reply_gets_its_turn_among_endless_ones(words):
     for _ in range(40):
         sim.submit("w " * 2000, outputs=["text"])
     until(sim, lambda: sim.now > 3)
-    short, listener = sim.submit("a b c d e", outputs=["text"]), sim.submit("f g")
-    assert until(sim, lambda: len(listener.audio)) < 0.03
+    short, stream = sim.submit("a b c d e", outputs=["text"]), sim.submit("f g")
+    assert until(sim, lambda: len(stream.audio)) < 0.03
     assert until(sim, lambda: short.endings) < 0.2
 
 
 def test_a_thousand_kills_lose_nothing(words):
     sim, draw = Simulation(words, {"talker.replicas": 2}), random.Random(0)
     for _ in range(1000):
-        while len(sim.router.flights) < 4:
+        while len(sim.router.requests) < 4:
             text = " ".join(f"w{draw.random()}" for _ in range(draw.randint(1, 12)))
             sim.submit(text, live=draw.random() < 0.5)
-        for station in draw.sample(sim.stations, 2):
-            station.work()
-            station.report(draw.randint(0, 5))
-        draw.choice(sim.stations).kill()
+        for replica in draw.sample(sim.replicas, 2):
+            replica.work()
+            replica.report(draw.randint(0, 5))
+        draw.choice(sim.replicas).kill()
         for _ in range(draw.randint(3, 5)):
             sim.turn()
     sim.settle()
-    for caller in sim.callers:
-        assert_whole(caller)
+    for client in sim.clients:
+        assert_whole(client)
     sim.assert_nothing_is_left()
 
 

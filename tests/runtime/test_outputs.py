@@ -24,9 +24,9 @@ class Loose(Writer):
 
 def test_loose_types_that_have_a_meaning_are_taken(words):
     simulation = Simulation(words, {"thinker.engine": f"{__name__}:Loose"})
-    caller = simulation.submit("a b c")
+    client = simulation.submit("a b c")
     simulation.settle()
-    assert_whole(caller)
+    assert_whole(client)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_loose_types_that_have_a_meaning_are_taken(words):
 )
 def test_a_wrong_type_fails_the_request_with_the_name_of_its_field(words, name, value):
     simulation = Simulation(words)
-    engine = simulation.stations[1].engine
+    engine = simulation.replicas[1].engine
     step = engine.step
 
     def slip(ids):
@@ -44,7 +44,7 @@ def test_a_wrong_type_fails_the_request_with_the_name_of_its_field(words, name, 
         return output
 
     engine.step = slip
-    caller = simulation.submit("a b")
+    client = simulation.submit("a b")
     simulation.settle()
-    (error,) = caller.endings
+    (error,) = client.endings
     assert isinstance(error, PayloadError) and f"Output.{name} must be" in str(error)

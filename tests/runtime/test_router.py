@@ -14,7 +14,7 @@ FAULTS = [f"{o}@{s}" for o in ("raise", "crash") for s in ("thinker", "talker", 
 
 def test_every_request_ends_exactly_once_whatever_happens(words, monkeypatch):
     monkeypatch.setattr(worker, "WINDOW_CHUNKS", 3)
-    stations, callers = st.integers(0, 3), st.integers(0, 20)
+    replicas, clients = st.integers(0, 3), st.integers(0, 20)
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
@@ -28,61 +28,61 @@ def test_every_request_ends_exactly_once_whatever_happens(words, monkeypatch):
             live=st.booleans(),
         )
         def arrive(self, length, fault, live):
-            text = [f"w{len(self.sim.callers)}.{n}" for n in range(length)]
+            text = [f"w{len(self.sim.clients)}.{n}" for n in range(length)]
             text.insert(length // 2, fault or "fine")
             if len(self.sim.router.admission.waiting) < 5:
                 self.sim.submit(" ".join(text), live)
 
-        @rule(at=stations)
+        @rule(at=replicas)
         def work(self, at):
-            self.sim.stations[at].work()
+            self.sim.replicas[at].work()
 
-        @rule(at=stations, most=st.integers(1, 9))
+        @rule(at=replicas, most=st.integers(1, 9))
         def report(self, at, most):
-            self.sim.stations[at].report(most)
+            self.sim.replicas[at].report(most)
 
         @rule(turns=st.integers(1, 4))
         def run(self, turns):
             for _ in range(turns):
                 self.sim.turn(readers=[])
 
-        @rule(at=stations)
+        @rule(at=replicas)
         def kill(self, at):
             self.kills += 1
-            self.sim.stations[at].kill()
+            self.sim.replicas[at].kill()
 
-        @rule(at=stations)
+        @rule(at=replicas)
         def restart(self, at):
-            self.sim.stations[at].start()
+            self.sim.replicas[at].start()
 
-        @rule(who=callers, cancel=st.booleans())
+        @rule(who=clients, cancel=st.booleans())
         def read_or_cancel(self, who, cancel):
-            for caller in self.sim.callers[who : who + 1]:
-                caller.read()
-                if cancel and not caller.endings:
-                    self.cancelled.add(caller)
-                    self.sim.router.end(caller.flight)
+            for client in self.sim.clients[who : who + 1]:
+                client.read()
+                if cancel and not client.endings:
+                    self.cancelled.add(client)
+                    self.sim.router.end(client.state)
 
         @invariant()
         def what_was_heard_is_the_start_of_the_right_reply(self):
-            for caller in self.sim.callers:
-                assert len(caller.endings) <= 1
-                assert (caller.prompt + " ").startswith(caller.text)
-                assert np.array_equal(caller.audio, beeps(caller.prompt)[: len(caller.audio)])
+            for client in self.sim.clients:
+                assert len(client.endings) <= 1
+                assert (client.prompt + " ").startswith(client.text)
+                assert np.array_equal(client.audio, beeps(client.prompt)[: len(client.audio)])
 
         def teardown(self):
             self.sim.settle()
             self.sim.assert_nothing_is_left()
-            for caller in self.sim.callers:
-                if caller in self.cancelled:
-                    assert caller.endings == [None]
-                elif "@" in caller.prompt:
-                    assert [type(ending) for ending in caller.endings] == [StageError]
-                elif caller.endings != ["stop"]:
+            for client in self.sim.clients:
+                if client in self.cancelled:
+                    assert client.endings == [None]
+                elif "@" in client.prompt:
+                    assert [type(ending) for ending in client.endings] == [StageError]
+                elif client.endings != ["stop"]:
                     # Only a kill just as it was under suspicion can cost an innocent request.
-                    assert self.kills and "each time that it ran" in str(caller.endings[0])
+                    assert self.kills and "each time that it ran" in str(client.endings[0])
                 else:
-                    assert_whole(caller)
+                    assert_whole(client)
 
     run_state_machine_as_test(Machine, settings=settings(max_examples=100, stateful_step_count=60))
 
@@ -114,25 +114,25 @@ def test_requests_join_and_leave_a_running_batch(words):
     for prompt in ("e", "f g h", "i j"):
         sim.submit(prompt, live=False)
     sim.settle()
-    batches = [" ".join(sorted(batch)) for batch in sim.stations[0].batches]
+    batches = [" ".join(sorted(batch)) for batch in sim.replicas[0].batches]
     assert batches == ["r0", "r0 r1 r2", "r0 r2 r3", "r0 r2 r3"]
 
 
 def test_speech_starts_while_the_thinker_is_still_writing(words):
     sim = Simulation(words)
-    caller = sim.submit("a b c d e f")
+    client = sim.submit("a b c d e f")
     sim.turn()
-    assert len(caller.audio) and caller.text == "a "
+    assert len(client.audio) and client.text == "a "
 
 
-def test_a_caller_who_never_reads_holds_little_and_holds_up_no_one(words):
+def test_a_client_who_never_reads_holds_little_and_holds_up_no_one(words):
     sim = Simulation(words)
     idle, reader = sim.submit("x " * 5000, outputs=["audio"]), sim.submit("y " * 600)
     sim.settle(readers=[reader])
     assert_whole(reader)
     assert sum(payload["audio"].nbytes for _, payload in idle.unread) < 1.1 * worker.WINDOW_BYTES
-    assert idle.flight.legs[0].sent < 1000
-    assert len(idle.flight.legs[2].inputs) <= worker.WINDOW_CHUNKS
+    assert idle.state.subrequests[0].num_sent < 1000
+    assert len(idle.state.subrequests[2].inputs) <= worker.WINDOW_CHUNKS
     sim.now += 61
     sim.router.tick()
     sim.settle()
@@ -142,18 +142,18 @@ def test_a_caller_who_never_reads_holds_little_and_holds_up_no_one(words):
 
 def test_a_cancel_frees_every_stage_before_its_next_step(words):
     sim = Simulation(words)
-    caller = sim.submit("x " * 100)
+    client = sim.submit("x " * 100)
     sim.turn()
-    sim.router.end(caller.flight)
-    assert not any(station.work() for station in sim.stations)
+    sim.router.end(client.state)
+    assert not any(replica.work() for replica in sim.replicas)
     sim.assert_nothing_is_left()
 
 
 def test_text_alone_does_no_audio_work(words):
     sim = Simulation(words)
-    caller = sim.submit("a b", outputs=["text"])
+    client = sim.submit("a b", outputs=["text"])
     sim.settle()
-    assert caller.text == "a b " and not sim.stations[1].batches
+    assert client.text == "a b " and not sim.replicas[1].batches
 
 
 def test_an_engine_that_cannot_resume_fails_only_what_it_had_begun_to_send(words):
@@ -162,7 +162,7 @@ def test_an_engine_that_cannot_resume_fails_only_what_it_had_begun_to_send(words
     begun = sim.submit("a b c")
     sim.turn()
     unseen = sim.submit("d e f")
-    sim.stations[0].kill()
+    sim.replicas[0].kill()
     assert "stage 'thinker' was killed" in str(begun.endings[0])
     sim.settle()
     assert_whole(unseen)
@@ -170,18 +170,18 @@ def test_an_engine_that_cannot_resume_fails_only_what_it_had_begun_to_send(words
 
 def test_a_replay_that_differs_fails_instead_of_splicing(words):
     sim = Simulation(words)
-    caller = sim.submit("drift@talker b c d")
+    client = sim.submit("drift@talker b c d")
     sim.turn()
-    sim.stations[1].kill()
+    sim.replicas[1].kill()
     sim.settle()
-    assert "replay differs" in str(caller.endings[0])
+    assert "replay differs" in str(client.endings[0])
 
 
 def test_a_stage_that_is_given_up_fails_its_requests_and_refuses_new_ones(words):
     sim = Simulation(words)
-    caller = sim.submit("a b c")
-    sim.stations[2].kill(for_good=True)
-    assert "stage 'vocoder'" in str(caller.endings[0])
+    client = sim.submit("a b c")
+    sim.replicas[2].kill(for_good=True)
+    assert "stage 'vocoder'" in str(client.endings[0])
     with pytest.raises(Unavailable, match="vocoder"):
         sim.submit("d")
     sim.submit("text still works", outputs=["text"])
@@ -192,7 +192,7 @@ def test_a_request_goes_to_the_least_loaded_replica_and_stays(words):
     for _ in range(4):
         sim.submit("a b c")
     sim.settle()
-    served = [{id for batch in station.batches for id in batch} for station in sim.stations[2:]]
+    served = [{id for batch in replica.batches for id in batch} for replica in sim.replicas[2:]]
     assert served == [{"r0", "r2"}, {"r1", "r3"}]
 
 
@@ -206,21 +206,21 @@ def test_the_hard_bound_refuses_at_once(words):
     sim.submit("c")
 
 
-def test_a_listener_does_not_wait_for_ever_for_a_restart(words):
+def test_a_stream_does_not_wait_for_ever_for_a_restart(words):
     sim = Simulation(words)
-    listener, batch = sim.submit("a b"), sim.submit("c d", live=False)
-    sim.stations[1].kill()
+    stream, batch = sim.submit("a b"), sim.submit("c d", live=False)
+    sim.replicas[1].kill()
     sim.now += 121
     sim.router.tick()
-    assert "'talker' was killed, and is not back after 120 s" in str(listener.endings[0])
+    assert "'talker' was killed, and is not back after 120 s" in str(stream.endings[0])
     sim.settle()
     assert_whole(batch)
 
 
-def test_a_long_queue_of_listeners_is_failed_to_the_last_when_a_stage_is_given_up(words):
+def test_a_long_queue_of_streams_is_failed_to_the_last_when_a_stage_is_given_up(words):
     sim = Simulation(words, {"limits.max_wait_seconds": 3600}, cores=1)
-    callers = [sim.submit("a") for _ in range(sim.pipeline.limits.max_requests)]
-    sim.stations[2].kill(for_good=True)
-    assert all([type(ending) for ending in caller.endings] == [StageError] for caller in callers)
+    clients = [sim.submit("a") for _ in range(sim.pipeline.limits.max_requests)]
+    sim.replicas[2].kill(for_good=True)
+    assert all([type(ending) for ending in client.endings] == [StageError] for client in clients)
     sim.settle()
     sim.assert_nothing_is_left()

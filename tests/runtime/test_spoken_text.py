@@ -17,11 +17,11 @@ def reporting(chunk, context):
 def test_a_restart_does_not_double_what_was_spoken(tmp_path, turns):
     overrides = {"talker.input.processor": f"{__name__}:reporting"}
     simulation = Simulation(write_pipeline(tmp_path), overrides)
-    caller = simulation.submit("one two three four five six seven eight nine ten")
+    client = simulation.submit("one two three four five six seven eight nine ten")
     for _ in range(turns):
         simulation.turn()
-    assert caller.flight.spoken and not caller.endings
-    simulation.stations[1].kill()
+    assert client.state.spoken and not client.endings
+    simulation.replicas[1].kill()
     simulation.settle()
-    assert_whole(caller)
-    assert [piece.text for piece in caller.flight.spoken["talker"]] == caller.text.split()
+    assert_whole(client)
+    assert [piece.text for piece in client.state.spoken["talker"]] == client.text.split()

@@ -14,20 +14,20 @@ from omni_serve.errors import InvalidRequest, Overloaded
 from omni_serve.payload import codec
 from omni_serve.types.request import Request
 from tests.engines_for_tests import beeps, write_pipeline
-from tests.runtime.simulation import Caller
+from tests.runtime.simulation import RecordingClient
 from tests.runtime.test_fairness import HERE, read_aloud, simulate, turn, until
 
 
-class Writer(Caller):
+class Writer(RecordingClient):
     def __init__(self, sim, live=True):
         super().__init__(sim, "")
-        request = Request(id=f"r{len(sim.callers)}", live=live, verbatim=True)
+        request = Request(id=f"r{len(sim.clients)}", live=live, verbatim=True)
         route = sim.routes.route(["audio"], "talker")
-        self.flight = sim.router.submit(request, route, [], self, lambda chunks: None)
-        sim.callers.append(self)
+        self.state = sim.router.submit(request, route, [], self, lambda chunks: None)
+        sim.clients.append(self)
 
     def write(self, text, last=False):
-        self.router.write(self.flight, [codec.encode({"text": text})], last)
+        self.router.write(self.state, [codec.encode({"text": text})], last)
 
 
 def wait(sim, seconds):
@@ -37,10 +37,10 @@ def wait(sim, seconds):
 
 def heavy(words):
     sim = simulate(words, {"vocoder.engine": f"{HERE}:Heavy"})
-    sim.router.admission.rehearsing = True
+    sim.router.admission.warming_up = True
     trial = read_aloud(sim, ["w"])
     until(sim, lambda: trial.endings)
-    sim.router.admission.rehearsing, sim.callers = False, []
+    sim.router.admission.warming_up, sim.clients = False, []
     return sim
 
 
@@ -56,14 +56,14 @@ def test_cuts_pauses_and_crashes_change_no_sample(words, seed):
         for _ in range(draw.choice([0, 0, 1, 3, 20])):
             turn(sim)
         if draw.random() < 0.15:
-            station = draw.choice(sim.stations)
-            station.kill()
-            station.start()
+            replica = draw.choice(sim.replicas)
+            replica.kill()
+            replica.start()
         if draw.random() < 0.1:
             wait(sim, 3)
-            assert all(other.flight.drained for other in left)
+            assert all(other.state.is_drained for other in left)
     sim.settle()
-    for writer, text in zip(sim.callers, texts, strict=True):
+    for writer, text in zip(sim.clients, texts, strict=True):
         assert writer.endings == ["stop"]
         np.testing.assert_array_equal(writer.audio, beeps(text))
     sim.assert_nothing_is_left()
@@ -74,14 +74,14 @@ def test_a_writers_delay_is_no_stall_no_wait_and_no_start_up_time(words):
     writer = Writer(sim)
     for piece in ["on", "e ", "two ", "three"]:
         wait(sim, 20)
-        assert not sim.router.admission.branches["vocoder"].listeners
-        assert not any(station.plan() for station in sim.stations)
+        assert not sim.router.admission.branches["vocoder"].streams
+        assert not any(replica.schedule() for replica in sim.replicas)
         writer.write(piece, last=piece == "three")
     until(sim, lambda: writer.endings)
     sample = sim.router.monitor.registry.get_sample_value
     assert writer.endings == ["stop"] and sample("omni_request_stalls_sum") == 0
     assert sample("omni_request_first_audio_seconds_sum") < 0.1
-    assert sim.router.admission.branches["vocoder"].start.value < 0.1
+    assert sim.router.admission.branches["vocoder"].first_audio_seconds.value < 0.1
 
 
 def test_the_servers_own_delay_after_a_pause_is_a_stall(words):
@@ -92,7 +92,7 @@ def test_the_servers_own_delay_after_a_pause_is_a_stall(words):
     writer.write("two", last=True)
     sim.now += 5
     until(sim, lambda: writer.endings)
-    assert writer.flight.stalls == 1
+    assert writer.state.num_stalls == 1
 
 
 @pytest.mark.parametrize("live", [True, False])
@@ -111,16 +111,16 @@ def test_idle_writers_fill_no_branch_and_their_return_stalls_no_one(words):
     for _ in range(8):
         writers.append(Writer(sim))
         writers[-1].write("w ")
-        until(sim, lambda: writers[-1].flight.paused(sim.now))
+        until(sim, lambda: writers[-1].state.is_paused(sim.now))
     wait(sim, 16)
-    listener = read_aloud(sim, ["w w w"])
-    assert listener.flight.began_at == sim.now
+    stream = read_aloud(sim, ["w w w"])
+    assert stream.state.started_at == sim.now
     wait(sim, 3)
     for writer in writers:
         writer.write("w", last=True)
-    until(sim, lambda: not sim.router.flights)
-    assert all(caller.endings == ["stop"] for caller in sim.callers)
-    assert listener.flight.stalls == 0
+    until(sim, lambda: not sim.router.requests)
+    assert all(client.endings == ["stop"] for client in sim.clients)
+    assert stream.state.num_stalls == 0
 
 
 def test_a_writers_first_text_is_refused_by_a_full_branch(words):
@@ -172,7 +172,7 @@ def test_an_unread_stream_stops_pulling_and_a_cancelled_one_closes_its_input(omn
 
     async def main(omni: AsyncOmni):
         async with omni.stream(endless(), verbatim=True) as stream:
-            while stream._state.seconds < 10:
+            while stream._state.audio_seconds < 10:
                 await asyncio.sleep(0.02)
             await asyncio.sleep(0.3)
         assert closed.is_set() and stream.finish_reason == "cancelled"

@@ -14,7 +14,7 @@ from omni_serve.engines import Abilities
 from omni_serve.errors import OmniError, Unavailable
 from omni_serve.pipeline.routes import Routes
 from omni_serve.runtime.front.admission import Admission
-from omni_serve.runtime.front.replica import Replica, configuration
+from omni_serve.runtime.front.replica import Replica, configure_frame
 from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.launch.cluster import RayLauncher
 from omni_serve.runtime.launch.launcher import Launcher
@@ -24,50 +24,50 @@ from omni_serve.voices.registry import VoiceRegistry
 
 log = logging.getLogger("omni_serve")
 
-
-def _launcher(pipeline: Pipeline, slots: int) -> Launcher:
-    if pipeline.launcher == "ray":
-        return RayLauncher(pipeline)
-    if pipeline.ray_address or any(stage.resources for stage in pipeline.stages.values()):
-        notice = "resources and ray_address take effect only with launcher: ray"
-        log.warning(notice)
-    return LocalLauncher(slots)
+TICK_SECONDS = 0.25
+"""How often the router checks its time limits. It is within admission's `WAIT_MARGIN_SECONDS`."""
 
 
 class Orchestrator:
+    """Runs the given `stages` of a pipeline, and reports their health and metrics."""
+
     def __init__(
         self,
         pipeline: Pipeline,
         stages: Collection[str],
         trace: str | os.PathLike[str] | None = None,
     ) -> None:
-        """It runs only `stages`."""
-        self.replicas: dict[str, list[Replica]] = {n: [] for n in pipeline.stages if n in stages}
-        names = [name for name in self.replicas for _ in range(pipeline.stages[name].replicas)]
+        names = [name for name in pipeline.stages if name in stages]
+        num_slots = sum(pipeline.stages[name].replicas for name in names)
         self._branches = Routes(pipeline).branches
-        self._launcher = _launcher(pipeline, len(names))
-        self.monitor = Monitor(list(self.replicas), trace)
-        self.router = Router(pipeline, self.monitor, self._launcher.cores)
-        voices = VoiceRegistry(pipeline, self._branches)
-        for slot, name in enumerate(names):
-            configure = configuration(name, len(self.replicas[name]), pipeline, voices)
-            replica = Replica(name, slot, pipeline, configure, self._launcher, self.router)
-            self.replicas[name].append(replica)
-            self.router.stations[name].append(replica)
+        self._launcher = _choose_launcher(pipeline, num_slots)
         self._tasks: list[asyncio.Task[None]] = []
+        self.monitor = Monitor(names, trace)
+        self.router = Router(pipeline, self.monitor, self._launcher.cores)
+
+        self.replicas: dict[str, list[Replica]] = {name: [] for name in names}
+        voices = VoiceRegistry(pipeline, self._branches)
+        slot = 0
+        for name in names:
+            for index in range(pipeline.stages[name].replicas):
+                configure = configure_frame(pipeline, name, index, voices.default_for(name))
+                replica = Replica(name, slot, pipeline, configure, self._launcher, self.router)
+                self.replicas[name].append(replica)
+                self.router.replicas[name].append(replica)
+                slot += 1
 
     async def start(self, optional: Collection[str] = ()) -> None:
         """Start the processes, and raise the first error of a stage that is not `optional`.
 
-        They load one a core at a time. Early stages tend to be the slow ones, and sharing a core
-        would only delay them.
+        No more load at once than there are cores. Early stages tend to be the slowest to load, and
+        sharing a core would only delay them.
         """
         await self._launcher.open()
         replicas = [replica for group in self.replicas.values() for replica in group]
-        waiting = iter(replicas)
+        not_started = iter(replicas)
 
-        async def load() -> None:
-            for replica in waiting:
+        async def start_one_by_one() -> None:
+            for replica in not_started:
                 self._tasks.append(asyncio.create_task(replica.run()))
                 try:
                     await replica.started
@@ -76,17 +76,20 @@ class Orchestrator:
                         raise
                     log.error("%s. The other branches serve without it", error)
 
-        loaders = [asyncio.create_task(load()) for _ in replicas[: self._launcher.cores]]
+        num_loaders = min(len(replicas), self._launcher.cores or len(replicas))
+        loaders = [asyncio.create_task(start_one_by_one()) for _ in range(num_loaders)]
         try:
             await asyncio.gather(*loaders)
         finally:
             for loader in loaders:
                 loader.cancel()
-        self._tasks.append(asyncio.create_task(self._tick()))
+        self._tasks.append(asyncio.create_task(self._tick_forever()))
 
     async def close(self) -> None:
-        for flight in reversed(list(self.router.flights.values())):
-            self.router.end(flight, error=Unavailable("the pipeline was stopped"))
+        """Fail the running requests and end every process."""
+        # The newest go first, or each end would admit a waiting request only to fail it.
+        for state in reversed(list(self.router.requests.values())):
+            self.router.end(state, error=Unavailable("the pipeline was stopped"))
         for task in self._tasks:
             task.cancel()
         outcomes = await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -97,57 +100,72 @@ class Orchestrator:
                 raise outcome
 
     @contextmanager
-    def rehearsal(self) -> Iterator[Admission]:
-        """Requests made within it are measured, and leave no mark in the metrics or the trace."""
-        self.router.monitor, self.router.admission.rehearsing = Monitor(list(self.replicas)), True
+    def warming_up(self) -> Iterator[Admission]:
+        """Requests within this block are measured, and appear in no metric and no trace."""
+        admission = self.router.admission
+        self.router.monitor = Monitor(list(self.replicas))
+        admission.warming_up = True
         try:
-            yield self.router.admission
+            yield admission
         finally:
-            self.router.monitor, self.router.admission.rehearsing = self.monitor, False
+            self.router.monitor = self.monitor
+            admission.warming_up = False
 
     def abilities(self) -> dict[str, Abilities]:
+        """What each running stage's engine offers, by the stage's name."""
         return {name: group[0].abilities for name, group in self.replicas.items()}
 
     def health(self) -> dict[str, Any]:
-        def describe(replica: Replica) -> dict[str, Any]:
-            error = {"error": replica.error} if replica.error else {}
-            return {
-                "pid": replica.pid,
-                "state": replica.state,
-                "restarts": replica.restarts,
-            } | error
+        """The body of `GET /health`, which needs no API key."""
+        stages = []
+        for name, group in self.replicas.items():
+            stages.append({"name": name, "replicas": [replica.health() for replica in group]})
+        return {"status": self._status(), "stages": stages}
 
-        states = {name: {r.state for r in group} for name, group in self.replicas.items()}
+    def _status(self) -> str:
+        states = {}
+        for name, group in self.replicas.items():
+            states[name] = {replica.state for replica in group}
         down = {name for name in states if "ready" not in states[name]}
-        broken = [branch for branch in self._branches if down & branch.own]
         if not down:
-            status = "ok"
-        elif broken != self._branches and not down.difference(*(b.own for b in broken)):
-            status = "degraded"
-        else:
-            status = "failed" if {"failed"} in states.values() else "starting"
-        stages = [
-            {"name": name, "replicas": [describe(replica) for replica in group]}
-            for name, group in self.replicas.items()
-        ]
-        return {"status": status, "stages": stages}
+            return "ok"
+
+        broken = [branch for branch in self._branches if down & branch.own]
+        shared_stages_down = down.difference(*(branch.own for branch in broken))
+        if broken != self._branches and not shared_stages_down:
+            return "degraded"
+        if {"failed"} in states.values():
+            return "failed"
+        return "starting"
 
     def metrics(self) -> bytes:
-        monitor, flights = self.monitor, self.router.flights.values()
-        monitor.in_flight.set(len(flights))
-        capacities = {b.name: self.router.admission.capacity(b.name) for b in self._branches}
-        for name, capacity in capacities.items():
-            monitor.branch_capacity.labels(name).set(capacity)
-        monitor.capacity.set(max(capacities.values(), default=0))
+        """Bring the gauges up to date, and return all metrics in Prometheus's text format."""
+        monitor = self.monitor
+        monitor.in_flight.set(len(self.router.requests))
+        max_capacity = 0
+        for branch in self._branches:
+            capacity = self.router.admission.capacity(branch.name)
+            monitor.branch_capacity.labels(branch.name).set(capacity)
+            max_capacity = max(max_capacity, capacity)
+        monitor.capacity.set(max_capacity)
+
         for name, group in self.replicas.items():
-            held = sum(leg.station in group for flight in flights for leg in flight.legs)
-            monitor.held.labels(name).set(held)
+            num_open = sum(self.router.num_open(replica) for replica in group)
+            monitor.open_requests.labels(name).set(num_open)
             monitor.restarts.labels(name).set(sum(replica.restarts for replica in group))
-            if not held:
-                monitor.depth.labels(name).set(0)
+            if not num_open:  # Only a step reports the depth, and an idle stage takes none.
+                monitor.queue_depth.labels(name).set(0)
         return generate_latest(monitor.registry)
 
-    async def _tick(self) -> None:
+    async def _tick_forever(self) -> None:
         while True:
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(TICK_SECONDS)
             self.router.tick()
+
+
+def _choose_launcher(pipeline: Pipeline, num_slots: int) -> Launcher:
+    if pipeline.launcher == "ray":
+        return RayLauncher(pipeline)
+    if pipeline.ray_address or any(stage.resources for stage in pipeline.stages.values()):
+        log.warning("resources and ray_address take effect only with launcher: ray")
+    return LocalLauncher(num_slots)

@@ -2,23 +2,46 @@
 
 import asyncio
 import logging
+import os
 
 from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, OmniError, StageError
 from omni_serve.pipeline import plugins
-from omni_serve.runtime import messages as m
 from omni_serve.runtime.front.router import Router
-from omni_serve.runtime.launch.launcher import Launcher, Process
-from omni_serve.voices.registry import VoiceRegistry
+from omni_serve.runtime.launch.launcher import Launcher, StageProcess
+from omni_serve.runtime.messages import (
+    Configure,
+    FrameDecoder,
+    FromStage,
+    Ping,
+    Pong,
+    StageMessage,
+    StageReady,
+    StartFailed,
+    StepStats,
+    encode_frame,
+)
+from omni_serve.runtime.redaction import hide_secrets, hide_urls, secret_values
+from omni_serve.runtime.request_state import ReplicaStatus
 
 log = logging.getLogger("omni_serve")
 
-ACTIVE_CPU_SECONDS = 0.03
-"""Less than this between two checks is the noise of idle threads."""
+MIN_ACTIVE_CPU_SHARE = 0.03
+"""A process that uses less of a core than this does nothing: idle threads make that much noise."""
+MIN_LOADING_HANG_SECONDS = 600.0
+"""A process that is loading may do nothing for this long, since a download may be slow to begin."""
+HEALTHY_UPTIME_SECONDS = 60.0
+"""After answering for this long, a process's death no longer counts as one of several in a row."""
+BACKOFF_SECONDS = 0.05
+BACKOFF_FACTOR = 3
+MAX_BACKOFF_SECONDS = 10.0
+"""The first restart is immediate. The pauses before further ones grow, to spare the machine."""
 
 
 class Replica:
+    """One replica of a stage, through all the processes that run it. It is a `ReplicaHandle`."""
+
     def __init__(
         self,
         name: str,
@@ -28,150 +51,208 @@ class Replica:
         launcher: Launcher,
         router: Router,
     ) -> None:
-        self.name, self.slot = name, slot
-        self._pipeline, self._launcher, self._router = pipeline, launcher, router
-        self._configure = configure
-        self.state = "starting"
-        self.restarts = 0
+        self.name = name
+        self.slot = slot
+        self.state: ReplicaStatus = "starting"
         self.error: str | None = None
+        self.restarts = 0
         self.abilities = Abilities()
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._process: Process | None = None
-        self._outbox: list[m.Message] = []
-        self._refusal: OmniError | None = None
-        self._hang: str | None = None
-        self._heard = False
-        self._deaths = 0
+        """It is done when the first process is ready, or has that process's error."""
+
+        self._stage = pipeline.stages[name]
+        self._supervision = pipeline.supervision
+        self._configure = configure
+        self._launcher = launcher
+        self._router = router
+        self._deaths_in_a_row = 0
+
+        # The current process
+        self._process: StageProcess | None = None
+        self._outbox: list[StageMessage] = []
+        self._start_error: OmniError | None = None
+        self._hang_cause: str | None = None
+        self._has_answered = False
 
     @property
     def pid(self) -> int | None:
-        return self._process.pid if self._process else None
+        if self._process is None:
+            return None
+        return self._process.pid
 
-    def send(self, message: m.Message) -> None:
-        """Messages of one turn of the event loop leave together, so arrivals share a batch."""
+    def health(self) -> dict[str, int | str | None]:
+        """The replica's entry in `GET /health`."""
+        entry: dict[str, int | str | None] = {
+            "pid": self.pid,
+            "state": self.state,
+            "restarts": self.restarts,
+        }
+        if self.error:
+            entry["error"] = self.error
+        return entry
+
+    def send(self, message: StageMessage) -> None:
+        """Queue a message. Those of one turn of the event loop leave together, so that requests
+        which arrive together share a batch."""
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(message)
 
+    def _flush(self) -> None:
+        if self._process and self._outbox:
+            self._process.send(encode_frame(self._outbox))
+        self._outbox = []
+
     async def run(self) -> None:
-        """Returns only when the replica is given up."""
+        """Run one process after another. This returns only when the replica is given up."""
         while True:
             try:
-                cause = await self._live()
-            except Exception as error:  # were this task to end, its requests would wait for ever
+                cause = await self._run_process()
+            except Exception as error:  # If this task ended, its requests would wait for ever.
                 log.info("%s: could not be run", self.name, exc_info=error)
                 cause = f"could not be run ({type(error).__name__}: {error})"
-            self.error = f"stage {self.name!r} {cause}"
+            problem = f"stage {self.name!r} {cause}"
             if not self.started.done():
-                self.state = "failed"
-                self.started.set_exception(self._refusal or StageError(f"{self.error} at start"))
+                self._set_down("failed", problem)
+                self.started.set_exception(self._start_error or StageError(f"{problem} at start"))
                 return
-            self._deaths += 1
-            limit = self._pipeline.supervision.max_restarts
-            self.state = "restarting" if self._deaths <= limit else "failed"
-            if self.state == "failed":
-                self.error += f", and is given up after {limit} restarts in a row"
-                log.error("%s", self.error)
-            else:
-                log.warning("%s; restarting it", self.error)
-            if self._router.lost(self):
-                self._deaths = 0  # a request was to blame, and it is gone
-            if self.state == "failed":
+
+            self._deaths_in_a_row += 1
+            limit = self._supervision.max_restarts
+            if self._deaths_in_a_row > limit:
+                problem += f", and is given up after {limit} restarts in a row"
+                log.error("%s", problem)
+                self._set_down("failed", problem)
+                self._router.on_replica_lost(self)
                 return
-            await asyncio.sleep(min(0.05 * 3**self._deaths, 10) if self._deaths > 1 else 0)
+            log.warning("%s; restarting it", problem)
+            self._set_down("restarting", problem)
+            request_was_to_blame = self._router.on_replica_lost(self)
+            if (
+                request_was_to_blame
+            ):  # That request is gone, so the stage starts with a clean slate.
+                self._deaths_in_a_row = 0
+            await asyncio.sleep(self._backoff_seconds())
             self.restarts += 1
 
-    async def _live(self) -> str:
-        """Run one process to its end, and say how it ended."""
-        deframer = m.Deframer(m.FromStage)
-        self._refusal, self._hang, self._outbox = None, None, []
+    def _set_down(self, state: ReplicaStatus, problem: str) -> None:
+        """Record why the replica is down. Anyone can read that in `/health`, so it is redacted."""
+        self.state = state
+        self.error = hide_urls(hide_secrets(problem, secret_values(self._stage, os.environ)))
 
-        def receive(data: bytes) -> None:
-            self._heard = True
-            for message in deframer.feed(data):
+    def _backoff_seconds(self) -> float:
+        if self._deaths_in_a_row <= 1:
+            return 0.0
+        return min(BACKOFF_SECONDS * BACKOFF_FACTOR**self._deaths_in_a_row, MAX_BACKOFF_SECONDS)
+
+    async def _run_process(self) -> str:
+        """Run one process to its end, and return how it ended, as in "was killed by SIGKILL"."""
+        decoder = FrameDecoder(FromStage)
+        self._start_error = None
+        self._hang_cause = None
+        self._outbox = []
+
+        def on_data(data: bytes) -> None:
+            self._has_answered = True
+            for message in decoder.feed(data):
                 self._handle(message)
 
-        stage = self._pipeline.stages[self.name]
         try:
-            process = await self._launcher.start(self.name, stage, self.slot, receive)
+            process = await self._launcher.start(self.name, self._stage, self.slot, on_data)
         except OSError as error:
             return f"could not be launched: {error}"
         self._process = process
         watchdog = asyncio.create_task(self._watch(process))
         try:
             process.send(self._configure)
-            cause = await process.wait()
+            exit_cause = await process.wait()
         finally:
             watchdog.cancel()
             self._process = None
             if self.state == "ready":
                 self.state = "restarting"
             await process.close()
-        return f"could not start ({self._refusal})" if self._refusal else self._hang or cause
+        if self._start_error:
+            return f"could not start ({self._start_error})"
+        return self._hang_cause or exit_cause
 
-    def _handle(self, message: m.FromStage) -> None:
-        if isinstance(message, m.Ready):
-            self.abilities, self.state, self.error = message.abilities, "ready", None
+    def _handle(self, message: FromStage) -> None:
+        if isinstance(message, StageReady):
+            self.abilities = message.abilities
+            self.state = "ready"
+            self.error = None
             log.info("%s: ready, pid %s", self.name, self.pid)
             if not self.started.done():
                 self.started.set_result(None)
-            self._router.arrived(self)
-        elif isinstance(message, m.Refused):
-            self._refusal = message.failure.error()
+            self._router.on_replica_ready(self)
+        elif isinstance(message, StartFailed):
+            self._start_error = message.error.to_exception()
             if self._process:
                 self._process.kill()
-        elif not isinstance(message, m.Pong):
-            if isinstance(message, m.Stepped):
-                self._deaths = 0
+        elif not isinstance(message, Pong):
+            if isinstance(message, StepStats):
+                self._deaths_in_a_row = 0
             self._router.handle(self, message)
 
-    async def _watch(self, process: Process) -> None:
-        """Kill the process if it stops answering and either idles or takes far too long.
+    async def _watch(self, process: StageProcess) -> None:
+        """Kill the process if it stops answering, and either does nothing or takes far too long.
 
-        Time is counted in checks, so a front process that was itself suspended blames no one.
+        Time is counted in checks, so a front process that was itself suspended blames no stage.
         """
-        rules = self._pipeline.supervision
+        rules = self._supervision
         period = min(1.0, rules.hang_seconds / 4, rules.step_seconds / 4)
-        silent = idle = up = activity = 0.0
+        silent_seconds = 0.0
+        idle_seconds = 0.0
+        uptime = 0.0
+        activity = 0.0
         while True:
-            self._heard = False
-            ready = self.state == "ready"
-            if ready and not silent:
-                self.send(m.Ping())
+            self._has_answered = False
+            is_ready = self.state == "ready"
+            if is_ready and not silent_seconds:
+                self.send(Ping())
             await asyncio.sleep(period)
-            if self._heard:
-                silent, idle, up = 0.0, 0.0, up + period
-                if up > 60:
-                    self._deaths = 0
+            if self._has_answered:
+                silent_seconds = 0.0
+                idle_seconds = 0.0
+                uptime += period
+                if uptime > HEALTHY_UPTIME_SECONDS:
+                    self._deaths_in_a_row = 0
                 continue
-            before, activity = activity, await process.activity()
-            silent += period
-            idle = idle + period if activity - before < ACTIVE_CPU_SECONDS * period else 0.0
-            # Loading may take hours, and wait long for a download to begin.
-            if self._heard:
-                silent = idle = 0.0
-            elif idle >= (rules.hang_seconds if ready else max(rules.step_seconds, 600)):
-                self._hang = f"hung: it did nothing for {idle:.0f} s"
-            elif ready and silent >= rules.step_seconds:
-                self._hang = f"hung: one step ran for {silent:.0f} s"
-            if self._hang:
+
+            previous_activity = activity
+            activity = await process.activity()
+            if self._has_answered:  # It answered while its activity was being read.
+                silent_seconds = 0.0
+                idle_seconds = 0.0
+                continue
+            silent_seconds += period
+            if activity - previous_activity < MIN_ACTIVE_CPU_SHARE * period:
+                idle_seconds += period
+            else:
+                idle_seconds = 0.0
+
+            # Loading may take hours, so only a process that does nothing is killed during it.
+            idle_limit = rules.hang_seconds
+            if not is_ready:
+                idle_limit = max(rules.step_seconds, MIN_LOADING_HANG_SECONDS)
+            if idle_seconds >= idle_limit:
+                self._hang_cause = f"hung: it did nothing for {idle_seconds:.0f} s"
+            elif is_ready and silent_seconds >= rules.step_seconds:
+                self._hang_cause = f"hung: one step ran for {silent_seconds:.0f} s"
+            if self._hang_cause:
                 process.kill()
                 return
 
-    def _flush(self) -> None:
-        if self._process and self._outbox:
-            self._process.send(m.frame(self._outbox))
-        self._outbox = []
 
-
-def configuration(name: str, replica: int, pipeline: Pipeline, voices: VoiceRegistry) -> bytes:
-    """The first message to each process of one replica."""
-    description = pipeline.model_dump(by_alias=True, exclude_unset=True)
-    if devices := pipeline.stages[name].replica_devices:
-        description["stages"][name]["devices"] = devices[replica]
-    voice, level = voices.default_for(name), log.getEffectiveLevel()
-    sources = plugins.sources_of(pipeline.stages[name])
+def configure_frame(pipeline: Pipeline, name: str, replica_index: int, voice: str | None) -> bytes:
+    """Encode the `Configure` message for every process of one replica of the stage `name`."""
+    stage = pipeline.stages[name]
+    # Unset keys must stay unset: the remote engine, for one, sends only those that were set.
+    keys = pipeline.model_dump(by_alias=True, exclude_unset=True)
+    if stage.replica_devices:
+        keys["stages"][name]["devices"] = stage.replica_devices[replica_index]
+    message = Configure(name, keys, voice, log.getEffectiveLevel(), plugins.sources_of(stage))
     try:
-        return m.frame([m.Configure(name, description, voice, level, sources)])
+        return encode_frame([message])
     except (TypeError, OverflowError, UnicodeError) as error:
         raise ConfigError(f"a value of the pipeline cannot be sent to a stage: {error}") from None

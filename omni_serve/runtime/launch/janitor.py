@@ -9,18 +9,26 @@ import sys
 
 import psutil
 
+SCAN_SECONDS = 1.0
+"""Descendants are collected this often, since an orphan can no longer be traced to its parent."""
+
 
 def main() -> None:
-    known = {psutil.Process(int(pid)) for pid in sys.argv[1:]}
-    while not select.select([sys.stdin], [], [], 1)[0]:
-        for process in list(known):
+    processes = {psutil.Process(int(pid)) for pid in sys.argv[1:]}
+    while not _stdin_closes_within(SCAN_SECONDS):
+        for process in list(processes):
             try:
-                known.update(process.children())
+                processes.update(process.children())
             except psutil.NoSuchProcess:
-                known.remove(process)
-    for process in known:
-        with contextlib.suppress(psutil.NoSuchProcess):  # psutil also notices a reused pid
+                processes.remove(process)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # psutil also notices a reused pid.
             process.kill()
+
+
+def _stdin_closes_within(seconds: float) -> bool:
+    readable, _, _ = select.select([sys.stdin], [], [], seconds)
+    return bool(readable)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the supervisor needs from a way of starting stage processes."""
+"""The interface through which a `Replica` starts its processes, on this machine or under Ray."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -6,32 +6,40 @@ from typing import Protocol
 from omni_serve.config.schema import Stage
 
 
-class Process(Protocol):
+class StageProcess(Protocol):
+    """A running stage process, and the byte stream to it."""
+
     pid: int
 
-    def send(self, data: bytes) -> None: ...
+    def send(self, data: bytes) -> None:
+        """Queue bytes for the process, without waiting."""
 
     async def activity(self) -> float:
         """A number that grows, in rough CPU seconds, while it or its children compute or load."""
 
     async def wait(self) -> str:
-        """Return how it ended, once it has."""
+        """Wait for the process to end, and return how it did, as in "exited with status 1"."""
 
-    def kill(self) -> None: ...
+    def kill(self) -> None:
+        """Kill the process and its children."""
 
     async def close(self) -> None:
-        """End it, if need be, and free all that it held."""
+        """Kill the process if it still runs, and free all that it held."""
 
 
 class Launcher(Protocol):
-    cores: int | None
-    """How many cores all the stages share. None if they may be on different machines."""
+    """A way to start stage processes."""
 
-    async def open(self) -> None: ...
+    cores: int | None
+    """How many cores all the stages share. It is None if they may be on different machines."""
+
+    async def open(self) -> None:
+        """Prepare to start processes."""
 
     async def start(
-        self, name: str, stage: Stage, slot: int, receive: Callable[[bytes], None]
-    ) -> Process:
-        """Raises OSError if there is no way to start it now."""
+        self, name: str, stage: Stage, slot: int, on_data: Callable[[bytes], None]
+    ) -> StageProcess:
+        """Start a process whose output goes to `on_data`, or raise OSError."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Free what the launcher holds, once all its processes are closed."""

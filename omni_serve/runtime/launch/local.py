@@ -14,168 +14,207 @@ from pathlib import Path
 import psutil
 
 from omni_serve.config.schema import Stage
-from omni_serve.runtime.cores import Board, usable_cores
+from omni_serve.runtime.cores import SlackTable, usable_cores
 
-QUIET_THREADS = {
-    # Stages share cores, so a thread that waits must sleep.
+DEFAULT_ENVIRONMENT = {
+    # Stages share the cores, so a thread that waits must sleep and not spin.
     "OMP_WAIT_POLICY": "PASSIVE",
     "GOMP_SPINCOUNT": "2000",
     "KMP_BLOCKTIME": "0",
+    # These libraries would start threads of their own, outside the stage's share of the cores.
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # glibc would otherwise keep a pool of freed memory for each thread.
     "MALLOC_ARENA_MAX": "2",
 }
-WRITE_BYTES = 1 << 20
+WRITE_SLICE_BYTES = 1 << 20
+"""asyncio copies what it cannot send at once, and a whole large file would hold up the loop."""
+WRITTEN_BYTES_PER_CPU_SECOND = 1e6
+"""Writing counts as activity, so that a download that uses little CPU is not taken for a hang."""
+EXIT_POLL_SECONDS = 0.5
+"""A forked child can keep the socket open after the stage has died, so the status is polled too."""
+
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 
 class LocalProcess(asyncio.Protocol):
-    """One stage process and the byte stream to it."""
+    """A stage process on this machine, and the socket to it. It is a `StageProcess`."""
 
     def __init__(
         self,
         child: subprocess.Popen[bytes],
-        lifeline: int,
-        receive: Callable[[bytes], None],
+        parent_pipe: int,
+        on_data: Callable[[bytes], None],
         release_cores: Callable[[], None],
     ) -> None:
-        self._release_cores = release_cores
-        self._child, self._lifeline, self._receive = child, lifeline, receive
-        self._transport: asyncio.Transport | None = None
-        self._lost = asyncio.Event()
-        self._unsent: deque[memoryview] = deque()
-        self._paused = False
         self.pid = child.pid
+        self._child = child
+        self._parent_pipe = parent_pipe
+        self._on_data = on_data
+        self._release_cores = release_cores
+        self._transport: asyncio.Transport | None = None
+        self._disconnected = asyncio.Event()
+        self._unsent: deque[memoryview] = deque()
+        self._is_paused = False
+
+    # asyncio.Protocol
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
 
     def data_received(self, data: bytes) -> None:
-        self._receive(data)
+        self._on_data(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._lost.set()
+        self._disconnected.set()
+
+    def pause_writing(self) -> None:
+        self._is_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_paused = False
+        self._write_unsent()
+
+    # StageProcess
 
     def send(self, data: bytes) -> None:
         self._unsent.append(memoryview(data))
-        self._write()
+        self._write_unsent()
 
-    def pause_writing(self) -> None:
-        self._paused = True
-
-    def resume_writing(self) -> None:
-        self._paused = False
-        self._write()
-
-    def _write(self) -> None:
-        """In slices: the transport copies what it cannot send, and large media would take long."""
+    def _write_unsent(self) -> None:
         transport = self._transport
-        while self._unsent and not self._paused and transport and not transport.is_closing():
+        if transport is None:
+            return
+        while self._unsent and not self._is_paused and not transport.is_closing():
             data = self._unsent.popleft()
-            if len(data) > WRITE_BYTES:
-                self._unsent.appendleft(data[WRITE_BYTES:])
-            transport.write(data[:WRITE_BYTES])
+            if len(data) > WRITE_SLICE_BYTES:
+                self._unsent.appendleft(data[WRITE_SLICE_BYTES:])
+            transport.write(data[:WRITE_SLICE_BYTES])
 
     async def activity(self) -> float:
         total = 0.0
-        with contextlib.suppress(psutil.Error):  # one that has gone adds nothing
+        with contextlib.suppress(psutil.Error):  # A process that has gone adds nothing.
             root = psutil.Process(self.pid)
             for process in (root, *root.children(recursive=True)):
-                total += sum(process.cpu_times()[:2])
-                if hasattr(process, "io_counters"):
-                    total += process.io_counters().write_bytes / 1e6
+                times = process.cpu_times()
+                total += times.user + times.system
+                if hasattr(process, "io_counters"):  # macOS has none.
+                    total += process.io_counters().write_bytes / WRITTEN_BYTES_PER_CPU_SECOND
         return total
 
     async def wait(self) -> str:
-        while not self._lost.is_set() and self._child.poll() is None:
-            # A forked child of the stage can keep the socket open after the stage has died.
+        while not self._disconnected.is_set() and self._child.poll() is None:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._lost.wait(), 0.5)
-        for _ in range(50):
-            if (status := self._child.poll()) is not None:
-                if status < 0:
-                    names = {number.value: number.name for number in signal.Signals}
-                    return f"was killed by {names.get(-status, f'signal {-status}')}"
-                return f"exited with status {status}"
+                await asyncio.wait_for(self._disconnected.wait(), EXIT_POLL_SECONDS)
+        for _ in range(50):  # The socket closes a moment before the status can be read.
+            status = self._child.poll()
+            if status is not None:
+                return _describe_exit(status)
             await asyncio.sleep(0.01)
         return "closed its connection"
 
     def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # the group is gone
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # The group has gone.
             os.killpg(self.pid, signal.SIGKILL)
 
     async def close(self) -> None:
         self.kill()
         if self._transport is not None:
             self._transport.abort()
-        os.close(self._lifeline)
+        os.close(self._parent_pipe)
         while self._child.poll() is None:
             await asyncio.sleep(0.005)
-        self._release_cores()  # a dead process cannot withdraw its own claim
+        self._release_cores()  # A dead process cannot withdraw its own claim.
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = _SIGNAL_NAMES.get(-status, f"signal {-status}")
+    return f"was killed by {name}"
 
 
 def import_paths(stage: Stage) -> list[str]:
-    """Where a stage looks for a user's modules. Another Python keeps to its own libraries."""
-    return [*map(os.path.abspath, sys.path[:1] if stage.python else sys.path), os.getcwd()]
+    """Where a stage looks for a user's modules."""
+    paths = sys.path
+    if stage.python:  # Another Python keeps to its own libraries, and gets the script's folder.
+        paths = sys.path[:1]
+    return [*map(os.path.abspath, paths), os.getcwd()]
 
 
 class LocalLauncher:
-    """Each stage gets a socket pair, so there is no address to find, guard or clean up."""
+    """Starts each stage with a socket pair, so there is no address to find, guard or clean up."""
 
-    def __init__(self, slots: int, cores: int | None = None, paths: Sequence[str] = ()) -> None:
+    def __init__(
+        self, num_slots: int, cores: int | None = None, extra_paths: Sequence[str] = ()
+    ) -> None:
         self.cores: int | None = cores or usable_cores()
-        self._paths = paths
-        self._board_file = Board.create(slots)
-        self._board = Board(self._board_file.fileno(), self.cores)
+        self._extra_paths = extra_paths
+        self._table_file = SlackTable.create_file(num_slots)
+        self._slack_table = SlackTable(self._table_file.fileno(), self.cores)
 
     async def open(self) -> None:
         pass
 
     async def start(
-        self, name: str, stage: Stage, slot: int, receive: Callable[[bytes], None]
+        self, name: str, stage: Stage, slot: int, on_data: Callable[[bytes], None]
     ) -> LocalProcess:
-        ours, theirs = socket.socketpair()
-        watched, lifeline = os.pipe()
-        fds = {"socket": theirs.fileno(), "lifeline": watched, "board": self._board_file.fileno()}
-        numbers = {**fds, "slot": slot, "cores": self.cores}
-        paths = [*import_paths(stage), *self._paths]
-        command = [stage.python or sys.executable, "-P", "-m", "omni_serve.runtime.stage"]
-        command += [f"--{key}={value}" for key, value in numbers.items()]
-        command += [*(f"--path={path}" for path in paths), "--", name]
+        front_socket, stage_socket = socket.socketpair()
+        # Nothing is written to this pipe. The stage kills itself when the front's end closes.
+        pipe_reader, pipe_writer = os.pipe()
+        table_fd = self._table_file.fileno()
+        command = [
+            stage.python or sys.executable,
+            "-P",  # A file in the current folder must not hide a library.
+            "-m",
+            "omni_serve.runtime.stage",
+            f"--socket={stage_socket.fileno()}",
+            f"--parent-pipe={pipe_reader}",
+            f"--slack-table={table_fd}",
+            f"--slot={slot}",
+            f"--cores={self.cores}",
+        ]
+        command += [f"--path={path}" for path in [*import_paths(stage), *self._extra_paths]]
+        command += ["--", name]
         try:
             child = subprocess.Popen(
                 command,
                 env=self._environment(stage),
                 stdin=subprocess.DEVNULL,
-                stdout=2,  # the front's standard output may be someone's data
-                pass_fds=tuple(fds.values()),
-                start_new_session=True,  # Ctrl-C is the front's to handle
+                stdout=2,  # The front's standard output may be someone's data.
+                pass_fds=(stage_socket.fileno(), pipe_reader, table_fd),
+                start_new_session=True,  # Ctrl-C is for the front process to handle.
             )
         except Exception:
-            ours.close()
-            os.close(lifeline)
+            front_socket.close()
+            os.close(pipe_writer)
             raise
         finally:
-            theirs.close()
-            os.close(watched)
-        process = LocalProcess(child, lifeline, receive, lambda: self._board.release(slot))
+            stage_socket.close()
+            os.close(pipe_reader)
+
+        process = LocalProcess(child, pipe_writer, on_data, lambda: self._slack_table.release(slot))
+        loop = asyncio.get_running_loop()
         try:
-            await asyncio.get_running_loop().create_unix_connection(lambda: process, sock=ours)
+            await loop.create_unix_connection(lambda: process, sock=front_socket)
         except BaseException:
             await process.close()
             raise
         return process
 
     async def close(self) -> None:
-        self._board_file.close()
-        del self._board
+        self._table_file.close()
+        del self._slack_table  # Its mapping holds a descriptor of its own.
 
     def _environment(self, stage: Stage) -> dict[str, str]:
-        environment = {**QUIET_THREADS, "OMP_NUM_THREADS": str(self.cores), **os.environ}
-        if stage.threads:  # over an inherited number, such as the one that Ray gives each actor
+        environment = {**DEFAULT_ENVIRONMENT, "OMP_NUM_THREADS": str(self.cores), **os.environ}
+        if stage.threads:  # It overrides an inherited number, such as Ray gives each actor.
             environment["OMP_NUM_THREADS"] = str(stage.threads)
         environment |= stage.env
         root = Path(__file__).parents[3]
-        if (root / "pyproject.toml").is_file():  # a clone, which may not be installed
-            paths = [str(root), environment.get("PYTHONPATH", "")]
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        if (root / "pyproject.toml").is_file():  # This is a clone, which may not be installed.
+            paths = [str(root)]
+            if environment.get("PYTHONPATH"):
+                paths.append(environment["PYTHONPATH"])
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
         return environment

@@ -1,1 +1,1 @@
-"""What operators see: metrics, recent activity and traces."""
+"""What operators see: metrics, recent activity, traces, and the description of a pipeline."""

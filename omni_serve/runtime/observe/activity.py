@@ -7,112 +7,136 @@ from typing import Any
 
 from omni_serve.runtime.request_state import RequestState
 
-TICK_SECONDS = 0.5
-TICKS = 60
+BUCKET_SECONDS = 0.5
+NUM_BUCKETS = 60
+"""The page charts each stage's largest batch in each half second of the last half minute."""
 MAX_SPANS = 64
+"""A request's steps at a stage are merged into this many spans at most, to bound the memory."""
 MAX_ENDED = 128
+"""This many ended requests are remembered, so that the page can still ask for its own."""
 
 
 @dataclass
-class _Lane:
-    """One request's steps at one stage. The longer it runs, the wider the gaps that it closes."""
+class _StageSteps:
+    """One request's steps at one stage, as spans of time. Steps close together share a span."""
 
     spans: list[list[float]] = field(default_factory=list)
-    gap: float = 0.002
-    steps: int = 0
+    merge_gap: float = 0.002
+    """Spans no further apart than this are merged. It doubles whenever there are too many."""
+    num_steps: int = 0
     seconds: float = 0.0
-    batch: int = 0
+    max_batch_size: int = 0
 
-    def add(self, start: float, end: float, batch: int) -> None:
-        self.steps += 1
+    def add(self, start: float, end: float, batch_size: int) -> None:
+        self.num_steps += 1
         self.seconds += end - start
-        if batch > self.batch:
-            self.batch = batch
-        self._join(start, end)
+        if batch_size > self.max_batch_size:
+            self.max_batch_size = batch_size
+        self._add_span(start, end)
         while len(self.spans) > MAX_SPANS:
-            spans, self.spans, self.gap = self.spans, [], 2 * self.gap
-            for span in spans:
-                self._join(*span)
+            old_spans = self.spans
+            self.spans = []
+            self.merge_gap *= 2
+            for span in old_spans:
+                self._add_span(*span)
 
-    def _join(self, start: float, end: float) -> None:
-        if self.spans and start - self.spans[-1][1] <= self.gap:
+    def _add_span(self, start: float, end: float) -> None:
+        if self.spans and start - self.spans[-1][1] <= self.merge_gap:
             self.spans[-1][1] = end
         else:
             self.spans.append([start, end])
 
 
 @dataclass
-class _Timeline:
+class _RequestTimeline:
     id: str
     start: float
-    lanes: defaultdict[str, _Lane] = field(default_factory=lambda: defaultdict(_Lane))
+    stages: defaultdict[str, _StageSteps] = field(default_factory=lambda: defaultdict(_StageSteps))
     first_audio: float | None = None
     end: float | None = None
     outcome: str = "running"
 
 
 class Activity:
+    """Recent batch sizes for each stage, and a timeline for each recent request."""
+
     def __init__(self, stages: Sequence[str]) -> None:
-        self._peaks = {name: deque[tuple[int, int]](maxlen=TICKS) for name in stages}
-        self._running: dict[RequestState, _Timeline] = {}
-        self._ended: deque[_Timeline] = deque(maxlen=MAX_ENDED)
+        self._peaks = {stage: deque[tuple[int, int]](maxlen=NUM_BUCKETS) for stage in stages}
+        """For each stage, pairs of a time bucket's number and the largest batch in it."""
+        self._running: dict[RequestState, _RequestTimeline] = {}
+        self._ended: deque[_RequestTimeline] = deque(maxlen=MAX_ENDED)
 
-    def stepped(
-        self, stage: str, batch: int, flights: Sequence[RequestState], start: float, end: float
+    def record_step(
+        self, stage: str, batch_size: int, states: Sequence[RequestState], start: float, end: float
     ) -> None:
-        peaks, tick = self._peaks[stage], int(end / TICK_SECONDS)
-        if not peaks or peaks[-1][0] != tick:
-            peaks.append((tick, batch))
-        elif batch > peaks[-1][1]:
-            peaks[-1] = tick, batch
-        for flight in flights:
-            if (timeline := self._running.get(flight)) is None:
-                timeline = self._running[flight] = _Timeline(flight.request.id, flight.arrived_at)
-            timeline.lanes[stage].add(start, end, batch)
+        peaks = self._peaks[stage]
+        bucket = int(end / BUCKET_SECONDS)
+        if not peaks or peaks[-1][0] != bucket:
+            peaks.append((bucket, batch_size))
+        elif batch_size > peaks[-1][1]:
+            peaks[-1] = (bucket, batch_size)
+        for state in states:
+            timeline = self._running.get(state)
+            if timeline is None:
+                timeline = _RequestTimeline(state.request.id, state.arrived_at)
+                self._running[state] = timeline
+            timeline.stages[stage].add(start, end, batch_size)
 
-    def ended(self, flight: RequestState, outcome: str, now: float) -> None:
-        timeline = self._running.pop(flight, _Timeline(flight.request.id, flight.arrived_at))
-        timeline.first_audio, timeline.end, timeline.outcome = flight.first_audio_at, now, outcome
+    def record_end(self, state: RequestState, outcome: str, now: float) -> None:
+        timeline = self._running.pop(state, _RequestTimeline(state.request.id, state.arrived_at))
+        timeline.first_audio = state.first_audio_at
+        timeline.end = now
+        timeline.outcome = outcome
         self._ended.append(timeline)
 
     def batches(self, stage: str, now: float) -> list[int]:
-        """The largest batch of each recent tick, oldest first."""
-        peaks, last = dict(self._peaks[stage]), int(now / TICK_SECONDS)
-        return [peaks.get(tick, 0) for tick in range(last - TICKS + 1, last + 1)]
+        """The stage's largest batch in each recent time bucket, oldest first."""
+        peaks = dict(self._peaks[stage])
+        last = int(now / BUCKET_SECONDS)
+        return [peaks.get(bucket, 0) for bucket in range(last - NUM_BUCKETS + 1, last + 1)]
 
-    def timeline(self, id: str, heard: str | None, now: float) -> dict[str, Any] | None:
-        """Request `id` in seconds from its start, or None if it is forgotten or has had no step.
+    def timeline(self, id: str, asr_prefix: str | None, now: float) -> dict[str, Any] | None:
+        """A request's steps, in seconds from its start. None if it is forgotten or has had none.
 
-        A spoken turn is transcribed by requests of its own, whose ids start with `heard`. The last
-        of them is the one that counted, so the turn starts with it.
+        A spoken turn is transcribed by requests of its own, whose ids start with `asr_prefix`. The
+        last of them is the one that counted, so the timeline starts with that one.
         """
-        for flight, timeline in self._running.items():
-            timeline.first_audio = flight.first_audio_at
+        for state, timeline in self._running.items():
+            timeline.first_audio = state.first_audio_at
         known = [*self._ended, *self._running.values()]
-        reply = next((timeline for timeline in reversed(known) if timeline.id == id), None)
-        if reply is None:
+        replies = [timeline for timeline in known if timeline.id == id]
+        if not replies:
             return None
-        transcriptions = [part for part in known if heard and part.id.startswith(heard)]
+        reply = replies[-1]
+        transcriptions = []
+        if asr_prefix:
+            transcriptions = [timeline for timeline in known if timeline.id.startswith(asr_prefix)]
         parts = [*transcriptions[-1:], reply]
-        zero = min(part.start for part in parts)
+        origin = min(part.start for part in parts)
 
-        def since(moment: float) -> float:
-            # A step's start is reckoned from its length, so it can seem a little too early.
-            return round(max(0.0, moment - zero), 4)
+        def relative(moment: float) -> float:
+            # A step's start is computed from its length, so it can seem a little too early.
+            return round(max(0.0, moment - origin), 4)
 
+        stages = []
+        for part in parts:
+            for name, steps in part.stages.items():
+                stages.append(
+                    {
+                        "name": name,
+                        "spans": [[relative(start), relative(end)] for start, end in steps.spans],
+                        "steps": steps.num_steps,
+                        "seconds": round(steps.seconds, 4),
+                        "batch": steps.max_batch_size,
+                    }
+                )
+        end = max(now if part.end is None else part.end for part in parts)
+        first_audio = None
+        if reply.first_audio is not None:
+            first_audio = relative(reply.first_audio)
         return {
             "outcome": reply.outcome,
-            "seconds": since(max(now if part.end is None else part.end for part in parts)),
-            "first_audio": None if reply.first_audio is None else since(reply.first_audio),
-            "stages": [
-                {
-                    "name": name,
-                    "spans": [[since(start), since(end)] for start, end in lane.spans],
-                    "steps": lane.steps,
-                    "seconds": round(lane.seconds, 4),
-                    "batch": lane.batch,
-                }
-                for part in parts
-                for name, lane in part.lanes.items()
-            ],
+            "seconds": relative(end),
+            "first_audio": first_audio,
+            "stages": stages,
         }

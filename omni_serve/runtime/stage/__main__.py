@@ -1,3 +1,5 @@
+"""The entry point of a stage's process, which the launchers start."""
+
 from omni_serve.runtime.stage.process import main
 
 main()

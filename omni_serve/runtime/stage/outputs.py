@@ -1,108 +1,138 @@
-"""Holds what a step returns to its types, so that an engine's slip gets an error that names it."""
+"""Checks the types in what a step returns, so that an engine's mistake gets an error naming it."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from omni_serve.engines import Output
 from omni_serve.errors import PayloadError
 from omni_serve.payload import Payload
 from omni_serve.payload.tensors import is_tensor
 
-Test = Callable[[Any], bool]
+Predicate = Callable[[Any], bool]
 
 
-def _is(kind: type) -> Test:
+class _Expectation(NamedTuple):
+    accepts: Predicate
+    description: str
+
+
+def _instance_of(kind: type) -> Predicate:
     return lambda value: isinstance(value, kind)
 
 
-def _number(value: Any) -> bool:
-    value = value.item() if is_tensor(value) and math.prod(value.shape) == 1 else value
+def _optional(accepts: Predicate) -> Predicate:
+    return lambda value: value is None or accepts(value)
+
+
+def _collection_of(accepts_item: Predicate) -> Predicate:
+    def accepts(value: object) -> bool:
+        if isinstance(value, str) or not isinstance(value, Collection):
+            return False
+        return all(map(accepts_item, value))
+
+    return accepts
+
+
+def _mapping_of(accepts_value: Predicate) -> Predicate:
+    return lambda value: isinstance(value, Mapping) and all(map(accepts_value, value.values()))
+
+
+def _is_number(value: Any) -> bool:
+    if is_tensor(value) and math.prod(value.shape) == 1:
+        value = value.item()
     return isinstance(value, Real) and math.isfinite(value)
 
 
-def _optional(test: Test) -> Test:
-    return lambda value: value is None or test(value)
+def _is_sample_rate(value: Any) -> bool:
+    return _is_number(value) and value > 0
 
 
-def _many(item: Test) -> Test:
-    return lambda value: (
-        isinstance(value, Collection) and not isinstance(value, str) and all(map(item, value))
-    )
-
-
-def _by_name(item: Test) -> Test:
-    return lambda value: isinstance(value, Mapping) and all(map(item, value.values()))
-
-
-def _word(value: Any) -> bool:
-    whole = isinstance(value, list) and len(value) == 3
-    return whole and isinstance(value[0], str) and all(map(_number, value[1:]))
-
-
-def _samples(value: Any) -> bool:
+def _is_audio(value: Any) -> bool:
+    # Booleans, integers and complex numbers are refused. NumPy gives bfloat16 no kind of its own.
     return is_tensor(value) and value.ndim == 1 and value.dtype.kind not in "biuc"
 
 
-_PARTS: dict[str, tuple[Test, str]] = {
-    "ids": (_many(_is(str)), "a list of request ids"),
-    "fields": (_is(Mapping), "a dict by field name"),
-    "rows": (_optional(_many(_number)), "a list of row counts"),
-    "finished": (
-        _by_name(_optional(_is(str))),
-        'a dict from request id to a reason, such as "stop"',
+def _is_timed_word(value: object) -> bool:
+    if not isinstance(value, list) or len(value) != 3:
+        return False
+    text, start, end = value
+    return isinstance(text, str) and _is_number(start) and _is_number(end)
+
+
+_is_string = _instance_of(str)
+_is_mapping = _instance_of(Mapping)
+_STRING = _Expectation(_is_string, "a string")
+_STRINGS = _Expectation(_collection_of(_is_string), "a list of strings")
+_DICTS = _Expectation(_collection_of(_is_mapping), "a list of dicts")
+
+_OUTPUT_ATTRIBUTES = {
+    "ids": _Expectation(_collection_of(_is_string), "a list of request ids"),
+    "fields": _Expectation(_is_mapping, "a dict by field name"),
+    "rows": _Expectation(_optional(_collection_of(_is_number)), "a list of row counts"),
+    "finished": _Expectation(
+        _mapping_of(_optional(_is_string)), 'a dict from request id to a reason, such as "stop"'
     ),
-    "failed": (_by_name(_optional(_is(Exception))), "a dict from request id to an exception"),
-    "seconds": (_by_name(_number), "a dict from request id to a number"),
-    "marks": (_is(Mapping), "a dict by request id"),
-    "resting": (_many(_is(str)), "a set of request ids"),
+    "failed": _Expectation(
+        _mapping_of(_optional(_instance_of(Exception))), "a dict from request id to an exception"
+    ),
+    "seconds": _Expectation(_mapping_of(_is_number), "a dict from request id to a number"),
+    "marks": _Expectation(_is_mapping, "a dict by request id"),
+    "resting": _Expectation(_collection_of(_is_string), "a set of request ids"),
 }
-_WARNINGS = _many(_is(str)), "a list of strings"
-_FOR_THE_CALLER: dict[str | None, dict[str, tuple[Test, str]]] = {
+_CLIENT_FIELDS: dict[str | None, dict[str, _Expectation]] = {
     "text": {
-        "text": (_is(str), "a string"),
-        "reasoning": (_is(str), "a string"),
-        "token_ids": (_many(_number), "a list of integers"),
-        "tool_calls": (_many(_is(Mapping)), "a list of dicts"),
-        "warnings": _WARNINGS,
+        "text": _STRING,
+        "reasoning": _STRING,
+        "token_ids": _Expectation(_collection_of(_is_number), "a list of integers"),
+        "tool_calls": _DICTS,
+        "warnings": _STRINGS,
     },
     "audio": {
-        "audio": (_samples, "1-D floats"),
-        "sample_rate": (lambda rate: _number(rate) and rate > 0, "a number above 0"),
-        "words": (_many(_word), "a list of [text, start, end]"),
-        "warnings": _WARNINGS,
+        "audio": _Expectation(_is_audio, "1-D floats"),
+        "sample_rate": _Expectation(_is_sample_rate, "a number above 0"),
+        "words": _Expectation(_collection_of(_is_timed_word), "a list of [text, start, end]"),
+        "warnings": _STRINGS,
     },
-    "transcript": {"segments": (_many(_is(Mapping)), "a list of dicts"), "warnings": _WARNINGS},
+    "transcript": {"segments": _DICTS, "warnings": _STRINGS},
 }
 
 
-def check_output(output: Any, stepped: Collection[str]) -> None:
+def check_output(output: object, batch_ids: Collection[str]) -> None:
+    """Raise PayloadError unless `output` is a sound `Output` for the requests that were stepped."""
     if not isinstance(output, Output):
-        raise PayloadError(f"step must return an Output, not {_shown(output)}")
-    for name, (fits, expected) in _PARTS.items():
-        if not fits(value := getattr(output, name)):
-            raise PayloadError(f"Output.{name} must be {expected}, not {_shown(value)}")
-    named = {*output.ids, *output.finished, *output.failed}
-    if len(set(output.ids)) != len(output.ids) or not named <= set(stepped):
-        raise PayloadError(f"a step of {list(stepped)} answered for {output.ids or named}")
+        raise PayloadError(f"step must return an Output, not {_describe_type(output)}")
+    for name, (accepts, expected) in _OUTPUT_ATTRIBUTES.items():
+        value = getattr(output, name)
+        if not accepts(value):
+            raise PayloadError(f"Output.{name} must be {expected}, not {_describe_type(value)}")
+    answered_ids = {*output.ids, *output.finished, *output.failed}
+    has_duplicates = len(set(output.ids)) != len(output.ids)
+    if has_duplicates or not answered_ids <= set(batch_ids):
+        raise PayloadError(f"a step of {list(batch_ids)} answered for {output.ids or answered_ids}")
 
 
-def check_chunk(payload: Payload, kind: str | None) -> None:
-    """The fields that the caller reads, of a stage whose `output` is `kind`."""
-    for name, (fits, expected) in _FOR_THE_CALLER.get(kind, {}).items():
-        if name in payload and not fits(payload[name]):
-            raise PayloadError(f"field {name!r} must be {expected}, not {_shown(payload[name])}")
-    if kind == "audio" and "audio" in payload and "sample_rate" not in payload:
+def check_chunk(payload: Payload, stage_output: str | None) -> None:
+    """Raise PayloadError if a field that the client will read has the wrong type."""
+    for name, (accepts, expected) in _CLIENT_FIELDS.get(stage_output, {}).items():
+        if name in payload and not accepts(payload[name]):
+            found = _describe_type(payload[name])
+            raise PayloadError(f"field {name!r} must be {expected}, not {found}")
+    if stage_output == "audio" and "audio" in payload and "sample_rate" not in payload:
         raise PayloadError("field 'audio' came without a 'sample_rate'")
 
 
-def _shown(value: Any) -> str:
-    """Types only: the values may be a user's text."""
+def _describe_type(value: Any) -> str:
+    """Name a value's type and those of its items. The value itself may be a user's text."""
     if is_tensor(value):
         return f"{value.dtype} of shape {tuple(value.shape)}"
-    items = value.values() if isinstance(value, Mapping) else value
-    kinds = ""
-    if isinstance(value, Mapping | list | tuple | set):
-        kinds = " and ".join(sorted({type(item).__name__ for item in items}))
-    return type(value).__name__ + (f" of {kinds}" if kinds else "")
+    items: Collection[object] = ()
+    if isinstance(value, Mapping):
+        items = value.values()
+    elif isinstance(value, list | tuple | set):
+        items = value
+    if not items:
+        return type(value).__name__
+    item_types = sorted({type(item).__name__ for item in items})
+    return f"{type(value).__name__} of {' and '.join(item_types)}"

@@ -21,173 +21,258 @@ from omni_serve.engines import Engine, Setup
 from omni_serve.errors import OmniError
 from omni_serve.loading.memory import release_freed_memory
 from omni_serve.pipeline import plugins
-from omni_serve.runtime import messages as m
-from omni_serve.runtime.cores import Board
-from omni_serve.runtime.scheduler import hands_over
+from omni_serve.runtime.cores import SlackTable
+from omni_serve.runtime.messages import (
+    Configure,
+    FrameDecoder,
+    OpenRequest,
+    RunningIsolated,
+    SerializedError,
+    StageMessage,
+    StageReady,
+    StartFailed,
+    ToStage,
+    encode_frame,
+)
+from omni_serve.runtime.redaction import secret_values
+from omni_serve.runtime.scheduler import is_handover
 from omni_serve.runtime.stage.worker import Worker
 
 log = logging.getLogger("omni_serve.stage")
 
 RECHECK_SECONDS = 0.002
-"""How often a stage with work asks again while more urgent stages hold every core."""
-YIELD_SECONDS = 0.5
-"""The longest that it waits so: a stage that hangs must not hold the others."""
+"""How often a stage with work looks at the slack table while more urgent stages hold every core."""
+MAX_YIELD_SECONDS = 0.5
+"""The longest that a stage waits for a core, so that one which hangs cannot hold up the others."""
 HANDOVER_SECONDS = 0.025
-"""What a chunk may take to reach the next stage."""
-BACKLOG_SECONDS = 0.05
-"""How long it waits for the rest of a message. A socket holds little, so the front has more to
-write; stepping between pieces would leave a listener's input queued behind other requests'."""
+"""After a stage sends a new stream's first chunk and is well ahead, it pauses for this long, so
+that the chunk can reach the next stage and that stage can claim the cores."""
+PARTIAL_FRAME_SECONDS = 0.05
+"""How long a stage waits for the rest of a frame. A socket holds little, so the front has more to
+write, and stepping between the pieces would leave a stream's input behind other requests'."""
+GIL_SWITCH_SECONDS = 0.001
+"""A fifth of Python's default, so that a step waits little for an engine's other threads."""
+READ_BYTES = 1 << 18
+"""About what a socket's buffer holds, so that one read empties it."""
 
 
 class Channel:
-    """The socket to the front process, and a pipe through which other threads end a wait."""
+    """The socket to the front process, and a pipe through which other threads end a wait on it."""
 
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(fileno=fd)
         self._socket.set_inheritable(False)
-        self._woken, self._waker = os.pipe()
-        os.set_blocking(self._waker, False)
+        self._wake_reader, self._wake_writer = os.pipe()
+        os.set_blocking(self._wake_writer, False)
         self._poll = select.poll()
-        for source in (fd, self._woken):
-            self._poll.register(source, select.POLLIN)
-        self._deframer = m.Deframer(m.ToStage)
-        self._inbox: deque[m.ToStage] = deque()
-        self._has_newcomer = False
-        self._outbox: list[m.Message] = []
+        self._poll.register(fd, select.POLLIN)
+        self._poll.register(self._wake_reader, select.POLLIN)
+        self._decoder = FrameDecoder(ToStage)
+        self._inbox: deque[ToStage] = deque()
+        self._outbox: list[StageMessage] = []
+        self._has_new_live_request = False
 
     def wake(self) -> None:
-        with contextlib.suppress(BlockingIOError):  # a full pipe wakes the loop just as well
-            os.write(self._waker, b".")
+        """End the wait in `receive`. Any thread may call this."""
+        with contextlib.suppress(BlockingIOError):  # A full pipe wakes the loop just as well.
+            os.write(self._wake_writer, b".")
 
-    def send(self, message: m.Message) -> None:
+    def send(self, message: StageMessage) -> None:
+        """Queue a message until the next `flush` or `receive`."""
         self._outbox.append(message)
-        if isinstance(message, m.Working):
+        if isinstance(message, RunningIsolated):  # It must arrive even if the process now crashes.
             self.flush()
 
     def flush(self) -> None:
         if self._outbox:
-            self._socket.sendall(m.frame(self._outbox))
+            self._socket.sendall(encode_frame(self._outbox))
             self._outbox.clear()
 
-    def receive(self, timeout: float | None) -> Iterator[m.ToStage]:
+    def receive(self, timeout: float | None) -> Iterator[ToStage]:
+        """Send what is queued, and yield what has arrived. A timeout of None never ends."""
         self.flush()
-        self._read(0 if self._inbox else timeout)
-        self._has_newcomer = False
+        if self._inbox:
+            timeout = 0
+        self._read(timeout)
+        self._has_new_live_request = False
         while self._inbox:
             yield self._inbox.popleft()
 
-    def has_newcomer(self) -> bool:
-        """Whether a live request has arrived during this step."""
+    def has_new_live_request(self) -> bool:
+        """Whether a live request has arrived since the last `receive`, so during this step."""
         self._read(0)
-        return self._has_newcomer
+        return self._has_new_live_request
 
     def _read(self, timeout: float | None) -> None:
-        while events := self._poll.poll(None if timeout is None else timeout * 1000):
-            for source, _ in events:
-                if source == self._woken:
-                    os.read(source, 4096)
-                elif data := self._socket.recv(1 << 18):
-                    for message in self._deframer.feed(data):
-                        self._inbox.append(message)
-                        self._has_newcomer |= isinstance(message, m.Open) and message.request.live
+        while True:
+            events = self._poll.poll(None if timeout is None else timeout * 1000)
+            if not events:
+                return
+            for fd, _ in events:
+                if fd == self._wake_reader:
+                    os.read(fd, 4096)
                 else:
-                    raise ConnectionResetError
-            timeout = BACKLOG_SECONDS if self._deframer.mid_frame else 0
+                    self._read_socket()
+            timeout = PARTIAL_FRAME_SECONDS if self._decoder.has_partial_frame else 0
 
-
-def die_with_front(lifeline: int) -> None:
-    """Kill this process and its children when the front process's end of the pipe closes."""
-    if sys.platform == "linux":
-        # The kernel sends the signal, so it works while an engine hangs holding the GIL.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, name="lifeline", daemon=True).start()
-
-
-def load(channel: Channel, cores: int) -> tuple[Worker, Pipeline, int, str] | None:
-    configure = None
-    while not isinstance(configure, m.Configure):
-        configure = next(channel.receive(None), None)
-    logging.basicConfig(format="%(asctime)s.%(msecs)03d %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("omni_serve").setLevel(configure.log_level)
-    name, pipeline = configure.name, Pipeline.model_validate(configure.pipeline)
-    stage = pipeline.stages[name]
-    threads = stage.threads or cores
-    try:
-        calls = channel.wake, channel.has_newcomer
-        followers = tuple(s for s in pipeline.stages.values() if s.input.source == name)
-        setup = Setup(name, stage, threads, configure.voice, pipeline.limits, *calls, followers)
-        plugins.SOURCES.update(configure.sources)
-        engine = plugins.load_engine(stage.engine)(setup)
-        processor = plugins.load_processor(stage.input.processor) if stage.input.processor else None
-        worker = Worker(name, pipeline, engine, processor, channel.send)
-    except Exception as error:
-        level = logging.INFO if isinstance(error, OmniError) else logging.ERROR
-        log.log(level, "%s: could not start", name, exc_info=error)
-        channel.send(m.Refused(m.Failure.of(name, error)))
-        channel.flush()
-        return None
-    sys.setswitchinterval(0.001)  # so that a step waits little for an engine's other threads
-    release_freed_memory()
-    gc.freeze()  # or a full collection would walk the model's objects in the middle of a reply
-    channel.send(m.Ready(engine.abilities))
-    return worker, pipeline, stage.threads or 0, device_of(engine, stage.devices)
-
-
-def device_of(engine: Engine, devices: str) -> str:
-    """What the stage contends for: "cpu", or its first GPU, the same for all that share it."""
-    device = engine.device or devices
-    if device == "auto":
-        torch = sys.modules.get("torch")
-        on_gpu = torch is not None and torch.cuda.is_initialized()
-        device = str(torch.cuda.current_device()) if torch and on_gpu else "cpu"
-    first = device.partition(",")[0].removeprefix("cuda").removeprefix(":") or "0"
-    if not first.isdecimal():
-        return first
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[int(first) :]
-    return f"cuda:{next(iter(visible), '').strip() or first}"
-
-
-def serve(channel: Channel, board: Board, slot: int, cores: int) -> None:
-    if (loaded := load(channel, cores)) is None:
-        return
-    worker, pipeline, fixed_threads, device = loaded
-    timeout: float | None = None
-    free_at, served = time.monotonic(), math.inf
-    while True:
-        for message in channel.receive(timeout):
-            worker.handle(message)
-        now = time.monotonic()
-        if timeout is None:
-            free_at, served = now, math.inf
-        if not (batch := worker.plan()):
-            board.release(slot)
-            timeout = None
-            continue
-        share = board.claim(slot, batch[0].slack, device)
-        patience = HANDOVER_SECONDS if hands_over(served, batch[0].slack) else 0
-        if pipeline.scheduler != "fifo" and now - free_at < (patience if share else YIELD_SECONDS):
-            timeout = RECHECK_SECONDS
-            continue
-        channel.flush()
-        worker.step(batch, fixed_threads or max(1, share))
-        timeout, free_at, served = 0, time.monotonic(), batch[0].slack
+    def _read_socket(self) -> None:
+        data = self._socket.recv(READ_BYTES)
+        if not data:
+            raise ConnectionResetError
+        for message in self._decoder.feed(data):
+            self._inbox.append(message)
+            if isinstance(message, OpenRequest) and message.request.live:
+                self._has_new_live_request = True
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", help="shown in process lists")
-    for number in ("socket", "lifeline", "board", "slot", "cores"):
-        parser.add_argument(f"--{number}", type=int, required=True)
+    parser.add_argument("name", help="the stage's name, which process lists then show")
+    parser.add_argument("--socket", type=int, required=True, help="descriptor: the front process")
+    parser.add_argument("--parent-pipe", type=int, required=True, help="descriptor: its lifetime")
+    parser.add_argument("--slack-table", type=int, required=True, help="descriptor: the table")
+    parser.add_argument("--slot", type=int, required=True, help="this process's slot in the table")
+    parser.add_argument("--cores", type=int, required=True, help="the cores that all stages share")
     parser.add_argument("--path", action="append", default=[], help="more places to import from")
     args = parser.parse_args()
-    die_with_front(args.lifeline)
+    _die_with_parent(args.parent_pipe)
     sys.path += [path for path in args.path if path not in sys.path]
-    with contextlib.suppress(ConnectionResetError, BrokenPipeError):  # the front has closed
-        serve(Channel(args.socket), Board(args.board, args.cores), args.slot, args.cores)
+    slack_table = SlackTable(args.slack_table, args.cores)
+    with contextlib.suppress(ConnectionResetError, BrokenPipeError):  # The front has closed.
+        _serve(Channel(args.socket), slack_table, args.slot, args.cores)
+
+
+def _die_with_parent(pipe: int) -> None:
+    """Kill this process and its children when the front process's end of the pipe closes."""
+    if sys.platform == "linux":
+        # The kernel sends the signal, so it works even while an engine hangs holding the GIL.
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(pipe, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="parent-watch", daemon=True).start()
+
+
+def _serve(channel: Channel, slack_table: SlackTable, slot: int, cores: int) -> None:
+    """Load what the front process's first message names, and then run it until the end."""
+    configure = None
+    while not isinstance(configure, Configure):
+        configure = next(channel.receive(None), None)
+    logging.basicConfig(format="%(asctime)s.%(msecs)03d %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("omni_serve").setLevel(configure.log_level)
+    pipeline = Pipeline.model_validate(configure.pipeline)
+    name = configure.name
+    stage = pipeline.stages[name]
+
+    try:
+        engine, worker = _load(configure, pipeline, channel, cores)
+    except Exception as error:
+        # The front process shows the message. Only an unexpected error needs its traceback too.
+        level = logging.INFO if isinstance(error, OmniError) else logging.ERROR
+        log.log(level, "%s: could not start", name, exc_info=error)
+        secrets = secret_values(stage, os.environ)
+        channel.send(StartFailed(SerializedError.from_exception(name, error, secrets)))
+        channel.flush()
+        return
+
+    sys.setswitchinterval(GIL_SWITCH_SECONDS)
+    release_freed_memory()
+    gc.freeze()  # Otherwise a full collection would walk the model's objects in mid-reply.
+    channel.send(StageReady(engine.abilities))
+    device = device_of(engine, stage.devices)
+    yields_cores = pipeline.scheduler != "fifo"
+    _run_loop(channel, worker, slack_table, slot, device, stage.threads, yields_cores)
+
+
+def _load(
+    configure: Configure, pipeline: Pipeline, channel: Channel, cores: int
+) -> tuple[Engine, Worker]:
+    name = configure.name
+    stage = pipeline.stages[name]
+    setup = Setup(
+        name=name,
+        stage=stage,
+        threads=stage.threads or cores,
+        voice=configure.voice,
+        limits=pipeline.limits,
+        wake=channel.wake,
+        has_newcomer=channel.has_new_live_request,
+        followers=tuple(other for other in pipeline.stages.values() if other.input.source == name),
+    )
+    plugins.SOURCES.update(configure.sources)
+    engine = plugins.load_engine(stage.engine)(setup)
+    processor = None
+    if stage.input.processor:
+        processor = plugins.load_processor(stage.input.processor)
+    return engine, Worker(name, pipeline, engine, processor, channel.send)
+
+
+def _run_loop(
+    channel: Channel,
+    worker: Worker,
+    slack_table: SlackTable,
+    slot: int,
+    device: str,
+    fixed_threads: int | None,
+    yields_cores: bool,
+) -> None:
+    """Take messages, choose a batch, wait for a share of the cores, step, and repeat."""
+    timeout: float | None = None
+    waiting_since = time.monotonic()
+    previous_slack = math.inf
+    while True:
+        for message in channel.receive(timeout):
+            worker.handle(message)
+        now = time.monotonic()
+        was_idle = timeout is None
+        if was_idle:
+            waiting_since = now
+            previous_slack = math.inf
+
+        batch = worker.schedule()
+        if not batch:
+            slack_table.release(slot)
+            timeout = None
+            continue
+
+        slack = batch[0].slack
+        cores = slack_table.claim(slot, slack, device)
+        if cores == 0:
+            max_wait = MAX_YIELD_SECONDS
+        elif is_handover(previous_slack, slack):
+            max_wait = HANDOVER_SECONDS
+        else:
+            max_wait = 0.0
+        if yields_cores and now - waiting_since < max_wait:
+            timeout = RECHECK_SECONDS
+            continue
+
+        channel.flush()
+        worker.step(batch, fixed_threads or max(1, cores))
+        timeout = 0
+        waiting_since = time.monotonic()
+        previous_slack = slack
+
+
+def device_of(engine: Engine, devices: str) -> str:
+    """Name what a stage contends for: "cpu", or its first GPU, alike for all stages on that GPU."""
+    device = engine.device or devices
+    if device == "auto":
+        device = "cpu"
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.cuda.is_initialized():
+            device = str(torch.cuda.current_device())
+    first_device = device.partition(",")[0]
+    index = first_device.removeprefix("cuda").removeprefix(":") or "0"
+    if not index.isdecimal():
+        return index
+
+    # Stages may see different GPUs under one index, so the index is turned into the machine's own.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if int(index) < len(visible):
+        index = visible[int(index)].strip() or index
+    return f"cuda:{index}"

@@ -1,6 +1,14 @@
-"""A stage's logic: messages in, engine calls, messages out. No socket and no process."""
+"""A stage's logic: it takes messages, calls the engine, and sends messages. It does no I/O.
+
+The stage's loop calls `handle` for each message, `schedule` for the next batch, and `step` to run
+that batch. Input passes from a request's inbox through the processor to the engine, but only while
+the engine is hungry for it. What stays in the inbox is not acknowledged, which is what eventually
+pauses the request at the previous stage.
+"""
 
 import logging
+import os
+import sys
 import time
 import zlib
 from collections import deque
@@ -14,352 +22,532 @@ from omni_serve.engines.processor import Processor, declaration_of
 from omni_serve.errors import OmniError, PayloadError
 from omni_serve.payload import Chunk, Payload, codec, per_request
 from omni_serve.payload.extract import extract
-from omni_serve.runtime import messages as m
 from omni_serve.runtime import scheduler
-from omni_serve.runtime.observe.quiet import traced
+from omni_serve.runtime.messages import (
+    Configure,
+    ContextUpdate,
+    Credit,
+    InputAck,
+    InputChunk,
+    OpenRequest,
+    OutputChunk,
+    Ping,
+    PlaybackUpdate,
+    Pong,
+    RequestFailed,
+    RunningIsolated,
+    SerializedError,
+    SpokenUpdate,
+    StageMessage,
+    StepStats,
+    ToStage,
+    WaitingForInput,
+)
+from omni_serve.runtime.redaction import secret_values, traceback_for_log
 from omni_serve.runtime.scheduler import Candidate
-from omni_serve.runtime.stage.device import device_fault
 from omni_serve.runtime.stage.outputs import check_chunk, check_output
+from omni_serve.types.request import Request
 
 log = logging.getLogger("omni_serve.stage")
 
 WINDOW_CHUNKS = 256
 WINDOW_BYTES = 1 << 20
-"""A request pauses while this much of its output is unread."""
-FEED_SECONDS = 0.005
-"""Input is taken in between steps for this long. What is left waits for its request's turn."""
+"""The flow-control window. A request pauses while this much of its output has no credit, which
+bounds the memory that a slow client can hold."""
+INPUT_SLICE_SECONDS = 0.005
+"""Input is processed for this long between two steps, so that a long text delays no stream. What is
+left waits for its request's turn, as a step does."""
+BACKLOG_CHUNKS = 2
+"""With more chunks than this still unconsumed, it is the next stage that has to hurry."""
 
 
 @dataclass
-class _Task:
-    opened: m.Open
+class _WorkerRequest:
+    """One attempt of a request, as the stage sees it."""
+
+    key: int
+    request: Request
+    opened: OpenRequest
     context: Context
-    sent: int
-    seconds: float
-    alone: bool
-    idle_since: float
-    to_replay: deque[bytes]
-    inbox: deque[m.Feed] = field(default_factory=deque)
-    feeding: m.Feed | None = None
-    payloads: Iterator[Payload] = field(default_factory=lambda: iter(()))
-    upcoming: Payload | None = None
-    taken: int = 0
-    idle_after: int = 0
-    ended: bool = False
-    unread: deque[int] = field(default_factory=deque)
-    unread_bytes: int = 0
-    played: float | None = None
+    isolated: bool
+    last_active_at: float
+    """When it was last ready, or waiting for a good reason. It tells a request that is stuck."""
+
+    # Input
+    inbox: deque[InputChunk] = field(default_factory=deque)
+    current_input: InputChunk | None = None
+    processor_outputs: Iterator[Payload] = field(default_factory=lambda: iter(()))
+    """What the processor has yet to make of `current_input`."""
+    next_payload: Payload | None = None
+    """It is fetched one ahead, so that the last payload of `current_input` is known as such."""
+    num_taken: int = 0
+    input_ended: bool = False
+
+    # Output
+    num_sent: int = 0
+    audio_seconds: float = 0.0
+    marks_to_replay: deque[bytes] = field(default_factory=deque)
+    """The checksums of chunks that an earlier attempt sent, and that this one has yet to repeat."""
+    uncredited_sizes: deque[int] = field(default_factory=deque)
+    uncredited_bytes: int = 0
+
+    # Scheduling
+    played_seconds: float | None = None
     played_at: float = 0.0
-    covered: float = 0.0
-    labour: float = 0.0
-    """The work that it has had since its last result, where 1 is as much as anyone waits for."""
-    noted: tuple[int, float] = (0, 0.0)
+    downstream_seconds: float = 0.0
+    budget_used: float = 0.0
+    """The work that it has had since its last output, as a fraction of the scheduler's budget."""
+    stepped_since_input: bool = False
+    """A step earns a slice of input even over budget, or an always-ready engine would get none."""
+
+    # What the router has been told
+    num_taken_reported_waiting: int = 0
+    context_reported: tuple[int, float] = (0, 0.0)
     num_spoken_reported: int = 0
-    stepped: bool = False
-    """Since it was last fed. A step earns a slice of input, however great its labour."""
 
     @property
     def id(self) -> str:
-        return self.opened.request.id
+        return self.request.id
 
     @property
     def has_credit(self) -> bool:
-        return len(self.unread) < WINDOW_CHUNKS and self.unread_bytes < WINDOW_BYTES
+        return len(self.uncredited_sizes) < WINDOW_CHUNKS and self.uncredited_bytes < WINDOW_BYTES
+
+    def add_credit(self, num_chunks: int) -> None:
+        """Take the first `num_chunks` of all its chunks out of the flow-control window."""
+        while self.uncredited_sizes and self.num_sent - len(self.uncredited_sizes) < num_chunks:
+            self.uncredited_bytes -= self.uncredited_sizes.popleft()
 
 
 class Worker:
+    """Runs the requests of one stage process on its engine."""
+
     def __init__(
         self,
         name: str,
         pipeline: Pipeline,
         engine: Engine,
         processor: Processor | None,
-        send: Callable[[m.Message], None],
+        send: Callable[[StageMessage], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._name, self._pipeline, self._stage = name, pipeline, pipeline.stages[name]
-        self._engine, self._processor, self._send, self._clock = engine, processor, send, clock
-        self._declared = engine.declare(self._stage)
-        self._as_emitted = {name: per_request(f.when) for name, f in self._declared.items()}
-        self._args = processor and declaration_of(processor).args.model_validate(
-            self._stage.input.processor_args
-        )
-        self._tasks: dict[int, _Task] = {}
-        self._ready = 0
-        self._batch_served_at = clock()
+        self._name = name
+        self._pipeline = pipeline
+        self._stage = pipeline.stages[name]
+        self._engine = engine
+        self._processor = processor
+        self._send = send
+        self._clock = clock
+        self._secrets = secret_values(self._stage, os.environ)
 
-    def handle(self, message: m.ToStage) -> None:
-        if isinstance(message, m.Open):
+        self._declared_fields = engine.declare(self._stage)
+        # `Output.emit` gives each request its own value of every field, however that is declared.
+        self._emitted_fields = {
+            name: per_request(declared.when) for name, declared in self._declared_fields.items()
+        }
+        self._processor_args = None
+        if processor:
+            schema = declaration_of(processor).args
+            self._processor_args = schema.model_validate(self._stage.input.processor_args)
+
+        self._requests: dict[int, _WorkerRequest] = {}
+        self._num_ready = 0
+        self._last_batch_work_at = clock()
+
+    def handle(self, message: ToStage) -> None:
+        """Act on one message from the front process."""
+        if isinstance(message, OpenRequest):
             self._open(message)
-        elif isinstance(message, m.Ping):
-            self._fail_stuck()
-            self._send(m.Pong())
-        elif isinstance(message, m.Configure) or (task := self._tasks.get(message.key)) is None:
-            return  # it ended here while the message was on its way
-        elif isinstance(message, m.Feed):
-            task.inbox.append(message)
-        elif isinstance(message, m.Credit):
-            while task.unread and task.sent - len(task.unread) < message.chunks:
-                task.unread_bytes -= task.unread.popleft()
-        elif isinstance(message, m.Due):
-            task.played, task.covered = message.played, message.covered
-            task.played_at = self._clock()
-        else:
-            self._close(task)
+            return
+        if isinstance(message, Ping):
+            self._fail_stuck_requests()
+            self._send(Pong())
+            return
+        if isinstance(message, Configure):
+            return
 
-    def plan(self) -> list[Candidate]:
-        """Feed the engine what it can take, and return the next batch: empty if there is none."""
-        now, ready, spare = self._clock(), [], FEED_SECONDS
-        for key, task in list(self._tasks.items()):
-            if not task.has_credit:
-                task.idle_since = now
+        state = self._requests.get(message.key)
+        if state is None:
+            return  # The request ended here while the message was on its way.
+        if isinstance(message, InputChunk):
+            state.inbox.append(message)
+        elif isinstance(message, Credit):
+            state.add_credit(message.num_chunks)
+        elif isinstance(message, PlaybackUpdate):
+            state.played_seconds = message.played_seconds
+            state.played_at = self._clock()
+            state.downstream_seconds = message.downstream_seconds
+        else:
+            self._close(state)
+
+    def schedule(self) -> list[Candidate]:
+        """Give the engine a slice of input, and return the next batch, which may be empty."""
+        now = self._clock()
+        input_seconds_left = INPUT_SLICE_SECONDS
+        ready = []
+        for state in list(self._requests.values()):
+            if not state.has_credit:
+                state.last_active_at = now
                 continue
             try:
-                if spare > 0 and (task.labour <= 1 or task.stepped) and self._can_feed(task):
-                    spare -= self._feed(task)
-                    task.idle_since = now
-                if (steps := self._engine.ready(task.id)) or self._can_feed(task):
-                    task.idle_since = now
-                    ready.append(self._candidate(key, task, now)._replace(feeds=not steps))
-                elif self._engine.waits_for_room(task.id):
-                    task.idle_since = now
-                elif task.opened.writing:
-                    self._report_idle(task)
+                may_take_input = state.budget_used <= 1 or state.stepped_since_input
+                if input_seconds_left > 0 and may_take_input and self._can_take_input(state):
+                    input_seconds_left -= self._process_input(state)
+                    state.last_active_at = now
+                can_step = self._engine.ready(state.id)
+                if can_step or self._can_take_input(state):
+                    state.last_active_at = now
+                    ready.append(self._candidate(state, now, needs_input=not can_step))
+                elif self._engine.waits_for_room(state.id):
+                    state.last_active_at = now
+                elif state.opened.input_open:
+                    self._report_waiting_for_input(state)
             except Exception as error:
-                self._fail(task, error)
-        self._ready = len(ready)
-        starving = now - self._batch_served_at > scheduler.STARVING_AFTER
-        return scheduler.choose(ready, self._stage.max_batch_size, starving) if ready else []
+                self._fail(state, error)
+
+        self._num_ready = len(ready)
+        if not ready:
+            return []
+        batch_work_starves = now - self._last_batch_work_at > scheduler.BATCH_STARVATION_SECONDS
+        return scheduler.select_batch(ready, self._stage.max_batch_size, batch_work_starves)
 
     def step(self, batch: list[Candidate], threads: int) -> None:
-        if batch[0].feeds:
-            task = self._tasks[batch[0].key]
+        """Run the batch that `schedule` returned, on at most `threads` cores."""
+        head = self._requests[batch[0].key]
+        if batch[0].needs_input:
             try:
-                self._feed(task)
+                self._process_input(head)
             except Exception as error:
-                self._fail(task, error)
+                self._fail(head, error)
             return
-        tasks = {self._tasks[c.key].id: self._tasks[c.key] for c in batch}
-        started, cpu = self._clock(), time.process_time()
-        try:
-            with self._accountable(self._tasks[batch[0].key]):
-                tasks = {id: tasks[id] for id in self._engine.select(list(tasks), threads)}
-                log.info("%s: batch of %d: %s", self._name, len(tasks), " ".join(tasks))
-                output = self._engine.step(list(tasks))
-            payloads = self._extract(output, tasks)
-        except Exception as error:
-            # The engine's state is now unknown, so each request starts over, alone.
-            for task in tasks.values():
-                self._fail(task, error, in_batch=len(tasks) > 1)
-            return
-        now, keys = self._clock(), [task.opened.key for task in tasks.values()]
-        if any(not task.opened.request.live for task in tasks.values()):
-            self._batch_served_at = now
-        cpu = time.process_time() - cpu
-        self._send(m.Stepped(keys, now - started, cpu, self._ready - len(keys)))
-        for id, task in tasks.items():
-            task.stepped = True
-            task.labour += (now - started) / len(tasks) / scheduler.PATIENCE_SECONDS
-            problem = output.failed.get(id) or payloads.get(id)
-            try:
-                if isinstance(problem, Exception):
-                    raise problem
-                if problem is not None or id in output.finished:
-                    self._emit(task, problem, output)
-            except Exception as error:
-                self._fail(task, error)
 
-    def _open(self, opened: m.Open) -> None:
-        replays = self._engine.resume == "replay"
-        context = Context(opened.request, self._args, abilities=self._engine.abilities)
-        context.language_of = self._engine.language_after_change
-        to_replay = deque(opened.marks if replays else ())
-        task = _Task(
-            opened, context, opened.sent, opened.seconds, opened.alone, self._clock(), to_replay
+        states = {}
+        for candidate in batch:
+            state = self._requests[candidate.key]
+            states[state.id] = state
+        started_at = self._clock()
+        cpu_before = time.process_time()
+        try:
+            with self._blame_for_crash(head):
+                selected_ids = self._engine.select(list(states), threads)
+                states = {id: states[id] for id in selected_ids}
+                log.info("%s: batch of %d: %s", self._name, len(states), " ".join(states))
+                output = self._engine.step(list(states))
+            payloads = self._extract(output, states)
+        except Exception as error:
+            # The engine's state is now unknown, so the router starts each request over, isolated.
+            for state in states.values():
+                self._fail(state, error, in_batch=len(states) > 1)
+            return
+
+        now = self._clock()
+        seconds = now - started_at
+        cpu_seconds = time.process_time() - cpu_before
+        if any(not state.request.live for state in states.values()):
+            self._last_batch_work_at = now
+        keys = [state.key for state in states.values()]
+        self._send(StepStats(keys, seconds, cpu_seconds, self._num_ready - len(keys)))
+
+        for id, state in states.items():
+            state.stepped_since_input = True
+            state.budget_used += seconds / len(states) / scheduler.STEP_BUDGET_SECONDS
+            result = output.failed.get(id) or payloads.get(id)
+            try:
+                if isinstance(result, Exception):
+                    raise result
+                if result is not None or id in output.finished:
+                    self._send_output(state, result or {}, output)
+            except Exception as error:
+                self._fail(state, error)
+
+    # Opening and closing
+
+    def _open(self, message: OpenRequest) -> None:
+        context = Context(
+            message.request,
+            self._processor_args,
+            abilities=self._engine.abilities,
+            language_of=self._engine.language_after_change,
         )
-        self._tasks[opened.key] = task
-        marks = [] if replays else [codec.decode({"": mark})[""] for mark in opened.marks]
+        state = _WorkerRequest(
+            key=message.key,
+            request=message.request,
+            opened=message,
+            context=context,
+            isolated=message.isolated,
+            last_active_at=self._clock(),
+            num_sent=message.num_sent,
+            audio_seconds=message.audio_seconds,
+        )
+        self._requests[message.key] = state
+        engine_marks = []
+        if self._engine.resume == "replay":
+            state.marks_to_replay.extend(message.marks)
+        else:
+            engine_marks = [codec.decode({"mark": mark})["mark"] for mark in message.marks]
         try:
-            with self._accountable(task):
-                self._engine.open(Job(opened.request, opened.wanted, marks, context.warn))
-                context.language = self._engine.language(opened.request)
+            with self._blame_for_crash(state):
+                self._engine.open(Job(message.request, message.wanted, engine_marks, context.warn))
+                context.language = self._engine.language(message.request)
         except Exception as error:
-            self._fail(task, error)
+            self._fail(state, error)
 
-    def _can_feed(self, task: _Task) -> bool:
-        """Input goes in only while the engine is hungry: what is queued holds the source back."""
-        if task.feeding is None and not (task.inbox and task.inbox[0].payload):
-            return bool(task.inbox)
-        return self._engine.hungry(task.id)
+    def _close(self, state: _WorkerRequest) -> None:
+        del self._requests[state.key]
+        try:
+            self._engine.drop(state.id)
+        except Exception as error:
+            details = traceback_for_log(error)
+            log.error("%s: dropping request %s raised. %s", self._name, state.id, details)
 
-    def _report_idle(self, task: _Task) -> None:
-        if task.idle_after < task.taken and not task.ended and self._engine.hungry(task.id):
-            task.idle_after = task.taken
-            self._send(m.Idle(task.opened.key, task.taken))
+    def _fail(self, state: _WorkerRequest, error: Exception, in_batch: bool = False) -> None:
+        """Report a request's error and forget the request, or exit if the GPU is broken."""
+        cuda_error = _sticky_cuda_error()
+        if cuda_error:
+            # As after any death, the requests go on in a new process, and the culprit is found.
+            self._log_error(logging.ERROR, state, error)
+            if state.isolated:
+                self._send(RunningIsolated(state.key))
+            raise SystemExit(f"{self._name}: its GPU context is broken: {cuda_error}")
+        if not isinstance(error, OmniError):
+            # After a failed batch each request is retried, and the one at fault is logged then.
+            self._log_error(logging.INFO if in_batch else logging.ERROR, state, error)
+        serialized = SerializedError.from_exception(self._name, error, self._secrets)
+        self._send(RequestFailed(state.key, serialized, in_batch))
+        self._close(state)
 
-    def _feed(self, task: _Task) -> float:
-        """One slice of input. Returns the seconds that it took."""
-        taken, started, task.stepped = task.taken, self._clock(), False
-        with self._accountable(task):
-            self._feed_one(task)
-            while self._clock() - started < FEED_SECONDS and self._can_feed(task):
-                self._feed_one(task)
-        self._note(task)
-        if task.taken != taken:
-            self._send(m.Took(task.opened.key, task.taken))
-        seconds = self._clock() - started
-        task.labour += seconds / scheduler.FEED_PATIENCE_SECONDS
+    def _log_error(self, level: int, state: _WorkerRequest, error: Exception) -> None:
+        log.log(level, "%s: request %s raised. %s", self._name, state.id, traceback_for_log(error))
+
+    def _fail_stuck_requests(self) -> None:
+        """Fail the requests that have all their input, and that the engine never makes ready."""
+        limit = self._pipeline.supervision.step_seconds
+        for state in list(self._requests.values()):
+            if state.input_ended and self._clock() - state.last_active_at > limit:
+                self._fail(state, TimeoutError(f"no progress in {limit:g} s, with all its input"))
+
+    @contextmanager
+    def _blame_for_crash(self, state: _WorkerRequest) -> Iterator[None]:
+        """If the request is isolated, tell the router that a crash in this block is its doing."""
+        if not state.isolated:
+            yield
+            return
+        self._send(RunningIsolated(state.key))
+        try:
+            yield
+        finally:
+            self._send(RunningIsolated(None))
+
+    # Input
+
+    def _can_take_input(self, state: _WorkerRequest) -> bool:
+        if state.current_input is None:
+            if not state.inbox:
+                return False
+            if not state.inbox[0].payload:  # An empty chunk, such as the end, needs no room.
+                return True
+        return self._engine.hungry(state.id)
+
+    def _process_input(self, state: _WorkerRequest) -> float:
+        """Give the engine one slice of a request's input, and return the seconds that this took."""
+        num_taken_before = state.num_taken
+        started_at = self._clock()
+        state.stepped_since_input = False
+        with self._blame_for_crash(state):
+            self._advance_input(state)
+            while self._clock() - started_at < INPUT_SLICE_SECONDS and self._can_take_input(state):
+                self._advance_input(state)
+        self._report_context(state)
+        if state.num_taken != num_taken_before:
+            self._send(InputAck(state.key, state.num_taken))
+        seconds = self._clock() - started_at
+        state.budget_used += seconds / scheduler.INPUT_BUDGET_SECONDS
         return seconds
 
-    def _note(self, task: _Task) -> None:
-        context = task.context
-        if (noted := (len(context.warnings), context.silence)) != task.noted:
-            task.noted = noted
-            self._send(m.Noted(task.opened.key, list(context.warnings), context.silence))
-        start = task.num_spoken_reported
-        if len(context.spoken) > start:
-            task.num_spoken_reported = len(context.spoken)
-            self._send(m.Spoken(task.opened.key, start, context.spoken[start:]))
-
-    def _feed_one(self, task: _Task) -> None:
-        if task.feeding is None:
-            task.feeding = task.inbox.popleft()
-            task.payloads = self._process(task.feeding, task.context)
+    def _advance_input(self, state: _WorkerRequest) -> None:
+        """Begin the next input chunk, or add one payload of the current chunk to the engine."""
+        if state.current_input is None:
+            state.current_input = state.inbox.popleft()
+            state.processor_outputs = self._run_processor(state.current_input, state.context)
         else:
-            assert task.upcoming is not None
-            self._engine.add(task.id, task.upcoming)
-        task.upcoming = next(task.payloads, None)
-        if task.upcoming is None:
-            if task.feeding.finish_reason is not None:
-                self._engine.end(task.id)
-                task.ended = True
-            task.taken, task.feeding = task.feeding.seq + 1, None
+            assert state.next_payload is not None  # Or the chunk would have been completed.
+            self._engine.add(state.id, state.next_payload)
 
-    def _process(self, feed: m.Feed, context: Context) -> Iterator[Payload]:
-        payload = codec.decode(feed.payload)
+        state.next_payload = next(state.processor_outputs, None)
+        if state.next_payload is None:
+            if state.current_input.finish_reason is not None:
+                self._engine.end(state.id)
+                state.input_ended = True
+            state.num_taken = state.current_input.seq + 1
+            state.current_input = None
+
+    def _run_processor(self, message: InputChunk, context: Context) -> Iterator[Payload]:
+        payload = codec.decode(message.payload)
         if self._processor is None:
             if payload:
                 yield payload
             return
-        chunk = Chunk(payload, feed.finish_reason is not None, feed.finish_reason)
-        for made in self._processor(chunk, context) or ():
-            if not isinstance(made, dict):
-                raise PayloadError(f"its processor must yield dicts, not {type(made).__name__}")
-            yield made
+        is_last = message.finish_reason is not None
+        chunk = Chunk(payload, is_last, message.finish_reason)
+        for processed in self._processor(chunk, context) or ():
+            if not isinstance(processed, dict):
+                kind = type(processed).__name__
+                raise PayloadError(f"its processor must yield dicts, not {kind}")
+            yield processed
 
-    def _candidate(self, key: int, task: _Task, now: float) -> Candidate:
-        request, heard, order = task.opened.request, task.opened.heard, task.opened.order
+    def _report_waiting_for_input(self, state: _WorkerRequest) -> None:
+        is_news = state.num_taken_reported_waiting < state.num_taken
+        if is_news and not state.input_ended and self._engine.hungry(state.id):
+            state.num_taken_reported_waiting = state.num_taken
+            self._send(WaitingForInput(state.key, state.num_taken))
+
+    def _report_context(self, state: _WorkerRequest) -> None:
+        """Send the router whatever the processor or the engine has added to the `Context`."""
+        context = state.context
+        summary = (len(context.warnings), context.silence)
+        if summary != state.context_reported:
+            state.context_reported = summary
+            self._send(ContextUpdate(state.key, list(context.warnings), context.silence))
+        start = state.num_spoken_reported
+        if len(context.spoken) > start:
+            state.num_spoken_reported = len(context.spoken)
+            self._send(SpokenUpdate(state.key, start, context.spoken[start:]))
+
+    # Ranking
+
+    def _candidate(self, state: _WorkerRequest, now: float, needs_input: bool) -> Candidate:
+        request = state.request
+        order = state.opened.arrival_order
+        over_budget = False
+        text_only = False
         if self._pipeline.scheduler == "fifo":
-            return Candidate(scheduler.READER, order, key, task.alone, request.live)
-        slack, laborious = self._slack(task, now), task.labour > 1
-        reads = request.live and not heard and self._stage.output != "transcript"
-        if reads:
-            slack = scheduler.READER if task.sent or laborious else scheduler.NEW_READER
-            limit = request.sampling.get("max_tokens", self._stage.sampling.max_tokens)
-            order = scheduler.reader_order(order, task.sent, limit)
-        elif laborious:
-            slack = max(slack, scheduler.LABORIOUS)
-        return Candidate(slack, order, key, task.alone, request.live, laborious, not reads)
-
-    def _slack(self, task: _Task, now: float) -> float:
-        request = task.opened.request
-        if not request.live:
-            return scheduler.BATCH
-        if scheduler.is_long_upload(self._stage.output, task.sent):
-            return scheduler.WELL_AHEAD
-        if not task.opened.heard:
-            return scheduler.NEWCOMER
-        if self._stage.output == "audio" or len(task.unread) > 2:
-            lead = 0.0  # with a backlog, it is the next stage that has to hurry
+            slack = scheduler.TEXT_SLACK  # With equal slacks, the order of arrival decides.
         else:
-            lead = scheduler.TALKING_LEAD if task.seconds else scheduler.WRITING_LEAD
-        played = task.played
-        if played is not None:
-            played += (now - task.played_at) * request.speed
-        elif self._stage.output == "audio" and task.seconds:
-            played = 0.0  # its first chunk is still on the way
-        covered = max(task.covered, task.seconds)
-        return scheduler.listener_slack(played, covered, request.speed, lead)
-
-    def _extract(
-        self, output: Output, tasks: Mapping[str, _Task]
-    ) -> Mapping[str, Payload | PayloadError]:
-        check_output(output, tasks)
-        if not output.ids:
-            return {}
-        return extract(
-            self._name,
-            self._as_emitted if output.emitted else self._declared,
-            output.ids,
-            output.fields,
-            output.rows,
-            first={id for id, task in tasks.items() if task.sent == len(task.to_replay)},
-            wanted={id: task.opened.wanted for id, task in tasks.items()},
+            over_budget = state.budget_used > 1
+            is_asr = self._stage.output == "transcript"
+            text_only = request.live and not state.opened.has_audio and not is_asr
+            if text_only:
+                slack = scheduler.FIRST_TOKEN_SLACK
+                if state.num_sent or over_budget:
+                    slack = scheduler.TEXT_SLACK
+                max_tokens = request.sampling.get("max_tokens", self._stage.sampling.max_tokens)
+                order = scheduler.text_reply_order(order, state.num_sent, max_tokens)
+            else:
+                slack = self._slack(state, now)
+                if over_budget:
+                    slack = max(slack, scheduler.EXPENSIVE_SLACK)
+        return Candidate(
+            slack,
+            order,
+            state.key,
+            state.isolated,
+            request.live,
+            over_budget,
+            text_only,
+            needs_input,
         )
 
-    def _emit(self, task: _Task, payload: Payload | None, output: Output) -> None:
-        reason = output.finished.get(task.id)
-        check_chunk(payload or {}, self._stage.output)
-        emit = m.Emit(task.opened.key, codec.encode(payload or {}), reason)
-        emit.seconds = float(output.seconds.get(task.id, 0.0))  # the wire takes no NumPy scalar
-        if payload and self._stage.output == "audio":
-            emit.seconds = float(len(payload.get("audio", ())) / payload.get("sample_rate", 1))
-        if self._engine.resume == "replay":
-            emit.mark = b"".join(zlib.crc32(data).to_bytes(4) for data in emit.payload.values())
-        elif self._engine.resume == "marks":
-            emit.mark = codec.encode({"mark": output.marks.get(task.id)})["mark"]
-            if task.id in output.resting and self._processor is None:
-                emit.rest = task.taken
-        if task.to_replay:
-            if task.to_replay.popleft() != emit.mark or (reason and task.to_replay):
+    def _slack(self, state: _WorkerRequest, now: float) -> float:
+        """The slack of any request but a live text-only reply."""
+        request = state.request
+        if not request.live:
+            return scheduler.BATCH_SLACK
+        if scheduler.is_long_transcription(self._stage.output, state.num_sent):
+            return scheduler.WELL_AHEAD_SLACK
+        if not state.opened.has_audio:  # It is an utterance to transcribe.
+            return scheduler.FIRST_AUDIO_SLACK
+
+        is_last_stage = self._stage.output == "audio"
+        if is_last_stage or len(state.uncredited_sizes) > BACKLOG_CHUNKS:
+            lead = 0.0
+        elif state.audio_seconds:
+            lead = scheduler.TALKER_LEAD_SECONDS
+        else:
+            lead = scheduler.SENTENCE_LEAD_SECONDS
+
+        played = state.played_seconds
+        if played is not None:
+            played += (now - state.played_at) * request.speed
+        elif is_last_stage and state.audio_seconds:
+            played = 0.0  # Its first chunk is still on the way to the router.
+        produced = max(state.downstream_seconds, state.audio_seconds)
+        return scheduler.stream_slack(played, produced, request.speed, lead)
+
+    # Output
+
+    def _extract(
+        self, output: Output, states: Mapping[str, _WorkerRequest]
+    ) -> Mapping[str, Payload | PayloadError]:
+        """Cut a step's output into each request's payload, as the engine declared its fields."""
+        check_output(output, states)
+        if not output.ids:
+            return {}
+        fields = self._emitted_fields if output.emitted else self._declared_fields
+        # A replay starts again with the first chunk, although that was sent before.
+        first = {id for id, state in states.items() if state.num_sent == len(state.marks_to_replay)}
+        wanted = {id: state.opened.wanted for id, state in states.items()}
+        return extract(
+            self._name, fields, output.ids, output.fields, output.rows, first=first, wanted=wanted
+        )
+
+    def _send_output(self, state: _WorkerRequest, payload: Payload, output: Output) -> None:
+        chunk = self._output_chunk(state, payload, output)
+        finish_reason = chunk.finish_reason
+        if state.marks_to_replay:
+            expected_mark = state.marks_to_replay.popleft()
+            ends_early = finish_reason and state.marks_to_replay
+            if chunk.mark != expected_mark or ends_early:
                 raise RuntimeError("it was interrupted, and its replay differs from what was sent")
-            if reason is None:
+            if finish_reason is None:
                 return
-            emit = m.Emit(task.opened.key, {}, reason)
-        self._note(task)
-        self._send(emit)
-        if emit.seconds or not (task.id in output.seconds or self._stage.output == "audio"):
-            task.labour = 0.0
-        size = sum(map(len, emit.payload.values()))
-        task.unread.append(size)
-        task.unread_bytes += size
-        task.sent, task.seconds, task.alone = task.sent + 1, task.seconds + emit.seconds, False
-        if reason is not None:
-            self._close(task)
+            chunk = OutputChunk(state.key, {}, finish_reason)  # Only the end is new.
 
-    def _fail_stuck(self) -> None:
-        limit = self._pipeline.supervision.step_seconds
-        for task in list(self._tasks.values()):
-            if task.ended and self._clock() - task.idle_since > limit:
-                self._fail(task, TimeoutError(f"no progress in {limit:g} s, with all its input"))
+        self._report_context(state)
+        self._send(chunk)
+        # Where chunks stand for speech, one that stands for none is no progress for the client.
+        measures_speech = state.id in output.seconds or self._stage.output == "audio"
+        if chunk.audio_seconds or not measures_speech:
+            state.budget_used = 0.0
+        size = sum(map(len, chunk.payload.values()))
+        state.uncredited_sizes.append(size)
+        state.uncredited_bytes += size
+        state.num_sent += 1
+        state.audio_seconds += chunk.audio_seconds
+        state.isolated = False
+        if finish_reason is not None:
+            self._close(state)
 
-    def _fail(self, task: _Task, error: Exception, in_batch: bool = False) -> None:
-        if fault := device_fault():
-            # As after any death, the requests go on in a new process, and a culprit is found.
-            log.error("%s: request %s raised. %s", self._name, task.id, traced(error))
-            if task.alone:
-                self._send(m.Working(task.opened.key))
-            raise SystemExit(f"{self._name}: its GPU context is broken: {fault}")
-        if not isinstance(error, OmniError):
-            level = logging.INFO if in_batch else logging.ERROR
-            log.log(level, "%s: request %s raised. %s", self._name, task.id, traced(error))
-        self._send(m.Failed(task.opened.key, m.Failure.of(self._name, error), in_batch))
-        self._close(task)
+    def _output_chunk(self, state: _WorkerRequest, payload: Payload, output: Output) -> OutputChunk:
+        """Encode a request's payload, with its length in speech and the mark to resume from."""
+        check_chunk(payload, self._stage.output)
+        chunk = OutputChunk(state.key, codec.encode(payload), output.finished.get(state.id))
+        seconds = output.seconds.get(state.id, 0.0)
+        if payload and self._stage.output == "audio":
+            seconds = len(payload.get("audio", ())) / payload.get("sample_rate", 1)
+        chunk.audio_seconds = float(seconds)  # A NumPy scalar could not be encoded.
 
-    def _close(self, task: _Task) -> None:
-        del self._tasks[task.opened.key]
-        try:
-            self._engine.drop(task.id)
-        except Exception as error:
-            log.error("%s: dropping request %s raised. %s", self._name, task.id, traced(error))
+        if self._engine.resume == "replay":
+            chunk.mark = b"".join(zlib.crc32(data).to_bytes(4) for data in chunk.payload.values())
+        elif self._engine.resume == "marks":
+            chunk.mark = codec.encode({"mark": output.marks.get(state.id)})["mark"]
+            # A processor has state of its own, which only all of the input can rebuild.
+            if state.id in output.resting and self._processor is None:
+                chunk.checkpoint_seq = state.num_taken
+        return chunk
 
-    @contextmanager
-    def _accountable(self, task: _Task) -> Iterator[None]:
-        if not task.alone:
-            yield
-            return
-        self._send(m.Working(task.opened.key))
-        try:
-            yield
-        finally:
-            self._send(m.Working(None))
+
+def _sticky_cuda_error() -> RuntimeError | None:
+    """The error that has broken the GPU for every request, if one has.
+
+    After an illegal access or a failed assert, every CUDA call fails until the process ends.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return None
+    try:
+        for device in range(torch.cuda.device_count()):
+            if torch.cuda.memory_reserved(device):  # Asking any other would open a context on it.
+                torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        return error
+    return None

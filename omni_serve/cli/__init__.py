@@ -1,4 +1,4 @@
-"""The `omni-serve` command. Errors become exit statuses here."""
+"""The `omni-serve` command. Each subcommand is a module here, and errors become exit statuses."""
 
 import argparse
 import importlib
@@ -9,59 +9,100 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from types import ModuleType
 
 from omni_serve.cli import pipeline_flags
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError
 
 _COMMANDS = {
-    "run": "turn a file of prompts into text and audio, or a document into an audiobook",
-    "serve": "serve the pipeline over OpenAI's HTTP routes",
-    "check": "check a pipeline and print what it amounts to, without loading a model",
-    "download": "fetch and prepare every model and voice, to run with no network afterwards",
-    "init": "write a shipped pipeline's commented YAML here, to edit",
-    "bench": "measure first audio and stalls of any OpenAI-compatible server",
+    "run": "Turn a file of prompts into text and audio, or a document into an audiobook.",
+    "serve": "Serve the pipeline over OpenAI's HTTP routes.",
+    "check": "Check a pipeline and print it, or list the YAML keys, without loading a model.",
+    "download": "Fetch and prepare every model and voice, to run with no network afterwards.",
+    "init": "Write a shipped pipeline's commented YAML into this folder, to edit.",
+    "bench": "Measure the first audio and the stalls of any OpenAI-compatible server.",
 }
-_STARTING = ("run", "serve", "download")
+_COMMANDS_THAT_START_STAGES = ("run", "serve", "download")
+_EPILOG = """\
+`omni-serve COMMAND --help` explains a command's flags, and `omni-serve check --keys`
+explains the keys of a pipeline's YAML.
+
+exit status:
+  0         All is done. A reply that was cut at its token limit is done, with a warning.
+  1         Some prompts or requests failed, or the command could not go on, as when the
+            disk is full or a stage is gone for good.
+  2         The flags, the pipeline or an input file are wrong.
+  130, 143  Ctrl-C or SIGTERM stopped the command before it had finished.
+  141       The reader of standard output went away, as `head` does.
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    if isinstance(sys.stdout, io.TextIOWrapper):  # `check > file` must not depend on the locale
+    """Run a command, and return its exit status."""
+    if argv is None:
+        argv = sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # `check > file` must not depend on the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
-        status = _dispatch(argv)
+        status = _run_command(argv)
         sys.stdout.flush()
         return status
     except OmniError as error:
         print(f"omni-serve: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, ConfigError | InvalidRequest) else 1
+        if isinstance(error, ConfigError | InvalidRequest):
+            return 2
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # `| head`; without the redirection Python complains again as it exits
+    except BrokenPipeError:
+        # Without this redirection, Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
 
 
-def _dispatch(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="omni-serve", description="Serves models that speak.")
+def _run_command(argv: Sequence[str]) -> int:
+    args = _build_parser(argv).parse_args(argv)
+    _configure_logging(args)
+    command = _import_command(args.command)
+    if args.command not in _COMMANDS_THAT_START_STAGES:
+        return command.main(args)
+    loaded = pipeline_flags.load_from(args)
+    print(loaded.describe_files(), file=sys.stderr, flush=True)
+    return command.main(args, loaded.pipeline)
+
+
+def _build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    """Build a parser with the flags of the chosen command only, so that no other is imported."""
+    parser = argparse.ArgumentParser(
+        prog="omni-serve",
+        description="Serves models that speak.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('omni-serve')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        # An abbreviated flag would stop working the day that another begins the same way.
+        # An abbreviated flag would stop working on the day that another begins in the same way.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in argv[:1]:  # only the chosen command pays for its imports
-            module = importlib.import_module(f"omni_serve.cli.{name}")
-            module.add_arguments(command)
-            if name in (*_STARTING, "check"):
-                pipeline_flags.add_arguments(command, starts=name in _STARTING)
-    args = parser.parse_args(argv)
+        if name not in argv[:1]:
+            continue
+        _import_command(name).add_arguments(command)
+        starts_stages = name in _COMMANDS_THAT_START_STAGES
+        if starts_stages or name == "check":
+            pipeline_flags.add_arguments(command, starts_stages)
+    return parser
 
-    time = "%(asctime)s " if args.command == "serve" else ""
-    logging.basicConfig(format=f"{time}%(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
-    verbose = getattr(args, "verbose", False)
-    logging.getLogger("omni_serve").setLevel(logging.INFO if verbose else logging.WARNING)
-    if args.command not in _STARTING:
-        return module.main(args)
-    loaded = pipeline_flags.load_from(args)
-    print(pipeline_flags.provenance(loaded), file=sys.stderr, flush=True)
-    return module.main(args, loaded.pipeline)
+
+def _import_command(name: str) -> ModuleType:
+    return importlib.import_module(f"omni_serve.cli.{name}")
+
+
+def _configure_logging(args: argparse.Namespace) -> None:
+    line_format = "%(levelname)s %(message)s"
+    if args.command == "serve":
+        line_format = f"%(asctime)s {line_format}"
+    logging.basicConfig(format=line_format, datefmt="%Y-%m-%dT%H:%M:%S%z")
+    level = logging.WARNING
+    if getattr(args, "verbose", False):
+        level = logging.INFO
+    logging.getLogger("omni_serve").setLevel(level)

@@ -1,4 +1,4 @@
-"""`--query-type` and the media flags: files that go with every prompt of a run."""
+"""`--query-type` and the media flags, which name files that go with every prompt of a run."""
 
 import argparse
 from pathlib import Path
@@ -6,17 +6,17 @@ from typing import Any
 
 from omni_serve.errors import ConfigError
 
-_KINDS = ("audio", "image", "video")
-# vLLM-Omni's names, each with the kinds of media that it takes.
+_MEDIA_KINDS = ("audio", "image", "video")
 _QUERY_TYPES: dict[str, tuple[str, ...]] = {
     "text": (),
     "use_image": ("image",),
     "use_audio": ("audio",),
     "use_multi_audios": ("audio",),
     "use_video": ("video",),
-    "use_mixed_modalities": _KINDS,
+    "use_mixed_modalities": _MEDIA_KINDS,
 }
-_OTHER_NAMES = {
+"""vLLM-Omni's query types, each with the kinds of media that it takes."""
+_QUERY_TYPE_ALIASES = {
     "mixed": "use_mixed_modalities",
     "mixed_modalities": "use_mixed_modalities",
     "multi_audios": "use_multi_audios",
@@ -28,12 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "-q",
         "--query-type",
-        type=lambda name: _OTHER_NAMES.get(name, name),
+        type=lambda name: _QUERY_TYPE_ALIASES.get(name, name),
         choices=_QUERY_TYPES,
         metavar="TYPE",
-        help=f"one of {', '.join(_QUERY_TYPES)} (default: whatever media is given)",
+        help="Require media of these kinds and refuse others, by vLLM-Omni's names: "
+        f"{', '.join(_QUERY_TYPES)}. By default, whatever media is given is used.",
     )
-    for kind in _KINDS:
+    for kind in _MEDIA_KINDS:
         group.add_argument(
             f"--{kind}-path",
             type=Path,
@@ -41,33 +42,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             nargs="+",
             default=[],
             metavar="FILE",
-            help=f"{kind} files to put before every prompt",
+            help=f"Put these {kind} files before every prompt.",
         )
 
 
 def read_media(args: argparse.Namespace) -> list[dict[str, Any]]:
-    """The files, as parts of a chat message."""
-    paths = {kind: getattr(args, f"{kind}_path") for kind in _KINDS}
+    """Read the files that the flags name, as the parts of a chat message."""
+    paths = {kind: getattr(args, f"{kind}_path") for kind in _MEDIA_KINDS}
     if args.query_type is not None:
-        kinds = _QUERY_TYPES[args.query_type]
-        if kinds and not any(paths[kind] for kind in kinds):
-            flags = " or ".join(f"--{kind}-path" for kind in kinds)
-            raise ConfigError(f"--query-type {args.query_type} needs {flags}")
-        for kind in _KINDS:
-            if paths[kind] and kind not in kinds:
-                raise ConfigError(
-                    f"--query-type {args.query_type} takes no --{kind}-path. "
-                    "Leave --query-type out, or make it use_mixed_modalities"
-                )
-    try:
-        return [{"type": kind, "data": p.read_bytes()} for kind in _KINDS for p in paths[kind]]
-    except OSError as error:
-        raise ConfigError(f"cannot read {error.filename}: {error.strerror}") from error
+        _check_query_type(args.query_type, [kind for kind in _MEDIA_KINDS if paths[kind]])
+    parts = []
+    for kind in _MEDIA_KINDS:
+        for path in paths[kind]:
+            try:
+                parts.append({"type": kind, "data": path.read_bytes()})
+            except OSError as error:
+                raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    return parts
 
 
-def default_question(media: list[dict[str, Any]], listener: bool = False) -> str:
-    """What a run without a prompt file asks. To a `listener`, the audio is the question."""
+def _check_query_type(query_type: str, given_kinds: list[str]) -> None:
+    allowed_kinds = _QUERY_TYPES[query_type]
+    if allowed_kinds and not any(kind in allowed_kinds for kind in given_kinds):
+        flags = " or ".join(f"--{kind}-path" for kind in allowed_kinds)
+        raise ConfigError(f"--query-type {query_type} needs {flags}")
+    for kind in given_kinds:
+        if kind not in allowed_kinds:
+            raise ConfigError(
+                f"--query-type {query_type} takes no --{kind}-path. "
+                "Leave --query-type out, or make it use_mixed_modalities"
+            )
+
+
+def default_question(media: list[dict[str, Any]], has_asr: bool = False) -> str:
+    """The prompt of a run that has no prompt file. With an ASR stage, the audio is the question."""
     kinds = list(dict.fromkeys(part["type"] for part in media))
-    if listener and "audio" in kinds:
+    if has_asr and "audio" in kinds:
         return ""
-    return f"Describe the {' and the '.join(kinds)}." if kinds else "Why is the sky blue?"
+    if not kinds:
+        return "Why is the sky blue?"
+    return f"Describe the {' and the '.join(kinds)}."

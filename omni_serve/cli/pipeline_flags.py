@@ -1,4 +1,4 @@
-"""The flags that choose a pipeline, shared by `run`, `serve`, `download` and `check`."""
+"""The flags that choose a pipeline, which `run`, `serve`, `download` and `check` share."""
 
 import argparse
 import os
@@ -9,48 +9,69 @@ from typing import Any
 from omni_serve.errors import ConfigError
 from omni_serve.pipeline.document import Origin, parse
 from omni_serve.pipeline.layers import shipped_names
-from omni_serve.pipeline.loader import Loaded, load
+from omni_serve.pipeline.loader import LoadedPipeline, load
 
 
-def add_arguments(parser: argparse.ArgumentParser, starts: bool) -> None:
+def add_arguments(parser: argparse.ArgumentParser, starts_stages: bool) -> None:
     group = parser.add_argument_group("pipeline")
-    which = group.add_mutually_exclusive_group()
-    which.add_argument(
+    file_flags = group.add_mutually_exclusive_group()
+    file_flags.add_argument(
         "--config",
         metavar="NAME|PATH",
-        help=f"a .yaml file, or one of: {', '.join(shipped_names())}",
+        help="Use this .yaml or .yml file, or this shipped pipeline: "
+        f"{', '.join(shipped_names())}. The default is `default`.",
     )
-    which.add_argument(
+    file_flags.add_argument(
         "--stage-configs-path",
         type=Path,
         metavar="PATH",
-        help="a YAML file in either of vLLM-Omni's formats, or in ours",
+        help="Use this YAML file, in either of vLLM-Omni's formats or ours, in place of --config.",
     )
     group.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="change one key, such as thinker.sampling.max_tokens=48; the value is YAML",
+        help="Change one key of the pipeline, such as thinker.sampling.max_tokens=48. The value is "
+        "YAML, and a stage's keys need no `stages.` before them. Repeat the flag for more keys; "
+        "`omni-serve check --keys` lists them all.",
     )
     group.add_argument(
-        "--model", help="a hub id or a folder: the checkpoint, or a cascade's thinker"
+        "--model",
+        metavar="ID|DIR",
+        help="Load this Hugging Face id or folder in the stage that writes text, or else in the "
+        "first stage. Stages that share that stage's checkpoint follow it.",
     )
     group.add_argument(
-        "--voices-dir", metavar="DIR", help="the folder of stored voices, which allows uploads"
+        "--voices-dir",
+        metavar="DIR",
+        help="Offer the stored voices in this folder. A server then also accepts uploads into it.",
     )
-    if starts:
-        group.add_argument("-v", "--verbose", action="store_true", help="log every stage's batches")
+    if starts_stages:
         group.add_argument(
-            "--trace", type=Path, metavar="FILE", help="write a timeline that Perfetto opens"
+            "-v",
+            "--verbose",
+            action="store_true",
+            help="Log each stage's batches, and the messages of exceptions, which may quote what "
+            "users wrote.",
+        )
+        group.add_argument(
+            "--trace",
+            type=Path,
+            metavar="FILE",
+            help="Write a timeline of every step and request, which Perfetto opens. It replaces an "
+            "earlier trace in FILE, and refuses to replace any other file.",
         )
 
 
-def load_from(args: argparse.Namespace, shipped_folder: Path | None = None) -> Loaded:
-    # `my_module:Engine` may live in the current folder. It goes last, where it can hide nothing.
+def load_from(args: argparse.Namespace, shipped_folder: Path | None = None) -> LoadedPipeline:
+    """Load the pipeline that the flags choose. For `shipped_folder`, see `loader.load`."""
+    # `my_module:Engine` may be in the current folder. That goes last, where it can hide nothing.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    config = args.stage_configs_path or ("default" if args.config is None else args.config)
+    config = args.stage_configs_path or args.config
+    if config is None:
+        config = "default"
     overrides = parse_overrides(args.set)
     if args.voices_dir is not None:
         overrides["voices_dir"] = args.voices_dir
@@ -58,15 +79,13 @@ def load_from(args: argparse.Namespace, shipped_folder: Path | None = None) -> L
 
 
 def parse_overrides(items: list[str]) -> dict[str, Any]:
+    """Parse the values of `--set` into overrides, in the order in which they apply."""
     overrides: dict[str, Any] = {}
     for item in items:
         key, equals, text = item.partition("=")
-        if not (key := key.strip()) or not equals:
+        key = key.strip()
+        if not key or not equals:
             raise ConfigError(f"--set takes KEY=VALUE, not {item!r}")
-        overrides.pop(key, None)  # a repeated key takes the later place
+        overrides.pop(key, None)  # A repeated key takes the later place.
         overrides[key] = parse(text, Origin(f"--set {key}", Path.cwd())).data
     return overrides
-
-
-def provenance(loaded: Loaded) -> str:
-    return "Read " + ", which extends ".join(map(str, loaded.files))

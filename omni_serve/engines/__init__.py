@@ -35,3 +35,4 @@ BUILT_IN = {
     "qwen2.5-omni.talker": "omni_serve.models.qwen.talker:Qwen25Talker",
     "qwen2.5-omni.vocoder": "omni_serve.models.qwen.vocoder:Qwen25Vocoder",
 }
+"""The engines that a pipeline can name without a module. Each is imported only when it is used."""

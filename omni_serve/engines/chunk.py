@@ -1,11 +1,14 @@
-"""An engine for a model that turns each input into outputs: loading, and one function."""
+"""`ChunkEngine`: the base for a model that turns each input into outputs with one function."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar, cast
+
+from cachetools import LRUCache
 
 from omni_serve.engines.base import Engine, Job, Output, Setup
 from omni_serve.errors import ConfigError, InvalidRequest, PayloadError
@@ -13,7 +16,16 @@ from omni_serve.payload import Payload
 from omni_serve.types.request import Request
 
 MAX_VOICES = 32
-"""How many loaded voices are kept. The least recently used goes first."""
+"""How many loaded voices are kept, to bound the memory. The default voice is always among them."""
+VOICE_LOADER_THREADS = 2
+"""With two, one slow download does not hold up every other new voice."""
+
+T = TypeVar("T")
+_Processed = Payload | Iterator[Payload | None] | None
+_ChunkGenerator = Generator[Payload | None, None, Payload | None]
+_Mark = tuple[int, int, int, dict[str, Any]]
+"""Where to resume: the first input that the router keeps, the current input, the chunks made of it,
+and the state before it."""
 
 
 @dataclass
@@ -34,29 +46,34 @@ class Task:
 
 
 @dataclass
-class _Run:
-    """It holds one input at a time; the rest waits upstream."""
+class _TaskProgress:
+    """How far a request has got. It holds one input at a time, and the rest waits upstream."""
 
     task: Task
     voice: Future[Any] | None
-    first: int
-    """The number of the first input that a new process would be given."""
-    added: int
-    saved: dict[str, Any]
-    """The state before this input."""
-    made: int = 0
-    """The chunks made of this input."""
+    first_kept_index: int
+    """The index of the first input that the router would give a new process."""
+    num_added: int
+    """The index that the next input will have."""
+    state_before_input: dict[str, Any]
     payload: Payload | None = None
-    chunks: Generator[Any, None, Any] | None = None
-    ended: bool = False
-    changed_to: str | None = None
+    generator: _ChunkGenerator | None = None
+    """The running call of `process` or `finish`."""
+    num_chunks: int = 0
+    """How many chunks that call has made."""
+    input_ended: bool = False
+    tagged_voice: str | None = None
+    """The voice that the input names in place of the request's own."""
 
 
 class ChunkEngine(Engine):
-    """Its private names are mangled, so that a subclass is free to choose its own."""
+    """An engine that needs only `load` and `process`. It schedules, and resumes after a crash.
+
+    Its private names are mangled, so that a subclass is free to choose its own.
+    """
 
     default_voice: str | None = None
-    """For a request that names none. The pipeline's own `voice` replaces it."""
+    """The voice of a request that names none. The pipeline's own `voice` replaces it."""
     parallel: ClassVar[bool] = False
     """Whether `process` may run for several requests at once, each on a core of its own."""
 
@@ -64,169 +81,236 @@ class ChunkEngine(Engine):
         super().__init__(setup)
         self.args: Any = self.Args.model_validate(setup.stage.engine_args)
         self.default_voice = setup.voice or self.default_voice
-        self.__loader = ThreadPoolExecutor(2, "voice")
-        self.__pool = ThreadPoolExecutor(setup.threads, "step")
-        self.__threads = 1
-        self.__runs: dict[str, _Run] = {}
-        self.__voices: dict[str, Future[Any]] = {}
+        self.__voice_loader = ThreadPoolExecutor(VOICE_LOADER_THREADS, "voice")
+        self.__step_pool = ThreadPoolExecutor(setup.threads, "step")
+        self.__step_threads = 1
+        self.__requests: dict[str, _TaskProgress] = {}
+        self.__voices: LRUCache[str | None, Future[Any]] = LRUCache(MAX_VOICES)
         self.load()
-        if self.default_voice in (voices := self.abilities.voices):
-            # A request that names no voice is given the first.
-            first = sorted(voices, key=lambda name: name != self.default_voice)
-            self.abilities = replace(self.abilities, voices=tuple(first))
-        if loading := self.__loading(self.default_voice):
-            loading.result()
+
+        voices = self.abilities.voices
+        if self.default_voice in voices:  # A request that names no voice is given the first.
+            default_first = sorted(voices, key=lambda name: name != self.default_voice)
+            self.abilities = replace(self.abilities, voices=tuple(default_first))
+        default_voice = self.__start_loading(self.default_voice)
+        if default_voice:
+            default_voice.result()
+
+    # What a subclass defines
 
     def load(self) -> None:
         """Load the model. `self.args` holds the checked `engine_args`."""
 
     def load_voice(self, name: str) -> Any:
-        """Runs on another thread, so that no other request waits. ConfigError refuses the voice."""
+        """Load a voice, or raise ConfigError. It runs on another thread, so no request waits."""
 
     @abstractmethod
-    def process(self, payload: Payload, task: Task) -> Payload | Iterator[Payload | None] | None:
-        """Return the chunk for one input, or yield one a step and perhaps return the last.
+    def process(self, payload: Payload, task: Task) -> _Processed:
+        """Return the chunk for one input, or yield one in each step and perhaps return the last.
 
         A chunk is a dict of the output fields and, where known, the `seconds` of speech that it
         stands for. None sends nothing. An exception fails this request alone.
         """
 
-    def finish(self, task: Task) -> Payload | Iterator[Payload | None] | None:
-        """Like `process`, after the last input: for what the state still holds."""
+    def finish(self, task: Task) -> _Processed:
+        """Send what `task.state` still holds after the last input, in the way of `process`."""
         return None
 
     def cost(self, payload: Payload, task: Task) -> float:
-        """With `parallel`: how much the next step has to do for this input, in any unit."""
+        """With `parallel`, how much work the next step has to do for this input, in any unit."""
         return 0
 
     def voice_language(self, name: str) -> str | None:
-        """Such as "de", for the stage's processor. It is asked before the voice has loaded."""
+        """A voice's language, such as "de", for the stage's processor. It may not be loaded yet."""
         return None
+
+    # The Engine protocol
 
     def language(self, request: Request) -> str | None:
         name = request.voice or self.default_voice
-        return _blaming_the_voice(self.voice_language, name) if name else None
+        if not name:
+            return None
+        return _with_voice_errors(partial(self.voice_language, name))
 
     def open(self, job: Job) -> None:
-        first, index, skip, state = job.sent[-1] if job.sent else (0, 0, 0, {})
-        task = Task(job.request, index, skip, deepcopy(state))
-        voice = self.__loading(job.request.voice or self.default_voice)
-        self.__runs[job.request.id] = _Run(task, voice, first, first, state)
+        mark: _Mark = job.sent[-1] if job.sent else (0, 0, 0, {})
+        first_kept_index, index, num_chunks_sent, state = mark
+        self.__requests[job.request.id] = _TaskProgress(
+            task=Task(job.request, index, num_chunks_sent, deepcopy(state)),
+            voice=self.__start_loading(job.request.voice or self.default_voice),
+            first_kept_index=first_kept_index,
+            num_added=first_kept_index,
+            state_before_input=state,
+        )
 
     def add(self, id: str, payload: Payload) -> None:
-        run = self.__runs[id]
-        run.added += 1
-        if run.added > run.task.index:
-            run.payload, run.chunks = payload, _chunks(self.process, payload, run.task)
-            if self.abilities.changes_voice and payload.get("voice") != run.changed_to:
-                name = run.changed_to = payload.get("voice")
-                run.voice = self.__loading(name or run.task.request.voice or self.default_voice)
+        progress = self.__requests[id]
+        task = progress.task
+        progress.num_added += 1
+        if progress.num_added <= task.index:
+            return  # An earlier attempt has completed this input.
+        progress.payload = payload
+        progress.generator = _as_generator(partial(self.process, payload, task))
+        tagged_voice = payload.get("voice")
+        if self.abilities.changes_voice and tagged_voice != progress.tagged_voice:
+            progress.tagged_voice = tagged_voice
+            name = tagged_voice or task.request.voice or self.default_voice
+            progress.voice = self.__start_loading(name)
 
     def end(self, id: str) -> None:
-        self.__runs[id].ended = True
+        self.__requests[id].input_ended = True
 
     def hungry(self, id: str) -> bool:
-        return self.__runs[id].chunks is None
+        return self.__requests[id].generator is None
 
     def ready(self, id: str) -> bool:
-        run = self.__runs[id]
-        return (run.chunks is not None or run.ended) and (run.voice is None or run.voice.done())
+        progress = self.__requests[id]
+        has_work = progress.generator is not None or progress.input_ended
+        return has_work and (progress.voice is None or progress.voice.done())
 
     def select(self, ids: list[str], threads: int) -> list[str]:
-        """A step lasts as long as its slowest request, and keeps the cores that it began with.
+        """Take one request for each core, since a step lasts as long as its slowest request.
 
-        So it takes one request a core, unless no one is listening and it has every core already.
-        Then the longest go first, so that the cores finish together.
+        If no request is live and the stage has every core already, take them all. The longest then
+        go first, so that the cores finish together.
         """
-        self.__threads = threads
+        self.__step_threads = threads
         if not self.parallel:
             return ids[:1]
-        runs = self.__runs
-        if threads < self.setup.threads or any(run.task.request.live for run in runs.values()):
+        has_live_request = any(other.task.request.live for other in self.__requests.values())
+        if has_live_request or threads < self.setup.threads:
             return ids[:threads]
-        costs = {id: self.cost(r.payload, r.task) for id in ids if (r := runs[id]).payload}
-        return sorted(ids, key=lambda id: -costs.get(id, 0))
+        return sorted(ids, key=self.__next_cost, reverse=True)
 
     def step(self, ids: list[str]) -> Output:
-        """It leaves the rest of a long step for later if a listener arrives."""
-        output, remaining = Output(), iter(ids[1:])
-        made: dict[str, Payload | None] = {}
+        """Advance each request by one chunk. A long step ends early if a live request arrives."""
+        output = Output()
+        chunks: dict[str, Payload | None] = {}
+        unclaimed = iter(ids[1:])  # All the threads take their next request from this.
 
         def advance(id: str) -> None:
-            self.__runs[id].task.threads = max(1, self.__threads // len(ids))
+            progress = self.__requests[id]
+            progress.task.threads = max(1, self.__step_threads // len(ids))
             try:
-                made[id] = self.__advance(self.__runs[id], output)
+                chunks[id] = self.__advance(progress, output)
             except Exception as error:
                 output.failed[id] = error
 
-        cores = min(self.__threads, len(ids))
-        helpers = [self.__pool.submit(list, map(advance, remaining)) for _ in range(cores - 1)]
-        advance(ids[0])
-        if len(ids) > cores:
-            while not self.setup.has_newcomer() and (id := next(remaining, None)) is not None:
+        def advance_unclaimed() -> None:
+            for id in unclaimed:
                 advance(id)
-            list(remaining)
+
+        num_threads = min(self.__step_threads, len(ids))
+        helpers = [self.__step_pool.submit(advance_unclaimed) for _ in range(num_threads - 1)]
+        advance(ids[0])
+        if len(ids) > num_threads:
+            while not self.setup.has_newcomer():
+                next_id = next(unclaimed, None)
+                if next_id is None:
+                    break
+                advance(next_id)
+            list(unclaimed)  # This leaves the helpers nothing more to start.
         for helper in helpers:
             helper.result()
-        for id, chunk in made.items():
-            if chunk is not None:
-                if "seconds" in chunk:
-                    output.seconds[id] = chunk["seconds"]
-                output.emit(id, **{name: chunk[name] for name in chunk if name != "seconds"})
+
+        for id, chunk in chunks.items():
+            if chunk is None:
+                continue
+            fields = dict(chunk)
+            if "seconds" in fields:
+                output.seconds[id] = fields.pop("seconds")
+            output.emit(id, **fields)
         return output
 
     def drop(self, id: str) -> None:
-        if (run := self.__runs.pop(id, None)) and run.chunks:
-            run.chunks.close()
+        progress = self.__requests.pop(id, None)
+        if progress and progress.generator:
+            progress.generator.close()
 
-    def __advance(self, run: _Run, output: Output) -> Payload | None:
-        task, id = run.task, run.task.request.id
-        task.voice = run.voice and _blaming_the_voice(run.voice.result)
-        run.chunks = run.chunks or _chunks(self.finish, task)
+    def __next_cost(self, id: str) -> float:
+        progress = self.__requests[id]
+        if not progress.payload:
+            return 0
+        return self.cost(progress.payload, progress.task)
+
+    def __advance(self, progress: _TaskProgress, output: Output) -> Payload | None:
+        """Run a request up to its next chunk, and return that chunk if it is to be sent."""
+        task = progress.task
+        id = task.request.id
+        task.voice = None
+        if progress.voice:
+            task.voice = _with_voice_errors(progress.voice.result)
+        if progress.generator is None:
+            progress.generator = _as_generator(partial(self.finish, task))
         try:
-            chunk = next(run.chunks)
-            run.made += chunk is not None
+            chunk = next(progress.generator)
+            if chunk is not None:
+                progress.num_chunks += 1
         except StopIteration as stop:
-            chunk, task.skip = stop.value, 0  # an unseeded model may make fewer chunks this time
-            if run.ended and (run.payload is None or not self.__defines("finish")):
+            chunk = stop.value
+            was_finish = progress.payload is None
+            if progress.input_ended and (was_finish or not self.__is_overridden("finish")):
                 output.finished[id] = "stop"
-            run.payload, run.chunks, run.made, task.index = None, None, 0, task.index + 1
-            if self.resume == "marks":
-                run.saved = deepcopy(task.state)
-        if not isinstance(chunk, dict | None):
-            raise PayloadError(f"a chunk must be a dict of fields, not {type(chunk).__name__}")
-        if chunk is None or task.skip:
-            task.skip -= chunk is not None
+            self.__complete_input(progress)
+
+        if chunk is None:
             return None
-        if run.chunks is None and not self.setup.stage.input.processor:
-            run.first = task.index
+        if not isinstance(chunk, dict):
+            raise PayloadError(f"a chunk must be a dict of fields, not {type(chunk).__name__}")
+        if task.skip:
+            task.skip -= 1
+            return None
+        if progress.generator is None and not self.setup.stage.input.processor:
+            # Between two inputs the state says everything, so the router may forget those so far.
+            progress.first_kept_index = task.index
             output.resting.add(id)
-        output.marks[id] = run.first, task.index, run.made, run.saved
+        output.marks[id] = (
+            progress.first_kept_index,
+            task.index,
+            progress.num_chunks,
+            progress.state_before_input,
+        )
         return chunk
 
-    def __loading(self, name: str | None) -> Future[Any] | None:
-        if not name or not self.__defines("load_voice"):
+    def __complete_input(self, progress: _TaskProgress) -> None:
+        progress.payload = None
+        progress.generator = None
+        progress.num_chunks = 0
+        progress.task.index += 1
+        progress.task.skip = (
+            0  # An unseeded model may have made fewer chunks than before the crash.
+        )
+        if self.resume == "marks":
+            progress.state_before_input = deepcopy(progress.task.state)
+
+    def __start_loading(self, name: str | None) -> Future[Any] | None:
+        """The voice's future, from the cache or newly started. One that failed is tried again."""
+        if not name or not self.__is_overridden("load_voice"):
             return None
-        voice = self.__voices.pop(name, None)
+        self.__voices.get(self.default_voice)  # This counts as a use, so it is never evicted.
+        voice = self.__voices.get(name)
         if voice is None or (voice.done() and voice.exception()):
-            voice = self.__loader.submit(self.load_voice, name)
+            voice = self.__voice_loader.submit(self.load_voice, name)
             voice.add_done_callback(lambda _: self.setup.wake())
-        self.__voices[name] = voice
-        if len(self.__voices) > MAX_VOICES:
-            del self.__voices[next(old for old in self.__voices if old != self.default_voice)]
+            self.__voices[name] = voice
         return voice
 
-    def __defines(self, method: str) -> bool:
+    def __is_overridden(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(ChunkEngine, method)
 
 
-def _blaming_the_voice(function: Callable[..., Any], *args: Any) -> Any:
+def _with_voice_errors(call: Callable[[], T]) -> T:
+    """Report a voice that cannot be used as the request's fault, and not the configuration's."""
     try:
-        return function(*args)
+        return call()
     except ConfigError as error:
         raise InvalidRequest(str(error), "voice") from error
 
 
-def _chunks(function: Callable[..., Any], *args: Any) -> Generator[Any, None, Any]:
-    made = function(*args)
-    return (yield from made) if isinstance(made, Iterator) else made
+def _as_generator(call: Callable[[], _Processed]) -> _ChunkGenerator:
+    """Put off a call of `process` or `finish` until the first step, and treat both forms alike."""
+    result = call()
+    if not isinstance(result, Iterator):
+        return result
+    # Mypy takes a plain iterator to return nothing, but a generator may return its last chunk.
+    return (yield from cast(_ChunkGenerator, result))

@@ -1,4 +1,4 @@
-"""Groups a codec talker's frames into chunks: small while a listener waits, cheaper later."""
+"""Groups a codec talker's frames into chunks: small ones for a quick start, then cheaper ones."""
 
 from collections.abc import Iterator
 
@@ -10,23 +10,30 @@ from omni_serve.payload import Chunk, Payload
 
 
 class Chunking(Section):
+    """The `processor_args` of a processor that uses `growing`."""
+
     first_frames: Count = 1
+    """The frames in a live request's first chunks. Fewer give earlier audio, and cost more."""
     max_frames: Count = 25
+    """The most frames in a chunk. A live request's chunks grow to this size, and a batch request's
+    have it from the start."""
 
 
 def growing(chunk: Chunk, context: Context) -> Iterator[Payload]:
-    args, state = context.args, context.state
-    frames = state.setdefault("frames", [])
+    """Collect the field `codes`, a row for each frame, and yield it in chunks of growing size."""
+    args: Chunking = context.args
+    frames = context.state.setdefault("frames", [])
     if chunk.payload:
         frames.extend(chunk["codes"])
     while frames:
-        sent = state.get("sent", 0)
-        # At half of what has been sent, a chunk is ready before the listener runs out as long as
-        # the talker is one and a half times as fast as speech.
-        size = max(args.first_frames, sent // 2) if context.request.live else args.max_frames
-        size = min(size, args.max_frames)
+        num_sent = context.state.get("num_sent", 0)
+        size = args.max_frames
+        if context.request.live:
+            # At half of what has been sent, a chunk is ready before the client's buffer runs out,
+            # as long as the talker is one and a half times as fast as speech.
+            size = min(size, max(args.first_frames, num_sent // 2))
         if len(frames) < size and not chunk.last:
             return
         yield {"codes": np.stack(frames[:size])}
-        state["sent"] = sent + size
+        context.state["num_sent"] = num_sent + size
         del frames[:size]

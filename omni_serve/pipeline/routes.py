@@ -1,4 +1,4 @@
-"""Which stages a request passes through, and which fields travel between them."""
+"""Works out which stages a request passes through, and which fields travel between them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,76 +10,104 @@ from omni_serve.types.prompt import OPTIONS
 
 CLIENT_FIELDS = {
     "text": frozenset(
-        {"text", "token_ids", "reasoning", "tool_calls", "warnings"}
-        | {"prompt_tokens", "completion_tokens"}
+        {
+            "text",
+            "token_ids",
+            "reasoning",
+            "tool_calls",
+            "warnings",
+            "prompt_tokens",
+            "completion_tokens",
+        }
     ),
     "audio": frozenset({"audio", "sample_rate", "words", "warnings"}),
     "transcript": frozenset({"segments", "language", "language_name", "seconds", "warnings"}),
 }
+"""The fields that the client is given, for each kind of a stage's `output`."""
 
 
 @dataclass(frozen=True)
 class Hop:
+    """One stage on a request's route."""
+
     stage: str
     source: str | None
-    """None: this is where the prompt enters."""
+    """The stage that feeds it. It is None where the prompt enters."""
     needs: frozenset[str]
+    """The fields that it is sent of its source's output."""
     wanted: frozenset[str]
+    """The fields of its own output that a later stage or the client reads."""
     output: str | None
+    """What it gives the client of this request: "text", "audio", "transcript" or nothing."""
     resume: str
+    """Its engine's `resume`."""
 
 
 @dataclass(frozen=True)
 class Branch:
-    """One way to audio."""
+    """A chain of stages that ends in audio. A request's voice chooses among several."""
 
     name: str
-    """That of its last stage."""
+    """The name of its last stage."""
     stages: tuple[str, ...]
     own: frozenset[str]
-    """The stages that nothing else needs."""
+    """Those of its stages that no other output needs."""
     speak: str | None
-    """Where text to read aloud enters."""
+    """The stage at which text to read aloud enters, if the branch can read."""
 
 
 class Routes:
+    """The routes through one pipeline, computed from its engines' declarations."""
+
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._stages = pipeline, pipeline.stages
-        self.tasks = tasks = pipeline.tasks
+        self._pipeline = pipeline
+        self._stages = pipeline.stages
+        self.tasks = pipeline.tasks
         self.outputs = frozenset(stage.output for stage in self._stages.values() if stage.output)
-        self.transcribes_prompts = bool(tasks.chat and self._stages[tasks.chat].input.source)
-        speak = [*(tasks.speak or ()), None]
-        self.branches = sorted(
-            map(self._branch, pipeline.giving("audio")), key=lambda b: speak.index(b.speak)
-        )
-        self._declared: dict[str, frozenset[str]] = {}
-        self._needs: dict[str, frozenset[str]] = {}
+        chat = self.tasks.chat
+        self.transcribes_prompts = bool(chat and self._stages[chat].input.source)
+        """Whether an ASR stage stands before the thinker, so that a prompt may have audio."""
+
+        branches = [self._branch(name) for name in pipeline.giving("audio")]
+        entries = [*(self.tasks.speak or ()), None]
+        self.branches = sorted(branches, key=lambda branch: entries.index(branch.speak))
+        """The branches in the order of `tasks.speak`, with those that cannot read at the end."""
+
+        self._output_fields: dict[str, frozenset[str]] = {}
+        self._input_fields: dict[str, frozenset[str]] = {}
         self._resume: dict[str, str] = {}
         for name, stage in self._stages.items():
             engine = plugins.load_engine(stage.engine)
-            self._declared[name] = frozenset(engine.declare(stage))
+            self._output_fields[name] = frozenset(engine.declare(stage))
+            self._input_fields[name] = plugins.input_fields(pipeline, name)
             self._resume[name] = engine.resume
-            self._needs[name] = plugins.fields_in(pipeline, name)
-            if name == tasks.chat and self.transcribes_prompts and plugins.needs_of(stage) is None:
-                self._needs[name] &= {"messages", *OPTIONS}  # as if the prompt had come directly
+            if name == chat and self.transcribes_prompts and plugins.declared_inputs(stage) is None:
+                # The thinker gets from the ASR stage only what it would get from a direct prompt.
+                self._input_fields[name] &= {"messages", *OPTIONS}
 
     def route(
         self, outputs: Collection[str], entry: str | None = None, branch: Branch | None = None
     ) -> list[Hop]:
         """The stages that make `outputs`, sources first, starting at `entry` if one is given."""
-        ends = {self._pipeline.giving(kind)[0]: kind for kind in outputs if kind != "audio"}
-        if "audio" in outputs:
-            ends[(branch or self.branches[0]).name] = "audio"
-        paths = map(self._pipeline.path_to, ends)
-        used = {n for path in paths for n in path[path.index(entry) if entry in path else 0 :]}
+        output_of: dict[str, str] = {}
+        for output in outputs:
+            if output == "audio":
+                last_stage = (branch or self.branches[0]).name
+            else:
+                last_stage = self._pipeline.giving(output)[0]
+            output_of[last_stage] = output
+
+        used: set[str] = set()
+        for last_stage in output_of:
+            path = self._pipeline.path_to(last_stage)
+            if entry in path:
+                path = path[path.index(entry) :]
+            used.update(path)
+
         hops = []
-        for name in (name for name in self._stages if name in used):
-            output = ends.get(name)
-            wanted = CLIENT_FIELDS[output] & self._declared[name] if output else frozenset()
-            readers = [other for other in used if self._stages[other].input.source == name]
-            wanted = wanted.union(*(self._needs[reader] for reader in readers))
-            source = None if name == entry else self._stages[name].input.source
-            hops.append(Hop(name, source, self._needs[name], wanted, output, self._resume[name]))
+        for name in self._stages:
+            if name in used:
+                hops.append(self._hop(name, output_of.get(name), used, is_entry=name == entry))
         return hops
 
     def reads_aloud(self, stage: str) -> bool:
@@ -89,9 +117,21 @@ class Routes:
             return False
         return declaration_of(plugins.load_processor(processor)).reads_aloud
 
+    def _hop(self, name: str, output: str | None, used: set[str], is_entry: bool) -> Hop:
+        wanted: frozenset[str] = frozenset()
+        if output:
+            wanted = CLIENT_FIELDS[output] & self._output_fields[name]
+        for other in used:
+            if self._stages[other].input.source == name:
+                wanted |= self._input_fields[other]
+        source = None if is_entry else self._stages[name].input.source
+        return Hop(name, source, self._input_fields[name], wanted, output, self._resume[name])
+
     def _branch(self, name: str) -> Branch:
-        path_to = self._pipeline.path_to
-        others = [other for other, stage in self._stages.items() if stage.output and other != name]
-        path = path_to(name)
-        speak = next((step for step in path if step in (self.tasks.speak or ())), None)
-        return Branch(name, tuple(path), frozenset(path).difference(*map(path_to, others)), speak)
+        path = self._pipeline.path_to(name)
+        own = frozenset(path)
+        for other, stage in self._stages.items():
+            if stage.output and other != name:
+                own = own.difference(self._pipeline.path_to(other))
+        speak = next((stage for stage in path if stage in (self.tasks.speak or ())), None)
+        return Branch(name, tuple(path), own, speak)

@@ -1,7 +1,21 @@
-"""Reads vLLM-Omni's files as a layer over one of our shipped pipelines.
+"""Converts a file of vLLM-Omni's into one of ours that extends a shipped pipeline.
 
-It has two formats: `stage_args`, which spells out the graph, and the later deploy format, whose
-`stages` only tune a graph that the model implies. The class paths in them are never imported.
+vLLM-Omni has two formats: `stage_args`, which spells out the graph, and the later deploy format,
+whose `stages` only tune a graph that the model implies. The class paths in them are never imported.
+
+    Theirs                                   Ours
+    model_stage, or stage_id 0, 1, 2         thinker, talker, vocoder
+    a stage that stage_args leaves out       removed
+    engine_input_source, input_connectors    input.from
+    final_output, final_output_type          output
+    devices, dtype, env, model               the same
+    max_batch_size, max_num_seqs             max_batch_size
+    max_num_batched_tokens                   max_batch_tokens, except on the vocoder
+    num_replicas                             replicas
+    default_sampling_params                  sampling, except on the vocoder; top_k -1 becomes 0
+    base_config                              merged first, stage by stage
+
+One warning lists all the other keys, which have no meaning here.
 """
 
 import json
@@ -14,16 +28,17 @@ from omni_serve.config.schema import Sampling
 from omni_serve.errors import ConfigError
 from omni_serve.loading import hub
 from omni_serve.pipeline.document import Document, Key, Origin
-from omni_serve.pipeline.layers import absolute, locate, read
+from omni_serve.pipeline.layers import absolute, locate, read_document
 from omni_serve.pipeline.plugins import load_engine
 from omni_serve.pipeline.wiring import SETTINGS
 
 log = logging.getLogger("omni_serve")
 
 _FAMILIES = {"qwen3omni": "qwen3-omni", "qwen25omni": "qwen2.5-omni"}
-_STAGES = ("thinker", "talker", "vocoder")
+"""Our shipped pipelines, each by the letters and digits that mark its family in any name."""
+_STAGES_BY_ID = dict(enumerate(["thinker", "talker", "vocoder"]))
 _STAGE_NAMES = {"code2wav": "vocoder", "token2wav": "vocoder"}
-_KEYS = {
+_STAGE_KEYS = {
     "devices": "devices",
     "max_batch_size": "max_batch_size",
     "max_num_seqs": "max_batch_size",
@@ -33,194 +48,262 @@ _KEYS = {
     "env": "env",
 }
 _DTYPES = {"half": "float16", "float": "float32"}
-# What vLLM does where a file is silent.
-_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
+_SAMPLING_KEY = "default_sampling_params"
+_VLLM_SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
+"""A file that sets any sampling gets vLLM's defaults for the rest, and not our pipeline's."""
 
 
-class _Item(NamedTuple):
+class _Entry(NamedTuple):
+    """A value in their file, and where it was written."""
+
     value: Any
     origin: Origin
 
 
-_Items = dict[str, _Item]
-_SAMPLING_PREFIX = "default_sampling_params."
+_Entries = dict[str, _Entry]
 
 
-def read_any(path: Path, model: str | None) -> Document:
-    """A file in our format or in theirs, as ours. `model` may be needed to tell the family."""
-    document = read(path)
-    data, stages = document.data, document.data.get("stages")
-    deploy = isinstance(stages, list) and any(
-        "stage_id" in s for s in stages if isinstance(s, dict)
-    )
-    if not (deploy or "stage_args" in data or "base_config" in data):
-        return document
-    return _Import(path, document, model).result
+def is_vllm_omni_file(document: Document) -> bool:
+    """Whether a file is in either of vLLM-Omni's formats."""
+    data = document.data
+    if "stage_args" in data or "base_config" in data:
+        return True
+    stages = data.get("stages")
+    if not isinstance(stages, list):
+        return False
+    return any(isinstance(stage, dict) and "stage_id" in stage for stage in stages)
 
 
-class _Import:
-    def __init__(self, path: Path, theirs: Document, model: str | None) -> None:
-        self.result = Document({}, {(): theirs.origins[()]})
-        self._top: _Items = {}
-        self._stages: dict[int, _Items] = {}
+def convert(document: Document, path: Path, model: str | Path | None) -> Document:
+    """Convert the file at `path`. The user's `model` may be needed to tell the family."""
+    return _VllmOmniConverter(document, path).convert(model)
+
+
+class _VllmOmniConverter:
+    """Flattens their keys, and then takes each one out as it writes the equivalent of ours."""
+
+    def __init__(self, document: Document, path: Path) -> None:
+        self._path = path
+        self._result = Document({}, {(): document.origins[()]})
+        self._top_level: _Entries = {}
+        self._stages: dict[int, _Entries] = {}
         self._unused: set[str] = set()
-        self._gather(theirs, [path])
-        self._whole_graph = self._top.pop("stage_args", None) is not None
-        self._top.pop("stages", None)
-        if dtype := self._top.pop("dtype", None):  # it is every stage's
-            for number in () if self._whole_graph else range(len(_STAGES)):
-                self._stages.setdefault(number, {"stage_id": dtype._replace(value=number)})
-            for items in self._stages.values():
-                items.setdefault("dtype", dtype)
-        text_only = "thinker_only" in str(self._top.get("pipeline", [""])[0])
+        self._flatten(document, [path])
+        self._lists_all_stages = self._top_level.pop("stage_args", None) is not None
+        self._top_level.pop("stages", None)
 
-        if named := self._take_everywhere("model"):
-            self._put(("model",), named[0])
-            model = model or str(named[0].value)
-            for other in (item for item in named if item.value != named[0].value):
-                message = "%s: model %s is not used: every stage reads one checkpoint, %s"
-                log.warning(message, other.origin, other.value, model)
-        family = self._family(path, model)
-        self.result.data["extends"] = family
-        ours = read(locate(family, path.parent)).data["stages"]
-        names = {number: self._name(number, items) for number, items in self._stages.items()}
-        for number, items in self._stages.items():
-            if list(names.values()).count(names[number]) > 1:
-                raise ConfigError(f"{items['stage_id'].origin}: two stages are the {names[number]}")
-            self._wire(names[number], items, names)
-            self._tune(names[number], items, load_engine(ours[names[number]]["engine"]).settings)
-        for name in ours:
-            absent = self._whole_graph and name not in names.values()
-            if absent or (text_only and name != "thinker"):
-                self.result.data.setdefault("stages", {})[name] = None
-        unused = ", ".join(sorted({*self._unused, *self._top}))
+    def convert(self, model: str | Path | None) -> Document:
+        self._spread_dtype()
+        variant = self._top_level.get("pipeline")
+        is_thinker_only = variant is not None and "thinker_only" in str(variant.value)
+        family = self._find_family(self._convert_model(model))
+        self._result.data["extends"] = family
+        our_stages = read_document(locate(family, self._path.parent)).data["stages"]
+
+        names = {id: _take_stage_name(id, entries) for id, entries in self._stages.items()}
+        for id, entries in self._stages.items():
+            name = names[id]
+            origin = entries.pop("stage_id").origin
+            if list(names.values()).count(name) > 1:
+                raise ConfigError(f"{origin}: two stages are the {name}")
+            self._result.origins["stages", name] = origin
+            self._convert_source(name, entries, names)
+            if self._lists_all_stages:
+                self._convert_output(name, entries)
+            self._convert_settings(name, entries, load_engine(our_stages[name]["engine"]).settings)
+
+        for name in our_stages:
+            is_left_out = self._lists_all_stages and name not in names.values()
+            if is_left_out or (is_thinker_only and name != "thinker"):
+                self._result.data.setdefault("stages", {})[name] = None
+        unused = ", ".join(sorted({*self._unused, *self._top_level}))
         if unused:
             message = "%s is vLLM-Omni's, read as %s. These keys have no meaning here: %s"
-            log.warning(message, path, family, unused)
+            log.warning(message, self._path, family, unused)
+        return self._result
 
-    def _gather(self, theirs: Document, files: list[Path]) -> None:
-        """Flatten the sections of each stage, over those of the file's `base_config`."""
-        if base := theirs.data.pop("base_config", None):
+    def _flatten(self, document: Document, files: list[Path]) -> None:
+        """Collect a file's keys over those of its `base_config`, with one level for each stage."""
+        base = document.data.pop("base_config", None)
+        if base:
             path = absolute(str(base), files[-1].parent)
             if not path.is_file() or any(path.samefile(file) for file in files):
-                raise theirs.error(("base_config",), f"{path} is missing, or leads back here")
-            self._gather(read(path), [*files, path])
-        self._top |= _items(theirs, (), theirs.data)
-        key = "stage_args" if "stage_args" in theirs.data else "stages"
-        entries, seen = theirs.data.get(key) or [], set()
-        if not isinstance(entries, list):
-            raise theirs.error((key,), "expected a list of stages")
-        for index, entry in enumerate(entries):
-            number = entry.get("stage_id") if isinstance(entry, dict) else None
-            if type(number) is not int or number in seen:
-                raise theirs.error((key, index), "each stage needs a `stage_id` of its own")
-            seen.add(number)
-            items = self._stages.setdefault(number, {})
-            for name, item in _items(theirs, (key, index), entry).items():
-                sampling = name == _SAMPLING_PREFIX[:-1]
-                if (sampling or name in ("runtime", "engine_args")) and isinstance(
-                    item.value, dict
-                ):
-                    prefix = _SAMPLING_PREFIX if sampling else ""
-                    items |= _items(theirs, (key, index, name), item.value, prefix)
+                raise document.error(("base_config",), f"{path} is missing, or leads back here")
+            self._flatten(read_document(path), [*files, path])
+        self._top_level |= _entries_of(document, (), document.data)
+
+        list_key = "stage_args" if "stage_args" in document.data else "stages"
+        stages = document.data.get(list_key) or []
+        if not isinstance(stages, list):
+            raise document.error((list_key,), "expected a list of stages")
+        seen_ids = set()
+        for index, stage in enumerate(stages):
+            key = (list_key, index)
+            id = stage.get("stage_id") if isinstance(stage, dict) else None
+            if type(id) is not int or id in seen_ids:
+                raise document.error(key, "each stage needs a `stage_id` of its own")
+            seen_ids.add(id)
+            entries = self._stages.setdefault(id, {})
+            for name, entry in _entries_of(document, key, stage).items():
+                is_section = isinstance(entry.value, dict)
+                if is_section and name == _SAMPLING_KEY:
+                    entries |= _entries_of(document, (*key, name), entry.value, prefix=f"{name}.")
+                elif is_section and name in ("runtime", "engine_args"):
+                    entries |= _entries_of(document, (*key, name), entry.value)
                 else:
-                    items[name] = item
+                    entries[name] = entry
 
-    def _take_everywhere(self, key: str) -> list[_Item]:
-        return [items.pop(key) for items in (self._top, *self._stages.values()) if key in items]
+    def _spread_dtype(self) -> None:
+        """A top-level `dtype` applies to every stage, even one that the file does not list."""
+        dtype = self._top_level.pop("dtype", None)
+        if dtype is None:
+            return
+        if not self._lists_all_stages:
+            for id in _STAGES_BY_ID:
+                self._stages.setdefault(id, {"stage_id": _Entry(id, dtype.origin)})
+        for entries in self._stages.values():
+            entries.setdefault("dtype", dtype)
 
-    def _family(self, path: Path, model: str | None) -> str:
+    def _take_everywhere(self, key: str) -> list[_Entry]:
+        sections = [self._top_level, *self._stages.values()]
+        return [entries.pop(key) for entries in sections if key in entries]
+
+    def _convert_model(self, user_model: str | Path | None) -> str | None:
+        """Keep the file's first `model`, and return the one that will be used."""
+        entries = self._take_everywhere("model")
+        if not entries:
+            return None if user_model is None else str(user_model)
+        first = entries[0]
+        self._put(("model",), first)
+        model = str(user_model or first.value)
+        for other in entries:
+            if other.value != first.value:
+                message = "%s: model %s is not used: every stage reads one checkpoint, %s"
+                log.warning(message, other.origin, other.value, model)
+        return model
+
+    def _find_family(self, model: str | None) -> str:
+        """The shipped pipeline to extend: by the file's keys, or the model, or the file's name."""
         known = " and ".join(_FAMILIES.values())
         stated = self._take_everywhere("model_arch") + self._take_everywhere("pipeline")
         if stated:
             value, origin = stated[0]
-            if family := _family_in(value):
+            family = _family_named_in(value)
+            problem = f"{origin}: there are engines for {known}, not for {value}"
+        elif model is None:
+            family = _family_named_in(self._path.name)
+            problem = f"{self._path} does not say which model it is for. Add --model"
+        else:
+            # A hub id that names the family spares `check` the network.
+            family = _family_named_in(model)
+            if family and not Path(model).expanduser().is_dir():
                 return family
-            raise ConfigError(f"{origin}: there are engines for {known}, not for {value}")
-        if model is None:
-            if family := _family_in(path.name):
-                return family
-            raise ConfigError(f"{path} does not say which model it is for. Add --model")
-        # A hub id that names the family spares `check` the network.
-        if not Path(model).expanduser().is_dir() and (family := _family_in(model)):
-            return family
-        file = hub.fetch(model, "config.json")
-        with hub.reading(file):
-            kind = json.loads(file.read_bytes()).get("model_type")
-        if family := _family_in(kind):
-            return family
-        raise ConfigError(f"{model} is a {kind} model; vLLM-Omni's files are read for {known}")
+            config_file = hub.fetch(model, "config.json")
+            with hub.reading(config_file):
+                model_type = json.loads(config_file.read_bytes()).get("model_type")
+            family = _family_named_in(model_type)
+            problem = f"{model} is a {model_type} model; vLLM-Omni's files are read for {known}"
+        if family is None:
+            raise ConfigError(problem)
+        return family
 
-    def _name(self, number: int, items: _Items) -> str:
-        given, origin = items.pop("model_stage", items["stage_id"])
-        name = _STAGE_NAMES.get(str(given), given)
-        if name == number and 0 <= number < len(_STAGES):
-            name = _STAGES[number]
-        if name not in _STAGES:
-            raise ConfigError(f"{origin}: the stage {given!r} is no thinker, talker or code2wav")
-        return name
+    def _convert_source(self, name: str, entries: _Entries, names: dict[int, str]) -> None:
+        connectors = entries.pop("input_connectors", None)
+        entry = entries.pop("engine_input_source", None) or connectors
+        if entry is None or not entry.value:
+            return
+        if (
+            not self._lists_all_stages
+        ):  # The deploy format may leave out a stage that it names here.
+            names = _STAGES_BY_ID | names
+        stage_by_label = {}
+        for id, stage in names.items():
+            stage_by_label[str(id)] = stage
+            stage_by_label[f"from_stage_{id}"] = stage
 
-    def _wire(self, name: str, items: _Items, names: dict[int, str]) -> None:
-        start = items.pop("stage_id").origin
-        self.result.origins["stages", name] = start
-        connectors = items.pop("input_connectors", None)
-        item = items.pop("engine_input_source", None) or connectors
-        if item is not None and item.value:
-            sources = item.value if isinstance(item.value, list | dict) else [item.value]
-            # The deploy format may leave out a stage that it does not tune.
-            known = names if self._whole_graph else dict(enumerate(_STAGES)) | names
-            by_label = {f"{prefix}{n}": known[n] for n in known for prefix in ("", "from_stage_")}
-            first, *more = map(str, sources)
-            if more or first not in by_label:
-                raise ConfigError(f"{item.origin}: {name} needs one source among the stages")
-            self._put(("stages", name, "input", "from"), item._replace(value=by_label[first]))
-        if self._whole_graph:
-            final, kind = items.pop("final_output", None), items.pop("final_output_type", None)
-            if not (final and final.value):
-                self._put(("stages", name, "output"), _Item(None, start))
-            elif kind is not None:
-                self._put(("stages", name, "output"), kind)
+        labels = [str(entry.value)]
+        if isinstance(entry.value, list | dict):
+            labels = [str(label) for label in entry.value]
+        if len(labels) > 1 or labels[0] not in stage_by_label:
+            raise ConfigError(f"{entry.origin}: {name} needs one source among the stages")
+        source = stage_by_label[labels[0]]
+        self._put(("stages", name, "input", "from"), _Entry(source, entry.origin))
 
-    def _tune(self, name: str, items: _Items, honoured: frozenset[str]) -> None:
-        if name == "vocoder":  # their budget counts codes and is set never to bind; ours is frames
+    def _convert_output(self, name: str, entries: _Entries) -> None:
+        is_final = entries.pop("final_output", None)
+        output_type = entries.pop("final_output_type", None)
+        if is_final is None or not is_final.value:
+            stage_origin = self._result.origins["stages", name]
+            self._put(("stages", name, "output"), _Entry(None, stage_origin))
+        elif output_type is not None:
+            self._put(("stages", name, "output"), output_type)
+
+    def _convert_settings(self, name: str, entries: _Entries, honoured: frozenset[str]) -> None:
+        """Convert a stage's remaining keys. `honoured` is the `settings` of our engine for it."""
+        if name == "vocoder":  # Their budget counts codes and is never reached; ours counts frames.
             honoured -= {"max_batch_tokens"}
-        if "sampling" in honoured and any(key.startswith(_SAMPLING_PREFIX) for key in items):
-            start = self.result.origins["stages", name]
-            self._put(("stages", name, "sampling"), _Item(dict(_SAMPLING), start))
-        for key, (value, origin) in items.items():
-            ours = _KEYS.get(key)
-            if (option := key.removeprefix(_SAMPLING_PREFIX)) != key:
-                if "sampling" not in honoured:
-                    self._unused.add(f"the {name}'s {_SAMPLING_PREFIX[:-1]}")
-                elif option not in Sampling.model_fields:
-                    self._unused.add(option)
-                else:
-                    value = 0 if option == "top_k" and value == -1 else value
-                    self._put(("stages", name, "sampling", option), _Item(value, origin))
-            elif ours is None:
-                self._unused.add(key)
-            elif ours in SETTINGS and ours not in honoured:
-                self._unused.add(f"the {name}'s {key}")
-            else:
-                value = _DTYPES.get(str(value), value) if ours == "dtype" else value
-                self._put(("stages", name, ours), _Item(value, origin))
+        sampling_prefix = f"{_SAMPLING_KEY}."
+        if "sampling" in honoured and any(key.startswith(sampling_prefix) for key in entries):
+            defaults = _Entry(dict(_VLLM_SAMPLING_DEFAULTS), self._result.origins["stages", name])
+            self._put(("stages", name, "sampling"), defaults)
 
-    def _put(self, key: Key, item: _Item) -> None:
-        section = self.result.data
+        for key, entry in entries.items():
+            our_key = _STAGE_KEYS.get(key)
+            if key.startswith(sampling_prefix) and "sampling" in honoured:
+                self._convert_sampling_option(name, key.removeprefix(sampling_prefix), entry)
+            elif key.startswith(sampling_prefix):
+                self._unused.add(f"the {name}'s {_SAMPLING_KEY}")
+            elif our_key is None:
+                self._unused.add(key)
+            elif our_key in SETTINGS and our_key not in honoured:
+                self._unused.add(f"the {name}'s {key}")
+            elif our_key == "dtype":
+                dtype = _DTYPES.get(str(entry.value), entry.value)
+                self._put(("stages", name, "dtype"), _Entry(dtype, entry.origin))
+            else:
+                self._put(("stages", name, our_key), entry)
+
+    def _convert_sampling_option(self, name: str, option: str, entry: _Entry) -> None:
+        if option not in Sampling.model_fields:
+            self._unused.add(option)
+            return
+        if option == "top_k" and entry.value == -1:  # Both mean no limit.
+            entry = _Entry(0, entry.origin)
+        self._put(("stages", name, "sampling", option), entry)
+
+    def _put(self, key: Key, entry: _Entry) -> None:
+        """Write one of our keys with their origin, so that an error points into their file."""
+        section = self._result.data
         for name in key[:-1]:
             section = section.setdefault(name, {})
-        section[key[-1]] = item.value
-        self.result.origins[key] = item.origin
+        section[key[-1]] = entry.value
+        self._result.origins[key] = entry.origin
 
 
-def _items(document: Document, at: Key, section: dict[str, Any], prefix: str = "") -> _Items:
-    return {
-        prefix + key: _Item(value, document.origin((*at, key)))
-        for key, value in section.items()
-        if value is not None
-    }
+def _entries_of(
+    document: Document, key: Key, section: dict[str, Any], prefix: str = ""
+) -> _Entries:
+    entries = {}
+    for name, value in section.items():
+        if value is not None:
+            entries[prefix + name] = _Entry(value, document.origin((*key, name)))
+    return entries
 
 
-def _family_in(name: object) -> str | None:
-    letters = re.sub(r"[^a-z0-9]", "", str(name).lower())
-    return next((family for mark, family in _FAMILIES.items() if mark in letters), None)
+def _take_stage_name(id: int, entries: _Entries) -> str:
+    """Our name for one of their stages, from its `model_stage` or else its `stage_id`."""
+    given, origin = entries.pop("model_stage", entries["stage_id"])
+    name = _STAGE_NAMES.get(str(given), given)
+    if name == id:
+        name = _STAGES_BY_ID.get(id)
+    if name not in _STAGES_BY_ID.values():
+        raise ConfigError(f"{origin}: the stage {given!r} is no thinker, talker or code2wav")
+    return name
+
+
+def _family_named_in(name: object) -> str | None:
+    letters_and_digits = re.sub(r"[^a-z0-9]", "", str(name).lower())
+    for marker, family in _FAMILIES.items():
+        if marker in letters_and_digits:
+            return family
+    return None

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from omni_serve.errors import InvalidRequest, OmniError, Overloaded, Unavailable
-from omni_serve.runtime.observe.quiet import traced, unquoted
+from omni_serve.runtime.redaction import message_for_log, traceback_for_log
 from omni_serve.server import request_log
 from omni_serve.server.request_log import log
 
@@ -109,9 +109,9 @@ def _convert(error: Exception, request_id: str) -> Failure:
         case Unavailable():
             return Failure(503, str(error))
         case OmniError():
-            log.error("%s failed: %s", request_id, unquoted(error))
+            log.error("%s failed: %s", request_id, message_for_log(error))
             return Failure(500, str(error))
-    log.error("%s failed. %s", request_id, traced(error))
+    log.error("%s failed. %s", request_id, traceback_for_log(error))
     return Failure(500, f"internal error; the server's log has the cause under {request_id}")
 
 

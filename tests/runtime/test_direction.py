@@ -57,7 +57,7 @@ def test_pauses_are_not_taken_for_speech_and_a_replay_counts_them_once(tmp_path)
         simulation.settle()
         assert_whole(client)
         (branch,) = simulation.router.admission.branches.values()
-        return branch.length[False].value, client.warnings
+        return branch.reply_seconds.value, client.warnings
 
     plain, _ = learnt({})
     paused, warnings = learnt({"talker.input.processor": f"{__name__}:pausing"})

@@ -92,7 +92,7 @@ class Writer(WordEngine):
 
 
 class Reader(WordEngine):
-    """Stands where a listener would: its "audio" is text, of which it hears a word a step."""
+    """Stands where an ASR stage would: its "audio" is text, of which it hears a word a step."""
 
     outputs = {
         "segments": per_request(),

@@ -21,7 +21,6 @@ VOICE_LOADER_THREADS = 2
 """With two, one slow download does not hold up every other new voice."""
 
 T = TypeVar("T")
-_Processed = Payload | Iterator[Payload | None] | None
 _ChunkGenerator = Generator[Payload | None, None, Payload | None]
 _Mark = tuple[int, int, int, dict[str, Any]]
 """Where to resume: the first input that the router keeps, the current input, the chunks made of it,
@@ -105,14 +104,14 @@ class ChunkEngine(Engine):
         """Load a voice, or raise ConfigError. It runs on another thread, so no request waits."""
 
     @abstractmethod
-    def process(self, payload: Payload, task: Task) -> _Processed:
+    def process(self, payload: Payload, task: Task) -> Payload | Iterator[Payload | None] | None:
         """Return the chunk for one input, or yield one in each step and perhaps return the last.
 
         A chunk is a dict of the output fields and, where known, the `seconds` of speech that it
         stands for. None sends nothing. An exception fails this request alone.
         """
 
-    def finish(self, task: Task) -> _Processed:
+    def finish(self, task: Task) -> Payload | Iterator[Payload | None] | None:
         """Send what `task.state` still holds after the last input, in the way of `process`."""
         return None
 
@@ -307,7 +306,7 @@ def _with_voice_errors(call: Callable[[], T]) -> T:
         raise InvalidRequest(str(error), "voice") from error
 
 
-def _as_generator(call: Callable[[], _Processed]) -> _ChunkGenerator:
+def _as_generator(call: Callable[[], Payload | Iterator[Payload | None] | None]) -> _ChunkGenerator:
     """Put off a call of `process` or `finish` until the first step, and treat both forms alike."""
     result = call()
     if not isinstance(result, Iterator):

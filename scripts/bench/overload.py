@@ -37,7 +37,7 @@ CASES = {
 }
 
 
-async def listeners(url: str, arrivals: list[float], seed: int) -> list[Listener]:
+async def send_streams(url: str, arrivals: list[float], seed: int) -> list[Listener]:
     async with connect(url) as client:
         await client.get("/health")  # The client's first request imports much of it.
         texts = workload.texts("speech", len(arrivals), seed)
@@ -56,10 +56,11 @@ def measure(name: str, args: argparse.Namespace, work: Path, report: Report) -> 
         flags.append(f"--set=talker.engine_args.voices={args.kokoro_voices.resolve()}")
     with contenders.ours(name, [*flags, *args.flags], work) as server:
         if case.warm:
-            asyncio.run(listeners(server.url, [0.0], seed=1))
-        found = summarise(asyncio.run(listeners(server.url, case.arrivals, seed=0)))
+            asyncio.run(send_streams(server.url, [0.0], seed=1))
+        found = summarise(asyncio.run(send_streams(server.url, case.arrivals, seed=0)))
         carried = capacity(server.url)
-    wait, share = found["first_audio_max"] or 0, found["audio_per_second"] / carried
+    wait = found["first_audio_max"] or 0
+    share = found["audio_per_second"] / carried
     met = not (found["stalls"] or found["errors"]) and wait <= args.max_wait
     met = met and (share >= LEAST_SHARE or not found["refused"])
     report.row(

@@ -15,6 +15,7 @@ from omni_serve import AsyncOmni
 from omni_serve.bench import workload
 from omni_serve.bench.playback import Player
 from omni_serve.cli.pipeline_flags import parse_overrides
+from omni_serve.client.stream import Stream
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import Overloaded
 from omni_serve.pipeline.loader import load_pipeline
@@ -44,9 +45,10 @@ with Omni(Pipeline.model_validate(json.loads(sys.argv[1]))):
 """
 
 
-async def _play(stream: Any) -> Player:
+async def _play(stream: Stream) -> Player:
     """Reads as a player does, a second ahead, so that the stream stays open to its end."""
-    player, sent = Player(), time.perf_counter()
+    player = Player()
+    sent = time.perf_counter()
     async with stream:
         async for delta in stream:
             if delta.audio is not None:
@@ -65,7 +67,7 @@ async def _idle_engines() -> dict[str, float]:
     }
     wide = {name: stage | {"max_batch_size": 64} for name, stage in stages.items()}
 
-    async def listener(delay: float) -> Player | None:
+    async def one_client(delay: float) -> Player | None:
         await asyncio.sleep(delay)
         try:
             return await _play(omni.stream("word " * CHUNKS, modalities=["audio"]))
@@ -73,22 +75,22 @@ async def _idle_engines() -> dict[str, float]:
             return None
 
     async with AsyncOmni(Pipeline.model_validate({"stages": wide})) as omni:
-        await listener(0)  # admission follows what it has measured
+        await one_client(0)  # admission follows what it has measured
         trips = []
         for _ in range(500):
             start = time.perf_counter()
             async with omni.stream("tick", modalities=["audio"]) as stream:
                 await anext(stream)
                 trips.append(time.perf_counter() - start)
-        players = await asyncio.gather(*(listener(4 * n / STREAMS) for n in range(STREAMS)))
+        players = await asyncio.gather(*(one_client(4 * n / STREAMS) for n in range(STREAMS)))
     held = [p for p in players if p and not p.stalls and (p.first_audio or 0) < 1.5]
     return {"hop_ms": 1000 * statistics.median(trips) / HOPS, "streams_held": len(held)}
 
 
 async def _beside_a_batch(pipeline: Pipeline) -> dict[str, float]:
-    """One listener after another, on an idle pipeline and while 16 batch requests keep it full."""
+    """Live streams in turn, on an idle pipeline and while 16 batch requests keep it full."""
 
-    async def listeners() -> tuple[float, int]:
+    async def live_streams() -> tuple[float, int]:
         players = [await _play(omni.stream(text, verbatim=True)) for text in texts[:5]]
         firsts = [player.first_audio or math.inf for player in players]
         return statistics.median(firsts), sum(player.stalls for player in players)
@@ -102,10 +104,11 @@ async def _beside_a_batch(pipeline: Pipeline) -> dict[str, float]:
     texts = [text.partition(". ")[0] + "." for text in workload.texts("speech", 50, 0)]
     made: list[float] = []
     async with AsyncOmni(pipeline) as omni:
-        idle, _ = await listeners()
-        start, jobs = time.perf_counter(), [asyncio.create_task(batch()) for _ in range(16)]
+        idle, _ = await live_streams()
+        start = time.perf_counter()
+        jobs = [asyncio.create_task(batch()) for _ in range(16)]
         await asyncio.sleep(1)
-        busy, stalls = await listeners()
+        busy, stalls = await live_streams()
         rate = sum(made) / (time.perf_counter() - start)
         for job in jobs:
             job.cancel()
@@ -142,7 +145,8 @@ def run(args: argparse.Namespace, report: Report) -> None:
         for group in (results, starts)
         for key in group[0]
     }
-    ready, alone_seconds = median["ready"], median["alone"]
+    ready = median["ready"]
+    alone_seconds = median["alone"]
     report.figures |= {"median": median, "runs": results, "starts": starts}
     report.table("Our own cost", "Measured", "Target")
     report.row(

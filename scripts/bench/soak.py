@@ -50,7 +50,8 @@ async def ask(client: httpx.AsyncClient, kind: Kind) -> str:
     reply.raise_for_status()
     if "speech" in kind[0]:
         return hashlib.sha256(reply.content).hexdigest()
-    text, audio = "", hashlib.sha256()
+    text = ""
+    audio = hashlib.sha256()
     for line in reply.text.splitlines():
         if line.startswith("data: {"):
             delta = json.loads(line[6:])["choices"][0]["delta"]
@@ -70,7 +71,8 @@ async def abandon(client: httpx.AsyncClient, kind: Kind, after: float) -> None:
 async def healthy(client: httpx.AsyncClient, server: subprocess.Popen[bytes]) -> dict[str, Any]:
     while server.poll() is None:
         try:
-            if (reply := await client.get("/health")).status_code == 200:
+            reply = await client.get("/health")
+            if reply.status_code == 200:
                 return reply.json()
         except httpx.TransportError:
             pass  # it is not listening yet
@@ -91,7 +93,8 @@ def footprint(pid: int) -> list[int]:
 async def soak(
     args: argparse.Namespace, url: str, server: subprocess.Popen[bytes], report: Report
 ) -> bool:
-    rng, menu = random.Random(args.seed), kinds()
+    rng = random.Random(args.seed)
+    menu = kinds()
     outcomes: Counter[str] = Counter()
     limits = httpx.Limits(max_keepalive_connections=0)
     async with httpx.AsyncClient(
@@ -100,7 +103,8 @@ async def soak(
         await healthy(client, server)
         right = [await ask(client, kind) for kind in menu]
         kill_at = set(rng.sample(range(args.requests), args.kills))
-        turns, killing = asyncio.Semaphore(args.concurrency), asyncio.Lock()
+        turns = asyncio.Semaphore(args.concurrency)
+        killing = asyncio.Lock()
 
         async def one(number: int, which: int, leave_after: float | None, victim: int) -> None:
             async with turns:
@@ -121,7 +125,8 @@ async def soak(
                     outcomes[f"FAILED {error!r}"] += 1
 
         report.table("Requests", "Front, MiB", "Descriptors", "Stages, MiB", "Descriptors")
-        started, rounds = time.monotonic(), 5
+        started = time.monotonic()
+        rounds = 5
         for part in range(rounds):
             numbers = range(part * args.requests // rounds, (part + 1) * args.requests // rounds)
             leaving = [rng.uniform(0, 0.3) if rng.random() < 0.2 else None for _ in numbers]

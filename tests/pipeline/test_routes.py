@@ -1,4 +1,4 @@
-"""Where a request enters a pipeline that has a listener, and how the listener's work ranks."""
+"""Where a request enters a pipeline that has an ASR stage, and how that stage's work ranks."""
 
 import asyncio
 import json
@@ -20,10 +20,10 @@ from tests.engines_for_tests import write_pipeline
 from tests.runtime.simulation import RecordingClient, Simulation
 from tests.server.live import eventually
 
-LISTENER = {"engine": "whisper", "output": "transcript"}
+ASR_STAGE = {"engine": "whisper", "output": "transcript"}
 
 
-def with_listener(folder):
+def with_asr(folder):
     listener = {"engine": "tests.engines_for_tests:Reader", "output": "transcript"}
     stages = {"listener": listener, "thinker": {"input": {"from": "listener"}}}
     base, path = write_pipeline(folder), folder / "listening.yaml"
@@ -32,8 +32,8 @@ def with_listener(folder):
 
 
 @pytest.mark.parametrize("config", ["default", "remote", "vllm", "kokoro"])
-def test_any_thinker_can_follow_a_listener_and_gets_the_prompt_alone(config):
-    overrides = {"stages.listener": LISTENER, "thinker.input.from": "listener"}
+def test_any_thinker_can_follow_asr_and_gets_the_prompt_alone(config):
+    overrides = {"stages.listener": ASR_STAGE, "thinker.input.from": "listener"}
     routes = Routes(load_pipeline(config, overrides=overrides))
     listener, thinker = routes.route(["transcript", "text"])
     assert (listener.stage, thinker.source) == ("listener", "listener")
@@ -43,8 +43,8 @@ def test_any_thinker_can_follow_a_listener_and_gets_the_prompt_alone(config):
     assert routes.tasks.speak == ["talker"]
 
 
-def test_a_listener_that_feeds_nothing_leaves_the_audio_to_a_model_that_hears():
-    routes = Routes(load_pipeline("qwen3-omni", overrides={"stages.listener": LISTENER}))
+def test_an_asr_stage_that_feeds_nothing_leaves_the_audio_to_a_model_that_hears():
+    routes = Routes(load_pipeline("qwen3-omni", overrides={"stages.listener": ASR_STAGE}))
     assert routes.tasks.chat == "thinker" and not routes.transcribes_prompts
 
 
@@ -64,13 +64,13 @@ def test_the_model_flag_is_the_thinkers():
         ({"listener.sampling.temperature": 0.5}, "does not use it"),
     ],
 )
-def test_a_listener_in_the_wrong_place_is_refused(overrides, cause):
+def test_an_asr_stage_in_the_wrong_place_is_refused(overrides, cause):
     with pytest.raises(ConfigError, match=cause):
         load_pipeline("voice", overrides=overrides)
 
 
 def test_an_utterance_goes_before_an_upload_that_came_first(tmp_path):
-    simulation = Simulation(with_listener(tmp_path))
+    simulation = Simulation(with_asr(tmp_path))
     replica = simulation.replicas[0]
 
     def upload(id):
@@ -84,8 +84,8 @@ def test_an_utterance_goes_before_an_upload_that_came_first(tmp_path):
     assert ranked == [("new", scheduler.FIRST_AUDIO_SLACK), ("long", scheduler.WELL_AHEAD_SLACK)]
 
 
-def test_an_upload_adds_nothing_to_the_cost_of_a_listener(tmp_path):
-    simulation = Simulation(with_listener(tmp_path))
+def test_an_upload_adds_nothing_to_the_cost_of_a_stream(tmp_path):
+    simulation = Simulation(with_asr(tmp_path))
     replica, file = simulation.replicas[0], codec.encode({"file": b"a b c"})
     route, client = simulation.routes.route(["transcript"]), RecordingClient(simulation, "")
     state = simulation.router.submit(Request(id="long"), route, [file], client)
@@ -97,10 +97,10 @@ def test_an_upload_adds_nothing_to_the_cost_of_a_listener(tmp_path):
     assert state.subrequests[0].num_sent == 2 and costs[1] == costs[0] > 0
 
 
-def test_text_is_answered_when_the_listener_is_gone_for_good(tmp_path):
+def test_text_is_answered_when_asr_is_gone_for_good(tmp_path):
     async def scenario():
         overrides = {"supervision.max_restarts": 0}
-        async with AsyncOmni(with_listener(tmp_path), overrides=overrides) as omni:
+        async with AsyncOmni(with_asr(tmp_path), overrides=overrides) as omni:
             assert "audio" in omni.prompts and (await omni.transcribe(b"a b")).text == "a b"
             assert (await omni.transcribe(b"a mumble b")).warnings == ["a word is unclear"]
             os.kill(omni.health()["stages"][0]["replicas"][0]["pid"], signal.SIGKILL)
@@ -114,7 +114,7 @@ def test_text_is_answered_when_the_listener_is_gone_for_good(tmp_path):
 
 
 def test_a_blocking_transcription_waits_for_room_and_stops_at_ctrl_c(tmp_path, monkeypatch):
-    with Omni(with_listener(tmp_path), overrides={"limits.max_requests": 1}) as omni:
+    with Omni(with_asr(tmp_path), overrides={"limits.max_requests": 1}) as omni:
         with ThreadPoolExecutor() as pool:
             heard = pool.map(omni.transcribe, [b"a " * 50, b"b", b"c"])
             assert [each.text for each in heard] == [" ".join("a" * 50), "b", "c"]
@@ -130,9 +130,9 @@ def test_a_blocking_transcription_waits_for_room_and_stops_at_ctrl_c(tmp_path, m
         eventually(lambda: b'outcome="cancelled"} 1' in omni._omni.metrics())
 
 
-def test_run_answers_the_audio_and_starts_the_listener_only_for_audio(tmp_path, capsys):
+def test_run_answers_the_audio_and_starts_asr_only_for_audio(tmp_path, capsys):
     (question := tmp_path / "question").write_text("why so")
-    flags = ["run", "--config", str(with_listener(tmp_path)), "--output-dir", str(tmp_path / "out")]
+    flags = ["run", "--config", str(with_asr(tmp_path)), "--output-dir", str(tmp_path / "out")]
     assert main([*flags, "--audio-path", str(question)]) == 0
     record = json.loads((tmp_path / "out/manifest.jsonl").read_text())
     assert (record["transcript"], record["text"]) == ("why so", "why so ")

@@ -202,3 +202,18 @@ def assert_tidy(workspace, names, count, pruned):
     unlisted = {name for name in workspace.files().keys() - listed if not name.endswith(".jsonl")}
     assert unlisted == {"notes.txt", "output_99.wav"}
     assert not list(workspace.path.glob(".*joining*"))
+
+
+def test_a_result_that_returns_survives_a_kill_at_any_moment(workspace, monkeypatch):
+    killer = Killer(workspace, monkeypatch)
+    workspace.samples = 800
+    workspace.resume(["a", "b"])
+    for moment in range(1, 100):
+        assert workspace.resume(["a"]) == []
+        killer.countdown = moment
+        workspace.run(["a", "b"], "--resume")
+        killed = killer.go_back()
+        assert workspace.resume(["a", "b"]) == []
+        if not killed:
+            break
+    assert moment > 3 and not killed

@@ -96,7 +96,8 @@ def _drop_null_keys(section: dict[str, Any], keys: Collection[str]) -> None:
 def _resolve_paths(document: Document) -> None:
     """Make each relative path absolute, from the folder of the file or the flag that gave it."""
     data = document.data
-    _resolve_model(document, data, ("model",))
+    thinkers = (stage for stage in data["stages"].values() if stage.get("output") == "text")
+    _resolve_model(document, data, ("model",), remote=any(map(_is_remote, thinkers)))
     _resolve_model(document, data, ("turn_model",))
     _resolve_voice(document, data, ("voice",))
     for name in data.get("voices", {}):
@@ -106,7 +107,7 @@ def _resolve_paths(document: Document) -> None:
 
     for name, stage in data["stages"].items():
         key = ("stages", name)
-        _resolve_model(document, stage, (*key, "model"))
+        _resolve_model(document, stage, (*key, "model"), remote=_is_remote(stage))
         if "/" in stage.get("python", ""):  # A bare name is looked up on the PATH.
             stage["python"] = _path_from(document, (*key, "python"), stage["python"])
         _resolve_code(document, stage, (*key, "engine"))
@@ -125,13 +126,22 @@ def _is_explicit_path(value: str) -> bool:
     return value.startswith(("./", "../", "~/"))
 
 
-def _resolve_model(document: Document, section: dict[Any, Any], key: Key) -> None:
-    """A model is a path if it exists or is written as one. Otherwise it is a hub id."""
+def _is_remote(stage: dict[str, Any]) -> bool:
+    return stage.get("engine") == "openai"
+
+
+def _resolve_model(
+    document: Document, section: dict[Any, Any], key: Key, *, remote: bool = False
+) -> None:
+    """A model is a path if it exists or is written as one. Otherwise it is a hub id.
+
+    A remote server's model is a name there, which a local folder of that name must not capture.
+    """
     value = section.get(key[-1])
     if not value:
         return
     path = _path_from(document, key, value)
-    if os.path.exists(path) or _is_explicit_path(value):
+    if _is_explicit_path(value) or (os.path.exists(path) and not remote):
         section[key[-1]] = path
 
 

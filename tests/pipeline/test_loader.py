@@ -93,6 +93,14 @@ def test_paths_are_relative_to_the_file_that_names_them(base):
     assert pipeline.voices == {"a": a, "b": "b.onnx", "c": "weights", "d": None}
 
 
+def test_a_local_folder_does_not_capture_the_name_of_a_remote_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "qwen3").mkdir()
+    for how in ({"model": "qwen3"}, {"overrides": {"thinker.model": "qwen3"}}):
+        assert load_pipeline("remote", **how).stages["thinker"].model == "qwen3"
+        assert load_pipeline("default", **how).stages["thinker"].model == str(tmp_path / "qwen3")
+
+
 def test_an_argument_is_a_path_only_if_it_says_so(base):
     def vocabulary(value):
         path = child(base, f"stages: {{thinker: {{engine_args: {{vocabulary: {value}}}}}}}")

@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import cast
 
 from omni_serve.audio.encode import Encoder
 from omni_serve.batch.manifest import FORMAT, RETIRED_FOLDER, Record, checksum, short_digest
@@ -127,9 +128,9 @@ class ResultsFolder:
         for name in missing:
             if _suffix(name) in stored:
                 files[name] = self._read(stored[_suffix(name)])
-            elif self._settings.captions:
+            else:
                 words = [Word(*word) for word in record["words"]]
-                files[name] = captions(words, self._settings.captions).encode()
+                files[name] = captions(words, cast(CaptionFormat, _suffix(name))).encode()
                 checksums[name] = checksum(files[name])
         record["files"] = list(checksums)
         record["checksums"] = checksums
@@ -284,8 +285,7 @@ class ResultsFolder:
             suffixes.append("txt")
         if self._settings.writes_audio:
             suffixes.append(self._settings.format)
-        if self._settings.captions:
-            suffixes.append(self._settings.captions)
+        suffixes.extend(self._settings.captions)
         return suffixes
 
     def _caption_formats(self, item: BatchItem) -> list[CaptionFormat]:
@@ -293,7 +293,7 @@ class ResultsFolder:
         had: list[str] = []
         if item.key in self._store and self._settings.writes_audio:
             had = [_suffix(name) for name in self._store[item.key]["files"]]
-        return [kind for kind in CAPTION_FORMATS if kind == self._settings.captions or kind in had]
+        return [kind for kind in CAPTION_FORMATS if kind in self._settings.captions or kind in had]
 
     def _missing_names(self, item: BatchItem) -> list[str]:
         """The names that a kept take should have and does not."""
@@ -311,7 +311,7 @@ class ResultsFolder:
             Encoder(settings.format, settings.sample_rate, encoded).feed(result.audio, last=True)
             files[item.file_name(settings.format)] = encoded.getvalue()
         for kind in self._caption_formats(item):
-            if result.words or kind == settings.captions:
+            if result.words or kind in settings.captions:
                 files[item.file_name(kind)] = captions(result.words, kind).encode()
         return files
 

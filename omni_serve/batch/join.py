@@ -57,15 +57,13 @@ class JoinTarget:
     """Where a run's joined audio goes."""
 
     path: Path
-    captions: CaptionFormat | None
+    captions: tuple[CaptionFormat, ...]
     whole: bool
     """Whether the run covers all the prompts of its file."""
 
     @property
     def files(self) -> list[Path]:
-        if self.captions:
-            return [self.path, _caption_path(self.path, self.captions)]
-        return [self.path]
+        return [self.path, *(_caption_path(self.path, kind) for kind in self.captions)]
 
 
 class JoinedFiles:
@@ -83,7 +81,7 @@ class JoinedFiles:
         self._store = store
 
     def choose_target(
-        self, path: Path, captions: CaptionFormat | None, *, whole: bool, may_replace: bool
+        self, path: Path, captions: tuple[CaptionFormat, ...], *, whole: bool, may_replace: bool
     ) -> JoinTarget:
         """Refuses to replace a file that is not ours. A part never replaces the whole."""
         self._adopt(path)
@@ -91,9 +89,9 @@ class JoinedFiles:
         names = [path, *(_caption_path(path, kind) for kind in CAPTION_FORMATS)]
         if not whole and may_replace and any(map(self._holds_whole, names)):
             path = path.with_suffix(f".preview{path.suffix}")
-        if captions is None:  # Captions of ours beside the file must not be left with old times.
-            beside = (kind for kind in CAPTION_FORMATS if self._is_ours(_caption_path(path, kind)))
-            captions = next(beside, None)
+        # Captions of ours beside the file must not be left with old times.
+        beside = [kind for kind in CAPTION_FORMATS if self._is_ours(_caption_path(path, kind))]
+        captions = tuple(dict.fromkeys([*captions, *beside]))
 
         target = JoinTarget(path, captions, whole)
         self.check_are_ours(target)
@@ -198,8 +196,8 @@ class Joiner:
             self._file.finish()
             joined_files.check_are_ours(target)  # The run may have taken hours.
             joined_files.add(target.path.name, file_digest(self._partial), target.whole)
-            if target.captions:
-                self._write_captions(target.captions, joined_files)
+            for kind in target.captions:
+                self._write_captions(kind, joined_files)
             self._partial.replace(target.path)
         return self._file.samples / self._settings.sample_rate
 

@@ -22,7 +22,7 @@ class RunSettings:
     seed: int | None = None
     verbatim: bool = False
     spoken_form: bool = True
-    captions: CaptionFormat | None = None
+    captions: tuple[CaptionFormat, ...] = ()
     media: list[dict[str, Any]] = field(default_factory=list)
     """Images, audio and video that go before every prompt, as parts of a chat message."""
     format: str = "wav"

@@ -225,7 +225,7 @@ def _settings(args: argparse.Namespace, pipeline: Pipeline) -> RunSettings:
         seed=next((seed for seed in seeds if seed is not None), None),
         verbatim=verbatim,
         spoken_form=args.spoken_form,
-        captions=args.captions,
+        captions=tuple(filter(None, [args.captions])),
         media=media_parts,
         format=format,
         sample_rate=_sample_rate(args.sample_rate, format),

@@ -165,9 +165,11 @@ def test_a_file_that_takes_the_books_name_during_the_run_stays(run, tmp_path, wo
 
 def test_the_books_captions_follow_it_even_without_the_flag(run, tmp_path):
     assert run("--document book.md --join book.wav --captions srt") == 0
+    assert run("--document book.md --join book.wav --captions vtt --resume") == 0
     (tmp_path / "book.md").write_text(BOOK.replace("loud", "louder"))
     assert run("--document book.md --join book.wav --resume") == 0
     assert "louder." in (tmp_path / "book.srt").read_text()
+    assert "louder." in (tmp_path / "book.vtt").read_text()
 
 
 @pytest.mark.parametrize("flag", ["--resume", "--overwrite"])

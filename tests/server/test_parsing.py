@@ -119,12 +119,12 @@ SAMPLES = {
         "mm_processor_kwargs": {},
         "audio": {},
     },
-    events.CreateItem: {"type": "a", "item": message("a")},
-    events.CreateResponse: {
+    events.ConversationItemCreateEvent: {"type": "a", "item": message("a")},
+    events.ResponseCreateEvent: {
         "type": "a",
         "response": {**ANSWERING, "input": [message("a")], "metadata": {}, "audio": {"output": {}}},
     },
-    settings.Settings: {
+    settings.SessionSettings: {
         **ANSWERING,
         "model": "a",
         "include": [],

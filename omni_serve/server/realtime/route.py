@@ -1,4 +1,4 @@
-"""A connection's life: events in, and events out."""
+"""The WebSocket route: it moves frames between the socket and a `RealtimeSession`."""
 
 import asyncio
 import contextlib
@@ -8,31 +8,39 @@ from starlette.websockets import WebSocket
 from omni_serve.server import sockets
 from omni_serve.server.pace import Pace
 from omni_serve.server.realtime.events import new_id
-from omni_serve.server.realtime.session import Session
+from omni_serve.server.realtime.session import RealtimeSession
 from omni_serve.server.service import Service
 
 
 async def realtime(socket: WebSocket) -> None:
+    """Serve one connection, until the client leaves or the server stops."""
     service: Service = socket.app.state.service
-    id, query = new_id("sess"), socket.query_params
+    session_id = new_id("sess")
+    query = socket.query_params
     try:
         sockets.admit(socket, service)
-        session = Session(service, id, query.get("model"), query.get("intent"))
+        session = RealtimeSession(service, session_id, query.get("model"), query.get("intent"))
     except Exception as error:
-        return await sockets.deny(socket, id, error)
+        await sockets.deny(socket, session_id, error)
+        return
 
-    async def read() -> None:
-        pace = Pace()
-        while (message := await socket.receive())["type"] == "websocket.receive":
+    async def receive_events() -> None:
+        throttle = Pace()
+        while True:
+            message = await socket.receive()
+            if message["type"] != "websocket.receive":
+                return
             await session.handle(sockets.event_of(message))
-            await session.outbox.room()
-            await asyncio.sleep(0)  # Or a burst of events would hold up every other listener.
-            await pace.rest()
+            await session.outbox.wait_for_room()
+            # Receiving does not yield while frames are queued, so without these two lines one
+            # client's burst of events would hold up the audio of every other client.
+            await asyncio.sleep(0)
+            await throttle.rest()
 
-    async def write() -> None:
-        # What Starlette and uvicorn raise once a close frame has left, ours or uvicorn's own.
+    async def send_events() -> None:
+        # Starlette and uvicorn raise RuntimeError for a send after the close frame has left.
         with contextlib.suppress(RuntimeError):
-            await session.outbox.run(socket.send_text)
+            await session.outbox.send_forever(socket.send_text)
 
-    with sockets.counted(socket, id, service), contextlib.closing(session):
-        await sockets.converse(socket, service, read, write, finish=session.finish)
+    with sockets.counted(socket, session_id, service), contextlib.closing(session):
+        await sockets.converse(socket, service, receive_events, send_events, finish=session.drain)

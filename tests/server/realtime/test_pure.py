@@ -1,6 +1,7 @@
 """Turn detection, the playback clock and the conversation, without a socket or a clock."""
 
 import itertools
+import json
 import re
 
 import numpy as np
@@ -9,11 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_serve.config.schema import Limits
-from omni_serve.server.realtime.conversation import Conversation, Item, Part, messages, shortened
-from omni_serve.server.realtime.events import Format, Refused
-from omni_serve.server.realtime.microphone import Decoder
-from omni_serve.server.realtime.playback import Playback
-from omni_serve.server.realtime.turns import FRAME_MS, TurnDetector, silence_needed
+from omni_serve.server.realtime.conversation import (
+    Conversation,
+    ConversationItem,
+    ItemPart,
+    PlaybackTracker,
+    chat_messages,
+    without_oldest_turns,
+)
+from omni_serve.server.realtime.events import AudioFormat, Outbox, RealtimeError
+from omni_serve.server.realtime.input_audio import PcmDecoder
+from omni_serve.server.realtime.turn_detection import FRAME_MS, TurnDetector, semantic_silence_ms
 from omni_serve.types.results import Word
 
 RUNS = st.lists(st.tuples(st.sampled_from([0.0, 0.4, 0.9]), st.integers(1, 25)), max_size=20)
@@ -26,8 +33,15 @@ def marks(runs, silence_ms=500, longest_ms=10**6):
     return frames, [mark for speech in frames for mark in detector.step(speech, 0.5, silence_ms)]
 
 
+def sent_events(outbox):
+    """Those since the last call."""
+    events = list(map(json.loads, outbox._queue))
+    outbox._queue.clear()
+    return events
+
+
 def said(id, role, text="x"):
-    return Item(str(id), role=role, parts=[Part("input_text", text)])
+    return ConversationItem(str(id), role=role, parts=[ItemPart("input_text", text)])
 
 
 @given(RUNS, st.integers(0, 700), st.integers(200, 3000))
@@ -53,13 +67,16 @@ def test_a_turn_ends_only_after_its_silence_and_its_audio_holds_all_the_speech(r
 def test_each_long_pause_is_judged_once_and_its_verdict_ends_no_other(runs, verdicts):
     detector, answers, kinds = TurnDetector(10**6), itertools.cycle(verdicts), ""
     for speech in [speech for speech, count in [*runs, (0.0, 30)] for _ in range(count)]:
-        for kind, ms in detector.step(speech, 0.5, 2000, asks=True):
+        for kind, ms in detector.step(speech, 0.5, 2000, semantic=True):
             kinds += f"{kind} "
-            if kind == "ask":
-                detector.verdict_ms = next(answers)
-                due = ms - detector.quiet_ms + detector.verdict_ms
+            if kind == "semantic_check":
+                verdict_ms = next(answers)
+                detector.end_pause_after(verdict_ms)
+                due = ms - detector.silence_ms + verdict_ms
             assert kind != "stop" or 0 <= ms - due < FRAME_MS
-    assert re.fullmatch("(start (pause (ask )?resume )*pause ask stop )*", kinds)
+    assert re.fullmatch(
+        "(start (pause (semantic_check )?resume )*pause semantic_check stop )*", kinds
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,7 +89,9 @@ def test_each_long_pause_is_judged_once_and_its_verdict_ends_no_other(runs, verd
     ],
 )
 def test_a_turn_gets_more_time_for_each_sign_that_it_goes_on(finished, text, ms):
-    high, medium, low = (silence_needed(one, finished, text) for one in ("high", "medium", "low"))
+    high, medium, low = (
+        semantic_silence_ms(one, finished, text) for one in ("high", "medium", "low")
+    )
     assert high < medium == ms < low
 
 
@@ -86,13 +105,13 @@ def test_a_click_is_no_turn_and_a_breath_does_not_end_one():
 
 @given(st.lists(st.tuples(st.floats(0, 2), st.floats(0.01, 1)), min_size=1), st.floats(0, 5))
 def test_the_clock_matches_a_player_that_waits_for_late_audio(deltas, later):
-    playback, now, spans = Playback(), 100.0, []
+    playback, now, spans = PlaybackTracker(), 100.0, []
     for wait, seconds in deltas:
         now += wait
-        playback.sent(seconds, now)
+        playback.add_audio(seconds, now)
         spans.append((max(now, sum(spans[-1]) if spans else 0), seconds))
     played = sum(min(seconds, max(0, now + later - start)) for start, seconds in spans)
-    assert playback.position(now + later) == pytest.approx(played, abs=1e-6)
+    assert playback.played_seconds(now + later) == pytest.approx(played, abs=1e-6)
 
 
 @given(
@@ -103,54 +122,74 @@ def test_the_clock_matches_a_player_that_waits_for_late_audio(deltas, later):
 )
 def test_what_was_heard_is_a_beginning_that_grows_with_time(words, times, timed, whole):
     spans = [Word(word, at, at + 1) for at, word in enumerate(words)] if timed else []
-    playback = Playback(text=" ".join(words), words=spans, seconds=len(words), whole=whole)
-    less, more = map(playback.heard, times)
+    playback = PlaybackTracker(
+        text=" ".join(words), words=spans, sent_seconds=len(words), is_complete=whole
+    )
+    less, more = map(playback.text_until, times)
     assert more.startswith(less) and playback.text.startswith(more)
-    assert playback.heard(0) == ""
+    assert playback.text_until(0) == ""
     if timed:
         assert less.split() == [word for at, word in enumerate(words) if at + 0.5 < times[0]]
 
 
 def test_without_word_times_the_cut_is_in_proportion_and_between_words():
-    playback = Playback(text="one two three four five six", seconds=6, whole=True)
-    assert [playback.heard(at) for at in (2, 3.5, 6)] == ["one two", "one two three", playback.text]
+    playback = PlaybackTracker(text="one two three four five six", sent_seconds=6, is_complete=True)
+    assert [playback.text_until(at) for at in (2, 3.5, 6)] == [
+        "one two",
+        "one two three",
+        playback.text,
+    ]
     # Clients count whole milliseconds.
-    assert Playback(text="one two", seconds=1.0009, whole=True).heard(1) == "one two"
-    assert Playback(text="今天天气很好", seconds=2, whole=True).heard(1) == "今天天"
+    assert (
+        PlaybackTracker(text="one two", sent_seconds=1.0009, is_complete=True).text_until(1)
+        == "one two"
+    )
+    assert (
+        PlaybackTracker(text="今天天气很好", sent_seconds=2, is_complete=True).text_until(1)
+        == "今天天"
+    )
     # The text runs ahead of the audio: one second is not all of it just because no more was made.
-    assert Playback(text="word " * 100, seconds=1).heard(1) == "word word word"
+    assert PlaybackTracker(text="word " * 100, sent_seconds=1).text_until(1) == "word word word"
 
 
 def test_text_that_was_not_read_out_is_not_taken_for_heard():
     words = [Word(word, at, at + 1) for at, word in enumerate(["See", "this", "Code", "end"])]
-    assert Playback(text="See **this** x", words=words, seconds=4).heard(2) == "See **this"
+    assert (
+        PlaybackTracker(text="See **this** x", words=words, sent_seconds=4).text_until(2)
+        == "See **this"
+    )
     text = "See this\n```\nx = 1\n```\nNever said. Code"
-    assert Playback(text=text, words=words, seconds=4).heard(3) == "See this Code"
+    assert PlaybackTracker(text=text, words=words, sent_seconds=4).text_until(3) == "See this Code"
 
 
 @given(st.lists(st.tuples(ROLES, st.integers(0, 60), st.booleans()), max_size=30))
 def test_a_conversation_stays_in_bounds_and_loses_only_what_it_reports(additions):
-    conversation, expected = Conversation(Limits(max_messages=5, max_text_chars=100)), []
+    outbox, expected = Outbox(), []
+    conversation = Conversation(Limits(max_messages=5, max_text_chars=100), outbox)
     for id, (role, size, first) in enumerate(additions):
         item = said(id, role, "x" * size)
         try:
-            dropped = conversation.add(item, "root" if first else None)
-        except Refused:
+            conversation.insert(item, "root" if first else None)
+        except RealtimeError:
             kept = [old for old in expected if old.role == "system"]
-            assert len(kept) == 5 or size + sum(old.chars for old in kept) > 100
+            assert len(kept) == 5 or size + sum(old.num_chars for old in kept) > 100
         else:
+            dropped = [old for old in expected if old not in conversation.items]
+            assert [event["item_id"] for event in sent_events(outbox)] == [
+                old.id for old in dropped
+            ]
             assert dropped == [old for old in expected if old.role != "system"][: len(dropped)]
             expected = [old for old in expected if old not in dropped]
             expected.insert(0 if first else len(expected), item)
         assert conversation.items == expected
-        assert len(expected) <= 5 and sum(old.chars for old in expected) <= 100
+        assert len(expected) <= 5 and sum(old.num_chars for old in expected) <= 100
 
 
 @given(st.lists(ROLES, max_size=20), st.floats(0, 1))
 def test_shortening_ends_and_keeps_the_system_and_the_last_turn(roles, retention):
     items = [said(id, role) for id, role in enumerate([*roles, "user"])]
     needed = {items[-1], *(item for item in items if item.role == "system")}
-    while (fewer := shortened(items, retention)) is not None:
+    while (fewer := without_oldest_turns(items, retention)) is not None:
         assert len(fewer) < len(items) and needed <= set(fewer)
         assert next(item.role for item in fewer if item.role != "system") == "user"
         items = fewer
@@ -159,7 +198,7 @@ def test_shortening_ends_and_keeps_the_system_and_the_last_turn(roles, retention
 
 @given(st.lists(st.tuples(ROLES, st.sampled_from(["", "a", "b"]))))
 def test_messages_alternate_and_keep_every_text_in_order(turns):
-    found = messages("i", [said(id, *turn) for id, turn in enumerate(turns)], Limits())
+    found = chat_messages("i", [said(id, *turn) for id, turn in enumerate(turns)], Limits())
     assert all(a["role"] != b["role"] for a, b in itertools.pairwise(found))
     flat = [(turn["role"], text) for turn in found for text in turn["content"].split("\n")]
     assert flat == [("system", "i"), *(turn for turn in turns if turn[1])]
@@ -167,8 +206,8 @@ def test_messages_alternate_and_keep_every_text_in_order(turns):
 
 @given(st.sampled_from(["pcm", "pcmu", "pcma"]), st.lists(st.integers(0, 4000), max_size=6))
 def test_audio_may_be_appended_in_pieces_cut_anywhere(name, cuts):
-    data, format = np.random.default_rng(0).bytes(4000), Format(type=f"audio/{name}")
-    decoder, edges = Decoder(format), [0, *sorted(cuts), 4000]
+    data, format = np.random.default_rng(0).bytes(4000), AudioFormat(type=f"audio/{name}")
+    decoder, edges = PcmDecoder(format), [0, *sorted(cuts), 4000]
     pieces = np.concatenate([decoder.feed(data[a:b]) for a, b in itertools.pairwise(edges)])
-    assert np.array_equal(pieces, Decoder(format).feed(data))
-    assert len(pieces) / 16_000 == pytest.approx(4000 / decoder.bytes_per_second, abs=0.003)
+    assert np.array_equal(pieces, PcmDecoder(format).feed(data))
+    assert len(pieces) / 16_000 == pytest.approx(4000 / format.bytes_per_second, abs=0.003)

@@ -233,7 +233,7 @@ def test_the_events_of_pipecats_realtime_tts_get_intelligible_audio(voice):
 
 
 def test_the_example_in_the_docs_runs(voice, tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/realtime.md").read_text(), re.S)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/voice-agent.md").read_text(), re.S)[1]
     code = code.replace(":8000", f":{voice.port}")
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     assert (tmp_path / "reply.wav").stat().st_size > 24_000

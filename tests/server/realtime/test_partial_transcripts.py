@@ -5,12 +5,12 @@ from random import Random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_serve.server.realtime.captions import WINDOW_MS, Captions
+from omni_serve.server.realtime.transcription import WINDOW_MS, LocalAgreement
 
 
 def deltas(*guesses):
-    captions = Captions(0)
-    return [*map(captions.guessed, guesses[:-1]), captions.rest(guesses[-1])]
+    agreement = LocalAgreement(0)
+    return [*map(agreement.add_hypothesis, guesses[:-1]), agreement.final_delta(guesses[-1])]
 
 
 def test_a_word_goes_out_when_two_guesses_agree_and_its_marks_with_the_next():
@@ -40,15 +40,15 @@ def test_deltas_add_up_to_a_long_turn_at_a_cost_in_proportion(count, busy_ms):
     """A word takes 400 ms, and one that the window cuts is misheard."""
     random = Random(count)
     words = [f"w{random.randrange(30)}{random.choice(['', '', ','])}" for _ in range(count)]
-    captions, sent, cost = Captions(0), "", 0
+    agreement, sent, cost = LocalAgreement(0), "", 0
     for now in range(0, 400 * count, busy_ms):
-        if span := captions.due(now):
+        if span := agreement.next_window(now):
             start, end = span
             assert end <= now and end - start <= WINDOW_MS
             heard = words[-(-start // 400) : end // 400]
             cut = [[f"x{ms}"] if ms % 400 else [] for ms in span]
-            sent += captions.guessed(" ".join([*cut[0], *heard, *cut[1]]))
+            sent += agreement.add_hypothesis(" ".join([*cut[0], *heard, *cut[1]]))
             cost += end - start
-    assert sent + captions.rest(" ".join(words)) == " ".join(words)
+    assert sent + agreement.final_delta(" ".join(words)) == " ".join(words)
     assert cost <= 6 * 400 * count
     assert busy_ms > 1000 or len(sent.split()) >= count - 8

@@ -1,5 +1,7 @@
 """Turns that a listener transcribes, and which of them get an answer."""
 
+from unittest.mock import Mock
+
 import httpx
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.server.realtime import settings
-from omni_serve.server.realtime.conversation import Conversation, Item, Part
+from omni_serve.server.realtime.conversation import Conversation, ConversationItem, ItemPart
+from omni_serve.server.realtime.events import Outbox
 from omni_serve.server.service import Options, Service
 from tests.server.live import serving
 from tests.server.realtime.client import message, of, session
@@ -115,14 +118,18 @@ def test_a_burst_of_turns_takes_one_place_and_each_is_transcribed_in_order(liste
 
 
 def test_a_turn_that_waits_for_its_transcript_is_not_dropped_to_make_room():
-    conversation = Conversation(Limits(max_media_bytes=10))
+    conversation = Conversation(Limits(max_media_bytes=10), Outbox())
     first, second = (
-        Item(id, role="user", parts=[Part("input_audio", data=bytes(6))]) for id in "ab"
+        ConversationItem(id, role="user", parts=[ItemPart("input_audio", data=bytes(6))])
+        for id in "ab"
     )
-    conversation.add(first)
+    conversation.insert(first)
+    first.parts[0].transcription = Mock()
     with pytest.raises(InvalidRequest, match="max_media_bytes; 1 of its turns still wait"):
-        conversation.add(second, unheard=first.parts)
-    assert conversation.add(second) == [first]
+        conversation.insert(second)
+    first.parts[0].transcription = None
+    conversation.insert(second)
+    assert conversation.items == [second]
 
 
 def test_an_earlier_turn_that_was_lost_is_a_warning_even_without_transcription_events(client):
@@ -145,8 +152,11 @@ def test_a_pipeline_that_only_listens_takes_settings_and_does_not_try_to_answer(
     (path := tmp_path / "ear.yaml").write_text(f"stages: {{listener: {EAR}}}")
     service = Service(AsyncOmni(load_pipeline(path)), Options())
     changes = {"audio": {"input": {"transcription": {"language": "en"}}}}
-    updated = settings.updated(settings.initial(service, None), changes, service)
-    assert updated.audio.input.transcription.language == "en" and not updated.vad.create_response
+    updated = settings.updated_settings(settings.initial_settings(service, None), changes, service)
+    assert (
+        updated.audio.input.transcription.language == "en"
+        and not updated.turn_detection.create_response
+    )
 
 
 def test_a_transcription_session_transcribes_and_never_answers(listening):

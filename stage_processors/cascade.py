@@ -15,7 +15,7 @@ compile_rules()
 _LONG_SENTENCE_CHARS = 120
 
 
-class Args(Section):
+class CascadeArgs(Section):
     pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = Field(
         default={},
         description="Words or phrases as written, and what to say for them: other words, or "
@@ -40,10 +40,10 @@ class Args(Section):
     )
 
 
-@processor(needs=["text"], gives=["text", "pause", "words"], args=Args, reads_aloud=True)
+@processor(needs=["text"], gives=["text", "pause", "words"], args=CascadeArgs, reads_aloud=True)
 def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """Yield a payload for each piece of speech, as soon as the text shows that it is complete."""
-    args: Args = context.args or Args()
+    args: CascadeArgs = context.args or CascadeArgs()
     first_sentence_chars = 0
     if context.request.verbatim and not context.request.in_pieces:
         # A cut costs some prosody, and where the text is all there it saves only the talker's time.

@@ -22,7 +22,7 @@ _END_OF_SENTENCE = 1.0
 _CUT = "the speech was cut: the model did not end it within the limit for its text"
 
 
-class Args(Section):
+class Qwen3TTSProcessorArgs(Section):
     pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = Field(
         default={}, description="Words or phrases as written, and the words to say for them."
     )
@@ -46,10 +46,10 @@ class _OpenPart:
     """What goes between its last piece and the next."""
 
 
-@processor(needs=["text"], gives=["text", "begins"], args=Args, reads_aloud=True)
+@processor(needs=["text"], gives=["text", "begins"], args=Qwen3TTSProcessorArgs, reads_aloud=True)
 def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """Yield a sentence at a time. Several make one part, so that the voice flows between them."""
-    args: Args = context.args or Args()
+    args: Qwen3TTSProcessorArgs = context.args or Qwen3TTSProcessorArgs()
     part: _OpenPart = context.state.setdefault("part", _OpenPart())
     pieces = read_aloud(
         chunk,

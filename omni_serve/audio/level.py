@@ -23,7 +23,7 @@ def level(audio: np.ndarray, gain: float) -> np.ndarray:
     return audio
 
 
-def even(audio: np.ndarray, rate: int) -> np.ndarray:
+def normalise_loudness(audio: np.ndarray, rate: int) -> np.ndarray:
     """Normalises a recording's speech to -21 dB RMS, not counting pauses, with peaks to -2 dB."""
     window = rate // 20
     windows = audio[: len(audio) // window * window].reshape(-1, window)

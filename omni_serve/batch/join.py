@@ -11,7 +11,7 @@ import numpy as np
 import soundfile
 
 from omni_serve.audio.encode import FORMATS
-from omni_serve.audio.level import even
+from omni_serve.audio.level import normalise_loudness
 from omni_serve.audio.long_file import KINDS, LongFile
 from omni_serve.batch.documents.book import Book
 from omni_serve.batch.manifest import checksum, file_digest, json_line
@@ -267,7 +267,7 @@ class Joiner:
         if chapter:
             self._file.begin_chapter(chapter)
         self._start_seconds.append(self._file.samples / rate)
-        self._file.write(even(audio, rate))
+        self._file.write(normalise_loudness(audio, rate))
 
     def _append_silence(self, seconds: float) -> None:
         self._file.write(np.zeros(round(seconds * self._settings.sample_rate), np.float32))

@@ -25,7 +25,7 @@ from omni_serve.loading.text_file import SAVE_AS_UTF8, read_text
 from omni_serve.text.parser import voices_outside_blocks
 from omni_serve.text.spans import ParsedText
 from omni_serve.types.prompt import OPTIONS, checked_pronunciations, checked_speed
-from omni_serve.voices.request import VoiceRequest, parse
+from omni_serve.voices.request import VoiceRequest, parse_voice
 
 log = logging.getLogger("omni_serve")
 
@@ -269,5 +269,5 @@ def _parse_voice(voice: JsonValue) -> VoiceRequest | None:
     if isinstance(voice, str):
         return VoiceRequest(name=voice)
     if isinstance(voice, dict):
-        return parse({key: value for key, value in voice.items() if value != ""})
+        return parse_voice({key: value for key, value in voice.items() if value != ""})
     raise ValueError(f"voice must be text or an object, not {voice!r:.60}")

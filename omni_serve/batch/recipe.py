@@ -321,7 +321,9 @@ def _weights_digest(path: Path) -> str:
     """Weights take long to read, so the disk cache keeps the hash until the file is written to."""
     try:
         key = disk_cache.key("sha256", [path])
-        digest = disk_cache.remembered(key, lambda: file_digest(path).encode(), however_small=True)
+        digest = disk_cache.get_or_build(
+            key, lambda: file_digest(path).encode(), however_small=True
+        )
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
     return digest.decode()

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import httpx
 
 from omni_serve.bench import workload
-from omni_serve.bench.listeners import drive
+from omni_serve.bench.clients import run_clients
 from omni_serve.bench.summary import RunFigures, summarise
-from omni_serve.bench.workload import Ask
+from omni_serve.bench.workload import RequestTemplate
 from omni_serve.errors import OmniError
 
 
@@ -41,16 +41,16 @@ class PoissonLoad:
 Load = CrowdLoad | PoissonLoad
 
 
-async def warm_up(http: httpx.AsyncClient, template: Ask) -> None:
+async def warm_up(http: httpx.AsyncClient, template: RequestTemplate) -> None:
     """Sends one request that is not measured, and raises OmniError if it fails."""
-    (client,) = await drive(http, template, [0], ["Say hello to warm up."], seed=0)
+    (client,) = await run_clients(http, template, [0], ["Say hello to warm up."], seed=0)
     if client.error is not None:
         raise OmniError(f"the warm-up request to {http.base_url} failed: {client.error}")
 
 
 async def run_loads(
     http: httpx.AsyncClient,
-    template: Ask,
+    template: RequestTemplate,
     loads: Sequence[Load],
     seed: int,
     own_texts: Sequence[str] = (),
@@ -67,7 +67,7 @@ async def run_loads(
         else:
             texts = workload.texts(template.route, len(arrivals), run_seed)
         cpu_before = time.process_time()
-        figures = summarise(await drive(http, template, arrivals, texts, run_seed))
+        figures = summarise(await run_clients(http, template, arrivals, texts, run_seed))
         figures[load.kind] = load.size
         figures["seed"] = run_seed
         figures["client_cpu_seconds"] = time.process_time() - cpu_before

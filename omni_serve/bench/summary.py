@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from omni_serve.bench.listeners import Listener
+from omni_serve.bench.clients import SimulatedClient
 
 RunFigures = dict[str, Any]
 """One run's figures, as `--json` saves them."""
 
 
-def summarise(clients: Sequence[Listener]) -> RunFigures:
+def summarise(clients: Sequence[SimulatedClient]) -> RunFigures:
     """Returns a run's figures. Times and rates count only the clients that got a whole reply."""
     ended = [client for client in clients if client.ended is not None]
     served = [client for client in ended if not client.refused and client.error is None]

@@ -73,7 +73,7 @@ def texts(route: str, count: int, seed: int) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Ask:
+class RequestTemplate:
     """The settings that every request of a run has in common."""
 
     route: str = "speech"

@@ -13,9 +13,9 @@ import httpx
 
 from omni_serve.batch.prompts import read_prompts
 from omni_serve.bench.benchmark import CrowdLoad, Load, PoissonLoad, run_loads, warm_up
-from omni_serve.bench.listeners import connect
+from omni_serve.bench.clients import connect
 from omni_serve.bench.summary import RunFigures
-from omni_serve.bench.workload import Ask
+from omni_serve.bench.workload import RequestTemplate
 from omni_serve.errors import ConfigError
 from omni_serve.files import atomic_write, explain_write_errors
 
@@ -112,7 +112,7 @@ def _add_request_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--route",
         choices=("speech", "chat", "text"),
-        default=Ask.route,
+        default=RequestTemplate.route,
         help='"speech" has three sentences read aloud, which take about 16 s. "chat" asks a short '
         'question and gets text and audio. "text" asks the same without audio, and reports the '
         "tokens a second by the server's own count. The default is %(default)s.",
@@ -130,34 +130,34 @@ def _add_request_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--voice",
-        default=Ask.voice,
+        default=RequestTemplate.voice,
         metavar="NAME",
         help="The voice that each request names. The default is %(default)s.",
     )
     group.add_argument(
         "--system-prompt",
-        default=Ask.system_prompt,
+        default=RequestTemplate.system_prompt,
         metavar="TEXT",
         help='The system prompt for chat and text; "" sends none. The default is "%(default)s"',
     )
     group.add_argument(
         "--max-tokens",
         type=_at_least(1, int),
-        default=Ask.max_tokens,
+        default=RequestTemplate.max_tokens,
         metavar="N",
         help="The most tokens in a reply, for chat and text. The default is %(default)s.",
     )
     group.add_argument(
         "--temperature",
         type=float,
-        default=Ask.temperature,
+        default=RequestTemplate.temperature,
         metavar="T",
         help="The sampling temperature, for chat and text. The default is %(default)s.",
     )
     group.add_argument(
         "--top-p",
         type=float,
-        default=Ask.top_p,
+        default=RequestTemplate.top_p,
         metavar="P",
         help="The nucleus sampling threshold, for chat and text. The default is %(default)s.",
     )
@@ -178,7 +178,7 @@ def main(args: argparse.Namespace) -> int:
         raise ConfigError(f"--url {args.url!r} should look like http://127.0.0.1:8000")
     if args.json and not args.json.absolute().parent.is_dir():
         raise ConfigError(f"--json: there is no folder {args.json.parent}")
-    template = Ask(
+    template = RequestTemplate(
         route=args.route,
         model=args.model,
         voice=args.voice,
@@ -229,7 +229,7 @@ def _own_texts(path: Path | None) -> list[str]:
     return texts
 
 
-async def _run_and_print(args: argparse.Namespace, template: Ask) -> list[RunFigures]:
+async def _run_and_print(args: argparse.Namespace, template: RequestTemplate) -> list[RunFigures]:
     own_texts = _own_texts(args.txt_prompts)
     runs: list[RunFigures] = []
     async with connect(args.url, args.api_key, args.timeout) as http:

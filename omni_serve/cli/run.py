@@ -23,7 +23,7 @@ from omni_serve.loading.text_file import NAME_ENCODING
 from omni_serve.pipeline.routes import Routes
 from omni_serve.types.prompt import FASTEST, SLOWEST, checked_speed
 from omni_serve.types.request import SAMPLE_RATE
-from omni_serve.voices.request import VoiceRequest, parse
+from omni_serve.voices.request import VoiceRequest, parse_voice
 
 log = logging.getLogger("omni_serve")
 
@@ -249,7 +249,7 @@ def _modalities(args: argparse.Namespace, pipeline: Pipeline) -> tuple[str, ...]
 def _voice(args: argparse.Namespace) -> VoiceRequest:
     options = {key: getattr(args, key) for key in VOICE_FLAGS if key != "voice"}
     try:
-        return parse({"name": args.voice, **options})
+        return parse_voice({"name": args.voice, **options})
     except InvalidRequest as error:
         raise voice_flag_error(error) from None
 

@@ -108,10 +108,10 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     # Imported here so that --help does not wait for FastAPI.
     from omni_serve.server.listen import run_server
     from omni_serve.server.request_log import log
-    from omni_serve.server.service import Options
+    from omni_serve.server.service import ServerOptions
 
     _check_flags(args)
-    options = Options(
+    options = ServerOptions(
         host=args.host,
         port=args.port,
         model_name=args.served_model_name,

@@ -34,7 +34,7 @@ from omni_serve.types.results import Transcript
 from omni_serve.types.voice import Voice
 from omni_serve.voices.loader import VoiceLoader
 from omni_serve.voices.registry import ResolvedVoice, VoiceRegistry
-from omni_serve.voices.request import GivenVoice, VoiceRequest, parse
+from omni_serve.voices.request import GivenVoice, VoiceRequest, parse_voice
 from omni_serve.voices.uploads import VoiceUploads
 
 Priority = Literal["live", "batch"]
@@ -287,7 +287,7 @@ class AsyncOmni:
         return outputs
 
     def _checked_voice(self, given: GivenVoice, *, speaks: bool) -> ResolvedVoice:
-        request = parse(given)
+        request = parse_voice(given)
         voice = self.voice_registry.validate(request, speaks=speaks)
         if speaks and request.task_type:
             check_task_type(request.task_type, voice, self.voice_registry.abilities(voice.branch))

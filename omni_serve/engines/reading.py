@@ -11,7 +11,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Chunk
 from omni_serve.text.parser import SpanParser
 from omni_serve.text.pronunciations import PronunciationTable
-from omni_serve.text.reader import NO_IPA, Reader, SpeechPiece, TaggedVoice, spoken_form
+from omni_serve.text.reader import NO_IPA, SpeechPiece, TaggedVoice, TextFrontend, spoken_form
 from omni_serve.text.spans import MarkedWord, ParsedText, Pause, SkippedBlock
 from omni_serve.types.request import Request
 from omni_serve.types.results import SpokenPiece
@@ -45,7 +45,7 @@ def read_aloud(
     if "reader" not in context.state:
         if request.pronunciations and not request.spoken_form:
             context.warn("pronunciations have no effect without spoken_form")
-        context.state["reader"] = Reader(
+        context.state["reader"] = TextFrontend(
             context.language,
             {**pronunciations, **request.pronunciations},
             as_written=not request.spoken_form,
@@ -62,7 +62,7 @@ def read_aloud(
             checks_script=context.abilities.takes_phonemes,
             allows_tags=request.allows_tags,
         )
-    reader: Reader = context.state["reader"]
+    reader: TextFrontend = context.state["reader"]
     for piece in reader.read(_text_of(chunk), chunk.last):
         context.spoken.append(SpokenPiece(piece.text, reader.take_applied_pronunciations()))
         yield piece
@@ -71,7 +71,7 @@ def read_aloud(
         context.spoken.append(SpokenPiece("", applied_without_a_piece))
 
 
-def undirected(text: str, request: Request, warn: Callable[[str], None]) -> str:
+def strip_tags_and_respell(text: str, request: Request, warn: Callable[[str], None]) -> str:
     """Prepare a whole text for a model that reads it as written: strip its tags, and respell it."""
     if not request.spoken_form:
         return text

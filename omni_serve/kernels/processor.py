@@ -53,7 +53,9 @@ class Processor:
         from the code in `source_folders`.
         """
         key = disk_cache.key(f"{description} {self} {llvmlite.__version__}", [], *source_folders)
-        return disk_cache.remembered(key, lambda: self.compile(write_source()), however_small=True)
+        return disk_cache.get_or_build(
+            key, lambda: self.compile(write_source()), however_small=True
+        )
 
     def load(self, object_code: bytes, name: str, num_arguments: int) -> Callable[..., None]:
         """Returns a function that takes addresses or 64-bit integers, and releases the GIL."""

@@ -58,7 +58,7 @@ def key(description: str, weight_files: Iterable[Path], *source_folders: Path) -
     return digest.hexdigest()[:32]
 
 
-def remembered(key: str, build: Callable[[], bytes], however_small: bool = False) -> bytes:
+def get_or_build(key: str, build: Callable[[], bytes], however_small: bool = False) -> bytes:
     """Returns the entry for `key`. If there is none, it is built and stored."""
     contents = _load(key, lambda file: file.read())
     if contents is None:

@@ -11,13 +11,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
 from omni_serve.server import playground
-from omni_serve.server.errors import ErrorBody, explain
-from omni_serve.server.form import JsonRoute
+from omni_serve.server.errors import ErrorBody, to_api_error
 from omni_serve.server.middleware import RequestMiddleware
 from omni_serve.server.openai import transcriptions, voices
 from omni_serve.server.openai.chat import create_chat_completion
 from omni_serve.server.openai.speech import create_speech
 from omni_serve.server.realtime.route import realtime
+from omni_serve.server.request_body import JsonRoute
 from omni_serve.server.service import Service
 from omni_serve.server.speech.batch import create_batch
 from omni_serve.server.speech.socket import speech_socket
@@ -106,4 +106,4 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    return explain(error, request.scope["request_id"]).response()
+    return to_api_error(error, request.scope["request_id"]).response()

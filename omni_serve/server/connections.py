@@ -20,8 +20,8 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from uvicorn.server import ServerState
 from websockets.frames import Frame
 
-from omni_serve.server.pace import SLICE_SECONDS
 from omni_serve.server.request_log import log
+from omni_serve.server.throttle import SLICE_SECONDS
 
 MAX_HEAD_BYTES = 1 << 16
 """The most bytes of a request's URL and headers. httptools would keep any amount in memory."""

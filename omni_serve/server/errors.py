@@ -45,7 +45,7 @@ class ErrorBody(BaseModel):
 
 
 @dataclass(frozen=True)
-class Failure:
+class ApiError:
     """An error as a client of the API sees it."""
 
     status: int
@@ -85,7 +85,7 @@ class Failure:
         return JSONResponse(self.body(), self.status, self.headers)
 
 
-def explain(error: Exception, request_id: str) -> Failure:
+def to_api_error(error: Exception, request_id: str) -> ApiError:
     """Convert an exception for the client, and note its reason for the request's log line.
 
     The server's own faults are also logged in full. A client's are not, as they may quote a prompt.
@@ -95,27 +95,27 @@ def explain(error: Exception, request_id: str) -> Failure:
     return failure
 
 
-def _convert(error: Exception, request_id: str) -> Failure:
+def _convert(error: Exception, request_id: str) -> ApiError:
     match error:
         case RequestValidationError():
             return _convert_validation_error(error)
         case InvalidRequest():
-            return Failure(400, str(error), error.param)
+            return ApiError(400, str(error), error.param)
         case HTTPException():
-            return Failure(error.status_code, error.detail, headers=error.headers)
+            return ApiError(error.status_code, error.detail, headers=error.headers)
         case Overloaded():
             seconds = max(1, math.ceil(error.retry_after))
-            return Failure(429, str(error), headers={"Retry-After": str(seconds)})
+            return ApiError(429, str(error), headers={"Retry-After": str(seconds)})
         case Unavailable():
-            return Failure(503, str(error))
+            return ApiError(503, str(error))
         case OmniError():
             log.error("%s failed: %s", request_id, message_for_log(error))
-            return Failure(500, str(error))
+            return ApiError(500, str(error))
     log.error("%s failed. %s", request_id, traceback_for_log(error))
-    return Failure(500, f"internal error; the server's log has the cause under {request_id}")
+    return ApiError(500, f"internal error; the server's log has the cause under {request_id}")
 
 
-def _convert_validation_error(error: RequestValidationError) -> Failure:
+def _convert_validation_error(error: RequestValidationError) -> ApiError:
     details = error.errors()
     paths = [_path_to(detail, error.body) for detail in details]
     # A union reports an error for each branch. The one that got furthest is what the client meant.
@@ -124,10 +124,10 @@ def _convert_validation_error(error: RequestValidationError) -> Failure:
 
     param = _format_path(deepest)
     if at_deepest[0]["type"] == "extra_forbidden":
-        return Failure(400, f"{param}: this server does not support that parameter", param)
+        return ApiError(400, f"{param}: this server does not support that parameter", param)
     causes = dict.fromkeys(detail["msg"].removeprefix("Value error, ") for detail in at_deepest)
     message = "; or ".join(causes)[:500]
-    return Failure(400, f"{param or 'the body'}: {message}", param or None)
+    return ApiError(400, f"{param or 'the body'}: {message}", param or None)
 
 
 def _path_to(detail: Mapping[str, Any], body: object) -> list[str | int]:

@@ -20,7 +20,7 @@ from omni_serve.errors import ConfigError
 from omni_serve.server.app import create_app
 from omni_serve.server.connections import Connections
 from omni_serve.server.request_log import log
-from omni_serve.server.service import Options, Service
+from omni_serve.server.service import ServerOptions, Service
 from omni_serve.vad import silero
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep idle connections, or they would send on one that we have just closed."""
 
 
-async def run_server(pipeline: Pipeline, options: Options, trace: Path | None = None) -> None:
+async def run_server(pipeline: Pipeline, options: ServerOptions, trace: Path | None = None) -> None:
     """Serve the pipeline until a signal arrives.
 
     The ports are bound first, so that a wrong address is reported before any model loads.
@@ -145,7 +145,9 @@ class _WyomingPort:
 
 
 @contextlib.contextmanager
-def _bind_wyoming(options: Options, number: int, http_port: _BoundPort) -> Iterator[_WyomingPort]:
+def _bind_wyoming(
+    options: ServerOptions, number: int, http_port: _BoundPort
+) -> Iterator[_WyomingPort]:
     host = options.wyoming_host
     if host is None:
         # An operator who sets a key does not expect a second port to be open without it.

@@ -9,20 +9,20 @@ import httpx
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.parsing import from_base64
-from omni_serve.server.service import Options
+from omni_serve.server.service import ServerOptions
 
 MAX_URL_CHARS = 16_384
 """The longest URL. In a data: URI, only what stands before the data counts."""
 
 
-class Media:
+class MediaLoader:
     """Loads one request's media, within the limits on each file and on their sum.
 
     It fetches a URL or opens a file only where the operator has allowed that. Each method's `param`
     is the request's field that an error names.
     """
 
-    def __init__(self, options: Options, limits: Limits) -> None:
+    def __init__(self, options: ServerOptions, limits: Limits) -> None:
         self._options = options
         self._limits = limits
         self._total_bytes = 0

@@ -16,8 +16,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_serve.server import request_log
-from omni_serve.server.errors import explain
-from omni_serve.server.service import Options
+from omni_serve.server.errors import to_api_error
+from omni_serve.server.service import ServerOptions
 
 _BROWSER_AGENT = re.compile(r"AppleWebKit/|Gecko/")
 _LOCALHOST_OR_IP = re.compile(
@@ -32,7 +32,7 @@ def new_request_id() -> str:
 class RequestMiddleware:
     """Gives each HTTP request an id and a log line, applies `check_page`, and answers errors."""
 
-    def __init__(self, app: ASGIApp, options: Options) -> None:
+    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app = app
         self._options = options
 
@@ -66,7 +66,7 @@ class RequestMiddleware:
         except ClientDisconnect:
             outcome = " (the client left)"
         except Exception as error:
-            failure = explain(error, request_id)
+            failure = to_api_error(error, request_id)
             if not status:
                 await failure.response()(scope, receive, send_and_record)
         finally:
@@ -105,7 +105,7 @@ def check_key(authorization: str, key: str | None) -> None:
         )
 
 
-def check_origin(headers: Mapping[str, str], options: Options) -> None:
+def check_origin(headers: Mapping[str, str], options: ServerOptions) -> None:
     """Refuse another site's page. Browsers let any page open a WebSocket or post a form."""
     origin = headers.get("origin")
     if origin is None or _is_allowed_origin(origin, options):
@@ -116,20 +116,22 @@ def check_origin(headers: Mapping[str, str], options: Options) -> None:
     _check_dns_rebinding(host, options)
 
 
-def check_host(headers: Mapping[str, str], options: Options) -> None:
+def check_host(headers: Mapping[str, str], options: ServerOptions) -> None:
     """Refuse a rebound page by its Host. Browsers send no Origin when a page reads its own site."""
     host = headers.get("host", "").lower()
     if not any(_is_allowed_origin(f"{scheme}://{host}", options) for scheme in ("http", "https")):
         _check_dns_rebinding(host, options)
 
 
-def check_page(method: str, headers: Mapping[str, str], options: Options) -> None:
+def check_page(method: str, headers: Mapping[str, str], options: ServerOptions) -> None:
     """Apply `check_host` to a request that may come from a page. Other clients may use any name."""
     if _may_come_from_rebound_page(method, headers, options):
         check_host(headers, options)
 
 
-def _may_come_from_rebound_page(method: str, headers: Mapping[str, str], options: Options) -> bool:
+def _may_come_from_rebound_page(
+    method: str, headers: Mapping[str, str], options: ServerOptions
+) -> bool:
     page = headers.get("origin") or headers.get("referer")
     if page is None:
         if "sec-fetch-site" in headers:
@@ -149,11 +151,11 @@ def _host_name(address: str) -> str:
     return host_and_port.partition(":")[0]
 
 
-def _is_allowed_origin(origin: str, options: Options) -> bool:
+def _is_allowed_origin(origin: str, options: ServerOptions) -> bool:
     return origin in options.cors_origins or "*" in options.cors_origins
 
 
-def _check_dns_rebinding(host: str, options: Options) -> None:
+def _check_dns_rebinding(host: str, options: ServerOptions) -> None:
     """Refuse a page under a DNS name, unless the server has a key.
 
     A site can point its own name at this machine, and its pages then pass for ours. It cannot do

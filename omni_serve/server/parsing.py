@@ -14,7 +14,7 @@ from pydantic import JsonValue
 
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.pace import Pace
+from omni_serve.server.throttle import LoopThrottle
 
 _JSON_SLICE_BYTES = 1 << 14
 _BASE64_SLICE_CHARS = 1 << 18
@@ -49,7 +49,7 @@ def max_json_objects(limits: Limits) -> int:
     return max_json_values(limits) // 5
 
 
-def most_chars(limits: Limits) -> int:
+def max_json_chars(limits: Limits) -> int:
     """Return the limit on all keys and strings but media.
 
     It is above what the model may read, since hints and the fields that SDKs echo count too.
@@ -62,7 +62,7 @@ async def read_json(data: bytes | bytearray, limits: Limits) -> JsonValue:
     if len(data) <= _JSON_SLICE_BYTES:
         return _decode(data, limits)
     scanner = _JsonScanner(limits)
-    pace = Pace()
+    pace = LoopThrottle()
     for start in range(0, len(data), _JSON_SLICE_BYTES):
         scanner.feed(bytes(data[start : start + _JSON_SLICE_BYTES]))
         await pace.rest()
@@ -73,7 +73,7 @@ async def read_json(data: bytes | bytearray, limits: Limits) -> JsonValue:
 
 def check_json(value: JsonValue, limits: Limits) -> None:
     """Refuse JSON that is too deep, or has too much text or an integer too large for a stage."""
-    chars_left = most_chars(limits)
+    chars_left = max_json_chars(limits)
 
     def visit(value: JsonValue, media_paths: _MediaPaths, depth: int) -> None:
         nonlocal chars_left
@@ -131,7 +131,7 @@ async def from_base64(text: str, param: str, start: int = 0) -> bytes:
     """Decode `text[start:]`, which may be broken into lines. An error names the field `param`."""
     decoded = []
     pending = ""
-    pace = Pace()
+    pace = LoopThrottle()
     try:
         for offset in range(start, len(text), _BASE64_SLICE_CHARS):
             piece = text[offset : offset + _BASE64_SLICE_CHARS]
@@ -212,7 +212,7 @@ class _JsonScanner:
         max_objects = max_json_objects(self._limits)
         if self.num_objects > max_objects:
             raise InvalidRequest(f"the JSON has more than {max_objects} objects")
-        max_slow_bytes = 8 * most_chars(self._limits)
+        max_slow_bytes = 8 * max_json_chars(self._limits)
         if self._slow_bytes > max_slow_bytes:
             raise InvalidRequest(
                 f"the JSON has more than {max_slow_bytes} bytes of escapes and of text beyond "
@@ -236,6 +236,6 @@ def _too_deep(limits: Limits) -> InvalidRequest:
 
 def _too_much_text(limits: Limits) -> InvalidRequest:
     return InvalidRequest(
-        f"the JSON has more than {most_chars(limits)} characters besides its media; the limit "
+        f"the JSON has more than {max_json_chars(limits)} characters besides its media; the limit "
         f"for text is {limits.max_text_chars} (limits.max_text_chars)"
     )

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from omni_serve.server.errors import explain
+from omni_serve.server.errors import to_api_error
 
 EVENT_STREAM = "text/event-stream"
 
@@ -61,7 +61,7 @@ class PipelineResponse(Response):
                     if piece:
                         await _send_body(send, piece)
             except Exception as error:
-                failure = explain(error, request_id)
+                failure = to_api_error(error, request_id)
                 if self.media_type == EVENT_STREAM:
                     await _send_body(send, sse_event({"type": "error", **failure.body()}))
                 # Leaving the body unfinished breaks the connection. Some clients ignore error

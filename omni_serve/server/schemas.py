@@ -16,7 +16,7 @@ from pydantic import (
 
 from omni_serve.types.prompt import MOST_LANGUAGES, checked_pronunciations
 from omni_serve.types.request import SAMPLE_RATE
-from omni_serve.voices.request import TaskType, Words
+from omni_serve.voices.request import TaskType, VoiceText
 
 _T = TypeVar("_T")
 _WARN_IF_SET = object()
@@ -141,7 +141,7 @@ class VoiceFields(Body):
         default="", description="The voice or its style, in words. To most models, a mere hint."
     )
     ref_audio: str | None = Field(default=None, description="A recording to clone, as a URL.")
-    ref_text: Words | None = None
+    ref_text: VoiceText | None = None
     task_type: TaskType | None = None
     language: Language | None = None
     lang_code: Language | None = None

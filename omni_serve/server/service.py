@@ -15,7 +15,7 @@ _TRANSCRIPT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Options:
+class ServerOptions:
     """The flags of `omni-serve serve`, whose --help describes them."""
 
     host: str = "127.0.0.1"
@@ -47,7 +47,7 @@ class Service:
     """The running pipeline, with what the server keeps between requests."""
 
     omni: AsyncOmni
-    options: Options
+    options: ServerOptions
     transcripts: TTLCache[str, str] = field(default_factory=transcript_cache)
     """The text of recent spoken chat replies by their audio id, for later turns to refer to."""
     sessions: set[str] = field(default_factory=set)

@@ -13,7 +13,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from omni_serve.errors import Overloaded
 from omni_serve.server import request_log
 from omni_serve.server.connections import LONG_MESSAGE_BYTES
-from omni_serve.server.errors import explain
+from omni_serve.server.errors import to_api_error
 from omni_serve.server.middleware import check_key, check_origin
 from omni_serve.server.service import Service
 
@@ -21,7 +21,7 @@ _KEY_SUBPROTOCOL_PREFIX = "openai-insecure-api-key."
 _CLOSE_CODE_SERVICE_RESTART = 1012
 
 
-def admit(socket: WebSocket, service: Service) -> None:
+def check_handshake(socket: WebSocket, service: Service) -> None:
     """Raise unless the client's origin and key are allowed and there is room for a session."""
     check_origin(socket.headers, service.options)
     check_key(_authorization(socket), service.options.api_key)
@@ -41,16 +41,16 @@ def _authorization(socket: WebSocket) -> str:
     return ""
 
 
-async def deny(socket: WebSocket, session_id: str, error: Exception) -> None:
+async def refuse_handshake(socket: WebSocket, session_id: str, error: Exception) -> None:
     """Answer a handshake with the HTTP error that stands for `error`."""
-    failure = explain(error, session_id)
+    failure = to_api_error(error, session_id)
     summary = f"{session_id} WebSocket {socket.scope['path']!r} {failure.status}"
     request_log.write(summary, reason=failure.reason)
     await socket.send_denial_response(failure.response())
 
 
 @contextlib.contextmanager
-def counted(socket: WebSocket, session_id: str, service: Service) -> Iterator[None]:
+def track_session(socket: WebSocket, session_id: str, service: Service) -> Iterator[None]:
     """Count the session as open during the block, and log its end. A client may leave at will."""
     began = time.monotonic()
     service.sessions.add(session_id)
@@ -62,7 +62,7 @@ def counted(socket: WebSocket, session_id: str, service: Service) -> Iterator[No
         request_log.write(f"{session_id} WebSocket {socket.scope['path']!r} closed", began)
 
 
-def event_of(message: Message) -> bytes | None:
+def frame_text(message: Message) -> bytes | None:
     """Return the UTF-8 of a received text frame, or None for a binary frame."""
     text = message.get("text")
     if text is not None:
@@ -72,7 +72,7 @@ def event_of(message: Message) -> bytes | None:
     return None
 
 
-async def converse(
+async def run_session(
     socket: WebSocket,
     service: Service,
     *loops: Callable[[], Coroutine[Any, Any, None]],

@@ -97,7 +97,7 @@ class _NormalizedWord:
     """Text and marked words by turns. Only the words that have IPA are still marked."""
 
 
-class Reader:
+class TextFrontend:
     """The text front end of one request: it parses, cuts and normalises one text.
 
     Args:
@@ -359,7 +359,7 @@ def spoken_form(
     Markdown and emoji are cleaned up in every language. Numbers, abbreviations and addresses are
     spelt out in English only. Tags are left out, and a word that has IPA is given as written.
     """
-    pieces = Reader(language, pronunciations).read(text, last=True)
+    pieces = TextFrontend(language, pronunciations).read(text, last=True)
     return " ".join(piece.text for piece in pieces if piece.words)
 
 
@@ -368,7 +368,7 @@ def pronunciations_in(text: str | ParsedText, pronunciations: Mapping[str, str])
     if not pronunciations:
         return {}
     # No language is needed, because pronunciations apply before its rules.
-    reader = Reader("und", pronunciations, takes_ipa=True)
+    reader = TextFrontend("und", pronunciations, takes_ipa=True)
     list(reader.read(text, last=True))
     return reader.take_applied_pronunciations()
 

@@ -16,7 +16,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.types.results import Transcript
 from omni_serve.types.voice import Voice
 from omni_serve.voices.registry import ResolvedVoice
-from omni_serve.voices.request import MAX_VOICE_TEXT_CHARS, Source
+from omni_serve.voices.request import MAX_VOICE_TEXT_CHARS, VoiceFile
 
 Transcriber = Callable[[bytes], Awaitable[Transcript]]
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class VoiceLoader:
         text = await self._cached(self._transcripts, digest, recognize)
         return replace(value, transcript=text or None)
 
-    def _read(self, source: Source, param: str) -> tuple[bytes, bytes]:
+    def _read(self, source: VoiceFile, param: str) -> tuple[bytes, bytes]:
         """Return the file's content and the hash of that content."""
         data = source.read(self._max_bytes + 1)
         if not data:

@@ -19,7 +19,7 @@ from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.pipeline.plugins import load_engine
 from omni_serve.pipeline.routes import Branch
 from omni_serve.types.voice import MAX_BLENDED_VOICES, AllowedVoices, Voice, parse_blend
-from omni_serve.voices.request import InlineFile, LocalFile, Source, VoiceRequest, kind_of_file
+from omni_serve.voices.request import InlineFile, LocalFile, VoiceFile, VoiceRequest, kind_of_file
 from omni_serve.voices.store import StoredVoice, VoiceStore, describe_clash, store_at
 
 log = logging.getLogger("omni_serve")
@@ -48,7 +48,7 @@ class ResolvedVoice:
     """The name of the stored voice, or the path of the file, if the voice is one of those."""
     kind: str | None = None
     """The one of `Abilities.voice_kinds` that the branch must take. A preset voice has none."""
-    source: Source | None = None
+    source: VoiceFile | None = None
     """The recording or the embedding, which the `VoiceLoader` has yet to put into `value`."""
     value: Voice = field(default_factory=Voice)
     """What the engine receives as `Request.voice_value`."""

@@ -20,7 +20,7 @@ _RECORDING_SUFFIXES = (
     *("mp3", "mp4", "oga", "ogg", "opus", "wav", "webm"),
 )
 
-Words = Annotated[str, Field(max_length=MAX_VOICE_TEXT_CHARS), AfterValidator(str.strip)]
+VoiceText = Annotated[str, Field(max_length=MAX_VOICE_TEXT_CHARS), AfterValidator(str.strip)]
 TaskType = Literal["Base", "CustomVoice", "VoiceDesign"]
 
 
@@ -31,8 +31,8 @@ class VoiceRequest(Section):
     """A voice's name, or a file's path."""
     ref_audio: bytes | None = Field(default=None, repr=False)
     """The bytes of a recording to clone."""
-    ref_text: Words | None = None
-    instructions: Words | None = None
+    ref_text: VoiceText | None = None
+    instructions: VoiceText | None = None
     language: Annotated[str, Field(max_length=64)] | None = None
     task_type: TaskType | None = None
     x_vector_only_mode: bool = False
@@ -56,7 +56,7 @@ GivenVoice = str | os.PathLike[str] | Mapping[str, object] | VoiceRequest | None
 """The forms that the Python API's `voice` option may have."""
 
 
-def parse(voice: object) -> VoiceRequest:
+def parse_voice(voice: object) -> VoiceRequest:
     """Check a `GivenVoice` and make a request of it. A dict's `ref_audio` may be a path."""
     if isinstance(voice, VoiceRequest):
         return voice
@@ -105,7 +105,7 @@ def kind_of_file(path: str) -> Literal["recording", "embedding"] | None:
     return None
 
 
-class Source(Protocol):
+class VoiceFile(Protocol):
     """A voice's recording or embedding, wherever it is kept."""
 
     def read(self, max_bytes: int) -> bytes:

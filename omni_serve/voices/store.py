@@ -27,7 +27,7 @@ from filelock import FileLock
 
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError
 from omni_serve.files import PARTIAL_SUFFIX, atomic_write
-from omni_serve.voices.request import LocalFile, Source, kind_of_file
+from omni_serve.voices.request import LocalFile, VoiceFile, kind_of_file
 
 log = logging.getLogger("omni_serve")
 
@@ -98,7 +98,7 @@ class StoredVoice:
         return self.path.suffix == _ARCHIVE_SUFFIX
 
     @property
-    def source(self) -> Source:
+    def source(self) -> VoiceFile:
         """The voice's recording or embedding."""
         if self.uploaded:
             return _ArchivedFile(self.path, self.metadata)

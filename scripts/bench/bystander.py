@@ -27,8 +27,8 @@ from pathlib import Path
 
 import httpx
 
-from omni_serve.bench.listeners import Listener, connect, listen
-from omni_serve.bench.workload import Ask
+from omni_serve.bench.clients import SimulatedClient, connect, send_request
+from omni_serve.bench.workload import RequestTemplate
 from scripts.bench.support import contenders
 from scripts.bench.support.heavy import CASES, SENT
 from scripts.bench.support.report import Report
@@ -72,11 +72,11 @@ async def watch(url: str, begin: Callable[[], None], is_over: Callable[[float], 
             await asyncio.sleep(0.05)
 
     async def request_audio(route: str) -> None:
-        ask = Ask(route, max_tokens=16)
-        listener = Listener(0)
+        ask = RequestTemplate(route, max_tokens=16)
+        listener = SimulatedClient(0)
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                await listen(client, ask, ask.body(TEXTS[route], 1) | {"seed": 1}, listener)
+                await send_request(client, ask, ask.body(TEXTS[route], 1) | {"seed": 1}, listener)
         except TimeoutError:
             listener.error = f"{route} took over {TIMEOUT_SECONDS:g} s"
         if listener.refused or listener.error:

@@ -43,9 +43,9 @@ import httpx
 import soundfile
 
 from omni_serve.bench import workload
-from omni_serve.bench.listeners import Listener, connect, drive
+from omni_serve.bench.clients import SimulatedClient, connect, run_clients
 from omni_serve.bench.summary import summarise
-from omni_serve.bench.workload import Ask
+from omni_serve.bench.workload import RequestTemplate
 from scripts.bench.support import contenders
 from scripts.bench.support.contenders import THIS_CLONE, Contender
 from scripts.bench.support.report import Report, cores
@@ -74,12 +74,14 @@ class Comparison:
             yield self._thinker(1, 1.1)
             yield self._thinker(16, 1.9)
         elif rate:
-            runs = self._interleave(lambda side, seed: self._highest_rate(side, Ask(route), seed))
+            runs = self._interleave(
+                lambda side, seed: self._highest_rate(side, RequestTemplate(route), seed)
+            )
             title = f"{route.title()}: highest arrivals a second held for {self.args.seconds:g} s"
             yield Row(title, runs, "rate", 1.5)
         else:
             for size in self.args.listeners:
-                yield self._first_audio(Ask(route), size)
+                yield self._first_audio(RequestTemplate(route), size)
 
     def _interleave(self, measure: Callable[[Contender, int], Figures], times: int = 1) -> Runs:
         runs: Runs = {side.name: [] for side in self.sides}
@@ -94,12 +96,17 @@ class Comparison:
         return runs
 
     def hear(
-        self, side: Contender, ask: Ask, arrivals: list[float], seed: int, **options: Any
+        self,
+        side: Contender,
+        ask: RequestTemplate,
+        arrivals: list[float],
+        seed: int,
+        **options: Any,
     ) -> Figures:
-        async def go() -> list[Listener]:
+        async def go() -> list[SimulatedClient]:
             async with connect(side.text_url if ask.route == "text" else side.url) as client:
                 texts = workload.texts(ask.route, len(arrivals), seed)
-                return await drive(client, ask, arrivals, texts, seed, **options)
+                return await run_clients(client, ask, arrivals, texts, seed, **options)
 
         contenders.settle(self.sides)
         figures = summarise(asyncio.run(go()))
@@ -107,7 +114,7 @@ class Comparison:
             print(f"{side.name}: {error}", file=sys.stderr)
         return figures
 
-    def _first_audio(self, ask: Ask, size: int) -> Row:
+    def _first_audio(self, ask: RequestTemplate, size: int) -> Row:
         runs = self._interleave(
             lambda side, seed: self.hear(side, ask, workload.crowd(size, 4, seed), seed),
             times=3 if size == 1 else 1,  # one listener is one sample, and cheap
@@ -117,13 +124,13 @@ class Comparison:
         return Row(f"{ask.route.title()}: {what} (s)", runs, "first_audio_p90", target, True)
 
     def _thinker(self, streams: int, target: float) -> Row:
-        ask = Ask("text", system_prompt="Answer at length.", max_tokens=96)
+        ask = RequestTemplate("text", system_prompt="Answer at length.", max_tokens=96)
         runs = self._interleave(lambda side, seed: self.hear(side, ask, [0.0] * streams, seed))
         return Row(
             f"Thinker alone: tokens a second, {streams} at once", runs, "tokens_per_second", target
         )
 
-    def _highest_rate(self, side: Contender, ask: Ask, seed: int) -> Figures:
+    def _highest_rate(self, side: Contender, ask: RequestTemplate, seed: int) -> Figures:
         """Stride along the ladder from the side's last result until it is bracketed; bisect."""
         first = round(math.log(self.args.first_rate, RUNG)), 4
         rung, stride = self._searches.get((side.name, ask.route), first)
@@ -141,10 +148,10 @@ class Comparison:
             self._searches[side.name, ask.route] = held, 1
         return {"rate": 0.0 if held is None else RUNG**held, "trials": trials}
 
-    def _trial(self, side: Contender, ask: Ask, rate: float, seed: int) -> Figures:
+    def _trial(self, side: Contender, ask: RequestTemplate, rate: float, seed: int) -> Figures:
         arrivals, late = workload.poisson(rate, self.args.seconds, seed), 0
 
-        def spoilt(listener: Listener) -> bool:
+        def spoilt(listener: SimulatedClient) -> bool:
             nonlocal late
             late += (listener.player.first_audio or 0) >= 1.5
             hopeless = late > 1 + len(arrivals) / 10  # whatever the rest do, p90 is among them
@@ -196,7 +203,7 @@ async def _peer_batch(texts: list[str], folder: Path, url: str) -> float:
 
     async def work(client: httpx.AsyncClient) -> None:
         for index, text in waiting:
-            reply = await client.post(Ask().path, json=Ask().body(text, 0))
+            reply = await client.post(RequestTemplate().path, json=RequestTemplate().body(text, 0))
             with soundfile.SoundFile(folder / f"{index}.wav", "w", 24_000, 1, "PCM_16") as wav:
                 wav.buffer_write(reply.raise_for_status().content, "int16")
 
@@ -232,7 +239,7 @@ def compare(args: argparse.Namespace, groups: list[str], report: Report) -> None
         comparison = Comparison(args, sides)
         for side in sides:
             for route in routes if side.url else ():
-                if comparison.hear(side, Ask(route), [0.0, 0.0], 999)["errors"]:
+                if comparison.hear(side, RequestTemplate(route), [0.0, 0.0], 999)["errors"]:
                     sys.exit(f"{side.name} failed its warm-up")
 
         report.table(*columns([side.name for side in sides]))

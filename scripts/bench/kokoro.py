@@ -35,7 +35,7 @@ from omni_serve.bench import workload
 from omni_serve.bench.playback import Player
 from omni_serve.errors import Overloaded
 from omni_serve.loading import hub
-from omni_serve.models.kokoro.talker import Talker
+from omni_serve.models.kokoro.talker import KokoroTalker
 from omni_serve.models.kokoro.voices import KokoroVoices
 from scripts.bench.support import kokoro_quality
 from scripts.bench.support.report import Report, cores
@@ -80,9 +80,10 @@ async def theirs(idle: asyncio.Queue, text: str, priority: Priority) -> AsyncIte
 async def start(args: argparse.Namespace, stack: AsyncExitStack) -> dict[str, Speak]:
     archive = Path(stack.enter_context(tempfile.TemporaryDirectory()), "voices.npz")
     np.savez(
-        archive, af_heart=KokoroVoices(Talker.default_model, args.voices).styles(VOICE)[:, None]
+        archive,
+        af_heart=KokoroVoices(KokoroTalker.default_model, args.voices).styles(VOICE)[:, None],
     )
-    command = args.peer_python, "-P", PEER, hub.fetch(Talker.default_model, "onnx/model.onnx")
+    command = args.peer_python, "-P", PEER, hub.fetch(KokoroTalker.default_model, "onnx/model.onnx")
     systems: dict[str, Speak] = {}
     for processes, threads in {(1, cores()), (cores(), 1)}:
         idle: asyncio.Queue = asyncio.Queue()

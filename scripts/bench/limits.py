@@ -26,19 +26,19 @@ from omni_serve.kernels.llama.decoder import DecoderInput
 from omni_serve.kernels.processor import aligned_zeros
 from omni_serve.loading import hub
 from omni_serve.loading.checkpoint import checkpoint_folder
-from omni_serve.loading.onnx.builder import Builder, attributes, floats
+from omni_serve.loading.onnx.builder import GraphBuilder, attributes, float_value_info
 from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.causal_lm.engine import CausalLM
-from omni_serve.models.kokoro.decoder import Decoder
-from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
-from omni_serve.models.kokoro.generator import Generator
-from omni_serve.models.kokoro.graph import Graph
+from omni_serve.models.kokoro.decoder import KokoroDecoder
+from omni_serve.models.kokoro.engine import FRAME_SAMPLES, SAMPLE_RATE, KokoroEngine
+from omni_serve.models.kokoro.generator import KokoroGenerator
+from omni_serve.models.kokoro.graph import KokoroGraph
 from omni_serve.models.piper import voice
-from omni_serve.models.piper.convolution import Convolutions
+from omni_serve.models.piper.convolution import Conv1dBuilder
 from omni_serve.models.piper.graph import VoiceGraph
 from omni_serve.models.piper.streaming import make_streaming
-from omni_serve.models.piper.talker import TalkerModel
-from omni_serve.models.piper.vocoder import Decoding, Vocoder, VocoderModel
+from omni_serve.models.piper.talker import PiperTalkerModel
+from omni_serve.models.piper.vocoder import PiperVocoder, PiperVocoderModel, SentenceDecoder
 from scripts.bench.support.report import Report
 
 SENTENCE = "After a week of steady rain the river had risen almost to the old stone bridge."
@@ -63,16 +63,18 @@ def row(report: Report, name: str, took: float, limit: float) -> None:
 
 def peak_flops(size: int = 1024) -> float:
     """The rate of one large float32 product with weights packed ahead of time."""
-    builder = Builder()
+    builder = GraphBuilder()
     square = np.ones((size, size), np.float32)
     product = builder.op("MatMul", "x", builder.weight(square))
-    session = open_session(builder.assemble([floats("x")], [floats(product)]))
+    session = open_session(builder.assemble([float_value_info("x")], [float_value_info(product)]))
     return 2 * size**3 / fastest(lambda: session.run(None, {"x": square}), 30)
 
 
 def tiled_products(graph: VoiceGraph) -> dict[tuple[int, ...], float]:
     """For each shape of kernel that the rewriting tiles: its products for a pair of channels."""
-    with patch.object(Convolutions, "tiled", autospec=True, side_effect=Convolutions.tiled) as spy:
+    with patch.object(
+        Conv1dBuilder, "tiled", autospec=True, side_effect=Conv1dBuilder.tiled
+    ) as spy:
         graph.talker()
         make_streaming(graph)
     counts = {}
@@ -98,19 +100,19 @@ def flops_a_column(graph: VoiceGraph, outputs: list[str], given: set[str]) -> fl
 
 
 def piper(report: Report) -> None:
-    files = voice.find(str(Vocoder.default_model), voice.DEFAULT)
+    files = voice.find(str(PiperVocoder.default_model), voice.DEFAULT)
     graph = VoiceGraph(files.graph)
-    talker = TalkerModel(files)
-    vocoder = VocoderModel(files)
+    talker = PiperTalkerModel(files)
+    vocoder = PiperVocoderModel(files)
     ids = talker.phonemizer.sounds(SENTENCE, []).ids
     random = np.random.default_rng(0)
     sentence = talker.run(ids, random)
     frames = int(sentence["durations"].sum())
 
     def decode() -> None:
-        decoding = Decoding(vocoder, sentence, random)
+        decoding = SentenceDecoder(vocoder, sentence, random)
         while not decoding.done:
-            decoding.next(Vocoder.Args().chunk_frames)
+            decoding.next(PiperVocoder.Args().chunk_frames)
 
     first_half = [graph.means, graph.durations]
     needs = {
@@ -214,9 +216,9 @@ def thinker(report: Report) -> None:
 
 def kokoro(report: Report) -> None:
     """Both halves in float32, on random features. The limit counts the tiles' products alone."""
-    graph = Graph(hub.fetch(KokoroHalf.default_model, "onnx/model.onnx"))
-    decoder = Decoder(graph, True)
-    generator = Generator(graph, True)
+    graph = KokoroGraph(hub.fetch(KokoroEngine.default_model, "onnx/model.onnx"))
+    decoder = KokoroDecoder(graph, True)
+    generator = KokoroGenerator(graph, True)
     frames = 160
     random = np.random.default_rng(0)
 
@@ -226,10 +228,12 @@ def kokoro(report: Report) -> None:
     style = draw(256) / 10
     works: dict[str, Callable[[], object]] = {
         "Decoder": partial(decoder, draw(frames, 514), draw(frames, 64), style, 1),
-        "Generator": partial(generator, draw(frames, 2, 512), draw(frames, FRAME), style, {}),
+        "Generator": partial(
+            generator, draw(frames, 2, 512), draw(frames, FRAME_SAMPLES), style, {}
+        ),
     }
     peak = peak_flops()
-    seconds = frames * FRAME / SAMPLE_RATE
+    seconds = frames * FRAME_SAMPLES / SAMPLE_RATE
     report.table("Kokoro", *COLUMNS)
     for name, work in works.items():
         real = Convolution.__call__

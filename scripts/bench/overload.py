@@ -15,7 +15,7 @@ from typing import NamedTuple
 import httpx
 
 from omni_serve.bench import workload
-from omni_serve.bench.listeners import Listener, connect, drive
+from omni_serve.bench.clients import SimulatedClient, connect, run_clients
 from omni_serve.bench.summary import summarise
 from omni_serve.config.schema import Limits
 from scripts.bench.support import contenders
@@ -37,11 +37,11 @@ CASES = {
 }
 
 
-async def send_streams(url: str, arrivals: list[float], seed: int) -> list[Listener]:
+async def send_streams(url: str, arrivals: list[float], seed: int) -> list[SimulatedClient]:
     async with connect(url) as client:
         await client.get("/health")  # The client's first request imports much of it.
         texts = workload.texts("speech", len(arrivals), seed)
-        return await drive(client, workload.Ask(), arrivals, texts, seed)
+        return await run_clients(client, workload.RequestTemplate(), arrivals, texts, seed)
 
 
 def capacity(url: str) -> float:

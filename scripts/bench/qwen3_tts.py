@@ -25,7 +25,7 @@ from omni_serve.generation.frames.utterance import Utterance
 from omni_serve.generation.torch.attention import GrowingKVCache, packed
 from omni_serve.kernels.llama.decoder import DecoderInput
 from omni_serve.models.qwen3_tts.speaker import SpeakerPrompt
-from omni_serve.models.qwen3_tts.talker import Talker
+from omni_serve.models.qwen3_tts.talker import Qwen3TTSTalker
 from omni_serve.types.request import SAMPLE_RATE
 from scripts import tiny_qwen3_tts
 from scripts.bench.support.qwen_tts import PYTHON, qwen_tts
@@ -81,7 +81,7 @@ def logits(
 ) -> list[torch.Tensor]:
     """The talker's and the predictor's, `[choices, codes]`, after a fixed run of text and codes."""
     stage = Stage(engine="qwen3-tts.talker", model=str(folder), devices="cpu", dtype=dtype)
-    talker = Talker(Setup("talker", stage))
+    talker = Qwen3TTSTalker(Setup("talker", stage))
     model = talker.model
     assert isinstance(model, CodecModel) and model.predictor is not None
     random = torch.Generator().manual_seed(0)

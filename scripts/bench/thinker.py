@@ -22,7 +22,7 @@ import httpx
 from tokenizers import Tokenizer
 
 from omni_serve.bench import workload
-from omni_serve.bench.workload import Ask
+from omni_serve.bench.workload import RequestTemplate
 from omni_serve.loading.checkpoint import checkpoint_folder
 from scripts.bench.support import contenders
 from scripts.bench.support.contenders import Contender
@@ -36,7 +36,9 @@ _numbers = count(100)
 def bodies(texts: list[str], max_tokens: int) -> list[dict]:
     numbered = zip(texts, _numbers, strict=False)
     return [
-        Ask("text", None, "", f"{str(n)[::-1]}. Answer at length.", max_tokens).body(text, n)
+        RequestTemplate("text", None, "", f"{str(n)[::-1]}. Answer at length.", max_tokens).body(
+            text, n
+        )
         for text, n in numbered
     ]
 
@@ -45,7 +47,7 @@ async def rate(url: str, requests: list[dict], counted: str) -> Figures:
     """Streamed at once: the tokens that `usage` has `counted`, a second."""
 
     async def usage(client: httpx.AsyncClient, body: dict) -> int:
-        reply = await client.post(Ask("text").path, json=body)
+        reply = await client.post(RequestTemplate("text").path, json=body)
         *_, last, _done = reply.raise_for_status().text.strip().split("\n\n")
         return json.loads(last.removeprefix("data: "))["usage"][counted]
 

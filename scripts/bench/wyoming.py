@@ -27,7 +27,7 @@ from wyoming.client import AsyncTcpClient
 from wyoming.tts import Synthesize, SynthesizeChunk, SynthesizeStart, SynthesizeStop
 
 from omni_serve.models.piper import voice as voices
-from omni_serve.models.piper.engine import PiperHalf
+from omni_serve.models.piper.engine import PiperEngine
 from scripts.bench.support.contenders import Contender, ours, settle
 from scripts.bench.support.report import Report, cores
 
@@ -110,7 +110,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, report: Report) -> None:
-    graph = voices.find(PiperHalf.default_model, voices.DEFAULT).graph
+    graph = voices.find(PiperEngine.default_model, voices.DEFAULT).graph
     modes = {"plain": None, "streamed, all at once": 0.0}
     modes[f"streamed, {args.words_per_second:g} words a second"] = 1 / args.words_per_second
     times: dict[tuple[str, str], list[float]] = defaultdict(list)

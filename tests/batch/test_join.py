@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from omni_serve.audio.level import even
+from omni_serve.audio.level import normalise_loudness
 from omni_serve.audio.long_file import KINDS
 from omni_serve.cli import main
 from tests.batch.tones import files_no_larger_than
@@ -81,9 +81,9 @@ def test_prompts_are_joined_with_the_pipelines_pause(run, tmp_path, caplog):
 def test_evening_neither_clips_nor_raises_silence():
     audio = 0.01 * np.sin(np.arange(48_000, dtype=np.float32))
     audio[100] = 1
-    assert np.abs(even(audio, 24_000)).max() < 0.8
-    assert not even(np.zeros(24_000, np.float32), 24_000).any()
-    assert len(even(np.zeros(0, np.float32), 24_000)) == 0
+    assert np.abs(normalise_loudness(audio, 24_000)).max() < 0.8
+    assert not normalise_loudness(np.zeros(24_000, np.float32), 24_000).any()
+    assert len(normalise_loudness(np.zeros(0, np.float32), 24_000)) == 0
 
 
 @pytest.mark.parametrize(

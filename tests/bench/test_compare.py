@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from omni_serve.bench.workload import Ask
+from omni_serve.bench.workload import RequestTemplate
 from scripts.bench import compare
 from scripts.bench.support import contenders, rows
 from scripts.bench.support.report import Report
@@ -40,7 +40,7 @@ def test_the_search_finds_the_highest_rate_held(monkeypatch, capacity):
 
     monkeypatch.setattr(comparison, "hear", hear)
     for _ in range(2):  # the second search begins where the first ended
-        search = comparison._highest_rate(compare.Contender("ours"), Ask(), 0)
+        search = comparison._highest_rate(compare.Contender("ours"), RequestTemplate(), 0)
         assert capacity / 1.1 <= search["rate"] <= capacity
     assert len(search["trials"]) == 2
 

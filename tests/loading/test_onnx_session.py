@@ -1,13 +1,13 @@
 import subprocess
 import sys
 
-from omni_serve.loading.onnx.builder import Builder, floats
+from omni_serve.loading.onnx.builder import GraphBuilder, float_value_info
 from omni_serve.loading.onnx.session import open_session
 
 
 def test_a_session_does_not_keep_the_bytes_of_its_model():
-    builder = Builder()
-    model = builder.assemble([floats("x")], [floats(builder.op("Neg", "x"))])
+    builder = GraphBuilder()
+    model = builder.assemble([float_value_info("x")], [float_value_info(builder.op("Neg", "x"))])
     holders = sys.getrefcount(model)
     session = open_session(model)
     assert session.get_inputs() and sys.getrefcount(model) == holders

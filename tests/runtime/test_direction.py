@@ -8,7 +8,7 @@ import pytest
 
 from omni_serve.client.stream import Stream
 from omni_serve.engines import Abilities, Context
-from omni_serve.engines.reading import NO_PAUSES, undirected
+from omni_serve.engines.reading import NO_PAUSES, strip_tags_and_respell
 from omni_serve.payload import Chunk, codec
 from omni_serve.text.reader import NO_IPA
 from omni_serve.types.request import Request
@@ -37,7 +37,12 @@ def test_qwens_models_say_what_they_cannot_do():
     payloads, context = processed(qwen3_tts.thinker2talker, Abilities())
     assert "".join(payload["text"] for payload in payloads) == "Hi Leigh and Jo."
     warnings, request = [], Request(id="a", pronunciations={"hi": "Hello"})
-    assert undirected(TAGGED, request, warnings.append).split() == ["Hello", "Leigh", "and", "Jo."]
+    assert strip_tags_and_respell(TAGGED, request, warnings.append).split() == [
+        "Hello",
+        "Leigh",
+        "and",
+        "Jo.",
+    ]
     assert set(warnings) == set(context.warnings) > {NO_IPA, NO_PAUSES}
 
 

@@ -8,7 +8,7 @@ from starlette.websockets import WebSocket
 from websockets.asyncio.client import connect
 
 from omni_serve.server.connections import LONG_MESSAGE_BYTES, Connections
-from omni_serve.server.sockets import event_of
+from omni_serve.server.sockets import frame_text
 
 
 def test_only_long_text_is_left_undecoded_and_a_short_binary_frame_is_no_event():
@@ -46,4 +46,4 @@ def test_only_long_text_is_left_undecoded_and_a_short_binary_frame_is_no_event()
         asyncio.run(exchange(port))
     assert ["text" in message for message in received] == [True, False, False, True, False]
     texts = ["".join(message).encode() for message in sent[:-1]]
-    assert [event_of(message) for message in received] == [*texts, None]
+    assert [frame_text(message) for message in received] == [*texts, None]

@@ -8,7 +8,7 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from omni_serve.server.middleware import check_host, check_origin, check_page
-from omni_serve.server.service import Options
+from omni_serve.server.service import ServerOptions
 
 CHROME = {"user-agent": "Mozilla/5.0 (X11) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0"}
 UPGRADE = {
@@ -21,7 +21,7 @@ UPGRADE = {
 
 def passes(check, host, **options):
     try:
-        check({"host": host, "origin": f"http://{host}"}, Options(**options))
+        check({"host": host, "origin": f"http://{host}"}, ServerOptions(**options))
     except HTTPException:
         return False
     return True
@@ -81,6 +81,6 @@ def test_a_rebound_page_is_told_why_and_a_proxy_keeps_its_routes(server):
     ],
 )
 def test_only_what_a_rebound_page_could_send_is_held_to_the_name(method, headers, refused):
-    check_page(method, headers | {"host": "192.0.2.1:8000"}, Options())
+    check_page(method, headers | {"host": "192.0.2.1:8000"}, ServerOptions())
     with pytest.raises(HTTPException) if refused else contextlib.nullcontext():
-        check_page(method, headers | {"host": "box:8000"}, Options())
+        check_page(method, headers | {"host": "box:8000"}, ServerOptions())

@@ -12,7 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server import parsing, schemas
-from omni_serve.server.errors import explain
+from omni_serve.server.errors import to_api_error
 from omni_serve.server.openai import chat_body, transcriptions
 from omni_serve.server.realtime import events, settings
 from tests.server.realtime.client import message, session
@@ -153,12 +153,12 @@ def test_no_list_or_dict_gives_an_error_for_each_member(schema):
             schema.checked(body)
         except RequestValidationError as error:
             counts.append(len(error.errors()))
-            assert len(explain(error, "id").response().body) < 1000
+            assert len(to_api_error(error, "id").response().body) < 1000
     assert 1 <= max(counts) <= 20
 
 
 def test_an_error_that_quotes_its_input_keeps_its_two_ends():
-    said = explain(InvalidRequest(f"cause {LONG} cure"), "id").body()["error"]["message"]
+    said = to_api_error(InvalidRequest(f"cause {LONG} cure"), "id").body()["error"]["message"]
     assert len(said) == 2000 and said.startswith("cause") and said.endswith("cure")
 
 

@@ -1,7 +1,7 @@
 """The speech WebSocket's segments carry their spans."""
 
 from omni_serve.server.speech.cutting import UtteranceSplitter
-from omni_serve.text.reader import Reader, TaggedVoice
+from omni_serve.text.reader import TaggedVoice, TextFrontend
 
 
 def split(text):
@@ -11,7 +11,7 @@ def split(text):
 
 
 def pieces(segment, **options):
-    reader = Reader("en", find_voice=lambda name: TaggedVoice(name, "en"), **options)
+    reader = TextFrontend("en", find_voice=lambda name: TaggedVoice(name, "en"), **options)
     return [(p.voice, p.text, p.pause) for p in reader.read(segment.parsed, last=True)]
 
 

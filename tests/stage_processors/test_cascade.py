@@ -13,13 +13,13 @@ from omni_serve.payload import Chunk
 from omni_serve.text.spans import ParsedText, Pause
 from omni_serve.types.request import Request
 from omni_serve.types.results import SpokenPiece
-from stage_processors.cascade import Args, thinker2talker
+from stage_processors.cascade import CascadeArgs, thinker2talker
 
 REPLY = "As you may know, it costs **$5**. Dr. Kim paid.\n\n```py\nx = 1\n```\n# End 🎉"
 
 
 def payloads(parts, args=None, language=None, **options):
-    context = Context(Request(id="a", **options), args or Args(), language=language)
+    context = Context(Request(id="a", **options), args or CascadeArgs(), language=language)
     chunks = [*(Chunk({"text": part}) for part in parts), Chunk({}, last=True)]
     return [payload for chunk in chunks for payload in thinker2talker(chunk, context)]
 
@@ -60,7 +60,7 @@ def test_warnings_are_bounded():
 
 
 def test_the_early_cut_can_be_switched_off():
-    assert texts([REPLY], Args(first_clause_words=None))[0].endswith("five dollars.")
+    assert texts([REPLY], CascadeArgs(first_clause_words=None))[0].endswith("five dollars.")
 
 
 def test_verbatim_text_is_cut_early_only_in_a_long_first_sentence():
@@ -77,7 +77,7 @@ def test_a_request_can_keep_its_text_as_written():
 
 
 def test_the_voices_language_and_the_yamls_pronunciations_are_used():
-    args = Args(pronunciations={"SQL": "Siquel"})
+    args = CascadeArgs(pronunciations={"SQL": "Siquel"})
     assert texts(["*SQL* kostet 5 €."], args, "de") == ["Siquel kostet 5 €."]
 
 
@@ -88,7 +88,7 @@ def test_nothing_to_say_gives_a_moment_of_silence(text):
 
 def test_what_was_spoken_and_the_pronunciations_that_applied_are_reported():
     request = Request(id="a", verbatim=True, pronunciations={"kim": "Kym", "Bo": "Beau"})
-    context = Context(request, Args(pronunciations={"SQL": "sequel", "Lee": "/liː/"}))
+    context = Context(request, CascadeArgs(pronunciations={"SQL": "sequel", "Lee": "/liː/"}))
     list(thinker2talker(Chunk({"text": "Dr. Kim paid $5. Lee knows SQL."}, last=True), context))
     assert context.spoken == [
         SpokenPiece("Doctor Kym paid five dollars.", {"kim": "Kym", "SQL": "sequel"}),
@@ -117,7 +117,7 @@ def test_parsed_spans_are_not_parsed_again():
 )
 def test_a_result_has_the_words_that_the_talker_was_given(text, language, options, expected):
     request = Request(id="a", verbatim=True, **options)
-    context = Context(request, Args(pronunciations={"SQL": "sequel"}), language=language)
+    context = Context(request, CascadeArgs(pronunciations={"SQL": "sequel"}), language=language)
     list(thinker2talker(Chunk({"text": text}, last=True), context))
 
     async def result():

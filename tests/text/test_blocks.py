@@ -6,7 +6,7 @@ import pytest
 
 from omni_serve.text import spoken_form
 from omni_serve.text.blocks import BlockScanner
-from omni_serve.text.reader import Reader
+from omni_serve.text.reader import TextFrontend
 from omni_serve.text.spans import BlockStart
 
 FRAGMENTS = [
@@ -43,7 +43,7 @@ FRAGMENTS = [
 
 def said(parts, **options):
     warnings = []
-    reader = Reader(warn=warnings.append, **options)
+    reader = TextFrontend(warn=warnings.append, **options)
     pieces = [piece for part in parts for piece in reader.read(part)]
     pieces += reader.read("", last=True)
     return " ".join(piece.text for piece in pieces if piece.text), warnings
@@ -101,7 +101,7 @@ def test_a_reply_that_is_cut_off_within_a_block_does_not_read_it():
 
 
 def test_the_text_before_a_block_does_not_wait_for_its_end():
-    assert [piece.text for piece in Reader().read("Run this\n```\nx")] == ["Run this."]
+    assert [piece.text for piece in TextFrontend().read("Run this\n```\nx")] == ["Run this."]
 
 
 @pytest.mark.parametrize("reads_unclosed", [True, False])

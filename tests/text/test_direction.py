@@ -6,7 +6,7 @@ from omni_serve.text import pronunciations_in, spoken_form
 from omni_serve.text.ipa import as_espeak
 from omni_serve.text.parser import MAX_PAUSE_SECONDS, MAX_SILENCE_SECONDS
 from omni_serve.text.pronunciations import MAX_GROWTH, PronunciationTable
-from omni_serve.text.reader import MAX_VOICES, NO_IPA, Reader, TaggedVoice
+from omni_serve.text.reader import MAX_VOICES, NO_IPA, TaggedVoice, TextFrontend
 from omni_serve.text.tags import MAX_TAG_CHARS, TagScanner
 
 FRAGMENTS = [
@@ -42,7 +42,7 @@ def find_voice(name):
 def read(*parts, **options):
     warnings = []
     options = {"find_voice": find_voice, "takes_ipa": True, **options}
-    reader = Reader(warn=warnings.append, **options)
+    reader = TextFrontend(warn=warnings.append, **options)
     pieces = [piece for part in parts for piece in reader.read(part)]
     pieces += reader.read("", last=True)
     return pieces, set(warnings)

@@ -8,7 +8,7 @@ from omni_serve import AsyncOmni
 from omni_serve.engines import Abilities
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.voice import MAX_BLENDED_VOICES, parse_blend
-from omni_serve.voices.request import VoiceRequest, parse
+from omni_serve.voices.request import VoiceRequest, parse_voice
 from tests.voices.recordings import CLONING
 
 
@@ -101,7 +101,7 @@ ANY_KEY = st.sampled_from([*VoiceRequest.model_fields, "unknown"])
 @given(st.dictionaries(ANY_KEY, ANY_VALUE, max_size=3))
 def test_a_voice_dict_is_taken_or_refused_by_one_of_its_keys(fields):
     try:
-        request = parse(fields)
+        request = parse_voice(fields)
     except InvalidRequest as error:
         assert {"voice": "name"}.get(error.param, error.param) in fields
     else:

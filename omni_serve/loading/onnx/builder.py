@@ -10,7 +10,7 @@ END = 2**62
 """As the end of a slice, this takes everything up to the end of the axis."""
 
 
-class Builder:
+class GraphBuilder:
     """Collects nodes and weights. Its methods take and return the names of the graph's values."""
 
     def __init__(self) -> None:
@@ -57,6 +57,6 @@ def attributes(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def floats(name: str, shape: Sequence[int | str] | None = None) -> ValueInfoProto:
+def float_value_info(name: str, shape: Sequence[int | str] | None = None) -> ValueInfoProto:
     """Declare a float32 value. A string in its shape names a size that varies."""
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)

@@ -7,7 +7,7 @@ import numpy as np
 
 from omni_serve.kernels.convolution import Convolution, pad_channels
 from omni_serve.kernels.tiles import Winograd
-from omni_serve.models.kokoro.graph import AdaIN, Graph
+from omni_serve.models.kokoro.graph import AdaIN, KokoroGraph
 
 _LEAKY_SLOPE = 0.2
 _TILING = Winograd(6, 3)
@@ -19,7 +19,9 @@ _SQRT_2 = 2**0.5
 class _AdaINResBlock:
     """Two convolutions beside a shortcut. A block that upsamples doubles the number of rows."""
 
-    def __init__(self, graph: Graph, name: str, float32: bool, upsamples: bool = False) -> None:
+    def __init__(
+        self, graph: KokoroGraph, name: str, float32: bool, upsamples: bool = False
+    ) -> None:
         self._norm1 = AdaIN(graph, f"{name}/norm1")
         self._norm2 = AdaIN(graph, f"{name}/norm2")
         self._upsampler = None
@@ -54,8 +56,8 @@ class _AdaINResBlock:
         return self._conv2(hidden.rows, threads, scale, shift, [shortcut]).rows
 
 
-class Decoder:
-    def __init__(self, graph: Graph, float32: bool) -> None:
+class KokoroDecoder:
+    def __init__(self, graph: KokoroGraph, float32: bool) -> None:
         """Without `float32`, it multiplies in int16 on processors where that is faster."""
         self._first_block = _AdaINResBlock(graph, "encode", float32)
         self._blocks = [_AdaINResBlock(graph, f"decode.{index}", float32) for index in range(3)]

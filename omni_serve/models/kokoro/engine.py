@@ -11,17 +11,17 @@ from omni_serve.loading import hub
 from omni_serve.models.kokoro import voices
 
 if TYPE_CHECKING:
-    from omni_serve.models.kokoro.graph import Graph
+    from omni_serve.models.kokoro.graph import KokoroGraph
 
 log = logging.getLogger(__name__)
 
 SAMPLE_RATE = 24_000
-FRAME = 600
+FRAME_SAMPLES = 600
 """How many samples make a frame, the unit of the model's durations."""
 GRAPH_FILE = "onnx/model.onnx"
 
 
-class KokoroHalf(OnnxEngine):
+class KokoroEngine(OnnxEngine):
     """The model takes one sentence at a time, so a step gives all its cores to one request."""
 
     default_model = "onnx-community/Kokoro-82M-v1.0-ONNX"
@@ -56,9 +56,9 @@ class KokoroHalf(OnnxEngine):
         log.info("Kokoro's %s runs in %s, %d lanes wide, on %s", part, dtype, LANES, PROCESSOR.name)
         return not instruction
 
-    def open_graph(self) -> "Graph":
-        from omni_serve.models.kokoro.graph import Graph
+    def open_graph(self) -> "KokoroGraph":
+        from omni_serve.models.kokoro.graph import KokoroGraph
 
         path = hub.fetch(self.model, GRAPH_FILE)
         with hub.reading(path):
-            return Graph(path)
+            return KokoroGraph(path)

@@ -13,10 +13,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from omni_serve.kernels.convolution import Convolution, Signal, padded_channels, parallel_for_each
 from omni_serve.kernels.tiles import Fourier, Winograd
-from omni_serve.loading.onnx.builder import Builder, floats
+from omni_serve.loading.onnx.builder import GraphBuilder, float_value_info
 from omni_serve.loading.onnx.session import open_session
-from omni_serve.models.kokoro.engine import FRAME
-from omni_serve.models.kokoro.graph import AdaIN, Graph
+from omni_serve.models.kokoro.engine import FRAME_SAMPLES
+from omni_serve.models.kokoro.graph import AdaIN, KokoroGraph
 
 _FFT_SIZE = 20
 _HOP_LENGTH = 5
@@ -43,7 +43,7 @@ class _ForwardContext(NamedTuple):
 class _AdaINSnakeConv:
     """Adaptive instance normalisation, Snake, and a convolution that keeps the length."""
 
-    def __init__(self, graph: Graph, block: str, suffix: str, float32: bool) -> None:
+    def __init__(self, graph: KokoroGraph, block: str, suffix: str, float32: bool) -> None:
         name = f"{block}/convs{suffix}/Conv"
         kernel, bias = graph.weight_and_bias(name)
         taps = kernel.shape[2]
@@ -65,7 +65,7 @@ class _AdaINSnakeConv:
 class _SnakeResBlock:
     """Three pairs of layers, each pair with a residual connection."""
 
-    def __init__(self, graph: Graph, name: str, float32: bool) -> None:
+    def __init__(self, graph: KokoroGraph, name: str, float32: bool) -> None:
         self._pairs = []
         for index in range(3):
             first = _AdaINSnakeConv(graph, name, f"1.{index}", float32)
@@ -85,7 +85,7 @@ class _SnakeResBlock:
 class _GeneratorStage:
     """What follows one upsampling."""
 
-    def __init__(self, graph: Graph, index: int, float32: bool) -> None:
+    def __init__(self, graph: KokoroGraph, index: int, float32: bool) -> None:
         self._source_block = _SnakeResBlock(graph, f"generator/noise_res.{index}", float32)
         numbers = range(index * _BLOCKS_PER_STAGE, (index + 1) * _BLOCKS_PER_STAGE)
         self._blocks = [_SnakeResBlock(graph, f"generator/resblocks.{n}", float32) for n in numbers]
@@ -109,10 +109,12 @@ class _SourceStft:
     """
 
     def __init__(self, window: np.ndarray) -> None:
-        builder = Builder()
+        builder = GraphBuilder()
         step = builder.scalar(np.int64(_FFT_SIZE))
         output = builder.op("STFT", "x", step, builder.weight(window))
-        self._session = open_session(builder.assemble([floats("x")], [floats(output)]))
+        self._session = open_session(
+            builder.assemble([float_value_info("x")], [float_value_info(output)])
+        )
 
     def __call__(self, source: np.ndarray, threads: int) -> np.ndarray:
         """Return a row for each hop: the bins' magnitudes, and then their phases."""
@@ -135,8 +137,8 @@ class _SourceStft:
         return rows[np.cumsum(is_new) - 1]
 
 
-class Generator:
-    def __init__(self, graph: Graph, float32: bool) -> None:
+class KokoroGenerator:
+    def __init__(self, graph: KokoroGraph, float32: bool) -> None:
         """Without `float32`, it multiplies in int16 on processors where that is faster.
 
         The layers that read the source or write the samples are always in float32.
@@ -212,7 +214,9 @@ class Generator:
 
         x = self._post_conv(x, threads, scale=1 / _BLOCKS_PER_STAGE).rows
         audio = self._inverse_stft(x, threads)
-        return audio[(start - context_start) * FRAME : (stop - context_start) * FRAME]
+        return audio[
+            (start - context_start) * FRAME_SAMPLES : (stop - context_start) * FRAME_SAMPLES
+        ]
 
     def _inverse_stft(self, x: np.ndarray, threads: int) -> np.ndarray:
         """Turn the last layer's output, which is overwritten, into samples."""

@@ -29,7 +29,7 @@ _TIMBRE_SIZE = 128
 """A style vector's first half is the timbre, and its second half the prosody."""
 
 
-class Graph:
+class KokoroGraph:
     """Its methods take the names of nodes and weights from within the decoder module."""
 
     def __init__(self, path: Path) -> None:
@@ -89,7 +89,7 @@ class Graph:
 class AdaIN:
     """Adaptive instance normalisation: over time, then to the size and level that a style sets."""
 
-    def __init__(self, graph: Graph, name: str) -> None:
+    def __init__(self, graph: KokoroGraph, name: str) -> None:
         self._weight, self._bias = graph.weight_and_bias(f"{name}/fc/Gemm")
 
     def __call__(

@@ -13,7 +13,7 @@ from omni_serve.engines import Abilities, Task
 from omni_serve.loading import hub
 from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.kokoro import voices
-from omni_serve.models.kokoro.engine import FRAME, GRAPH_FILE, SAMPLE_RATE, KokoroHalf
+from omni_serve.models.kokoro.engine import FRAME_SAMPLES, GRAPH_FILE, SAMPLE_RATE, KokoroEngine
 from omni_serve.models.kokoro.phonemes import KokoroPhonemizer
 from omni_serve.payload import Payload, per_request
 from omni_serve.text.espeak import Sounds
@@ -44,7 +44,7 @@ class KokoroTalkerArgs(Section):
     )
 
 
-class Talker(KokoroHalf):
+class KokoroTalker(KokoroEngine):
     """Its field `frames` is a dict. `features`, `source` and `energy` have a row for each frame of
     the sentence, `style` is the style vector, and the frames from `start` to `end` are to be heard.
     """
@@ -72,7 +72,7 @@ class Talker(KokoroHalf):
         return super().voice_files(stage, voice) + style_files
 
     def load(self) -> None:
-        from omni_serve.models.kokoro.decoder import Decoder
+        from omni_serve.models.kokoro.decoder import KokoroDecoder
 
         self._voices = voices.KokoroVoices(self.model, self.args.voices, self.setup.name)
         # A wrong default voice is refused before the model is downloaded.
@@ -86,7 +86,7 @@ class Talker(KokoroHalf):
 
         graph = self.open_graph()
         self._encoder = open_session(graph.encoder(), self.setup.threads)
-        self._decoder = Decoder(graph, self.runs_in_float32("decoder"))
+        self._decoder = KokoroDecoder(graph, self.runs_in_float32("decoder"))
         self.abilities = Abilities(
             voices=tuple(dict.fromkeys([self.default_voice, *self._voices.names])),
             open_voices=True,
@@ -132,7 +132,7 @@ class Talker(KokoroHalf):
         return {
             "frames": frames,
             "pause": pause,
-            "seconds": (frames["end"] - frames["start"]) * FRAME / SAMPLE_RATE + pause,
+            "seconds": (frames["end"] - frames["start"]) * FRAME_SAMPLES / SAMPLE_RATE + pause,
             "words": sounds.timed(times),
             "warnings": sounds.warnings,
         }
@@ -160,7 +160,7 @@ class Talker(KokoroHalf):
         start = max(0, speech_start - _LEADING_FRAMES)
         frames = {
             "features": features.reshape(num_frames, 2, -1),
-            "source": source.reshape(num_frames, FRAME),
+            "source": source.reshape(num_frames, FRAME_SAMPLES),
             "energy": energy,
             "style": style,
             "start": start,
@@ -168,7 +168,7 @@ class Talker(KokoroHalf):
         }
         boundaries = np.cumsum(durations[:-1]) - _ONSET_FRAMES
         boundaries = np.clip(boundaries, speech_start, speech_end) - start
-        return frames, (boundaries * FRAME / SAMPLE_RATE).tolist()
+        return frames, (boundaries * FRAME_SAMPLES / SAMPLE_RATE).tolist()
 
 
 def _requested_dialect(request: Request) -> str | None:

@@ -17,7 +17,7 @@ from omni_serve.audio.level import level
 from omni_serve.config.schema import Section
 from omni_serve.engines import Task
 from omni_serve.engines.onnx_engine import VOCODER_OUTPUTS
-from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE, KokoroHalf
+from omni_serve.models.kokoro.engine import FRAME_SAMPLES, SAMPLE_RATE, KokoroEngine
 from omni_serve.payload import Payload
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class KokoroVocoderArgs(Section):
     gain: float = Field(default=1.0, gt=0, description="A fixed gain, before a soft limiter.")
 
 
-class Vocoder(KokoroHalf):
+class KokoroVocoder(KokoroEngine):
     Args = KokoroVocoderArgs
     args: KokoroVocoderArgs
     inputs = ("frames", "pause", "words", "warnings")
@@ -59,7 +59,9 @@ class Vocoder(KokoroHalf):
     def load(self) -> None:
         from omni_serve.models.kokoro import generator
 
-        self._generator = generator.Generator(self.open_graph(), self.runs_in_float32("generator"))
+        self._generator = generator.KokoroGenerator(
+            self.open_graph(), self.runs_in_float32("generator")
+        )
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         frames = payload["frames"]
@@ -130,7 +132,7 @@ def _plan_chunks(frames: range, frames_sent: int, live: bool) -> list[range]:
 class _SentenceSynthesizer:
     """Makes one sentence's samples: whole and exactly, or in chunks from estimated statistics."""
 
-    def __init__(self, model: "generator.Generator", frames: Payload, is_whole: bool) -> None:
+    def __init__(self, model: "generator.KokoroGenerator", frames: Payload, is_whole: bool) -> None:
         self._model = model
         self._frames = frames
         self._is_whole = is_whole
@@ -141,7 +143,7 @@ class _SentenceSynthesizer:
             return np.zeros(0, np.float32)
         if self._is_whole:
             audio = self._generate(slice(None), {}, threads)
-            return audio[span.start * FRAME : span.stop * FRAME]
+            return audio[span.start * FRAME_SAMPLES : span.stop * FRAME_SAMPLES]
 
         if not self._estimate:
             sample = _representative_frames(self._frames["features"])

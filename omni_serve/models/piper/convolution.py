@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from omni_serve.kernels.winograd import WinogradTransforms, winograd_transforms
-from omni_serve.loading.onnx.builder import END, Builder, floats
+from omni_serve.loading.onnx.builder import END, GraphBuilder, float_value_info
 
 MAX_IMAGE_CHANNELS = 32
 """With more channels than this, Winograd's method is faster than convolving an image."""
@@ -20,7 +20,7 @@ _CHANNEL_BLOCK = 8
 """The fewest output channels that a convolution in the blocked layout computes."""
 
 
-class Convolutions(Builder):
+class Conv1dBuilder(GraphBuilder):
     """Convolves [time, channels] tensors by matrix products, with Winograd's few multiplications.
 
     Nothing is padded, so a result is shorter than its input.
@@ -125,7 +125,7 @@ class _ImageShape(NamedTuple):
     """The [time, channels] value that the image came from, whose name stands for its length."""
 
 
-class Conv2dBuilder(Convolutions):
+class Conv2dBuilder(Conv1dBuilder):
     """Also convolves signals of few channels, for which Winograd's transforms cost what they save.
 
     Such a signal is kept as an image, [1, channels, 1, time], for ONNX Runtime's own 2-D
@@ -206,5 +206,5 @@ class Conv2dBuilder(Convolutions):
 
     def _declare(self, image: str, shape: _ImageShape) -> str:
         self._shapes[image] = shape
-        self.value_info.append(floats(image, [1, shape.channels, 1, shape.source]))
+        self.value_info.append(float_value_info(image, [1, shape.channels, 1, shape.source]))
         return image

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from omni_serve.models.piper.convolution import Convolutions
+from omni_serve.models.piper.convolution import Conv1dBuilder
 
 _PREFIX = "enc_p.encoder."
 _LAYER_WEIGHTS = (
@@ -37,7 +37,7 @@ def _count_layers(weights: Mapping[str, TensorProto]) -> int:
     return sum(name.endswith(".emb_rel_k") for name in weights)
 
 
-class TextEncoderBuilder(Convolutions):
+class TextEncoderBuilder(Conv1dBuilder):
     """VITS's transformer, whose attention has relative positions within a band of neighbours."""
 
     def __init__(self, embedding: TensorProto, layer_weights: Mapping[str, TensorProto]) -> None:

@@ -31,12 +31,12 @@ def open_half(
         return model.SerializeToString()
 
     key = disk_cache.key(half, [files.graph], Path(__file__).parent)
-    sessions = SessionPair(disk_cache.remembered(key, build), threads)
+    sessions = SessionPair(disk_cache.get_or_build(key, build), threads)
     metadata = sessions.using(1).get_modelmeta().custom_metadata_map
     return sessions, {name: json.loads(value) for name, value in metadata.items()}
 
 
-class PiperHalf(OnnxEngine, Generic[ModelT]):
+class PiperEngine(OnnxEngine, Generic[ModelT]):
     """A step runs each of its requests on a core of its own.
 
     On a CPU that is faster than a padded batch, and it makes a request's audio independent of the

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from omni_serve.loading.onnx.builder import attributes, floats
+from omni_serve.loading.onnx.builder import attributes, float_value_info
 from omni_serve.models.piper.encoder import TextEncoderBuilder, has_standard_weights
 
 log = logging.getLogger("omni_serve.piper")
@@ -70,7 +70,7 @@ class VoiceGraph:
             weights = encoder.weights
         outputs = [self.means, self.log_scales, self.durations]
         nodes += self.needed_for(outputs, given={name for node in nodes for name in node.output})
-        inputs = [*self.model.graph.input, floats("noise", [1, 2, "phonemes"])]
+        inputs = [*self.model.graph.input, float_value_info("noise", [1, 2, "phonemes"])]
         model = self.assemble(nodes, inputs, outputs, weights)
         set_metadata(
             model, {"channels": self.channels, "samples_per_frame": self.samples_per_frame}
@@ -116,7 +116,7 @@ class VoiceGraph:
         used = {name for node in nodes for name in node.input}
         all_weights = [*self.weights.values(), *extra_weights]
         weights = [weight for weight in all_weights if weight.name in used]
-        declared_outputs = [floats(name) for name in outputs]
+        declared_outputs = [float_value_info(name) for name in outputs]
         graph = helper.make_graph(nodes, "part", inputs, declared_outputs, weights)
         return helper.make_model(
             graph, opset_imports=self.model.opset_import, ir_version=self.model.ir_version

@@ -21,7 +21,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from omni_serve.loading.onnx.builder import END, attributes, floats
+from omni_serve.loading.onnx.builder import END, attributes, float_value_info
 from omni_serve.models.piper.convolution import MAX_IMAGE_CHANNELS, Conv2dBuilder
 from omni_serve.models.piper.graph import VoiceGraph, set_metadata
 
@@ -117,12 +117,12 @@ class _StreamingRewriter(Conv2dBuilder):
             raise ValueError("its audio does not depend on its latents")
         audio = self._without_margins(audio)
 
-        inputs = [floats("latents", ["frames", graph.channels])]
+        inputs = [float_value_info("latents", ["frames", graph.channels])]
         for flag in ("first", "last"):
             inputs.append(helper.make_tensor_value_info(flag, onnx.TensorProto.BOOL, [1]))
         inputs += [value for value in graph.model.graph.input if value.name == "sid"]
         for name, (_, channels) in self._state_shapes.items():
-            inputs.append(floats(name, [f"{name}_size", channels]))
+            inputs.append(float_value_info(name, [f"{name}_size", channels]))
         nodes = graph.needed_for(self._speaker_values) + self.nodes
         model = graph.assemble(nodes, inputs, [audio.name, *self._new_states], self.weights)
         model.graph.value_info.extend(self.value_info)

@@ -8,13 +8,13 @@ import numpy as np
 from omni_serve.config.schema import Stage
 from omni_serve.engines import Task
 from omni_serve.models.piper import voice as voices
-from omni_serve.models.piper.engine import PiperHalf, open_half
+from omni_serve.models.piper.engine import PiperEngine, open_half
 from omni_serve.models.piper.phonemes import PiperPhonemizer
 from omni_serve.payload import Payload, per_request, per_token
 from omni_serve.text.espeak import Sounds
 
 
-class TalkerModel:
+class PiperTalkerModel:
     """One voice's phonemizer, text encoder and duration predictor."""
 
     def __init__(self, files: voices.VoiceFiles, threads: int = 1) -> None:
@@ -42,7 +42,7 @@ class TalkerModel:
         return {"means": means[0], "log_scales": log_scales[0], "durations": durations}
 
 
-class Talker(PiperHalf[TalkerModel]):
+class PiperTalker(PiperEngine[PiperTalkerModel]):
     inputs = ("text",)
     outputs = {
         "means": per_token(),
@@ -68,14 +68,14 @@ class Talker(PiperHalf[TalkerModel]):
         )
         self.abilities = replace(self.abilities, takes_phonemes=True, changes_voice=vocoder_follows)
 
-    def load_model(self, files: voices.VoiceFiles, threads: int) -> TalkerModel:
-        return TalkerModel(files, threads)
+    def load_model(self, files: voices.VoiceFiles, threads: int) -> PiperTalkerModel:
+        return PiperTalkerModel(files, threads)
 
     def cost(self, payload: Payload, task: Task) -> int:
         return len(payload["text"])
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
-        model: TalkerModel = task.voice
+        model: PiperTalkerModel = task.voice
         words = payload.get("words", [])
         sounds = model.phonemizer.sounds(payload["text"], words, payload.get("phonemes"))
         random = np.random.default_rng([task.request.seed, task.index, 0])

@@ -9,7 +9,7 @@ from omni_serve.audio.level import level
 from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Task
 from omni_serve.engines.onnx_engine import VOCODER_OUTPUTS
-from omni_serve.models.piper.engine import PiperHalf, open_half
+from omni_serve.models.piper.engine import PiperEngine, open_half
 from omni_serve.models.piper.voice import VoiceFiles
 from omni_serve.payload import Payload
 
@@ -17,7 +17,7 @@ _DEFAULT_NOISE_SCALE = 0.667
 _MAX_DOUBLINGS = 16
 
 
-class VocoderModel:
+class PiperVocoderModel:
     """One voice's flow and decoder, as `make_streaming` has rewritten them."""
 
     def __init__(self, files: VoiceFiles, threads: int = 1) -> None:
@@ -33,10 +33,12 @@ class VocoderModel:
         self.noise_scale: float = inference.get("noise_scale", _DEFAULT_NOISE_SCALE)
 
 
-class Decoding:
+class SentenceDecoder:
     """Decodes one of the talker's sentences, a chunk at a time."""
 
-    def __init__(self, model: VocoderModel, sentence: Payload, random: np.random.Generator) -> None:
+    def __init__(
+        self, model: PiperVocoderModel, sentence: Payload, random: np.random.Generator
+    ) -> None:
         self._model = model
         self._sentence = sentence
         self._random = random
@@ -94,7 +96,7 @@ class PiperVocoderArgs(Section):
     gain: float = Field(default=2.0, gt=0, description="A fixed gain, before a soft limiter.")
 
 
-class Vocoder(PiperHalf[VocoderModel]):
+class PiperVocoder(PiperEngine[PiperVocoderModel]):
     Args = PiperVocoderArgs
     args: PiperVocoderArgs
     inputs = ("means", "log_scales", "durations", "sentence", "pause", "words", "warnings")
@@ -102,8 +104,8 @@ class Vocoder(PiperHalf[VocoderModel]):
     outputs = VOCODER_OUTPUTS
     model_from_source = True
 
-    def load_model(self, files: VoiceFiles, threads: int) -> VocoderModel:
-        return VocoderModel(files, threads)
+    def load_model(self, files: VoiceFiles, threads: int) -> PiperVocoderModel:
+        return PiperVocoderModel(files, threads)
 
     def cost(self, payload: Payload, task: Task) -> int:
         frames_left = task.state.get("frames_left", 0)
@@ -113,9 +115,9 @@ class Vocoder(PiperHalf[VocoderModel]):
         return self.args.chunk_frames + 1
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
-        model: VocoderModel = task.voice
+        model: PiperVocoderModel = task.voice
         random = np.random.default_rng([task.request.seed, payload["sentence"], 1])
-        decoder = Decoding(model, payload, random)
+        decoder = SentenceDecoder(model, payload, random)
         chunk = {"words": payload["words"], "warnings": payload["warnings"]}
         while True:
             num_chunks = task.state.get("chunks", 0)

@@ -12,7 +12,7 @@ import pydantic
 
 from omni_serve.config.schema import Count, Sampling, Section
 from omni_serve.engines.base import Abilities, Job, Output, Setup
-from omni_serve.engines.reading import undirected
+from omni_serve.engines.reading import strip_tags_and_respell
 from omni_serve.errors import InvalidRequest
 from omni_serve.generation.backend import GenerationRequest, PreparedPrompt, Results, SampledToken
 from omni_serve.generation.grammar.reply_parser import CALL, END_CALL, END_THINK, THINK
@@ -224,7 +224,7 @@ class OmniThinker(TextEngine):
 
     def _split_verbatim(self, text: str, job: Job) -> list[str]:
         """Return the parts of a text to read aloud, less those that an earlier attempt sent."""
-        text = undirected(text, job.request, job.warn)
+        text = strip_tags_and_respell(text, job.request, job.warn)
         if not text.strip():
             raise InvalidRequest("input has nothing to say but tags", "input")
         text = self.chat.escape(text)

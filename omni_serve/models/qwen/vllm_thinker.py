@@ -75,7 +75,7 @@ class _HiddenStatesBackend(VllmBackend):
         return codec.decode(results_by_rank[0])
 
 
-class Thinker(Qwen3Thinker):
+class VllmQwen3Thinker(Qwen3Thinker):
     """The `vllm.qwen3-omni` engine."""
 
     Args = VllmThinkerArgs

@@ -35,7 +35,7 @@ class TTSTalkerArgs(TalkerArgs):
     )
 
 
-class Talker(FrameEngine[SpeakerPrompt]):
+class Qwen3TTSTalker(FrameEngine[SpeakerPrompt]):
     """A payload's `text` goes on from the one before it, unless it `begins` a new part."""
 
     inputs = ("text",)

@@ -17,7 +17,7 @@ _ENCODING = ("quantizer.rvq_first.input_proj.weight", "quantizer.rvq_rest.input_
 """These are stored with the decoder's weights, but only serve to encode."""
 
 
-class Vocoder(CodecVocoder):
+class Qwen3TTSVocoder(CodecVocoder):
     """It also passes a payload's `warnings` on to the caller, after the request's audio."""
 
     outputs: ClassVar[Mapping[str, Field]] = {

@@ -3,7 +3,7 @@
 from typing import Any
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.media import Media
+from omni_serve.server.media import MediaLoader
 from omni_serve.server.openai.chat_body import (
     ChatMessage,
     ChatRequest,
@@ -15,8 +15,8 @@ from omni_serve.server.openai.chat_body import (
     StageSampling,
     TextContent,
 )
-from omni_serve.server.pace import Pace
 from omni_serve.server.service import Service
+from omni_serve.server.throttle import LoopThrottle
 from omni_serve.server.tools import prompt_tool_call, tool_prompt_fields
 from omni_serve.server.warnings import Warnings
 from omni_serve.types.prompt import not_taken
@@ -78,8 +78,8 @@ class _MessageConverter:
         self._service = service
         self._options = options
         self._limits = service.omni.pipeline.limits
-        self._media = Media(service.options, self._limits)
-        self._pace = Pace()
+        self._media = MediaLoader(service.options, self._limits)
+        self._pace = LoopThrottle()
 
     async def convert(self, message: ChatMessage, param: str) -> dict[str, Any]:
         converted = message.model_dump(

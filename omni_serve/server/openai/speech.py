@@ -13,7 +13,7 @@ from omni_serve.audio.encode import FORMATS
 from omni_serve.client.stream import Stream
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.encoding import AsyncEncoder, encode_stream, read_pieces, spooled_file
-from omni_serve.server.openai.voice_fields import voice_of
+from omni_serve.server.openai.voice_fields import voice_request_of
 from omni_serve.server.request_log import log
 from omni_serve.server.respond import EVENT_STREAM, PipelineResponse, sse_event
 from omni_serve.server.schemas import SpeechRequest
@@ -30,8 +30,8 @@ _SECONDS_PER_TOKEN = 0.05
 async def create_speech(body: SpeechRequest, request: Request) -> PipelineResponse:
     """Read `input` aloud."""
     service: Service = request.app.state.service
-    voice = await voice_of(body, service)
-    speech = Speech(body, voice, service, request.scope["request_id"])
+    voice = await voice_request_of(body, service)
+    speech = SpeechJob(body, voice, service, request.scope["request_id"])
     if body.stream_format == "sse":
         return PipelineResponse(speech.events(), EVENT_STREAM, speech.headers)
     if body.word_timings:
@@ -45,7 +45,7 @@ async def create_speech(body: SpeechRequest, request: Request) -> PipelineRespon
     return PipelineResponse(speech.streamed(), media_type, speech.headers)
 
 
-class Speech:
+class SpeechJob:
     """One speech request, on its own route, in a batch or on the speech WebSocket.
 
     `encoded` runs it. `streamed`, `whole` and `events` are its three forms as an HTTP body.

@@ -9,8 +9,8 @@ from fastapi import Request
 from pydantic import ConfigDict, Field
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.form import openapi, read_form
 from omni_serve.server.middleware import check_key, check_origin
+from omni_serve.server.request_body import form_openapi, read_form
 from omni_serve.server.respond import EVENT_STREAM, PipelineResponse, sse_event
 from omni_serve.server.schemas import Body, IgnoredField, Languages, List
 from omni_serve.server.service import Service
@@ -53,7 +53,7 @@ class TranscriptionRequest(Body):
     vad_filter: IgnoredField = None
 
 
-OPENAPI = openapi(TranscriptionRequest)
+OPENAPI = form_openapi(TranscriptionRequest)
 
 
 async def create_transcription(request: Request) -> PipelineResponse:

@@ -1,11 +1,11 @@
 """Makes a `VoiceRequest` of an HTTP body's fields, for every route that reads text aloud."""
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.media import Media
+from omni_serve.server.media import MediaLoader
 from omni_serve.server.schemas import VoiceFields
 from omni_serve.server.service import Service
 from omni_serve.voices.registry import VoiceRegistry
-from omni_serve.voices.request import VoiceRequest, parse
+from omni_serve.voices.request import VoiceRequest, parse_voice
 
 _PLACEHOLDER_VOICES = (
     *("alloy", "ash", "ballad", "cedar", "coral", "default", "echo"),
@@ -27,7 +27,7 @@ _LANG_CODES = {
 """The values of Kokoro-FastAPI's `lang_code`, each with its languages, the most exact first."""
 
 
-async def voice_of(body: VoiceFields, service: Service) -> VoiceRequest:
+async def voice_request_of(body: VoiceFields, service: Service) -> VoiceRequest:
     """Return the `voice` for `AsyncOmni.stream`. This fetches any `ref_audio`, so call it once."""
     omni = service.omni
     registry = omni.voice_registry
@@ -38,9 +38,9 @@ async def voice_of(body: VoiceFields, service: Service) -> VoiceRequest:
     if not _name_is_placeholder(body, registry):
         fields["name"] = service.voice(body.voice, "voice")
     if body.ref_audio is not None:
-        media = Media(service.options, omni.pipeline.limits)
+        media = MediaLoader(service.options, omni.pipeline.limits)
         fields["ref_audio"] = await media.from_url(body.ref_audio, "ref_audio")
-    request = parse(fields)
+    request = parse_voice(fields)
 
     if body.lang_code:
         if request.explicit_language:
@@ -49,7 +49,7 @@ async def voice_of(body: VoiceFields, service: Service) -> VoiceRequest:
     # OpenAI's clients send `instructions` to any model, so one that takes none does not get them.
     if body.instructions and (request.designs_voice or registry.takes_instructions(request)):
         fields["instructions"] = body.instructions
-    return parse(fields)
+    return parse_voice(fields)
 
 
 def _name_is_placeholder(body: VoiceFields, registry: VoiceRegistry) -> bool:

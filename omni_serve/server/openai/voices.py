@@ -9,12 +9,12 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.errors import Failure
-from omni_serve.server.form import openapi, read_form
+from omni_serve.server.errors import ApiError
 from omni_serve.server.middleware import check_key, check_origin
+from omni_serve.server.request_body import form_openapi, read_form
 from omni_serve.server.schemas import Body
 from omni_serve.server.service import Service
-from omni_serve.voices.request import Words
+from omni_serve.voices.request import VoiceText
 from omni_serve.voices.store import StoredVoice, VoiceExists, VoiceKind, VoiceMetadata
 
 _FIELD_OF_KIND: dict[VoiceKind, str] = {
@@ -37,11 +37,11 @@ class NewVoice(Body):
     type: Literal["audio_sample", "prompt", "voice_file", "voice"] | None = None
     audio_sample: bytes | None = None
     consent: _ShortText | None = Field(default=None, description="Any text. A recording needs it.")
-    ref_text: Words | None = None
-    prompt: Words | None = Field(default=None, description="The voice, in words.")
+    ref_text: VoiceText | None = None
+    prompt: VoiceText | None = Field(default=None, description="The voice, in words.")
     voice_file: bytes | None = Field(default=None, description="A Kokoro .bin file.")
     voice: _ShortText | None = Field(default=None, description="A blend, or voice_file's language.")
-    speaker_description: Words | None = Field(default=None, description="A note for people.")
+    speaker_description: VoiceText | None = Field(default=None, description="A note for people.")
     overwrite: bool = Field(default=False, description="Replace a stored voice of this name.")
     model: str = Field(default="", description="Any name: the server has one pipeline.")
 
@@ -63,7 +63,7 @@ class NewVoice(Body):
         return kind
 
 
-OPENAPI = openapi(NewVoice)
+OPENAPI = form_openapi(NewVoice)
 
 
 async def list_voices(request: Request) -> JSONResponse:
@@ -102,7 +102,7 @@ async def create_voice(request: Request) -> JSONResponse:
         stored = await omni.voice_uploads.add(metadata, data, overwrite=form.overwrite)
     except VoiceExists as error:
         # OpenAI's SDKs would otherwise send the recording twice more.
-        return Failure(409, str(error), error.param, {"x-should-retry": "false"}).response()
+        return ApiError(409, str(error), error.param, {"x-should-retry": "false"}).response()
     except InvalidRequest as error:
         if error.param in ("voice", "ref_audio", "instructions"):  # a speech request's fields
             error.param = _FIELD_OF_KIND[metadata.kind]
@@ -120,7 +120,7 @@ async def delete_voice(name: str, request: Request) -> JSONResponse:
     """Delete a stored voice. Requests that are speaking with it go on to their end."""
     stored = await _authorize_change(request).omni.voice_uploads.delete(name)
     if stored is None:
-        failure = Failure(404, f"there is no stored voice {name[:100]!r}", "name")
+        failure = ApiError(404, f"there is no stored voice {name[:100]!r}", "name")
         return JSONResponse(failure.body() | {"success": False}, failure.status)
     name = stored.metadata.name
     reply = {"id": name, "object": "audio.voice.deleted", "deleted": True}

@@ -16,7 +16,7 @@ from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from omni_serve.audio import g711
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.errors import explain
+from omni_serve.server.errors import to_api_error
 from omni_serve.server.schemas import Body, Hint, Id, LenientBody, List
 
 _MAX_BACKLOG_BYTES = 1 << 20
@@ -46,7 +46,7 @@ def error_fields(error: Exception, log_id: str) -> dict[str, Any]:
 
     A fault of the server's own is also written to the log, under `log_id`.
     """
-    fields: dict[str, Any] = explain(error, log_id).body()["error"]
+    fields: dict[str, Any] = to_api_error(error, log_id).body()["error"]
     if isinstance(error, RealtimeError):
         fields["code"] = error.code
     return fields

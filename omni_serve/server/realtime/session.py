@@ -7,8 +7,7 @@ from typing import Any
 from omni_serve.audio import encode
 from omni_serve.errors import InvalidRequest, Overloaded, Unavailable
 from omni_serve.server import request_log
-from omni_serve.server.media import Media
-from omni_serve.server.pace import Pace
+from omni_serve.server.media import MediaLoader
 from omni_serve.server.parsing import check_json, read_json
 from omni_serve.server.realtime import events, input_audio
 from omni_serve.server.realtime.conversation import (
@@ -35,6 +34,7 @@ from omni_serve.server.realtime.settings import (
 )
 from omni_serve.server.realtime.transcription import InputTranscriber
 from omni_serve.server.service import Service
+from omni_serve.server.throttle import LoopThrottle
 
 _MAX_RESPONSES = 128
 _MAX_RUNNING_OUT_OF_BAND = 4
@@ -85,7 +85,7 @@ class RealtimeSession:
         Any failure becomes an `error` event, and the session goes on.
         """
         event_id = None
-        throttle = Pace()
+        throttle = LoopThrottle()
         try:
             if frame is None:
                 raise InvalidRequest("send each event as JSON in a text frame, audio as base64")
@@ -258,7 +258,7 @@ class RealtimeSession:
             raise InvalidRequest(message, "response.input")
 
         parser = ItemParser(self._service, self.settings.audio.input.format)
-        throttle = Pace()
+        throttle = LoopThrottle()
         items: list[ConversationItem] = []
         for index, given in enumerate(item_params):
             param = f"response.input[{index}]"
@@ -359,7 +359,7 @@ class ItemParser:
         self._service = service
         self._limits = service.omni.pipeline.limits
         self._audio_format = audio_format
-        self._media_loader = Media(service.options, self._limits)
+        self._media_loader = MediaLoader(service.options, self._limits)
         self._num_audio_bytes = 0
         """The size of all the event's audio once it is decoded, which for G.711 is four times."""
 

@@ -15,9 +15,9 @@ from pydantic import Field
 from omni_serve.audio.encode import FORMATS
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.encoding import read_pieces, spooled_file
-from omni_serve.server.errors import explain
-from omni_serve.server.openai.speech import Speech
-from omni_serve.server.openai.voice_fields import voice_of
+from omni_serve.server.errors import to_api_error
+from omni_serve.server.openai.speech import SpeechJob
+from omni_serve.server.openai.voice_fields import voice_request_of
 from omni_serve.server.respond import PipelineResponse
 from omni_serve.server.schemas import EmbeddedSpeechRequest, List, VoiceFields, only
 from omni_serve.server.service import Service
@@ -54,7 +54,7 @@ async def create_batch(body: SpeechBatchRequest, request: Request) -> PipelineRe
             "(limits.max_text_chars)",
             "items",
         )
-    default_voice = await voice_of(body, service)
+    default_voice = await voice_request_of(body, service)
     batch = _SpeechBatch(body, default_voice, service, request.scope["request_id"])
     return PipelineResponse(batch.json(), "application/json", {})
 
@@ -138,11 +138,11 @@ class _SpeechBatch:
         try:
             voice = self._default_voice
             if has_own_voice:
-                voice = await voice_of(item, self._service)
-            speech = Speech(item, voice, self._service, item_id)
+                voice = await voice_request_of(item, self._service)
+            speech = SpeechJob(item, voice, self._service, item_id)
             await speech.write_to(audio_file)
         except Exception as error:
-            message = explain(error, item_id).detail().message
+            message = to_api_error(error, item_id).detail().message
             return {"index": index, "status": "error", "error": message}
         return {
             "index": index,

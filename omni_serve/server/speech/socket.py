@@ -11,9 +11,8 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from omni_serve.errors import InvalidRequest
 from omni_serve.server import sockets
 from omni_serve.server.encoding import AsyncEncoder
-from omni_serve.server.openai.voice_fields import voice_of
-from omni_serve.server.pace import Pace
-from omni_serve.server.parsing import check_json, most_chars, read_json
+from omni_serve.server.openai.voice_fields import voice_request_of
+from omni_serve.server.parsing import check_json, max_json_chars, read_json
 from omni_serve.server.schemas import Body
 from omni_serve.server.service import Service
 from omni_serve.server.speech.utterance import (
@@ -22,6 +21,7 @@ from omni_serve.server.speech.utterance import (
     SpeechSessionConfig,
     error_message,
 )
+from omni_serve.server.throttle import LoopThrottle
 from omni_serve.voices.request import VoiceRequest
 
 _MESSAGE_OVERHEAD_BYTES = 64
@@ -53,14 +53,14 @@ async def speech_socket(socket: WebSocket) -> None:
     service: Service = socket.app.state.service
     session_id = f"sess_{secrets.token_hex(12)}"
     try:
-        sockets.admit(socket, service)
+        sockets.check_handshake(socket, service)
     except Exception as error:
-        await sockets.deny(socket, session_id, error)
+        await sockets.refuse_handshake(socket, session_id, error)
         return
     session = _SpeechSession(socket, service, session_id)
-    with sockets.counted(socket, session_id, service):
+    with sockets.track_session(socket, session_id, service):
         loops = (session.receive_loop, session.handle_loop)
-        await sockets.converse(socket, service, *loops, finish=session.wait_until_idle)
+        await sockets.run_session(socket, service, *loops, finish=session.wait_until_idle)
 
 
 class _SpeechSession:
@@ -85,12 +85,12 @@ class _SpeechSession:
         """When a client that plays the audio will have come to its end."""
 
     async def receive_loop(self) -> None:
-        pace = Pace()
+        pace = LoopThrottle()
         while True:
             message = await self._socket.receive()
             if message["type"] != "websocket.receive":
                 return
-            data = sockets.event_of(message) or b""
+            data = sockets.frame_text(message) or b""
             self._queued_bytes += len(data) + _MESSAGE_OVERHEAD_BYTES
             self._queue.put_nowait(data)
             async with self._message_handled:
@@ -98,7 +98,7 @@ class _SpeechSession:
             await pace.rest()
 
     async def handle_loop(self) -> None:
-        pace = Pace()
+        pace = LoopThrottle()
         is_open = True
         while is_open:
             data = await self._next_message()
@@ -124,7 +124,7 @@ class _SpeechSession:
         return self._utterance is None and self._queued_bytes == 0
 
     def _queue_has_room(self) -> bool:
-        return self._queued_bytes < 4 * most_chars(self._limits)
+        return self._queued_bytes < 4 * max_json_chars(self._limits)
 
     async def _next_message(self) -> bytes | None:
         """Return the next message, or tell a client that is too slow so and return None."""
@@ -170,7 +170,7 @@ class _SpeechSession:
         if self._utterance:
             raise InvalidRequest("send input.done before another session.config", "type")
         AsyncEncoder(config.response_format, config.sample_rate)  # This checks the two.
-        self._voice = await voice_of(config, self._service)
+        self._voice = await voice_request_of(config, self._service)
         self._config = config
 
     async def _add_text(self, text: str) -> None:

@@ -11,12 +11,12 @@ from starlette.websockets import WebSocketDisconnect
 
 from omni_serve.client.writing import TEXT_CHUNK_CHARS
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.errors import explain
-from omni_serve.server.openai.speech import Speech
-from omni_serve.server.pace import Pace
+from omni_serve.server.errors import to_api_error
+from omni_serve.server.openai.speech import SpeechJob
 from omni_serve.server.schemas import EmbeddedSpeechRequest, only
 from omni_serve.server.service import Service
 from omni_serve.server.speech.cutting import UtteranceSegment, UtteranceSplitter
+from omni_serve.server.throttle import LoopThrottle
 from omni_serve.types.prompt import check_piece
 from omni_serve.types.results import Word
 from omni_serve.voices.request import VoiceRequest
@@ -47,7 +47,7 @@ class SpeechSessionConfig(EmbeddedSpeechRequest):
 
 
 def error_message(error: Exception, request_id: str) -> ServerMessage:
-    return explain(error, request_id).detail().model_dump() | {"type": "error"}
+    return to_api_error(error, request_id).detail().model_dump() | {"type": "error"}
 
 
 class SocketUtterance:
@@ -97,7 +97,7 @@ class SocketUtterance:
         if self._config.split_granularity == "none":
             self._unsplit_pieces.append(text)
             return
-        pace = Pace()
+        pace = LoopThrottle()
         for start in range(0, len(text), TEXT_CHUNK_CHARS):
             for segment in self._splitter.feed(text[start : start + TEXT_CHUNK_CHARS]):
                 await self._speak(segment)
@@ -109,7 +109,7 @@ class SocketUtterance:
             whole_text = "".join(self._unsplit_pieces)
             if whole_text.strip():
                 await self._speak(UtteranceSegment(whole_text, whole_text))
-            pace = Pace()  # After a block that never closed, the rest may be long.
+            pace = LoopThrottle()  # After a block that never closed, the rest may be long.
             for segment in self._splitter.feed("", last=True):
                 await self._speak(segment)
                 await pace.rest()
@@ -134,7 +134,7 @@ class SocketUtterance:
         )
 
         body = config.model_copy(update={"input": segment.input, "seed": self._seed})
-        speech = Speech(body, self._voice, self._service, request_id, segment.parsed)
+        speech = SpeechJob(body, self._voice, self._service, request_id, segment.parsed)
         sender = _AudioSender(config, indices, self._send)
         failed = False
         try:
@@ -174,7 +174,7 @@ class _AudioSender:
         self._send = send
         self._num_chunks = 0
 
-    async def send_file(self, speech: Speech, max_bytes: int) -> None:
+    async def send_file(self, speech: SpeechJob, max_bytes: int) -> None:
         file = io.BytesIO()
         async with aclosing(speech.encoded(file)) as pieces:
             async for _ in pieces:
@@ -183,7 +183,7 @@ class _AudioSender:
                     raise InvalidRequest(f"{cause}: set stream_audio or split_granularity")
         await self._send_audio(file.getvalue())
 
-    async def send_streamed(self, speech: Speech) -> None:
+    async def send_streamed(self, speech: SpeechJob) -> None:
         words: list[Word] = []
         async with aclosing(speech.encoded()) as pieces:
             async for audio, new_words in pieces:

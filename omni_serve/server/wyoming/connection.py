@@ -13,8 +13,8 @@ from wyoming.event import Event, Eventable, async_write_event
 
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.pace import Pace
 from omni_serve.server.parsing import check_json, read_json
+from omni_serve.server.throttle import LoopThrottle
 
 MAX_PAYLOAD_BYTES = 1 << 20
 """This holds half a minute of Home Assistant's audio, which comes in hundredths of a second."""
@@ -50,7 +50,7 @@ class WyomingConnection:
         self._reader = reader
         self._writer = writer
         self._limits = limits
-        self._pace = Pace()
+        self._pace = LoopThrottle()
 
     async def read(self, with_timeout: bool = True) -> Event:
         """Return the next event, or raise EOFError if the client has gone."""

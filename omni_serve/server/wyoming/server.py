@@ -11,7 +11,7 @@ from wyoming.ping import Pong
 
 from omni_serve.errors import Overloaded
 from omni_serve.server import request_log
-from omni_serve.server.errors import explain
+from omni_serve.server.errors import to_api_error
 from omni_serve.server.middleware import new_request_id
 from omni_serve.server.service import Service
 from omni_serve.server.wyoming.asr import AsrHandler
@@ -89,7 +89,7 @@ class WyomingServer:
         except (EOFError, OSError):
             pass  # The client left.
         except Exception as error:
-            failure = explain(error, request_id)
+            failure = to_api_error(error, request_id)
             request_log.write(f"{request_id} Wyoming closed", reason=failure.reason)
             # Home Assistant ignores an error event and would wait for ever, so the connection ends.
             with contextlib.suppress(OSError):

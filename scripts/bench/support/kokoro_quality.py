@@ -14,10 +14,10 @@ from omni_serve.audio.level import level
 from omni_serve.engines import Setup, Task
 from omni_serve.loading import hub
 from omni_serve.loading.onnx.session import open_session
-from omni_serve.models.kokoro.engine import FRAME, SAMPLE_RATE
+from omni_serve.models.kokoro.engine import FRAME_SAMPLES, SAMPLE_RATE
 from omni_serve.models.kokoro.phonemes import KokoroPhonemizer
-from omni_serve.models.kokoro.talker import Talker
-from omni_serve.models.kokoro.vocoder import Vocoder
+from omni_serve.models.kokoro.talker import KokoroTalker
+from omni_serve.models.kokoro.vocoder import KokoroVocoder
 from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.types.request import Request
 from scripts.bench.support.report import Report, cores
@@ -64,8 +64,8 @@ def chunks(process: Generator[dict, None, dict]) -> list[dict]:
 
 def run(voices: str | None, count: int, report: Report) -> None:
     stages = load_pipeline("kokoro", overrides={"talker.engine_args.voices": voices}).stages
-    talker = Talker(Setup("talker", stages["talker"], cores()))
-    vocoder = Vocoder(Setup("vocoder", stages["vocoder"], cores()))
+    talker = KokoroTalker(Setup("talker", stages["talker"], cores()))
+    vocoder = KokoroVocoder(Setup("vocoder", stages["vocoder"], cores()))
     original = open_session(str(hub.fetch(talker.model, "onnx/model.onnx")), cores())
     tokenizer = json.loads(hub.fetch(talker.model, "tokenizer.json").read_bytes())
     phonemizer = KokoroPhonemizer(tokenizer["model"]["vocab"])
@@ -77,7 +77,7 @@ def run(voices: str | None, count: int, report: Report) -> None:
         (sounds,) = phonemizer.sounds(text, [], voice.dialect)
         inputs = {"input_ids": [[0, *sounds.ids, 0]], "style": frames["style"], "speed": [1.0]}
         exact = level(original.run(None, inputs)[0][0], 1)
-        exact = exact[frames["start"] * FRAME : frames["end"] * FRAME]
+        exact = exact[frames["start"] * FRAME_SAMPLES : frames["end"] * FRAME_SAMPLES]
         heard = []
         for live in False, True:
             # A request that is under way keeps a sentence's opening silence, as `exact` does.

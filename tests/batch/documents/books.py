@@ -1,4 +1,4 @@
-from omni_serve.text.reader import Reader, TaggedVoice
+from omni_serve.text.reader import TaggedVoice, TextFrontend
 
 
 def outline(book):
@@ -11,7 +11,7 @@ def outline(book):
 
 
 def pieces(paragraph):
-    reader = Reader(find_voice=lambda name: TaggedVoice(name, "en"), takes_ipa=True)
+    reader = TextFrontend(find_voice=lambda name: TaggedVoice(name, "en"), takes_ipa=True)
     return [piece for piece in reader.read(paragraph.parsed, last=True) if piece.text]
 
 

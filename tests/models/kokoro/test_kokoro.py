@@ -15,23 +15,23 @@ from omni_serve.engines import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.loading import hub
 from omni_serve.loading.onnx.session import open_session
-from omni_serve.models.kokoro.decoder import Decoder
-from omni_serve.models.kokoro.engine import FRAME
-from omni_serve.models.kokoro.generator import Generator
-from omni_serve.models.kokoro.graph import Graph
+from omni_serve.models.kokoro.decoder import KokoroDecoder
+from omni_serve.models.kokoro.engine import FRAME_SAMPLES
+from omni_serve.models.kokoro.generator import KokoroGenerator
+from omni_serve.models.kokoro.graph import KokoroGraph
 from omni_serve.models.kokoro.phonemes import MAX_PHONEMES, KokoroPhonemizer
-from omni_serve.models.kokoro.talker import Talker
-from omni_serve.models.kokoro.vocoder import Vocoder
+from omni_serve.models.kokoro.talker import KokoroTalker
+from omni_serve.models.kokoro.vocoder import KokoroVocoder
 from omni_serve.models.kokoro.voices import KokoroVoices, dialect
 from omni_serve.pipeline.loader import load_pipeline
-from omni_serve.text.reader import Reader
+from omni_serve.text.reader import TextFrontend
 from omni_serve.types.request import Request
 from scripts.bench.support.kokoro_quality import log_mel_distance, through_opus
 from tests.listening import transcribe, word_error_rate
 from tests.server.live import serving
 
 pytestmark = pytest.mark.models
-MODEL = Talker.default_model
+MODEL = KokoroTalker.default_model
 SENTENCE = "We asked over twenty different people, and they all said it was his."
 UNDER_WAY = [[0, 0, 0, {"frames_sent": 1}]]
 """Only a request's first chunk loses its opening silence. After that, samples line up."""
@@ -56,7 +56,7 @@ def phonemizer():
 
 def both_halves(overrides):
     stages = load_pipeline("kokoro", overrides=overrides).stages
-    return Talker(Setup("talker", stages["talker"], 2)), Vocoder(
+    return KokoroTalker(Setup("talker", stages["talker"], 2)), KokoroVocoder(
         Setup("vocoder", stages["vocoder"], 2)
     )
 
@@ -102,7 +102,7 @@ def test_a_whole_sentence_equals_the_original_graphs(engines, phonemizer):
     frames, (sounds,) = sentence["frames"], phonemizer.sounds("Good morning.", [], "en-us")
     inputs = {"input_ids": [[0, *sounds.ids, 0]], "style": frames["style"], "speed": [1.0]}
     whole = open_session(str(hub.fetch(MODEL, "onnx/model.onnx")), 2).run(None, inputs)[0][0]
-    start, end = frames["start"] * FRAME, frames["end"] * FRAME
+    start, end = frames["start"] * FRAME_SAMPLES, frames["end"] * FRAME_SAMPLES
     heard = audio_of(run(vocoder, [sentence], UNDER_WAY))
     np.testing.assert_allclose(heard, whole[start:end], atol=1e-4)
     assert np.abs(np.r_[whole[:start], whole[end:]]).max() < 0.005, "only silence is trimmed"
@@ -119,7 +119,7 @@ def test_a_long_sentence_streams_as_long_as_loud_and_nearly_as_the_whole(engines
 def test_chunks_join_without_a_seam_wherever_they_are_cut(engines, spoken):
     sentences, chunks = spoken
     later = run(engines[1], sentences, sent=[[0, 0, 0, {"frames_sent": 14}]])
-    assert len(later[0]["audio"]) == len(chunks[0]["audio"]) + 7 * FRAME
+    assert len(later[0]["audio"]) == len(chunks[0]["audio"]) + 7 * FRAME_SAMPLES
     np.testing.assert_allclose(audio_of(later), audio_of(chunks), atol=1e-3)
 
 
@@ -143,7 +143,7 @@ def test_a_request_opens_with_sound_and_loses_only_silence(engines, text):
     opened, later = run(vocoder, sentences), run(vocoder, sentences, UNDER_WAY)
     audio, uncut = audio_of(opened), audio_of(later)
     cut = len(uncut) - len(audio)
-    assert cut > FRAME and np.abs(uncut[:cut]).max() <= 1e-3 < np.abs(audio[:240]).max()
+    assert cut > FRAME_SAMPLES and np.abs(uncut[:cut]).max() <= 1e-3 < np.abs(audio[:240]).max()
     np.testing.assert_array_equal(audio, uncut[cut:])
     assert opened[0]["words"][-1][2] == pytest.approx(later[0]["words"][-1][2] - cut / 24_000)
 
@@ -186,9 +186,9 @@ def test_a_graph_with_weights_that_would_be_ignored_is_refused(monkeypatch):
     fourth_layer.name = fourth_layer.name.replace("convs1.2", "convs1.3")
     monkeypatch.setattr(onnx, "load", lambda _: model)
     with pytest.raises(ConfigError, match="conv1x1/Conv has a weight, stray_bias"):
-        Decoder(Graph(path), True)
+        KokoroDecoder(KokoroGraph(path), True)
     with pytest.raises(ConfigError, match=r"convs1\.3/Conv has a weight"):
-        Generator(Graph(path), True)
+        KokoroGenerator(KokoroGraph(path), True)
 
 
 def test_words_are_timed_where_they_are_heard(spoken):
@@ -212,7 +212,7 @@ def test_text_beyond_the_models_limit_is_split_and_every_word_kept(phonemizer):
 
 @pytest.mark.parametrize("text", ["777,777 " * 35, "7" * 280 + " "])
 def test_digits_left_to_espeak_do_not_crowd_out_the_last_word(phonemizer, text):
-    reader = Reader(as_written=True)
+    reader = TextFrontend(as_written=True)
     pieces = reader.read(text + "lantern", last=True)
     parts = [part for p in pieces for part in phonemizer.sounds(p.text, p.words, "en-us")]
     (lantern,) = phonemizer.sounds("lantern", [], "en-us")

@@ -3,8 +3,8 @@ import pytest
 
 from omni_serve.config.schema import Stage
 from omni_serve.errors import ConfigError
-from omni_serve.models.kokoro.talker import Talker
-from omni_serve.models.kokoro.vocoder import Vocoder
+from omni_serve.models.kokoro.talker import KokoroTalker
+from omni_serve.models.kokoro.vocoder import KokoroVocoder
 from omni_serve.models.kokoro.voices import KokoroVoices, dialect
 
 
@@ -47,7 +47,7 @@ def test_a_voice_brings_its_language_and_is_listed_only_if_we_can_speak_it(voice
         dialect("zf_nine")
 
 
-@pytest.mark.parametrize("half", [Talker, Vocoder])
+@pytest.mark.parametrize("half", [KokoroTalker, KokoroVocoder])
 def test_its_voices_are_told_by_their_names_or_files(half, tmp_path):
     (tmp_path / "voices").mkdir()
     (tmp_path / "voices/mine.bin").touch()
@@ -55,7 +55,9 @@ def test_its_voices_are_told_by_their_names_or_files(half, tmp_path):
     assert all(half.has_voice(hub, v) for v in ("af_heart", "af_bella(2) + af_sky", "af_typo"))
     assert not any(half.has_voice(hub, v) for v in ("mine", "af_ZA-one-low", "af_x.onnx", ""))
     assert half.has_voice(Stage(engine="x", model=str(tmp_path)), "mine(2)+af_sky")
-    assert Talker.has_voice(Stage(engine="x", engine_args={"voices": f"{tmp_path}/voices"}), "mine")
+    assert KokoroTalker.has_voice(
+        Stage(engine="x", engine_args={"voices": f"{tmp_path}/voices"}), "mine"
+    )
 
 
 def test_each_half_names_the_local_files_that_it_loads_for_a_voice(tmp_path):
@@ -65,15 +67,15 @@ def test_each_half_names_the_local_files_that_it_loads_for_a_voice(tmp_path):
         path.parent.mkdir(exist_ok=True)
         path.touch()
     local = Stage(engine="x", model=str(tmp_path))
-    assert Talker.voice_files(local, None) == [graph, tokenizer, heart]
-    assert Talker.voice_files(local, "af_sky(2) + af_heart") == [graph, tokenizer, sky, heart]
-    assert Vocoder.voice_files(local, "af_sky") == [graph]
+    assert KokoroTalker.voice_files(local, None) == [graph, tokenizer, heart]
+    assert KokoroTalker.voice_files(local, "af_sky(2) + af_heart") == [graph, tokenizer, sky, heart]
+    assert KokoroVocoder.voice_files(local, "af_sky") == [graph]
     for unknown in ("af_nobody", "../af_sky+", "x" * 5000, "\0"):
-        assert Talker.voice_files(local, unknown) == [graph, tokenizer]
+        assert KokoroTalker.voice_files(local, unknown) == [graph, tokenizer]
 
-    assert Talker.voice_files(Stage(engine="x"), "af_sky") == []
+    assert KokoroTalker.voice_files(Stage(engine="x"), "af_sky") == []
     voices_only = Stage(engine="x", engine_args={"voices": str(sky.parent)})
-    assert Talker.voice_files(voices_only, "af_sky") == [sky]
+    assert KokoroTalker.voice_files(voices_only, "af_sky") == [sky]
 
 
 def test_advice_names_the_stage():

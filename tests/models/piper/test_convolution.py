@@ -3,13 +3,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
 
-from omni_serve.loading.onnx.builder import floats
+from omni_serve.loading.onnx.builder import float_value_info
 from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.piper.convolution import Conv2dBuilder
 
 
 def run(builder, output, x):
-    ends = [floats("x", ["time", x.shape[1]])], [floats(output)]
+    ends = [float_value_info("x", ["time", x.shape[1]])], [float_value_info(output)]
     graph = helper.make_graph(
         builder.nodes, "test", *ends, builder.weights, value_info=builder.value_info
     )

@@ -12,14 +12,14 @@ from omni_serve.audio.level import level
 from omni_serve.config.schema import Stage
 from omni_serve.engines import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.loading.onnx.builder import floats
+from omni_serve.loading.onnx.builder import float_value_info
 from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.piper import voice
 from omni_serve.models.piper.graph import VoiceGraph
 from omni_serve.models.piper.phonemes import MAX_IDS, PiperPhonemizer
 from omni_serve.models.piper.streaming import make_streaming
-from omni_serve.models.piper.talker import Talker, TalkerModel
-from omni_serve.models.piper.vocoder import Decoding, Vocoder, VocoderModel
+from omni_serve.models.piper.talker import PiperTalker, PiperTalkerModel
+from omni_serve.models.piper.vocoder import PiperVocoder, PiperVocoderModel, SentenceDecoder
 from omni_serve.text.scripts import without_foreign_letters
 from omni_serve.types.request import Request
 
@@ -34,7 +34,7 @@ def whole(files, ids, frames, channels):
     draws = [node for node in model.graph.node if node.op_type == "RandomNormalLike"]
     for number, node in enumerate(draws):
         node.CopyFrom(onnx.helper.make_node("Identity", [f"noise{number}"], node.output))
-        model.graph.input.append(floats(f"noise{number}"))
+        model.graph.input.append(float_value_info(f"noise{number}"))
     scales = files.config["inference"]
     inputs = {
         "input": np.array([ids]),
@@ -49,13 +49,13 @@ def whole(files, ids, frames, channels):
 
 
 def assert_chunks_equal_whole(files, text, sizes):
-    talker, vocoder = TalkerModel(files), VocoderModel(files)
+    talker, vocoder = PiperTalkerModel(files), PiperVocoderModel(files)
     for ids in (talker.phonemizer.sounds(words, []).ids for words in (text, "a")):
         sentence = talker.run(ids, np.random.default_rng(0))
         expected = whole(files, ids, sentence["durations"].sum(), sentence["means"].shape[1])
         assert np.abs(expected).max() > 0.01
         for size in sizes:
-            decoding, pieces = Decoding(vocoder, sentence, np.random.default_rng(1)), []
+            decoding, pieces = SentenceDecoder(vocoder, sentence, np.random.default_rng(1)), []
             while not decoding.done:
                 pieces.append(decoding.next(size))
             assert all(len(piece) for piece in pieces)
@@ -70,12 +70,12 @@ def test_chunked_audio_equals_the_uncut_voice(name, sizes):
 
 
 def test_a_sentence_that_ends_at_the_edge_of_the_first_chunk_equals_its_whole():
-    model = VocoderModel(voice.find(HUB, voice.DEFAULT))
+    model = PiperVocoderModel(voice.find(HUB, voice.DEFAULT))
     rows = np.random.default_rng(0).standard_normal((1, 192), np.float32)
 
     def decoded(frames, size):
         sentence = {"means": rows, "log_scales": rows * 0, "durations": np.int32([frames])}
-        decoding, pieces = Decoding(model, sentence, np.random.default_rng(1)), []
+        decoding, pieces = SentenceDecoder(model, sentence, np.random.default_rng(1)), []
         while not decoding.done:
             pieces.append(decoding.next(size))
         return np.concatenate(pieces)
@@ -92,7 +92,7 @@ def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_encoder
     renamed.graph.write_bytes(files.graph.read_bytes().replace(b".emb_rel_k", b".relative0"))
     rebuilt, exported = (len(VoiceGraph(f.graph).talker().graph.node) for f in (files, renamed))
     assert rebuilt < exported
-    fast, slow = TalkerModel(files), TalkerModel(renamed)
+    fast, slow = PiperTalkerModel(files), PiperTalkerModel(renamed)
     for length in (1, 4, 5, 9, 10, 120):  # around the width of the band of relative positions
         ids = np.random.default_rng(length).integers(1, 100, length).tolist()
         made, expected = (model.run(ids, np.random.default_rng(0)) for model in (fast, slow))
@@ -140,8 +140,10 @@ def test_a_decoder_setting_that_streaming_would_ignore_is_refused(op_type, attri
 def test_a_voice_is_rewritten_once_and_then_says_the_same_from_the_store(graphs, monkeypatch):
     def audio():
         files = voice.find(HUB, voice.DEFAULT)
-        sentence = TalkerModel(files).run([1, 0, 14, 0, 2], np.random.default_rng(0))
-        return Decoding(VocoderModel(files), sentence, np.random.default_rng(1)).next(9999)
+        sentence = PiperTalkerModel(files).run([1, 0, 14, 0, 2], np.random.default_rng(0))
+        return SentenceDecoder(PiperVocoderModel(files), sentence, np.random.default_rng(1)).next(
+            9999
+        )
 
     first = audio()
     assert len(list(graphs.iterdir())) == 2
@@ -151,12 +153,12 @@ def test_a_voice_is_rewritten_once_and_then_says_the_same_from_the_store(graphs,
 
 @pytest.fixture(scope="module")
 def talker():
-    return Talker(Setup("talker", Stage(engine="piper.talker"), threads=2))
+    return PiperTalker(Setup("talker", Stage(engine="piper.talker"), threads=2))
 
 
 @pytest.fixture(scope="module")
 def vocoder():
-    return Vocoder(Setup("vocoder", Stage(engine="piper.vocoder"), threads=2))
+    return PiperVocoder(Setup("vocoder", Stage(engine="piper.vocoder"), threads=2))
 
 
 def drive(engine, inputs, sent=(), **request):
@@ -299,7 +301,7 @@ def test_a_voice_comes_from_a_folder_or_a_file(tmp_path):
         voice.find(str(tmp_path), "mine#bob")
 
 
-@pytest.mark.parametrize("half", [Talker, Vocoder])
+@pytest.mark.parametrize("half", [PiperTalker, PiperVocoder])
 def test_its_voices_are_told_by_their_names_or_files(half, tmp_path):
     (tmp_path / "mine.onnx").touch()
     hub, folder = Stage(engine="x"), Stage(engine="x", model=str(tmp_path))
@@ -311,7 +313,7 @@ def test_its_voices_are_told_by_their_names_or_files(half, tmp_path):
     assert not half.has_voice(folder, "x" * 5000)
 
 
-@pytest.mark.parametrize("half", [Talker, Vocoder])
+@pytest.mark.parametrize("half", [PiperTalker, PiperVocoder])
 def test_it_names_the_local_files_that_it_loads_for_a_voice(half, tmp_path):
     def made(name):
         paths = [tmp_path / f"{name}.onnx", tmp_path / f"{name}.onnx.json"]

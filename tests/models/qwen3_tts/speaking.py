@@ -7,11 +7,11 @@ import numpy as np
 from omni_serve.config.schema import Sampling
 from omni_serve.engines import Context
 from omni_serve.engines.chunking import Chunking
-from omni_serve.models.qwen3_tts.talker import Talker
-from omni_serve.models.qwen3_tts.vocoder import Vocoder
+from omni_serve.models.qwen3_tts.talker import Qwen3TTSTalker
+from omni_serve.models.qwen3_tts.vocoder import Qwen3TTSVocoder
 from omni_serve.payload import Chunk
 from omni_serve.types.request import SAMPLE_RATE, Request
-from stage_processors.qwen3_tts import Args, talker2vocoder, thinker2talker
+from stage_processors.qwen3_tts import Qwen3TTSProcessorArgs, talker2vocoder, thinker2talker
 from tests.models.driving import build, drive
 
 
@@ -33,15 +33,19 @@ def processed(processor, payloads, args, finish_reason="stop"):
 
 
 def parts(*pieces, **args):
-    return processed(thinker2talker, [{"text": piece} for piece in pieces], Args(**args))
+    return processed(
+        thinker2talker, [{"text": piece} for piece in pieces], Qwen3TTSProcessorArgs(**args)
+    )
 
 
 class Engines:
     def __init__(self, folder, temperature=0.0, dtype="float32", **engine_args):
         sampling = Sampling(temperature=temperature, repetition_penalty=1.05, max_tokens=2048)
-        self.talker = build(Talker, folder, sampling=sampling, dtype=dtype, engine_args=engine_args)
+        self.talker = build(
+            Qwen3TTSTalker, folder, sampling=sampling, dtype=dtype, engine_args=engine_args
+        )
         graphs = {"graphs": engine_args.get("graphs", "auto")}
-        self.vocoder = build(Vocoder, folder, engine_args=graphs)
+        self.vocoder = build(Qwen3TTSVocoder, folder, engine_args=graphs)
 
     def talk(self, inputs, voices, **options):
         """An input is a text, or payloads. `drive` does not wait, so recordings are heard first."""

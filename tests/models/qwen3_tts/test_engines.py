@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from omni_serve.engines import Job
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.models.qwen3_tts.speaker import SpeakerResolver
-from omni_serve.models.qwen3_tts.talker import Talker
+from omni_serve.models.qwen3_tts.talker import Qwen3TTSTalker
 from omni_serve.types.request import Request
 from omni_serve.types.voice import Voice
 from scripts.bench.qwen3_tts import logits
@@ -160,12 +160,12 @@ def test_a_checkpoint_that_cannot_serve_is_refused_with_the_cause(folder_of, tmp
     del weights["talker.codec_head.weight"]
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(ConfigError, match=r"lacks 1 weights, such as talker\.codec_head"):
-        build(Talker, folder)
+        build(Qwen3TTSTalker, folder)
     with pytest.raises(ConfigError, match="int8 runs only on the CPU"):
-        build(Talker, folder, dtype="int8", devices="0")
+        build(Qwen3TTSTalker, folder, dtype="int8", devices="0")
     (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
     with pytest.raises(ConfigError, match="is a llama model"):
-        build(Talker, folder)
+        build(Qwen3TTSTalker, folder)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
@@ -205,7 +205,7 @@ def test_a_stored_weight_that_would_be_ignored_is_refused(folder_of, tmp_path, d
     weights[f"{layer}.bias"] = weights[f"{layer}.weight"][:, 0].clone()
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(ConfigError, match=f"no place for, such as {layer}.bias"):
-        build(Talker, folder, dtype=dtype)
+        build(Qwen3TTSTalker, folder, dtype=dtype)
 
 
 @pytest.mark.parametrize(
@@ -223,4 +223,4 @@ def test_a_setting_that_would_be_ignored_is_refused(folder_of, tmp_path, dtype, 
     config["talker_config"]["code_predictor_config"] |= change
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(ConfigError, match=next(iter(change))):
-        build(Talker, folder, dtype=dtype)
+        build(Qwen3TTSTalker, folder, dtype=dtype)

@@ -13,7 +13,7 @@ from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.server.realtime import settings
 from omni_serve.server.realtime.conversation import Conversation, ConversationItem, ItemPart
 from omni_serve.server.realtime.events import Outbox
-from omni_serve.server.service import Options, Service
+from omni_serve.server.service import ServerOptions, Service
 from tests.server.live import serving
 from tests.server.realtime.client import message, of, session
 from tests.server.realtime.engines import Ear
@@ -150,7 +150,7 @@ def test_half_a_sample_does_not_outlast_a_clear(client):
 
 def test_a_pipeline_that_only_listens_takes_settings_and_does_not_try_to_answer(tmp_path):
     (path := tmp_path / "ear.yaml").write_text(f"stages: {{listener: {EAR}}}")
-    service = Service(AsyncOmni(load_pipeline(path)), Options())
+    service = Service(AsyncOmni(load_pipeline(path)), ServerOptions())
     changes = {"audio": {"input": {"transcription": {"language": "en"}}}}
     updated = settings.updated_settings(settings.initial_settings(service, None), changes, service)
     assert (

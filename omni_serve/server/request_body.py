@@ -14,10 +14,10 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.middleware import check_key
-from omni_serve.server.pace import Pace
 from omni_serve.server.parsing import check_json, read_json
 from omni_serve.server.schemas import Body
 from omni_serve.server.service import Service
+from omni_serve.server.throttle import LoopThrottle
 
 _FORM_TYPE = "multipart/form-data"
 _FORM_SLICE_BYTES = 1 << 14
@@ -42,7 +42,7 @@ class JsonRoute(APIRoute):
 
             limits = service.omni.pipeline.limits
             body = await _read_body(request, limits)
-            pace = Pace()
+            pace = LoopThrottle()
             value = await read_json(body, limits)
             check_json(value, limits)
             await pace.rest()
@@ -66,7 +66,7 @@ class _ParsedRequest(Request):
         return self._value
 
 
-def openapi(body: type[Body]) -> dict[str, Any]:
+def form_openapi(body: type[Body]) -> dict[str, Any]:
     """Return the `openapi_extra` that describes the form of a route that calls `read_form`."""
     content = {_FORM_TYPE: {"schema": body.model_json_schema()}}
     return {"requestBody": {"required": True, "content": content}}
@@ -115,7 +115,7 @@ async def _parse_form(request: Request, limits: Limits) -> FormData:
 
     async def slices() -> AsyncGenerator[bytes, None]:
         # The parser is written in Python, and some bytes make it slow.
-        pace = Pace()
+        pace = LoopThrottle()
         for start in range(0, len(body), _FORM_SLICE_BYTES):
             yield bytes(body[start : start + _FORM_SLICE_BYTES])
             await pace.rest()

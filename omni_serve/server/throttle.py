@@ -8,7 +8,7 @@ SLICE_SECONDS = 0.004
 _MAX_SLEEP_SECONDS = 0.25
 
 
-class Pace:
+class LoopThrottle:
     """Throttles a long piece of work, so that the event loop stays idle for half of the time.
 
     Call `rest` between the slices of the work. Yielding to the loop once would not be enough,

@@ -10,13 +10,13 @@ import msgspec
 from httpx_sse import EventSource
 
 from omni_serve.bench.playback import Player
-from omni_serve.bench.workload import Ask
+from omni_serve.bench.workload import RequestTemplate
 
 _AUDIO_FILE_SIGNATURES = (b"RIFF", b"OggS", b"fLaC", b"ID3")
 
 
 @dataclass
-class Listener:
+class SimulatedClient:
     """One simulated client, and what became of its request."""
 
     arrival: float
@@ -75,25 +75,25 @@ def connect(url: str, api_key: str | None = None, timeout: float = 120) -> httpx
     )
 
 
-async def drive(
+async def run_clients(
     http: httpx.AsyncClient,
-    template: Ask,
+    template: RequestTemplate,
     arrivals: Sequence[float],
     texts: Sequence[str],
     seed: int,
-    give_up: Callable[[Listener], bool] = lambda client: False,
-) -> list[Listener]:
+    give_up: Callable[[SimulatedClient], bool] = lambda client: False,
+) -> list[SimulatedClient]:
     """Runs one client for each arrival time, and returns them all when they have ended.
 
     `give_up` is called with each client as it ends. If it returns true, the rest are cancelled.
     """
-    clients = [Listener(arrival) for arrival in arrivals]
+    clients = [SimulatedClient(arrival) for arrival in arrivals]
     start = time.perf_counter()
 
-    async def run_client(index: int, client: Listener) -> None:
+    async def run_client(index: int, client: SimulatedClient) -> None:
         await asyncio.sleep(start + client.arrival - time.perf_counter())
         body = template.body(texts[index], seed * 100_000 + index)
-        await listen(http, template, body, client)
+        await send_request(http, template, body, client)
         client.ended = time.perf_counter() - start
         if give_up(client):
             for task in tasks:
@@ -106,8 +106,11 @@ async def drive(
     return clients
 
 
-async def listen(
-    http: httpx.AsyncClient, template: Ask, body: dict[str, object], client: Listener
+async def send_request(
+    http: httpx.AsyncClient,
+    template: RequestTemplate,
+    body: dict[str, object],
+    client: SimulatedClient,
 ) -> None:
     """Sends one request and plays its reply. The outcome, even a failure, is put in `client`."""
     sent = time.perf_counter()
@@ -138,7 +141,7 @@ async def listen(
         client.error = f"{type(error).__name__}: {error}"
 
 
-async def _chat_audio(response: httpx.Response, client: Listener) -> AsyncIterator[bytes]:
+async def _chat_audio(response: httpx.Response, client: SimulatedClient) -> AsyncIterator[bytes]:
     """Yields the audio of a streamed chat completion, and puts its token count in `client`."""
     done = False
     async for event in EventSource(response).aiter_sse():

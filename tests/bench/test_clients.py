@@ -5,9 +5,9 @@ import json
 import httpx
 import pytest
 
-from omni_serve.bench.listeners import drive
+from omni_serve.bench.clients import run_clients
 from omni_serve.bench.summary import summarise
-from omni_serve.bench.workload import Ask
+from omni_serve.bench.workload import RequestTemplate
 from omni_serve.cli import bench, main
 
 SECOND = b"\x00\x10" * 24_000
@@ -31,7 +31,9 @@ def client_of(replies):
 
 def hear(route, *replies):
     count = len(replies)
-    run = drive(client_of(list(replies)), Ask(route), [0] * count, ["Hi."] * count, seed=0)
+    run = run_clients(
+        client_of(list(replies)), RequestTemplate(route), [0] * count, ["Hi."] * count, seed=0
+    )
     return summarise(asyncio.run(run))
 
 

@@ -43,7 +43,7 @@ class _ChunkDelta(msgspec.Struct):
     audio: _SpeechData | None = None
 
 
-class _ChunkChoice(msgspec.Struct):
+class _StreamedChoice(msgspec.Struct):
     delta: _ChunkDelta | None = None
 
 
@@ -54,7 +54,7 @@ class _ChunkUsage(msgspec.Struct):
 class _ChatChunk(msgspec.Struct):
     """The fields of a streamed chat completion that a measurement needs."""
 
-    choices: list[_ChunkChoice] | None = None
+    choices: list[_StreamedChoice] | None = None
     usage: _ChunkUsage | None = None
     error: object = None
 

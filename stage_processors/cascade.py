@@ -46,7 +46,8 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     args: CascadeArgs = context.args or CascadeArgs()
     first_sentence_chars = 0
     if context.request.verbatim and not context.request.in_pieces:
-        # A cut costs some prosody, and where the text is all there it saves only the talker's time.
+        # Cutting the first sentence at a comma gives earlier audio but worse prosody. If the whole
+        # text is here, no thinker is being waited for, so only a long sentence is worth cutting.
         first_sentence_chars = _LONG_SENTENCE_CHARS
     pieces = read_aloud(
         chunk,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from omni_serve.engines import Context, processor
-from omni_serve.engines.chunking import Chunking, growing
+from omni_serve.engines.chunking import Chunking, growing_chunks
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Chunk, Payload
 
@@ -64,4 +64,4 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
 @processor(needs=("codes",), gives=("codes",), args=Chunking)
 def talker2code2wav(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """Group frames into chunks: small ones for the first audio, then larger and cheaper ones."""
-    return growing(chunk, context)
+    return growing_chunks(chunk, context)

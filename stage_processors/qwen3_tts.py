@@ -1,4 +1,7 @@
-"""What any text means to Qwen3-TTS's talker, and its talker to its vocoder."""
+"""Qwen3-TTS's processors: text into sentences for its talker, codes into chunks for its vocoder.
+
+The text is a thinker's reply, or a request's own text to read aloud.
+"""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +12,7 @@ from pydantic import Field
 
 from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Context, processor
-from omni_serve.engines.chunking import Chunking, growing
+from omni_serve.engines.chunking import Chunking, growing_chunks
 from omni_serve.engines.reading import NO_PAUSES, compile_rules, read_aloud
 from omni_serve.payload import Chunk, Payload
 
@@ -18,8 +21,9 @@ compile_rules()
 _UNSPACED = re.compile(r"[\u3000-\u9fff\uff00-\uffef][\"'”’)]*\Z")
 """Chinese and Japanese have no space after a sentence."""
 _END_OF_SENTENCE = 1.0
-"""The model makes its own pauses, so a piece's pause serves only to mark the end of a sentence."""
-_CUT = "the speech was cut: the model did not end it within the limit for its text"
+"""It is given as `sentence_pause`, so a piece with this pause ends a sentence. No silence is added,
+since the model makes its own pauses."""
+_CUT_WARNING = "the speech was cut: the model did not end it within the limit for its text"
 
 
 class Qwen3TTSProcessorArgs(Section):
@@ -79,6 +83,6 @@ def talker2vocoder(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """Yield the codes of a cloned voice's recording first, and then chunks that grow."""
     if "reference" in chunk.payload:
         yield {"codes": (), "reference": chunk["reference"]}
-    yield from growing(chunk, context)
+    yield from growing_chunks(chunk, context)
     if chunk.finish_reason == "length":
-        yield {"codes": (), "warnings": [_CUT]}
+        yield {"codes": (), "warnings": [_CUT_WARNING]}

@@ -11,7 +11,7 @@ _MAX_GAIN = 20.0
 _SILENT_POWER = 1e-7
 
 
-def level(audio: np.ndarray, gain: float) -> np.ndarray:
+def apply_gain(audio: np.ndarray, gain: float) -> np.ndarray:
     """Applies a fixed gain, then a soft limit at full scale.
 
     Each sample is treated alone, so the chunks of a stream join without a seam.
@@ -30,8 +30,8 @@ def normalise_loudness(audio: np.ndarray, rate: int) -> np.ndarray:
     powers = np.square(windows).mean(axis=1)
     audible = powers[powers > _SILENT_POWER]
     if len(audible) == 0:
-        return level(audio, 1) * np.float32(_CEILING)
+        return apply_gain(audio, 1) * np.float32(_CEILING)
     # A window that is 20 dB below the mean is a pause.
     speech_rms = np.sqrt(audible[audible > audible.mean() / 100].mean())
     gain = min(_SPEECH_RMS / speech_rms, _MAX_GAIN)
-    return level(audio, gain / _CEILING) * np.float32(_CEILING)
+    return apply_gain(audio, gain / _CEILING) * np.float32(_CEILING)

@@ -3,12 +3,12 @@
 import difflib
 from functools import lru_cache
 
-from omni_serve.types.prompt import OPTIONS
+from omni_serve.types.prompt import CHAT_OPTIONS
 
 FORMS: dict[str, type] = {"prompt": str, "messages": list, "prompt_token_ids": list}
 """A prompt has exactly one of these keys."""
 TYPES = FORMS | {"id": str, "seed": int}
-KNOWN = (*TYPES, "voice", "speed", "pronunciations", *OPTIONS)
+KNOWN = (*TYPES, "voice", "speed", "pronunciations", *CHAT_OPTIONS)
 
 _WORDS_IN_THEIR_OWN_RIGHT = ("pronunciation", "spend")
 

@@ -304,7 +304,7 @@ class _Release:
             if self._settings.verbatim:
                 reads_the_text = name in (self._pipeline.tasks.speak or ())
             else:
-                reads_the_text = stage_input.source in self._pipeline.giving("text")
+                reads_the_text = stage_input.source in self._pipeline.stages_with_output("text")
             if reads_the_text and stage_input.processor in _READERS:
                 yield name
 

@@ -24,7 +24,7 @@ from omni_serve.errors import ConfigError
 from omni_serve.loading.text_file import SAVE_AS_UTF8, read_text
 from omni_serve.text.parser import voices_outside_blocks
 from omni_serve.text.spans import ParsedText
-from omni_serve.types.prompt import OPTIONS, checked_pronunciations, checked_speed
+from omni_serve.types.prompt import CHAT_OPTIONS, checked_pronunciations, checked_speed
 from omni_serve.voices.request import VoiceRequest, parse_voice
 
 log = logging.getLogger("omni_serve")
@@ -209,7 +209,7 @@ def _parse_prompt(index: int, record: object) -> BatchPrompt:
         raise ValueError(f"needs exactly one of the keys {', '.join(keys.FORMS)}")
     _check_types(fields)
 
-    body = {key: fields[key] for key in (*forms, *OPTIONS) if key in fields}
+    body = {key: fields[key] for key in (*forms, *CHAT_OPTIONS) if key in fields}
     if "pronunciations" in fields:
         body["pronunciations"] = checked_pronunciations(fields["pronunciations"])
     speed = None

@@ -220,7 +220,7 @@ class RecipeBuilder:
             return False
         if self._settings.verbatim:
             return name in (self._pipeline.tasks.speak or ())
-        return self._pipeline.stages[name].input.source in self._pipeline.giving("text")
+        return self._pipeline.stages[name].input.source in self._pipeline.stages_with_output("text")
 
 
 @dataclass(frozen=True)

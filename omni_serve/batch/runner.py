@@ -15,7 +15,7 @@ from omni_serve.batch.plan import BatchItem
 from omni_serve.batch.progress import Progress, show_progress
 from omni_serve.batch.settings import RunSettings
 from omni_serve.client.api import AsyncOmni
-from omni_serve.client.stream import admitted
+from omni_serve.client.stream import start_when_admitted
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError, Unavailable
 from omni_serve.types.prompt import not_taken
 from omni_serve.types.results import Result
@@ -96,7 +96,7 @@ class BatchRunner:
             if part["type"] not in omni.prompts:
                 raise ConfigError(f"--{part['type']}-path: {not_taken(part['type'])}")
         # The manifest records the reply whenever a thinker writes one, even with no text file.
-        if not self._settings.verbatim and set(pipeline.giving("text")) & set(stages):
+        if not self._settings.verbatim and set(pipeline.stages_with_output("text")) & set(stages):
             self._modalities.add("text")
 
         # The window fills every stage's batch twice over. A larger one would only hold memory.
@@ -139,7 +139,7 @@ class BatchRunner:
                 priority="batch",
                 request_id=item.text_stem,
             )
-            async with await admitted(start) as stream:
+            async with await start_when_admitted(start) as stream:
                 seed = stream.seed
                 result = await stream.result()
         except OmniError as error:

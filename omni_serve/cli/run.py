@@ -234,7 +234,7 @@ def _settings(args: argparse.Namespace, pipeline: Pipeline) -> RunSettings:
 
 
 def _modalities(args: argparse.Namespace, pipeline: Pipeline) -> tuple[str, ...]:
-    offered = [output for output in ("text", "audio") if pipeline.giving(output)]
+    offered = [output for output in ("text", "audio") if pipeline.stages_with_output(output)]
     if not offered:
         raise ConfigError("this pipeline has only a listener, which answers no prompts")
     if args.modalities is None:

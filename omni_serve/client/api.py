@@ -14,8 +14,8 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from omni_serve.client.stream import Stream
+from omni_serve.client.streaming_input import StreamingInput, text_payloads
 from omni_serve.client.warm_up import SAMPLE_TEXT, warm_up_branch
-from omni_serve.client.writing import StreamingInput, text_payloads
 from omni_serve.config.schema import Pipeline, Sampling
 from omni_serve.errors import ConfigError, InvalidRequest, Overloaded, PayloadError, Unavailable
 from omni_serve.models.qwen3_tts.task_type import check_task_type
@@ -39,7 +39,10 @@ from omni_serve.voices.uploads import VoiceUploads
 
 Priority = Literal["live", "batch"]
 AllowVoiceTags = bool | Literal["listed"] | None
-"""With "listed", tags may name only voices on offer. None is True, but no link is taken as IPA."""
+"""Whether tags in the text may change the voice. With "listed", only to the voices on offer.
+
+None, the default, allows what True does, except that `[word](/plain/)` stays a link and is not IPA.
+"""
 
 
 @dataclass(frozen=True)
@@ -108,20 +111,22 @@ class AsyncOmni:
             raise
 
     async def _start(self, stages: Collection[str]) -> None:
-        """The default voice's branch must start. Any other that cannot is left down."""
+        """Start the stages. Only the default voice's branch must start; others may stay down."""
         registry = self.voice_registry
         branches = [branch for branch in self._routes.branches if branch.name in stages]
         required = registry.default_branch
         if required not in branches:
             required = next(iter(branches), None)
-        optional = {stage for branch in branches if branch != required for stage in branch.own}
+        optional = {
+            stage for branch in branches if branch != required for stage in branch.exclusive_stages
+        }
 
-        registry.drop_impossible(branches)
+        registry.drop_unusable_voices(branches)
         orchestrator = Orchestrator(self.pipeline, stages, self._trace)
         try:
             await orchestrator.start(optional)
             registry.loaded = orchestrator.abilities()
-            registry.drop_impossible(branches)
+            registry.drop_unusable_voices(branches)
             await self._check_configured_files()
             if len(branches) > 1 and registry.default_branch is None:
                 known = ", ".join(self.voices)
@@ -138,7 +143,9 @@ class AsyncOmni:
         for name in (None, *names):
             request = VoiceRequest(name=name)
             voice = registry.resolve(request)
-            stages = [voice.branch.name] if voice.branch else self.pipeline.giving("audio")
+            stages = (
+                [voice.branch.name] if voice.branch else self.pipeline.stages_with_output("audio")
+            )
             if voice.source is None or not all(stage in registry.loaded for stage in stages):
                 continue
             try:
@@ -358,11 +365,11 @@ class AsyncOmni:
     ) -> _RoutedPrompt:
         """A text to read aloud while it is still being written."""
         entry = self._reading_stage(branch)
-        whole = entry == self.pipeline.tasks.chat
-        writing = StreamingInput(
-            pieces, self.pipeline.limits, whole=whole, echoes="text" in outputs
+        enters_at_thinker = entry == self.pipeline.tasks.chat  # It takes its text in one chunk.
+        streaming_input = StreamingInput(
+            pieces, self.pipeline.limits, whole=enters_at_thinker, echoes="text" in outputs
         )
-        return _RoutedPrompt(self._routes.route(["audio"], entry, branch), writing)
+        return _RoutedPrompt(self._routes.route(["audio"], entry, branch), streaming_input)
 
     def _reading_stage(self, branch: Branch | None) -> str:
         """The stage at which text to read aloud enters a branch."""
@@ -477,9 +484,9 @@ class AsyncOmni:
         limits = self.pipeline.limits
         asr = self.voice_registry.stage_abilities(self.pipeline.tasks.transcribe)
         options = {"likely_language": likely_language, "words": words, "translate": translate}
-        payload = prompts.recording(data, language, prompt, temperature, limits)
+        payload = prompts.transcription_payload(data, language, prompt, temperature, limits)
         payload |= prompts.possible_languages(languages, payload, limits)
-        payload |= prompts.hearing_options(options, asr.hearing_options, limits)
+        payload |= prompts.asr_option_fields(options, asr.hearing_options, limits)
         request = Request(
             id=request_id or _new_request_id(),
             seed=self._checked_seed(seed),

@@ -21,7 +21,7 @@ from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
 from omni_serve.client.api import AsyncOmni
-from omni_serve.client.stream import Stream, admitted
+from omni_serve.client.stream import Stream, start_when_admitted
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import Unavailable
 from omni_serve.types.prompt import Prompt
@@ -210,5 +210,5 @@ async def _call(function: Callable[[], T]) -> T:
 
 
 async def _run_to_result(start: Callable[[], Stream]) -> Result:
-    stream = await admitted(start)
+    stream = await start_when_admitted(start)
     return await stream.result()

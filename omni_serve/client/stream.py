@@ -11,7 +11,7 @@ import numpy as np
 
 from omni_serve.audio.resample import Resampler
 from omni_serve.audio.stretch import Stretcher
-from omni_serve.client.writing import StreamingInput
+from omni_serve.client.streaming_input import StreamingInput
 from omni_serve.errors import OmniError, Overloaded
 from omni_serve.payload import Payload, codec
 from omni_serve.pipeline.routes import Hop
@@ -37,12 +37,12 @@ class Stream:
         route: Sequence[Hop],
         prompt: Sequence[dict[str, bytes]] | StreamingInput,
         echo: str = "",
-        voice: Callable[[], Awaitable[Voice]] | None = None,
+        load_voice: Callable[[], Awaitable[Voice]] | None = None,
     ) -> None:
         """Submit the request to the router.
 
-        `echo` is verbatim text that the caller gets back, though no stage returns it. If `voice`
-        is given, no stage opens the request until that function has returned the voice.
+        `echo` is verbatim text that the caller gets back, though no stage returns it. With
+        `load_voice`, no stage opens the request until that function has returned the voice.
         """
         self.id = request.id
         self.seed = request.seed
@@ -71,14 +71,14 @@ class Stream:
 
         self._input_task: asyncio.Task[None] | None = None
         self._voice_task: asyncio.Task[None] | None = None
-        waits_for_voice = voice is not None
+        waits_for_voice = load_voice is not None
         if isinstance(prompt, StreamingInput):
             self._state = router.submit(request, route, [], self, prompt.on_taken, waits_for_voice)
             self._input_task = asyncio.create_task(prompt.run(router, self._state, self._add_echo))
         else:
             self._state = router.submit(request, route, prompt, self, None, waits_for_voice)
-        if voice is not None and not self._has_ended:
-            self._voice_task = asyncio.create_task(self._prepare_voice(voice))
+        if load_voice is not None and not self._has_ended:
+            self._voice_task = asyncio.create_task(self._prepare_voice(load_voice))
 
     def deliver(self, output: str, payload: dict[str, bytes]) -> None:
         self._chunks.append((output, payload))
@@ -161,7 +161,7 @@ class Stream:
             delta = await self._next_delta()
             if self._stretcher is None or delta.audio is None:
                 return delta
-            is_last = self._resampler is None
+            is_last = self._resampler is None  # `_next_delta` drops it with the last audio.
             loop = asyncio.get_running_loop()
             self._stretching = loop.run_in_executor(None, _stretch, self._stretcher, delta, is_last)
         delta = await asyncio.shield(self._stretching)
@@ -182,7 +182,7 @@ class Stream:
                 await self._changed.wait()
                 continue
             output, encoded = self._chunks.popleft()
-            self._router.read(self._state, output)
+            self._router.ack_output(self._state, output)
             payload = codec.decode(encoded)
             if payload:
                 delta = self._to_delta(output, payload)
@@ -221,7 +221,7 @@ class Stream:
             self._router.end(self._state, error=failure)
         else:
             request = msgspec.structs.replace(self._state.request, voice_value=voice)
-            self._router.release(self._state, request)
+            self._router.on_voice_loaded(self._state, request)
 
     def _to_delta(self, output: str, payload: Payload) -> Delta:
         if output == "text":
@@ -261,7 +261,7 @@ class Stream:
         return np.concatenate([tail, self._resampler.feed(audio)])
 
 
-async def admitted(start: Callable[[], Stream]) -> Stream:
+async def start_when_admitted(start: Callable[[], Stream]) -> Stream:
     """Call `start` until the pipeline has room for its request, and return the stream."""
     while True:
         try:

@@ -380,7 +380,7 @@ class Pipeline(Section):
             return self.voice
         return self.voices.get(self.voice, self.voice)
 
-    def giving(self, output: str) -> list[str]:
+    def stages_with_output(self, output: str) -> list[str]:
         """Return the names of the stages that have this `output`."""
         return [name for name, stage in self.stages.items() if stage.output == output]
 

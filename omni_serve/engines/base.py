@@ -60,7 +60,7 @@ class Abilities:
     takes_phonemes: bool = False
     """Whether the engine reads the field `phonemes`, in which a cascade gives words' IPA.
 
-    For each of `words` it has text to say and IPA by turns, as in `[["Hi"], ["", "liː", "."]]`.
+    For each of `words` it alternates text to say with IPA, as in `[["Hi"], ["", "liː", "."]]`.
     """
     changes_voice: bool = False
     """Whether the engine changes voice for an input that has the field `voice`."""
@@ -108,7 +108,8 @@ class Output:
     resting: set[str] = field(default_factory=set)
     """Requests for which this chunk's mark replaces all earlier marks and all input added so far.
 
-    A resumed job then gets only later input. It takes effect on stages without a processor.
+    The chunk is a checkpoint (`OutputChunk.checkpoint_seq`): the router forgets that input, and a
+    resumed job gets only later input. It takes effect on stages without a processor.
     """
     emitted: bool = field(default=False, init=False)
     """Whether `emit` built the fields. Then each is a list with one item for each request."""
@@ -178,12 +179,12 @@ class Engine(ABC):
 
     @classmethod
     def has_voice(cls, stage: Stage, voice: str) -> bool:
-        """Whether `voice` is meant for this engine, told without loading it or the network."""
+        """Whether `voice` is meant for this engine. It must load and download nothing."""
         return voice in cls.abilities.voices
 
     @classmethod  # noqa: B027 (most engines cannot tell)
     def check_voice(cls, stage: Stage, voice: str) -> None:
-        """Raise ConfigError if `voice` cannot exist, told without loading or the network."""
+        """Raise ConfigError if `voice` cannot exist. It must load and download nothing."""
 
     @classmethod
     def language_of_voice(cls, stage: Stage, voice: str) -> str | None:
@@ -192,7 +193,7 @@ class Engine(ABC):
 
     @classmethod
     def voice_files(cls, stage: Stage, voice: str | None) -> list[Path] | None:
-        """The local files that the engine loads to speak in `voice`, told without a download.
+        """The local files that the engine loads to speak in `voice`. It must download nothing.
 
         `run --resume` makes a result again when one of them has changed. None stands for all the
         weights and settings in the local folders that the stage names.

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from cachetools import LRUCache
 
@@ -22,9 +22,17 @@ VOICE_LOADER_THREADS = 2
 
 T = TypeVar("T")
 _ChunkGenerator = Generator[Payload | None, None, Payload | None]
-_Mark = tuple[int, int, int, dict[str, Any]]
-"""Where to resume: the first input that the router keeps, the current input, the chunks made of it,
-and the state before it."""
+
+
+class _Mark(NamedTuple):
+    """Where to resume after a chunk. It travels as a plain sequence."""
+
+    first_kept_index: int
+    """The first input that the router keeps, and so gives to a new process."""
+    input_index: int
+    num_chunks: int
+    """How many chunks of that input have been sent."""
+    state_before_input: dict[str, Any]
 
 
 @dataclass
@@ -132,14 +140,16 @@ class ChunkEngine(Engine):
         return _with_voice_errors(partial(self.voice_language, name))
 
     def open(self, job: Job) -> None:
-        mark: _Mark = job.sent[-1] if job.sent else (0, 0, 0, {})
-        first_kept_index, index, num_chunks_sent, state = mark
+        mark = _Mark(0, 0, 0, {})
+        if job.sent:
+            mark = _Mark(*job.sent[-1])
+        state = deepcopy(mark.state_before_input)
         self.__requests[job.request.id] = _TaskProgress(
-            task=Task(job.request, index, num_chunks_sent, deepcopy(state)),
+            task=Task(job.request, mark.input_index, skip=mark.num_chunks, state=state),
             voice=self.__start_loading(job.request.voice or self.default_voice),
-            first_kept_index=first_kept_index,
-            num_added=first_kept_index,
-            state_before_input=state,
+            first_kept_index=mark.first_kept_index,
+            num_added=mark.first_kept_index,
+            state_before_input=mark.state_before_input,
         )
 
     def add(self, id: str, payload: Payload) -> None:
@@ -208,7 +218,7 @@ class ChunkEngine(Engine):
                 if next_id is None:
                     break
                 advance(next_id)
-            list(unclaimed)  # This leaves the helpers nothing more to start.
+            list(unclaimed)  # Exhaust the iterator, so that no helper starts another request.
         for helper in helpers:
             helper.result()
 
@@ -263,12 +273,10 @@ class ChunkEngine(Engine):
             # Between two inputs the state says everything, so the router may forget those so far.
             progress.first_kept_index = task.index
             output.resting.add(id)
-        output.marks[id] = (
-            progress.first_kept_index,
-            task.index,
-            progress.num_chunks,
-            progress.state_before_input,
+        mark = _Mark(
+            progress.first_kept_index, task.index, progress.num_chunks, progress.state_before_input
         )
+        output.marks[id] = tuple(mark)
         return chunk
 
     def __complete_input(self, progress: _TaskProgress) -> None:
@@ -276,9 +284,8 @@ class ChunkEngine(Engine):
         progress.generator = None
         progress.num_chunks = 0
         progress.task.index += 1
-        progress.task.skip = (
-            0  # An unseeded model may have made fewer chunks than before the crash.
-        )
+        # An unseeded model may have made fewer chunks than before the crash.
+        progress.task.skip = 0
         if self.resume == "marks":
             progress.state_before_input = deepcopy(progress.task.state)
 

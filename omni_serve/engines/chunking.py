@@ -10,7 +10,7 @@ from omni_serve.payload import Chunk, Payload
 
 
 class Chunking(Section):
-    """The `processor_args` of a processor that uses `growing`."""
+    """The `processor_args` of a processor that uses `growing_chunks`."""
 
     first_frames: Count = 1
     """The frames in a live request's first chunks. Fewer give earlier audio, and cost more."""
@@ -19,7 +19,7 @@ class Chunking(Section):
     have it from the start."""
 
 
-def growing(chunk: Chunk, context: Context) -> Iterator[Payload]:
+def growing_chunks(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """Collect the field `codes`, a row for each frame, and yield it in chunks of growing size."""
     args: Chunking = context.args
     frames = context.state.setdefault("frames", [])

@@ -9,9 +9,9 @@ import msgspec
 from omni_serve.engines import Context
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Chunk
+from omni_serve.text.frontend import NO_IPA, SpeechPiece, TaggedVoice, TextFrontend, spoken_form
 from omni_serve.text.parser import SpanParser
 from omni_serve.text.pronunciations import PronunciationTable
-from omni_serve.text.reader import NO_IPA, SpeechPiece, TaggedVoice, TextFrontend, spoken_form
 from omni_serve.text.spans import MarkedWord, ParsedText, Pause, SkippedBlock
 from omni_serve.types.request import Request
 from omni_serve.types.results import SpokenPiece
@@ -42,10 +42,10 @@ def read_aloud(
     the text front end. Raises `InvalidRequest` if the voice cannot say most of the text.
     """
     request = context.request
-    if "reader" not in context.state:
+    if "frontend" not in context.state:
         if request.pronunciations and not request.spoken_form:
             context.warn("pronunciations have no effect without spoken_form")
-        context.state["reader"] = TextFrontend(
+        context.state["frontend"] = TextFrontend(
             context.language,
             {**pronunciations, **request.pronunciations},
             as_written=not request.spoken_form,
@@ -62,11 +62,11 @@ def read_aloud(
             checks_script=context.abilities.takes_phonemes,
             allows_tags=request.allows_tags,
         )
-    reader: TextFrontend = context.state["reader"]
-    for piece in reader.read(_text_of(chunk), chunk.last):
-        context.spoken.append(SpokenPiece(piece.text, reader.take_applied_pronunciations()))
+    frontend: TextFrontend = context.state["frontend"]
+    for piece in frontend.read(_text_of(chunk), chunk.last):
+        context.spoken.append(SpokenPiece(piece.text, frontend.take_applied_pronunciations()))
         yield piece
-    applied_without_a_piece = reader.take_applied_pronunciations()
+    applied_without_a_piece = frontend.take_applied_pronunciations()
     if applied_without_a_piece:
         context.spoken.append(SpokenPiece("", applied_without_a_piece))
 

@@ -86,7 +86,7 @@ class Backend(ABC):
     def drop(self, id: str) -> None:
         """Forget a request, even one that was never opened."""
 
-    def prepares(self, id: str, prompt: PreparedPrompt) -> bool:
+    def start_encoding_media(self, id: str, prompt: PreparedPrompt) -> bool:
         """Start on the prompt's media, if this backend encodes media, and say whether it did.
 
         A later step then gives the prompt back, with positions for each file.

@@ -17,7 +17,7 @@ _CHUNK_SHRINKS_EVERY = 512
 
 
 def share_budget(wanted: list[int], budget: int) -> list[int]:
-    """Give each sequence one position, and the rest of the budget to the earliest in the list."""
+    """Give each sequence one position, and the rest of a step's tokens to the earliest."""
     spare = budget - len(wanted)
     shares = []
     for count in wanted:
@@ -37,7 +37,7 @@ class Loop(Backend):
         if runner.device is not None:
             self.device = str(runner.device)
         self.sequences: dict[str, Sequence] = {}
-        self._budget = max_batch_tokens or runner.budget
+        self._max_batch_tokens = max_batch_tokens or runner.budget
         self._prefill_budget: PrefillBudget | None = None
         if runner.paces_prefill and self.device in (None, "cpu"):
             self._prefill_budget = PrefillBudget()
@@ -69,7 +69,7 @@ class Loop(Backend):
         self.runner.use_threads(threads)
         if not self.runner.batches:
             return ids[:1]
-        return ids[: self._budget]
+        return ids[: self._max_batch_tokens]
 
     def step(self, ids: list[str]) -> Results:
         """Run one pass. A sequence that is still in its prompt, or waits, has no result."""
@@ -119,10 +119,13 @@ class Loop(Backend):
         pool = self.runner.pool
         if pool is not None:
             # Those that can share one attention call go last. Prompts keep their order of urgency.
-            running.sort(key=lambda one: one.num_uncomputed == 1 and pool.is_within(one.id))
+            def shares_attention_call(sequence: Sequence) -> bool:
+                return sequence.num_uncomputed == 1 and pool.is_within(sequence.id)
+
+            running.sort(key=shares_attention_call)
         counts = [sequence.num_uncomputed for sequence in running]
         if self.runner.batches and max(counts) > 1:
-            counts = share_budget(self._chunk_limits(running), self._budget)
+            counts = share_budget(self._chunk_limits(running), self._max_batch_tokens)
 
         chunks = []
         for sequence, count in zip(running, counts, strict=True):
@@ -134,13 +137,13 @@ class Loop(Backend):
         return chunks
 
     def _chunk_limits(self, running: list[Sequence]) -> list[int]:
-        """The most positions that each sequence may compute without holding up a listener."""
+        """The most positions that each sequence may compute without delaying a live stream."""
         admitted = [sequence for sequence in self.sequences.values() if sequence.admitted]
         if self._prefill_budget is None or not any(sequence.live for sequence in admitted):
             return [sequence.num_uncomputed for sequence in running]
         if self.runner.chunking_changes_results and len(admitted) == 1:
             # A lone request must give the same reply each time, so the clock cannot cut its prompt.
             (sequence,) = running
-            limit = self._budget // (1 + sequence.num_computed // _CHUNK_SHRINKS_EVERY)
+            limit = self._max_batch_tokens // (1 + sequence.num_computed // _CHUNK_SHRINKS_EVERY)
             return [min(sequence.num_uncomputed, max(limit, 1))]
         return self._prefill_budget.chunk_limits(running)

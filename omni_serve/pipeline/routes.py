@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from omni_serve.config.schema import Pipeline
 from omni_serve.engines.processor import declaration_of
 from omni_serve.pipeline import plugins
-from omni_serve.types.prompt import OPTIONS
+from omni_serve.types.prompt import CHAT_OPTIONS
 
 CLIENT_FIELDS = {
     "text": frozenset(
@@ -33,8 +33,8 @@ class Hop:
     stage: str
     source: str | None
     """The stage that feeds it. It is None where the prompt enters."""
-    needs: frozenset[str]
-    """The fields that it is sent of its source's output."""
+    input_fields: frozenset[str]
+    """The fields of its source's output that the router sends it."""
     wanted: frozenset[str]
     """The fields of its own output that a later stage or the client reads."""
     output: str | None
@@ -50,7 +50,7 @@ class Branch:
     name: str
     """The name of its last stage."""
     stages: tuple[str, ...]
-    own: frozenset[str]
+    exclusive_stages: frozenset[str]
     """Those of its stages that no other output needs."""
     speak: str | None
     """The stage at which text to read aloud enters, if the branch can read."""
@@ -68,7 +68,7 @@ class Routes:
         self.transcribes_prompts = bool(chat and self._stages[chat].input.source)
         """Whether an ASR stage stands before the thinker, so that a prompt may have audio."""
 
-        branches = [self._branch(name) for name in pipeline.giving("audio")]
+        branches = [self._branch(name) for name in pipeline.stages_with_output("audio")]
         entries = [*(self.tasks.speak or ()), None]
         self.branches = sorted(branches, key=lambda branch: entries.index(branch.speak))
         """The branches in the order of `tasks.speak`, with those that cannot read at the end."""
@@ -83,7 +83,7 @@ class Routes:
             self._resume[name] = engine.resume
             if name == chat and self.transcribes_prompts and plugins.declared_inputs(stage) is None:
                 # The thinker gets from the ASR stage only what it would get from a direct prompt.
-                self._input_fields[name] &= {"messages", *OPTIONS}
+                self._input_fields[name] &= {"messages", *CHAT_OPTIONS}
 
     def route(
         self, outputs: Collection[str], entry: str | None = None, branch: Branch | None = None
@@ -94,7 +94,7 @@ class Routes:
             if output == "audio":
                 last_stage = (branch or self.branches[0]).name
             else:
-                last_stage = self._pipeline.giving(output)[0]
+                last_stage = self._pipeline.stages_with_output(output)[0]
             output_of[last_stage] = output
 
         used: set[str] = set()
@@ -129,9 +129,9 @@ class Routes:
 
     def _branch(self, name: str) -> Branch:
         path = self._pipeline.path_to(name)
-        own = frozenset(path)
+        exclusive = frozenset(path)
         for other, stage in self._stages.items():
             if stage.output and other != name:
-                own = own.difference(self._pipeline.path_to(other))
+                exclusive = exclusive.difference(self._pipeline.path_to(other))
         speak = next((stage for stage in path if stage in (self.tasks.speak or ())), None)
-        return Branch(name, tuple(path), own, speak)
+        return Branch(name, tuple(path), exclusive, speak)

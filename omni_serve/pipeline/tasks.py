@@ -34,7 +34,7 @@ def _check_stage_names(pipeline: Pipeline, document: Document) -> None:
 
 
 def _transcribe_stage(pipeline: Pipeline, document: Document) -> str | None:
-    asr = next(iter(pipeline.giving("transcript")), None)
+    asr = next(iter(pipeline.stages_with_output("transcript")), None)
     if pipeline.tasks.transcribe not in (None, asr):
         raise document.error(("tasks", "transcribe"), "that stage has no `output: transcript`")
     return asr
@@ -67,7 +67,9 @@ def _chat_stage(pipeline: Pipeline, asr: str | None, document: Document) -> str 
 
 def _is_thinker(pipeline: Pipeline, name: str) -> bool:
     """Whether a first stage answers a prompt. If it does not, it reads text aloud."""
-    if any(name in pipeline.path_to(text_stage) for text_stage in pipeline.giving("text")):
+    if any(
+        name in pipeline.path_to(text_stage) for text_stage in pipeline.stages_with_output("text")
+    ):
         return True
     if input_fields(pipeline, name) != {"text"}:
         return True
@@ -87,8 +89,8 @@ def _speak_stages(
             text_readers.append(name)
 
     # On each branch it is the stage that reads the reply's text, or else the thinker itself.
-    text_source = next(iter(pipeline.giving("text")), chat)
-    paths = [pipeline.path_to(name) for name in pipeline.giving("audio")]
+    text_source = next(iter(pipeline.stages_with_output("text")), chat)
+    paths = [pipeline.path_to(name) for name in pipeline.stages_with_output("audio")]
     inferred = []
     for path in paths:
         entry = chat

@@ -24,6 +24,9 @@ from omni_serve.types.results import SpokenPiece
 EncodedPayload = dict[str, bytes]
 """A chunk's fields, each encoded separately, so that the router can pick some without decoding."""
 
+NO_KEY = 0
+"""The key of an input chunk that the router only stores. It gets an attempt's key when sent."""
+
 _ERROR_TYPES: dict[str, type[OmniError]] = {
     "PayloadError": PayloadError,
     "ConfigError": ConfigError,
@@ -261,7 +264,7 @@ def encode_frame(messages: Sequence[StageMessage]) -> bytes:
     return cast(bytes, frame)
 
 
-class FrameDecoder:
+class MessageReader:
     """Turns a byte stream, however it is cut, back into messages of the given types."""
 
     def __init__(self, message_types: UnionType) -> None:

@@ -10,7 +10,13 @@ from typing import Literal, Protocol
 
 from omni_serve.errors import OmniError
 from omni_serve.pipeline.routes import Hop
-from omni_serve.runtime.messages import EncodedPayload, InputChunk, OutputChunk, StageMessage
+from omni_serve.runtime.messages import (
+    NO_KEY,
+    EncodedPayload,
+    InputChunk,
+    OutputChunk,
+    StageMessage,
+)
 from omni_serve.runtime.scheduler import FIRST_AUDIO_SLACK, SENTENCE_LEAD_SECONDS
 from omni_serve.types.request import Request
 from omni_serve.types.results import SpokenPiece
@@ -42,7 +48,7 @@ class ClientHandle(Protocol):
     """Where the router sends a request's output. `client.stream.Stream` implements it."""
 
     def deliver(self, output: str, payload: EncodedPayload) -> None:
-        """Queue a chunk of output. The client calls `Router.read` when it has consumed it."""
+        """Queue a chunk of output. The client calls `Router.ack_output` when it has consumed it."""
 
     def warn(self, warnings: list[str]) -> None:
         """Add warnings, of which some may have been given before."""
@@ -66,7 +72,7 @@ class Subrequest:
 
     # The current attempt
     replica: ReplicaHandle | None = None
-    key: int = 0
+    key: int = NO_KEY
     isolated: bool = False
     """Whether it must run alone, because it may have broken a batch or killed a process."""
     num_crashes: int = 0
@@ -129,7 +135,7 @@ class Subrequest:
         while self.inputs and self.inputs[0].seq < seq:
             oldest = self.inputs.popleft()
             if oldest.finish_reason is not None:  # A new attempt must still learn of the end.
-                self.inputs.append(InputChunk(0, oldest.seq, {}, oldest.finish_reason))
+                self.inputs.append(InputChunk(NO_KEY, oldest.seq, {}, oldest.finish_reason))
                 break
 
     def downstream_seconds(self) -> float:
@@ -159,7 +165,8 @@ class RequestState:
 
     # Input. A whole prompt's chunks are all there at once; those of streamed input come later.
     text_bytes: int = 1
-    """The size of a text that is read aloud. It is at least 1, since admission divides by it."""
+    """The size of a text that is read aloud, by which admission scales the length of speech that it
+    expects. It is never 0, and it stays 1 for a reply, whose length is estimated as a whole."""
     num_input_chunks: int = 0
     pending_inputs: list[InputChunk] = field(default_factory=list)
     """The input chunks that wait for admission."""
@@ -253,7 +260,10 @@ class RequestState:
         self.last_served_at = now
 
     def played_seconds(self, now: float) -> float | None:
-        """How many seconds of speech the client has played, or None before its first audio."""
+        """How many seconds of speech the client has played, or None before its first audio.
+
+        The clock runs on during an underrun, so this can exceed the audio that has been delivered.
+        """
         if self.first_audio_at is None:
             return None
         deadline = self.underrun_at

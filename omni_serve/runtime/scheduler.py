@@ -41,6 +41,7 @@ thinker has to finish a whole sentence before the talker can start on it."""
 TALKER_LEAD_SECONDS = 0.4
 """How far ahead of playback a stage before the vocoder must stay, to leave the vocoder its time."""
 
+_JUST_BEFORE_NEW_STREAM = FIRST_AUDIO_SLACK * 0.9
 _TEXT_TURN_TOKENS = 32
 """Text-only replies take turns of this many tokens, so that endless ones block no other."""
 _TEXT_LENGTH_CAP = 1024
@@ -91,7 +92,7 @@ def stream_slack(played: float | None, produced: float, speed: float, lead: floa
     buffered = (produced - played) / speed
     # The lead is only an estimate. It may rank a stream just before a new one, but never before a
     # stream whose buffer is really running out.
-    floor = min(buffered, FIRST_AUDIO_SLACK * 0.9)
+    floor = min(buffered, _JUST_BEFORE_NEW_STREAM)
     return max(buffered - lead, floor)
 
 
@@ -145,12 +146,11 @@ def share_of_cores(slacks: Sequence[float | None], slot: int, cores: int) -> int
     win ties, since finishing work frees memory. A stage that is well ahead gets none while any
     stream has nothing to play.
     """
-    claims = sorted((slack, -other) for other, slack in enumerate(slacks) if slack is not None)
-    least_slack = claims[0][0]
+    slack_by_slot = {other: slack for other, slack in enumerate(slacks) if slack is not None}
+    ranking = sorted(slack_by_slot, key=lambda other: (slack_by_slot[other], -other))
+    least_slack = slack_by_slot[ranking[0]]
     if least_slack <= FIRST_AUDIO_SLACK:
-        ranking = [-other for slack, other in claims if slack < WELL_AHEAD_SLACK]
-    else:
-        ranking = [-other for _, other in claims]
+        ranking = [other for other in ranking if slack_by_slot[other] < WELL_AHEAD_SLACK]
     if slot not in ranking:
         return 0
     share, remainder = divmod(cores, len(ranking))

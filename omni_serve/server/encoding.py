@@ -14,7 +14,7 @@ from omni_serve.audio.encode import Encoder
 from omni_serve.client.stream import Stream
 from omni_serve.server.warnings import Warnings
 from omni_serve.types.request import SAMPLE_RATE
-from omni_serve.types.results import Delta
+from omni_serve.types.results import Delta, Word
 
 _READ_BYTES = 3 << 14
 """A multiple of three, so that the base64 of consecutive pieces can be joined."""
@@ -96,6 +96,11 @@ async def encode_stream(
                 yield EncodedDelta(delta, audio)
         tail = await encoder.encode(np.zeros(0, np.float32), last=True)
         yield EncodedDelta(Delta(), tail, last=True)
+
+
+def word_to_json(word: Word) -> dict[str, str | float]:
+    """Return a word and its times, for the `words` that this server adds to an audio delta."""
+    return {"word": word.text, "start": round(word.start, 3), "end": round(word.end, 3)}
 
 
 def spooled_file(max_memory_bytes: int = 4 << 20) -> IO[bytes]:

@@ -68,7 +68,8 @@ def frame_text(message: Message) -> bytes | None:
     if text is not None:
         return text.encode()
     if len(message["bytes"]) > LONG_MESSAGE_BYTES:
-        return message["bytes"]  # Text of this length is delivered undecoded.
+        # `connections.py` delivers text of this length undecoded, like a binary frame.
+        return message["bytes"]
     return None
 
 

@@ -46,8 +46,8 @@ class TurnModel:
             await asyncio.wait([self._loading], timeout=_LOAD_WAIT_SECONDS)
         return self._model is not None
 
-    async def finished(self, samples: np.ndarray) -> float:
+    async def finished_probability(self, samples: np.ndarray) -> float:
         """Return the probability that the speaker has finished. The model must be `ready`."""
         assert self._model is not None
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self._model.finished, samples)
+        return await loop.run_in_executor(self._threads, self._model.finished_probability, samples)

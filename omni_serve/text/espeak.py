@@ -27,7 +27,7 @@ class Sounds:
     """Each written word, with its first and one-past-last index in `ids`."""
     warnings: list[str]
 
-    def timed(self, times: Sequence[float]) -> list[list[str | float]]:
+    def word_times(self, times: Sequence[float]) -> list[list[str | float]]:
         """Return a payload's `words`, given the times when each id begins and the last one ends."""
         return [[word, times[start], times[end]] for word, start, end in self.words]
 

@@ -19,7 +19,7 @@ Prompt = str | Mapping[str, Any]
 CONTENT = ("prompt", "messages", "prompt_token_ids")
 """The keys that can hold a prompt's content. A prompt has exactly one of them."""
 
-OPTIONS = (
+CHAT_OPTIONS = (
     "tools",
     "tool_choice",
     "json_schema",
@@ -35,7 +35,7 @@ PRONUNCIATION_CHARS = 100
 SLOWEST = 0.25
 FASTEST = 4
 
-_PROMPT_KEYS = (*CONTENT, *OPTIONS, "voice", "seed", "speed", "pronunciations")
+_PROMPT_KEYS = (*CONTENT, *CHAT_OPTIONS, "voice", "seed", "speed", "pronunciations")
 _STANDARD_ROLES = ("system", "user", "assistant", "tool")
 
 _ASR_OPTIONS = {
@@ -83,7 +83,7 @@ def first_payload(
 
     content_key = _check_content_list(payload, limits)
     # The options are measured before anything reads them, since they may be huge.
-    sizes = {key: _json_chars(payload[key], key) for key in OPTIONS if key in payload}
+    sizes = {key: _json_chars(payload[key], key) for key in CHAT_OPTIONS if key in payload}
     _check_total_size(sizes, limits)
     if takes:
         query = Query.of(payload)
@@ -243,7 +243,7 @@ def checked_pronunciations(given: object) -> dict[str, str]:
 # Audio to transcribe
 
 
-def recording(
+def transcription_payload(
     data: object, language: object, prompt: object, temperature: object, limits: Limits
 ) -> Payload:
     """Return the payload that a speech recogniser receives for a transcription."""
@@ -266,21 +266,23 @@ def recording(
     return payload
 
 
-def possible_languages(languages: object, recording: Payload, limits: Limits) -> Payload:
+def possible_languages(languages: object, payload: Payload, limits: Limits) -> Payload:
     """Return the fields that restrict language detection. A list of one sets `language`."""
     if not isinstance(languages, list | tuple | set) or len(languages) > MOST_LANGUAGES:
         raise InvalidRequest(f"languages must be a list of at most {MOST_LANGUAGES}", "languages")
     names = [_checked_text(name, limits, "languages").strip() for name in languages if name != ""]
     if not names:
         return {}
-    if "language" in recording:
+    if "language" in payload:
         raise InvalidRequest("give language or languages, not both", "languages")
     if len(names) == 1:
         return {"language": names[0]}
     return {"languages": names}
 
 
-def hearing_options(given: Mapping[str, Any], honoured: Collection[str], limits: Limits) -> Payload:
+def asr_option_fields(
+    given: Mapping[str, Any], honoured: Collection[str], limits: Limits
+) -> Payload:
     """Return the fields for optional features of speech recognition, if this model has them."""
     payload = {name: value for name, value in given.items() if value not in (None, False, "")}
     for name, value in payload.items():

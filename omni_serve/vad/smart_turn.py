@@ -10,9 +10,9 @@ from omni_serve.loading.onnx.session import open_session
 from omni_serve.vad.silero import RATE
 
 FILE = "smart-turn-v3.2-cpu.onnx"
-HEARD_MS = 8_000
+WINDOW_MS = 8_000
 """The model gets this much of the end of a turn."""
-_NUM_SAMPLES = HEARD_MS * RATE // 1000
+_NUM_SAMPLES = WINDOW_MS * RATE // 1000
 _FFT_SIZE = 400
 _HOP_LENGTH = 160
 _NUM_MELS = 80
@@ -63,9 +63,9 @@ class SmartTurn:
         with hub.reading(path):
             self._session = open_session(str(path))
             # A file that holds some other model fails here, and not later in every session.
-            self.finished(np.zeros(RATE))
+            self.finished_probability(np.zeros(RATE))
 
-    def finished(self, samples: np.ndarray) -> float:
+    def finished_probability(self, samples: np.ndarray) -> float:
         """Returns the probability that a turn is over, from its 16-bit samples at 16 kHz."""
         outputs = self._session.run(None, {"input_features": features(samples)[None]})
         return outputs[0].item()

@@ -73,7 +73,7 @@ class VoiceLoader:
     async def _cached(
         self, cache: LRUCache[bytes, T], digest: bytes, compute: Callable[[], Awaitable[T]]
     ) -> T:
-        """One request computes a missing value while others wait. If it ends, the next does."""
+        """One request computes a missing value while others wait. If it fails, the next tries."""
         if digest not in cache:
             async with self._locks.setdefault(digest, asyncio.Lock()):
                 if digest not in cache:

@@ -90,7 +90,7 @@ class VoiceRegistry:
         self.loaded: Mapping[str, Abilities] = {}
         """The abilities of each running stage. The client sets it once the engines have loaded."""
         self.dropped: set[str] = set()
-        """The YAML's names that `drop_impossible` took off offer, and what they stand for."""
+        """The YAML's names that `drop_unusable_voices` took off offer, and what they stand for."""
         self._branches = branches
         self._claims: LRUCache[object, bool] = LRUCache(4096)
         self._tag_voices: LRUCache[object, dict[str, str | None]] = LRUCache(16)
@@ -422,7 +422,7 @@ class VoiceRegistry:
         """The branch that a name belongs to, and the name without any `STAGE:`."""
         stage, colon, rest = name.partition(":")
         for branch in self._branches:
-            if colon and (stage in branch.own or stage == branch.name):
+            if colon and (stage in branch.exclusive_stages or stage == branch.name):
                 return branch, rest or None
         for branch in self._branches:
             if name in self.abilities(branch).voices:
@@ -478,7 +478,7 @@ class VoiceRegistry:
 
     # Checking the YAML
 
-    def drop_impossible(self, running: Sequence[Branch]) -> None:
+    def drop_unusable_voices(self, running: Sequence[Branch]) -> None:
         """Take the YAML's voices that cannot exist off offer, and refuse such a default voice.
 
         This downloads nothing. A second call, once the engines have loaded, can tell more.

@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 from omni_serve.errors import PayloadError
 from omni_serve.payload import codec
 from omni_serve.payload.tensors import to_torch
-from omni_serve.runtime.messages import FrameDecoder, InputChunk, ToStage, encode_frame
+from omni_serve.runtime.messages import InputChunk, MessageReader, ToStage, encode_frame
 
 shapes = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
 tensors = arrays.arrays(st.sampled_from(["f4", "f2", ">f8", "i8", "u1", "?", "c8"]), shapes)
@@ -35,7 +35,7 @@ def test_ragged_nested_tensors_cross_intact_however_the_bytes_are_cut(values, si
     data = b"".join(
         encode_frame([InputChunk(1, 0, codec.encode({"x": value}), None)]) for value in values
     )
-    decoder = FrameDecoder(ToStage)
+    decoder = MessageReader(ToStage)
     feeds = [f for at in range(0, len(data), size) for f in decoder.feed(data[at : at + size])]
     assert [exactly(codec.decode(feed.payload)["x"]) for feed in feeds] == exactly(values)
 

@@ -37,7 +37,11 @@ def test_any_thinker_can_follow_asr_and_gets_the_prompt_alone(config):
     routes = Routes(load_pipeline(config, overrides=overrides))
     listener, thinker = routes.route(["transcript", "text"])
     assert (listener.stage, thinker.source) == ("listener", "listener")
-    assert {"messages", "tools", "json_schema"} <= thinker.needs and "segments" not in thinker.needs
+    assert {
+        "messages",
+        "tools",
+        "json_schema",
+    } <= thinker.input_fields and "segments" not in thinker.input_fields
     assert [hop.source for hop in routes.route(["text"], routes.tasks.chat)] == [None]
     assert [hop.stage for hop in routes.route(["transcript"])] == ["listener"]
     assert routes.tasks.speak == ["talker"]

@@ -106,7 +106,7 @@ class RecordingClient:
             output, payload = self.unread.popleft()
             self.text += payload.get("text", "")
             self.audio = np.append(self.audio, payload.get("audio", self.audio[:0]))
-            self.router.read(self.state, output)
+            self.router.ack_output(self.state, output)
 
 
 class Simulation:

@@ -10,7 +10,7 @@ from omni_serve.client.stream import Stream
 from omni_serve.engines import Abilities, Context
 from omni_serve.engines.reading import NO_PAUSES, strip_tags_and_respell
 from omni_serve.payload import Chunk, codec
-from omni_serve.text.reader import NO_IPA
+from omni_serve.text.frontend import NO_IPA
 from omni_serve.types.request import Request
 from omni_serve.types.voice import AllowedVoices
 from stage_processors import cascade, qwen3_tts

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from omni_serve import AsyncOmni, Omni
-from omni_serve.client.writing import TEXT_CHUNK_CHARS
+from omni_serve.client.streaming_input import TEXT_CHUNK_CHARS
 from omni_serve.errors import InvalidRequest, Overloaded
 from omni_serve.payload import codec
 from omni_serve.types.request import Request

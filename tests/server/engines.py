@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from omni_serve.engines import Abilities
 from omni_serve.errors import InvalidRequest
 from omni_serve.generation.grammar.reply_parser import ReplyDelta, ReplyParser
-from omni_serve.generation.text.engine import PROMPTS
+from omni_serve.generation.text.engine import PROMPT_KEYS
 from omni_serve.payload import per_request, shared
 from omni_serve.types.voice import Voice
 from tests.engines_for_tests import WordEngine
@@ -40,7 +40,7 @@ class Parrot(Recording):
         name: per_request()
         for name in ("text", "reasoning", "tool_calls", "token_ids", "prompt_tokens")
     }
-    abilities = Abilities(prompts=PROMPTS | {"image", "audio"})
+    abilities = Abilities(prompts=PROMPT_KEYS | {"image", "audio"})
 
     def add(self, id, payload):
         request, reply = self.requests[id], str(payload["messages"][-1]["content"])

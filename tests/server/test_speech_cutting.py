@@ -1,7 +1,7 @@
 """The speech WebSocket's segments carry their spans."""
 
 from omni_serve.server.speech.cutting import UtteranceSplitter
-from omni_serve.text.reader import TaggedVoice, TextFrontend
+from omni_serve.text.frontend import TaggedVoice, TextFrontend
 
 
 def split(text):

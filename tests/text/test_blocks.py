@@ -6,7 +6,7 @@ import pytest
 
 from omni_serve.text import spoken_form
 from omni_serve.text.blocks import BlockScanner
-from omni_serve.text.reader import TextFrontend
+from omni_serve.text.frontend import TextFrontend
 from omni_serve.text.spans import BlockStart
 
 FRAGMENTS = [

@@ -3,10 +3,10 @@ import random
 import pytest
 
 from omni_serve.text import pronunciations_in, spoken_form
+from omni_serve.text.frontend import MAX_VOICES, NO_IPA, TaggedVoice, TextFrontend
 from omni_serve.text.ipa import as_espeak
 from omni_serve.text.parser import MAX_PAUSE_SECONDS, MAX_SILENCE_SECONDS
 from omni_serve.text.pronunciations import MAX_GROWTH, PronunciationTable
-from omni_serve.text.reader import MAX_VOICES, NO_IPA, TaggedVoice, TextFrontend
 from omni_serve.text.tags import MAX_TAG_CHARS, TagScanner
 
 FRAGMENTS = [

@@ -5,7 +5,7 @@ import pytest
 from omni_serve.batch.documents.book import read_book
 from omni_serve.errors import InvalidRequest
 from omni_serve.text.espeak import Pronouncer
-from omni_serve.text.reader import TaggedVoice, TextFrontend
+from omni_serve.text.frontend import TaggedVoice, TextFrontend
 from omni_serve.text.scripts import without_foreign_letters
 
 GREEK = "Καλημέρα σας, τι κάνετε σήμερα το πρωί. "

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omni_serve.text import spoken_form
-from omni_serve.text.reader import MAX_SPOKEN_CHARS, TextFrontend
+from omni_serve.text.frontend import MAX_SPOKEN_CHARS, TextFrontend
 
 LINES = Path(__file__).with_name("spoken_forms.txt").read_text(encoding="utf-8").splitlines()
 CASES = [line.replace("\\n", "\n").split(" => ") for line in LINES[1:] if " => " in line]

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
-from omni_serve.types.prompt import CONTENT, OPTIONS, first_payload
+from omni_serve.types.prompt import CHAT_OPTIONS, CONTENT, first_payload
 
 LONG = "x" * 1001
 TOOL = {"type": "function", "function": {"name": "f"}}
 
 
-def first(fields, takes=(*CONTENT, *OPTIONS, "image")):
+def first(fields, takes=(*CONTENT, *CHAT_OPTIONS, "image")):
     return first_payload(fields, takes, Limits(max_text_chars=1000))
 
 
@@ -38,7 +38,7 @@ def turn(**keys):
         ({"prompt_token_ids": [1] * 1001}, "prompt_token_ids"),
     ],
 )
-@pytest.mark.parametrize("takes", [(), (*CONTENT, *OPTIONS)], ids=["outside", "built in"])
+@pytest.mark.parametrize("takes", [(), (*CONTENT, *CHAT_OPTIONS)], ids=["outside", "built in"])
 def test_all_text_counts_against_one_limit(fields, param, takes):
     with pytest.raises(InvalidRequest, match=r"limits\.max_text_chars") as caught:
         first(fields, takes)
@@ -97,7 +97,9 @@ JUNK = st.recursive(
 )
 
 
-@given(st.sampled_from(["messages", *OPTIONS]), st.sampled_from(["content", "tool_calls"]), JUNK)
+@given(
+    st.sampled_from(["messages", *CHAT_OPTIONS]), st.sampled_from(["content", "tool_calls"]), JUNK
+)
 def test_any_value_is_taken_or_refused_cleanly(key, inner, junk):
     for fields in ({**turn(), key: junk}, turn(**{inner: junk})):
         try:

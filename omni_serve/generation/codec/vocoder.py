@@ -65,7 +65,7 @@ class TorchVocoder(Engine):
     def emit_audio(self, output: Output, id: str, samples: np.ndarray) -> None:
         output.emit(id, audio=samples, sample_rate=self.sample_rate)
         output.seconds[id] = len(samples) / self.sample_rate
-        output.marks[id] = 1
+        output.marks[id] = 1  # Any value would do: a new attempt only counts the marks.
 
 
 @dataclass
@@ -142,6 +142,7 @@ class CodecVocoder(TorchVocoder):
         to_decode = []
         for id in ids:
             request = self._requests[id]
+            # Of a reference's pieces, only the last has to go through the whole decoder.
             if request.reference_chunks > 1:
                 self.runner.prefill(request.stream, request.pending.popleft())
                 request.reference_chunks -= 1

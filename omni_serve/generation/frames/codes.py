@@ -212,7 +212,9 @@ class CodecModel(FrameModel[PromptT]):
             if self.predictor and sequence.sampler.sampling.temperature:
                 if noise is None:
                     noise = np.full((rows, *self.predictor.noise_shape), 0.5, np.float32)
-                key = (*sequence.sampler.key, len(sequence.frames) + 1, 1)
+                frame_number = len(sequence.frames) + 1
+                # The final 1 keeps this noise apart from that of the first codes.
+                key = (*sequence.sampler.key, frame_number, 1)
                 noise[row] = uniform(key, self.predictor.noise_shape)
                 greedy[row] = False
         samplers = [sequence.sampler for sequence in sequences]

@@ -80,7 +80,7 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
     def __init__(self, setup: Setup) -> None:
         from omni_serve.generation.frames.runner import frame_runner
 
-        refusal = self._refuse_sampling(setup.stage.sampling)
+        refusal = self._sampling_refusal(setup.stage.sampling)
         if refusal:
             raise ConfigError(f"{setup.name}.sampling.{refusal}")
         self.setup = setup
@@ -119,7 +119,7 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
     def open(self, job: Job) -> None:
         super().open(job)
         sampling = override(self.setup.stage.sampling, job.request.talker_sampling)
-        refusal = self._refuse_sampling(sampling)
+        refusal = self._sampling_refusal(sampling)
         if refusal:
             raise InvalidRequest(refusal, "talker_sampling")
         state: _UtteranceQueue[PromptT] = _UtteranceQueue(sampling)
@@ -152,7 +152,8 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
         if len(state.utterances) != 1:
             return not state.utterances
         has_enough = len(state.utterances[0].text) >= max(_READ_AHEAD, state.items_needed())
-        # A thinker that is held back keeps its KV cache, for which those ahead here may be waiting.
+        # A request that waits for room takes all of its text, to avoid a deadlock. A paused thinker
+        # keeps its KV cache, which the requests that hold the room here may need for their text.
         return not has_enough or self.waits_for_room(id)
 
     def advance(self, ids: list[str]) -> Results:
@@ -179,7 +180,10 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
             limit = min(limit, utterance.max_frames)
         at_limit = len(frames) >= limit
         state.truncated |= at_limit
-        if not at_limit or (self.model.speaks_last_frame and len(frames) == limit):
+        is_spoken = not at_limit
+        if len(frames) == limit:
+            is_spoken = self.model.speaks_last_frame
+        if is_spoken:
             output.emit(id, **self.frame_fields(id, utterance, frames))
             output.seconds[id] = self.model.frame_seconds
             output.marks[id] = list(FrameMark(utterance.number, state.truncated, result.tolist()))
@@ -218,7 +222,7 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
         state.sequence = None
         self.backend.drop(id)
 
-    def _refuse_sampling(self, sampling: Sampling) -> str | None:
+    def _sampling_refusal(self, sampling: Sampling) -> str | None:
         """Name a setting that the model would ignore, if there is one."""
         for key in sampling.model_dump(exclude_defaults=True):
             if key not in self.sampling_keys:

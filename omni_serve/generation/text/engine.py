@@ -22,13 +22,13 @@ from omni_serve.generation.sampling import override
 from omni_serve.generation.text.chat import ChatTemplate
 from omni_serve.generation.text.output_processor import OutputProcessor
 from omni_serve.payload import Field, Payload, per_request
-from omni_serve.types.prompt import OPTIONS, message_chars
+from omni_serve.types.prompt import CHAT_OPTIONS, message_chars
 from omni_serve.types.query import Query
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-PROMPTS = frozenset({"messages", "prompt_token_ids", *OPTIONS})
+PROMPT_KEYS = frozenset({"messages", "prompt_token_ids", *CHAT_OPTIONS})
 """The keys of a prompt that every text engine takes."""
 
 QUICK_CHARS = 4000
@@ -109,7 +109,7 @@ class TextEngine(BackendEngine[SampledToken | PreparedPrompt]):
         "prompt_tokens": per_request("first"),
     }
     settings = BackendEngine.settings | {"system_prompt", "chat_template_kwargs"}
-    abilities = Abilities(prompts=PROMPTS)
+    abilities = Abilities(prompts=PROMPT_KEYS)
 
     reasons_by_default = True
     """Whether the model may reason unless its chat template is told not to."""
@@ -159,7 +159,7 @@ class TextEngine(BackendEngine[SampledToken | PreparedPrompt]):
 
     def _prepare(self, query: Query) -> PreparedPrompt:
         prepared = self.encode(query)
-        # Refuse a prompt that is too long before spending time on its grammar.
+        # This raises if the prompt is too long, before any time is spent on its grammar.
         self.backend.room_after(len(prepared.tokens), query.param)
         in_reasoning = self._opens_reasoning(prepared.tokens)
         grammar = self._grammar_compiler.compile(query, in_reasoning)
@@ -176,7 +176,7 @@ class TextEngine(BackendEngine[SampledToken | PreparedPrompt]):
 
     def _submit(self, id: str, prepared: PreparedPrompt) -> None:
         # A backend that encodes media itself hands the prompt back later, through `write`.
-        if not self.backend.prepares(id, prepared):
+        if not self.backend.start_encoding_media(id, prepared):
             self.begin(id, prepared)
 
     def begin(self, id: str, prepared: PreparedPrompt) -> None:

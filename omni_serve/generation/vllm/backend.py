@@ -66,7 +66,7 @@ class VllmBackend(Backend):
         self.streams = Streams(setup.wake)
         self._watcher = self.streams.start(self._watch())
 
-    def prepares(self, id: str, prompt: PreparedPrompt) -> bool:
+    def start_encoding_media(self, id: str, prompt: PreparedPrompt) -> bool:
         media_input = self.inputs[id] = {}
         if not prompt.query.media:
             return False

@@ -14,7 +14,7 @@ from omni_serve.generation import loader
 from omni_serve.generation.backend import PreparedPrompt, SampledToken
 from omni_serve.generation.loop import Loop
 from omni_serve.generation.runner import TokenRunner
-from omni_serve.generation.text.engine import PROMPTS, TextEngine
+from omni_serve.generation.text.engine import PROMPT_KEYS, TextEngine
 from omni_serve.generation.torch.args import CacheArgs
 from omni_serve.kernels.int8.checks import UnsupportedModel
 from omni_serve.loading import hub
@@ -99,7 +99,7 @@ class CausalLM(TextEngine):
         if self._image_reader is None:
             runner = runner_for(model, size, layers)
         else:
-            self.abilities = Abilities(prompts=PROMPTS | {"image"})
+            self.abilities = Abilities(prompts=PROMPT_KEYS | {"image"})
             runner = self._image_runner = ImageRunner(model, size)
         loop = Loop(runner, setup.stage.max_batch_tokens)
         return tokenizer, loader.LanguageModel(loop, as_ids(model.generation_config.eos_token_id))

@@ -133,7 +133,7 @@ class KokoroTalker(KokoroEngine):
             "frames": frames,
             "pause": pause,
             "seconds": (frames["end"] - frames["start"]) * FRAME_SAMPLES / SAMPLE_RATE + pause,
-            "words": sounds.timed(times),
+            "words": sounds.word_times(times),
             "warnings": sounds.warnings,
         }
 

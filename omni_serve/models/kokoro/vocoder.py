@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
-from omni_serve.audio.level import level
+from omni_serve.audio.level import apply_gain
 from omni_serve.config.schema import Section
 from omni_serve.engines import Task
 from omni_serve.engines.onnx_engine import VOCODER_OUTPUTS
@@ -74,7 +74,7 @@ class KokoroVocoder(KokoroEngine):
         sentence = _SentenceSynthesizer(self._generator, frames, is_whole)
 
         def make_chunk(span: range) -> Payload:
-            audio = level(sentence.samples(span, task.threads), self.args.gain)
+            audio = apply_gain(sentence.samples(span, task.threads), self.args.gain)
             if span is spans[-1]:
                 audio = np.pad(audio, (0, round(payload["pause"] * SAMPLE_RATE)))
             chunk = {"audio": audio, "sample_rate": SAMPLE_RATE}

@@ -13,6 +13,9 @@ from omni_serve.models.piper.phonemes import PiperPhonemizer
 from omni_serve.payload import Payload, per_request, per_token
 from omni_serve.text.espeak import Sounds
 
+_NOISE_STREAM = 0
+"""It ends the seed of a sentence's noise, so that the vocoder's noise is independent of it."""
+
 
 class PiperTalkerModel:
     """One voice's phonemizer, text encoder and duration predictor."""
@@ -43,6 +46,8 @@ class PiperTalkerModel:
 
 
 class PiperTalker(PiperEngine[PiperTalkerModel]):
+    """Makes one chunk of each sentence, or several of a very long one."""
+
     inputs = ("text",)
     outputs = {
         "means": per_token(),
@@ -78,7 +83,7 @@ class PiperTalker(PiperEngine[PiperTalkerModel]):
         model: PiperTalkerModel = task.voice
         words = payload.get("words", [])
         sounds = model.phonemizer.sounds(payload["text"], words, payload.get("phonemes"))
-        random = np.random.default_rng([task.request.seed, task.index, 0])
+        random = np.random.default_rng([task.request.seed, task.index, _NOISE_STREAM])
 
         def make_chunk(part: Sounds, pause: float) -> Payload:
             prior = model.run(part.ids, random, task.threads)
@@ -89,7 +94,7 @@ class PiperTalker(PiperEngine[PiperTalkerModel]):
                 "sentence": task.index,
                 "pause": pause,
                 "seconds": times[-1] + pause,
-                "words": part.timed(times),
+                "words": part.word_times(times),
                 "warnings": part.warnings,
                 "voice": payload.get("voice"),
             }

@@ -5,7 +5,7 @@ from collections.abc import Generator
 import numpy as np
 from pydantic import Field
 
-from omni_serve.audio.level import level
+from omni_serve.audio.level import apply_gain
 from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Task
 from omni_serve.engines.onnx_engine import VOCODER_OUTPUTS
@@ -15,6 +15,8 @@ from omni_serve.payload import Payload
 
 _DEFAULT_NOISE_SCALE = 0.667
 _MAX_DOUBLINGS = 16
+_NOISE_STREAM = 1
+"""It ends the seed of a sentence's noise, so that the talker's noise is independent of it."""
 
 
 class PiperVocoderModel:
@@ -97,6 +99,8 @@ class PiperVocoderArgs(Section):
 
 
 class PiperVocoder(PiperEngine[PiperVocoderModel]):
+    """Makes one chunk of audio a step. A sentence's last chunk ends with its pause."""
+
     Args = PiperVocoderArgs
     args: PiperVocoderArgs
     inputs = ("means", "log_scales", "durations", "sentence", "pause", "words", "warnings")
@@ -116,14 +120,14 @@ class PiperVocoder(PiperEngine[PiperVocoderModel]):
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         model: PiperVocoderModel = task.voice
-        random = np.random.default_rng([task.request.seed, payload["sentence"], 1])
+        random = np.random.default_rng([task.request.seed, payload["sentence"], _NOISE_STREAM])
         decoder = SentenceDecoder(model, payload, random)
         chunk = {"words": payload["words"], "warnings": payload["warnings"]}
         while True:
             num_chunks = task.state.get("chunks", 0)
             samples = decoder.next(self._chunk_frames(num_chunks, task.request.live), task.threads)
             task.state.update(chunks=num_chunks + 1, frames_left=decoder.frames_left)
-            chunk["audio"] = level(samples, self.args.gain)
+            chunk["audio"] = apply_gain(samples, self.args.gain)
             chunk["sample_rate"] = model.sample_rate
             if decoder.done:
                 pause_samples = round(payload["pause"] * model.sample_rate)

@@ -17,7 +17,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.generation.backend import GenerationRequest, PreparedPrompt, Results, SampledToken
 from omni_serve.generation.grammar.reply_parser import CALL, END_CALL, END_THINK, THINK
 from omni_serve.generation.loop import Loop
-from omni_serve.generation.text.engine import PROMPTS, QUICK_CHARS, Loaded, TextEngine
+from omni_serve.generation.text.engine import PROMPT_KEYS, QUICK_CHARS, Loaded, TextEngine
 from omni_serve.generation.text.special_tokens import SEPARATOR
 from omni_serve.generation.torch.args import CacheArgs
 from omni_serve.loading.checkpoint import load_tokenizer
@@ -71,7 +71,7 @@ class OmniThinker(TextEngine):
     """A text engine whose chunks also carry the embeddings and hidden states for the talker."""
 
     Args: ClassVar[type[ThinkerArgs]] = _TorchArgs
-    abilities = Abilities(prompts=PROMPTS | {"text", "image", "audio", "video"})
+    abilities = Abilities(prompts=PROMPT_KEYS | {"text", "image", "audio", "video"})
     outputs: ClassVar[Mapping[str, Field]] = {
         **TextEngine.outputs,
         "prompt_embeds": per_request("first"),

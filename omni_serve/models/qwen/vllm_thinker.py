@@ -12,7 +12,7 @@ from omni_serve.engines.base import Abilities, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.generation.backend import GenerationRequest, PreparedPrompt, SampledToken
 from omni_serve.generation.streams import Put
-from omni_serve.generation.text.engine import PROMPTS, Loaded, TextEngine
+from omni_serve.generation.text.engine import PROMPT_KEYS, Loaded, TextEngine
 from omni_serve.generation.vllm import launch
 from omni_serve.generation.vllm.backend import VllmBackend
 from omni_serve.loading import hub
@@ -96,7 +96,7 @@ class VllmQwen3Thinker(Qwen3Thinker):
         table = _load_embedding_table(folder)
         self.config = llm.model_config.hf_config
         self.embed = lambda tokens: to_numpy(table[list(tokens)].to(llm.model_config.dtype))
-        self.abilities = Abilities(prompts=PROMPTS | backend.media.kinds | {"text"})
+        self.abilities = Abilities(prompts=PROMPT_KEYS | backend.media.kinds | {"text"})
         backend.eos_ids.add(self.config.im_end_token_id)
         backend.media.options = self._processor_kwargs(folder)
 

@@ -99,7 +99,14 @@ class TTSTalkerModel(CodecModel[SpeakerPrompt]):
             self.budget = _CPU_BUDGET
 
     def prompt(self, utterance: Utterance[SpeakerPrompt]) -> EmbeddedPrompt:
-        """The prompt sums two tracks that end together: the text's, and the codec's shorter one."""
+        """Embed the prompt, which is the sum of a text track and a shorter codec track.
+
+        text:   instruction  role  pad ...          text BOS   example's text, then the part's ...
+        codec:                     language, voice  codec pad  codec BOS, then the example's frames
+
+        The example is a clone's recording, or an earlier part of a designed voice. With
+        `whole_text`, codec padding comes before the codec BOS, until all of the text has been read.
+        """
         speaker = utterance.prompt
         voice = self._embed_voice(speaker)
         padding = [utterance.pad] * (len(voice) - 1)
@@ -133,8 +140,8 @@ class TTSTalkerModel(CodecModel[SpeakerPrompt]):
         if speaker.preset is not None:
             ids.append(speaker.preset)
         rows = [self.embed_first_codes(ids)]
-        if speaker.recording_features:
-            x_vector = speaker.recording_features[0].result()
+        if speaker.recording:
+            x_vector = speaker.recording.x_vector.result()
             rows.append(self.tensor(x_vector)[None])
         rows.append(self.embed_first_codes([config["codec_pad_id"]]))
         return torch.cat(rows)

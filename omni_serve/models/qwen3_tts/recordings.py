@@ -18,6 +18,7 @@ from omni_serve.generation.torch.placement import use_threads
 from omni_serve.loading import hub
 from omni_serve.models.qwen3_tts import networks
 from omni_serve.models.qwen3_tts.checkpoint import TTSCheckpoint, tensors
+from omni_serve.models.qwen3_tts.speaker import RecordingFeatures
 from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.types.voice import Voice
 
@@ -114,27 +115,27 @@ class RecordingCache:
         self._cache: LRUCache[tuple[bytes, str], Future[np.ndarray]] = LRUCache(MAX_CACHED)
         self._reference_counts: Counter[Future[np.ndarray]] = Counter()
 
-    def acquire(self, voice: Voice, with_codes: bool) -> list[Future[np.ndarray]]:
+    def acquire(self, voice: Voice, with_codes: bool) -> RecordingFeatures:
         """Start on the x-vector, and perhaps the codes. `release` them at the request's end."""
         encoders = {"x_vector": self.encoders.x_vector}
         if with_codes:
             encoders["codes"] = self.encoders.codes
         digest = voice.digest
-        futures = []
+        futures = {}
         for name, encoder in encoders.items():
             future = self._cache.get((digest, name))
             if future is None or _has_failed(future):
                 future = self._executor.submit(encoder, voice.samples)
                 future.add_done_callback(lambda _: self._wake())
                 self._cache[digest, name] = future
-            futures.append(future)
-        self._reference_counts.update(futures)
-        return futures
+            futures[name] = future
+        self._reference_counts.update(futures.values())
+        return RecordingFeatures(**futures)
 
-    def release(self, futures: list[Future[np.ndarray]]) -> None:
+    def release(self, features: RecordingFeatures) -> None:
         """Cancel the work that has not begun and that no other request is waiting for."""
-        self._reference_counts -= Counter(futures)
-        for future in futures:
+        self._reference_counts -= Counter(features.futures)
+        for future in features.futures:
             if future not in self._reference_counts:
                 future.cancel()
 

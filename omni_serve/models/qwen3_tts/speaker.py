@@ -23,9 +23,24 @@ class TextPart:
     text: list[int] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class RecordingFeatures:
+    """What is being computed from a recording to clone, on another thread."""
+
+    x_vector: Future[np.ndarray]
+    codes: Future[np.ndarray] | None = None
+    """The recording's frames. They are needed only with a transcript."""
+
+    @property
+    def futures(self) -> list[Future[np.ndarray]]:
+        if self.codes is None:
+            return [self.x_vector]
+        return [self.x_vector, self.codes]
+
+
 @dataclass
 class SpeakerPrompt:
-    """One request's voice, from which every part of its text gets a prompt."""
+    """One request's voice, and the parts of its text so far. Each part's prompt is made of it."""
 
     language: int | None
     """The id of the language's control token. With None, the model tells it from the text."""
@@ -36,8 +51,7 @@ class SpeakerPrompt:
     whole_text: bool = False
     transcript: Sequence[int] = ()
     """With a transcript, the recording's codes are an example that the talker continues."""
-    recording_features: list[Future[np.ndarray]] = field(default_factory=list)
-    """The recording's x-vector, and with a transcript its codes."""
+    recording: RecordingFeatures | None = None
     parts: list[TextPart] = field(default_factory=list)
     _frames_by_part: dict[int, list[list[int]]] = field(default_factory=dict)
     """The frames that a designed voice has said, by the number of the part."""
@@ -45,7 +59,12 @@ class SpeakerPrompt:
     @property
     def designed(self) -> bool:
         """Whether the voice comes from a description alone."""
-        return self.preset is None and not self.recording_features
+        return self.preset is None and self.recording is None
+
+    def recording_codes(self) -> np.ndarray:
+        """The frames of a recording that has a transcript."""
+        assert self.recording is not None and self.recording.codes is not None
+        return self.recording.codes.result()
 
     def record_frame(self, mark: FrameMark) -> None:
         """Record a frame that has been sent, given the mark of its chunk."""
@@ -59,7 +78,7 @@ class SpeakerPrompt:
         on from the first part that ended by itself, and was not cut off at its limit.
         """
         if self.transcript:
-            return self.transcript, self.recording_features[1].result()
+            return self.transcript, self.recording_codes()
         for part in self.parts[: number - 1]:
             frames = self._frames_by_part.get(part.utterance.number, [])
             limit = part.utterance.max_frames or 0

@@ -85,7 +85,7 @@ class Qwen3TTSTalker(FrameEngine[SpeakerPrompt]):
         self._speakers[job.request.id] = speaker
         speaker.whole_text = self.args.whole_text if voice.whole_text is None else voice.whole_text
         if self.recordings:
-            speaker.recording_features = self.recordings.acquire(voice, bool(speaker.transcript))
+            speaker.recording = self.recordings.acquire(voice, bool(speaker.transcript))
         for mark in job.sent:
             speaker.record_frame(FrameMark(*mark))
         super().open(job)
@@ -93,10 +93,11 @@ class Qwen3TTSTalker(FrameEngine[SpeakerPrompt]):
     def add(self, id: str, payload: Payload) -> None:
         speaker = self._speakers[id]
         voice = _voice(self.jobs[id].request)
-        text_places = self._text_places(speaker, voice)
+        text_positions = self._text_positions(speaker, voice)
         if payload.get("begins") or not speaker.parts:
-            utterance = Utterance(speaker, self._text_eos, self._text_pad, max(1, text_places))
-            # The frames that a designed voice goes on from cover most of a part's text.
+            utterance = Utterance(speaker, self._text_eos, self._text_pad, max(1, text_positions))
+            # A designed voice's later prompts hold an earlier part's frames, each beside a token
+            # of text. That takes up most of this part's text, so the prompt waits for all of it.
             if speaker.whole_text or (speaker.designed and speaker.parts):
                 utterance.prompt_items = math.inf
             speaker.parts.append(TextPart(utterance))
@@ -107,15 +108,18 @@ class Qwen3TTSTalker(FrameEngine[SpeakerPrompt]):
         part.text += tokens
         self.extend(id, tokens)
         seconds = _BASE_SECONDS + _SECONDS_PER_TOKEN * len(part.text)
-        transcript_left = max(0, -text_places)
+        transcript_left = max(0, -text_positions)
         max_frames = math.ceil(seconds / self.model.frame_seconds) + transcript_left
         if voice.max_frames:
             max_frames = min(max_frames, voice.max_frames)
         part.utterance.max_frames = min(max_frames, self.setup.stage.sampling.max_tokens)
 
     def waits_for_room(self, id: str) -> bool:
-        encoded = all(future.done() for future in self._speakers[id].recording_features)
-        return not encoded or super().waits_for_room(id)
+        """A request also waits, without being stuck, while its recording is encoded."""
+        recording = self._speakers[id].recording
+        if recording and not all(future.done() for future in recording.futures):
+            return True
+        return super().waits_for_room(id)
 
     def frame_fields(
         self, id: str, utterance: Utterance[SpeakerPrompt], frames: list[np.ndarray]
@@ -124,7 +128,7 @@ class Qwen3TTSTalker(FrameEngine[SpeakerPrompt]):
         fields = super().frame_fields(id, utterance, frames)
         speaker = utterance.prompt
         if speaker.transcript and utterance.number == 1 and len(frames) == 1:
-            fields["reference"] = speaker.recording_features[1].result()
+            fields["reference"] = speaker.recording_codes()
         return fields
 
     def step(self, ids: list[str]) -> Output:
@@ -135,15 +139,15 @@ class Qwen3TTSTalker(FrameEngine[SpeakerPrompt]):
 
     def drop(self, id: str) -> None:
         speaker = self._speakers.pop(id, None)
-        if speaker and self.recordings:
-            self.recordings.release(speaker.recording_features)
+        if speaker and speaker.recording and self.recordings:
+            self.recordings.release(speaker.recording)
         super().drop(id)
 
-    def _text_places(self, speaker: SpeakerPrompt, voice: Voice) -> int:
+    def _text_positions(self, speaker: SpeakerPrompt, voice: Voice) -> int:
         """How many tokens of a part's text its prompt holds.
 
-        A clone's prompt has a place beside each of the recording's frames, and the transcript takes
-        the first of them. The count is negative if the transcript outlasts the prompt.
+        A clone's prompt has a position for text beside each of the recording's frames, and the
+        transcript fills the first of them. The count is negative if the transcript overflows them.
         """
         if not speaker.transcript:
             return 1

@@ -13,7 +13,10 @@ from omni_serve.payload import Field, Payload, per_request
 if TYPE_CHECKING:
     from omni_serve.generation.codec.decoder import StreamingDecoder
 
-_ENCODING = ("quantizer.rvq_first.input_proj.weight", "quantizer.rvq_rest.input_proj.weight")
+_ENCODER_ONLY_WEIGHTS = (
+    "quantizer.rvq_first.input_proj.weight",
+    "quantizer.rvq_rest.input_proj.weight",
+)
 """These are stored with the decoder's weights, but only serve to encode."""
 
 
@@ -39,7 +42,9 @@ class Qwen3TTSVocoder(CodecVocoder):
         config = checkpoint.codec_config
         build = partial(CodecDecoder, config["decoder_config"])
         files = checkpoint.codec_files()
-        model = checkpoint.load(build, files, "decoder.", torch.float32, unused_weights=_ENCODING)
+        model = checkpoint.load(
+            build, files, "decoder.", torch.float32, unused_weights=_ENCODER_ONLY_WEIGHTS
+        )
         return model.to_streaming(checkpoint.placement.dtype, config["output_sample_rate"])
 
     def add(self, id: str, payload: Payload) -> None:

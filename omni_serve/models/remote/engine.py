@@ -13,7 +13,7 @@ from omni_serve.models.remote.args import RemoteArgs
 from omni_serve.models.remote.body import request_body, sets_max_tokens
 from omni_serve.models.remote.events import CompletionReader
 from omni_serve.payload import Field, Payload, per_request
-from omni_serve.types.prompt import OPTIONS
+from omni_serve.types.prompt import CHAT_OPTIONS
 from omni_serve.types.query import Query
 from omni_serve.types.request import Request
 
@@ -33,7 +33,7 @@ class Remote(Engine):
     settings = frozenset({"model", "sampling", "system_prompt", "chat_template_kwargs"})
     resume = "never"
     abilities = Abilities(
-        prompts=frozenset({"messages", *OPTIONS, "image", "audio", "video"}), remote=True
+        prompts=frozenset({"messages", *CHAT_OPTIONS, "image", "audio", "video"}), remote=True
     )
 
     def __init__(self, setup: Setup) -> None:

@@ -12,7 +12,7 @@ vLLM only chooses the tokens. It differs from our own loop in these ways:
 """
 
 from omni_serve.engines.base import Abilities, Setup
-from omni_serve.generation.text.engine import PROMPTS, TextEngine
+from omni_serve.generation.text.engine import PROMPT_KEYS, TextEngine
 from omni_serve.generation.vllm.backend import VllmBackend
 from omni_serve.generation.vllm.launch import VllmArgs
 
@@ -26,4 +26,4 @@ class Vllm(TextEngine):
         args = VllmArgs.model_validate(setup.stage.engine_args)
         backend = VllmBackend(setup, args)
         super().__init__(setup, backend.tokenizer, backend, backend.eos_ids)
-        self.abilities = Abilities(prompts=PROMPTS | backend.media.kinds)
+        self.abilities = Abilities(prompts=PROMPT_KEYS | backend.media.kinds)

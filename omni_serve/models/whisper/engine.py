@@ -1,6 +1,6 @@
 """The `whisper` engine's declarations.
 
-The front process imports this module and must not import torch, so the model is in `worker`.
+The front process imports this module and must not import torch, so the model is in `batcher`.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from omni_serve.config.schema import Section
 from omni_serve.engines.base import Abilities, Engine, Job, Output, Setup
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Field, Payload, per_request
-from omni_serve.types.prompt import OPTIONS
+from omni_serve.types.prompt import CHAT_OPTIONS
 
 
 class WhisperArgs(Section):
@@ -35,7 +35,7 @@ class Whisper(Engine):
     outputs: ClassVar[Mapping[str, Field]] = {
         "segments": per_request(),
         **dict.fromkeys(
-            ("language", "language_name", "seconds", "warnings", "messages", *OPTIONS),
+            ("language", "language_name", "seconds", "warnings", "messages", *CHAT_OPTIONS),
             per_request("sometimes"),
         ),
     }
@@ -46,13 +46,13 @@ class Whisper(Engine):
     resume = "marks"
 
     def __init__(self, setup: Setup) -> None:
-        from omni_serve.models.whisper.worker import WhisperWorker
+        from omni_serve.models.whisper.batcher import WhisperBatcher
 
         super().__init__(setup)
         args = WhisperArgs.model_validate(setup.stage.engine_args)
         model = setup.stage.model or self.default_model
-        self._worker = WhisperWorker(setup, model, args.language, args.short_windows)
-        languages = self._worker.vocabulary.languages
+        self._batcher = WhisperBatcher(setup, model, args.language, args.short_windows)
+        languages = self._batcher.vocabulary.languages
         options = {"likely_language", "words"}
         if len(languages) > 1:
             options.add("translate")
@@ -63,21 +63,21 @@ class Whisper(Engine):
         self._jobs[job.request.id] = job
 
     def add(self, id: str, payload: Payload) -> None:
-        self._worker.add_request(self._jobs[id], payload)
+        self._batcher.add_request(self._jobs[id], payload)
 
     def end(self, id: str) -> None:
         if not self.ready(id):
             raise InvalidRequest("the request has no audio")
 
     def ready(self, id: str) -> bool:
-        return id in self._worker.requests
+        return id in self._batcher.requests
 
     def select(self, ids: list[str], threads: int) -> list[str]:
-        return self._worker.select(ids, threads)
+        return self._batcher.select(ids, threads)
 
     def step(self, ids: list[str]) -> Output:
-        return self._worker.step(ids)
+        return self._batcher.step(ids)
 
     def drop(self, id: str) -> None:
         self._jobs.pop(id, None)
-        self._worker.requests.pop(id, None)
+        self._batcher.requests.pop(id, None)

@@ -14,7 +14,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.models.whisper.pauses import RATE
 from omni_serve.models.whisper.transcriber import ModelCall, PartialTranscript, WhisperTranscriber
 from omni_serve.payload import Payload
-from omni_serve.types.prompt import OPTIONS
+from omni_serve.types.prompt import CHAT_OPTIONS
 from omni_serve.types.query import Message, Query, flattened
 
 MAX_UTTERANCE_SAMPLES = 15 * RATE
@@ -30,12 +30,21 @@ class CachedTranscript(NamedTuple):
     language: str | None
 
 
+class _ClipMark(NamedTuple):
+    """Where a restarted stage resumes a long request. It travels as a plain list."""
+
+    clip_index: int
+    transcribed_samples: int
+    language: str | None
+    text: str
+    """The text of this chunk alone."""
+
+
 @dataclass
 class ASRChunk:
     payload: Payload
     mark: list[int | str | None] | None = None
-    """What a restarted stage resumes from: the clip's index, the sample that is reached, the
-    language, and this chunk's text."""
+    """The fields of a `_ClipMark`, if the chunk advances a long request."""
     last: bool = False
 
 
@@ -90,11 +99,12 @@ class ASRRequest:
                     self._clips.append(_AudioClip(part.data, current))
 
         self._is_long = bool(job.sent)
-        for index, transcribed_samples, language, text in filter(None, job.sent):
-            clip = self._clips[index]
-            clip.transcribed_samples = transcribed_samples
-            clip.language = language
-            clip.text += text
+        for fields in filter(None, job.sent):
+            mark = _ClipMark(*fields)
+            clip = self._clips[mark.clip_index]
+            clip.transcribed_samples = mark.transcribed_samples
+            clip.language = mark.language
+            clip.text += mark.text
         self._work = self._run()
 
     @property
@@ -138,7 +148,8 @@ class ASRRequest:
                 if clip.current:
                     self._add_to_payload(unsent, result, clip_start_seconds)
                 if self._is_long:
-                    yield ASRChunk(unsent, [index, result.end, language, result.text])
+                    mark = _ClipMark(index, result.end, language, result.text)
+                    yield ASRChunk(unsent, list(mark))
                     unsent = {"segments": [], "warnings": [], "seconds": total_seconds}
 
             if clip.current:
@@ -226,7 +237,7 @@ class ASRRequest:
             return {}
         texts = (clip.text.strip() for clip in self._clips)
         messages = [_with_text_for_audio(message, texts) for message in self._messages]
-        options = {key: value for key, value in self._payload.items() if key in OPTIONS}
+        options = {key: value for key, value in self._payload.items() if key in CHAT_OPTIONS}
         return {"messages": messages, **options}
 
 

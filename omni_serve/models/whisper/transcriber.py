@@ -1,7 +1,7 @@
 """Turns a recording's samples into segments, and recovers from the ways that Whisper goes wrong.
 
 Nothing here runs the model. Each method is a generator that yields the model calls that it needs
-next, and is resumed once they are done. The worker can so batch the calls of many requests.
+next, and is resumed once they are done. That lets the batcher join many requests' calls.
 """
 
 from collections import deque
@@ -33,10 +33,12 @@ RETRY_TEMPERATURES = (0.4, 0.8)
 
 # Thresholds for the mean log probability of a hypothesis's tokens.
 ECHO_LOGPROB = -0.8
-"""Clear speech that is really said again stays above this."""
+"""Below this, a repeat of the text before is dropped. Speech that is really repeated is above."""
 UNSURE_LOGPROB = -1.0
-"""A lone word that is right comes near this."""
+"""Below this, text is dropped if there is another reason to doubt it. A correct word on its own
+can come near this."""
 LOST_LOGPROB = -1.5
+"""Below this, a short window is transcribed again with all 30 s encoded."""
 
 # Log odds for another language than the one so far.
 SWITCH_LANGUAGE_ODDS = 4.5
@@ -49,9 +51,19 @@ MIN_SAMPLES_TO_HALVE = 2 * RATE
 MAX_SAMPLES_TO_RETRY = 8 * RATE
 """Audio that is longer than this is halved at once, without a retry as a whole."""
 MAX_FRAMES_PER_TOKEN = 22
-"""Of voice. Ordinary speech has about 13."""
+"""More voiced frames per token than this means that words are missing. Ordinary speech has 13."""
 MIN_ECHO_LETTERS = 8
 """Fewer letters are a word or two, which people do repeat, and of which Whisper is never sure."""
+MIN_SOUND_FRAMES = 3
+"""A window with fewer frames of sound counts as silent."""
+MAX_SCRAP_FRAMES = 10
+"""A run of voice this short, beyond a pause, is the edge of the phrase before or after."""
+CUT_SEARCH_FRAMES = 15
+"""Where text stops short, the quietest point this near to its end begins the next window."""
+MAX_UNTRANSCRIBED_FRAMES = 50
+MAX_UNTRANSCRIBED_FRAMES_IF_OPEN = 15
+"""With more voice than this after its last timestamp, a text has stopped short. The limit is lower
+if Whisper opened a phrase and left it, which is its way to say that more follows."""
 
 # A recording's windows are decoded together, so that they share each reading of the weights.
 MAX_PARALLEL_WINDOWS = 6
@@ -59,7 +71,7 @@ MAX_PARALLEL_BYTES = 512 << 20
 
 _Result = TypeVar("_Result")
 ModelCall: TypeAlias = AudioWindow | DecoderCall
-"""A window is a call to encode it."""
+"""Work for the model. Yielding an `AudioWindow` asks for it to be encoded."""
 Work: TypeAlias = Generator[list[ModelCall], None, _Result]
 
 
@@ -190,13 +202,14 @@ class WhisperTranscriber:
                     max_tasks = min(MAX_PARALLEL_WINDOWS, fit_in_memory)
 
     def _transcribe_parts(
-        self, samples: np.ndarray, offset: int, likely: str | None, cuts: Sequence[int] = ()
+        self,
+        samples: np.ndarray,
+        offset: int,
+        language_so_far: str | None,
+        cuts: Sequence[int] = (),
     ) -> Work[PartialTranscript]:
-        """Transcribes all of `samples`, and the parts between `cuts` each on its own.
-
-        `likely` is the language so far.
-        """
-        whole = PartialTranscript(offset + len(samples), likely)
+        """Transcribes all of `samples`, and the parts between `cuts` each on its own."""
+        whole = PartialTranscript(offset + len(samples), language_so_far)
         for start, end in pairwise([0, *cuts, len(samples)]):
             while start < end:
                 part = yield from self._transcribe_window(
@@ -208,14 +221,14 @@ class WhisperTranscriber:
         return whole
 
     def _transcribe_window(
-        self, samples: np.ndarray, offset: int, likely: str | None
+        self, samples: np.ndarray, offset: int, language_so_far: str | None
     ) -> Work[PartialTranscript]:
         """Transcribes the start of `samples`. The result's `end` says how far it got."""
-        transcript = PartialTranscript(offset + len(samples), likely)
+        transcript = PartialTranscript(offset + len(samples), language_so_far)
         samples = samples - samples.mean()  # A DC offset would pass for the loudest sound.
         # Whisper finds words in any noise, so it is not asked unless there is a voice.
         sound = pauses.sound_frames(samples)
-        if len(sound) < 3:
+        if len(sound) < MIN_SOUND_FRAMES:
             return transcript
         voiced = pauses.voiced_frames(samples)
         if len(voiced) == 0:
@@ -234,7 +247,7 @@ class WhisperTranscriber:
         yield [window]
 
         # One decoder step detects the language, and begins the text in the one that is expected.
-        expected = self.language or likely or "en"
+        expected = self.language or language_so_far or "en"
         prefill = self._prefill(window, expected)
         probe = self._language_probe(window)
         spans = self._spans_to_probe(voiced)
@@ -242,11 +255,11 @@ class WhisperTranscriber:
         yield [prefill, probe, *span_probes]
 
         language = self.language or self.vocabulary.detect_language(
-            probe.logits, self.candidate_languages, likely, SWITCH_LANGUAGE_ODDS
+            probe.logits, self.candidate_languages, language_so_far, SWITCH_LANGUAGE_ODDS
         )
         cuts = self._language_changes(samples, spans, span_probes, language)
         if cuts:
-            parts = yield from self._transcribe_parts(samples, offset, likely, cuts)
+            parts = yield from self._transcribe_parts(samples, offset, language_so_far, cuts)
             transcript.extend(parts)
             return transcript
         if language != expected:
@@ -273,7 +286,10 @@ class WhisperTranscriber:
     def _add_halves(
         self, transcript: PartialTranscript, doubted: Hypothesis, speech: _Speech, language: str
     ) -> Work[None]:
-        """Whisper copies its own text. But what it finds twice in separate parts was said twice."""
+        """Transcribes a window again in two halves, because its text repeats or is too short.
+
+        Whisper tends to copy its own text. If the halves still repeat, the speaker really did.
+        """
         samples = speech.samples
         cut = pauses.quietest_point(samples, len(samples) // 3, 2 * len(samples) // 3)
         halves = yield from self._transcribe_parts(samples, speech.offset, language, [cut])
@@ -300,8 +316,8 @@ class WhisperTranscriber:
         ]
         stop = _frame_where_text_stops_short(hypothesis, voiced)
         if stop is not None:
-            earliest = max(1, stop - 15) * FRAME
-            latest = min(len(speech.samples), (stop + 15) * FRAME)
+            earliest = max(1, stop - CUT_SEARCH_FRAMES) * FRAME
+            latest = min(len(speech.samples), (stop + CUT_SEARCH_FRAMES) * FRAME)
             transcript.end = offset + pauses.quietest_point(speech.samples, earliest, latest)
             phrases = [phrase for phrase in phrases if phrase.end is not None]
         elif hypothesis.looped or hypothesis.truncated:
@@ -496,8 +512,7 @@ def _voiced_extent(phrase: TimedPhrase, voiced: np.ndarray, num_samples: int) ->
     Whisper's own timestamps include the pauses around a phrase, and may pass the audio's end.
     """
     runs = pauses.split_at_gaps(_between(voiced, phrase.start, phrase.end), MARGIN_FRAMES // 2)
-    # A scrap of voice beyond a pause is the edge of the phrase before or after.
-    long_runs = [run for run in runs if len(run) > 10]
+    long_runs = [run for run in runs if len(run) > MAX_SCRAP_FRAMES]
     frames = np.concatenate(long_runs or runs)
     if len(frames):
         start = int(frames[0]) * FRAME
@@ -532,10 +547,9 @@ def _frame_where_text_stops_short(hypothesis: Hypothesis, voiced: np.ndarray) ->
     is_open = last.end is None
     if is_open and last.tokens and not (hypothesis.truncated or hypothesis.looped):
         return None  # The last phrase runs to the end of the window.
-    max_voiced_left = 50
+    max_voiced_left = MAX_UNTRANSCRIBED_FRAMES
     if is_open and ends[-1] >= MARGIN_FRAMES:
-        # Opening a phrase and leaving it is Whisper's way to say that more follows.
-        max_voiced_left = 15
+        max_voiced_left = MAX_UNTRANSCRIBED_FRAMES_IF_OPEN
     stop = max(ends[-1], MARGIN_FRAMES // 2)  # Every window must make some progress.
     if (voiced >= stop).sum() > max_voiced_left:
         return stop

@@ -95,7 +95,7 @@ class Admission:
         self.costs = CostModel(num_replicas, cores)
         self._max_wait = pipeline.limits.max_wait_seconds
         self.branches: dict[str, BranchState] = {}
-        for name in pipeline.giving("audio"):
+        for name in pipeline.stages_with_output("audio"):
             num_parallel_steps = min(num_replicas[name], cores or num_replicas[name])
             self.branches[name] = BranchState(_reading_stages(pipeline, name), num_parallel_steps)
         self.waiting: list[RequestState] = []
@@ -215,7 +215,7 @@ class Admission:
         loads = {name: self._branch_load(name, state, queued, now) for name in self.branches}
         own_load = loads.pop(state.branch)
         for resource, added in self.costs.load_of([state]).items():
-            # Loads are capped so that an idle branch can always start one stream, however dear.
+            # Loads are capped so that an idle branch can always start one stream, however costly.
             own = own_load.get(resource, 0)
             others = sum(min(load.get(resource, 0), TARGET_LOAD) for load in loads.values())
             limit = MAX_LOAD if own < others else TARGET_LOAD

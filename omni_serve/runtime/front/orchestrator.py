@@ -130,8 +130,8 @@ class Orchestrator:
         if not down:
             return "ok"
 
-        broken = [branch for branch in self._branches if down & branch.own]
-        shared_stages_down = down.difference(*(branch.own for branch in broken))
+        broken = [branch for branch in self._branches if down & branch.exclusive_stages]
+        shared_stages_down = down.difference(*(branch.exclusive_stages for branch in broken))
         if broken != self._branches and not shared_stages_down:
             return "degraded"
         if {"failed"} in states.values():

@@ -12,8 +12,8 @@ from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.launch.launcher import Launcher, StageProcess
 from omni_serve.runtime.messages import (
     Configure,
-    FrameDecoder,
     FromStage,
+    MessageReader,
     Ping,
     Pong,
     StageMessage,
@@ -147,7 +147,7 @@ class Replica:
 
     async def _run_process(self) -> str:
         """Run one process to its end, and return how it ended, as in "was killed by SIGKILL"."""
-        decoder = FrameDecoder(FromStage)
+        decoder = MessageReader(FromStage)
         self._start_error = None
         self._hang_cause = None
         self._outbox = []

@@ -22,6 +22,7 @@ from omni_serve.errors import InvalidRequest, OmniError, Overloaded, StageError,
 from omni_serve.pipeline.routes import CLIENT_FIELDS, Hop
 from omni_serve.runtime.front.admission import Admission
 from omni_serve.runtime.messages import (
+    NO_KEY,
     AbortRequest,
     AboutRequest,
     ContextUpdate,
@@ -90,7 +91,7 @@ class Router:
         """Accept a request, or raise without keeping anything of it.
 
         With `on_input_ack`, the input is streamed through `write` instead of given as `prompt`.
-        With `waits_for_voice`, no stage opens the request until `release` is called.
+        With `waits_for_voice`, no stage opens the request until `on_voice_loaded` is called.
         """
         now = self._clock()
         state = RequestState(
@@ -125,14 +126,14 @@ class Router:
         else:
             self._try_to_send_input(state)
 
-    def release(self, state: RequestState, request: Request) -> None:
+    def on_voice_loaded(self, state: RequestState, request: Request) -> None:
         """Let a request that waited for its voice go on. `request` now has that voice."""
         state.request = request
         state.waits_for_voice = False
         if state.started_at is not None:
             self._start(state)
 
-    def read(self, state: RequestState, output: str) -> None:
+    def ack_output(self, state: RequestState, output: str) -> None:
         """Note that the client has consumed one chunk of this kind of output."""
         state.num_unread -= 1
         state.last_read_at = self._clock()
@@ -265,7 +266,7 @@ class Router:
             finish_reason = None
             if last and number == len(payloads):
                 finish_reason = "stop"
-            chunk = InputChunk(0, state.num_input_chunks, payload, finish_reason)
+            chunk = InputChunk(NO_KEY, state.num_input_chunks, payload, finish_reason)
             state.pending_inputs.append(chunk)
             state.num_input_chunks += 1
             if state.request.verbatim and "text" in payload:
@@ -423,7 +424,7 @@ class Router:
         for consumer in subrequest.consumers:
             if consumer.finish_reason is not None:
                 continue
-            payload = _select_fields(chunk.payload, consumer.hop.needs)
+            payload = _select_fields(chunk.payload, consumer.hop.input_fields)
             forwarded = InputChunk(consumer.key, subrequest.num_sent, payload, chunk.finish_reason)
             consumer.inputs.append(forwarded)
             if consumer.replica:
@@ -462,8 +463,10 @@ class Router:
         subrequest.num_processed = max(subrequest.num_processed, num_chunks)
         # A quick client's next chunk is always on its way to the first stage. So if it is that
         # stage which reports, it counts as drained although the router has sent it more.
-        others = [other for other in state.subrequests if other.source or other is not subrequest]
-        if state.input_open and all(other.is_drained for other in others):
+        must_be_drained = state.subrequests
+        if subrequest.source is None:
+            must_be_drained = [other for other in state.subrequests if other is not subrequest]
+        if state.input_open and all(other.is_drained for other in must_be_drained):
             state.resume_input(now)
         if state.is_paused(now):
             self.admission.pause(state)

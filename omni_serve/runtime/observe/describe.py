@@ -68,7 +68,7 @@ def _branch_lines(pipeline: Pipeline) -> list[str]:
     """Check the voices, and list those of each branch if there are several branches."""
     branches = Routes(pipeline).branches
     registry = VoiceRegistry(pipeline, branches)
-    registry.drop_impossible(branches)
+    registry.drop_unusable_voices(branches)
     if len(branches) < 2:
         return []
 

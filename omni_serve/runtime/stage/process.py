@@ -24,7 +24,7 @@ from omni_serve.pipeline import plugins
 from omni_serve.runtime.cores import SlackTable
 from omni_serve.runtime.messages import (
     Configure,
-    FrameDecoder,
+    MessageReader,
     OpenRequest,
     RunningIsolated,
     SerializedError,
@@ -67,7 +67,7 @@ class Channel:
         self._poll = select.poll()
         self._poll.register(fd, select.POLLIN)
         self._poll.register(self._wake_reader, select.POLLIN)
-        self._decoder = FrameDecoder(ToStage)
+        self._decoder = MessageReader(ToStage)
         self._inbox: deque[ToStage] = deque()
         self._outbox: list[StageMessage] = []
         self._has_new_live_request = False
@@ -128,9 +128,18 @@ class Channel:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", help="the stage's name, which process lists then show")
-    parser.add_argument("--socket", type=int, required=True, help="descriptor: the front process")
-    parser.add_argument("--parent-pipe", type=int, required=True, help="descriptor: its lifetime")
-    parser.add_argument("--slack-table", type=int, required=True, help="descriptor: the table")
+    parser.add_argument(
+        "--socket", type=int, required=True, help="fd of the socket to the front process"
+    )
+    parser.add_argument(
+        "--parent-pipe",
+        type=int,
+        required=True,
+        help="fd of a pipe that closes when the front process exits",
+    )
+    parser.add_argument(
+        "--slack-table", type=int, required=True, help="fd of the shared slack table"
+    )
     parser.add_argument("--slot", type=int, required=True, help="this process's slot in the table")
     parser.add_argument("--cores", type=int, required=True, help="the cores that all stages share")
     parser.add_argument("--path", action="append", default=[], help="more places to import from")

@@ -24,6 +24,7 @@ from omni_serve.payload import Chunk, Payload, codec, per_request
 from omni_serve.payload.extract import extract
 from omni_serve.runtime import scheduler
 from omni_serve.runtime.messages import (
+    AbortRequest,
     Configure,
     ContextUpdate,
     Credit,
@@ -58,7 +59,8 @@ INPUT_SLICE_SECONDS = 0.005
 """Input is processed for this long between two steps, so that a long text delays no stream. What is
 left waits for its request's turn, as a step does."""
 BACKLOG_CHUNKS = 2
-"""With more chunks than this still unconsumed, it is the next stage that has to hurry."""
+"""With more chunks than this still unconsumed, the next stage is the bottleneck, so this stage is
+ranked without its usual lead over playback."""
 
 
 @dataclass
@@ -71,7 +73,7 @@ class _WorkerRequest:
     context: Context
     isolated: bool
     last_active_at: float
-    """When it was last ready, or waiting for a good reason. It tells a request that is stuck."""
+    """When it was last ready, or waiting for credit or room. If that is long ago, it is stuck."""
 
     # Input
     inbox: deque[InputChunk] = field(default_factory=deque)
@@ -98,7 +100,8 @@ class _WorkerRequest:
     budget_used: float = 0.0
     """The work that it has had since its last output, as a fraction of the scheduler's budget."""
     stepped_since_input: bool = False
-    """A step earns a slice of input even over budget, or an always-ready engine would get none."""
+    """If so, it may take a slice of input even over its budget. Otherwise a request that is always
+    ready to step would never be given more input."""
 
     # What the router has been told
     num_taken_reported_waiting: int = 0
@@ -112,6 +115,11 @@ class _WorkerRequest:
     @property
     def has_credit(self) -> bool:
         return len(self.uncredited_sizes) < WINDOW_CHUNKS and self.uncredited_bytes < WINDOW_BYTES
+
+    @property
+    def is_at_first_chunk(self) -> bool:
+        """A replay starts again with the first chunk, although that was sent before."""
+        return self.num_sent == len(self.marks_to_replay)
 
     def add_credit(self, num_chunks: int) -> None:
         """Take the first `num_chunks` of all its chunks out of the flow-control window."""
@@ -177,7 +185,7 @@ class Worker:
             state.played_seconds = message.played_seconds
             state.played_at = self._clock()
             state.downstream_seconds = message.downstream_seconds
-        else:
+        elif isinstance(message, AbortRequest):
             self._close(state)
 
     def schedule(self) -> list[Candidate]:
@@ -483,8 +491,7 @@ class Worker:
         if not output.ids:
             return {}
         fields = self._emitted_fields if output.emitted else self._declared_fields
-        # A replay starts again with the first chunk, although that was sent before.
-        first = {id for id, state in states.items() if state.num_sent == len(state.marks_to_replay)}
+        first = {id for id, state in states.items() if state.is_at_first_chunk}
         wanted = {id: state.opened.wanted for id, state in states.items()}
         return extract(
             self._name, fields, output.ids, output.fields, output.rows, first=first, wanted=wanted

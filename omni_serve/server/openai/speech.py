@@ -12,7 +12,13 @@ from fastapi import Request
 from omni_serve.audio.encode import FORMATS
 from omni_serve.client.stream import Stream
 from omni_serve.errors import InvalidRequest
-from omni_serve.server.encoding import AsyncEncoder, encode_stream, read_pieces, spooled_file
+from omni_serve.server.encoding import (
+    AsyncEncoder,
+    encode_stream,
+    read_pieces,
+    spooled_file,
+    word_to_json,
+)
 from omni_serve.server.openai.voice_fields import voice_request_of
 from omni_serve.server.request_log import log
 from omni_serve.server.respond import EVENT_STREAM, PipelineResponse, sse_event
@@ -102,7 +108,7 @@ class SpeechJob:
                     "audio": b64encode(audio).decode(),
                 }
                 if words and self._body.word_timings:
-                    event["words"] = [_word_timing(word) for word in words]
+                    event["words"] = [word_to_json(word) for word in words]
                     sent_words = True
                 if audio or "words" in event:
                     yield sse_event(event)
@@ -174,7 +180,3 @@ def log_warning_count(request_id: str, warnings: Warnings, finish_reason: str | 
     if warnings.all or finish_reason != "stop":
         count = len(warnings.all)
         log.warning("%s had %d warnings, finish_reason %s", request_id, count, finish_reason)
-
-
-def _word_timing(word: Word) -> dict[str, Any]:
-    return {"word": word.text, "start": round(word.start, 3), "end": round(word.end, 3)}

@@ -95,7 +95,7 @@ def _describe_pipeline(service: Service) -> dict[str, object]:
         }
         for name, stage in pipeline.stages.items()
     ]
-    audio_stages = [pipeline.stages[name] for name in pipeline.giving("audio")]
+    audio_stages = [pipeline.stages[name] for name in pipeline.stages_with_output("audio")]
     times_words = all("words" in load_engine(stage.engine).declare(stage) for stage in audio_stages)
     return {
         "model": service.model_name,

@@ -56,7 +56,7 @@ _TRANSCRIPT_WAIT_SECONDS = 1.0
 
 
 class TurnHandler(Protocol):
-    """What the buffer needs of `RealtimeSession`, whose methods have the descriptions."""
+    """The part of `RealtimeSession` that the buffer calls. The methods are documented there."""
 
     settings: SessionSettings
 
@@ -247,7 +247,8 @@ class InputAudioBuffer:
             case "pause":
                 turn.paused_at_ms = event.ms
                 turn.cancel_partials()  # A partial transcript must not delay the reply.
-                # A pause deep inside one append is decided at once, so there is no time to save.
+                # If more audio is here already, it shows at once whether the turn is over, so
+                # starting early would gain nothing.
                 if is_last_chunk:
                     self._speculate(turn, detection)
             case "semantic_check":
@@ -291,8 +292,8 @@ class InputAudioBuffer:
         Later audio waits for the answer, so that the turn's end does not depend on timing.
         """
         assert isinstance(detection, SemanticVad) and self._turn_detector is not None
-        pcm = self._pcm.read(now_ms - smart_turn.HEARD_MS, now_ms)
-        probability = await self._service.turn_model.finished(np.frombuffer(pcm, "<i2"))
+        pcm = self._pcm.read(now_ms - smart_turn.WINDOW_MS, now_ms)
+        probability = await self._service.turn_model.finished_probability(np.frombuffer(pcm, "<i2"))
         transcript = await turn.transcript_so_far()
         silence_ms = semantic_silence_ms(detection.effective_eagerness, probability, transcript)
         self._turn_detector.end_pause_after(silence_ms)

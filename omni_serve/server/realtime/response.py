@@ -10,7 +10,7 @@ from omni_serve.audio import g711
 from omni_serve.client.stream import Stream
 from omni_serve.errors import InvalidRequest, OmniError
 from omni_serve.server import request_log
-from omni_serve.server.encoding import AsyncEncoder, EncodedDelta, encode_stream
+from omni_serve.server.encoding import AsyncEncoder, EncodedDelta, encode_stream, word_to_json
 from omni_serve.server.realtime.conversation import (
     ROOT_ID,
     Conversation,
@@ -229,7 +229,7 @@ class RealtimeResponse:
             return
         if not self._params.instructions:
             raise errors[0]
-        # The client may be asking for an apology for just this.
+        # The response's instructions may be to apologise for the failure, so it goes ahead.
         cause = error_fields(errors[0], self.id)["message"]
         self._warnings.add([f"the last turn was not transcribed: {cause}"])
 
@@ -462,7 +462,7 @@ class ResponseOutput:
 
             fields: dict[str, Any] = {"delta": audio}
             if self._unsent_words:
-                fields["words"] = [_word_to_json(word) for word in self._unsent_words]
+                fields["words"] = [word_to_json(word) for word in self._unsent_words]
                 self._unsent_words = []
             self._outbox.put("response.output_audio.delta", **self._part_ids, **fields)
 
@@ -572,8 +572,3 @@ class ResponseOutput:
         if self._settings.outputs_audio:
             return {"type": "audio", "transcript": text}
         return {"type": "text", "text": text}
-
-
-def _word_to_json(word: Word) -> dict[str, str | float]:
-    """Return a word and its times, for the `words` that this server adds to an audio delta."""
-    return {"word": word.text, "start": round(word.start, 3), "end": round(word.end, 3)}

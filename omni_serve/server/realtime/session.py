@@ -77,7 +77,7 @@ class RealtimeSession:
         """Whether a turn has ended during a response that it was not allowed to interrupt."""
         self._send_session("session.created")
 
-    # The route calls these three.
+    # Calls from the route.
 
     async def handle(self, frame: bytes | None) -> None:
         """Act on a text frame's UTF-8, or refuse a binary frame, which is given as None.
@@ -117,7 +117,7 @@ class RealtimeSession:
         for response in list(self._responses.values()):
             response.cancel("client_cancelled")
 
-    # The input audio buffer calls these four, as it detects turns.
+    # Calls from the input audio buffer, as it detects turns.
 
     @property
     def is_responding(self) -> bool:
@@ -361,7 +361,7 @@ class ItemParser:
         self._audio_format = audio_format
         self._media_loader = MediaLoader(service.options, self._limits)
         self._num_audio_bytes = 0
-        """The size of all the event's audio once it is decoded, which for G.711 is four times."""
+        """The size of all the event's audio once it is decoded. Decoding quadruples G.711."""
 
     async def parse(
         self, given: events.ItemParam, param: str, earlier_items: Sequence[ConversationItem]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from omni_serve.client.writing import TEXT_CHUNK_CHARS
+from omni_serve.client.streaming_input import TEXT_CHUNK_CHARS
 from omni_serve.text.parser import SpanParser
 from omni_serve.text.scripts import count_words_by_script, main_script
 from omni_serve.text.segmenter import Segmenter, SegmenterOutput

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import model_validator
 from starlette.websockets import WebSocketDisconnect
 
-from omni_serve.client.writing import TEXT_CHUNK_CHARS
+from omni_serve.client.streaming_input import TEXT_CHUNK_CHARS
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.errors import to_api_error
 from omni_serve.server.openai.speech import SpeechJob

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from omni_serve.audio.decode import decode_audio
-from omni_serve.audio.level import level
+from omni_serve.audio.level import apply_gain
 from omni_serve.engines import Setup, Task
 from omni_serve.loading import hub
 from omni_serve.loading.onnx.session import open_session
@@ -76,7 +76,7 @@ def run(voices: str | None, count: int, report: Report) -> None:
         frames = sentence["frames"]
         (sounds,) = phonemizer.sounds(text, [], voice.dialect)
         inputs = {"input_ids": [[0, *sounds.ids, 0]], "style": frames["style"], "speed": [1.0]}
-        exact = level(original.run(None, inputs)[0][0], 1)
+        exact = apply_gain(original.run(None, inputs)[0][0], 1)
         exact = exact[frames["start"] * FRAME_SAMPLES : frames["end"] * FRAME_SAMPLES]
         heard = []
         for live in False, True:

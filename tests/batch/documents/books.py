@@ -1,4 +1,4 @@
-from omni_serve.text.reader import TaggedVoice, TextFrontend
+from omni_serve.text.frontend import TaggedVoice, TextFrontend
 
 
 def outline(book):

@@ -24,7 +24,7 @@ from omni_serve.models.kokoro.talker import KokoroTalker
 from omni_serve.models.kokoro.vocoder import KokoroVocoder
 from omni_serve.models.kokoro.voices import KokoroVoices, dialect
 from omni_serve.pipeline.loader import load_pipeline
-from omni_serve.text.reader import TextFrontend
+from omni_serve.text.frontend import TextFrontend
 from omni_serve.types.request import Request
 from scripts.bench.support.kokoro_quality import log_mel_distance, through_opus
 from tests.listening import transcribe, word_error_rate

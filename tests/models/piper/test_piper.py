@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from omni_serve.audio.level import level
+from omni_serve.audio.level import apply_gain
 from omni_serve.config.schema import Stage
 from omni_serve.engines import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
@@ -342,7 +342,7 @@ def test_a_damaged_or_unknown_voice_fails_with_advice(talker, tmp_path):
 
 
 def test_the_limiter_keeps_quiet_audio_linear_and_loud_audio_in_range():
-    out = level(np.float32([-0.3, 0.1, 0.45, 0.5, -3]), 2)
+    out = apply_gain(np.float32([-0.3, 0.1, 0.45, 0.5, -3]), 2)
     np.testing.assert_allclose(out[:2], [-0.6, 0.2])
     assert 0.8 < out[2] < out[3] < 1 and out[4] >= -1
 

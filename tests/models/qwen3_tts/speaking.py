@@ -51,8 +51,9 @@ class Engines:
         """An input is a text, or payloads. `drive` does not wait, so recordings are heard first."""
         if recordings := self.talker.recordings:
             for voice in (voice for voice in voices if voice and voice.recording):
-                wait(futures := recordings.acquire(voice, True))
-                recordings.release(futures)
+                features = recordings.acquire(voice, True)
+                wait(features.futures)
+                recordings.release(features)
         inputs = [parts(given) if isinstance(given, str) else given for given in inputs]
         return drive(self.talker, inputs, voice_value=list(voices), **options)
 

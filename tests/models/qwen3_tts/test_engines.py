@@ -124,7 +124,7 @@ def test_a_recording_is_heard_once_and_no_one_else_waits_for_it(folder_of):
     (meanwhile,) = engines.talk([TEXT], [CLONE])
     assert meanwhile.marks == before.marks and not talker.ready("b")
     go.set()
-    wait(talker.recordings.acquire(Voice(recording=recording(2)), False))
+    wait(talker.recordings.acquire(Voice(recording=recording(2)), False).futures)
     assert talker.ready("b") and heard == [24_000]
 
 

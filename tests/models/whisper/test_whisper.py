@@ -123,7 +123,7 @@ def test_words_have_the_times_at_which_they_are_said_and_cost_nothing_unasked(en
     ],
 )
 def test_a_word_keeps_its_punctuation_and_whole_characters(engine, language, text, expected):
-    vocabulary = engine._worker.vocabulary
+    vocabulary = engine._batcher.vocabulary
     tokens = vocabulary._tokenizer.encode(text, add_special_tokens=False)
     assert [
         vocabulary.decode(w).strip() for w in vocabulary.split_words(tokens, language)
@@ -139,7 +139,7 @@ def test_each_part_is_written_in_its_own_language(engine, pause):
 
 @pytest.mark.parametrize(("odds", "expected"), [(3, "en"), (6, "ko")])
 def test_only_strong_evidence_overturns_the_likely_language(engine, monkeypatch, odds, expected):
-    decode, task = Int8Whisper.decode, engine._worker.vocabulary.task_tokens
+    decode, task = Int8Whisper.decode, engine._batcher.vocabulary.task_tokens
 
     def leaning(model, calls):
         logits = decode(model, calls)
@@ -235,7 +235,7 @@ def test_speech_that_the_model_passes_over_is_heard_on_its_own(engine, monkeypat
 
 
 def test_the_language_is_the_models_choice_unless_one_is_given(engine, monkeypatch):
-    audio, vocabulary, fed = speak("Good morning."), engine._worker.vocabulary, []
+    audio, vocabulary, fed = speak("Good morning."), engine._batcher.vocabulary, []
     assert transcribe(engine, audio).chunks[0]["language"] == "en"
     decode, german, dutch = (
         Int8Whisper.decode,
@@ -269,7 +269,7 @@ def test_a_prompt_gives_the_spelling_of_a_name(engine):
 
 
 def test_a_model_that_loops_is_stopped_and_the_caller_is_told(engine, monkeypatch):
-    decode, (word,) = Int8Whisper.decode, engine._worker.vocabulary.prompt_tokens("again", 9)[1:]
+    decode, (word,) = Int8Whisper.decode, engine._batcher.vocabulary.prompt_tokens("again", 9)[1:]
 
     def stuck(*arguments):
         logits = decode(*arguments)

@@ -1,6 +1,6 @@
 from omni_serve.engines import Abilities
 from omni_serve.errors import InvalidRequest
-from omni_serve.generation.text.engine import PROMPTS
+from omni_serve.generation.text.engine import PROMPT_KEYS
 from omni_serve.payload import per_request
 from tests.engines_for_tests import WordEngine
 from tests.server.engines import Parrot
@@ -9,7 +9,7 @@ from tests.server.engines import Parrot
 class CrampedParrot(Parrot):
     """Deaf, and with a context that holds five words of "filler". Any token limit is reached."""
 
-    abilities = Abilities(prompts=PROMPTS)
+    abilities = Abilities(prompts=PROMPT_KEYS)
 
     def add(self, id, payload):
         if str(payload["messages"]).count("filler") > 5:

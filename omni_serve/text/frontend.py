@@ -38,7 +38,9 @@ _EMPTY_TEXT_SECONDS = 0.3
 _CHARS_PER_DIGIT = 8
 """espeak spells out the digits that we leave, and silently drops the end of too long a clause."""
 _FEW_DIGITS = re.compile(r"(?:\D*\d){1,40}\D*|\D+")
+"""Matches a stretch of text with at most 40 digits."""
 _FEW_CHARS = re.compile(rf"\S.{{0,{MAX_SPOKEN_CHARS - 1}}}(?!\S)|\S{{1,{MAX_SPOKEN_CHARS}}}")
+"""Matches as many whole words as fit one piece, or else as much of one word."""
 _AUDIBLE = re.compile(r"[^\s.,;:!?…\"'“”‘’()。、！？*_–—-]")
 _UNPUNCTUATED = re.compile(r"[\w%][\"'”’)]*\Z")
 _HEADING_ITEM_OR_ROW = re.compile(r"\s*(?:[#|]|[-*+•] |\d+[.)] )")
@@ -72,7 +74,7 @@ class SpeechPiece:
     voice: str | None = None
     """The engine's name for its voice, unless that is the request's own."""
     phonemes: list[list[str]] | None = None
-    """If the piece holds IPA: for each word, text to say and IPA by turns."""
+    """If the piece holds IPA: for each word, text to say alternating with IPA."""
     is_tagged_pause: bool = False
     """Whether it is part of a pause that a tag asks for."""
 
@@ -94,7 +96,7 @@ class TaggedVoice:
 class _NormalizedWord:
     written: str
     spoken: list[Inline]
-    """Text and marked words by turns. Only the words that have IPA are still marked."""
+    """Text alternating with marked words. Only the words that have IPA are still marked."""
 
 
 class TextFrontend:
@@ -346,7 +348,8 @@ class TextFrontend:
     def _make_piece(self, words: list[_NormalizedWord], pause: float) -> SpeechPiece:
         pairs = [(word.written, "".join(map(self._spoken_text, word.spoken))) for word in words]
         phonemes = None
-        if any(len(word.spoken) > 1 for word in words):
+        has_ipa = any(len(word.spoken) > 1 for word in words)  # Plain text is a single span.
+        if has_ipa:
             phonemes = [list(map(_text_or_ipa, word.spoken)) for word in words]
         return SpeechPiece(pairs, pause, self._voice, phonemes)
 
@@ -368,9 +371,9 @@ def pronunciations_in(text: str | ParsedText, pronunciations: Mapping[str, str])
     if not pronunciations:
         return {}
     # No language is needed, because pronunciations apply before its rules.
-    reader = TextFrontend("und", pronunciations, takes_ipa=True)
-    list(reader.read(text, last=True))
-    return reader.take_applied_pronunciations()
+    frontend = TextFrontend("und", pronunciations, takes_ipa=True)
+    list(frontend.read(text, last=True))
+    return frontend.take_applied_pronunciations()
 
 
 @lru_cache(maxsize=32)

@@ -43,7 +43,9 @@ MAX_PREPARATION_SECONDS = 0.02
 CACHED_TRANSCRIPTS = 256
 
 
-class WhisperWorker:
+class WhisperBatcher:
+    """The model and its open requests. Each `ASRRequest` yields calls, which are batched here."""
+
     def __init__(self, setup: Setup, model: str, language: str | None, short_windows: bool) -> None:
         use_threads(setup.threads)
         self._model, self.vocabulary = _load(setup.stage, model)
@@ -63,7 +65,8 @@ class WhisperWorker:
         # would make a step as many times longer.
         batch_size = setup.stage.max_batch_size
         if self._model.device.type == "cpu":
-            # A step is worth one layer of one whole window, so that others wait no longer.
+            # A row is one encoder position in one layer. A step does at most the work of one layer
+            # on a 30 s window, so that no other request waits for longer than that.
             self._encoder_rows_per_step = self._model.max_rows
             self._decoder_calls_per_step = 2 * batch_size
         else:
@@ -109,6 +112,10 @@ class WhisperWorker:
         return ids
 
     def step(self, ids: list[str]) -> Output:
+        """Run the model for the requests that wait for it, and resume those that can go on.
+
+        A request with no calls has work of its own instead, such as decoding its file.
+        """
         preparing = [id for id in ids if not self.requests[id].calls]
         waiting = [id for id in ids if self.requests[id].calls]
         self._run_model([self.requests[id] for id in waiting])

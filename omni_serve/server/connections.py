@@ -9,8 +9,9 @@ import asyncio
 import contextlib
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import httptools
 import uvicorn
@@ -23,12 +24,17 @@ from websockets.frames import Frame
 from omni_serve.server.request_log import log
 from omni_serve.server.throttle import SLICE_SECONDS
 
+if TYPE_CHECKING:
+    from uvicorn._types import ASGIReceiveEvent
+
 MAX_HEAD_BYTES = 1 << 16
 """The most bytes of a request's URL and headers. httptools would keep any amount in memory."""
 MAX_PIPELINED = 64
 """The most requests that may wait behind the one being answered. uvicorn would queue any number."""
 LONG_MESSAGE_BYTES = 1 << 20
-"""A longer WebSocket message reaches the application as bytes, even if it was sent as text."""
+"""A longer text message of a WebSocket reaches the application undecoded."""
+UNDECODED_TEXT_KEY = "undecoded_text"
+"""The key that is true in an ASGI message whose `bytes` were sent as text."""
 
 _READ_BYTES = 1 << 14
 """asyncio reads 256 KiB at a time, which can hold 40,000 chunks or frames to parse in one go."""
@@ -99,12 +105,24 @@ class _LongTextAsBytes(WebSocketsSansIOProtocol):
 
     A message of 64 MiB holds the event loop for 90 ms. Decoding it makes that 145 ms, or 265 ms if
     it has an emoji, which is past the targets of the bystander benchmark. These hooks are not
-    public, so the class reads nothing of uvicorn's: if they are renamed, it only loses its effect.
+    public, so the class reads none of uvicorn's state.
     """
 
-    _message_bytes = 0
+    def __init__(
+        self, config: uvicorn.Config, server_state: ServerState, app_state: dict[str, Any]
+    ) -> None:
+        super().__init__(config, server_state, app_state)
+        self._is_text = False
+        self._message_bytes = 0
+        self._undecoded_flags: deque[bool] = deque()
+        """For each message that waits for the application, whether it is undecoded text."""
+
+    def handle_bytes(self, event: Frame) -> None:
+        self._is_text = False
+        super().handle_bytes(event)
 
     def handle_text(self, event: Frame) -> None:
+        self._is_text = True
         self._message_bytes = len(event.data)
         super().handle_text(event)
 
@@ -113,9 +131,17 @@ class _LongTextAsBytes(WebSocketsSansIOProtocol):
         super().handle_cont(event)
 
     def send_receive_event_to_app(self) -> None:
-        if self._message_bytes > LONG_MESSAGE_BYTES:
+        is_long_text = self._is_text and self._message_bytes > LONG_MESSAGE_BYTES
+        self._undecoded_flags.append(is_long_text)
+        if is_long_text:
             self.curr_msg_data_type = "bytes"
         super().send_receive_event_to_app()
+
+    async def receive(self) -> "ASGIReceiveEvent":
+        message = await super().receive()
+        if message["type"] == "websocket.receive" and self._undecoded_flags.popleft():
+            return cast("ASGIReceiveEvent", {**message, UNDECODED_TEXT_KEY: True})
+        return message
 
 
 class _Deadline:

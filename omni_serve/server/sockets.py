@@ -12,7 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni_serve.errors import Overloaded
 from omni_serve.server import request_log
-from omni_serve.server.connections import LONG_MESSAGE_BYTES
+from omni_serve.server.connections import UNDECODED_TEXT_KEY
 from omni_serve.server.errors import to_api_error
 from omni_serve.server.middleware import check_key, check_origin
 from omni_serve.server.service import Service
@@ -67,8 +67,7 @@ def frame_text(message: Message) -> bytes | None:
     text = message.get("text")
     if text is not None:
         return text.encode()
-    if len(message["bytes"]) > LONG_MESSAGE_BYTES:
-        # `connections.py` delivers text of this length undecoded, like a binary frame.
+    if message.get(UNDECODED_TEXT_KEY):
         return message["bytes"]
     return None
 

@@ -11,9 +11,11 @@ from omni_serve.server.connections import LONG_MESSAGE_BYTES, Connections
 from omni_serve.server.sockets import frame_text
 
 
-def test_only_long_text_is_left_undecoded_and_a_short_binary_frame_is_no_event():
+def test_only_long_text_is_left_undecoded_and_a_binary_frame_is_no_event():
     longest = "a" * LONG_MESSAGE_BYTES
-    sent = [longest, longest + "é", [longest, "a"], ["a", "é"], b"a"]
+    texts = [longest, longest + "é", [longest, "a"], ["a", "é"]]
+    binaries = [b"a", longest.encode() + b"a", [longest.encode(), b"a"]]
+    sent = [*binaries, *texts, *binaries]
     received = []
 
     async def app(scope, receive, send):
@@ -44,6 +46,6 @@ def test_only_long_text_is_left_undecoded_and_a_short_binary_frame_is_no_event()
 
     with socket.create_server(("127.0.0.1", 0)) as port:
         asyncio.run(exchange(port))
-    assert ["text" in message for message in received] == [True, False, False, True, False]
-    texts = ["".join(message).encode() for message in sent[:-1]]
-    assert [frame_text(message) for message in received] == [*texts, None]
+    assert ["text" in message for message in received[3:7]] == [True, False, False, True]
+    encoded = ["".join(message).encode() for message in texts]
+    assert [frame_text(message) for message in received] == [None] * 3 + encoded + [None] * 3

@@ -15,15 +15,12 @@ from omni_serve.engines import Context, processor
 from omni_serve.engines.chunking import Chunking, growing_chunks
 from omni_serve.engines.reading import NO_PAUSES, compile_rules, read_aloud
 from omni_serve.payload import Chunk, Payload
+from omni_serve.types.results import SPEECH_CUT_WARNING
 
 compile_rules()
 
 _UNSPACED = re.compile(r"[\u3000-\u9fff\uff00-\uffef][\"'”’)]*\Z")
 """Chinese and Japanese have no space after a sentence."""
-_END_OF_SENTENCE = 1.0
-"""It is given as `sentence_pause`, so a piece with this pause ends a sentence. No silence is added,
-since the model makes its own pauses."""
-_CUT_WARNING = "the speech was cut: the model did not end it within the limit for its text"
 
 
 class Qwen3TTSProcessorArgs(Section):
@@ -60,7 +57,7 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
         context,
         args.pronunciations,
         first_clause_words=args.first_clause_words,
-        sentence_pause=_END_OF_SENTENCE,
+        sentence_pause=0.0,  # The model makes its own pauses.
     )
     for piece in pieces:
         if piece.is_tagged_pause:
@@ -73,7 +70,7 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
             yield {"text": part.separator + piece.text, "begins": False}
         part.separator = "" if _UNSPACED.search(piece.text) else " "
         part.num_bytes += len(piece.text.encode())
-        is_full = part.num_bytes >= args.part_bytes and piece.pause == _END_OF_SENTENCE
+        is_full = part.num_bytes >= args.part_bytes and piece.ends_sentence
         if is_full or part.num_bytes >= 2 * args.part_bytes:
             part.num_bytes = 0
 
@@ -85,4 +82,4 @@ def talker2vocoder(chunk: Chunk, context: Context) -> Iterator[Payload]:
         yield {"codes": (), "reference": chunk["reference"]}
     yield from growing_chunks(chunk, context)
     if chunk.finish_reason == "length":
-        yield {"codes": (), "warnings": [_CUT_WARNING]}
+        yield {"codes": (), "warnings": [SPEECH_CUT_WARNING]}

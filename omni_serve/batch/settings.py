@@ -59,7 +59,7 @@ def stages_for(voice: ResolvedVoice, settings: RunSettings, routes: Routes) -> s
         if has_audio_input and routes.transcribes_prompts:
             entry = None
         elif branch and settings.verbatim:
-            entry = branch.speak
+            entry = branch.reading_stage
         else:
             entry = routes.tasks.chat
         stages.update(hop.stage for hop in routes.route(outputs, entry, branch))

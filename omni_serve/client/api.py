@@ -259,7 +259,7 @@ class AsyncOmni:
             speed=prompts.checked_speed(fields.pop("speed", speed)),
             spoken_form=spoken_form,
             pronunciations=_pronunciations(pronunciations, fields.pop("pronunciations", None)),
-            allows_tags=bool(allow_voice_tags),
+            allows_plain_ipa=bool(allow_voice_tags),
             sampling=thinker_sampling,
             talker_sampling=self._checked_talker_sampling(talker_sampling, resolved.branch),
         )
@@ -376,12 +376,12 @@ class AsyncOmni:
         cannot_read = "this pipeline cannot read text verbatim"
         if branch is None:
             raise InvalidRequest(cannot_read, "verbatim")
-        if branch.speak is None:
+        if branch.reading_stage is None:
             cause = f"tasks.speak names no stage of the branch {' -> '.join(branch.stages)}"
             raise InvalidRequest(f"this voice cannot read text verbatim: {cause}", "verbatim")
-        if branch.speak == self.pipeline.tasks.chat and "text" not in self.prompts:
+        if branch.reading_stage == self.pipeline.tasks.chat and "text" not in self.prompts:
             raise InvalidRequest(cannot_read, "verbatim")
-        return branch.speak
+        return branch.reading_stage
 
     def _allow_voice_tags(
         self,
@@ -444,10 +444,10 @@ class AsyncOmni:
     async def _try_voice(self, voice: ResolvedVoice) -> None:
         """Begin to speak a short text, and raise whatever the engine has against the voice."""
         branch = voice.branch
-        if branch is None or branch.speak is None:
+        if branch is None or branch.reading_stage is None:
             raise InvalidRequest("this pipeline cannot read text, so it cannot try a voice")
         request = Request(id=_new_request_id(), verbatim=True)
-        route = self._routes.route(["audio"], branch.speak, branch)
+        route = self._routes.route(["audio"], branch.reading_stage, branch)
         prompt = _RoutedPrompt(route, [{"text": SAMPLE_TEXT}])
         async with self._submit(request, prompt, voice) as stream:
             await anext(stream, None)

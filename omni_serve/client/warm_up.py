@@ -63,7 +63,7 @@ def _sample_requests(
     requests: list[StartStream] = []
     if _should_ask_thinker(branch, registry):
         requests.append(partial(speak, SAMPLE_QUESTION, sampling={"max_tokens": REPLY_TOKENS}))
-    if branch.speak:
+    if branch.reading_stage:
         requests.append(partial(speak, SAMPLE_TEXT, verbatim=True))
     return requests
 
@@ -71,7 +71,7 @@ def _sample_requests(
 def _should_ask_thinker(branch: Branch, registry: VoiceRegistry) -> bool:
     """The thinker is measured once, with the default branch, and only if it runs here."""
     thinker = registry.pipeline.tasks.chat
-    if thinker is None or thinker not in branch.stages or thinker == branch.speak:
+    if thinker is None or thinker not in branch.stages or thinker == branch.reading_stage:
         return False
     abilities = registry.stage_abilities(thinker)
     engine = load_engine(registry.pipeline.stages[thinker].engine)

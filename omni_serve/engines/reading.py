@@ -60,7 +60,7 @@ def read_aloud(
             takes_ipa=context.abilities.takes_phonemes,
             # A talker that says phonemes gets them by the rules of one language.
             checks_script=context.abilities.takes_phonemes,
-            allows_tags=request.allows_tags,
+            allows_plain_ipa=request.allows_plain_ipa,
         )
     frontend: TextFrontend = context.state["frontend"]
     for piece in frontend.read(_text_of(chunk), chunk.last):
@@ -80,7 +80,9 @@ def strip_tags_and_respell(text: str, request: Request, warn: Callable[[str], No
         warn(f"the voice did not change: {_NO_VOICE_CHANGE}")
         return False
 
-    parser = SpanParser(warn, refuse_voice, allows_tags=request.allows_tags, is_markdown=False)
+    parser = SpanParser(
+        warn, refuse_voice, allows_plain_ipa=request.allows_plain_ipa, is_markdown=False
+    )
     parts = []
     for span in parser.feed(text, last=True):
         if isinstance(span, str):

@@ -27,7 +27,7 @@ class BackendEngine(Engine, Generic[ResultT]):
         self.jobs: dict[str, Job] = {}
 
     @abstractmethod
-    def write(self, id: str, result: ResultT, output: Output) -> None:
+    def emit_result(self, id: str, result: ResultT, output: Output) -> None:
         """Add to `output` the chunk for what the backend gave one request."""
 
     @abstractmethod
@@ -46,18 +46,18 @@ class BackendEngine(Engine, Generic[ResultT]):
     def select(self, ids: list[str], threads: int) -> list[str]:
         return self.backend.select(ids, threads)
 
-    def advance(self, ids: list[str]) -> Results:
+    def step_backend(self, ids: list[str]) -> Results:
         """Step the backend. A subclass may first begin the sequences that are due."""
         return self.backend.step(ids)
 
     def step(self, ids: list[str]) -> Output:
         output = Output()
-        for id, result in self.advance(ids).items():
+        for id, result in self.step_backend(ids).items():
             if isinstance(result, Exception):
                 output.failed[id] = result
                 continue
             try:
-                self.write(id, cast(ResultT, result), output)
+                self.emit_result(id, cast(ResultT, result), output)
             except InvalidRequest as error:
                 output.failed[id] = error
         for id in ids:

@@ -174,7 +174,7 @@ class TokenEngine(BackendEngine[SampledToken]):
         """The next input waits for this one's end, also while vLLM has no token ready."""
         return id not in self.backend and super().hungry(id)
 
-    def write(self, id: str, result: SampledToken, output: Output) -> None:
+    def emit_result(self, id: str, result: SampledToken, output: Output) -> None:
         state = self._requests[id]
         last = self._append(state, result.token)
         if last:

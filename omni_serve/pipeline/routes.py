@@ -52,7 +52,7 @@ class Branch:
     stages: tuple[str, ...]
     exclusive_stages: frozenset[str]
     """Those of its stages that no other output needs."""
-    speak: str | None
+    reading_stage: str | None
     """The stage at which text to read aloud enters, if the branch can read."""
 
 
@@ -70,7 +70,7 @@ class Routes:
 
         branches = [self._branch(name) for name in pipeline.stages_with_output("audio")]
         entries = [*(self.tasks.speak or ()), None]
-        self.branches = sorted(branches, key=lambda branch: entries.index(branch.speak))
+        self.branches = sorted(branches, key=lambda branch: entries.index(branch.reading_stage))
         """The branches in the order of `tasks.speak`, with those that cannot read at the end."""
 
         self._output_fields: dict[str, frozenset[str]] = {}
@@ -133,5 +133,5 @@ class Routes:
         for other, stage in self._stages.items():
             if stage.output and other != name:
                 exclusive = exclusive.difference(self._pipeline.path_to(other))
-        speak = next((stage for stage in path if stage in (self.tasks.speak or ())), None)
-        return Branch(name, tuple(path), exclusive, speak)
+        reading_stage = next((stage for stage in path if stage in (self.tasks.speak or ())), None)
+        return Branch(name, tuple(path), exclusive, reading_stage)

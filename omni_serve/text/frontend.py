@@ -77,6 +77,8 @@ class SpeechPiece:
     """If the piece holds IPA: for each word, text to say alternating with IPA."""
     is_tagged_pause: bool = False
     """Whether it is part of a pause that a tag asks for."""
+    ends_sentence: bool = False
+    """Whether it is the last piece of a sentence or of a line."""
 
     @property
     def text(self) -> str:
@@ -114,7 +116,7 @@ class TextFrontend:
         find_voice: Gives the voice that a tag names, or None if the voice is not to change.
         takes_ipa: Whether the talker says phonemes.
         checks_script: Whether to refuse a text that is mostly in a script foreign to its voice.
-        allows_tags: See `SpanParser`.
+        allows_plain_ipa: See `SpanParser`.
     """
 
     def __init__(
@@ -133,7 +135,7 @@ class TextFrontend:
         find_voice: Callable[[str], TaggedVoice | None] = lambda name: None,
         takes_ipa: bool = False,
         checks_script: bool = False,
-        allows_tags: bool = False,
+        allows_plain_ipa: bool = False,
     ) -> None:
         self._as_written = as_written
         self._warn = warn
@@ -150,7 +152,10 @@ class TextFrontend:
         self._extra_paragraph_pause = paragraph_pause - sentence_pause
 
         self._parser = SpanParser(
-            warn, self._accepts_voice, allows_tags=allows_tags, reads_unclosed=not is_reply
+            warn,
+            self._accepts_voice,
+            allows_plain_ipa=allows_plain_ipa,
+            reads_unclosed=not is_reply,
         )
         self._segmenter = Segmenter(
             first_clause_words=first_clause_words, first_sentence_chars=first_sentence_chars
@@ -219,7 +224,7 @@ class TextFrontend:
     def _handle(self, output: SegmenterOutput) -> None:
         if isinstance(output, TextSegment):
             self._starts_paragraph |= output.starts_paragraph
-            self._say(self._normalize(output), self._pauses[output.end])
+            self._say(self._normalize(output), output.end)
         elif isinstance(output, VoiceChange):
             if output.voice is None or self._accepts_voice(output.voice):
                 self._use_voice(self._voices[output.voice])
@@ -234,7 +239,7 @@ class TextFrontend:
         self._warn(block.warning)
         if block.is_code:
             note = _CODE_NOTES.get(self._language, "Code.")
-            self._say(_unchanged_words(note), self._pauses["line"])
+            self._say(_unchanged_words(note), "line")
 
     def _accepts_voice(self, name: str) -> bool:
         if name in self._voices:
@@ -321,8 +326,8 @@ class TextFrontend:
         spoken_words = [written_text(word.spoken) for word in phrase.words()]
         return " ".join(word for word in spoken_words if word)
 
-    def _say(self, words: list[_NormalizedWord], pause: float) -> None:
-        """Add the pieces of one segment to the pending ones."""
+    def _say(self, words: list[_NormalizedWord], end: str) -> None:
+        """Add the pieces of one segment to the pending ones. `end` is its `TextSegment.end`."""
         if not any(_AUDIBLE.search(_with_placeholders(word.spoken)) for word in words):
             return
         self._check_script(words)
@@ -333,8 +338,8 @@ class TextFrontend:
         self._starts_paragraph = False
         *earlier_groups, last_group = _group_by_length(words)
         for group in earlier_groups:
-            self._pending.append(self._make_piece(group, 0.0))
-        self._pending.append(self._make_piece(last_group, pause))
+            self._pending.append(self._make_piece(group, "word"))
+        self._pending.append(self._make_piece(last_group, end))
 
     def _check_script(self, words: list[_NormalizedWord]) -> None:
         if not (self._checks_script and self._knows_language):
@@ -345,13 +350,16 @@ class TextFrontend:
         spoken = " ".join(span for word in words for span in word.spoken if isinstance(span, str))
         self._script_check.add(written, spoken, self._language)
 
-    def _make_piece(self, words: list[_NormalizedWord], pause: float) -> SpeechPiece:
+    def _make_piece(self, words: list[_NormalizedWord], end: str) -> SpeechPiece:
         pairs = [(word.written, "".join(map(self._spoken_text, word.spoken))) for word in words]
         phonemes = None
         has_ipa = any(len(word.spoken) > 1 for word in words)  # Plain text is a single span.
         if has_ipa:
             phonemes = [list(map(_text_or_ipa, word.spoken)) for word in words]
-        return SpeechPiece(pairs, pause, self._voice, phonemes)
+        ends_sentence = end in ("sentence", "line")
+        return SpeechPiece(
+            pairs, self._pauses[end], self._voice, phonemes, ends_sentence=ends_sentence
+        )
 
 
 def spoken_form(

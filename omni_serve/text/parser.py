@@ -49,7 +49,7 @@ class SpanParser:
     Args:
         warn: Is told of each tag that is not obeyed.
         accepts_voice: Is asked whether the text may change to a voice.
-        allows_tags: Whether `[word](/letters/)` is IPA even with no phonetic sign in it.
+        allows_plain_ipa: Whether `[word](/letters/)` is IPA even with no phonetic sign in it.
         is_markdown: Whether the text is Markdown. Then its escapes and entities are left in the
             spans for `markdown.plain_text`. Other text must be fed whole.
         reads_unclosed: See `BlockScanner`.
@@ -60,13 +60,13 @@ class SpanParser:
         warn: Callable[[str], None],
         accepts_voice: Callable[[str], bool] = lambda name: True,
         *,
-        allows_tags: bool = False,
+        allows_plain_ipa: bool = False,
         is_markdown: bool = True,
         reads_unclosed: bool = True,
     ) -> None:
         self._warn = warn
         self._accepts_voice = accepts_voice
-        self._allows_tags = allows_tags
+        self._allows_tags = allows_plain_ipa
         self._is_markdown = is_markdown
         self._reads_unclosed = reads_unclosed
         self.in_ssml = False

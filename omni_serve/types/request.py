@@ -34,8 +34,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """Whether a cascade rewrites numbers, Markdown and the like before speaking."""
     pronunciations: dict[str, str] = {}
     """The request's own pronunciations, which win over the pipeline's."""
-    allows_tags: bool = False
-    """Whether the caller set `allow_voice_tags`, so that `[word](/plain/)` is IPA and no link."""
+    allows_plain_ipa: bool = False
+    """Whether `[word](/plain/)` is IPA and no link. It is if the caller set `allow_voice_tags`."""
     allowed_voices: AllowedVoices | None = None
     """The voices that tags in the text may change to. With None they may not change it."""
     sampling: dict[str, Any] = {}

@@ -8,6 +8,9 @@ import numpy as np
 
 from omni_serve.types.request import SAMPLE_RATE
 
+SPEECH_CUT_WARNING = "the speech was cut at the model's token limit"
+"""A stage and the server may both report this. They share the words, so a client sees it once."""
+
 
 @dataclass(frozen=True)
 class Word:

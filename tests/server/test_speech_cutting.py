@@ -5,7 +5,7 @@ from omni_serve.text.frontend import TaggedVoice, TextFrontend
 
 
 def split(text):
-    splitter = UtteranceSplitter("en", spoken_form=True, allows_tags=True, at_clauses=False)
+    splitter = UtteranceSplitter("en", spoken_form=True, allows_plain_ipa=True, at_clauses=False)
     segments = [segment for char in text for segment in splitter.feed(char)]
     return segments + list(splitter.feed("", last=True))
 

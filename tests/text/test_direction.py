@@ -200,7 +200,7 @@ def test_ipa_goes_beside_the_written_words():
 )
 def test_a_link_is_ipa_only_by_a_phonetic_sign_or_if_tags_are_allowed(target, always, if_allowed):
     for allows, is_ipa in ((False, always), (True, if_allowed)):
-        (piece,), _ = read(f"[word](/{target}/)", allows_tags=allows)
+        (piece,), _ = read(f"[word](/{target}/)", allows_plain_ipa=allows)
         assert piece.text == "word" and bool(piece.phonemes) == is_ipa
 
 

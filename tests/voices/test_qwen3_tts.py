@@ -1,5 +1,7 @@
 """From an upload to the real engines, on tiny random weights."""
 
+import json
+
 import httpx
 
 from scripts.tiny_qwen3_tts import write
@@ -7,7 +9,7 @@ from tests.server.live import serving
 from tests.voices.recordings import tone, uri
 
 
-def test_a_stored_recording_speaks_as_it_does_in_a_request(tmp_path):
+def test_a_stored_recording_speaks_as_in_a_request_and_cut_speech_has_one_warning(tmp_path):
     write(tmp_path / "model", "base")
     flags = ["--model", str(tmp_path / "model"), "--voices-dir", str(tmp_path / "voices")]
     with (
@@ -26,3 +28,8 @@ def test_a_stored_recording_speaks_as_it_does_in_a_request(tmp_path):
         assert any(stored) and stored == said(ref_audio=uri(me), ref_text="Hello.").content
         assert stored != said(ref_audio=uri(tone(700, 1.5)), ref_text="Hello.").content
         assert "not warmed up" not in server.log
+
+        cut = said(voice="me", max_new_tokens=2, stream_format="sse")
+        done = json.loads(cut.text.split("\n\n")[-2].removeprefix("data: "))
+        assert done["finish_reason"] == "length"
+        assert done["warnings"] == ["the speech was cut at the model's token limit"]

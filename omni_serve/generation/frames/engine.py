@@ -55,7 +55,7 @@ class _UtteranceQueue(Generic[PromptT]):
         """How many items of text the next step of the first utterance takes."""
         if self.sequence is None:
             return self.utterances[0].prompt_items + len(self.resumed_frames)
-        if self.sequence.prefill is None:
+        if self.sequence.prefill is None:  # The prompt has been read, so a frame is next.
             return 1
         return 0
 
@@ -156,7 +156,7 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
         # keeps its KV cache, which the requests that hold the room here may need for their text.
         return not has_enough or self.waits_for_room(id)
 
-    def advance(self, ids: list[str]) -> Results:
+    def step_backend(self, ids: list[str]) -> Results:
         refused: Results = {}
         for id in ids:
             state = self._requests[id]
@@ -165,9 +165,9 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
                     self._start_utterance(id, state)
                 except InvalidRequest as error:
                     refused[id] = error
-        return refused | super().advance(ids)
+        return refused | super().step_backend(ids)
 
-    def write(self, id: str, result: np.ndarray, output: Output) -> None:
+    def emit_result(self, id: str, result: np.ndarray, output: Output) -> None:
         state = self._requests[id]
         utterance = state.utterances[0]
         assert state.sequence is not None
@@ -180,9 +180,10 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
             limit = min(limit, utterance.max_frames)
         at_limit = len(frames) >= limit
         state.truncated |= at_limit
-        is_spoken = not at_limit
         if len(frames) == limit:
             is_spoken = self.model.speaks_last_frame
+        else:
+            is_spoken = len(frames) < limit
         if is_spoken:
             output.emit(id, **self.frame_fields(id, utterance, frames))
             output.seconds[id] = self.model.frame_seconds

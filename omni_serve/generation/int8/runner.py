@@ -13,7 +13,7 @@ class Int8Runner(TokenRunner):
 
     device = "cpu"
     budget = 96
-    """On a CPU, more would hold up the replies under way."""
+    """The default `max_batch_tokens`. On a CPU, more would hold up the replies under way."""
 
     def __init__(self, decoder: Int8Decoder) -> None:
         self.vocab_size = decoder.vocab_size
@@ -33,7 +33,10 @@ class Int8Runner(TokenRunner):
         return length
 
     def forward(self, feeds: Sequence[Feed]) -> Forward:
-        batch = [DecoderInput(self._caches[f.id], f.tokens, int(f.sample)) for f in feeds]
+        batch = [
+            DecoderInput(self._caches[feed.id], feed.tokens, num_outputs=int(feed.sample))
+            for feed in feeds
+        ]
         logits = self._decoder.forward(batch, threads=self._threads).logits
         assert logits is not None
         for feed in feeds:

@@ -97,7 +97,7 @@ class TextEngine(BackendEngine[SampledToken | PreparedPrompt]):
     """Turns a prompt into tokens for a backend, and the backend's tokens into a reply.
 
     A request goes through `add`, which encodes the prompt and compiles its grammar, `begin`, which
-    opens it in the backend, and then `write` once for each sampled token.
+    opens it in the backend, and then `emit_result` once for each sampled token.
     """
 
     outputs: ClassVar[Mapping[str, Field]] = {
@@ -175,7 +175,7 @@ class TextEngine(BackendEngine[SampledToken | PreparedPrompt]):
         )
 
     def _submit(self, id: str, prepared: PreparedPrompt) -> None:
-        # A backend that encodes media itself hands the prompt back later, through `write`.
+        # A backend that encodes media itself hands the prompt back later, through `emit_result`.
         if not self.backend.start_encoding_media(id, prepared):
             self.begin(id, prepared)
 
@@ -223,16 +223,16 @@ class TextEngine(BackendEngine[SampledToken | PreparedPrompt]):
     def ready(self, id: str) -> bool:
         return self.background_tasks.ready(id) or super().ready(id)
 
-    def advance(self, ids: list[str]) -> Results:
+    def step_backend(self, ids: list[str]) -> Results:
         failed: Results = {}
         for id in filter(self.background_tasks.ready, ids):
             try:
                 self.background_tasks.finish(id)
             except Exception as error:  # Only this request fails. The rest of the batch goes on.
                 failed[id] = error
-        return failed | super().advance([id for id in ids if id not in failed])
+        return failed | super().step_backend([id for id in ids if id not in failed])
 
-    def write(self, id: str, result: SampledToken | PreparedPrompt, output: Output) -> None:
+    def emit_result(self, id: str, result: SampledToken | PreparedPrompt, output: Output) -> None:
         if isinstance(result, PreparedPrompt):
             self.begin(id, result)
             return

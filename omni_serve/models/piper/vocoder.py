@@ -124,7 +124,7 @@ class PiperVocoder(PiperEngine[PiperVocoderModel]):
         decoder = SentenceDecoder(model, payload, random)
         chunk = {"words": payload["words"], "warnings": payload["warnings"]}
         while True:
-            num_chunks = task.state.get("chunks", 0)
+            num_chunks = task.state.get("chunks", 0)  # It counts over all of a request's sentences.
             samples = decoder.next(self._chunk_frames(num_chunks, task.request.live), task.threads)
             task.state.update(chunks=num_chunks + 1, frames_left=decoder.frames_left)
             chunk["audio"] = apply_gain(samples, self.args.gain)

@@ -213,7 +213,7 @@ class OmniThinker(TextEngine):
     def add(self, id: str, payload: Payload) -> None:
         job = self.jobs[id]
         if "text" not in payload:
-            if job.request.spoken and (job.request.pronunciations or job.request.allows_tags):
+            if job.request.spoken and (job.request.pronunciations or job.request.allows_plain_ipa):
                 job.warn("this model speaks its reply as it writes it: no pronunciations or tags")
             super().add(id, payload)
         elif len(payload["text"]) <= QUICK_CHARS:
@@ -246,7 +246,7 @@ class OmniThinker(TextEngine):
             return None
         return "stop"
 
-    def advance(self, ids: list[str]) -> Results:
+    def step_backend(self, ids: list[str]) -> Results:
         results: Results = {}
         for id in ids:
             verbatim = self._verbatim.get(id)
@@ -256,14 +256,14 @@ class OmniThinker(TextEngine):
             if not self.keeps_states(id):
                 # The model runs over a part only for its hidden states, and this one needs none.
                 results[id] = SampledToken(0)
-        return results | super().advance(ids)
+        return results | super().step_backend(ids)
 
-    def write(self, id: str, result: SampledToken | PreparedPrompt, output: Output) -> None:
+    def emit_result(self, id: str, result: SampledToken | PreparedPrompt, output: Output) -> None:
         if id in self._verbatim and isinstance(result, SampledToken):
             output.emit(id, **self._end_part(id, self._verbatim[id], result))
             output.marks[id] = 1
         else:
-            super().write(id, result, output)
+            super().emit_result(id, result, output)
 
     def _begin_part(self, id: str, verbatim: _VerbatimText) -> None:
         """Present the next part as the reply to a request to read it aloud."""

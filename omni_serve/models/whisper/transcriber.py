@@ -127,6 +127,16 @@ class _Speech(NamedTuple):
     voiced_frames: np.ndarray
 
 
+class _FirstStep(NamedTuple):
+    """What the decoder's first step tells of a window."""
+
+    language: str
+    language_cuts: list[int]
+    """The samples where the language seems to change. If there are any, `prefill` is of no use."""
+    prefill: DecoderCall
+    no_speech_probability: float
+
+
 class _WindowTask:
     """The transcription of one of the windows that a recording has under way."""
 
@@ -225,63 +235,80 @@ class WhisperTranscriber:
     ) -> Work[PartialTranscript]:
         """Transcribes the start of `samples`. The result's `end` says how far it got."""
         transcript = PartialTranscript(offset + len(samples), language_so_far)
-        samples = samples - samples.mean()  # A DC offset would pass for the loudest sound.
-        # Whisper finds words in any noise, so it is not asked unless there is a voice.
-        sound = pauses.sound_frames(samples)
-        if len(sound) < MIN_SOUND_FRAMES:
-            return transcript
-        voiced = pauses.voiced_frames(samples)
-        if len(voiced) == 0:
+        speech = _find_speech(samples, offset)
+        if speech is None:  # Whisper finds words in any noise, so it is not asked.
             return transcript
         # Whisper misplaces, and at times skips, speech that follows a long silence.
-        if sound[0] > MARGIN_FRAMES:
-            transcript.end = offset + (int(sound[0]) - MARGIN_FRAMES // 2) * FRAME
+        first_sound_frame = int(speech.sound_frames[0])
+        if first_sound_frame > MARGIN_FRAMES:
+            transcript.end = offset + (first_sound_frame - MARGIN_FRAMES // 2) * FRAME
             return transcript
-        samples = samples[: (sound[-1] + MARGIN_FRAMES) * FRAME]
-        speech = _Speech(samples, offset, sound, voiced)
 
+        window = yield from self._encode(speech.samples)
+        first_step = yield from self._first_step(window, speech, language_so_far)
+        if first_step.language_cuts:
+            parts = yield from self._transcribe_parts(
+                speech.samples, offset, language_so_far, first_step.language_cuts
+            )
+            transcript.extend(parts)
+        else:
+            yield from self._add_text(transcript, window, speech, first_step)
+        return transcript
+
+    def _encode(self, samples: np.ndarray) -> Work[AudioWindow]:
         num_rows = self.model.max_rows
         if self.short_windows:
             num_rows = len(samples) // FRAME + MARGIN_FRAMES
         window = self.model.make_window(samples, num_rows)
         yield [window]
+        return window
 
-        # One decoder step detects the language, and begins the text in the one that is expected.
+    def _first_step(
+        self, window: AudioWindow, speech: _Speech, language_so_far: str | None
+    ) -> Work[_FirstStep]:
+        """Detects the language, and in the same pass begins the text in the one expected."""
         expected = self.language or language_so_far or "en"
         prefill = self._prefill(window, expected)
         probe = self._language_probe(window)
-        spans = self._spans_to_probe(voiced)
+        spans = self._spans_to_probe(speech.voiced_frames)
         span_probes = [self._language_probe(window.masked_to(*span)) for span in spans]
         yield [prefill, probe, *span_probes]
 
         language = self.language or self.vocabulary.detect_language(
             probe.logits, self.candidate_languages, language_so_far, SWITCH_LANGUAGE_ODDS
         )
-        cuts = self._language_changes(samples, spans, span_probes, language)
-        if cuts:
-            parts = yield from self._transcribe_parts(samples, offset, language_so_far, cuts)
-            transcript.extend(parts)
-            return transcript
-        if language != expected:
+        cuts = self._language_changes(speech.samples, spans, span_probes, language)
+        if language != expected and not cuts:
             prefill = self._prefill(window, language)
             yield [prefill]
-
-        hypothesis = yield from self._decode(prefill, speech, self.temperature)
         no_speech = self.vocabulary.no_speech_probability(probe.logits)
+        return _FirstStep(language, cuts, prefill, no_speech)
+
+    def _add_text(
+        self,
+        transcript: PartialTranscript,
+        window: AudioWindow,
+        speech: _Speech,
+        first_step: _FirstStep,
+    ) -> Work[None]:
+        """Decodes a window that is in one language, and tries again if the text looks wrong."""
+        language = first_step.language
+        no_speech = first_step.no_speech_probability
+        hypothesis = yield from self._decode(first_step.prefill, speech, self.temperature)
         unsure = hypothesis.avg_logprob < UNSURE_LOGPROB
         if no_speech > NO_SPEECH_THRESHOLD and (unsure or hypothesis.degenerate):
-            return transcript
+            return
 
-        if len(samples) <= MAX_SAMPLES_TO_RETRY or not hypothesis.repetitive:
+        num_samples = len(speech.samples)
+        if num_samples <= MAX_SAMPLES_TO_RETRY or not hypothesis.repetitive:
             hypothesis = yield from self._retry_if_bad(hypothesis, window, speech, language)
-        doubtful = hypothesis.repetitive and len(samples) > MIN_SAMPLES_TO_HALVE
-        if doubtful or _has_too_few_words(hypothesis, voiced):
+        repeats_and_can_halve = hypothesis.repetitive and num_samples > MIN_SAMPLES_TO_HALVE
+        if repeats_and_can_halve or _has_too_few_words(hypothesis, speech.voiced_frames):
             yield from self._add_halves(transcript, hypothesis, speech, language)
         else:
             yield from self._add_phrases(
                 transcript, hypothesis, window, speech, language, no_speech
             )
-        return transcript
 
     def _add_halves(
         self, transcript: PartialTranscript, doubted: Hypothesis, speech: _Speech, language: str
@@ -493,6 +520,18 @@ def _cut_into_windows(
         yield samples[:length], offset
         samples = samples[length:]
         offset += length
+
+
+def _find_speech(samples: np.ndarray, offset: int) -> _Speech | None:
+    """Returns a window's audio without the silence at its end, or None if it has no voice."""
+    samples = samples - samples.mean()  # A DC offset would pass for the loudest sound.
+    sound = pauses.sound_frames(samples)
+    if len(sound) < MIN_SOUND_FRAMES:
+        return None
+    voiced = pauses.voiced_frames(samples)
+    if len(voiced) == 0:
+        return None
+    return _Speech(samples[: (sound[-1] + MARGIN_FRAMES) * FRAME], offset, sound, voiced)
 
 
 def _seconds(sample: int) -> float:

@@ -130,7 +130,7 @@ class Router:
         """Let a request that waited for its voice go on. `request` now has that voice."""
         state.request = request
         state.waits_for_voice = False
-        if state.started_at is not None:
+        if state.started_at is not None:  # It was admitted, but `_open` had to wait for the voice.
             self._start(state)
 
     def ack_output(self, state: RequestState, output: str) -> None:

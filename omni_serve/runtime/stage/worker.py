@@ -172,7 +172,7 @@ class Worker:
             self._send(Pong())
             return
         if isinstance(message, Configure):
-            return
+            return  # The process reads its configuration before it has a worker.
 
         state = self._requests.get(message.key)
         if state is None:

@@ -26,7 +26,7 @@ from omni_serve.server.schemas import SpeechRequest
 from omni_serve.server.service import Service
 from omni_serve.server.warnings import Warnings
 from omni_serve.text.spans import ParsedText
-from omni_serve.types.results import Word
+from omni_serve.types.results import SPEECH_CUT_WARNING, Word
 from omni_serve.voices.request import VoiceRequest
 
 _SECONDS_PER_TOKEN = 0.05
@@ -149,7 +149,7 @@ class SpeechJob:
                 async for encoded in encoded_deltas:
                     if encoded.last and stream.finish_reason == "length":
                         self._finish_reason = "length"
-                        self.warnings.add(["the speech was cut at the model's token limit"])
+                        self.warnings.add([SPEECH_CUT_WARNING])
                     yield encoded.audio, encoded.delta.words
         except InvalidRequest as error:
             if error.param in (None, "prompt", "messages", "text"):

@@ -74,7 +74,7 @@ class SocketUtterance:
         self._splitter = UtteranceSplitter(
             service.omni.voice_registry.language_of(voice.name) or "en",
             spoken_form=config.spoken_form,
-            allows_tags=bool(config.allow_voice_tags),
+            allows_plain_ipa=bool(config.allow_voice_tags),
             at_clauses=config.split_granularity == "clause",
         )
         self._unsplit_pieces: list[str] = []

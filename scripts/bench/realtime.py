@@ -3,6 +3,12 @@
 Starts `omni-serve serve` twice, with and without the head start, and speaks to it in real time.
 With --recordings, people speak instead of Piper, and cut, missed and false turns are counted too.
 What follows `--` goes to the server: -- --set thinker.dtype=float32
+
+Each NAME.wav in --recordings has a NAME.txt of Audacity labels: a start and an end in seconds, and
+on a line that also has text, one finished sentence. A label that no turn overlaps is missed, and a
+turn that overlaps no label is false. Each sentence is sent alone, followed by digital silence, and
+was cut short if it is not one turn. --turns of the uncut sentences are then spoken in real time,
+and timed from the end of their label.
 """
 
 import argparse
@@ -261,7 +267,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", default="voice")
     parser.add_argument("--turns", type=int, default=12)
     parser.add_argument("--cancels", type=int, default=20)
-    parser.add_argument("--recordings", type=Path, metavar="DIR", help="see docs/performance.md")
+    parser.add_argument(
+        "--recordings", type=Path, metavar="DIR", help="labelled recordings of people"
+    )
     parser.add_argument("--checkout", type=Path, help="with --recordings: a clone to compare with")
     parser.add_argument("server_flags", nargs="*")
 

@@ -331,7 +331,7 @@ def is_only_noise(items: Sequence[ConversationItem]) -> bool:
         if item.type == "function_call_output":
             return False
         has_content = any(part.data or part.text for part in item.parts)
-        if has_content:
+        if has_content and item.role != "system":
             return item.role != "user"
     return True
 

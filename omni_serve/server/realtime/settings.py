@@ -230,6 +230,9 @@ def updated_settings(
     if updated.type == "transcription":
         _require_asr_stage(service, "session.type")
         _refuse_response_settings(changes)
+    detection = updated.audio.input.turn_detection
+    if detection and not _can_respond(service):
+        detection.create_response = False  # A change of its type would bring the default back.
     _check_and_normalise(updated, service, "session")
     return updated
 

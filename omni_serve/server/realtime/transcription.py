@@ -140,9 +140,13 @@ class InputTranscriber:
         try:
             transcript = task.result()
         except Exception as error:
+            fields = error_fields(error, "a transcription")
+            # Later responses quote the error to the client, so it must hold nothing internal.
             part.transcription_error = error
+            if not isinstance(error, OmniError):
+                part.transcription_error = OmniError(fields["message"])
             if events:
-                events.send_failed(error_fields(error, "a transcription"))
+                events.send_failed(fields)
             return
 
         part.text = transcript.text

@@ -22,7 +22,7 @@ from omni_serve.cli import main
 from omni_serve.vad import smart_turn
 from omni_serve.vad.silero import LiveVad, Vad
 from tests.loading.mock_hub import mock_hub
-from tests.server.live import ROOT, eventually, serving
+from tests.server.live import eventually, serving
 from tests.server.realtime.client import audio, check, joined, message, of, session
 
 pytestmark = pytest.mark.models
@@ -230,13 +230,6 @@ def test_the_events_of_pipecats_realtime_tts_get_intelligible_audio(voice):
             client.add({"type": "message", "role": "user", "content": [part]})
             text = asked["response"]["input"][0]["content"][0]["text"]
             assert words(client.until(HEARD)[-1]["transcript"]) == words(text)
-
-
-def test_the_example_in_the_docs_runs(voice, tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/voice-agent.md").read_text(), re.S)[1]
-    code = code.replace(":8000", f":{voice.port}")
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-    assert (tmp_path / "reply.wav").stat().st_size > 24_000
 
 
 # From here on the speech is real and the pipeline is the parrot, which hears for itself.

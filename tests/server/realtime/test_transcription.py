@@ -1,5 +1,6 @@
 """Turns that a listener transcribes, and which of them get an answer."""
 
+import asyncio
 from unittest.mock import Mock
 
 import httpx
@@ -13,6 +14,7 @@ from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.server.realtime import settings
 from omni_serve.server.realtime.conversation import Conversation, ConversationItem, ItemPart
 from omni_serve.server.realtime.events import Outbox
+from omni_serve.server.realtime.transcription import InputTranscriber
 from omni_serve.server.service import ServerOptions, Service
 from tests.server.live import serving
 from tests.server.realtime.client import message, of, session
@@ -82,6 +84,27 @@ def test_a_question_is_answered_after_a_cough_that_cut_off_all_of_its_reply(clie
     client.send("conversation.item.truncate", item_id=id, content_index=0, audio_end_ms=0)
     say(client, "nothing")
     assert answer(client) == "Why?"
+
+
+def test_a_system_message_is_no_answer_to_the_question_before_a_cough(client):
+    client.add(message("Why?"))
+    client.add(message("Be brief.", "system"))
+    say(client, "nothing")
+    assert answer(client)
+
+
+def test_an_internal_error_in_a_transcription_is_not_kept_for_the_client():
+    async def transcribe():
+        omni = Mock(outputs={"transcript"})
+        omni.voice_registry.stage_abilities.side_effect = KeyError("an internal name")
+        part = ItemPart("input_audio", data=b"wav")
+        item = ConversationItem("a", role="user", parts=[part])
+        InputTranscriber(omni, Outbox()).transcribe_item(item, Mock())
+        await asyncio.wait(item.transcriptions)
+        await asyncio.sleep(0)
+        return str(part.transcription_error)
+
+    assert asyncio.run(transcribe()).startswith("internal error; the server's log has the cause")
 
 
 def test_a_functions_output_is_answered_after_a_cough(client):
@@ -157,6 +180,8 @@ def test_a_pipeline_that_only_listens_takes_settings_and_does_not_try_to_answer(
         updated.audio.input.transcription.language == "en"
         and not updated.turn_detection.create_response
     )
+    changes = {"audio": {"input": {"turn_detection": {"type": "semantic_vad"}}}}
+    assert not settings.updated_settings(updated, changes, service).turn_detection.create_response
 
 
 def test_a_transcription_session_transcribes_and_never_answers(listening):

@@ -25,10 +25,12 @@ def test_the_radio_stage_distorts_speech_that_can_still_be_understood():
 def test_the_narrator_speaks_and_times_its_words():
     text = "Good evening everybody.\n\nOur extraordinarily old bridge cost $40."
     with Omni(EXAMPLES / "narrator.yaml") as omni:
-        (result,) = omni.generate([text], verbatim=True, voice="john")
+        takes = list(omni.generate([text] * 5, verbatim=True, voice="john"))
         with pytest.raises(InvalidRequest, match="nobody"):
             list(omni.generate([text], verbatim=True, voice="nobody"))
-    assert word_error_rate(text, transcribe(result.audio)) < 0.35  # its noise has no seed
+    # Its noise has no seed, so one take says little.
+    assert np.median([word_error_rate(text, transcribe(take.audio)) for take in takes]) < 0.35
+    result = takes[0]
     words = result.words
     assert [word.text for word in words] == text.split()
     assert all(a.start < a.end <= b.start for a, b in pairwise(words))

@@ -1,6 +1,7 @@
 import time
 
 from omni_serve.errors import InvalidRequest
+from omni_serve.generation.grammar.reply_parser import ReplyDelta
 from tests.server.engines import Parrot
 
 
@@ -15,7 +16,7 @@ class Moody(Parrot):
         if said.startswith("slowly"):
             time.sleep(1)
         if said == "ponder":
-            self.words[id] += [("", "", [])] * 10**6
+            self.words[id] += [ReplyDelta("")] * 10**6
         elif said != "hush":
             super().add(id, payload)
 

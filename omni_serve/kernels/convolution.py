@@ -12,9 +12,18 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from omni_serve.kernels import int16
-from omni_serve.kernels.convolution_kernel import PANEL, PROCESSOR, ConvolutionKernel, compiled
+from omni_serve.kernels.convolution_kernel import (
+    MAX_DILATION,
+    PANEL,
+    PROCESSOR,
+    Activation,
+    ConvolutionKernel,
+    DirectKernel,
+    TiledKernel,
+    compiled,
+)
 from omni_serve.kernels.processor import aligned_empty_floats, aligned_zeros
-from omni_serve.kernels.tiles import Tiling
+from omni_serve.kernels.tiles import Direct, Tiling
 
 log = logging.getLogger("omni_serve")
 
@@ -101,43 +110,66 @@ class Convolution:
         self,
         kernel: np.ndarray,
         bias: np.ndarray,
-        tiling: Tiling,
+        tiling: Tiling | Direct,
         pad: int = 0,
         dilation: int = 1,
         alpha: np.ndarray | None = None,
         slope: float = 1.0,
         exact: bool = True,
+        beta: np.ndarray | None = None,
+        gated: bool = False,
     ) -> None:
         """`kernel` is [out_channels, in_channels, taps].
 
-        With an `alpha` the activation is Snake, `x + sin(alpha * x) ** 2 / alpha`. Without one, it
-        is a leaky ReLU with `slope`. `pad` rows of zeros go on each side of the activation. Unless
-        `exact` is set, the products are in int16 on processors where that is faster.
+        With an `alpha` the activation is Snake, `x + sin(alpha * x) ** 2 / beta`, where `beta` is
+        `alpha` unless it is given. Without one, it is a leaky ReLU with `slope`. `pad` rows of
+        zeros go on each side of the activation. Unless `exact` is set, the products are in int16
+        on processors where that is faster.
+
+        If `gated`, the input is two padded halves, and the activation is WaveNet's
+        `tanh(first) * sigmoid(second)`.
         """
-        out_channels, in_channels, _ = kernel.shape
+        out_channels, in_channels, taps = kernel.shape
         if bias.shape != (out_channels,):
             raise ValueError(f"expected a bias for {out_channels} channels, not {bias.shape}")
-        self.block = ConvolutionKernel(
-            in_channels=padded_channels(in_channels),
-            out_channels=padded_channels(out_channels),
-            tiling=tiling,
-            snake=alpha is not None,
-            int16_instruction=None if exact else int16.instruction(PROCESSOR),
-        )
-        if dilation > self.block.max_tiles:
-            raise ValueError(f"a dilation of {dilation} is more than {self.block.max_tiles}")
-        self._run_block = compiled(self.block)
+        if taps != tiling.taps:
+            raise ValueError(f"expected a kernel of {tiling.taps} taps, not {taps}")
+        if not 1 <= dilation <= MAX_DILATION:
+            raise ValueError(f"a dilation of {dilation} is not between 1 and {MAX_DILATION}")
+        activation: Activation = "leaky_relu"
+        if gated:
+            activation = "gate"
+        elif alpha is not None:
+            activation = "snake"
+        channels = (padded_channels(in_channels), padded_channels(out_channels))
+        instruction = None if exact else int16.instruction(PROCESSOR)
+        self.block: DirectKernel | TiledKernel
+        if isinstance(tiling, Direct):
+            self.block = DirectKernel(*channels, activation, instruction, tiling)
+        else:
+            self.block = TiledKernel(*channels, activation, instruction, tiling)
         self._pad = pad
         self._dilation = dilation
         self._weights = _pack_weights(kernel, self.block)
         self._bias = pad_channels(bias)
         self._zero_row = np.zeros(self.block.out_channels, np.float32)
         self._activation = np.zeros((4, self.block.in_channels), np.float32)
+        self._activation[0] = 1
         if alpha is None:
             self._activation[2, :in_channels] = slope
         else:
             self._activation[2, :in_channels] = alpha / np.pi
-            self._activation[3, :in_channels] = 1 / alpha
+            self._activation[3, :in_channels] = 1 / (alpha if beta is None else beta)
+        self._run_block = compiled(self.block)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickled convolution holds its packed weights, and suits only this processor."""
+        return {name: value for name, value in vars(self).items() if name != "_run_block"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._weights = _aligned_copy(self._weights)
+        self._run_block = compiled(self.block)
 
     def __call__(
         self,
@@ -148,38 +180,64 @@ class Convolution:
         plus: Sequence[np.ndarray] = (),
     ) -> Signal:
         """The result is the same, to the bit, for any number of threads."""
-        block = self.block
-        channels = block.out_channels
-        dilation = self._dilation
-        length = len(x) + 2 * self._pad - dilation * (block.tiling.taps - 1)
-        _check_array(x, (len(x), block.in_channels))
-        for residual in plus:
-            _check_array(residual, (length, channels))
-        # A missing residual is a row of zeros with a stride of zero.
-        missing = 2 - len(plus)
-        residual_a, residual_b = list(plus) + [self._zero_row] * missing
-        stride_a, stride_b = [channels] * len(plus) + [0] * missing
         activation = self._activation.copy()
         activation[0] = scale
         activation[1] = shift
+        # The moments are summed block by block, so the blocks must not depend on the threads.
+        row_bounds = self._row_bounds(len(x), threads=1)
+        moments = np.zeros((len(row_bounds) - 1, 2, self.block.out_channels), np.float32)
+        y = self._run(x, threads, activation, plus, row_bounds, moments)
+        return _with_statistics(y, np.array(row_bounds), moments)
+
+    def apply(self, x: np.ndarray, threads: int = 1, plus: Sequence[np.ndarray] = ()) -> np.ndarray:
+        """Returns the rows that a call would, sooner, since it does not measure them."""
+        return self._run(x, threads, self._activation, plus, self._row_bounds(len(x), threads))
+
+    def _row_bounds(self, input_length: int, threads: int) -> list[int]:
+        """Cuts the output into blocks of about equal size."""
+        block = self.block
+        length = input_length + 2 * self._pad - self._dilation * (block.tiling.taps - 1)
+        if length < 1:
+            raise ValueError(f"{input_length} rows are too few for this convolution")
+        group_rows = block.group_rows(self._dilation)
+        num_groups = math.ceil(length / group_rows)
+        num_blocks = block.num_blocks(num_groups, self._dilation, threads)
+        starts = [num_groups * index // num_blocks * group_rows for index in range(num_blocks)]
+        return [*starts, length]
+
+    def _run(
+        self,
+        x: np.ndarray,
+        threads: int,
+        activation: np.ndarray,
+        plus: Sequence[np.ndarray],
+        row_bounds: list[int],
+        moments: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Each of `plus` has the output's shape, or is one row that is added to every row."""
+        block = self.block
+        channels = block.out_channels
+        length = row_bounds[-1]
+        _check_array(x, (len(x), block.x_channels))
+        residual_a, residual_b = list(plus) + [self._zero_row] * (2 - len(plus))
+        stride_a = _residual_stride(residual_a, length, channels)
+        stride_b = _residual_stride(residual_b, length, channels)
         y = aligned_empty_floats(length, channels)
 
-        group_rows = block.tile_rows * dilation
-        group_bounds = _even_split(math.ceil(length / group_rows), block.max_tiles // dilation)
-        num_blocks = len(group_bounds) - 1
         # With too few blocks to go round, threads share a block's output channels.
+        num_blocks = len(row_bounds) - 1
         num_panels = channels // PANEL
         num_parts = min(math.ceil(threads / num_blocks), num_panels)
-        columns = [num_panels * part // num_parts * PANEL for part in range(num_parts + 1)]
-        moments = np.zeros((num_blocks, 2, channels), np.float32)
+        group_rows = block.group_rows(self._dilation)
 
-        arrays = (x, activation, self._weights, self._bias, y, residual_a, residual_b, moments)
-        *inputs, y_at, a_at, b_at, moments_at = [array.ctypes.data for array in arrays]
+        arrays = (x, activation, self._weights, self._bias, y, residual_a, residual_b)
+        *inputs, y_at, a_at, b_at = [array.ctypes.data for array in arrays]
+        moments_at = 0 if moments is None else moments.ctypes.data
 
         # The default argument keeps the arrays alive while a thread may use their addresses.
-        def run(item: int, owned: tuple[np.ndarray, ...] = arrays) -> None:
+        def run(item: int, owned: object = (arrays, moments)) -> None:
             index, part = divmod(item, num_parts)
-            row = group_bounds[index] * group_rows
+            row = row_bounds[index]
             self._run_block(
                 *inputs,
                 y_at + _FLOAT_BYTES * row * channels,
@@ -190,41 +248,59 @@ class Convolution:
                 row - self._pad,
                 len(x),
                 length - row,
-                group_bounds[index + 1] - group_bounds[index],
-                dilation,
+                math.ceil((row_bounds[index + 1] - row) / group_rows),
+                self._dilation,
                 stride_a,
                 stride_b,
-                columns[part],
-                columns[part + 1],
+                num_panels * part // num_parts * PANEL,
+                num_panels * (part + 1) // num_parts * PANEL,
+                int(moments is not None),
             )
 
         parallel_for_each(run, range(num_blocks * num_parts), threads)
-        row_bounds = np.minimum(np.array(group_bounds) * group_rows, length)
-        return _with_statistics(y, row_bounds, moments)
+        return y
+
+
+def transposed_as_plain(
+    kernel: np.ndarray, bias: np.ndarray, stride: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Turns a transposed convolution into a plain one, each of whose rows holds `stride` rows.
+
+    `kernel` is [in_channels, out_channels, width]. The plain one needs `taps - 1` rows of padding.
+    """
+    inputs, outputs, width = kernel.shape
+    taps = width // stride
+    kernel = kernel.reshape(inputs, outputs, taps, stride)[:, :, ::-1].transpose(3, 1, 0, 2)
+    return kernel.reshape(-1, inputs, taps), np.tile(bias, stride)
 
 
 def _pack_weights(kernel: np.ndarray, block: ConvolutionKernel) -> np.ndarray:
-    """Returns the transformed kernel as [points, panels, in_channels, PANEL], flattened."""
+    """Returns the weights as the kernel reads them, with a row for each panel."""
     out_channels, in_channels, taps = kernel.shape
     padding = [(0, block.out_channels - out_channels), (0, block.in_channels - in_channels), (0, 0)]
     by_panel = np.pad(kernel, padding).reshape(-1, PANEL, block.in_channels, taps)
-    by_tap = by_panel.transpose(3, 0, 2, 1).reshape(taps, -1)
-    transformed = aligned_empty_floats(block.num_points, by_tap.shape[1])
-    np.matmul(block.tiling.kernel_transform().astype(np.float32), by_tap, out=transformed)
+    panels = block.panels(by_panel.transpose(3, 0, 2, 1)).astype(np.float32, copy=False)
+    count, depth, _ = panels.shape
     if not block.int16_instruction:
-        return transformed
-    panels = transformed.reshape(-1, block.in_channels, PANEL)
-    quantized = aligned_empty_floats(len(panels), (block.in_channels // 2 + 1) * PANEL)
-    int16.quantize_panels(panels, quantized.reshape(len(panels), -1, PANEL))
+        return _aligned_copy(panels.reshape(count, -1))
+    quantized = aligned_empty_floats(count, (depth // 2 + 1) * PANEL)
+    int16.quantize_panels(panels, quantized.reshape(count, -1, PANEL))
     return quantized
 
 
-def _even_split(num_groups: int, max_groups: int) -> list[int]:
-    """Returns the bounds of blocks of about equal size, each of at most `max_groups` groups."""
-    num_blocks = math.ceil(num_groups / max_groups)
-    if 1 < num_blocks < num_groups:
-        num_blocks += num_blocks % 2  # With an even number, two cores finish together.
-    return [num_groups * index // num_blocks for index in range(num_blocks + 1)]
+def _aligned_copy(matrix: np.ndarray) -> np.ndarray:
+    copy = aligned_empty_floats(*matrix.shape)
+    copy[:] = matrix
+    return copy
+
+
+def _residual_stride(residual: np.ndarray, length: int, channels: int) -> int:
+    """Checks a residual, and returns the floats from each of its rows to the next."""
+    if residual.ndim == 1:
+        _check_array(residual, (channels,))
+        return 0
+    _check_array(residual, (length, channels))
+    return channels
 
 
 def _with_statistics(y: np.ndarray, row_bounds: np.ndarray, moments: np.ndarray) -> Signal:

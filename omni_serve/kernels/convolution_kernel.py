@@ -1,21 +1,19 @@
-"""Emits the kernel for one block of a convolution, from the input's activation to the moments.
+"""Emits the kernels for one block of a convolution, from the input's activation to the moments."""
 
-A block has few enough rows to stay in the cache through five passes: activation, input transform,
-products, output transform, and the sum with the bias and the residuals. With a dilation, each phase
-of time has its own tiles, and a group is one tile of each phase.
-"""
-
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Literal
 
 import numpy as np
 from llvmlite import ir
 
 from omni_serve.kernels import int16
-from omni_serve.kernels.code import F32, I32, I64, POINTER, Array, Code, Value, Variable
+from omni_serve.kernels.code import F32, I32, I64, POINTER, Array, Code, Value, Variable, exp2
 from omni_serve.kernels.processor import Processor
-from omni_serve.kernels.tiles import Tiling
+from omni_serve.kernels.tiles import Direct, Tiling
 
 PROCESSOR = Processor.host()
 LANES = 16 if "+avx512f" in PROCESSOR.features else 8
@@ -43,12 +41,19 @@ INTEGER_ARGUMENTS = (
     "stride_b",
     "first_column",  # the output channels that this call computes
     "end_column",
+    "wants_moments",  # 1 or 0
 )
+MAX_DILATION = 30
+
+Activation = Literal["leaky_relu", "snake", "gate"]
 
 _CACHE_LINE_FLOATS = 16
 _BLOCK_FLOATS = 220_000
 """The size of a block's transformed tiles, if it can be so small."""
 _UNROLL = 4
+_DIRECT_GROUP_ROWS = 192
+_DIRECT_HEIGHT = 6
+"""The rows that the plain sum multiplies at once. It divides the rows of a group."""
 _SINE_SQUARED = np.polynomial.Chebyshev.interpolate(
     lambda square: (np.pi * np.sinc(np.sqrt(square))) ** 2, 5, (0, 1 / 4)
 ).convert(kind=np.polynomial.Polynomial)
@@ -57,15 +62,229 @@ _SINE_SQUARED = np.polynomial.Chebyshev.interpolate(
 _Columns = tuple[Value, Value]
 
 
+_Sums = dict[tuple[int, int], Variable]
+"""A vector of sums for each row's offset in the input, and each half of a panel."""
+
+
 @dataclass(frozen=True)
-class ConvolutionKernel:
+class ConvolutionKernel(ABC):
+    """What the kernels share. A call computes a block, which is a whole number of groups."""
+
     in_channels: int
     out_channels: int
-    tiling: Tiling
-    snake: bool
-    """Whether the activation is Snake. Otherwise it is a leaky ReLU."""
+    activation: Activation
     int16_instruction: str | None
     """None for products in float32."""
+
+    @property
+    def x_channels(self) -> int:
+        """The channels of the input. A gate makes one channel of two."""
+        if self.activation == "gate":
+            return 2 * self.in_channels
+        return self.in_channels
+
+    @property
+    @abstractmethod
+    def scratch_floats(self) -> int:
+        """The size of the scratch memory that a call needs."""
+
+    @abstractmethod
+    def group_rows(self, dilation: int) -> int:
+        """The output rows of a group."""
+
+    @abstractmethod
+    def num_blocks(self, num_groups: int, dilation: int, threads: int) -> int:
+        """Into how many blocks so many groups are cut. The output does not depend on `threads`."""
+
+    @abstractmethod
+    def panels(self, by_tap: np.ndarray) -> np.ndarray:
+        """Turns weights of [taps, panels, in_channels, PANEL] into the matrices that it reads."""
+
+    @abstractmethod
+    def _emit(self, code: Code, arrays: dict[str, Array], integers: dict[str, Value]) -> None:
+        """Emits the kernel's body."""
+
+    def source(self) -> str:
+        types = [POINTER] * len(ARRAY_ARGUMENTS) + [I64] * len(INTEGER_ARGUMENTS)
+        code = Code(ir.Module(), "block", types)
+        raw = dict(zip(ARRAY_ARGUMENTS + INTEGER_ARGUMENTS, code.function.args, strict=True))
+        arrays = {name: Array(code, raw[name], F32) for name in ARRAY_ARGUMENTS}
+        integers = {name: Value(code, raw[name]) for name in INTEGER_ARGUMENTS}
+        self._emit(code, arrays, integers)
+        return code.finish()
+
+    @property
+    def _row_words(self) -> int:
+        """The 32-bit words of a row that is multiplied."""
+        if self.int16_instruction:
+            return self.in_channels // 2
+        return self.in_channels
+
+    def _activate(
+        self,
+        arrays: dict[str, Array],
+        input_length: Value,
+        first_row: Value,
+        num_rows: Value,
+        rows: Array,
+        stride: int,
+    ) -> None:
+        """Fills `rows` with the input's activation from `first_row`, and with zeros around it."""
+        code = rows.code
+        x = arrays["x"] + first_row * self.x_channels
+        start = (first_row * -1).max(0).min(num_rows)
+        stop = (input_length - first_row).max(0).min(num_rows)
+        for begin, end in [(start.like(0), start), (stop, num_rows)]:
+            for row in code.range(begin, end):
+                for at in code.range(0, self.in_channels, LANES):
+                    rows[row * stride + at] = code.zeros(lanes=LANES)
+        for row in code.range(start, stop):
+            for at in code.range(0, self.in_channels, LANES):
+                inputs = x + row * self.x_channels + at
+                rows[row * stride + at] = self._activated(inputs, arrays["activation"] + at)
+
+    def _activated(self, x: Array, parameters: Array) -> Value:
+        channels = self.in_channels
+        scale, shift, first, second = [parameters.vector(n * channels, LANES) for n in range(4)]
+        value = x.vector(0, LANES).fma(scale, shift)
+        if self.activation == "gate":
+            return _gate(value, x.vector(channels, LANES))
+        if self.activation == "snake":
+            return _snake(value, alpha_over_pi=first, inverse_alpha=second)
+        return value.max(value * first)
+
+    def _zero_sums(self, code: Code, height: int, stride: int) -> _Sums:
+        zeros = code.zeros(I32 if self.int16_instruction else F32, LANES)
+        starts = range(0, height * stride, stride)
+        return {(row, half): Variable(zeros) for row in starts for half in (0, LANES)}
+
+    def _accumulate(self, sums: _Sums, inputs: Array, weights: Array) -> None:
+        """Adds the products of `_UNROLL` words of each row with as many rows of a panel."""
+        for k in range(_UNROLL):
+            vectors = {half: weights.vector(k * PANEL + half, LANES) for half in (0, LANES)}
+            for (row, half), total in sums.items():
+                factor = inputs[row + k].splat(LANES)
+                total.value = self._multiply_add(vectors[half], factor, total.value)
+
+    def _multiply_add(self, weights: Value, inputs: Value, total: Value) -> Value:
+        if self.int16_instruction:
+            return int16.dot_accumulate(self.int16_instruction, weights, inputs, total)
+        return weights.fma(inputs, total)
+
+    def _add_to_moments(self, value: Value, at: Value, arrays: dict[str, Array]) -> None:
+        # The moments are about the first row. About zero, a large mean would round them away.
+        deviation = value - arrays["y"].vector(at, LANES)
+        sums = arrays["moments"]
+        squares = sums + self.out_channels
+        sums[at] = sums.vector(at, LANES) + deviation
+        squares[at] = deviation.fma(deviation, squares.vector(at, LANES))
+
+
+@dataclass(frozen=True)
+class DirectKernel(ConvolutionKernel):
+    """The plain sum. In int16, all the input rows of a group share one scale."""
+
+    tiling: Direct
+
+    @cached_property
+    def scratch_floats(self) -> int:
+        return self._max_input_rows * (self.in_channels + self._row_words)
+
+    @property
+    def _max_input_rows(self) -> int:
+        return _DIRECT_GROUP_ROWS + MAX_DILATION * (self.tiling.taps - 1)
+
+    def group_rows(self, dilation: int) -> int:
+        return _DIRECT_GROUP_ROWS
+
+    def num_blocks(self, num_groups: int, dilation: int, threads: int) -> int:
+        return min(num_groups, threads)
+
+    def panels(self, by_tap: np.ndarray) -> np.ndarray:
+        return by_tap.transpose(1, 0, 2, 3).reshape(by_tap.shape[1], -1, PANEL)
+
+    def _emit(self, code: Code, arrays: dict[str, Array], integers: dict[str, Value]) -> None:
+        taps = self.tiling.taps
+        channels = self.in_channels
+        columns = (integers["first_column"], integers["end_column"])
+        for group in code.range(0, integers["num_groups"]):
+            start = group * _DIRECT_GROUP_ROWS
+            count = (integers["rows_left"] - start).min(_DIRECT_GROUP_ROWS)
+            num_passes = (count + (_DIRECT_HEIGHT - 1)) // _DIRECT_HEIGHT
+            num_rows = num_passes * _DIRECT_HEIGHT + integers["dilation"] * (taps - 1)
+            rows = arrays["scratch"]
+            first_row = integers["first_row"] + start
+            self._activate(arrays, integers["input_length"], first_row, num_rows, rows, channels)
+            scale = None
+            if self.int16_instruction:
+                words = rows + self._max_input_rows * channels
+                scale = int16.quantize_block(rows, words, num_rows, channels, taps, LANES)
+                rows = words
+
+            for column in code.range(*columns, PANEL):
+                for row in code.range(0, count, _DIRECT_HEIGHT):
+                    x = rows + row * self._row_words
+                    products = self._multiply(x, arrays["weights"], column, integers, scale)
+                    self._write(products, start + row, column, arrays, integers)
+
+            with code.when(integers["wants_moments"] > 0):
+                for row in code.range(start, start + count):
+                    for at in code.range(*columns, LANES):
+                        value = arrays["y"].vector(row * self.out_channels + at, LANES)
+                        self._add_to_moments(value, at, arrays)
+
+    def _multiply(
+        self,
+        x: Array,
+        weights: Array,
+        column: Value,
+        integers: dict[str, Value],
+        scale: Value | None,
+    ) -> list[Value]:
+        """Returns two vectors for each of `_DIRECT_HEIGHT` rows: their products with one panel."""
+        code = x.code
+        words = self._row_words
+        depth = self.tiling.taps * words
+        # In int16, the last word of a column of weights is its scale.
+        panel = weights + column * (depth + bool(self.int16_instruction))
+        sums = self._zero_sums(code, _DIRECT_HEIGHT, words)
+        for tap in code.range(0, self.tiling.taps):
+            inputs = x + tap * integers["dilation"] * words
+            for word in code.range(0, words, _UNROLL):
+                self._accumulate(sums, inputs + word, panel + (tap * words + word) * PANEL)
+        if scale is None:
+            return [total.value for total in sums.values()]
+        scales = {half: panel.vector(depth * PANEL + half, LANES) * scale for half in (0, LANES)}
+        return [sums[row, half].value.convert(F32, "sitofp") * scales[half] for row, half in sums]
+
+    def _write(
+        self,
+        products: list[Value],
+        first_row: Value,
+        column: Value,
+        arrays: dict[str, Array],
+        integers: dict[str, Value],
+    ) -> None:
+        """Writes the rows of `products` that are within the output, with their other terms."""
+        for index in range(_DIRECT_HEIGHT):
+            row = first_row + index
+            with row.code.when(row < integers["rows_left"]):
+                for half in range(2):
+                    at = column + half * LANES
+                    value = _plus_terms(products[2 * index + half], row, at, arrays, integers)
+                    arrays["y"][row * self.out_channels + at] = value
+
+
+@dataclass(frozen=True)
+class TiledKernel(ConvolutionKernel):
+    """Takes fewer products than the plain sum, by Winograd's or Fourier's tiles.
+
+    A block has few enough rows to stay in the cache through five passes: activation, input
+    transform, products, output transform, and the sum with the bias and the residuals. With a
+    dilation, each phase of time has its own tiles, and a group is one tile of each phase.
+    """
+
+    tiling: Tiling
 
     @cached_property
     def num_points(self) -> int:
@@ -80,7 +299,8 @@ class ConvolutionKernel:
     @cached_property
     def max_tiles(self) -> int:
         """The tiles in a block: a multiple of six, and of the usual dilations."""
-        return 30 * max(1, _BLOCK_FLOATS // (30 * self.num_points * self._row_stride))
+        fitting = _BLOCK_FLOATS // (MAX_DILATION * self.num_points * self._row_stride)
+        return MAX_DILATION * max(1, fitting)
 
     @cached_property
     def scratch_floats(self) -> int:
@@ -97,25 +317,27 @@ class ConvolutionKernel:
         return (self.max_tiles | 1) * self._row_stride
 
     @property
-    def _row_words(self) -> int:
-        """The 32-bit words of a row that is multiplied."""
-        if self.int16_instruction:
-            return self.in_channels // 2
-        return self.in_channels
-
-    @property
     def _column_words(self) -> int:
         """The 32-bit words of a column of weights. In int16, the last is its scale."""
         if self.int16_instruction:
             return self._row_words + 1
         return self._row_words
 
-    def source(self) -> str:
-        types = [POINTER] * len(ARRAY_ARGUMENTS) + [I64] * len(INTEGER_ARGUMENTS)
-        code = Code(ir.Module(), "block", types)
-        raw = dict(zip(ARRAY_ARGUMENTS + INTEGER_ARGUMENTS, code.function.args, strict=True))
-        arrays = {name: Array(code, raw[name], F32) for name in ARRAY_ARGUMENTS}
-        integers = {name: Value(code, raw[name]) for name in INTEGER_ARGUMENTS}
+    def group_rows(self, dilation: int) -> int:
+        return self.tile_rows * dilation
+
+    def num_blocks(self, num_groups: int, dilation: int, threads: int) -> int:
+        num_blocks = math.ceil(num_groups / (self.max_tiles // dilation))
+        if 1 < num_blocks < num_groups:
+            num_blocks += num_blocks % 2  # With an even number, two cores finish together.
+        return num_blocks
+
+    def panels(self, by_tap: np.ndarray) -> np.ndarray:
+        transform = self.tiling.kernel_transform().astype(np.float32)
+        by_point = transform @ by_tap.reshape(len(by_tap), -1)
+        return by_point.reshape(-1, self.in_channels, PANEL)
+
+    def _emit(self, code: Code, arrays: dict[str, Array], integers: dict[str, Value]) -> None:
         first_row = integers["first_row"]
         num_groups = integers["num_groups"]
         dilation = integers["dilation"]
@@ -129,10 +351,7 @@ class ConvolutionKernel:
         group_rows = dilation * self.tile_rows
 
         num_rows = num_groups * group_rows + dilation * (self.tiling.taps - 1)
-        x = arrays["x"] + first_row * self.in_channels
-        start = first_row * -1
-        stop = integers["input_length"] - first_row
-        self._activate(x, arrays["activation"], rows, start, stop, num_rows)
+        self._activate(arrays, integers["input_length"], first_row, num_rows, rows, stride)
 
         for group in code.range(0, num_groups):
             for phase in code.range(0, dilation):
@@ -154,39 +373,7 @@ class ConvolutionKernel:
             group_start = group * group_rows
             group_end = ((group + 1) * group_rows).min(integers["rows_left"])
             for row in code.range(group_start, group_end):
-                terms = [
-                    rows + (row - group_start) * stride,
-                    arrays["residual_a"] + row * integers["stride_a"],
-                    arrays["residual_b"] + row * integers["stride_b"],
-                    arrays["bias"],
-                ]
-                self._write_row(terms, arrays["y"], row, arrays["moments"], columns)
-        return code.finish()
-
-    def _activate(
-        self, x: Array, parameters: Array, rows: Array, start: Value, stop: Value, num_rows: Value
-    ) -> None:
-        """Fills `rows` with the activation of `x` from `start` to `stop`, and with zeros around."""
-        code = x.code
-        channels = self.in_channels
-        start = start.max(0).min(num_rows)
-        stop = stop.max(0).min(num_rows)
-        for begin, end in [(start.like(0), start), (stop, num_rows)]:
-            for row in code.range(begin, end):
-                for at in code.range(0, channels, LANES):
-                    rows[row * self._row_stride + at] = code.zeros(lanes=LANES)
-        for row in code.range(start, stop):
-            for at in code.range(0, channels, LANES):
-                scale = parameters.vector(at, LANES)
-                shift = parameters.vector(at + channels, LANES)
-                first = parameters.vector(at + 2 * channels, LANES)
-                second = parameters.vector(at + 3 * channels, LANES)
-                value = x.vector(row * channels + at, LANES).fma(scale, shift)
-                if self.snake:
-                    value = _snake(value, alpha_over_pi=first, inverse_alpha=second)
-                else:
-                    value = value.max(value * first)
-                rows[row * self._row_stride + at] = value
+                self._write_row(rows + (row - group_start) * stride, row, arrays, integers)
 
     def _transform_input(self, rows: Array, dilation: Value, points: Array) -> None:
         for at in rows.code.range(0, self.in_channels, LANES):
@@ -226,23 +413,11 @@ class ConvolutionKernel:
     ) -> None:
         """Multiplies `height` rows by a panel, with all the sums in registers."""
         code = x.code
-        row_starts = [row * self._row_stride for row in range(height)]
-        halves = (0, LANES)
-        zeros = code.zeros(I32 if self.int16_instruction else F32, LANES)
-        sums = {(row, half): Variable(zeros) for row in row_starts for half in halves}
-
+        sums = self._zero_sums(code, height, self._row_stride)
         for step in code.range(0, self._row_words // _UNROLL):
             for line in range(0, _UNROLL * PANEL // 2, _CACHE_LINE_FLOATS):
                 (prefetch + step * prefetch_step + line).prefetch()
-            inputs = x + step * _UNROLL
-            weights = panel + step * (_UNROLL * PANEL)
-            for k in range(_UNROLL):
-                vectors = {half: weights.vector(k * PANEL + half, LANES) for half in halves}
-                for row in row_starts:
-                    factor = inputs[row + k].splat(LANES)
-                    for half, vector in vectors.items():
-                        total = sums[row, half]
-                        total.value = self._multiply_add(vector, factor, total.value)
+            self._accumulate(sums, x + step * _UNROLL, panel + step * (_UNROLL * PANEL))
 
         for (row, half), total in sums.items():
             value = total.value
@@ -251,11 +426,6 @@ class ConvolutionKernel:
                 scales = column_scales * x[row + self.in_channels]
                 value = value.convert(F32, "sitofp") * scales
             y[row + half] = value
-
-    def _multiply_add(self, weights: Value, inputs: Value, total: Value) -> Value:
-        if self.int16_instruction:
-            return int16.dot_accumulate(self.int16_instruction, weights, inputs, total)
-        return weights.fma(inputs, total)
 
     def _transform_output(
         self, products: Array, dilation: Value, rows: Array, columns: _Columns
@@ -267,18 +437,14 @@ class ConvolutionKernel:
                 (rows + at)[dilation * (row * self._row_stride)] = value
 
     def _write_row(
-        self, terms: list[Array], y: Array, row: Value, moments: Array, columns: _Columns
+        self, products: Array, row: Value, arrays: dict[str, Array], integers: dict[str, Value]
     ) -> None:
-        """Writes the sum of `terms` as a row of `y`, and adds it to the moments."""
-        for at in y.code.range(*columns, LANES):
-            vectors = [term.vector(at, LANES) for term in terms]
-            value = sum(vectors[1:], vectors[0])
-            y[row * self.out_channels + at] = value
-            # The moments are about the first row. About zero, a large mean would round them away.
-            deviation = value - y.vector(at, LANES)
-            squares = moments + self.out_channels
-            moments[at] = moments.vector(at, LANES) + deviation
-            squares[at] = deviation.fma(deviation, squares.vector(at, LANES))
+        code = products.code
+        for at in code.range(integers["first_column"], integers["end_column"], LANES):
+            value = _plus_terms(products.vector(at, LANES), row, at, arrays, integers)
+            arrays["y"][row * self.out_channels + at] = value
+            with code.when(integers["wants_moments"] > 0):
+                self._add_to_moments(value, at, arrays)
 
 
 @cache
@@ -286,6 +452,21 @@ def compiled(kernel: ConvolutionKernel) -> Callable[..., None]:
     """Returns the kernel as a function of ARRAY_ARGUMENTS' addresses and INTEGER_ARGUMENTS."""
     object_code = PROCESSOR.compile_cached(str(kernel), kernel.source)
     return PROCESSOR.load(object_code, "block", len(ARRAY_ARGUMENTS) + len(INTEGER_ARGUMENTS))
+
+
+def _plus_terms(
+    products: Value, row: Value, at: Value, arrays: dict[str, Array], integers: dict[str, Value]
+) -> Value:
+    """Adds the residuals and the bias to a vector of the output."""
+    first = arrays["residual_a"].vector(row * integers["stride_a"] + at, LANES)
+    second = arrays["residual_b"].vector(row * integers["stride_b"] + at, LANES)
+    return products + first + second + arrays["bias"].vector(at, LANES)
+
+
+def _gate(x: Value, gate: Value) -> Value:
+    """Returns `tanh(x) * sigmoid(gate)`, with one division."""
+    growth = exp2(x * (2 / math.log(2)))
+    return (growth - 1) / ((growth + 1) * (exp2(gate * (-1 / math.log(2))) + 1))
 
 
 def _snake(x: Value, alpha_over_pi: Value, inverse_alpha: Value) -> Value:

@@ -10,7 +10,7 @@ from operator import add
 
 import numpy as np
 
-from omni_serve.kernels.code import I16, I32, ROUNDING, Array, Value
+from omni_serve.kernels.code import I16, I32, ROUNDING, Array, Value, Variable
 from omni_serve.kernels.processor import Processor
 
 # The product of these lengths leaves room for the rounding errors of 40,000 channels.
@@ -64,17 +64,40 @@ def quantize_rows(rows: Array, count: Value, stride: int, size: int, lanes: int)
         row[size] = scale
         row[size + 1] = inverse_scale
 
-    # Even int16 lanes come from the first vector, and odd ones from the second.
-    interleaved = [lane + lane % 2 * 2 * lanes for lane in range(2 * lanes)]
     for index in code.range(0, count):
         row = rows + index * stride
-        inverse_scale = row[size + 1]
-        for at in range(0, size, 2 * lanes):
-            low = row.vector(at, lanes).fma(inverse_scale, ROUNDING)
-            high = row.vector(at + lanes, lanes).fma(inverse_scale, ROUNDING)
-            high = high.bitcast(I32, lanes) * 65_536
-            low = low.bitcast(I16, 2 * lanes)
-            row.view(I16)[at] = low.shuffle(interleaved, high.bitcast(I16, 2 * lanes))
+        _pack_row(row, row, row[size + 1], size, lanes)
+
+
+def quantize_block(
+    rows: Array, out: Array, count: Value, size: int, taps: int, lanes: int
+) -> Value:
+    """Writes contiguous rows of `size` floats to `out` as int16, and returns their one scale.
+
+    The scale brings any `taps` of the rows together to no more than a row's fixed length.
+    """
+    code = rows.code
+    # The sum of each lane's largest share bounds every row, with no sum across lanes for each.
+    largest = Variable(code.zeros(lanes=lanes))
+    for index in code.range(0, count):
+        vectors = [rows.vector(index * size + at, lanes) for at in range(0, size, lanes)]
+        largest.value = reduce(add, [x * x for x in vectors]).max(largest.value)
+    scale = (largest.value.reduce(add) * taps).sqrt() * (1 / _ROW_LENGTH) + 1e-20
+    inverse_scale = scale.reciprocal()
+    for index in code.range(0, count):
+        _pack_row(rows + index * size, out + index * (size // 2), inverse_scale, size, lanes)
+    return scale
+
+
+def _pack_row(row: Array, out: Array, inverse_scale: Value, size: int, lanes: int) -> None:
+    # Even int16 lanes come from the first vector, and odd ones from the second.
+    interleaved = [lane + lane % 2 * 2 * lanes for lane in range(2 * lanes)]
+    for at in range(0, size, 2 * lanes):
+        low = row.vector(at, lanes).fma(inverse_scale, ROUNDING)
+        high = row.vector(at + lanes, lanes).fma(inverse_scale, ROUNDING)
+        high = high.bitcast(I32, lanes) * 65_536
+        low = low.bitcast(I16, 2 * lanes)
+        out.view(I16)[at] = low.shuffle(interleaved, high.bitcast(I16, 2 * lanes))
 
 
 def quantize_panels(panels: np.ndarray, out: np.ndarray) -> None:

@@ -76,6 +76,13 @@ class Fourier:
         return _nonzero(_irfft(spectrum)[: self.span - self.taps + 1])
 
 
+@dataclass(frozen=True)
+class Direct:
+    """No tiles, but the plain sum. With few taps or channels, transforms cost what they save."""
+
+    taps: int
+
+
 Tiling = Winograd | Fourier
 
 

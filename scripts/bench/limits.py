@@ -8,7 +8,6 @@ and no weights count as cached, so a share can pass 100%.
 """
 
 import argparse
-import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +18,7 @@ from llvmlite import ir
 
 from omni_serve.kernels.code import I8, I32, LANES, POINTER, Array, Code, Variable
 from omni_serve.kernels.convolution import Convolution
+from omni_serve.kernels.convolution_kernel import TiledKernel
 from omni_serve.kernels.int8 import matmul
 from omni_serve.kernels.int8.target import Int8Target
 from omni_serve.kernels.llama.causal_lm import CausalLMCheckpoint
@@ -26,7 +26,7 @@ from omni_serve.kernels.llama.decoder import DecoderInput
 from omni_serve.kernels.processor import aligned_zeros
 from omni_serve.loading import hub
 from omni_serve.loading.checkpoint import checkpoint_folder
-from omni_serve.loading.onnx.builder import GraphBuilder, attributes, float_value_info
+from omni_serve.loading.onnx.builder import GraphBuilder, float_value_info
 from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.causal_lm.engine import CausalLM
 from omni_serve.models.kokoro.decoder import KokoroDecoder
@@ -34,9 +34,8 @@ from omni_serve.models.kokoro.engine import FRAME_SAMPLES, SAMPLE_RATE, KokoroEn
 from omni_serve.models.kokoro.generator import KokoroGenerator
 from omni_serve.models.kokoro.graph import KokoroGraph
 from omni_serve.models.piper import voice
-from omni_serve.models.piper.convolution import Conv1dBuilder
+from omni_serve.models.piper.convolution import TILE
 from omni_serve.models.piper.graph import VoiceGraph
-from omni_serve.models.piper.streaming import make_streaming
 from omni_serve.models.piper.talker import PiperTalkerModel
 from omni_serve.models.piper.vocoder import PiperVocoder, PiperVocoderModel, SentenceDecoder
 from scripts.bench.support.report import Report
@@ -70,62 +69,59 @@ def peak_flops(size: int = 1024) -> float:
     return 2 * size**3 / fastest(lambda: session.run(None, {"x": square}), 30)
 
 
-def tiled_products(graph: VoiceGraph) -> dict[tuple[int, ...], float]:
-    """For each shape of kernel that the rewriting tiles: its products for a pair of channels."""
-    with patch.object(
-        Conv1dBuilder, "tiled", autospec=True, side_effect=Conv1dBuilder.tiled
-    ) as spy:
-        graph.talker()
-        make_streaming(graph)
-    counts = {}
-    for call in spy.call_args_list:
-        kernel = call.args[2]
-        (into, for_kernel, back) = call.args[5]
-        parts = math.ceil(kernel.shape[2] / for_kernel.shape[1])
-        counts[kernel.shape] = parts * len(into) / len(back)
-    return counts
-
-
-def flops_a_column(graph: VoiceGraph, outputs: list[str], given: set[str]) -> float:
-    """The convolutions' products for one phoneme or frame, less those that Winograd saves."""
+def talker_flops(graph: VoiceGraph) -> float:
+    """The convolutions' products for one phoneme, less those that Winograd's tiles save."""
     total = 0.0
-    columns = 1
-    tiled = tiled_products(graph)
-    for node in graph.needed_for(outputs, given):
-        if node.op_type in ("Conv", "ConvTranspose"):
+    for node in graph.needed_for([graph.means, graph.durations]):
+        if node.op_type == "Conv":
             made, read, width = graph.weights[node.input[1]].dims
-            total += 2 * columns * made * read * tiled.get((made, read, width), width)
-            columns *= attributes(node)["strides"][0]
+            is_tiled = node.input[1].startswith("enc_p.")
+            total += 2 * made * read * ((TILE + width - 1) / TILE if is_tiled else width)
     return total
+
+
+def convolution_flops(work: Callable[[], object]) -> float:
+    """The products that the compiled convolutions take for `work`."""
+    with patch.object(Convolution, "_run", autospec=True, side_effect=Convolution._run) as spy:
+        work()
+    flops = 0.0
+    for call in spy.call_args_list:
+        convolution, x, *_ = call.args
+        block = convolution.block
+        products = block.tiling.taps
+        if isinstance(block, TiledKernel):
+            products = block.num_points / block.tile_rows
+        flops += 2 * block.in_channels * block.out_channels * products * len(x)
+    return flops
 
 
 def piper(report: Report) -> None:
     files = voice.find(str(PiperVocoder.default_model), voice.DEFAULT)
     graph = VoiceGraph(files.graph)
     talker = PiperTalkerModel(files)
-    vocoder = PiperVocoderModel(files)
     ids = talker.phonemizer.sounds(SENTENCE, []).ids
     random = np.random.default_rng(0)
     sentence = talker.run(ids, random)
     frames = int(sentence["durations"].sum())
 
-    def decode() -> None:
+    def decode(vocoder: PiperVocoderModel) -> None:
         decoding = SentenceDecoder(vocoder, sentence, random)
         while not decoding.done:
             decoding.next(PiperVocoder.Args().chunk_frames)
 
-    first_half = [graph.means, graph.durations]
-    needs = {
-        "Talker": len(ids) * flops_a_column(graph, first_half, set()),
-        "Vocoder": frames * flops_a_column(graph, [graph.audio], {graph.latents, *first_half}),
+    exact = partial(decode, PiperVocoderModel(files, float32=True))
+    vocoder_flops = convolution_flops(exact)
+    works: dict[str, tuple[Callable[[], object], float]] = {
+        "Talker": (partial(talker.run, ids, random), len(ids) * talker_flops(graph)),
+        "Vocoder in float32": (exact, vocoder_flops),
+        "Vocoder": (partial(decode, PiperVocoderModel(files)), vocoder_flops),
     }
-    took = {"Talker": fastest(lambda: talker.run(ids, random)), "Vocoder": fastest(decode)}
     peak = peak_flops()
     seconds = frames * talker.frame_seconds
     report.note(f"float32 products: {peak / 1e9:.0f} GFLOP/s", flops=peak)
     report.table("Piper", *COLUMNS)
-    for name, flops in needs.items():
-        row(report, f"{name}, a second of audio", took[name] / seconds, flops / peak / seconds)
+    for name, (work, flops) in works.items():
+        row(report, f"{name}, a second of audio", fastest(work) / seconds, flops / peak / seconds)
 
 
 def kernel_seconds(write: Callable[[Array], list[Variable]], size: int) -> float:
@@ -236,14 +232,7 @@ def kokoro(report: Report) -> None:
     seconds = frames * FRAME_SAMPLES / SAMPLE_RATE
     report.table("Kokoro", *COLUMNS)
     for name, work in works.items():
-        real = Convolution.__call__
-        with patch.object(Convolution, "__call__", autospec=True, side_effect=real) as spy:
-            work()
-        calls = [(call.args[0].block, len(call.args[1])) for call in spy.call_args_list]
-        flops = 0.0
-        for block, rows in calls:
-            products = block.in_channels * block.out_channels * block.num_points
-            flops += 2 * products * rows / block.tile_rows
+        flops = convolution_flops(work)
         row(
             report, f"{name}, a second of audio", fastest(work, 5) / seconds, flops / peak / seconds
         )

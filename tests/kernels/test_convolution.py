@@ -1,7 +1,12 @@
+import ctypes
+import math
+import mmap
+import pickle
 import re
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,9 +16,14 @@ from hypothesis import strategies as st
 from omni_serve.kernels import convolution, convolution_kernel, int16
 from omni_serve.kernels.convolution import Convolution, padded_channels
 from omni_serve.kernels.processor import Processor
-from omni_serve.kernels.tiles import Fourier, Winograd
+from omni_serve.kernels.tiles import Direct, Fourier, Winograd
 
-LAYERS = [(Fourier(32, 11), True), (Fourier(16, 7), False), (Winograd(8, 3), True)]
+LAYERS = [
+    (Fourier(32, 11), True),
+    (Fourier(16, 7), False),
+    (Winograd(8, 3), True),
+    (Direct(5), False),
+]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -87,10 +97,97 @@ def test_16_bit_products_compile_for_other_processors(name, features, lanes, opc
     monkeypatch.setattr(convolution_kernel, "LANES", lanes)
     monkeypatch.setattr(convolution_kernel, "PANEL", 2 * lanes)
     processor = Processor("x86_64-unknown-linux-gnu", name, tuple(features.split(",")))
-    source = convolution_kernel.ConvolutionKernel(
-        64, 64, Winograd(1, 1), False, int16.instruction(processor)
-    ).source()
-    assert len(re.findall(opcode, processor.compile(source), re.DOTALL)) >= 4 * 2 * (6 + 4 + 2)
+    shape = (64, 64, "leaky_relu", int16.instruction(processor))
+    tiled = convolution_kernel.TiledKernel(*shape, Winograd(1, 1))
+    direct = convolution_kernel.DirectKernel(*shape, Direct(3))
+    for kernel, rows in (tiled, 6 + 4 + 2), (direct, 6):
+        found = re.findall(opcode, processor.compile(kernel.source()), re.DOTALL)
+        assert len(found) >= 4 * 2 * rows
+
+
+def test_the_plain_sum_and_the_gate_compile_for_arm(monkeypatch):
+    monkeypatch.setattr(convolution_kernel, "LANES", 8)
+    monkeypatch.setattr(convolution_kernel, "PANEL", 16)
+    processor = Processor("aarch64-unknown-linux-gnu", "neoverse-n1", ("+neon",))
+    kernel = convolution_kernel.DirectKernel(
+        32, 32, "gate", int16.instruction(processor), Direct(3)
+    )
+    assert processor.compile(kernel.source()).startswith(b"\x7fELF")
+
+
+def test_a_gate_multiplies_the_tanh_of_one_half_by_the_sigmoid_of_the_other():
+    size = padded_channels(20)
+    loudness = np.logspace(-3, 3, 50, dtype=np.float32)[:, None]
+    x = np.random.default_rng(0).standard_normal((50, 2 * size), np.float32) * loudness
+    gate = Convolution(np.eye(size)[:, :, None], np.zeros(size), Direct(1), gated=True)
+    wanted = np.tanh(x[:, :size]) * (1 + np.tanh(x[:, size:] / 2)) / 2
+    np.testing.assert_allclose(gate.apply(x), wanted, atol=5e-6)
+
+
+def test_a_pickled_convolution_gives_the_same_rows_and_adds_one_row_to_all():
+    random = np.random.default_rng(0)
+    kernel = random.standard_normal((40, 64, 5), np.float32)
+    convolve = Convolution(kernel, np.zeros(40), Direct(5), exact=False)
+    x = random.standard_normal((500, 64), np.float32)
+    row = random.standard_normal(padded_channels(40), np.float32)
+    made = pickle.loads(pickle.dumps(convolve)).apply(x, 3, plus=[row])
+    np.testing.assert_array_equal(made, convolve(x).rows + row)
+
+
+def guarded(shape, at_end):
+    """Zeros that end, or else begin, at a page that may be neither read nor written."""
+    page = mmap.PAGESIZE
+    size = 4 * math.prod(shape)
+    inner = math.ceil(size / page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for guard in memory.ctypes.data, memory.ctypes.data + page + inner:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
+    start = page + inner - size if at_end else page
+    return memory[start : start + size].view(np.float32).reshape(shape)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize(
+    ("tiling", "gated"),
+    [(Fourier(16, 7), False), (Winograd(1, 1), False), (Direct(5), False), (Direct(1), True)],
+)
+def test_no_shape_reaches_beyond_its_arrays(tiling, gated, exact, monkeypatch):
+    """A stray read or write ends the process with a segmentation fault."""
+    random = np.random.default_rng(0)
+
+    def draw(*shape):
+        array = guarded(shape, at_end)
+        array[:] = random.standard_normal(shape)
+        return array
+
+    def guarded_copy(array):
+        copy = guarded(array.shape, at_end)
+        copy[:] = array
+        return copy
+
+    for case in range(60):
+        at_end = case % 2
+        dilation = int(random.choice([1, 2, 3, 7, 12, 29, 30]))
+        reach = dilation * (tiling.taps - 1)
+        pad = int(random.choice([0, 1, reach // 2, reach + 200]))
+        length = int(random.choice([1, 2, 5, 7, 191, 192, 193, random.integers(1, 4000)]))
+        kernel = draw(40, 20, tiling.taps)
+        convolve = Convolution(kernel, draw(40), tiling, pad, dilation, exact=exact, gated=gated)
+        x = draw(max(1, length + reach - 2 * pad), convolve.block.x_channels)
+        length = len(x) + 2 * pad - reach
+        plus = [draw(length, padded_channels(40)), draw(padded_channels(40))][: case % 3]
+        wanted = convolve(x, plus=plus).rows
+
+        for name in "_weights", "_bias", "_activation", "_zero_row":
+            setattr(convolve, name, guarded_copy(getattr(convolve, name)))
+        scratch = guarded((convolve.block.scratch_floats,), at_end)
+        y = guarded(wanted.shape, at_end)
+        with monkeypatch.context() as patch:
+            patch.setattr(convolution, "aligned_empty_floats", Mock(return_value=y))
+            address = Mock(return_value=scratch.ctypes.data)
+            patch.setattr(convolution, "_thread_scratch_address", address)
+            np.testing.assert_array_equal(convolve.apply(x, plus=plus), wanted)
+            np.testing.assert_array_equal(convolve(x, plus=plus).rows, wanted)
 
 
 def test_a_small_variance_survives_a_large_mean():

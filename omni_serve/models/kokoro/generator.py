@@ -11,7 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from omni_serve.kernels.convolution import Convolution, Signal, padded_channels, parallel_for_each
+from omni_serve.kernels.convolution import (
+    Convolution,
+    Signal,
+    padded_channels,
+    parallel_for_each,
+    transposed_as_plain,
+)
 from omni_serve.kernels.tiles import Fourier, Winograd
 from omni_serve.loading.onnx.builder import GraphBuilder, float_value_info
 from omni_serve.loading.onnx.session import open_session
@@ -242,9 +248,6 @@ def _conv_transpose(
     float32: bool = True,
 ) -> Convolution:
     """A transposed convolution as a plain one, each of whose output rows holds `stride` rows."""
-    inputs, outputs, width = kernel.shape
-    taps = width // stride
-    kernel = kernel.reshape(inputs, outputs, taps, stride)[:, :, ::-1].transpose(3, 1, 0, 2)
-    kernel = kernel.reshape(-1, inputs, taps)
-    bias = np.tile(bias, stride)
+    kernel, bias = transposed_as_plain(kernel, bias, stride)
+    taps = kernel.shape[2]
     return Convolution(kernel, bias, Winograd(tile, taps), pad=taps - 1, slope=slope, exact=float32)

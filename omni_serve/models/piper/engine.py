@@ -1,39 +1,17 @@
 """What Piper's talker and vocoder share: each loads its own half of a voice."""
 
-import json
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 from omni_serve.config.schema import Stage
 from omni_serve.engines import Abilities
 from omni_serve.engines.onnx_engine import OnnxEngine
-from omni_serve.loading import disk_cache, hub
+from omni_serve.loading import hub
 from omni_serve.loading.memory import release_freed_memory
-from omni_serve.loading.onnx.session import SessionPair
 from omni_serve.models.piper import voice as voices
 
 ModelT = TypeVar("ModelT")
-
-
-def open_half(
-    half: Literal["talker", "vocoder"], files: voices.VoiceFiles, threads: int
-) -> tuple[SessionPair, dict[str, Any]]:
-    """Open one half of a voice's graph, and return it with the metadata that is stored in it."""
-
-    def build() -> bytes:
-        # These import onnx, which is slow, and is not needed when the graph is cached.
-        from omni_serve.models.piper.graph import VoiceGraph
-        from omni_serve.models.piper.streaming import make_streaming
-
-        graph = VoiceGraph(files.graph)
-        model = graph.talker() if half == "talker" else make_streaming(graph)
-        return model.SerializeToString()
-
-    key = disk_cache.key(half, [files.graph], Path(__file__).parent)
-    sessions = SessionPair(disk_cache.get_or_build(key, build), threads)
-    metadata = sessions.using(1).get_modelmeta().custom_metadata_map
-    return sessions, {name: json.loads(value) for name, value in metadata.items()}
 
 
 class PiperEngine(OnnxEngine, Generic[ModelT]):

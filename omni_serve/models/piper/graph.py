@@ -1,9 +1,8 @@
 """Finds the parts of a Piper voice's ONNX graph by their structure, since names vary by export."""
 
-import json
 import logging
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -72,10 +71,36 @@ class VoiceGraph:
         nodes += self.needed_for(outputs, given={name for node in nodes for name in node.output})
         inputs = [*self.model.graph.input, float_value_info("noise", [1, 2, "phonemes"])]
         model = self.assemble(nodes, inputs, outputs, weights)
-        set_metadata(
-            model, {"channels": self.channels, "samples_per_frame": self.samples_per_frame}
-        )
+        metadata = {"channels": self.channels, "samples_per_frame": self.samples_per_frame}
+        helper.set_model_props(model, {name: str(value) for name, value in metadata.items()})
         return model
+
+    def vocoder(self) -> onnx.ModelProto:
+        """The second half as it was exported, for one sentence without padding.
+
+        It takes `latents` of [1, channels, frames], and `sid` if there are several speakers.
+        """
+        signal_nodes = self.signal_nodes()
+        signals = {self.latents, *(name for node in signal_nodes for name in node.output)}
+        side_inputs = {name for node in signal_nodes for name in node.input} - signals
+        # What else depends on the text is the mask of a batch's padding.
+        masks = sorted(name for name in side_inputs if "input_lengths" in self.sources_of(name))
+        ones = [numpy_helper.from_array(np.ones((1, 1, 1), np.float32), name) for name in masks]
+        nodes = [helper.make_node("Identity", ["latents"], [self.latents])]
+        nodes += self.needed_for([self.audio], given={self.latents, *masks})
+        inputs = [float_value_info("latents", [1, self.channels, "frames"])]
+        inputs += [value for value in self.model.graph.input if value.name == "sid"]
+        return self.assemble(nodes, inputs, [self.audio], ones)
+
+    def signal_nodes(self) -> list[NodeProto]:
+        """The nodes through which the latents become audio, in running order."""
+        signals = {self.latents}
+        nodes = []
+        for node in self.needed_for([self.audio], given={self.latents}):
+            if not signals.isdisjoint(node.input):
+                signals.update(node.output)
+                nodes.append(node)
+        return nodes
 
     def needed_for(self, outputs: Iterable[str], given: Collection[str] = ()) -> list[NodeProto]:
         """The nodes that compute `outputs` from the values `given`, in running order."""
@@ -149,8 +174,3 @@ class VoiceGraph:
         while node.op_type != op_type:
             node = self._producers[node.input[0]]
         return node
-
-
-def set_metadata(model: onnx.ModelProto, metadata: Mapping[str, object]) -> None:
-    """Store in a model, as JSON, what an engine must know to run it. It is then cached with it."""
-    helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})

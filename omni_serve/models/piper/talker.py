@@ -2,13 +2,16 @@
 
 from collections.abc import Generator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from omni_serve.config.schema import Stage
 from omni_serve.engines import Task
+from omni_serve.loading import disk_cache
+from omni_serve.loading.onnx.session import SessionPair
 from omni_serve.models.piper import voice as voices
-from omni_serve.models.piper.engine import PiperEngine, open_half
+from omni_serve.models.piper.engine import PiperEngine
 from omni_serve.models.piper.phonemes import PiperPhonemizer
 from omni_serve.payload import Payload, per_request, per_token
 from omni_serve.text.espeak import Sounds
@@ -21,7 +24,16 @@ class PiperTalkerModel:
     """One voice's phonemizer, text encoder and duration predictor."""
 
     def __init__(self, files: voices.VoiceFiles, threads: int = 1) -> None:
-        self._sessions, metadata = open_half("talker", files, threads)
+        def build() -> bytes:
+            # This imports onnx, which is slow, and is not needed when the graph is cached.
+            from omni_serve.models.piper.graph import VoiceGraph
+
+            return VoiceGraph(files.graph).talker().SerializeToString()
+
+        key = disk_cache.key("talker", [files.graph], Path(__file__).parent)
+        self._sessions = SessionPair(disk_cache.get_or_build(key, build), threads)
+        stored = self._sessions.using(1).get_modelmeta().custom_metadata_map
+        metadata = {name: int(value) for name, value in stored.items()}
         self.phonemizer = PiperPhonemizer(files.config)
         config = self.phonemizer.config
         self.frame_seconds = metadata["samples_per_frame"] / config.sample_rate

@@ -1,6 +1,9 @@
 """Piper's second half. It adds the request's noise, and streams the flow and the decoder."""
 
+import math
+import pickle
 from collections.abc import Generator
+from pathlib import Path
 
 import numpy as np
 from pydantic import Field
@@ -9,30 +12,65 @@ from omni_serve.audio.level import apply_gain
 from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Task
 from omni_serve.engines.onnx_engine import VOCODER_OUTPUTS
-from omni_serve.models.piper.engine import PiperEngine, open_half
+from omni_serve.loading import disk_cache
+from omni_serve.models.piper.engine import PiperEngine
+from omni_serve.models.piper.streaming import Block, BlockStream, Reader
 from omni_serve.models.piper.voice import VoiceFiles
 from omni_serve.payload import Payload
 
 _DEFAULT_NOISE_SCALE = 0.667
 _MAX_DOUBLINGS = 16
+_FIRST_WINDOW_FRAMES = 16
+_WINDOW_FRAMES = 64
+"""A sentence is computed in these windows whatever its chunks, so its samples are the same."""
 _NOISE_STREAM = 1
 """It ends the seed of a sentence's noise, so that the talker's noise is independent of it."""
 
 
 class PiperVocoderModel:
-    """One voice's flow and decoder, as `make_streaming` has rewritten them."""
+    """One voice's flow and decoder."""
 
-    def __init__(self, files: VoiceFiles, threads: int = 1) -> None:
-        self.sessions, metadata = open_half("vocoder", files, threads)
-        self.initial_states = {
-            name: np.zeros(shape, np.float32) for name, shape in metadata["states"].items()
-        }
-        self.lookahead: int = metadata["lookahead"]
-        """How many frames the audio lags behind the latents."""
-        self.speaker_input = files.speaker_input
+    def __init__(self, files: VoiceFiles, float32: bool = False) -> None:
+        """Without `float32`, it multiplies in int16 on processors where that is faster."""
+        # This imports LLVM, which a process that only checks a pipeline does not need.
+        from omni_serve.kernels.convolution_kernel import PROCESSOR
+
+        def build() -> bytes:
+            # This imports onnx, which is slow, and is not needed when the blocks are cached.
+            from omni_serve.models.piper.conversion import convert
+
+            return pickle.dumps(convert(files.graph, float32), pickle.HIGHEST_PROTOCOL)
+
+        description = f"vocoder {float32} {PROCESSOR} {np.__version__}"
+        key = disk_cache.key(description, [files.graph], Path(__file__).parent)
+        self.blocks: list[Block] = pickle.loads(disk_cache.get_or_build(key, build))
+        for block in self.blocks:
+            block.prepare(files.speaker_input)
+        self.samples_per_frame = math.prod(block.upsampling for block in self.blocks)
         self.sample_rate: int = files.config["audio"]["sample_rate"]
         inference = files.config.get("inference", {})
         self.noise_scale: float = inference.get("noise_scale", _DEFAULT_NOISE_SCALE)
+
+
+class _Latents:
+    """A sentence's latents, whose noise is drawn frame by frame as they are first read."""
+
+    def __init__(self, sentence: Payload, noise_scale: float, random: np.random.Generator) -> None:
+        self._means = sentence["means"]
+        self._scales = np.exp(sentence["log_scales"]) * np.float32(noise_scale)
+        self._random = random
+        durations = sentence["durations"]
+        self._phoneme_of_frame = np.repeat(np.arange(len(durations)), durations)
+        self._rows = np.empty((len(self._phoneme_of_frame), self._means.shape[1]), np.float32)
+        self._num_drawn = 0
+
+    def read(self, start: int, stop: int, threads: int) -> np.ndarray:
+        new = slice(self._num_drawn, stop)
+        phonemes = self._phoneme_of_frame[new]
+        noise = self._random.standard_normal(self._rows[new].shape, np.float32)
+        self._rows[new] = self._means[phonemes] + noise * self._scales[phonemes]
+        self._num_drawn += len(phonemes)
+        return self._rows[start:stop]
 
 
 class SentenceDecoder:
@@ -42,46 +80,39 @@ class SentenceDecoder:
         self, model: PiperVocoderModel, sentence: Payload, random: np.random.Generator
     ) -> None:
         self._model = model
-        self._sentence = sentence
-        self._random = random
-        durations = sentence["durations"]
-        self._phoneme_of_frame = np.repeat(np.arange(len(durations)), durations)
-        self._states = model.initial_states
+        self._num_frames = int(sentence["durations"].sum())
+        self._frames_computed = 0
         self._frames_read = 0
+        self._unread = np.zeros(0, np.float32)
+
+        self._read_samples: Reader = _Latents(sentence, model.noise_scale, random).read
+        length = self._num_frames
+        for block in model.blocks:
+            self._read_samples = BlockStream(block, self._read_samples, length).read
+            length *= block.upsampling
 
     @property
     def frames_left(self) -> int:
-        return len(self._phoneme_of_frame) - self._frames_read
+        return self._num_frames - self._frames_read
 
     @property
     def done(self) -> bool:
         return not self.frames_left
 
     def next(self, num_frames: int, threads: int = 1) -> np.ndarray:
-        """Return the samples of about `num_frames` more frames."""
-        if self.done:
-            return np.zeros(0, np.float32)
-        model = self._model
-        is_first = self._frames_read == 0
-        if is_first:
-            num_frames += model.lookahead
-        phonemes = self._phoneme_of_frame[self._frames_read : self._frames_read + num_frames]
-        self._frames_read += len(phonemes)
-
-        means = self._sentence["means"][phonemes]
-        scales = np.exp(self._sentence["log_scales"][phonemes])
-        # Noise is drawn frame by frame, so it is the same however the sentence is cut.
-        noise = self._random.standard_normal(means.shape, np.float32)
-        inputs = {
-            "latents": means + noise * scales * np.float32(model.noise_scale),
-            "first": np.array([is_first]),
-            "last": np.array([self.done]),
-            **self._states,
-            **model.speaker_input,
-        }
-        audio, *states = model.sessions.using(threads).run(None, inputs)
-        self._states = dict(zip(self._states, states, strict=True))
-        return audio.ravel()
+        """Return the samples of `num_frames` more frames, or of as many as are left."""
+        frame_size = self._model.samples_per_frame
+        num_frames = min(num_frames, self.frames_left)
+        self._frames_read += num_frames
+        pieces = [self._unread]
+        while self._frames_computed < self._frames_read:
+            start = self._frames_computed
+            size = _WINDOW_FRAMES if start else _FIRST_WINDOW_FRAMES
+            stop = min(start + size, self._num_frames)
+            pieces.append(self._read_samples(start * frame_size, stop * frame_size, threads))
+            self._frames_computed = stop
+        samples, self._unread = np.split(np.concatenate(pieces), [num_frames * frame_size])
+        return samples
 
 
 class PiperVocoderArgs(Section):
@@ -93,7 +124,7 @@ class PiperVocoderArgs(Section):
     chunk_frames: Count = Field(
         default=64,
         description="The size of the largest chunk, and of a batch request's chunks. The samples "
-        "are the same at any size, up to rounding.",
+        "are the same at any size.",
     )
     gain: float = Field(default=2.0, gt=0, description="A fixed gain, before a soft limiter.")
 
@@ -109,7 +140,7 @@ class PiperVocoder(PiperEngine[PiperVocoderModel]):
     model_from_source = True
 
     def load_model(self, files: VoiceFiles, threads: int) -> PiperVocoderModel:
-        return PiperVocoderModel(files, threads)
+        return PiperVocoderModel(files, float32=self.setup.stage.dtype == "float32")
 
     def cost(self, payload: Payload, task: Task) -> int:
         frames_left = task.state.get("frames_left", 0)

@@ -17,11 +17,12 @@ from omni_serve.loading.onnx.session import open_session
 from omni_serve.models.piper import voice
 from omni_serve.models.piper.graph import VoiceGraph
 from omni_serve.models.piper.phonemes import MAX_IDS, PiperPhonemizer
-from omni_serve.models.piper.streaming import make_streaming
+from omni_serve.models.piper.streaming import ExportedVocoder
 from omni_serve.models.piper.talker import PiperTalker, PiperTalkerModel
 from omni_serve.models.piper.vocoder import PiperVocoder, PiperVocoderModel, SentenceDecoder
 from omni_serve.text.scripts import without_foreign_letters
 from omni_serve.types.request import Request
+from scripts.bench.support.kokoro_quality import log_mel_distance, through_opus
 
 pytestmark = pytest.mark.models
 
@@ -48,18 +49,24 @@ def whole(files, ids, frames, channels):
     )
 
 
-def assert_chunks_equal_whole(files, text, sizes):
-    talker, vocoder = PiperTalkerModel(files), PiperVocoderModel(files)
+def decoded(vocoder, sentence, size, threads=1):
+    decoder = SentenceDecoder(vocoder, sentence, np.random.default_rng(1))
+    pieces = []
+    while not decoder.done:
+        pieces.append(decoder.next(size, threads))
+    assert all(len(piece) for piece in pieces)
+    return np.concatenate(pieces)
+
+
+def assert_chunks_equal_whole(files, text, sizes, as_exported=False):
+    talker, vocoder = PiperTalkerModel(files), PiperVocoderModel(files, float32=True)
+    assert isinstance(vocoder.blocks[0], ExportedVocoder) == as_exported
     for ids in (talker.phonemizer.sounds(words, []).ids for words in (text, "a")):
         sentence = talker.run(ids, np.random.default_rng(0))
         expected = whole(files, ids, sentence["durations"].sum(), sentence["means"].shape[1])
         assert np.abs(expected).max() > 0.01
         for size in sizes:
-            decoding, pieces = SentenceDecoder(vocoder, sentence, np.random.default_rng(1)), []
-            while not decoding.done:
-                pieces.append(decoding.next(size))
-            assert all(len(piece) for piece in pieces)
-            np.testing.assert_allclose(np.concatenate(pieces), expected, atol=1e-4)
+            np.testing.assert_allclose(decoded(vocoder, sentence, size), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -69,21 +76,31 @@ def test_chunked_audio_equals_the_uncut_voice(name, sizes):
     assert_chunks_equal_whole(voice.find(HUB, name), "Red door, and a blue door.", sizes)
 
 
-def test_a_sentence_that_ends_at_the_edge_of_the_first_chunk_equals_its_whole():
-    model = PiperVocoderModel(voice.find(HUB, voice.DEFAULT))
+@pytest.mark.parametrize("name", [voice.DEFAULT, "en_GB-cori-high"])
+def test_the_default_precision_is_far_nearer_than_opus_and_the_same_in_any_chunks(name):
+    files = voice.find(HUB, name)
+    talker = PiperTalkerModel(files)
+    ids = talker.phonemizer.sounds("After a week of rain, the river had risen.", []).ids
+    sentence = talker.run(ids, np.random.default_rng(0))
+    exact = decoded(PiperVocoderModel(files, float32=True), sentence, 9999)
+    vocoder = PiperVocoderModel(files)
+    assert not isinstance(vocoder.blocks[0], ExportedVocoder)
+    made = decoded(vocoder, sentence, 9999)
+    assert log_mel_distance(made, exact) < log_mel_distance(through_opus(exact), exact) / 3
+    np.testing.assert_array_equal(decoded(vocoder, sentence, 7, threads=2), made)
+
+
+def test_a_sentence_that_ends_at_the_edge_of_a_window_equals_its_whole():
+    model = PiperVocoderModel(voice.find(HUB, voice.DEFAULT), float32=True)
     rows = np.random.default_rng(0).standard_normal((1, 192), np.float32)
-
-    def decoded(frames, size):
+    for frames in (1, 2, 16, 17, 18, 19, 25, 26, 28, 29, 60, 61, 62, 80, 81, 520):
         sentence = {"means": rows, "log_scales": rows * 0, "durations": np.int32([frames])}
-        decoding, pieces = SentenceDecoder(model, sentence, np.random.default_rng(1)), []
-        while not decoding.done:
-            pieces.append(decoding.next(size))
-        return np.concatenate(pieces)
-
-    for frames in (1, 2, *range(model.lookahead, model.lookahead + 4)):
-        at_once = decoded(frames, 9999)
+        noise = np.random.default_rng(1).standard_normal((frames, 192), np.float32)
+        at_once = rows + noise * np.float32(model.noise_scale)
+        for block in model.blocks:
+            at_once = block(at_once, 1)
         assert len(at_once) == 256 * frames
-        np.testing.assert_allclose(decoded(frames, 1), at_once, atol=1e-4)
+        np.testing.assert_allclose(decoded(model, sentence, 1), at_once, atol=1e-4)
 
 
 def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_encoder(tmp_path, graphs):
@@ -115,29 +132,27 @@ def test_an_encoder_with_one_more_weight_is_not_rebuilt_without_it(tmp_path, gra
 
 
 @pytest.mark.parametrize(
-    ("op_type", "attribute", "value"),
+    ("op_type", "changes"),
     [
-        ("Conv", "group", 2),
-        ("Conv", "pads", [0, 1]),
-        ("ConvTranspose", "dilations", [2]),
-        ("ConvTranspose", "output_padding", [1]),
-        ("Split", "axis", 2),
-        ("Concat", "axis", 2),
+        ("LeakyRelu", {"alpha": 0.2}),
+        ("Conv", {"pads": [0, 6]}),
+        ("ConvTranspose", {"pads": [1, 3]}),
     ],
 )
-def test_a_decoder_setting_that_streaming_would_ignore_is_refused(op_type, attribute, value):
-    graph = VoiceGraph(voice.find(HUB, voice.DEFAULT).graph)
-    decoder = graph.needed_for([graph.audio], given={graph.latents})
-    candidates = (node for node in decoder if node.op_type == op_type)
-    node = next(node for node in candidates if graph.latents in graph.sources_of(node.output[0]))
-    others = [other for other in node.attribute if other.name != attribute]
+def test_a_decoder_of_another_shape_speaks_as_exported(op_type, changes, tmp_path, graphs, caplog):
+    files = voice.find(HUB, voice.DEFAULT)
+    graph = VoiceGraph(files.graph)
+    *_, node = (node for node in graph.signal_nodes() if node.op_type == op_type)
+    others = [other for other in node.attribute if other.name not in changes]
     node.ClearField("attribute")
-    node.attribute.extend([*others, onnx.helper.make_attribute(attribute, value)])
-    with pytest.raises(ValueError, match=r"cannot be streamed|with groups, or with uneven padding"):
-        make_streaming(graph)
+    node.attribute.extend([*others, *(onnx.helper.make_attribute(*c) for c in changes.items())])
+    onnx.save(graph.model, tmp_path / "variant.onnx")
+    variant = replace(files, graph=tmp_path / "variant.onnx")
+    assert_chunks_equal_whole(variant, "Red door, blue door.", (16,), as_exported=True)
+    assert "variant.onnx has an unusual decoder" in caplog.text
 
 
-def test_a_voice_is_rewritten_once_and_then_says_the_same_from_the_store(graphs, monkeypatch):
+def test_a_voice_is_converted_once_and_then_says_the_same_from_the_store(graphs, monkeypatch):
     def audio():
         files = voice.find(HUB, voice.DEFAULT)
         sentence = PiperTalkerModel(files).run([1, 0, 14, 0, 2], np.random.default_rng(0))
@@ -146,7 +161,7 @@ def test_a_voice_is_rewritten_once_and_then_says_the_same_from_the_store(graphs,
         )
 
     first = audio()
-    assert len(list(graphs.iterdir())) == 2
+    assert sum(path.stat().st_size > 1 << 20 for path in graphs.iterdir()) == 2
     monkeypatch.delattr(VoiceGraph, "__init__")
     np.testing.assert_array_equal(audio(), first)
 

@@ -68,11 +68,11 @@ class Comparison:
         if group == "batch":
             runs = self._interleave(self._batch)
             title = f"Verbatim batch of {self.args.prompts}"
-            yield Row(f"{title}: seconds of audio a second", runs, "audio_per_second", 1.2)
+            yield Row(f"{title}: seconds of audio a second", runs, "audio_per_second", 3)
             yield Row(f"{title}: prompts a second", runs, "prompts_per_second")
         elif group == "thinker":
             yield self._thinker(1, 1.1)
-            yield self._thinker(16, 1.9)
+            yield self._thinker(16, 3)
         elif rate:
             runs = self._interleave(
                 lambda side, seed: self._highest_rate(side, RequestTemplate(route), seed)
@@ -119,7 +119,7 @@ class Comparison:
             lambda side, seed: self.hear(side, ask, workload.crowd(size, 4, seed), seed),
             times=3 if size == 1 else 1,  # one listener is one sample, and cheap
         )
-        target = {"speech": {1: 4, 8: 6}, "chat": {1: 4, 8: 8}}[ask.route].get(size)
+        target = {"speech": {1: 6, 8: 8}, "chat": {1: 6, 8: 15}}[ask.route].get(size)
         what = "first audio, 1 listener" if size == 1 else f"p90 first audio, {size} listeners"
         return Row(f"{ask.route.title()}: {what} (s)", runs, "first_audio_p90", target, True)
 

@@ -1,11 +1,13 @@
-"""Our Whisper against faster-whisper (int8, greedy): time and word errors on recorded speech.
+"""Our Whisper against faster-whisper and OpenVINO GenAI: time and word errors on recordings.
 
     python -m venv .venv-faster-whisper && .venv-faster-whisper/bin/pip install faster-whisper
+    python -m venv .venv-openvino
+    .venv-openvino/bin/pip install openvino-genai optimum-intel nncf
     python scripts/bench transcription FOLDER
 
 FOLDER has audio files, each with its words in a .txt of the same name. Those of up to 15 s are the
-turns; all of them joined are the long file. Both sides run the same weights and are told the
-language. The peer runs in several layouts of threads, and its fastest counts in each case.
+turns; all of them joined are the long file. All sides run the same weights in int8, decode greedily
+and are told the language. Each peer runs in several layouts, and the fastest counts in each case.
 
 The cases are the turns one at a time, the long file, eight turns at once, and eight files of 20 s
 or more at once. Ours is timed through `AsyncOmni.transcribe`. Word errors are counted after
@@ -22,6 +24,7 @@ import subprocess
 import sysconfig
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -31,9 +34,10 @@ from omni_serve import AsyncOmni
 from omni_serve.audio.decode import decode_audio
 from omni_serve.config.schema import Pipeline
 from scripts.bench.intelligibility import RATE, Judge, edit_distance
+from scripts.bench.support import openvino
+from scripts.bench.support.contenders import PEER
 from scripts.bench.support.report import Report, cores
 
-PEER = Path(__file__).parent / "support" / "peer" / "run_faster_whisper.py"
 TURNS = "Short turns, one at a time"
 LONG = "A long file"
 CROWD = "Eight turns at once"
@@ -44,6 +48,8 @@ Files = dict[str, list[list[bytes]]]
 """For each case its rounds, and for each round the files that are sent at once."""
 Rounds = list[tuple[float, list[str]]]
 """Each round's seconds and texts."""
+Layouts = dict[str, tuple[tuple[int, int, bool | str], list[str]]]
+"""By label, a peer's threads, its workers and a setting of its own, and the cases to run so."""
 
 
 def joined(clips: list[Clip]) -> Clip:
@@ -93,35 +99,54 @@ async def ours(args: argparse.Namespace, files: Files) -> dict[str, Rounds]:
     return results
 
 
-def theirs(args: argparse.Namespace, files: Files) -> dict[str, dict[str, Rounds]]:
-    """By case, then by layout."""
-    layouts = {
-        f"{cores()} threads": ((cores(), 1, False), [TURNS, LONG]),
-        f"{cores()} threads, batched": ((cores(), 1, True), [LONG]),
-        f"{cores()} workers": ((1, cores(), False), [CROWD, FILES]),
-        f"{cores()} workers, batched": ((1, cores(), True), [FILES]),
+def run_layouts(
+    command: list[Path], model: Path, layouts: Layouts, args: argparse.Namespace, files: Files
+) -> Iterator[tuple[str, str, Rounds]]:
+    """Run a peer's script once for each layout, and yield each case, layout and its rounds."""
+    for label, (layout, names) in layouts.items():
+        wanted = {name: files[name] for name in ["warm-up", *names]}
+        request = pickle.dumps((str(model), args.language, layout, wanted))
+        reply = subprocess.check_output(command, input=request, env=openvino.environment())
+        for name, rounds in pickle.loads(reply).items():
+            yield name, label, rounds
+
+
+def faster_whisper(args: argparse.Namespace, files: Files) -> Iterator[tuple[str, str, Rounds]]:
+    layouts: Layouts = {
+        f"faster-whisper, {cores()} threads": ((cores(), 1, False), [TURNS, LONG]),
+        f"faster-whisper, {cores()} threads, batched": ((cores(), 1, True), [LONG]),
+        f"faster-whisper, {cores()} workers": ((1, cores(), False), [CROWD, FILES]),
+        f"faster-whisper, {cores()} workers, batched": ((1, cores(), True), [FILES]),
     }
-    results: dict[str, dict[str, Rounds]] = {name: {} for name in files}
     with tempfile.TemporaryDirectory() as folder:
         # The converter needs torch and transformers, which it borrows from this environment.
         borrowed = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
         convert = [args.peer / "bin" / "ct2-transformers-converter", "--model", args.whisper]
         convert += ["--output_dir", folder, "--force", "--copy_files", "tokenizer.json"]
         subprocess.run(convert, env=borrowed, check=True)
-        for label, (layout, names) in layouts.items():
-            wanted = {name: files[name] for name in names if name in files}
-            if wanted:
-                request = folder, args.language, layout, wanted | {"warm-up": files["warm-up"]}
-                command = [args.peer / "bin" / "python", PEER]
-                reply = subprocess.check_output(command, input=pickle.dumps(request))
-                for name, rounds in pickle.loads(reply).items():
-                    results[name][label] = rounds
-    return results
+        command = [args.peer / "bin" / "python", PEER / "run_faster_whisper.py"]
+        yield from run_layouts(command, Path(folder), layouts, args, files)
+
+
+def openvino_genai(args: argparse.Namespace, files: Files) -> Iterator[tuple[str, str, Rounds]]:
+    layouts: Layouts = {}
+    for precision in openvino.PRECISIONS:
+        label = f"OpenVINO, {precision}, {cores()}"
+        layouts[f"{label} threads"] = (cores(), 1, precision), [TURNS, LONG]
+        layouts[f"{label} workers"] = (1, cores(), precision), [CROWD, FILES]
+    command = [args.openvino / "bin" / "python", PEER / "run_openvino_whisper.py"]
+    model = openvino.export(args.openvino, args.whisper)
+    return run_layouts(command, model, layouts, args, files)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--peer", type=Path, default=".venv-faster-whisper", help="its environment")
+    parser.add_argument(
+        "--peer", type=Path, default=".venv-faster-whisper", help="faster-whisper's environment"
+    )
+    parser.add_argument(
+        "--openvino", type=Path, default=".venv-openvino", help="OpenVINO's environment"
+    )
     parser.add_argument("--whisper", default="openai/whisper-base")
     parser.add_argument("--language", default="en")
     parser.add_argument("--every", type=int, default=1, help="take only every Nth recording")
@@ -134,7 +159,10 @@ def run(args: argparse.Namespace, report: Report) -> None:
         name: [[wav(samples) for _, samples in clips] for clips in rounds]
         for name, rounds in cases.items()
     }
-    peer = theirs(args, files)
+    peer: dict[str, dict[str, Rounds]] = {name: {} for name in files}
+    for measure in (faster_whisper, openvino_genai):
+        for name, layout, rounds in measure(args, files):
+            peer[name][layout] = rounds
     own = asyncio.run(ours(args, files))
 
     def seconds(rounds: Rounds) -> float:
@@ -147,7 +175,7 @@ def run(args: argparse.Namespace, report: Report) -> None:
         total = sum(map(len, wanted))
         return f"{wrong} of {total} ({wrong / total:.1%})"
 
-    columns = "omni-serve", "faster-whisper", "Its layout", "Times better"
+    columns = "omni-serve", "Best peer", "Its layout", "Times better"
     report.table("Case", "Audio a file", *columns, "Words wrong", "Its words wrong")
     for name in (TURNS, LONG, CROWD, FILES):
         said = [clip for clips in cases[name] for clip in clips]

@@ -7,10 +7,8 @@ from pydantic import Field
 
 from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Context, processor
-from omni_serve.engines.reading import compile_rules, read_aloud
+from omni_serve.engines.reading import read_aloud
 from omni_serve.payload import Chunk, Payload
-
-compile_rules()
 
 _LONG_SENTENCE_CHARS = 120
 

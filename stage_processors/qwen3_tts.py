@@ -13,11 +13,9 @@ from pydantic import Field
 from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Context, processor
 from omni_serve.engines.chunking import Chunking, growing_chunks
-from omni_serve.engines.reading import NO_PAUSES, compile_rules, read_aloud
+from omni_serve.engines.reading import NO_PAUSES, read_aloud
 from omni_serve.payload import Chunk, Payload
 from omni_serve.types.results import SPEECH_CUT_WARNING
-
-compile_rules()
 
 _UNSPACED = re.compile(r"[\u3000-\u9fff\uff00-\uffef][\"'”’)]*\Z")
 """Chinese and Japanese have no space after a sentence."""

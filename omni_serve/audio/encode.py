@@ -1,15 +1,17 @@
 """Encodes chunks of samples as one continuous audio file, in any of OpenAI's formats."""
 
 import struct
-from typing import IO, NamedTuple, cast
+from typing import IO, TYPE_CHECKING, NamedTuple, cast
 
-import av
 import numpy as np
 
 from omni_serve.audio.guarded_file import GuardedFile
 from omni_serve.audio.resample import Resampler
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.request import SAMPLE_RATE
+
+if TYPE_CHECKING:
+    import av  # It is slow to import, and wav and pcm do without it.
 
 RATES = (8_000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 _UNKNOWN_SIZE = 0xFFFFFFFF
@@ -130,6 +132,8 @@ class Encoder:
         if self._is_wav:
             self._output.write(_wav_header(self._rate, _UNKNOWN_SIZE))
         elif self._format.codec:
+            import av
+
             # Without bitexact, Ogg draws a serial number, and one seed gives different bytes.
             options = {"flush_packets": "1", "fflags": "+bitexact"} | self._format.container_options
             self._container = av.open(
@@ -142,8 +146,10 @@ class Encoder:
             self._stream.codec_context.bit_rate = self._format.bit_rate
 
     def _compress(
-        self, container: av.container.OutputContainer, pcm: np.ndarray, last: bool
+        self, container: "av.container.OutputContainer", pcm: np.ndarray, last: bool
     ) -> None:
+        import av
+
         if len(pcm):
             frame = av.AudioFrame.from_ndarray(pcm[None], format="s16", layout="mono")
             frame.sample_rate = self._rate
@@ -154,7 +160,7 @@ class Encoder:
             self.close()
 
 
-def encode_frame(stream: av.AudioStream, frame: av.AudioFrame | None) -> list[av.Packet]:
+def encode_frame(stream: "av.AudioStream", frame: "av.AudioFrame | None") -> "list[av.Packet]":
     """Returns the packets that `frame` completes. None flushes the codec."""
     packets = stream.encode(frame)
     if stream.codec_context.name == "libmp3lame":
@@ -163,7 +169,7 @@ def encode_frame(stream: av.AudioStream, frame: av.AudioFrame | None) -> list[av
     return packets
 
 
-def _declare_mp3_delay(packet: av.Packet) -> None:
+def _declare_mp3_delay(packet: "av.Packet") -> None:
     """Makes a packet that starts before time zero ask players to skip all the way to zero.
 
     The FFmpeg in PyAV 19 divides the encoder's delay between two packets, but its muxer records

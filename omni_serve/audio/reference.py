@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from omni_serve.audio.decode import decode_pieces
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.request import SAMPLE_RATE
 
@@ -26,6 +25,8 @@ def decode_reference(data: bytes, param: str) -> bytes:
 
 
 def _decode_and_check(data: bytes) -> np.ndarray:
+    from omni_serve.audio.decode import decode_pieces  # It imports PyAV, which is slow.
+
     pieces = []
     num_samples = 0
     # The decoder's limit is set higher than ours, because its message names another setting.

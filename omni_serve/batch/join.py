@@ -12,7 +12,6 @@ import soundfile
 
 from omni_serve.audio.encode import FORMATS
 from omni_serve.audio.level import normalise_loudness
-from omni_serve.audio.long_file import KINDS, LongFile
 from omni_serve.batch.documents.book import Book
 from omni_serve.batch.manifest import checksum, file_digest, json_line
 from omni_serve.batch.plan import BatchItem
@@ -33,6 +32,8 @@ CHAPTER_EXTRA = 2.0
 
 def check_join(path: Path, folder: Path, settings: RunSettings, items: list[BatchItem]) -> None:
     """Refuses now a name or a format that would otherwise fail after hours of work."""
+    from omni_serve.audio.long_file import KINDS  # It imports PyAV, which is slow.
+
     kind = _kind(path)
     if kind not in KINDS:
         raise ConfigError(f"--join {path}: its name must end in .{', .'.join(KINDS)}")
@@ -171,6 +172,8 @@ class Joiner:
         # The name comes from the locked folder, so no other run has it, and the next run here
         # replaces what a kill leaves behind.
         self._partial = target.path.with_name(f".omni-serve-joining-{folder.stat().st_ino}")
+        from omni_serve.audio.long_file import LongFile
+
         try:
             self._file = LongFile(
                 self._partial, _kind(target.path), settings.sample_rate, _tags(book)

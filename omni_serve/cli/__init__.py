@@ -1,6 +1,7 @@
 """The `omni-serve` command. Each subcommand is a module here, and errors become exit statuses."""
 
 import argparse
+import gc
 import importlib
 import io
 import logging
@@ -8,11 +9,11 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from types import ModuleType
 
-from omni_serve.cli import pipeline_flags
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError
+from omni_serve.runtime.imports import without_garbage_collection
+from omni_serve.runtime.launch.spawn import spare_processes
 
 _COMMANDS = {
     "run": "Turn a file of prompts into text and audio, or a document into an audiobook.",
@@ -38,13 +39,14 @@ exit status:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
-    if argv is None:
-        argv = sys.argv[1:]
+    """Run a command, and return its exit status. Without `argv`, it is this process's own."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # `check > file` must not depend on the locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
-        status = _run_command(argv)
+        if argv is None:
+            status = _run_as_process(sys.argv[1:])
+        else:
+            status = _run_command(argv)
         sys.stdout.flush()
         return status
     except OmniError as error:
@@ -60,7 +62,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
 
 
+def _run_as_process(argv: list[str]) -> int:
+    """Run a command that has the process to itself. A short `run` is mostly start-up and exit."""
+    if argv[:1] != ["run"]:
+        return _run_command(argv)
+    # Otherwise importing NumPy starts threads that spin on the cores that the stages need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with spare_processes():
+        with without_garbage_collection():
+            _import_command("run")
+        status = _run_command(argv)
+    gc.freeze()  # The collections at exit would walk every object.
+    return status
+
+
 def _run_command(argv: Sequence[str]) -> int:
+    from omni_serve.cli import pipeline_flags
+
     args = _build_parser(argv).parse_args(argv)
     _configure_logging(args)
     command = _import_command(args.command)
@@ -73,6 +91,10 @@ def _run_command(argv: Sequence[str]) -> int:
 
 def _build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     """Build a parser with the flags of the chosen command only, so that no other is imported."""
+    from importlib.metadata import version
+
+    from omni_serve.cli import pipeline_flags
+
     parser = argparse.ArgumentParser(
         prog="omni-serve",
         description="Serves models that speak.",

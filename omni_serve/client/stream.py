@@ -4,13 +4,12 @@ import asyncio
 import dataclasses
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 import numpy as np
 
 from omni_serve.audio.resample import Resampler
-from omni_serve.audio.stretch import Stretcher
 from omni_serve.client.streaming_input import StreamingInput
 from omni_serve.errors import OmniError, Overloaded
 from omni_serve.payload import Payload, codec
@@ -19,6 +18,9 @@ from omni_serve.runtime.front.router import Router
 from omni_serve.types.request import SAMPLE_RATE, Request
 from omni_serve.types.results import Delta, Result, Segment, Transcript, Word
 from omni_serve.types.voice import Voice
+
+if TYPE_CHECKING:
+    from omni_serve.audio.stretch import Stretcher
 
 _ADMISSION_RETRY_SECONDS = 0.05
 
@@ -65,7 +67,9 @@ class Stream:
         self._resampler: Resampler | None = None
         self._stretcher: Stretcher | None = None
         if request.speed != 1:
-            self._stretcher = Stretcher(request.speed, SAMPLE_RATE)
+            from omni_serve.audio import stretch  # It imports PyAV, which is slow.
+
+            self._stretcher = stretch.Stretcher(request.speed, SAMPLE_RATE)
         self._stretching: asyncio.Future[Delta] | None = None
         """The delta that a thread is stretching. It is kept so that a timeout loses no audio."""
 
@@ -270,7 +274,7 @@ async def start_when_admitted(start: Callable[[], Stream]) -> Stream:
             await asyncio.sleep(_ADMISSION_RETRY_SECONDS)
 
 
-def _stretch(stretcher: Stretcher, delta: Delta, is_last: bool) -> Delta:
+def _stretch(stretcher: "Stretcher", delta: Delta, is_last: bool) -> Delta:
     return dataclasses.replace(delta, audio=stretcher.feed(np.asarray(delta.audio), is_last))
 
 

@@ -40,19 +40,23 @@ def split(model: str) -> tuple[str, str | None]:
 
 
 def _find_cached(repo: str, revision: str | None, filename: str) -> Path | None:
-    """Without a pinned revision, a file serves from whichever commit it was fetched at."""
-    from huggingface_hub import try_to_load_from_cache
+    """Without a pinned revision, a file serves from whichever commit it was fetched at.
 
-    revisions = [revision]
+    This reads the cache's documented layout, because the hub's client is slow to import.
+    """
+    storage = _storage(repo)
+    ref = storage / "refs" / (revision or "main")
+    commit = revision or "main"
+    if ref.is_file():
+        commit = ref.read_text()
+    snapshots = [storage / "snapshots" / commit]
     # If the cache has no ref for main, everything in it was fetched for a pinned revision.
-    if not revision and (_storage(repo) / "refs/main").is_file():
-        snapshots = _storage(repo).glob("snapshots/*")
-        newest_first = sorted(snapshots, key=lambda snapshot: -snapshot.stat().st_mtime_ns)
-        revisions += [snapshot.name for snapshot in newest_first]
-    for candidate in revisions:
-        path = try_to_load_from_cache(repo, filename, revision=candidate)
-        if isinstance(path, str):
-            return Path(path)
+    if not revision and ref.is_file():
+        others = storage.glob("snapshots/*")
+        snapshots += sorted(others, key=lambda snapshot: -snapshot.stat().st_mtime_ns)
+    for snapshot in snapshots:
+        if (snapshot / filename).is_file():
+            return snapshot / filename
     return None
 
 

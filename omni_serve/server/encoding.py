@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
 from typing import IO
 
+import av  # noqa: F401 (imported now, so that no request waits for it)
 import numpy as np
 
 from omni_serve.audio.encode import Encoder

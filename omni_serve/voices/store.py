@@ -23,7 +23,6 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 import msgspec
-from filelock import FileLock
 
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError
 from omni_serve.files import PARTIAL_SUFFIX, atomic_write
@@ -260,6 +259,8 @@ class VoiceStore:
 
     @contextmanager
     def _locked_for_writing(self) -> Iterator[None]:
+        from filelock import FileLock  # It is slow to import, and most commands store nothing.
+
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with FileLock(self.folder / _LOCK_NAME, timeout=_LOCK_SECONDS, mode=0o600):

@@ -19,6 +19,7 @@ from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.launch.cluster import RayLauncher
 from omni_serve.runtime.launch.launcher import Launcher
 from omni_serve.runtime.launch.local import LocalLauncher
+from omni_serve.runtime.launch.spawn import discard_spares
 from omni_serve.runtime.observe.monitor import Monitor
 from omni_serve.voices.registry import VoiceRegistry
 
@@ -83,6 +84,7 @@ class Orchestrator:
         finally:
             for loader in loaders:
                 loader.cancel()
+            discard_spares()
         self._tasks.append(asyncio.create_task(self._tick_forever()))
 
     async def close(self) -> None:

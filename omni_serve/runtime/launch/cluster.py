@@ -21,7 +21,8 @@ import psutil
 
 from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.errors import ConfigError
-from omni_serve.runtime.launch.local import LocalLauncher, import_paths
+from omni_serve.runtime.launch.local import LocalLauncher
+from omni_serve.runtime.launch.spawn import import_paths
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
@@ -197,7 +198,7 @@ class RayLauncher:
             lambda: log.warning("%s: waiting for a Ray node with %s", name, stage.resources),
         )
         try:
-            starting = actor.start.remote(name, stage, import_paths(stage), keys_for(stage))
+            starting = actor.start.remote(name, stage, import_paths(stage.python), keys_for(stage))
             pid = await asyncio.wait_for(starting, timeout)
         except TimeoutError:
             ray.kill(actor)

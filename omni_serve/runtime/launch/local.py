@@ -6,27 +6,15 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import psutil
 
 from omni_serve.config.schema import Stage
 from omni_serve.runtime.cores import SlackTable, usable_cores
+from omni_serve.runtime.launch.spawn import SLOT_MESSAGE, spawn, stage_command
 
-DEFAULT_ENVIRONMENT = {
-    # Stages share the cores, so a thread that waits must sleep and not spin.
-    "OMP_WAIT_POLICY": "PASSIVE",
-    "GOMP_SPINCOUNT": "2000",
-    "KMP_BLOCKTIME": "0",
-    # These libraries would start threads of their own, outside the stage's share of the cores.
-    "OPENBLAS_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    # glibc would otherwise keep a pool of freed memory for each thread.
-    "MALLOC_ARENA_MAX": "2",
-}
 WRITE_SLICE_BYTES = 1 << 20
 """asyncio copies what it cannot send at once, and a whole large file would hold up the loop."""
 WRITTEN_BYTES_PER_CPU_SECOND = 1e6
@@ -134,24 +122,17 @@ def _describe_exit(status: int) -> str:
     return f"was killed by {name}"
 
 
-def import_paths(stage: Stage) -> list[str]:
-    """Where a stage looks for a user's modules."""
-    paths = sys.path
-    if stage.python:  # Another Python keeps to its own libraries, and gets the script's folder.
-        paths = sys.path[:1]
-    return [*map(os.path.abspath, paths), os.getcwd()]
-
-
 class LocalLauncher:
     """Starts each stage with a socket pair, so there is no address to find, guard or clean up."""
 
     def __init__(
         self, num_slots: int, cores: int | None = None, extra_paths: Sequence[str] = ()
     ) -> None:
-        self.cores: int | None = cores or usable_cores()
+        self._cores = cores or usable_cores()
+        self.cores: int | None = self._cores
         self._extra_paths = extra_paths
         self._table_file = SlackTable.create_file(num_slots)
-        self._slack_table = SlackTable(self._table_file.fileno(), self.cores)
+        self._slack_table = SlackTable(self._table_file.fileno(), self._cores)
 
     async def open(self) -> None:
         pass
@@ -159,44 +140,21 @@ class LocalLauncher:
     async def start(
         self, name: str, stage: Stage, slot: int, on_data: Callable[[bytes], None]
     ) -> LocalProcess:
-        front_socket, stage_socket = socket.socketpair()
-        # Nothing is written to this pipe. The stage kills itself when the front's end closes.
-        pipe_reader, pipe_writer = os.pipe()
-        table_fd = self._table_file.fileno()
-        command = [
-            stage.python or sys.executable,
-            "-P",  # A file in the current folder must not hide a library.
-            "-m",
-            "omni_serve.runtime.stage",
-            f"--socket={stage_socket.fileno()}",
-            f"--parent-pipe={pipe_reader}",
-            f"--slack-table={table_fd}",
-            f"--slot={slot}",
-            f"--cores={self.cores}",
-        ]
-        command += [f"--path={path}" for path in [*import_paths(stage), *self._extra_paths]]
-        command += ["--", name]
-        try:
-            child = subprocess.Popen(
-                command,
-                env=self._environment(stage),
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # The front's standard output may be someone's data.
-                pass_fds=(stage_socket.fileno(), pipe_reader, table_fd),
-                start_new_session=True,  # Ctrl-C is for the front process to handle.
-            )
-        except Exception:
-            front_socket.close()
-            os.close(pipe_writer)
-            raise
-        finally:
-            stage_socket.close()
-            os.close(pipe_reader)
+        env = stage.env
+        if stage.threads:  # It overrides an inherited number, such as Ray gives each actor.
+            env = {"OMP_NUM_THREADS": str(stage.threads), **env}
+        child = spawn(stage_command(self._cores, stage.python, env, self._extra_paths), name)
+        # If the process has died already, `wait` reports how.
+        with contextlib.suppress(BrokenPipeError):
+            message = SLOT_MESSAGE.pack(slot, self._cores)
+            socket.send_fds(child.socket, [message], [self._table_file.fileno()])
 
-        process = LocalProcess(child, pipe_writer, on_data, lambda: self._slack_table.release(slot))
+        process = LocalProcess(
+            child.process, child.parent_pipe, on_data, lambda: self._slack_table.release(slot)
+        )
         loop = asyncio.get_running_loop()
         try:
-            await loop.create_unix_connection(lambda: process, sock=front_socket)
+            await loop.create_unix_connection(lambda: process, sock=child.socket)
         except BaseException:
             await process.close()
             raise
@@ -205,16 +163,3 @@ class LocalLauncher:
     async def close(self) -> None:
         self._table_file.close()
         del self._slack_table  # Its mapping holds a descriptor of its own.
-
-    def _environment(self, stage: Stage) -> dict[str, str]:
-        environment = {**DEFAULT_ENVIRONMENT, "OMP_NUM_THREADS": str(self.cores), **os.environ}
-        if stage.threads:  # It overrides an inherited number, such as Ray gives each actor.
-            environment["OMP_NUM_THREADS"] = str(stage.threads)
-        environment |= stage.env
-        root = Path(__file__).parents[3]
-        if (root / "pyproject.toml").is_file():  # This is a clone, which may not be installed.
-            paths = [str(root)]
-            if environment.get("PYTHONPATH"):
-                paths.append(environment["PYTHONPATH"])
-            environment["PYTHONPATH"] = os.pathsep.join(paths)
-        return environment

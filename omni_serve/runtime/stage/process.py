@@ -18,10 +18,12 @@ from collections.abc import Iterator
 
 from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Engine, Setup
+from omni_serve.engines.processor import declaration_of
 from omni_serve.errors import OmniError
 from omni_serve.loading.memory import release_freed_memory
 from omni_serve.pipeline import plugins
 from omni_serve.runtime.cores import SlackTable
+from omni_serve.runtime.launch.spawn import SLOT_MESSAGE
 from omni_serve.runtime.messages import (
     Configure,
     MessageReader,
@@ -71,6 +73,14 @@ class Channel:
         self._inbox: deque[ToStage] = deque()
         self._outbox: list[StageMessage] = []
         self._has_new_live_request = False
+
+    def receive_slot(self) -> tuple[int, int, int]:
+        """Wait for the first bytes: this process's slot, the cores, and the slack table's fd."""
+        message, fds, _, _ = socket.recv_fds(self._socket, SLOT_MESSAGE.size, 1)
+        if not message:
+            raise ConnectionResetError
+        slot, cores = SLOT_MESSAGE.unpack(message)
+        return slot, cores, fds[0]
 
     def wake(self) -> None:
         """End the wait in `receive`. Any thread may call this."""
@@ -127,7 +137,7 @@ class Channel:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", help="the stage's name, which process lists then show")
+    parser.add_argument("name", help="a name for process lists to show")
     parser.add_argument(
         "--socket", type=int, required=True, help="fd of the socket to the front process"
     )
@@ -137,18 +147,14 @@ def main() -> None:
         required=True,
         help="fd of a pipe that closes when the front process exits",
     )
-    parser.add_argument(
-        "--slack-table", type=int, required=True, help="fd of the shared slack table"
-    )
-    parser.add_argument("--slot", type=int, required=True, help="this process's slot in the table")
-    parser.add_argument("--cores", type=int, required=True, help="the cores that all stages share")
     parser.add_argument("--path", action="append", default=[], help="more places to import from")
     args = parser.parse_args()
     _die_with_parent(args.parent_pipe)
     sys.path += [path for path in args.path if path not in sys.path]
-    slack_table = SlackTable(args.slack_table, args.cores)
     with contextlib.suppress(ConnectionResetError, BrokenPipeError):  # The front has closed.
-        _serve(Channel(args.socket), slack_table, args.slot, args.cores)
+        channel = Channel(args.socket)
+        slot, cores, table_fd = channel.receive_slot()
+        _serve(channel, SlackTable(table_fd, cores), slot, cores)
 
 
 def _die_with_parent(pipe: int) -> None:
@@ -217,6 +223,10 @@ def _load(
     processor = None
     if stage.input.processor:
         processor = plugins.load_processor(stage.input.processor)
+        if declaration_of(processor).reads_aloud:
+            from omni_serve.engines.reading import compile_rules  # Other stages need none of it.
+
+            compile_rules()
     return engine, Worker(name, pipeline, engine, processor, channel.send)
 
 

@@ -35,7 +35,7 @@ MAX_TOKENS = "sampling.max_tokens"
 PRONUNCIATIONS = "processor_args.pronunciations"
 
 # Changing these after a crash, say to fit in memory, must not make finished work look stale.
-_SPEED_ONLY_ARGS = ("engine_args.graphs", "engine_args.cache_share")
+_SPEED_ONLY_ARGS = ("engine_args.graphs", "engine_args.cache_share", "engine_args.prefix_cache_gib")
 _MODEL_SUFFIXES = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npy", ".npz", ".h5", ".tflite"),
     *(".onnx", ".onnx_data", ".data", ".json", ".jinja", ".model", ".tiktoken"),

@@ -28,6 +28,8 @@ class GenerationRequest:
     """Limits what may come next. Whoever takes a token advances it before the next step."""
     states: bool = False
     """Whether each token comes with hidden states."""
+    media: bool = False
+    """Whether some of the prompt's tokens are placeholders for pictures, audio or video."""
     live: bool = True
     """Whether someone is listening, so that the request goes before batch work."""
     stop_ids: Collection[int] | None = None

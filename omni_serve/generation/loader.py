@@ -10,14 +10,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+import psutil
+
 from omni_serve.config.schema import Stage
 from omni_serve.engines.base import Setup
 from omni_serve.errors import ConfigError
 from omni_serve.generation.backend import Backend
 from omni_serve.generation.loop import Loop
-from omni_serve.generation.torch.args import CacheArgs, TalkerArgs
+from omni_serve.generation.runner import TokenRunner
+from omni_serve.generation.torch.args import CacheArgs, PrefixCacheArgs, TalkerArgs
 from omni_serve.generation.vllm.launch import VllmArgs
 from omni_serve.kernels.int8.checks import UnsupportedModel
+from omni_serve.loading.cgroups import usable_memory
 from omni_serve.loading.checkpoint import as_ids, eos_token_ids
 
 if TYPE_CHECKING:
@@ -27,6 +31,7 @@ log = logging.getLogger("omni_serve")
 
 ModelT = TypeVar("ModelT")
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
+_PREFIX_CACHE_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,24 @@ def choose_runner(
     return load_torch()
 
 
-def load_int8(setup: Setup, folder: str) -> LanguageModel:
+def start_loop(setup: Setup, runner: TokenRunner, prefix_cache_gib: float | None) -> Loop:
+    """Put a language model's runner in a loop, with a prefix cache if the runner can have one."""
+    if prefix_cache_gib is not None:
+        cache_bytes = int(prefix_cache_gib * 2**30)
+        if cache_bytes > usable_memory():
+            raise ConfigError(
+                f"{setup.name}.engine_args.prefix_cache_gib asks for {prefix_cache_gib:g} GiB, and "
+                f"there are only {usable_memory() / 2**30:.1f} of memory. Lower it"
+            )
+    elif runner.chunking_changes_results:
+        cache_bytes = 0  # A hit cuts the prompt elsewhere, and a lone request must be repeatable.
+    else:
+        room = min(_PREFIX_CACHE_SHARE * usable_memory(), psutil.virtual_memory().available / 2)
+        cache_bytes = int(room / setup.stage.replicas)
+    return Loop(runner, setup.stage.max_batch_tokens, cache_bytes)
+
+
+def load_int8(setup: Setup, folder: str, prefix_cache_gib: float | None) -> LanguageModel:
     """Start the causal language model in `folder` on the int8 kernels."""
     from omni_serve.generation.int8.runner import Int8Runner
     from omni_serve.kernels.llama import causal_lm
@@ -81,17 +103,19 @@ def load_int8(setup: Setup, folder: str) -> LanguageModel:
             "it is large. With dtype: int8 it would be faster, and a little less exact"
         )
     runner = Int8Runner(checkpoint.load(setup.threads))
-    return LanguageModel(Loop(runner, setup.stage.max_batch_tokens), eos_token_ids(folder))
+    return LanguageModel(start_loop(setup, runner, prefix_cache_gib), eos_token_ids(folder))
 
 
-def run_on_torch(setup: Setup, model: "PreTrainedModel", args: TalkerArgs) -> LanguageModel:
+def run_on_torch(
+    setup: Setup, model: "PreTrainedModel", args: TalkerArgs, prefix_cache_gib: float | None
+) -> LanguageModel:
     """Start a transformers causal language model that is already loaded."""
     from omni_serve.generation.torch.runner import PackedRunner, runner_for, sizing
 
     runner = runner_for(model, sizing(setup.stage, args.cache_share))
     if isinstance(runner, PackedRunner):
         runner.use_graphs(setup.stage, args.graphs)
-    loop = Loop(runner, setup.stage.max_batch_tokens)
+    loop = start_loop(setup, runner, prefix_cache_gib)
     return LanguageModel(loop, as_ids(model.generation_config.eos_token_id))
 
 
@@ -104,7 +128,10 @@ def load_vllm(setup: Setup, folder: str, args: VllmArgs) -> LanguageModel:
 
 
 def warn_of_unused_args(backend: Backend, args: CacheArgs) -> None:
-    """Say which `engine_args` are set in vain, because the chosen runner has no KV cache pool."""
+    """Say which `engine_args` are set in vain, because the chosen runner lacks what they set."""
+    has_prefix_cache = isinstance(backend, Loop) and backend.prefix_cache is not None
+    if isinstance(args, PrefixCacheArgs) and args.prefix_cache_gib and not has_prefix_cache:
+        log.warning("prefix_cache_gib has no effect: only int8 and a packed torch model use it")
     if isinstance(backend, Loop) and backend.runner.pool is not None:
         return
     if args.cache_share:

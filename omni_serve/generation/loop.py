@@ -1,7 +1,8 @@
 """Continuous batching: the life of every sequence that is generated in this process.
 
 A sequence waits for room in the KV cache, has its prompt read in chunks, and then gains one output
-a step until its engine drops it. Prompts' chunks and decoding share the same steps.
+a step until its engine drops it. Prompts' chunks and decoding share the same steps. What a prefix
+cache holds of a prompt is copied and not read, also in chunks.
 """
 
 import time
@@ -9,11 +10,14 @@ from typing import Any
 
 from omni_serve.generation.backend import Backend, GenerationRequest, Results
 from omni_serve.generation.prefill_budget import PrefillBudget
+from omni_serve.generation.prefix_cache import PrefixCache
 from omni_serve.generation.runner import Runner
 from omni_serve.generation.sequence import Sequence, SequenceChunk, TokenSequence
 
 _CHUNK_SHRINKS_EVERY = 512
 """Where chunks are cut by position, they shrink after each run of this many positions."""
+_RESTORE_BYTES_PER_STEP = 32 << 20
+"""A step copies about this much from the prefix cache, which takes some ten milliseconds."""
 
 
 def share_budget(wanted: list[int], budget: int) -> list[int]:
@@ -30,8 +34,13 @@ def share_budget(wanted: list[int], budget: int) -> list[int]:
 class Loop(Backend):
     """The backend that schedules sequences on a runner, whatever their outputs are."""
 
-    def __init__(self, runner: Runner[Any], max_batch_tokens: int | None) -> None:
+    def __init__(
+        self, runner: Runner[Any], max_batch_tokens: int | None, prefix_cache_bytes: int = 0
+    ) -> None:
         self.runner = runner
+        self.prefix_cache: PrefixCache[Any] | None = None
+        if prefix_cache_bytes and runner.block_store is not None:
+            self.prefix_cache = PrefixCache(runner.block_store, prefix_cache_bytes)
         self.vocab_size = runner.vocab_size
         self.context_length = runner.context_length
         if runner.device is not None:
@@ -75,13 +84,15 @@ class Loop(Backend):
         """Run one pass. A sequence that is still in its prompt, or waits, has no result."""
         results: Results = {}
         running = []
-        for id in ids:
-            sequence = self.sequences.get(id)
+        sequences = [self.sequences[id] for id in ids if id in self.sequences]
+        num_prompts = sum(sequence.num_uncomputed > 1 for sequence in sequences)
+        restore_bytes = _RESTORE_BYTES_PER_STEP // max(num_prompts, 1)
+        for sequence in sequences:
             try:
-                if sequence is not None and self._reserve(sequence):
+                if self._reserve(sequence) and self._restore(sequence, restore_bytes):
                     running.append(sequence)
             except Exception as error:  # Nothing shared has changed, so the others go on.
-                results[id] = error
+                results[sequence.id] = error
         if not running:
             return results
 
@@ -92,10 +103,14 @@ class Loop(Backend):
             self._prefill_budget.record(chunks, time.perf_counter() - started)
         for chunk in chunks:
             chunk.sequence.num_computed = chunk.end
+            if self.prefix_cache is not None:
+                self.prefix_cache.save(chunk.sequence.id, chunk.end)
         return results
 
     def drop(self, id: str) -> None:
-        self.sequences.pop(id, None)
+        sequence = self.sequences.pop(id, None)
+        if sequence is not None and self.prefix_cache is not None:
+            self.prefix_cache.close(id, sequence.num_computed)
         if self.runner.pool is not None:
             self.runner.pool.drop(id)
         self.runner.drop(id)
@@ -103,6 +118,8 @@ class Loop(Backend):
     def _admit(self, sequence: Sequence) -> None:
         sequence.num_computed = self.runner.admit(sequence)
         sequence.admitted = True
+        if self.prefix_cache and isinstance(sequence, TokenSequence) and sequence.cacheable:
+            self.prefix_cache.open(sequence.id, sequence.tokens)
 
     def _reserve(self, sequence: Sequence) -> bool:
         """Make room in the KV cache for all of the sequence's positions. False: it must wait."""
@@ -113,6 +130,14 @@ class Loop(Backend):
         if not sequence.admitted:
             self._admit(sequence)
         return True
+
+    def _restore(self, sequence: Sequence, max_bytes: int) -> bool:
+        """Copy cached positions of the sequence's prompt. False: more follow in the next step."""
+        cache = self.prefix_cache
+        if cache is None or not cache.is_restoring(sequence.id):
+            return True
+        sequence.num_computed += cache.restore(sequence.id, max_bytes)
+        return not cache.is_restoring(sequence.id)
 
     def _schedule(self, running: list[Sequence]) -> list[SequenceChunk[Sequence]]:
         """Decide how many positions of each sequence the step computes."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol
 import numpy as np
 
 from omni_serve.generation.backend import SampledToken, StepResult
+from omni_serve.generation.prefix_cache import BlockStore
 from omni_serve.generation.sampling import Sampler, sample_on_host
 from omni_serve.generation.sequence import SequenceChunk, SequenceT, TokenSequence
 from omni_serve.payload.tensors import to_numpy
@@ -42,6 +43,8 @@ class Runner(ABC, Generic[SequenceT]):
     device: "torch.device | str | None" = None
     pool: KVPool | None = None
     """None if each sequence has a cache of its own, and so never waits."""
+    block_store: BlockStore[Any] | None = None
+    """What a prefix cache copies from and to. None if the model's state is not so divided."""
     batches = True
     """If False, each step takes one sequence, and reads its prompt whole."""
     budget = DEFAULT_BUDGET
@@ -101,7 +104,7 @@ class TokenRunner(Runner[TokenSequence]):
     def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
         """Begin a sequence that may grow to `capacity` positions.
 
-        Returns how many of the prompt's first tokens a prefix cache holds, which are then not fed.
+        Returns how many of the prompt's first tokens this call has read, which are then not fed.
         That is less than the whole prompt, and 0 if the sequence needs its hidden `states`.
         """
 

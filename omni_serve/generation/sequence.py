@@ -49,6 +49,8 @@ class TokenSequence(Sequence):
         max_length = len(request.prompt) + request.max_tokens
         super().__init__(id, sampler, len(self.tokens), max_length, request.live)
         self.keeps_states = request.states
+        self.cacheable = not request.states and not request.media
+        """Whether it may use a prefix cache, which holds no states and knows only token ids."""
         self.states: list[np.ndarray] = []
         """The hidden states of the chunks read since the last token, if they are kept."""
 

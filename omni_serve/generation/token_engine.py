@@ -19,7 +19,7 @@ from omni_serve.generation.backend_engine import BackendEngine
 from omni_serve.generation.loop import Loop
 from omni_serve.generation.runner import UNLIMITED, ForwardFunction, FunctionRunner
 from omni_serve.generation.sampling import override
-from omni_serve.generation.torch.args import TalkerArgs
+from omni_serve.generation.torch.args import PrefixCacheArgs, TalkerArgs
 from omni_serve.generation.vllm.launch import VllmArgs
 from omni_serve.loading import hub
 from omni_serve.loading.checkpoint import checkpoint_folder, load_text_tokenizer
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _NO_STOP = "sampling.stop: this engine reads no text to stop at"
 
 
-class TokenEngineArgs(TalkerArgs):
+class TokenEngineArgs(PrefixCacheArgs, TalkerArgs):
     """The `engine_args` that every `TokenEngine` has, unless it declares a schema without them."""
 
     backend: Literal["auto", "vllm"] = Field(
@@ -229,6 +229,9 @@ class TokenEngine(BackendEngine[SampledToken]):
         """Start a backend for what `load` returned."""
         setup = self.setup
         args = self._runner_args
+        run_on_torch = partial(
+            loader.run_on_torch, setup, args=args, prefix_cache_gib=args.prefix_cache_gib
+        )
         if isinstance(model, StageCheckpoint):
             load_vllm = None
             if args.backend == "vllm":
@@ -236,8 +239,8 @@ class TokenEngine(BackendEngine[SampledToken]):
             with hub.reading(self._folder):
                 return loader.choose_runner(
                     setup,
-                    load_int8=partial(loader.load_int8, setup, self._folder),
-                    load_torch=lambda: loader.run_on_torch(setup, self._load_torch_model(), args),
+                    load_int8=partial(loader.load_int8, setup, self._folder, args.prefix_cache_gib),
+                    load_torch=lambda: run_on_torch(self._load_torch_model()),
                     load_vllm=load_vllm,
                 )
         if self._needs_checkpoint():
@@ -246,7 +249,7 @@ class TokenEngine(BackendEngine[SampledToken]):
                 "engine's load() returns a model of its own"
             )
         if hasattr(model, "generation_config"):
-            return loader.run_on_torch(setup, model, args)
+            return run_on_torch(model)
         if callable(model):
             loop = Loop(FunctionRunner(model), setup.stage.max_batch_tokens)
             return loader.LanguageModel(loop, eos_ids=[])

@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 from typing import IO
 
+from omni_serve.loading.cgroups import cpu_quotas
 from omni_serve.runtime.scheduler import share_of_cores
 
 _BYTES_PER_SLOT = 16
@@ -20,37 +21,9 @@ def usable_cores(root: Path = Path("/")) -> int:
         cores = len(os.sched_getaffinity(0))
     else:
         cores = os.cpu_count() or 1
-    for quota in _cgroup_quotas(root):
+    for quota in cpu_quotas(root):
         cores = min(cores, math.ceil(quota))
     return max(1, cores)
-
-
-def _cgroup_quotas(root: Path) -> list[float]:
-    """The CPU quotas, in cores, of this process's cgroup and of those above it."""
-    cgroups = root / "sys/fs/cgroup"
-    own_group = Path()
-    for line in _read_words(root / "proc/self/cgroup"):
-        if line.startswith("0::/"):
-            own_group = Path(line.removeprefix("0::/"))
-            break
-
-    # Each limit is a quota and a period. Version 2 has them in one file, and version 1 in two.
-    limits = [_read_words(cgroups / group / "cpu.max") for group in (own_group, *own_group.parents)]
-    v1_quota = _read_words(cgroups / "cpu/cpu.cfs_quota_us")
-    v1_period = _read_words(cgroups / "cpu/cpu.cfs_period_us")
-    limits.append(v1_quota + v1_period)
-
-    quotas = []
-    for limit in limits:
-        if len(limit) == 2 and limit[0].isdigit():  # "max" and "-1" mean no limit.
-            quotas.append(int(limit[0]) / int(limit[1]))
-    return quotas
-
-
-def _read_words(path: Path) -> list[str]:
-    if not path.is_file():
-        return []
-    return path.read_text().split()
 
 
 class SlackTable:

@@ -19,6 +19,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
+from omni_serve.kernels.int8.kv_cache import count_blocks
 from omni_serve.kernels.llama.causal_lm import CausalLMCheckpoint
 from omni_serve.kernels.llama.config import DecoderConfig
 from omni_serve.kernels.llama.decoder import DecoderInput, Int8Decoder
@@ -82,8 +83,10 @@ def measure(name: str, folder: Path, report: Report) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     prompt = DecoderInput(decoder.new_cache(), list(range(CONTEXT)))
     reading = tokens_a_second(decoder, [prompt], 3)
-    prefix = prompt.cache.snapshot(CONTEXT)
-    steps = [DecoderInput(decoder.new_cache(0, prefix, CONTEXT), [7]) for _ in range(17)]
+    prefix = [prompt.cache.copy_block(index) for index in range(count_blocks(CONTEXT))]
+    steps = [DecoderInput(decoder.new_cache(), [7]) for _ in range(17)]
+    for step in steps:
+        step.cache.append_blocks(prefix, CONTEXT)
     rates = tokens_a_second(decoder, steps[:1], 9), tokens_a_second(decoder, steps[1:], 5), reading
     cells = f"{checkpoint.num_weights / 1e9:.2f}", f"{seconds:.0f} s", f"{peak / 1e9:.1f} GB"
     shown = (f"{rate:.1f}" for rate in rates)

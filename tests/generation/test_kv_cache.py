@@ -17,6 +17,7 @@ from omni_serve.generation.torch import attention, kv_cache
 from omni_serve.generation.torch.kv_cache import KVCachePool, pool_size
 from omni_serve.generation.torch.placement import Placement
 from omni_serve.generation.torch.sampling import SamplingBatch, sample_batch
+from omni_serve.loading.cgroups import usable_memory
 
 EXAMPLES = [tuple(torch.zeros(2, 1, 2, 1, 8))]
 requests = st.tuples(st.integers(1, 30), st.integers(0, 15), st.booleans())
@@ -81,7 +82,7 @@ def test_room_goes_to_the_live_first_and_the_small_pass_no_one():
 
 def test_a_cpu_commits_only_what_is_used():
     size, before = pool_size(EXAMPLES, 0.2, 8), psutil.Process().memory_info().rss
-    assert size == int(0.2 * psutil.virtual_memory().total / 128)
+    assert size == int(0.2 * usable_memory() / 128)
     slots = KVCachePool(EXAMPLES, size)
     slots.open("a", size, True)
     assert slots.reserve("a", 1000)

@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import save_file
 
 from omni_serve.kernels.int8 import launcher
+from omni_serve.kernels.int8.kv_cache import BlockKVCache
 from omni_serve.kernels.llama import decoder as decoder_module
 from omni_serve.kernels.llama import kernel
 from omni_serve.kernels.llama.config import DecoderConfig
@@ -89,11 +90,12 @@ def test_a_sequence_is_untouched_by_batches_chunks_threads_and_cached_prefixes(f
     start = rng.choices(range(200), k=19)
     first = decoder.new_cache()
     decoder.forward([DecoderInput(first, [*start, 10])])
-    prefix = first.snapshot(20)
+    prefix = [first.copy_block(0), first.copy_block(1)]
     texts = {
-        decoder.new_cache(24, prefix, len(start)): [*start, *rng.choices(range(200), k=20 * n + 9)]
-        for n in range(11)
+        decoder.new_cache(24): [*start, *rng.choices(range(200), k=20 * n + 9)] for n in range(11)
     }
+    for cache in texts:
+        cache.append_blocks(prefix, len(start))
     expected = {cache: logits_alone(decoder, tokens) for cache, tokens in texts.items()}
     while texts:
         batch = []
@@ -109,7 +111,7 @@ def test_a_sequence_is_untouched_by_batches_chunks_threads_and_cached_prefixes(f
 def test_what_would_take_the_kernel_out_of_bounds_is_refused(folder):
     decoder = load(folder)
     cache = decoder.new_cache()
-    foreign = decoder.new_cache(prefix=np.zeros((2, 0, 256), np.float16))
+    foreign = BlockKVCache(np.zeros((2, 0, 256), np.float16))
     cases = [
         ([DecoderInput(cache, [1] * 257)], 0, "past the model's context"),
         ([DecoderInput(cache, [1], 2)], 0, "cannot give 2 outputs"),

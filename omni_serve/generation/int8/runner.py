@@ -2,35 +2,33 @@
 
 from collections.abc import Sequence
 
-from omni_serve.generation.int8.prefix_cache import PrefixCache
+import numpy as np
+
 from omni_serve.generation.runner import Feed, Forward, TokenRunner
-from omni_serve.kernels.int8.kv_cache import BlockKVCache
+from omni_serve.kernels.int8.kv_cache import BLOCK_POSITIONS, BlockKVCache
 from omni_serve.kernels.llama.decoder import DecoderInput, Int8Decoder
 
 
 class Int8Runner(TokenRunner):
-    """Each sequence has a KV cache of its own, which starts from the longest cached prefix."""
+    """Each sequence has a KV cache of its own, so the runner is its own `BlockStore`."""
 
     device = "cpu"
     budget = 96
     """The default `max_batch_tokens`. On a CPU, more would hold up the replies under way."""
+    block_positions = BLOCK_POSITIONS
 
     def __init__(self, decoder: Int8Decoder) -> None:
         self.vocab_size = decoder.vocab_size
         self.context_length = decoder.config.max_positions
+        self.block_store = self
         self._decoder = decoder
         self._caches: dict[str, BlockKVCache] = {}
-        self._unread_prompts: dict[str, list[int]] = {}
-        """The prompts that go into the prefix cache once they have been read."""
-        self._prefixes = PrefixCache()
         self._threads = 1
 
     def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
-        # The last token is always fed, because its logits are needed.
-        length, snapshot = self._prefixes.find(prompt[:-1])
-        self._caches[id] = self._decoder.new_cache(len(prompt), snapshot, length)
-        self._unread_prompts[id] = list(prompt)
-        return length
+        # The room for a reply spares a long prompt's cache from being copied as it grows.
+        self._caches[id] = self._decoder.new_cache(min(len(prompt) * 5 // 4, capacity))
+        return 0
 
     def forward(self, feeds: Sequence[Feed]) -> Forward:
         batch = [
@@ -39,16 +37,16 @@ class Int8Runner(TokenRunner):
         ]
         logits = self._decoder.forward(batch, threads=self._threads).logits
         assert logits is not None
-        for feed in feeds:
-            prompt = self._unread_prompts.get(feed.id)
-            if prompt is not None and feed.end >= len(prompt):
-                self._prefixes.add(prompt, self._caches[feed.id])
-                del self._unread_prompts[feed.id]
         return Forward(logits)
+
+    def copy_block(self, id: str, start: int, end: int) -> np.ndarray:
+        return self._caches[id].copy_block(start // BLOCK_POSITIONS)
+
+    def append_blocks(self, id: str, blocks: Sequence[np.ndarray], count: int) -> None:
+        self._caches[id].append_blocks(blocks, count)
 
     def drop(self, id: str) -> None:
         self._caches.pop(id, None)
-        self._unread_prompts.pop(id, None)
 
     def use_threads(self, threads: int) -> None:
         self._threads = threads

@@ -197,6 +197,7 @@ class TextEngine(BackendEngine[SampledToken | PreparedPrompt]):
             sent=job.sent,
             grammar=prepared.grammar,
             states=self.keeps_states(id),
+            media=bool(query.media),
             live=job.request.live,
         )
         parser = ReplyParser(

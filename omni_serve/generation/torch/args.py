@@ -34,5 +34,19 @@ class CacheArgs(Section):
     )
 
 
+class PrefixCacheArgs(Section):
+    prefix_cache_gib: float | None = Field(
+        default=None,
+        ge=0,
+        description="The most memory, in GiB, in which each replica keeps the keys and values of "
+        "earlier prompts and replies, so that a conversation's history is not read again. It is "
+        "the host's memory, also with a GPU, and is taken only as it fills. 0 turns the cache off. "
+        "If it is unset, the replicas share an eighth of the machine's or the container's memory, "
+        "but at most half of what is free. In 16 bits it is off unless set, since a hit there can "
+        "change a seed's reply. It has no effect on vLLM, or on a model that runs one request at "
+        "a time.",
+    )
+
+
 class TalkerArgs(CacheArgs, GraphArgs):
     """The `engine_args` of a talker's torch runner."""

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 import torch
 from torch.nn.functional import embedding, scaled_dot_product_attention
 
@@ -25,6 +24,7 @@ from omni_serve.generation.torch.attention import (
     SequenceKVCache,
     packed,
 )
+from omni_serve.loading.cgroups import usable_memory
 
 Layers = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Each layer's keys and values, `[1, heads, positions, size]`."""
@@ -87,7 +87,7 @@ def _memory(device: torch.device) -> tuple[int, int]:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)
-    total = psutil.virtual_memory().total
+    total = usable_memory()
     return total, total
 
 
@@ -109,6 +109,9 @@ class KVSlot:
 
 class KVCachePool:
     """Holds `size` positions of layers like `examples`, and gives out slots of them."""
+
+    block_positions = 32
+    """A prefix cache's blocks are `[positions, width]`, with every layer's states side by side."""
 
     def __init__(self, examples: Layers, size: int) -> None:
         self.size = size
@@ -228,6 +231,32 @@ class KVCachePool:
         slot.used += count
         return slot.spilled or _SlotCache(self.layers, slot.start, slot.used)
 
+    @torch.inference_mode()
+    def copy_block(self, id: str, start: int, end: int) -> torch.Tensor | None:
+        """Copy a sequence's positions to the host. One that has spilled may no longer have them."""
+        slot = self.slots[id]
+        if slot.spilled is not None:
+            return None
+        device = self.layers[0][0].device
+        columns = []
+        for layer in self.layers:
+            for states in layer:
+                held = states[0, :, slot.start + start : slot.start + end]
+                columns.append(held.transpose(0, 1).flatten(1).to(device))
+        return torch.cat(columns, 1).cpu()
+
+    @torch.inference_mode()
+    def append_blocks(self, id: str, blocks: Sequence[torch.Tensor], count: int) -> None:
+        """Add the first `count` positions of such copies to a sequence that has room for them."""
+        rows = torch.cat(list(blocks))[:count].to(self.layers[0][0].device)
+        widths = [states.shape[1] * states.shape[3] for layer in self.layers for states in layer]
+        columns = iter(rows.split(widths, 1))
+        cache = self.advance(id, count)
+        for index, (keys, values) in enumerate(self.layers):
+            new_keys = _as_states(next(columns), keys)
+            new_values = _as_states(next(columns), values)
+            cache.extend(index, new_keys, new_values, None)
+
     def advance_together(self, ids: Sequence[str], rows: int) -> np.ndarray:
         """Add one position to each sequence, and return each row's start and length.
 
@@ -261,6 +290,11 @@ class KVCachePool:
 
 def _empty(example: torch.Tensor, size: int) -> torch.Tensor:
     return example.new_empty(1, example.shape[1], _PADDING_POSITIONS + size, example.shape[3])
+
+
+def _as_states(rows: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+    """Turn `[positions, heads * size]` into the shape, type and device of a layer's states."""
+    return rows.unflatten(1, (example.shape[1], -1)).transpose(0, 1)[None].to(example)
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,7 @@ class PackedRunner(TorchRunner):
         if len(examples) < model.config.get_text_config().num_hidden_layers:
             raise Unpackable("some of its layers are not plain attention")
         self.pool = KVCachePool(examples, size(examples))
+        self.block_store = self.pool
         self.chunking_changes_results = examples[0][0].itemsize < 4
         self._graphs: DecodeGraphs | None = None
 

@@ -37,17 +37,15 @@ def zeroed_blocks(like: np.ndarray, num_blocks: int) -> np.ndarray:
 class BlockKVCache:
     """One sequence's keys and values."""
 
-    def __init__(self, initial: np.ndarray, length: int = 0, expected_length: int = 0) -> None:
-        """Starts with the first `length` positions of `initial`, which is never written to."""
-        if not 0 <= length <= initial.shape[1] * BLOCK_POSITIONS:
-            raise ValueError(f"the prefix does not hold {length} positions")
-        self.blocks = initial[:, : count_blocks(length)]
-        self.length = length
+    def __init__(self, like: np.ndarray, expected_length: int = 0) -> None:
+        """Starts empty, with the layout of `like`."""
+        self.blocks = like[:, :0]
+        self.length = 0
         self._expected_length = expected_length
         self._capacity = 0
 
     def reserve(self, positions: int) -> None:
-        """Makes `blocks` an array of this cache's own, with room for so many positions."""
+        """Makes room in `blocks` for so many positions."""
         if positions <= self._capacity:
             return
         wanted = max(positions * 5 // 4, self._expected_length) + _SPARE_POSITIONS
@@ -61,12 +59,19 @@ class BlockKVCache:
         self._check_holds(length)
         self.length = length
 
-    def snapshot(self, length: int) -> np.ndarray:
-        """Returns a read-only copy of the first `length` positions, to start other caches with."""
-        self._check_holds(length)
-        copy = self.blocks[:, : count_blocks(length)].copy()
-        copy.flags.writeable = False
-        return copy
+    def copy_block(self, index: int) -> np.ndarray:
+        """Returns a copy of one block, of which the cache holds at least one position."""
+        self._check_holds(index * BLOCK_POSITIONS + 1)
+        return self.blocks[:, index].copy()
+
+    def append_blocks(self, blocks: Sequence[np.ndarray], count: int) -> None:
+        """Adds the first `count` positions of blocks that were copied from a cache like this."""
+        if self.length % BLOCK_POSITIONS or count_blocks(count) != len(blocks):
+            raise ValueError(f"{len(blocks)} blocks cannot add {count} positions to {self.length}")
+        self.reserve(self.length + count)
+        for index, block in enumerate(blocks, self.length // BLOCK_POSITIONS):
+            self.blocks[:, index] = block
+        self.length += count
 
     def has_layout_of(self, blocks: np.ndarray) -> bool:
         """Whether the cache is for the same layers, heads and number type as `blocks`."""

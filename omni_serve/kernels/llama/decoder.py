@@ -101,17 +101,12 @@ class Int8Decoder:
             max_positions=config.max_positions,
         )
 
-    def new_cache(
-        self, expected_length: int = 0, prefix: np.ndarray | None = None, prefix_length: int = 0
-    ) -> BlockKVCache:
+    def new_cache(self, expected_length: int = 0) -> BlockKVCache:
         """Returns the KV cache for a new sequence. It takes no memory before its first pass.
 
-        The cache grows as needed, and `expected_length` only saves copying. With `prefix`, which
-        is another cache's snapshot, the sequence starts with its first `prefix_length` positions.
+        The cache grows as needed, and `expected_length` only saves copying.
         """
-        if prefix is None:
-            prefix = self._no_blocks
-        return BlockKVCache(prefix, prefix_length, expected_length)
+        return BlockKVCache(self._no_blocks, expected_length)
 
     def forward(
         self, batch: Sequence[DecoderInput], *, head: int | None = 0, threads: int = 1

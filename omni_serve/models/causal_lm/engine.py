@@ -12,10 +12,9 @@ from omni_serve.engines.base import Abilities, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.generation import loader
 from omni_serve.generation.backend import PreparedPrompt, SampledToken
-from omni_serve.generation.loop import Loop
 from omni_serve.generation.runner import TokenRunner
 from omni_serve.generation.text.engine import PROMPT_KEYS, TextEngine
-from omni_serve.generation.torch.args import CacheArgs
+from omni_serve.generation.torch.args import CacheArgs, PrefixCacheArgs
 from omni_serve.kernels.int8.checks import UnsupportedModel
 from omni_serve.loading import hub
 from omni_serve.loading.checkpoint import (
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
 _LoadedModel = tuple["PreTrainedTokenizerBase", loader.LanguageModel]
 
 
-class CausalLMArgs(CacheArgs):
+class CausalLMArgs(PrefixCacheArgs, CacheArgs):
     hidden_states: list[int] = pydantic.Field(
         default=[],
         description="The layers whose states the stage exports: 0 is the embeddings, n the state "
@@ -77,7 +76,7 @@ class CausalLM(TextEngine):
     def _load_int8(self, setup: Setup, folder: str) -> _LoadedModel:
         if self.args.hidden_states:
             raise UnsupportedModel("it exports no hidden states")
-        model = loader.load_int8(setup, folder)
+        model = loader.load_int8(setup, folder, self.args.prefix_cache_gib)
         return load_text_tokenizer(folder), model
 
     def _load_torch(self, setup: Setup, folder: str) -> _LoadedModel:
@@ -101,7 +100,7 @@ class CausalLM(TextEngine):
         else:
             self.abilities = Abilities(prompts=PROMPT_KEYS | {"image"})
             runner = self._image_runner = ImageRunner(model, size)
-        loop = Loop(runner, setup.stage.max_batch_tokens)
+        loop = loader.start_loop(setup, runner, self.args.prefix_cache_gib)
         return tokenizer, loader.LanguageModel(loop, as_ids(model.generation_config.eos_token_id))
 
     def encode(self, query: Query) -> PreparedPrompt:

@@ -100,7 +100,8 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 def test_greedy_replies_equal_generate_at_every_batch_size(tmp_path, family, config, batched):
     model = save(tmp_path, family, **config)
     expected = [generate(model, prompt) for prompt in PROMPTS]
-    engine = build(CausalLM, tmp_path, sampling=GREEDY, max_batch_tokens=16)
+    no_cache = {"prefix_cache_gib": 0}  # so that each batch size reads the prompts itself
+    engine = build(CausalLM, tmp_path, sampling=GREEDY, max_batch_tokens=16, engine_args=no_cache)
     for size in (1, 3, 8):
         batches = []
         runs = drive(engine, tokens(PROMPTS), batch=size, every=1, batches=batches)
@@ -108,6 +109,8 @@ def test_greedy_replies_equal_generate_at_every_batch_size(tmp_path, family, con
         assert max(map(len, batches)) == (size if batched else 1)
     runner = engine.backend.runner
     assert not (runner.pool.slots if batched else runner.caches) and not engine.output_processors
+    twice = drive(build(CausalLM, tmp_path, sampling=GREEDY), tokens(PROMPTS[6:] * 2), batch=1)
+    assert [run.joined("token_ids") for run in twice] == expected[6:] * 2
 
 
 @pytest.mark.parametrize("config", [{}, {"sliding_window": 5}])

@@ -98,7 +98,7 @@ def test_ernie_with_and_without_images_equals_generate(shared, tmp_path):
 @pytest.mark.parametrize("experts", ["shared_experts", "vision_moe.experts", "text_moe.experts"])
 def test_each_kind_of_expert_shapes_the_reply(experts, ernie):
     """Otherwise the comparisons above could not notice one being skipped."""
-    engine = build(CausalLM, ernie[1])
+    engine = build(CausalLM, ernie[1], engine_args={"prefix_cache_gib": 0})
     before = replies(engine, SEEING)
     for name, weight in engine.backend.runner._model.named_parameters():
         if experts in name:
@@ -114,6 +114,17 @@ def test_prompts_with_images_wait_for_a_small_pool_or_go_outside_it(ernie, monke
     batches = []
     assert replies(build(CausalLM, ernie[1]), SEEING, batches=batches) == expected
     assert len(batches[1]) < len(SEEING)
+
+
+def test_only_prompts_without_images_use_the_prefix_cache(ernie):
+    """The two prompts with images have the same tokens."""
+    engine = build(CausalLM, ernie[1])
+    seeing = [SEEING[0], SEEING[3]]
+    assert replies(engine, seeing, batch=1) == [generate(*ernie, prompt) for prompt in seeing]
+    assert not engine.backend.prefix_cache.num_bytes
+    reading = [ask(TEXTS[1]), ask(TEXTS[1] + " And tomorrow?")]
+    assert replies(engine, reading, batch=1) == [generate(*ernie, prompt) for prompt in reading]
+    assert engine.backend.prefix_cache.num_bytes
 
 
 def test_a_reply_to_an_image_resumes_where_it_broke_off(ernie):

@@ -29,6 +29,7 @@ class ImageRunner(TokenRunner):
         self._text_runner = runner_for(model, size)
         self.device = self._text_runner.device
         self.pool = self._text_runner.pool
+        self.block_store = self._text_runner.block_store
         self.vocab_size = self._text_runner.vocab_size
         self.context_length = self._text_runner.context_length
         self.batches = self._text_runner.batches

@@ -1,6 +1,7 @@
 """The base of every model's forward kernel: one function that any number of threads may enter."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -13,6 +14,12 @@ from omni_serve.kernels.int8.target import Int8Target
 
 _SPINS_BEFORE_YIELD = 2000
 """A thread that has checked this often for the others to finish offers its core between checks."""
+_MAX_PIECE_PRODUCTS = 1 << 24
+"""Memory is fastest in long runs, but a thread that is held up should hold little of a matrix."""
+_RUNS_PER_THREAD = 3
+"""`ForwardKernel.parallel_rows` cuts its items into about this many runs for each thread."""
+_CHUNK_TOKENS = 48
+"""This many tokens' activations stay in a core's cache from one linear layer to the next."""
 
 
 class _WorkCounters:
@@ -75,6 +82,36 @@ class WeightStruct:
         return WeightStruct(self.bytes(name) + index * dtype.itemsize, dtype)
 
 
+class TokenRange(NamedTuple):
+    first: Value
+    size: Value
+
+
+class _LinearWorkspace(NamedTuple):
+    """The memory through which tokens pass a linear layer, and the threads that share it."""
+
+    inputs: matmul.QuantizedRows
+    outputs: Array
+    threads: Value
+    for_each: Callable[[Value], Iterator[Value]]
+
+
+def _ceil_divide(dividend: Value, divisor: Value | int) -> Value:
+    return (dividend + divisor - 1) // divisor
+
+
+def chunk_scratch(in_features: int, out_features: int) -> np.dtype:
+    """Returns the layout of a thread's scratch memory in `ForwardKernel.parallel_chunks`."""
+    return np.dtype(
+        [
+            ("outputs", np.float32, (_CHUNK_TOKENS, out_features)),
+            ("integers", np.int8, (_CHUNK_TOKENS, in_features)),
+            ("group_corrections", np.int32, (_CHUNK_TOKENS, in_features // LANES)),
+            ("scales", np.float32, (_CHUNK_TOKENS, 2)),
+        ]
+    )
+
+
 class ForwardKernel:
     """Emits `forward(arguments, counters, scratch)`. A subclass emits its model in `__init__`.
 
@@ -91,6 +128,22 @@ class ForwardKernel:
         self.num_tokens = self.arguments["num_tokens"]
         self._counters = _WorkCounters(Array(self.code, raw_counters, I64))
         self._scratch = Array(self.code, raw_scratch, F32)
+        inputs = matmul.QuantizedRows(
+            integers=self.array("integers", I8),
+            group_corrections=self.array("group_corrections", I32),
+            scales=self.array("scales"),
+        )
+        self._workspace = _LinearWorkspace(
+            inputs,
+            self.array("linear_output"),
+            self.arguments["threads"],
+            self._counters.parallel_for,
+        )
+
+    @property
+    def linear_output(self) -> Array:
+        """Room for the output of a linear layer that is wider than the hidden size."""
+        return self._workspace.outputs
 
     def source(self) -> str:
         return self.code.finish()
@@ -101,7 +154,46 @@ class ForwardKernel:
 
     def parallel_for(self, count: Value) -> Iterator[Value]:
         """Emits a loop whose items the threads share. None leaves it before all items are done."""
-        return self._counters.parallel_for(count)
+        return self._workspace.for_each(count)
+
+    def parallel_rows(self, count: Value) -> Iterator[Value]:
+        """Like `parallel_for` for items that are quick, so a thread takes a run of them.
+
+        Neighbouring tokens also share cache lines of keys, which threads would pass to and fro.
+        """
+        run = (count // (self._workspace.threads * _RUNS_PER_THREAD)).max(1)
+        for index in self.parallel_for(_ceil_divide(count, run)):
+            yield from self.code.range(index * run, count.min((index + 1) * run))
+
+    def parallel_chunks(self, num_tokens: Value, layout: np.dtype) -> Iterator[TokenRange]:
+        """Emits a loop in which a thread takes a chunk of the tokens through the whole body alone.
+
+        The body's linear layers then work in the thread's own scratch memory, which `layout`
+        describes, so no activation passes between cores. That suits many tokens. With few, the
+        threads do better to share the reading of the weights.
+        """
+        shared = self._workspace
+        scratch = WeightStruct(self._scratch.view(I8), layout)
+        inputs = matmul.QuantizedRows(
+            integers=scratch.bytes("integers"),
+            group_corrections=scratch.bytes("group_corrections").view(I32),
+            scales=scratch.floats("scales"),
+        )
+        one_thread = self.code.constant(I64, 1)
+        private = _LinearWorkspace(
+            inputs, scratch.floats("outputs"), one_thread, lambda count: self.code.range(0, count)
+        )
+
+        # Chunks are whole tiles, and there are as many for each thread.
+        num_tiles = _ceil_divide(num_tokens, matmul.MAX_TILE_TOKENS)
+        rounds = _ceil_divide(num_tokens, shared.threads * _CHUNK_TOKENS)
+        num_chunks = num_tiles.min(rounds * shared.threads)
+        for index in self.parallel_for(num_chunks):
+            first = index * num_tiles // num_chunks * matmul.MAX_TILE_TOKENS
+            end = (index + 1) * num_tiles // num_chunks * matmul.MAX_TILE_TOKENS
+            self._workspace = private
+            yield TokenRange(first, end.min(num_tokens) - first)
+            self._workspace = shared
 
     def attend(self, attention: AttentionKernel) -> None:
         """Attends for all tokens, into the array `attention_output`."""
@@ -114,7 +206,7 @@ class ForwardKernel:
 
     def quantize(self, row: Array, size: int, index: Value, rotated: bool = False) -> None:
         """Makes `row` the input `index` of the next linear layer. This rotates `row` in place."""
-        inputs = self._quantized_rows()
+        inputs = self._workspace.inputs
         size = padded(size)
         if not rotated:
             self.code.call(matmul.hadamard_rotate, row, size)
@@ -134,28 +226,22 @@ class ForwardKernel:
         panel = matrix.base
         (num_panels,) = matrix.shape
         in_features = panel["weights"].itemsize // LANES
-        panels_per_stream = num_panels // matmul.NUM_STREAMS
-        # Memory is fastest in long runs, but a thread that is held up should hold little work.
-        num_pieces = (self.arguments["threads"] * (num_rows + 7) // 8).min(panels_per_stream)
+        num_groups = num_panels // matmul.NUM_STREAMS
+        threads = self._workspace.threads
+        products = num_rows * (in_features * num_panels * LANES)
+        rounds = products // (threads * _MAX_PIECE_PRODUCTS) + 1
+        num_pieces = (rounds * threads).min(num_groups)
         for piece in self.parallel_for(num_pieces):
-            start = piece * panels_per_stream // num_pieces
-            end = (piece + 1) * panels_per_stream // num_pieces
-            for index in self.code.range(start, end):
-                self.code.call(
-                    matmul.multiply_panels,
-                    self.cpu,
-                    weights.bytes(name) + index * panel.itemsize,
-                    panels_per_stream,
-                    num_rows,
-                    out + index * LANES,
-                    *self._quantized_rows(),
-                    in_features,
-                )
+            self.code.call(
+                matmul.multiply_panels,
+                self.cpu,
+                weights.bytes(name),
+                num_panels,
+                piece * num_groups // num_pieces,
+                (piece + 1) * num_groups // num_pieces,
+                num_rows,
+                out,
+                *self._workspace.inputs,
+                in_features,
+            )
         return num_panels * LANES
-
-    def _quantized_rows(self) -> matmul.QuantizedRows:
-        return matmul.QuantizedRows(
-            integers=self.array("integers", I8),
-            group_corrections=self.array("group_corrections", I32),
-            scales=self.array("scales"),
-        )

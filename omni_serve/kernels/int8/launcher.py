@@ -97,6 +97,7 @@ class KernelLauncher:
         max_threads: int,
         head_dim: int,
         max_positions: int,
+        min_scratch_bytes: int = 0,
     ) -> None:
         self._kernel = kernel
         self._argument_names = argument_names
@@ -108,7 +109,7 @@ class KernelLauncher:
         num_threads = max(1, min(max_threads, useful_threads))
         # For each row of a tile, attention keeps a result, a total and the scores of all keys.
         floats_per_row = head_dim + LANES + LANES * count_blocks(max_positions)
-        scratch_bytes = _FLOAT_BYTES * self._tile_rows * floats_per_row
+        scratch_bytes = max(min_scratch_bytes, _FLOAT_BYTES * self._tile_rows * floats_per_row)
         self._thread_scratch = [aligned_zeros(scratch_bytes) for _ in range(num_threads)]
         self._thread_pool = ThreadPoolExecutor(max(1, num_threads - 1), "int8")
         self._lock = threading.Lock()

@@ -4,11 +4,13 @@ The sums are of integers and exact, so they depend on neither the batch nor the 
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from operator import add
 from typing import NamedTuple
 
 from llvmlite import ir
 
+from omni_serve.kernels import int16
 from omni_serve.kernels.code import (
     F32,
     I8,
@@ -32,10 +34,15 @@ from omni_serve.kernels.int8.target import Int8Target
 
 NUM_STREAMS = 4
 """A core reads memory half as fast again from four places at once as from one."""
+MAX_TILE_TOKENS = 8
 
 _VECTOR_BYTES = 4 * LANES
-_TILE_TOKENS = {"avx512vnni": [8, 4, 2], "avxvnni": [4, 2]}
+_TILE_TOKENS = {"avx512vnni": [MAX_TILE_TOKENS, 4], "avxvnni": [4, 2]}
 """How many tokens share a reading of a panel, where more than two are needed to fill the core."""
+_TILE_PANELS = {"avx512vnni": 2}
+"""How many panels share a reading of a token, where the registers hold more than one."""
+_PREFETCH_MARGIN = 4096
+"""Weights are prefetched at least this many bytes before they are needed."""
 
 
 class _DotInstruction(NamedTuple):
@@ -61,7 +68,7 @@ class QuantizedRows(NamedTuple):
 
     integers: Array
     group_corrections: Array
-    """For each 16 inputs, two int16: one for each group."""
+    """For each 16 inputs, two int16: one for each group. Only AVX2 needs them."""
     scales: Array
     """For each token, its scale as a float, and its whole row's correction as an int32."""
 
@@ -123,8 +130,9 @@ def quantize_row(
         integers[at] = quantized
         corrections = quantized.convert(I32, "sext") * -cpu.zero_point
         row_correction.value += corrections
-        by_group = _group_sums(corrections).shuffle([0, 2])
-        group_corrections[at // LANES] = by_group.convert(I16, "trunc")
+        if cpu.dot_product == "avx2":
+            by_group = _group_sums(corrections).shuffle([0, 2])
+            group_corrections[at // LANES] = by_group.convert(I16, "trunc")
     scales.view(I32)[1] = row_correction.value.reduce(add)
 
 
@@ -138,8 +146,10 @@ def _group_sums(x: Value) -> Value:
 def multiply_panels(
     code: Code,
     cpu: Int8Target,
-    first_panel: Array,
-    panels_per_stream: Value,
+    matrix: Array,
+    num_panels: Value,
+    start: Value,
+    end: Value,
     num_tokens: Value,
     outputs: Array,
     integers: Array,
@@ -147,38 +157,67 @@ def multiply_panels(
     scales: Array,
     in_features: Value,
 ) -> None:
-    """Multiplies every token by one panel from each quarter of a matrix."""
+    """Multiplies every token by a share of a matrix. `start` and `end` count panels in fours."""
     inputs = QuantizedRows(integers, group_corrections, scales)
-    out_features = panels_per_stream * (NUM_STREAMS * LANES)
-    panel_bytes = (in_features + 8) * LANES  # An output has a scale and a bias of 4 bytes each.
+    out_features = num_panels * LANES
 
-    def panel(stream: Value | int) -> _Panel:
-        weights = first_panel + panels_per_stream * stream * panel_bytes
-        return _Panel(weights, outputs + panels_per_stream * stream * LANES)
+    def panel(index: Value) -> _Panel:
+        return _Panel(matrix + index * _panel_bytes(in_features), outputs + index * LANES)
 
-    # The next panels are prefetched at an even pace meanwhile, or memory would stand idle.
-    prefetch_offset = Variable(panel_bytes)
+    # A single token is bound by memory, so it reads from each quarter of the matrix at once.
+    with code.when(num_tokens < 2):
+        quarter = num_panels // NUM_STREAMS
+        for index in code.range(start, end):
+            panels = [panel(index + quarter * stream) for stream in range(NUM_STREAMS)]
+            _multiply_tile(cpu, panels, [index.like(0)], inputs, in_features, out_features)
+
+    # Several tokens prefetch the weights, and that is quickest with one panel from each half.
+    with code.when(num_tokens > 1):
+        for index in code.range(2 * start, 2 * end):
+            pair = [panel(index), panel(index + num_panels // 2)]
+            _multiply_pair(cpu, pair, num_tokens, inputs, in_features, out_features)
+
+
+def _panel_bytes(in_features: Value) -> Value:
+    return (in_features + 8) * LANES  # An output has a scale and a bias of 4 bytes each.
+
+
+def _multiply_pair(
+    cpu: Int8Target,
+    pair: Sequence[_Panel],
+    num_tokens: Value,
+    inputs: QuantizedRows,
+    in_features: Value,
+    out_features: Value,
+) -> None:
+    """Multiplies every token by two panels, and prefetches what follows each at an even pace."""
+    code = in_features.code
+    tile_heights = _TILE_TOKENS.get(cpu.dot_product, [2, 1])
+    tile_panels = _TILE_PANELS.get(cpu.dot_product, 1)
+    # The first tile reads a whole panel, in which time only a share of one can be prefetched.
+    panel_bytes = _panel_bytes(in_features)
+    share = panel_bytes * num_tokens.min(tile_heights[0]) * tile_panels // (2 * num_tokens)
+    prefetch_offset = Variable(panel_bytes - share + _PREFETCH_MARGIN)
+
     done = code.constant(I64, 0)
-    for tile_tokens in _TILE_TOKENS.get(cpu.dot_product, [2]):
-        pace = (num_tokens + (64 * tile_tokens - 1)) // num_tokens
-        end = num_tokens - num_tokens % tile_tokens
+    for height, next_height in pairwise([*tile_heights, 0]):
+        # This height also takes a remainder that the next cannot hold, and then repeats a token.
+        num_tiles = (num_tokens - done + (height - 1 - next_height)) // height
+        end = num_tokens.min(done + num_tiles * height)
+        pace = ((end - done).min(height) * _VECTOR_BYTES + num_tokens - 1) // num_tokens
 
         def prefetch(pace: Value = pace) -> None:
-            for stream in range(NUM_STREAMS):
-                (panel(stream).weights + prefetch_offset.value).prefetch()
-            prefetch_offset.value += pace
+            for _ in range(2):
+                for panel in pair:
+                    (panel.weights + prefetch_offset.value).prefetch()
+                prefetch_offset.value += pace
 
-        for stream in code.range(0, NUM_STREAMS):
-            for token in code.range(done, end, tile_tokens):
-                panels = [panel(stream)]
-                tokens = [token + offset for offset in range(tile_tokens)]
+        for first_panel in range(0, len(pair), tile_panels):
+            panels = pair[first_panel : first_panel + tile_panels]
+            for token in code.range(done, end, height):
+                tokens = [(token + offset).min(end - 1) for offset in range(height)]
                 _multiply_tile(cpu, panels, tokens, inputs, in_features, out_features, prefetch)
         done = end
-
-    # A single token is bound by memory, so it reads all the streams at once.
-    with code.when(done < num_tokens):
-        panels = [panel(stream) for stream in range(NUM_STREAMS)]
-        _multiply_tile(cpu, panels, [done], inputs, in_features, out_features)
 
 
 def _multiply_tile(
@@ -199,15 +238,18 @@ def _multiply_tile(
     sums = [[Variable(value) for value in initial] for _ in panels]
 
     for step in code.range(0, in_features // LANES):
-        if prefetch:
-            prefetch()
-        for panel, totals in zip(panels, sums, strict=True):
+        panel_weights = []
+        for panel in panels:
+            if prefetch:
+                prefetch()
             start = panel.weights + step * (4 * _VECTOR_BYTES)
-            weights = [start.vector(n * _VECTOR_BYTES, _VECTOR_BYTES) for n in range(4)]
-            for token, total in zip(tokens, totals, strict=True):
-                fours = (inputs.integers + token * in_features).view(I32) + step * 4
-                activations = [fours[n].splat().bitcast(I8, _VECTOR_BYTES) for n in range(4)]
-                corrections = inputs.group_corrections[token * (in_features // LANES) + step]
+            panel_weights.append([start.vector(n * _VECTOR_BYTES, _VECTOR_BYTES) for n in range(4)])
+        for index, token in enumerate(tokens):
+            fours = (inputs.integers + token * in_features).view(I32) + step * 4
+            activations = [fours[n].splat().bitcast(I8, _VECTOR_BYTES) for n in range(4)]
+            corrections = inputs.group_corrections[token * (in_features // LANES) + step]
+            for weights, totals in zip(panel_weights, sums, strict=True):
+                total = totals[index]
                 total.value = dot(cpu, total.value, weights, activations, corrections)
 
     for panel, totals in zip(panels, sums, strict=True):
@@ -249,6 +291,23 @@ def dot(
         for offset in range(4):
             total += products.shuffle(range(offset, _VECTOR_BYTES, 4))
     return total
+
+
+def dot_pairs(cpu: Int8Target, total: Value, first: Value, second: Value) -> Value:
+    """Adds two products to each lane of `total`, from two vectors of 16-bit integers."""
+    intrinsic = int16.instruction(cpu)
+    if intrinsic is None:
+        products = first.convert(I32, "sext") * second.convert(I32, "sext")
+        even = products.shuffle(range(0, 2 * LANES, 2))
+        return total + (even + products.shuffle(range(1, 2 * LANES, 2)))
+    if "+avx512f" in cpu.features:
+        return int16.dot_accumulate(intrinsic, first, second, total)
+    halves = []
+    for start in (0, LANES):
+        factors = [vector.shuffle(range(start, start + LANES)) for vector in (first, second)]
+        half = total.shuffle(range(start // 2, (start + LANES) // 2))
+        halves.append(int16.dot_accumulate(intrinsic, factors[0], factors[1], half))
+    return halves[0].shuffle(range(LANES), halves[1])
 
 
 def _per_register(intrinsic: str, num_registers: int, result: ir.Type, *vectors: Value) -> Value:

@@ -23,11 +23,16 @@ class Int8Target(Processor):
         return 0
 
     @property
-    def attention_tile_rows(self) -> int:
+    def max_sums(self) -> int:
         """How many vectors of sums fit in the registers, beside what is being added to them."""
         if "+avx512f" in self.features:
-            return 12
+            return 24
         return 6
+
+    @property
+    def attention_tile_rows(self) -> int:
+        """How many query rows share a reading of the keys and values."""
+        return min(12, self.max_sums)
 
     @property
     def kv_dtype(self) -> type[np.floating]:

@@ -4,7 +4,7 @@ import math
 from operator import add
 
 from omni_serve.kernels.code import I8, I64, LANES, Array, Value, Variable, exp2
-from omni_serve.kernels.int8.attention import AttentionKernel, HeadSizes
+from omni_serve.kernels.int8.attention import CausalAttention, HeadSizes
 from omni_serve.kernels.int8.forward import ForwardKernel, WeightStruct
 from omni_serve.kernels.int8.launcher import COMMON_ARGUMENTS
 from omni_serve.kernels.int8.quantize import padded
@@ -45,7 +45,7 @@ class LlamaKernel(ForwardKernel):
                 )
 
     def _input_projection(self, weights: WeightStruct, input_size: int) -> None:
-        for token in self.parallel_for(self.num_tokens):
+        for token in self.parallel_rows(self.num_tokens):
             self.quantize(self.array("unprojected") + token * input_size, input_size, token)
         self.linear(weights, "input_proj", self.array("block_output"), self.num_tokens)
 
@@ -55,14 +55,14 @@ class LlamaKernel(ForwardKernel):
         query_size = config.num_heads * head_dim
         heads = HeadSizes(config.num_heads, config.num_kv_heads, head_dim)
         slots = self.array("slots", I64)
-        attention = AttentionKernel(
+        attention = CausalAttention(
             heads, self.cpu, layer_index, self.num_tokens, slots, self.array("queries")
         )
 
         self._norm_and_quantize(layer.floats("input_layernorm"))
-        stride = self.linear(layer, "qkv_proj", self.array("linear_output"), self.num_tokens)
-        for token in self.parallel_for(self.num_tokens):
-            qkv = self.array("linear_output") + token * stride
+        stride = self.linear(layer, "qkv_proj", self.linear_output, self.num_tokens)
+        for token in self.parallel_rows(self.num_tokens):
+            qkv = self.linear_output + token * stride
             for head in self.code.range(0, config.num_heads + config.num_kv_heads):
                 row = qkv + head * head_dim
                 if config.qk_norm:
@@ -73,7 +73,7 @@ class LlamaKernel(ForwardKernel):
             attention.store_queries(token, qkv)
             attention.store_kv(token, qkv + query_size)
         self.attend(attention)
-        for token in self.parallel_for(self.num_tokens):
+        for token in self.parallel_rows(self.num_tokens):
             row = self.array("attention_output") + token * padded(query_size)
             # The values were rotated by their weights, so their average is rotated too.
             self.quantize(row, query_size, token, rotated=True)
@@ -92,9 +92,9 @@ class LlamaKernel(ForwardKernel):
     def _mlp(self, layer: WeightStruct) -> None:
         size = padded(self.config.intermediate_size)
         self._norm_and_quantize(layer.floats("post_attention_layernorm"))
-        stride = self.linear(layer, "gate_up_proj", self.array("linear_output"), self.num_tokens)
-        for token in self.parallel_for(self.num_tokens):
-            row = self.array("linear_output") + token * stride
+        stride = self.linear(layer, "gate_up_proj", self.linear_output, self.num_tokens)
+        for token in self.parallel_rows(self.num_tokens):
+            row = self.linear_output + token * stride
             for at in self.code.range(0, size, LANES):
                 gate = row.vector(at)
                 up = row.vector(at + size)
@@ -104,7 +104,7 @@ class LlamaKernel(ForwardKernel):
 
     def _final_norm(self, weights: WeightStruct) -> None:
         """Writes the wanted tokens' hidden states, and makes them the input of an output head."""
-        for output in self.parallel_for(self.arguments["num_outputs"]):
+        for output in self.parallel_rows(self.arguments["num_outputs"]):
             token = self.array("output_tokens", I64)[output]
             normed = self._add_and_norm(token, weights.floats("norm"))
             hidden_state = self.array("hidden_states") + output * self.row_size
@@ -114,7 +114,7 @@ class LlamaKernel(ForwardKernel):
 
     def _norm_and_quantize(self, gains: Array) -> None:
         """Makes every token's normalised state the input of the next linear layer."""
-        for token in self.parallel_for(self.num_tokens):
+        for token in self.parallel_rows(self.num_tokens):
             self.quantize(self._add_and_norm(token, gains), self.row_size, token)
 
     def _add_and_norm(self, token: Value, gains: Array) -> Array:

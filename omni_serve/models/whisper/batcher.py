@@ -2,6 +2,7 @@
 
 import logging
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +15,7 @@ from omni_serve.config.schema import Stage
 from omni_serve.engines.base import Job, Output, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.generation.torch.placement import Placement, use_threads
+from omni_serve.kernels.convolution import parallel_for_each
 from omni_serve.kernels.int8.checks import UnsupportedModel
 from omni_serve.loading import hub
 from omni_serve.loading.checkpoint import checkpoint_folder, read_json
@@ -29,7 +31,7 @@ from omni_serve.models.whisper.model import (
 )
 from omni_serve.models.whisper.pauses import FRAMES_PER_SECOND, RATE
 from omni_serve.models.whisper.request import ASRRequest, CachedTranscript
-from omni_serve.models.whisper.transcriber import WhisperTranscriber
+from omni_serve.models.whisper.transcriber import VoiceSearch, WhisperTranscriber
 from omni_serve.payload import Payload
 from omni_serve.vad.silero import Vad
 
@@ -132,19 +134,28 @@ class WhisperBatcher:
         return output
 
     def _run_model(self, requests: list[ASRRequest]) -> None:
-        """Encoding goes before decoding, so that requests catch up and then decode together."""
+        """Earlier kinds of work go first, so that requests catch up and then decode together."""
+        searches = []
         windows = []
         decoder_calls: list[DecoderCall] = []
         for request in requests:
             pending = [call for call in request.calls if not call.done]
+            searches += [call for call in pending if isinstance(call, VoiceSearch)]
             windows += [call for call in pending if isinstance(call, AudioWindow)]
             if len(decoder_calls) < self._decoder_calls_per_step:
                 decoder_calls += [call for call in pending if isinstance(call, DecoderCall)]
-        if windows:
+        if searches:
+            self._find_voices(searches)
+        elif windows:
             self._encode(windows)
         elif decoder_calls:
             for call, logits in zip(decoder_calls, self._model.decode(decoder_calls), strict=True):
                 call.logits = logits
+
+    def _find_voices(self, searches: list[VoiceSearch]) -> None:
+        """Each thread takes one window, so that the step stays short."""
+        threads = min(torch.get_num_threads(), len(searches))
+        parallel_for_each(VoiceSearch.run, searches[:threads], threads)
 
     def _encode(self, windows: list[AudioWindow]) -> None:
         """Takes windows through encoder layers until they are done or the step's rows are spent."""
@@ -186,15 +197,17 @@ def _load(stage: Stage, model: str) -> tuple[WhisperBackend, WhisperVocabulary]:
     with hub.reading(folder):
         config = transformers.AutoConfig.from_pretrained(folder)
         _check_is_whisper(model, folder, config)
-        backend: type[WhisperBackend] = TorchWhisper
+        in_int8 = False
         if on_cpu and stage.dtype in ("auto", "int8"):
             placement = Placement(placement.devices, torch.float32)
-            backend = _backend_on_cpu(model, config, stage.dtype)
+            in_int8 = _fits_int8(model, config, stage.dtype)
         weights = placement.load(transformers.WhisperForConditionalGeneration, folder)
         mel_filters = transformers.WhisperFeatureExtractor(config.num_mel_bins).mel_filters
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         vocabulary = WhisperVocabulary(tokenizer, weights.generation_config, LANGUAGES)
-    return backend(weights, mel_filters), vocabulary
+    if in_int8:
+        return Int8Whisper(weights, mel_filters, Path(folder)), vocabulary
+    return TorchWhisper(weights, mel_filters), vocabulary
 
 
 def _check_is_whisper(model: str, folder: str, config: "WhisperConfig") -> None:
@@ -212,12 +225,12 @@ def _check_is_whisper(model: str, folder: str, config: "WhisperConfig") -> None:
             raise ConfigError(f"{model} has the {key} {preprocessor[key]}, not Whisper's {value}")
 
 
-def _backend_on_cpu(model: str, config: "WhisperConfig", dtype: str) -> type[WhisperBackend]:
+def _fits_int8(model: str, config: "WhisperConfig", dtype: str) -> bool:
     try:
         read_sizes(config)
     except UnsupportedModel as reason:
         if dtype == "int8":
             raise ConfigError(f"{model} cannot run in int8: {reason}") from None
         log.info("%s runs in torch and not in int8: %s", model, reason)
-        return TorchWhisper
-    return Int8Whisper
+        return False
+    return True

@@ -26,10 +26,12 @@ from omni_serve.kernels.int8.kv_cache import (
 from omni_serve.kernels.int8.launcher import KernelArgument, KernelLauncher, compile_kernel
 from omni_serve.kernels.int8.quantize import HADAMARD_SIZE, pack_matrix, padded
 from omni_serve.kernels.int8.target import Int8Target
+from omni_serve.kernels.int8.window_attention import MAX_TERMS, dequantize_keys, empty_window_blocks
 from omni_serve.kernels.processor import aligned_zeros
+from omni_serve.loading import disk_cache
 from omni_serve.models.whisper.int8_kernel import (
     ARGUMENTS,
-    CHUNK_TOKENS,
+    CONVOLUTION_STAGE,
     WhisperKernel,
     WhisperSizes,
 )
@@ -39,11 +41,13 @@ from omni_serve.models.whisper.model import (
     DecoderCall,
     WhisperBackend,
     cross_kv_projections,
+    tokens_and_positions,
 )
 
 if TYPE_CHECKING:
     from transformers import WhisperConfig, WhisperForConditionalGeneration
 
+_SOURCE_FOLDER = Path(__file__).parent
 _SIZE_KEYS = """
     vocab_size num_mel_bins d_model max_source_positions max_target_positions num_hidden_layers
     encoder_layers encoder_attention_heads encoder_ffn_dim tie_word_embeddings
@@ -80,6 +84,8 @@ def read_sizes(config: "WhisperConfig") -> WhisperSizes:
         raise UnsupportedModel(f"its widths are not multiples of {HADAMARD_SIZE}")
     if config.d_model % (config.encoder_attention_heads * LANES):
         raise UnsupportedModel(f"the size of its heads is not a multiple of {LANES}")
+    if config.d_model > config.encoder_attention_heads * MAX_TERMS:
+        raise UnsupportedModel(f"its heads are larger than {MAX_TERMS}")
     return WhisperSizes(
         hidden_size=config.d_model,
         intermediate_size=config.encoder_ffn_dim,
@@ -87,17 +93,32 @@ def read_sizes(config: "WhisperConfig") -> WhisperSizes:
         encoder_layers=config.encoder_layers,
         decoder_layers=config.decoder_layers,
         vocab_size=config.vocab_size,
+        num_mel_bins=config.num_mel_bins,
     )
 
 
 class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
-    def __init__(self, model: "WhisperForConditionalGeneration", mel_filters: np.ndarray) -> None:
+    def __init__(
+        self, model: "WhisperForConditionalGeneration", mel_filters: np.ndarray, folder: Path
+    ) -> None:
+        """Quantises `model`, which was loaded from `folder`, or finds its weights cached."""
         super().__init__(model, mel_filters)
         sizes = read_sizes(model.config)
         self._sizes = sizes
+        # A decoder's step is so short that torch's cost for each operation would show.
+        self._token_embeddings = model.model.decoder.embed_tokens.weight.numpy()
+        self._text_positions = model.model.decoder.embed_positions.weight.numpy()
         cpu = Int8Target.host()
         kernel = compile_kernel(
-            str(sizes), Path(__file__).parent, cpu, lambda: WhisperKernel(sizes, cpu).source()
+            str(sizes), _SOURCE_FOLDER, cpu, lambda: WhisperKernel(sizes, cpu).source()
+        )
+        # transformers chooses among a folder's formats, so every file there counts.
+        files = sorted(path for path in folder.iterdir() if path.is_file())
+        packed = aligned_zeros(sizes.weights_dtype().itemsize)
+        disk_cache.read_into_or_fill(
+            disk_cache.key(f"weights of {sizes} {cpu.zero_point}", files, _SOURCE_FOLDER),
+            packed.data,
+            lambda: _pack_weights(model, sizes, cpu.zero_point, packed),
         )
         # A short window has at most two blocks to spare, and padding takes fewer rows than speech.
         max_positions = max(self.max_rows + 3 * BLOCK_POSITIONS, self.max_tokens)
@@ -105,22 +126,23 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
             kernel,
             ARGUMENTS,
             cpu,
-            _pack_weights(model, sizes, cpu.zero_point),
+            packed,
             max_threads=torch.get_num_threads(),
             head_dim=sizes.head_dim,
             max_positions=max_positions,
+            min_scratch_bytes=sizes.scratch_dtype().itemsize,
         )
 
-        encoder_blocks = empty_blocks(1, sizes.num_heads, sizes.head_dim, cpu)
         self._decoder_blocks = empty_blocks(
             sizes.decoder_layers, sizes.num_heads, sizes.head_dim, cpu
         )
-        self._padding = [encoder_blocks] * sizes.encoder_layers + [self._decoder_blocks]
+        encoder_blocks = empty_window_blocks(1, sizes.num_heads, sizes.head_dim)
+        cross_blocks = empty_window_blocks(sizes.decoder_layers, sizes.num_heads, sizes.head_dim)
+        self._padding = [encoder_blocks] * sizes.encoder_layers + [cross_blocks]
         """The keys and values of silence: for each encoder layer, and then the cross KV."""
         self._padding_rows = np.arange(PADDING_STRIDE // 2, self.max_rows, PADDING_STRIDE)
         """The rows of silence that are kept."""
-        numbers_per_row = 2 * sizes.decoder_layers * sizes.hidden_size
-        self.window_bytes = self.max_rows * numbers_per_row * encoder_blocks.itemsize
+        self.window_bytes = len(cross_blocks) * count_blocks(self.max_rows) * cross_blocks.shape[2]
 
     def precompute_padding(self) -> None:
         silence = self.make_window(np.zeros(0, np.float32), self.max_rows)
@@ -148,17 +170,16 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
         """Returns each window's keys and values. `positions` says where each row's are stored."""
         stage = windows[0].next_layer
         caches = []
-        slots = SlotMapping()
         window_slots = SlotMapping()
         for window in windows:
             blocks = self._window_blocks(window.num_rows, self._padding[stage])
             caches.append(blocks)
-            slots.add(blocks, positions[: window.num_rows])
-            _add_whole_window(window_slots, window, blocks, window.num_rows)
+            window_slots.add(blocks, positions[: window.num_rows], _bias(window))
 
         counts = [window.num_rows for window in windows]
         x = torch.cat([window.hidden_states for window in windows])
-        x += self._run(x, counts, {"stage": stage, "slots": slots, "window_slots": window_slots})
+        residual = x.numpy()
+        residual += self._run(residual, counts, {"stage": stage, "window_slots": window_slots})
         for window, hidden_states in zip(windows, x.split(counts), strict=True):
             window.hidden_states = hidden_states
             window.next_layer = stage + 1
@@ -166,8 +187,9 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
 
     def decode(self, calls: Sequence[_Call]) -> np.ndarray:
         sizes = self._sizes
+        tokens, positions = tokens_and_positions(calls)
         # This comes first because it refuses a position past the context. The kernel would not.
-        x = self._embed_tokens(calls)
+        x = self._token_embeddings[tokens] + self._text_positions[positions]
         counts = [len(call.tokens) for call in calls]
         slots = SlotMapping()
         window_slots = SlotMapping()
@@ -178,12 +200,11 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
                 state.kv_cache = BlockKVCache(self._decoder_blocks)
             state.kv_cache.reserve(state.length + count)
             slots.add(state.kv_cache.blocks, range(state.length, state.length + count))
-            _add_whole_window(window_slots, state.window, state.window.cross_kv, count)
+            window_slots.add(state.window.cross_kv, [0] * count, _bias(state.window))
 
         logits = np.empty((len(calls), padded(sizes.vocab_size)), np.float32)
-        # An attention tile that is not full reads beyond the last query, so there are spare layers.
-        shape = (sizes.decoder_layers + LANES, sizes.num_heads, len(x), sizes.head_dim)
-        cross_queries = np.zeros(shape, np.float32)
+        shape = (sizes.decoder_layers, sizes.num_heads, len(x), sizes.head_dim)
+        cross_queries = np.empty(shape, np.float32)
         arguments: dict[str, KernelArgument] = {
             "stage": sizes.decoder_stage,
             "slots": slots,
@@ -194,34 +215,44 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
             "output_tokens": np.cumsum(counts, dtype=np.int64) - 1,
             "logits": logits,
         }
+        self._launcher.reserve_linear(len(x), sizes.widest_input, sizes.widest_output)
         self._run(x, counts, arguments)
 
-        queries_by_call = torch.from_numpy(cross_queries).split(counts, 2)
-        for call, queries in zip(calls, queries_by_call, strict=True):
-            call.state.length += len(call.tokens)
+        start = 0
+        for call, count in zip(calls, counts, strict=True):
+            call.state.length += count
             if call.state.cross_attention is not None:
+                queries = torch.from_numpy(cross_queries[:, :, start : start + count])
                 call.state.cross_attention += self._alignment_scores(call.state.window, queries)
+            start += count
         return logits[:, : sizes.vocab_size]
 
+    def _convolve(self, mel: torch.Tensor) -> torch.Tensor:
+        num_bins, num_frames = mel.shape
+        # The kernel reads a row of inputs up to the next multiple of HADAMARD_SIZE.
+        rows_after = 1 + math.ceil(HADAMARD_SIZE / num_bins)
+        hidden_size = self._sizes.hidden_size
+        rows = np.empty((num_frames // 2, hidden_size), np.float32)
+        arguments: dict[str, KernelArgument] = {
+            "stage": CONVOLUTION_STAGE,
+            "mel": np.pad(mel.T.contiguous().numpy(), [(1, rows_after), (0, 0)]),
+            "convolved": np.zeros((num_frames + 2, hidden_size), np.float32),
+        }
+        self._run(rows, [], arguments)
+        return torch.from_numpy(rows)
+
     def _run(
-        self, residual: torch.Tensor, counts: list[int], arguments: Mapping[str, KernelArgument]
-    ) -> torch.Tensor:
+        self, residual: np.ndarray, counts: list[int], arguments: Mapping[str, KernelArgument]
+    ) -> np.ndarray:
         """Runs a pass, and returns the last block's output, which is not yet in `residual`."""
-        sizes = self._sizes
-        widest_projection = max(3, 2 * sizes.decoder_layers) * sizes.hidden_size
-        self._launcher.reserve_linear(
-            max(CHUNK_TOKENS, len(counts)),
-            in_features=max(sizes.intermediate_size, sizes.hidden_size),
-            out_features=max(sizes.intermediate_size, widest_projection),
-        )
-        self._launcher.reserve_attention(len(residual), sizes.hidden_size)
-        block_output = torch.zeros_like(residual)
+        self._launcher.reserve_attention(len(residual), self._sizes.hidden_size)
+        block_output = np.zeros(residual.shape, np.float32)
         all_arguments: dict[str, KernelArgument] = {
             **dict.fromkeys(ARGUMENTS, 0),  # A stage does not read the other stages' arguments.
             **arguments,
             "num_tokens": len(residual),
-            "residual": residual.numpy(),
-            "block_output": block_output.numpy(),
+            "residual": residual,
+            "block_output": block_output,
         }
         self._launcher.run(all_arguments, counts, torch.get_num_threads())
         return block_output
@@ -231,10 +262,10 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
         assert window.cross_kv is not None
         scores = []
         for layer, head in self._alignment_heads:
-            blocks = torch.from_numpy(window.cross_kv[2 * (layer * self._sizes.num_heads + head)])
-            keys = blocks.view(-1, self._sizes.head_dim, BLOCK_POSITIONS).transpose(0, 1).flatten(1)
+            blocks = window.cross_kv[2 * (layer * self._sizes.num_heads + head)]
+            keys = torch.from_numpy(dequantize_keys(blocks, self._sizes.head_dim))
             # The kernel's queries are scaled for a softmax in base 2.
-            scores.append(queries[layer, head] @ keys[:, : window.num_rows].float() * math.log(2))
+            scores.append(queries[layer, head] @ keys[:, : window.num_rows] * math.log(2))
         return scores
 
     def _attention_bias(self, num_rows: int) -> torch.Tensor:
@@ -264,18 +295,19 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
         return blocks
 
 
-def _add_whole_window(
-    slots: SlotMapping, window: _Window, blocks: np.ndarray, num_tokens: int
-) -> None:
-    """Adds tokens that see every position of `blocks`, under the window's bias."""
+def _bias(window: _Window) -> np.ndarray:
     assert window.bias is not None
-    last_position = blocks.shape[1] * BLOCK_POSITIONS - 1
-    slots.add(blocks, [last_position] * num_tokens, window.bias.numpy())
+    return window.bias.numpy()
 
 
 def _pack_weights(
-    model: "WhisperForConditionalGeneration", sizes: WhisperSizes, zero_point: int
-) -> np.ndarray:
+    model: "WhisperForConditionalGeneration",
+    sizes: WhisperSizes,
+    zero_point: int,
+    memory: np.ndarray,
+) -> None:
+    """Quantises the weights into the bytes of `memory`."""
+
     def pack_linear(panels: np.ndarray, *modules: nn.Linear) -> None:
         weight, bias = _fuse(modules)
         pack_matrix(panels, weight.numpy(), bias.numpy(), zero_point)
@@ -284,10 +316,13 @@ def _pack_weights(
         struct["norm"] = torch.cat([norm.weight, norm.bias]).numpy()
         pack_linear(struct["matrix"], *modules)
 
-    memory = aligned_zeros(sizes.weights_dtype().itemsize)
+    memory[:] = 0
     (packed,) = memory.view(sizes.weights_dtype())
     encoder = model.model.encoder
     decoder = model.model.decoder
+    for name, convolution in (("conv1", encoder.conv1), ("conv2", encoder.conv2)):
+        by_frame = convolution.weight.mT.flatten(1)
+        pack_matrix(packed[name], by_frame.numpy(), convolution.bias.numpy(), zero_point)
     structs = [*packed["encoder"], *packed["decoder"]]
     for struct, layer in zip(structs, [*encoder.layers, *decoder.layers], strict=True):
         attention = layer.self_attn
@@ -302,7 +337,6 @@ def _pack_weights(
         pack_linear(struct["cross_out_proj"], cross.out_proj)
     pack_normed(packed["cross_kv_proj"], encoder.layer_norm, *cross_kv_projections(decoder))
     pack_normed(packed["lm_head"], decoder.layer_norm, model.proj_out)
-    return memory
 
 
 def _fuse(modules: Sequence[nn.Linear]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -107,10 +107,7 @@ class WhisperBackend(ABC, Generic[CrossKV, SelfKV]):
         self.max_tokens: int = model.config.max_target_positions
         self.device = decoder.embed_tokens.weight.device
         self._mel_filters = torch.from_numpy(mel_filters.T.astype(np.float32))
-        self._convolutions = (encoder.conv1, encoder.conv2)
         self._audio_positions = encoder.embed_positions.weight
-        self._token_embeddings = decoder.embed_tokens.weight
-        self._text_positions = decoder.embed_positions.weight
         self._alignment_heads = _alignment_heads(model)
 
     def make_window(self, samples: np.ndarray, num_rows: int) -> AudioWindow[CrossKV]:
@@ -120,9 +117,7 @@ class WhisperBackend(ABC, Generic[CrossKV, SelfKV]):
         if num_rows < self.max_rows:
             # The last row would see the convolutions' zeros, which in a whole window lie at 30 s.
             x = torch.cat([x, x[:, -1:].expand(-1, 4)], 1)
-        for convolution in self._convolutions:
-            x = F.gelu(convolution(x))
-        hidden_states = x.T[:num_rows] + self._audio_positions[:num_rows]
+        hidden_states = self._convolve(x)[:num_rows] + self._audio_positions[:num_rows]
         return AudioWindow(hidden_states.contiguous(), num_rows, self._attention_bias(num_rows))
 
     @abstractmethod
@@ -138,6 +133,10 @@ class WhisperBackend(ABC, Generic[CrossKV, SelfKV]):
         """Feeds each call's tokens, and returns a row of logits for each call."""
 
     @abstractmethod
+    def _convolve(self, mel: torch.Tensor) -> torch.Tensor:
+        """Takes [mel bins, frames] through the encoder's convolutions, to [rows, hidden size]."""
+
+    @abstractmethod
     def _attention_bias(self, num_rows: int) -> torch.Tensor | None: ...
 
     def _log_mel(self, samples: np.ndarray, num_rows: int) -> torch.Tensor:
@@ -148,14 +147,15 @@ class WhisperBackend(ABC, Generic[CrossKV, SelfKV]):
         below_peak = (mel - mel.max().clamp(min=-12)).clamp(min=-8)
         return (below_peak + MEL_PEAK + 4) / 4
 
-    def _embed_tokens(self, calls: Sequence[DecoderCall[CrossKV, SelfKV]]) -> torch.Tensor:
-        """Raises IndexError for a position past the model's context."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        for call in calls:
-            tokens += call.tokens
-            positions += range(call.state.length, call.state.length + len(call.tokens))
-        return self._token_embeddings[tokens] + self._text_positions[positions]
+
+def tokens_and_positions(calls: Sequence[DecoderCall]) -> tuple[list[int], list[int]]:
+    """Returns all the calls' tokens, and the position of each in its own sequence."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    for call in calls:
+        tokens += call.tokens
+        positions += range(call.state.length, call.state.length + len(call.tokens))
+    return tokens, positions
 
 
 def cross_kv_projections(decoder: "WhisperDecoder") -> list[nn.Linear]:
@@ -248,7 +248,11 @@ class TorchWhisper(WhisperBackend[list[LayerKV], dict[int, LayerKV]]):
     def decode(self, calls: Sequence[_Call]) -> np.ndarray:
         states = [call.state for call in calls]
         counts = [len(call.tokens) for call in calls]
-        x = self._embed_tokens(calls)
+        tokens, positions = tokens_and_positions(calls)
+        x = (
+            self._decoder.embed_tokens.weight[tokens]
+            + self._decoder.embed_positions.weight[positions]
+        )
         for index, layer in enumerate(self._decoder.layers):
             attended = []
             for state, (queries, kv) in zip(states, _project_qkv(layer, x, counts), strict=True):
@@ -267,6 +271,9 @@ class TorchWhisper(WhisperBackend[list[LayerKV], dict[int, LayerKV]]):
             state.length += count
         last_tokens = (np.cumsum(counts) - 1).tolist()
         return self._lm_head(self._decoder.layer_norm(x[last_tokens])).float().cpu().numpy()
+
+    def _convolve(self, mel: torch.Tensor) -> torch.Tensor:
+        return F.gelu(self._encoder.conv2(F.gelu(self._encoder.conv1(mel)))).T
 
     def _attention_bias(self, num_rows: int) -> torch.Tensor | None:
         if num_rows == self.max_rows:

@@ -22,6 +22,8 @@ MAX_UTTERANCE_SAMPLES = 15 * RATE
 because the scheduler ranks a request that has sent a chunk behind those that have not."""
 MAX_UTTERANCE_CLIPS = 8
 """A request with more clips to transcribe counts as long, however short they are."""
+_MAX_KEPT_SAMPLES = 180 * RATE
+"""A request holds this much decoded audio. It decodes any more again, to hold little memory."""
 _MAX_HASHED_BYTES_PER_STEP = 4 << 20
 
 
@@ -55,7 +57,7 @@ class _AudioClip:
     """False in the history of a conversation, of which the caller gets no transcript."""
     num_samples: int = 0
     pieces: list[np.ndarray] = field(default_factory=list)
-    """The samples of an utterance. A long request decodes them again, to hold little memory."""
+    """All of its samples, or none if they are too many to keep."""
     transcribed_samples: int = 0
     language: str | None = None
     text: str = ""
@@ -179,14 +181,14 @@ class ASRRequest:
                 if total_samples > self._max_seconds * RATE:
                     limit = f"{self._max_seconds:g} seconds (limits.max_media_seconds)"
                     raise InvalidRequest(f"the audio adds up to more than {limit}")
+                clip.pieces.append(piece)
+                if total_samples > _MAX_KEPT_SAMPLES:
+                    clip.pieces.clear()
                 if self._is_long:
                     yield []
                 elif total_samples > MAX_UTTERANCE_SAMPLES or num_clips > MAX_UTTERANCE_CLIPS:
                     self._is_long = True
-                    clip.pieces.clear()
                     yield ASRChunk({"segments": []})
-                else:
-                    clip.pieces.append(piece)
 
     def _take_from_cache(self, clip: _AudioClip) -> bool:
         if clip.current or clip.transcribed_samples:

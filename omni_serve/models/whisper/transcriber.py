@@ -69,9 +69,23 @@ if Whisper opened a phrase and left it, which is its way to say that more follow
 MAX_PARALLEL_WINDOWS = 6
 MAX_PARALLEL_BYTES = 512 << 20
 
+
+@dataclass(eq=False)
+class VoiceSearch:
+    """Audio in which Silero is to find the voice. That uses one core, so several run at once."""
+
+    samples: np.ndarray
+    voiced_frames: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))
+    done: bool = False
+
+    def run(self) -> None:
+        self.voiced_frames = pauses.voiced_frames(self.samples)
+        self.done = True
+
+
 _Result = TypeVar("_Result")
-ModelCall: TypeAlias = AudioWindow | DecoderCall
-"""Work for the model. Yielding an `AudioWindow` asks for it to be encoded."""
+ModelCall: TypeAlias = VoiceSearch | AudioWindow | DecoderCall
+"""Work for the models. Yielding an `AudioWindow` asks for it to be encoded."""
 Work: TypeAlias = Generator[list[ModelCall], None, _Result]
 
 
@@ -193,7 +207,7 @@ class WhisperTranscriber:
                 samples, window_offset = window
                 tasks.append(_WindowTask(self._transcribe_parts(samples, window_offset, language)))
                 if max_tasks > 1:
-                    yield []  # Finding a window's voice is enough work for one step.
+                    yield []  # Decoding a window's audio is enough work for one step.
             elif not tasks:
                 return
             elif tasks[0].transcript is None:
@@ -235,7 +249,7 @@ class WhisperTranscriber:
     ) -> Work[PartialTranscript]:
         """Transcribes the start of `samples`. The result's `end` says how far it got."""
         transcript = PartialTranscript(offset + len(samples), language_so_far)
-        speech = _find_speech(samples, offset)
+        speech = yield from _find_speech(samples, offset)
         if speech is None:  # Whisper finds words in any noise, so it is not asked.
             return transcript
         # Whisper misplaces, and at times skips, speech that follows a long silence.
@@ -522,13 +536,15 @@ def _cut_into_windows(
         offset += length
 
 
-def _find_speech(samples: np.ndarray, offset: int) -> _Speech | None:
+def _find_speech(samples: np.ndarray, offset: int) -> Work[_Speech | None]:
     """Returns a window's audio without the silence at its end, or None if it has no voice."""
     samples = samples - samples.mean()  # A DC offset would pass for the loudest sound.
     sound = pauses.sound_frames(samples)
     if len(sound) < MIN_SOUND_FRAMES:
         return None
-    voiced = pauses.voiced_frames(samples)
+    search = VoiceSearch(samples)
+    yield [search]
+    voiced = search.voiced_frames
     if len(voiced) == 0:
         return None
     return _Speech(samples[: (sound[-1] + MARGIN_FRAMES) * FRAME], offset, sound, voiced)

@@ -1,6 +1,7 @@
 """Both backends on small random weights."""
 
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForCondi
 from omni_serve.errors import ConfigError
 from omni_serve.generation.torch.placement import use_threads
 from omni_serve.kernels.int8.checks import UnsupportedModel
+from omni_serve.models.whisper import int8
 from omni_serve.models.whisper.engine import Whisper
 from omni_serve.models.whisper.int8 import Int8Whisper, read_sizes
 from omni_serve.models.whisper.model import MEL_PEAK, DecoderCall, DecoderState, TorchWhisper
@@ -43,9 +45,12 @@ def random_model(**changes):
 
 
 @pytest.fixture(scope="module")
-def backends():
+def backends(tmp_path_factory):
     model = random_model()
-    made = [kind(model, EXTRACTOR.mel_filters) for kind in (TorchWhisper, Int8Whisper)]
+    made = [
+        TorchWhisper(model, EXTRACTOR.mel_filters),
+        Int8Whisper(model, EXTRACTOR.mel_filters, tmp_path_factory.mktemp("whisper")),
+    ]
     for backend in made:
         backend.precompute_padding()
     return made
@@ -112,6 +117,26 @@ def test_neither_others_nor_threads_change_a_bit_of_int8(backends):
     np.testing.assert_array_equal(together, alone)
 
 
+@pytest.mark.usefixtures("graphs")
+def test_a_checkpoint_is_quantised_once_and_again_when_it_changes(tmp_path, monkeypatch):
+    pack_weights = Mock(wraps=int8._pack_weights)
+    monkeypatch.setattr(int8, "_pack_weights", pack_weights)
+    model = random_model()
+    folder = tmp_path / "whisper"
+
+    def logits():
+        backend = Int8Whisper(model, EXTRACTOR.mel_filters, folder)
+        return read(backend, encoded(backend, 1500))
+
+    model.save_pretrained(folder)
+    first = logits()
+    np.testing.assert_array_equal(logits(), first)
+    assert pack_weights.call_count == 1
+    model.model.decoder.layer_norm.bias += 1
+    model.save_pretrained(folder)
+    assert error(logits(), first) > 0.1
+
+
 def test_int8_reads_no_further_than_the_context(backends):
     state = DecoderState(*encoded(backends[1], 7))
     with pytest.raises(IndexError):
@@ -122,6 +147,7 @@ def test_int8_reads_no_further_than_the_context(backends):
     ("change", "reason"),
     [
         ({"d_model": 96}, "multiples of 64"),
+        ({"d_model": 2048}, "heads are larger than 512"),
         ({"decoder_ffn_dim": 128}, "MLPs of different sizes"),
         ({"encoder_attention_heads": 4}, "different numbers of heads"),
         ({"activation_function": "relu"}, "activation_function is relu"),

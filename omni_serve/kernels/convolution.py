@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -184,7 +185,7 @@ class Convolution:
         activation[0] = scale
         activation[1] = shift
         # The moments are summed block by block, so the blocks must not depend on the threads.
-        row_bounds = self._row_bounds(len(x), threads=1)
+        row_bounds = self._row_bounds(len(x), max_blocks=sys.maxsize)
         moments = np.zeros((len(row_bounds) - 1, 2, self.block.out_channels), np.float32)
         y = self._run(x, threads, activation, plus, row_bounds, moments)
         return _with_statistics(y, np.array(row_bounds), moments)
@@ -193,7 +194,7 @@ class Convolution:
         """Returns the rows that a call would, sooner, since it does not measure them."""
         return self._run(x, threads, self._activation, plus, self._row_bounds(len(x), threads))
 
-    def _row_bounds(self, input_length: int, threads: int) -> list[int]:
+    def _row_bounds(self, input_length: int, max_blocks: int) -> list[int]:
         """Cuts the output into blocks of about equal size."""
         block = self.block
         length = input_length + 2 * self._pad - self._dilation * (block.tiling.taps - 1)
@@ -201,7 +202,7 @@ class Convolution:
             raise ValueError(f"{input_length} rows are too few for this convolution")
         group_rows = block.group_rows(self._dilation)
         num_groups = math.ceil(length / group_rows)
-        num_blocks = block.num_blocks(num_groups, self._dilation, threads)
+        num_blocks = min(block.num_blocks(num_groups, self._dilation), max_blocks)
         starts = [num_groups * index // num_blocks * group_rows for index in range(num_blocks)]
         return [*starts, length]
 

@@ -1,4 +1,4 @@
-"""Emits the kernels for one block of a convolution, from the input's activation to the moments."""
+"""Emits the kernels of a convolution, from the input's activation to the moments."""
 
 import math
 from abc import ABC, abstractmethod
@@ -25,7 +25,7 @@ ARRAY_ARGUMENTS = (
     "activation",  # [4, in_channels]: the scale, the shift and the activation's two parameters
     "weights",
     "bias",
-    "y",  # the block's first output row
+    "y",  # the call's first output row
     "residual_a",  # the same row of a signal that is added
     "residual_b",
     "moments",  # [2, out_channels]: sums, and sums of squares, of the rows less the first row
@@ -34,7 +34,7 @@ ARRAY_ARGUMENTS = (
 INTEGER_ARGUMENTS = (
     "first_row",  # of the input, negative within the padding
     "input_length",
-    "rows_left",  # of the output, from the block's first
+    "rows_left",  # of the output, from the call's first
     "num_groups",
     "dilation",
     "stride_a",  # between the rows of residual_a
@@ -50,6 +50,8 @@ Activation = Literal["leaky_relu", "snake", "gate"]
 _CACHE_LINE_FLOATS = 16
 _BLOCK_FLOATS = 220_000
 """The size of a block's transformed tiles, if it can be so small."""
+_BLOCK_ROWS = 1_600
+"""The most rows of transformed tiles. Narrow rows meet few weights, and gain nothing by more."""
 _UNROLL = 4
 _DIRECT_GROUP_ROWS = 192
 _DIRECT_HEIGHT = 6
@@ -68,7 +70,7 @@ _Sums = dict[tuple[int, int], Variable]
 
 @dataclass(frozen=True)
 class ConvolutionKernel(ABC):
-    """What the kernels share. A call computes a block, which is a whole number of groups."""
+    """What the kernels share. A call computes any number of groups of output rows."""
 
     in_channels: int
     out_channels: int
@@ -93,8 +95,8 @@ class ConvolutionKernel(ABC):
         """The output rows of a group."""
 
     @abstractmethod
-    def num_blocks(self, num_groups: int, dilation: int, threads: int) -> int:
-        """Into how many blocks so many groups are cut. The output does not depend on `threads`."""
+    def num_blocks(self, num_groups: int, dilation: int) -> int:
+        """Into how many calls so many groups are worth cutting. The rows are the same anyhow."""
 
     @abstractmethod
     def panels(self, by_tap: np.ndarray) -> np.ndarray:
@@ -197,8 +199,8 @@ class DirectKernel(ConvolutionKernel):
     def group_rows(self, dilation: int) -> int:
         return _DIRECT_GROUP_ROWS
 
-    def num_blocks(self, num_groups: int, dilation: int, threads: int) -> int:
-        return min(num_groups, threads)
+    def num_blocks(self, num_groups: int, dilation: int) -> int:
+        return num_groups
 
     def panels(self, by_tap: np.ndarray) -> np.ndarray:
         return by_tap.transpose(1, 0, 2, 3).reshape(by_tap.shape[1], -1, PANEL)
@@ -299,7 +301,8 @@ class TiledKernel(ConvolutionKernel):
     @cached_property
     def max_tiles(self) -> int:
         """The tiles in a block: a multiple of six, and of the usual dilations."""
-        fitting = _BLOCK_FLOATS // (MAX_DILATION * self.num_points * self._row_stride)
+        block_rows = min(_BLOCK_FLOATS // self._row_stride, _BLOCK_ROWS)
+        fitting = block_rows // (MAX_DILATION * self.num_points)
         return MAX_DILATION * max(1, fitting)
 
     @cached_property
@@ -326,7 +329,7 @@ class TiledKernel(ConvolutionKernel):
     def group_rows(self, dilation: int) -> int:
         return self.tile_rows * dilation
 
-    def num_blocks(self, num_groups: int, dilation: int, threads: int) -> int:
+    def num_blocks(self, num_groups: int, dilation: int) -> int:
         num_blocks = math.ceil(num_groups / (self.max_tiles // dilation))
         if 1 < num_blocks < num_groups:
             num_blocks += num_blocks % 2  # With an even number, two cores finish together.
@@ -338,8 +341,22 @@ class TiledKernel(ConvolutionKernel):
         return by_point.reshape(-1, self.in_channels, PANEL)
 
     def _emit(self, code: Code, arrays: dict[str, Array], integers: dict[str, Value]) -> None:
-        first_row = integers["first_row"]
         num_groups = integers["num_groups"]
+        max_groups = num_groups.like(self.max_tiles) // integers["dilation"]
+        num_blocks = (num_groups + max_groups - 1) // max_groups
+        for block in code.range(0, num_blocks):
+            first_group = num_groups * block // num_blocks
+            end_group = num_groups * (block + 1) // num_blocks
+            self._emit_block(first_group, end_group - first_group, arrays, integers)
+
+    def _emit_block(
+        self,
+        first_group: Value,
+        num_groups: Value,
+        arrays: dict[str, Array],
+        integers: dict[str, Value],
+    ) -> None:
+        code = num_groups.code
         dilation = integers["dilation"]
         columns = (integers["first_column"], integers["end_column"])
         stride = self._row_stride
@@ -351,6 +368,7 @@ class TiledKernel(ConvolutionKernel):
         group_rows = dilation * self.tile_rows
 
         num_rows = num_groups * group_rows + dilation * (self.tiling.taps - 1)
+        first_row = integers["first_row"] + first_group * group_rows
         self._activate(arrays, integers["input_length"], first_row, num_rows, rows, stride)
 
         for group in code.range(0, num_groups):
@@ -363,15 +381,17 @@ class TiledKernel(ConvolutionKernel):
             matrix = arrays["weights"] + point * self._column_words * self.out_channels
             num_tiles = num_groups * dilation
             if self.int16_instruction:
-                int16.quantize_rows(points + at, num_tiles, stride, self.in_channels, LANES)
+                int16.quantize_rows(
+                    points + at, num_tiles, stride, self.in_channels, LANES, spare=products + at
+                )
             self._matmul(points + at, matrix, products + at, num_tiles, columns)
 
         for group in code.range(0, num_groups):
             for phase in code.range(0, dilation):
                 tile = products + (group * dilation + phase) * stride
                 self._transform_output(tile, dilation, rows + phase * stride, columns)
-            group_start = group * group_rows
-            group_end = ((group + 1) * group_rows).min(integers["rows_left"])
+            group_start = (first_group + group) * group_rows
+            group_end = (group_start + group_rows).min(integers["rows_left"])
             for row in code.range(group_start, group_end):
                 self._write_row(rows + (row - group_start) * stride, row, arrays, integers)
 

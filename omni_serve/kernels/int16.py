@@ -48,25 +48,34 @@ def dot_accumulate(intrinsic: str, weights: Value, inputs: Value, total: Value) 
     return code.external(intrinsic, total.raw.type, total, weights, inputs)
 
 
-def quantize_rows(rows: Array, count: Value, stride: int, size: int, lanes: int) -> None:
-    """Rewrites rows of `size` floats as int16, in place. A row's scale goes after its floats."""
+def quantize_rows(
+    rows: Array, count: Value, stride: int, size: int, lanes: int, spare: Array
+) -> None:
+    """Rewrites rows of `size` floats as int16, in place. A row's scale goes after its floats.
+
+    `spare` is room for twice `count + lanes` floats.
+    """
     code = rows.code
-    # There are two loops so that one row's root and division overlap the reading of the next.
+    scales = spare
+    inverse_scales = spare + count + lanes
     for index in code.range(0, count):
         row = rows + index * stride
-        squares = [code.zeros(lanes=lanes)] * 4
-        for at in range(0, size, lanes):
-            x = row.vector(at, lanes)
+        vectors = [row.vector(at, lanes) for at in range(0, size, lanes)]
+        squares = [x * x for x in vectors[:4]]
+        for x in vectors[4:]:
             squares = [*squares[1:], x.fma(x, squares[0])]
-        length = reduce(add, squares).reduce(add).sqrt()
-        scale = length * (1 / _ROW_LENGTH) + 1e-20
-        inverse_scale = scale.reciprocal()
-        row[size] = scale
-        row[size + 1] = inverse_scale
+        scales[index] = reduce(add, squares).reduce(add)
+
+    # Roots and divisions are slow, so those of many rows are taken at once.
+    for index in code.range(0, count, lanes):
+        scale = scales.vector(index, lanes).sqrt() * (1 / _ROW_LENGTH) + 1e-20
+        scales[index] = scale
+        inverse_scales[index] = scale.reciprocal()
 
     for index in code.range(0, count):
         row = rows + index * stride
-        _pack_row(row, row, row[size + 1], size, lanes)
+        row[size] = scales[index]
+        _pack_row(row, row, inverse_scales[index], size, lanes)
 
 
 def quantize_block(

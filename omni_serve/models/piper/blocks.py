@@ -70,7 +70,7 @@ class Layer:
 
 def _fastest_tiling(channels: int, taps: int, float32: bool) -> Tiling | Direct:
     in_int16 = not float32 and int16.instruction(PROCESSOR)
-    if taps < 3 or taps > 16 or (in_int16 and channels <= PANEL):
+    if taps < 3 or taps > 16 or (in_int16 and channels * taps <= 5 * PANEL):
         return Direct(taps)
     if taps <= 5:
         return Winograd(8, taps)

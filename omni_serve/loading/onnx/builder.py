@@ -13,7 +13,9 @@ END = 2**62
 class GraphBuilder:
     """Collects nodes and weights. Its methods take and return the names of the graph's values."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        """`prefix` begins its names, so that two builders can write parts of one graph."""
+        self._prefix = prefix
         self.nodes: list[NodeProto] = []
         self.weights: list[TensorProto] = []
         self._constants: dict[Hashable, str] = {}
@@ -24,12 +26,12 @@ class GraphBuilder:
 
     def ops(self, op_type: str, num_outputs: int, *inputs: str, **attributes: Any) -> list[str]:
         """Add a node with several outputs."""
-        outputs = [f"value_{len(self.nodes)}_{index}" for index in range(num_outputs)]
+        outputs = [f"{self._prefix}value_{len(self.nodes)}_{index}" for index in range(num_outputs)]
         self.nodes.append(helper.make_node(op_type, inputs, outputs, **attributes))
         return outputs
 
     def weight(self, array: np.ndarray) -> str:
-        name = f"weight_{len(self.weights)}"
+        name = f"{self._prefix}weight_{len(self.weights)}"
         self.weights.append(numpy_helper.from_array(array, name))
         return name
 

@@ -2,17 +2,31 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from omni_serve.loading.onnx.builder import attributes, float_value_info
+from omni_serve.loading.onnx.builder import GraphBuilder, attributes, float_value_info
+from omni_serve.loading.onnx.session import open_session
+from omni_serve.models.piper.durations import DurationFlowBuilder
 from omni_serve.models.piper.encoder import TextEncoderBuilder, has_standard_weights
 
 log = logging.getLogger("omni_serve.piper")
+
+_PROBE_PHONEMES = 64
+
+
+class _Constant(GraphBuilder):
+    def __init__(self, array: np.ndarray) -> None:
+        super().__init__()
+        self.output = self.weight(array)
+
+
+_Rebuilt = TextEncoderBuilder | DurationFlowBuilder | _Constant
+"""New nodes, whose `output` takes the place of one of the exported graph's values."""
 
 
 class VoiceGraph:
@@ -60,17 +74,12 @@ class VoiceGraph:
         It takes the voice's inputs and seeded `noise`, and gives each phoneme's means, log scales
         and duration in frames. Its metadata has `channels` and `samples_per_frame`.
         """
-        nodes = [helper.make_node("Identity", ["noise"], [self.duration_noise])]
-        weights = []
+        rebuilt: dict[str, _Rebuilt] = {}
         encoder = self._rebuilt_encoder()
         if encoder:
-            nodes += encoder.nodes
-            nodes.append(helper.make_node("Identity", [encoder.output], [self._encoder_output]))
-            weights = encoder.weights
-        outputs = [self.means, self.log_scales, self.durations]
-        nodes += self.needed_for(outputs, given={name for node in nodes for name in node.output})
-        inputs = [*self.model.graph.input, float_value_info("noise", [1, 2, "phonemes"])]
-        model = self.assemble(nodes, inputs, outputs, weights)
+            rebuilt[self._encoder_output] = encoder
+        rebuilt.update(self._rebuilt_duration_flows())
+        model = self._part([self.means, self.log_scales, self.durations], rebuilt)
         metadata = {"channels": self.channels, "samples_per_frame": self.samples_per_frame}
         helper.set_model_props(model, {name: str(value) for name, value in metadata.items()})
         return model
@@ -146,6 +155,54 @@ class VoiceGraph:
         return helper.make_model(
             graph, opset_imports=self.model.opset_import, ir_version=self.model.ir_version
         )
+
+    def _part(self, outputs: list[str], rebuilt: Mapping[str, _Rebuilt]) -> onnx.ModelProto:
+        """A model of the voice's inputs and `noise`, in which some values are computed anew."""
+        nodes = [helper.make_node("Identity", ["noise"], [self.duration_noise])]
+        weights = []
+        for name, builder in rebuilt.items():
+            nodes += builder.nodes
+            nodes.append(helper.make_node("Identity", [builder.output], [name]))
+            weights += builder.weights
+        given = {name for node in nodes for name in node.output}
+        read = [name for node in nodes for name in node.input]
+        # ONNX Runtime sorts the nodes itself.
+        nodes += self.needed_for([*outputs, *read], given)
+        inputs = [*self.model.graph.input, float_value_info("noise", [1, 2, "phonemes"])]
+        return self.assemble(nodes, inputs, outputs, weights)
+
+    def _rebuilt_duration_flows(self) -> dict[str, DurationFlowBuilder]:
+        """Faster flows by the name of their output, if they give what the exported ones do."""
+        try:
+            output = self._consumer("dp.flows.0.m", "Sub").input[0]
+            speaker_table = None
+            if "dp.cond.weight" in self.weights:
+                speaker_table = self._consumer("sid", "Gather").input[0]
+            flows = DurationFlowBuilder(self.weights, self._encoder_output, speaker_table)
+            if np.allclose(
+                self._probe(output, {output: flows}), self._probe(output, {}), atol=1e-3
+            ):
+                return {output: flows}
+        except (KeyError, ValueError):
+            pass  # Its weights have other names, which is reported below.
+        log.info("the voice's duration predictor is unusual, so it runs as exported, more slowly")
+        return {}
+
+    def _probe(self, output: str, rebuilt: Mapping[str, _Rebuilt]) -> np.ndarray:
+        """A value of the duration predictor, with fixed noise even as the encoder's output."""
+        random = np.random.default_rng(0)
+        channels = self.weights["dp.pre.weight"].dims[1]
+        encoder = _Constant(random.standard_normal((1, channels, _PROBE_PHONEMES), np.float32))
+        model = self._part([output], {self._encoder_output: encoder, **rebuilt})
+        values = {
+            "input": np.zeros((1, _PROBE_PHONEMES), np.int64),
+            "input_lengths": np.array([_PROBE_PHONEMES], np.int64),
+            "scales": np.array([1, 1, 3], np.float32),  # Some noise lies beyond the splines.
+            "sid": np.zeros(1, np.int64),
+            "noise": random.standard_normal((1, 2, _PROBE_PHONEMES), np.float32),
+        }
+        inputs = {value.name: values[value.name] for value in model.graph.input}
+        return open_session(model.SerializeToString()).run(None, inputs)[0]
 
     def _rebuilt_encoder(self) -> TextEncoderBuilder | None:
         """A faster encoder, unless the exported one reads other weights than that would."""

@@ -103,10 +103,14 @@ def test_a_sentence_that_ends_at_the_edge_of_a_window_equals_its_whole():
         np.testing.assert_allclose(decoded(model, sentence, 1), at_once, atol=1e-4)
 
 
-def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_encoder(tmp_path, graphs):
+def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_layers(tmp_path, graphs):
     files = voice.find(HUB, voice.DEFAULT)
     renamed = replace(files, graph=tmp_path / "renamed.onnx")
-    renamed.graph.write_bytes(files.graph.read_bytes().replace(b".emb_rel_k", b".relative0"))
+    renamed.graph.write_bytes(
+        files.graph.read_bytes()
+        .replace(b".emb_rel_k", b".relative0")
+        .replace(b".convs_sep.", b".depthwise.")
+    )
     rebuilt, exported = (len(VoiceGraph(f.graph).talker().graph.node) for f in (files, renamed))
     assert rebuilt < exported
     fast, slow = PiperTalkerModel(files), PiperTalkerModel(renamed)
@@ -115,6 +119,18 @@ def test_a_voice_with_renamed_weights_says_the_same_through_its_exported_encoder
         made, expected = (model.run(ids, np.random.default_rng(0)) for model in (fast, slow))
         for name, value in expected.items():
             np.testing.assert_allclose(made[name], value, atol=1e-4)
+
+
+def predicts_durations_as_exported(graph):
+    """The exported splines scatter their results, and the rebuilt ones do not."""
+    return any(node.op_type == "ScatterND" for node in graph.talker().graph.node)
+
+
+def test_a_duration_predictor_is_rebuilt_only_if_it_then_predicts_the_same():
+    graph = VoiceGraph(voice.find(HUB, voice.DEFAULT).graph)
+    assert not predicts_durations_as_exported(graph)
+    next(node for node in graph.nodes if node.op_type == "Erf").op_type = "Tanh"
+    assert predicts_durations_as_exported(graph)
 
 
 def test_an_encoder_with_one_more_weight_is_not_rebuilt_without_it(tmp_path, graphs):
@@ -376,7 +392,7 @@ def test_a_voice_with_several_speakers_and_other_sizes_streams_too(tmp_path, gra
     torch.manual_seed(0)
     encoder, decoder = (256, 9, 8, 16, 16, 32, 2, 1, 3, 0.0), ("1", (3,), ((1, 3, 5),), (4, 2), 32)
     model = Voice(*encoder, *decoder, (8, 4), n_speakers=3, gin_channels=8).eval()
-    for weight in (*model.flow.parameters(), *model.dec.parameters()):
+    for weight in (*model.flow.parameters(), *model.dec.parameters(), *model.dp.parameters()):
         weight.data = torch.randn_like(weight) * 0.2
     example = torch.arange(30)[None], torch.tensor([30]), torch.ones(3), torch.tensor([0])
     torch.onnx.export(
@@ -393,6 +409,7 @@ def test_a_voice_with_several_speakers_and_other_sizes_streams_too(tmp_path, gra
     (tmp_path / "choir.onnx.json").write_text(json.dumps(settings))
     files = voice.find(str(tmp_path), "choir#ann")
     assert files.speaker_input["sid"] == [2]
+    assert not predicts_durations_as_exported(VoiceGraph(files.graph))
     assert_chunks_equal_whole(files, "Red door, and a blue door, and one more door.", (5,))
 
 

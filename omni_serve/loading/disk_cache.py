@@ -15,6 +15,7 @@ import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -50,12 +51,20 @@ def key(description: str, weight_files: Iterable[Path], *source_folders: Path) -
         # A copy can keep a file's mtime, but no write keeps its ctime.
         identity = (path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         digest.update(repr(identity).encode())
-    sources: set[Path] = set()
-    for folder in (*_SHARED_SOURCE_FOLDERS, *source_folders):
-        sources.update(folder.rglob("*.py"))
-    for source in sorted(sources):
-        digest.update(source.read_bytes())
+    digest.update(_digest_of_shared_sources(_SHARED_SOURCE_FOLDERS))
+    digest.update(_digest_of_sources(source_folders))
     return digest.hexdigest()[:32]
+
+
+def _digest_of_sources(folders: Iterable[Path]) -> bytes:
+    digest = hashlib.sha256()
+    for source in sorted({source for folder in folders for source in folder.rglob("*.py")}):
+        digest.update(source.read_bytes())
+    return digest.digest()
+
+
+_digest_of_shared_sources = cache(_digest_of_sources)
+"""A model asks for a key for each of its kernels, and the code that runs does not change."""
 
 
 def get_or_build(key: str, build: Callable[[], bytes], however_small: bool = False) -> bytes:

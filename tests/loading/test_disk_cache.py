@@ -96,11 +96,12 @@ def test_a_read_only_or_full_cache_still_serves(graphs, monkeypatch):
 @pytest.mark.parametrize("changed", ["shared", "own"])
 def test_a_key_changes_with_the_code_in_any_subfolder(changed, tmp_path, monkeypatch):
     assert all(folder.is_dir() for folder in disk_cache._SHARED_SOURCE_FOLDERS)
-    monkeypatch.setattr(disk_cache, "_SHARED_SOURCE_FOLDERS", [tmp_path / "shared"])
+    monkeypatch.setattr(disk_cache, "_SHARED_SOURCE_FOLDERS", (tmp_path / "shared",))
     source = tmp_path / changed / "inner/code.py"
     source.parent.mkdir(parents=True)
     keys = []
     for text in ("one", "two", "one"):
         source.write_text(text)
+        disk_cache._digest_of_shared_sources.cache_clear()  # Edited code runs in a new process.
         keys.append(disk_cache.key("", [], tmp_path / "own"))
     assert keys[0] == keys[2] != keys[1]

@@ -49,8 +49,9 @@ def test_a_command_that_fails_early_leaves_no_process_or_descriptor():
 def test_spares_end_with_a_front_that_is_killed():
     script = """if True:
         import sys
-        from omni_serve.runtime.launch.spawn import spare_processes
-        with spare_processes():
+        from omni_serve.runtime.launch import spawn
+        spawn.usable_cores = lambda: 2
+        with spawn.spare_processes():
             print("numpy" in sys.modules or "pydantic" in sys.modules, flush=True)
             sys.stdin.read()"""
     pipe = subprocess.PIPE
@@ -67,12 +68,12 @@ def test_run_hands_its_spares_to_the_stages_and_imports_only_what_it_needs(tmp_p
     script = """if True:
         import sys
         from omni_serve.cli import main
-        from omni_serve.runtime.launch import spawn
+        from omni_serve.runtime.launch import local, spawn
+        spawn.usable_cores = local.usable_cores = lambda: 2
         names, start = [], spawn._start
-        spawn._start = lambda command, name: names.append(name) or start(command, name)
-        spawn.NUM_SPARES = 1
+        spawn._start = lambda *arguments: names.append(arguments[1]) or start(*arguments)
         assert main() == 0
-        assert names == ["stage", "vocoder"], names
+        assert names == ["stage", "stage"], names
         slow = {"av", "filelock", "llvmlite", "onnxruntime", "omni_serve.text.english"}
         assert not slow & set(sys.modules), slow & set(sys.modules)"""
     flags = ["--verbatim", f"--txt-prompts={tmp_path}/prompts.txt", f"--output-wav={tmp_path}/out"]

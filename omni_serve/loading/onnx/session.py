@@ -1,5 +1,8 @@
 """ONNX Runtime sessions that share the machine's cores with other stages."""
 
+import tempfile
+import threading
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -9,11 +12,30 @@ MAX_USEFUL_THREADS = 4
 """These models are so small that further threads wait more than they work."""
 
 
-def open_session(model: bytes | str, threads: int = 1) -> "InferenceSession":
+def optimize(model: bytes) -> bytes:
+    """Return the model as this version of ONNX Runtime rewrites it, which is half of an opening."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    # The levels above this one depend on the CPU, and a cache may move to another machine.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "optimized.onnx")
+        options.optimized_model_filepath = str(path)
+        onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        return path.read_bytes()
+
+
+def open_session(
+    model: bytes | str, threads: int = 1, *, is_optimized: bool = False
+) -> "InferenceSession":
     """Open a serialized model, or the file at a path. Opening holds the GIL."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
+    if is_optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     # Threads that spin between runs would take the cores from other stages.
@@ -28,14 +50,27 @@ def open_session(model: bytes | str, threads: int = 1) -> "InferenceSession":
 
 
 class SessionPair:
-    """One model opened twice, for one core and for several, since a session's threads are fixed."""
+    """An optimized model on one core and on several, since a session's threads are fixed."""
 
     def __init__(self, model: bytes, threads: int) -> None:
         self._max_threads = min(threads, MAX_USEFUL_THREADS)
-        self._sessions = {count: open_session(model, count) for count in {1, self._max_threads}}
+        self._one_core = open_session(model, is_optimized=True)
+        self._several_cores = self._one_core
+        self._lock = threading.Lock()
+        self._unopened: bytes | None = None
+        if self._max_threads > 1:
+            self._unopened = model
+
+    def open_for_several_cores(self) -> None:
+        """Open the second session, unless it is open. Until then, every run takes one core."""
+        with self._lock:
+            if self._unopened is None:
+                return
+            self._several_cores = open_session(self._unopened, self._max_threads, is_optimized=True)
+            self._unopened = None
 
     def using(self, threads: int) -> "InferenceSession":
-        """Return the fastest session that takes no more than `threads` cores."""
+        """Return the fastest open session that takes no more than `threads` cores."""
         if threads >= self._max_threads:
-            return self._sessions[self._max_threads]
-        return self._sessions[1]
+            return self._several_cores
+        return self._one_core

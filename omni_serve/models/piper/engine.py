@@ -53,7 +53,8 @@ class PiperEngine(OnnxEngine, Generic[ModelT]):
         threads = self.setup.threads if name == self.default_voice else 1
         with hub.reading(files.graph):
             model = self.load_model(files, threads)
-        release_freed_memory()
+        if name != self.default_voice:  # The stage does so itself, once all has loaded.
+            release_freed_memory()
         return model
 
     def voice_language(self, name: str) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 from omni_serve.config.schema import Stage
 from omni_serve.engines import Task
 from omni_serve.loading import disk_cache
-from omni_serve.loading.onnx.session import SessionPair
+from omni_serve.loading.onnx.session import SessionPair, optimize
 from omni_serve.models.piper import voice as voices
 from omni_serve.models.piper.engine import PiperEngine
 from omni_serve.models.piper.phonemes import PiperPhonemizer
@@ -24,15 +24,19 @@ class PiperTalkerModel:
     """One voice's phonemizer, text encoder and duration predictor."""
 
     def __init__(self, files: voices.VoiceFiles, threads: int = 1) -> None:
+        import onnxruntime
+
         def build() -> bytes:
             # This imports onnx, which is slow, and is not needed when the graph is cached.
             from omni_serve.models.piper.graph import VoiceGraph
 
-            return VoiceGraph(files.graph).talker().SerializeToString()
+            return optimize(VoiceGraph(files.graph).talker().SerializeToString())
 
-        key = disk_cache.key("talker", [files.graph], Path(__file__).parent)
-        self._sessions = SessionPair(disk_cache.get_or_build(key, build), threads)
-        stored = self._sessions.using(1).get_modelmeta().custom_metadata_map
+        key = disk_cache.key(
+            f"talker {onnxruntime.__version__}", [files.graph], Path(__file__).parent
+        )
+        self.sessions = SessionPair(disk_cache.get_or_build(key, build), threads)
+        stored = self.sessions.using(1).get_modelmeta().custom_metadata_map
         metadata = {name: int(value) for name, value in stored.items()}
         self.phonemizer = PiperPhonemizer(files.config)
         config = self.phonemizer.config
@@ -52,7 +56,7 @@ class PiperTalkerModel:
             "noise": random.standard_normal((1, 2, len(ids)), np.float32),
             **self._voice_inputs,
         }
-        means, log_scales, durations = self._sessions.using(threads).run(None, inputs)
+        means, log_scales, durations = self.sessions.using(threads).run(None, inputs)
         durations = durations.ravel().astype(np.int32)
         return {"means": means[0], "log_scales": log_scales[0], "durations": durations}
 
@@ -93,6 +97,8 @@ class PiperTalker(PiperEngine[PiperTalkerModel]):
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:
         model: PiperTalkerModel = task.voice
+        if task.request.live:  # Only first audio gains from it, and a server's warm-up pays for it.
+            model.sessions.open_for_several_cores()
         words = payload.get("words", [])
         sounds = model.phonemizer.sounds(payload["text"], words, payload.get("phonemes"))
         random = np.random.default_rng([task.request.seed, task.index, _NOISE_STREAM])

@@ -27,8 +27,9 @@ DEFAULT_ENVIRONMENT = {
     # glibc would otherwise keep a pool of freed memory for each thread.
     "MALLOC_ARENA_MAX": "2",
 }
-NUM_SPARES = 2
-"""Reading aloud takes a talker and a vocoder."""
+SPARE_IMPORTS = (("omni_serve.engines.reading", "omni_serve.text.english", "onnxruntime"), ())
+"""What each spare imports besides the runtime. Reading aloud takes two stages, and the first is the
+talker, which is the slower to load."""
 SLOT_MESSAGE = struct.Struct("<II")
 """A process's first bytes from the front: its slot in the slack table, and the number of cores.
 The table's descriptor travels with them."""
@@ -99,8 +100,9 @@ def spare_processes() -> Iterator[None]:
     cores = usable_cores()
     command = stage_command(cores, python=None, env={}, extra_paths=())
     try:
-        for _ in range(min(NUM_SPARES, cores)):
-            _spares.append(_start(command, "stage"))
+        if cores > 1:  # On one core, nothing would overlap.
+            for modules in SPARE_IMPORTS:
+                _spares.append(_start(command, "stage", modules))
         yield
     finally:
         discard_spares()
@@ -112,7 +114,7 @@ def discard_spares() -> None:
         _spares.pop().discard()
 
 
-def _start(command: StageCommand, name: str) -> Child:
+def _start(command: StageCommand, name: str, modules: Sequence[str] = ()) -> Child:
     front_socket, stage_socket = socket.socketpair()
     pipe_reader, pipe_writer = os.pipe()
     arguments = [
@@ -124,6 +126,7 @@ def _start(command: StageCommand, name: str) -> Child:
         f"--parent-pipe={pipe_reader}",
     ]
     arguments += [f"--path={path}" for path in command.paths]
+    arguments += [f"--preload={module}" for module in modules]
     arguments += ["--", name]
     try:
         process = subprocess.Popen(

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import fcntl
 import gc
+import importlib
 import logging
 import math
 import os
@@ -23,6 +24,7 @@ from omni_serve.errors import OmniError
 from omni_serve.loading.memory import release_freed_memory
 from omni_serve.pipeline import plugins
 from omni_serve.runtime.cores import SlackTable
+from omni_serve.runtime.imports import without_garbage_collection
 from omni_serve.runtime.launch.spawn import SLOT_MESSAGE
 from omni_serve.runtime.messages import (
     Configure,
@@ -148,9 +150,13 @@ def main() -> None:
         help="fd of a pipe that closes when the front process exits",
     )
     parser.add_argument("--path", action="append", default=[], help="more places to import from")
+    parser.add_argument("--preload", action="append", default=[], help="a module to import now")
     args = parser.parse_args()
     _die_with_parent(args.parent_pipe)
     sys.path += [path for path in args.path if path not in sys.path]
+    with without_garbage_collection():
+        for module in args.preload:
+            importlib.import_module(module)
     with contextlib.suppress(ConnectionResetError, BrokenPipeError):  # The front has closed.
         channel = Channel(args.socket)
         slot, cores, table_fd = channel.receive_slot()

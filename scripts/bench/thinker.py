@@ -110,7 +110,8 @@ def interleave(sides: list[Side], asked: list[list[dict]], counted: str) -> Runs
             seconds, usages = side.answer(requests)
             tokens = sum(usage[counted] for usage in usages)
             runs[side.contender.name].append({"tokens": tokens, "rate": tokens / seconds})
-        best = Row("", runs, "rate").best_peer()
+        still_in = {side.contender.name: runs[side.contender.name] for side in sides}
+        best = Row("", still_in, "rate").best_peer()
         sides = [side for side in reversed(sides) if side.contender.name in ("ours", best)]
     return runs
 

@@ -22,6 +22,8 @@ from omni_serve.models.piper.streaming import Block
 
 _SLOPE = 0.1
 _LAST_SLOPE = 0.01
+_MIN_SHARED_PRODUCTS = 8_000_000
+"""With fewer products for each tap, a convolution is over before another thread has woken."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Layer:
 
 def _fastest_tiling(channels: int, taps: int, float32: bool) -> Tiling | Direct:
     in_int16 = not float32 and int16.instruction(PROCESSOR)
-    if taps < 3 or taps > 16 or (in_int16 and channels * taps <= 5 * PANEL):
+    if taps == 1 or taps > 16 or (in_int16 and channels * taps <= 5 * PANEL):
         return Direct(taps)
     if taps <= 5:
         return Winograd(8, taps)
@@ -200,7 +202,7 @@ class UpsamplingStage(Block):
     The model takes the blocks' mean. The division is left to the next layer's weights.
     """
 
-    min_window = 192
+    min_window = 128
 
     def __init__(self, layer: Layer, blocks: Sequence[ResBlock], float32: bool) -> None:
         self.upsampling = layer.stride
@@ -214,7 +216,7 @@ class UpsamplingStage(Block):
         self._upsample = Convolution(
             plain.kernel,
             plain.bias,
-            Direct(plain.taps),
+            _fastest_tiling(len(layer.kernel), plain.taps, float32),
             pad=plain.taps - 1,
             slope=_SLOPE,
             exact=float32,
@@ -222,6 +224,8 @@ class UpsamplingStage(Block):
 
     def __call__(self, x: np.ndarray, threads: int) -> np.ndarray:
         length = len(x) * self.upsampling
+        if length * self._channels**2 < _MIN_SHARED_PRODUCTS:
+            threads = 1
         x = self._upsample.apply(x, threads).reshape(-1, self._channels)
         x = x[self._overhang : self._overhang + length]
         total = self._blocks[0](x, threads, [])
@@ -250,7 +254,7 @@ class DecoderOutput(Block):
 
     def __call__(self, x: np.ndarray, threads: int) -> np.ndarray:
         x = self._stage(x, threads)
-        products = self._tap_products.apply(x, threads)
+        products = self._tap_products.apply(x)
         samples = np.full(len(x), self._bias)
         for tap in range(self._taps):
             samples += products[tap : tap + len(x), tap]

@@ -21,8 +21,9 @@ from omni_serve.payload import Payload
 _DEFAULT_NOISE_SCALE = 0.667
 _MAX_DOUBLINGS = 16
 _FIRST_WINDOW_FRAMES = 16
-_WINDOW_FRAMES = 64
-"""A sentence is computed in these windows whatever its chunks, so its samples are the same."""
+_MAX_WINDOW_FRAMES = 64
+"""A sentence is computed in windows that double up to this size. They do not depend on its chunks,
+so neither does the rounding of its samples."""
 _NOISE_STREAM = 1
 """It ends the seed of a sentence's noise, so that the talker's noise is independent of it."""
 
@@ -107,7 +108,7 @@ class SentenceDecoder:
         pieces = [self._unread]
         while self._frames_computed < self._frames_read:
             start = self._frames_computed
-            size = _WINDOW_FRAMES if start else _FIRST_WINDOW_FRAMES
+            size = min(start + _FIRST_WINDOW_FRAMES, _MAX_WINDOW_FRAMES)
             stop = min(start + size, self._num_frames)
             pieces.append(self._read_samples(start * frame_size, stop * frame_size, threads))
             self._frames_computed = stop

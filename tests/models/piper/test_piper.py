@@ -93,7 +93,7 @@ def test_the_default_precision_is_far_nearer_than_opus_and_the_same_in_any_chunk
 def test_a_sentence_that_ends_at_the_edge_of_a_window_equals_its_whole():
     model = PiperVocoderModel(voice.find(HUB, voice.DEFAULT), float32=True)
     rows = np.random.default_rng(0).standard_normal((1, 192), np.float32)
-    for frames in (1, 2, 16, 17, 18, 19, 25, 26, 28, 29, 60, 61, 62, 80, 81, 520):
+    for frames in (1, 2, 16, 17, 18, 19, 25, 26, 28, 29, 48, 49, 60, 61, 62, 113, 520):
         sentence = {"means": rows, "log_scales": rows * 0, "durations": np.int32([frames])}
         noise = np.random.default_rng(1).standard_normal((frames, 192), np.float32)
         at_once = rows + noise * np.float32(model.noise_scale)

@@ -143,7 +143,8 @@ class WhisperBackend(ABC, Generic[CrossKV, SelfKV]):
         audio = F.pad(torch.from_numpy(samples), (0, num_rows * FRAME - len(samples)))
         taper = torch.hann_window(N_FFT)
         spectrum = torch.stft(audio, N_FFT, HOP_LENGTH, window=taper, return_complex=True)
-        mel = (self._mel_filters @ spectrum[:, :-1].abs().square()).clamp(min=1e-20).log10()
+        power = spectrum.real.square() + spectrum.imag.square()
+        mel = (self._mel_filters @ power[:, :-1]).clamp(min=1e-20).log10()
         below_peak = (mel - mel.max().clamp(min=-12)).clamp(min=-8)
         return (below_peak + MEL_PEAK + 4) / 4
 

@@ -1,6 +1,8 @@
 """Both backends on small random weights."""
 
 import json
+import re
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -10,10 +12,13 @@ from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForCondi
 
 from omni_serve.errors import ConfigError
 from omni_serve.generation.torch.placement import use_threads
+from omni_serve.kernels import int16
 from omni_serve.kernels.int8.checks import UnsupportedModel
+from omni_serve.kernels.int8.target import Int8Target
 from omni_serve.models.whisper import int8
 from omni_serve.models.whisper.engine import Whisper
 from omni_serve.models.whisper.int8 import Int8Whisper, read_sizes
+from omni_serve.models.whisper.int8_kernel import WhisperKernel
 from omni_serve.models.whisper.model import MEL_PEAK, DecoderCall, DecoderState, TorchWhisper
 from omni_serve.models.whisper.pauses import FRAME, RATE
 from tests.models.driving import build
@@ -115,6 +120,44 @@ def test_neither_others_nor_threads_change_a_bit_of_int8(backends):
     alone = [read(backend, encoded(backend, rows))[0] for rows in (70, 203, 21)]
     use_threads(threads)
     np.testing.assert_array_equal(together, alone)
+
+
+@pytest.mark.usefixtures("graphs")
+def test_window_attention_does_not_overflow_with_or_without_int16_instructions(
+    tmp_path, monkeypatch
+):
+    """With no queries and equal values, every product of the weights and values is the largest."""
+    model = random_model(vocab_size=200, pad_token_id=0)
+    for layer in model.model.decoder.layers:
+        for parameter in layer.encoder_attn.q_proj.parameters():
+            parameter.zero_()
+        layer.encoder_attn.v_proj.weight.zero_()
+        layer.encoder_attn.v_proj.bias.fill_(1)
+
+    def logits(backend):
+        return read(backend, encoded(backend, 1500))
+
+    own = logits(Int8Whisper(model, EXTRACTOR.mel_filters, tmp_path))
+    assert error(own, logits(TorchWhisper(model, EXTRACTOR.mel_filters))) < 0.06
+
+    host = Int8Target.host()
+    other = replace(host, features=host.features[::-1])  # This gives it a cache key of its own.
+    monkeypatch.setattr(Int8Target, "host", lambda: other)
+    monkeypatch.setattr(int16, "instruction", lambda processor: None)
+    np.testing.assert_array_equal(logits(Int8Whisper(model, EXTRACTOR.mel_filters, tmp_path)), own)
+
+
+@pytest.mark.parametrize(
+    ("triple", "name", "features", "instruction"),
+    [
+        ("x86_64-linux-gnu", "alderlake", "+avx2 +avxvnni +f16c", "c4 .. .[5d] 53"),
+        ("aarch64-linux-gnu", "neoverse-n1", "+dotprod", ".. 9[4-7] [89]. 4e"),
+    ],
+)
+def test_the_kernel_compiles_for_other_processors(triple, name, features, instruction):
+    cpu = Int8Target(triple, name, tuple(features.split()))
+    compiled = cpu.compile(WhisperKernel(read_sizes(config()), cpu).source())
+    assert len(re.findall(instruction, compiled.hex(" "))) >= 16
 
 
 @pytest.mark.usefixtures("graphs")

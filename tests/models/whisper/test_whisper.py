@@ -8,6 +8,8 @@ from omni_serve.models.whisper.engine import Whisper
 from omni_serve.models.whisper.int8 import Int8Whisper
 from omni_serve.models.whisper.transcriber import WhisperTranscriber
 from omni_serve.types.request import Request
+from scripts.bench.intelligibility import SENTENCES as SPOKEN_SENTENCES
+from scripts.bench.intelligibility import edit_distance
 from tests.models.driving import build, drive
 from tests.speaking import MAN, RATE, WOMAN, french, silence, speak, wav, words
 
@@ -64,6 +66,21 @@ def test_requests_share_steps_and_hear_what_they_would_alone(engine, monkeypatch
     assert [run.chunks for run in together] == [run.chunks for run in alone]
 
 
+def test_int8_gets_at_most_half_a_point_more_words_wrong_than_float32(engine):
+    lines = SPOKEN_SENTENCES.read_text(encoding="utf-8").splitlines()[:24]
+    clips = [speak(line, (WOMAN, MAN)[index % 2]) for index, line in enumerate(lines)]
+    files = [[{"file": wav(np.pad(clip, RATE // 5))}] for clip in clips]
+    num_words = len(words(" ".join(lines)))
+
+    def error_rate(engine):
+        heard = [words(text_of(run)) for run in drive(engine, files, batch=len(files))]
+        return sum(map(edit_distance, map(words, lines), heard)) / num_words
+
+    in_float32 = error_rate(build(Whisper, MODEL, dtype="float32", devices="cpu"))
+    assert in_float32 < 0.05
+    assert error_rate(engine) <= in_float32 + 0.005
+
+
 def test_a_long_file_loses_and_doubles_no_word_and_resumes_after_any_chunk(engine, lecture):
     audio, text = lecture
     whole = transcribe(engine, audio)
@@ -72,6 +89,15 @@ def test_a_long_file_loses_and_doubles_no_word_and_resumes_after_any_chunk(engin
     assert times == sorted(times) and times[-1] == pytest.approx(len(audio) / RATE, abs=0.5)
     (rest,) = drive(engine, [[{"file": wav(audio)}]], sent=whole.marks[:2])
     assert whole.chunks[1]["segments"] and rest.chunks == whole.chunks[2:]
+
+
+def test_a_file_that_is_too_long_to_keep_decoded_gives_the_same_chunks(
+    engine, lecture, monkeypatch
+):
+    audio, _ = lecture
+    kept = transcribe(engine, audio)
+    monkeypatch.setattr("omni_serve.models.whisper.request._MAX_KEPT_SAMPLES", 20 * RATE)
+    assert transcribe(engine, audio).chunks == kept.chunks
 
 
 def test_a_sentence_that_is_said_four_times_is_written_four_times(engine):

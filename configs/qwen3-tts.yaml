@@ -20,7 +20,7 @@ stages:
         part_bytes: 400
     # You can also name cpu, mps, or a GPU's number.
     devices: auto
-    # int8 is the fastest on a CPU. float32 gives the same result in any batch.
+    # auto is int8 on a CPU and bfloat16 on a GPU. float32 is the model's own arithmetic.
     dtype: auto
     # One step serves up to this many requests. No request waits for a batch to fill.
     max_batch_size: 16
@@ -43,7 +43,7 @@ stages:
     input:
       from: talker
       processor: "stage_processors.qwen3_tts:talker2vocoder"
-      # Chunks grow from first_frames to max_frames. Their size does not change the audio.
+      # Chunks grow from first_frames to max_frames. Their size changes only the rounding.
       processor_args:
         first_frames: 1
         max_frames: 25

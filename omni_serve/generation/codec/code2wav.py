@@ -11,6 +11,7 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as qwen
 from omni_serve.generation.codec.decoder import StreamingDecoder
 from omni_serve.generation.codec.layers import (
     Residual,
+    SnakeBeta,
     StreamingConv1d,
     StreamingConvTranspose1d,
     StreamingSequential,
@@ -34,19 +35,6 @@ class CodebookEmbedding(nn.Module):
         if self.average:
             return embeddings.mean(2)
         return embeddings.sum(2)
-
-
-class _SnakeBeta(nn.Module):
-    """The model's activation, with one new tensor where transformers' code makes five."""
-
-    def __init__(self, snake: qwen.Qwen3OmniMoeSnakeBeta) -> None:
-        super().__init__()
-        self.frequency = snake.alpha.exp()
-        self.scale = 1 / (snake.beta.exp() + snake.no_div_by_zero)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        wave = (hidden * self.frequency).sin_().square_()
-        return torch.addcmul(hidden, wave, self.scale, out=wave)
 
 
 class _ChannelScale(nn.Module):
@@ -93,10 +81,10 @@ def streaming_code2wav(
     layers.append(builder.conv(first_conv))
     for block in blocks:
         activation, transposed_conv, *units = block.block
-        layers.append(_SnakeBeta(activation))
+        layers.append(_snake(activation))
         layers.append(builder.transposed_conv(transposed_conv))
         layers += [builder.residual_unit(unit) for unit in units]
-    layers += [_SnakeBeta(last_activation), builder.conv(last_conv), nn.Hardtanh()]
+    layers += [_snake(last_activation), builder.conv(last_conv), nn.Hardtanh()]
 
     return StreamingDecoder(
         to_latents,
@@ -106,6 +94,10 @@ def streaming_code2wav(
         codebook_size=model.config.codebook_size,
         trimmed_samples=builder.trimmed_steps,
     )
+
+
+def _snake(snake: qwen.Qwen3OmniMoeSnakeBeta) -> SnakeBeta:
+    return SnakeBeta(snake.alpha.exp(), 1 / (snake.beta.exp() + snake.no_div_by_zero))
 
 
 class _UpsamplerBuilder:
@@ -137,8 +129,8 @@ class _UpsamplerBuilder:
 
     def residual_unit(self, unit: qwen.Qwen3OmniMoeCode2WavDecoderResidualUnit) -> Residual:
         return Residual(
-            _SnakeBeta(unit.act1),
+            _snake(unit.act1),
             self.conv(unit.conv1),
-            _SnakeBeta(unit.act2),
+            _snake(unit.act2),
             self.conv(unit.conv2),
         )

@@ -160,6 +160,8 @@ class CodecRunner:
         addresses = torch.from_numpy(self._address([stream], [chunk])).to(self._device)
         frames = torch.tensor(chunk, device=self._device)
         self.decoder.to_latents(frames[:, None], self._batch(addresses))
+        # A compiled layer would spread a NaN or a huge leftover beyond its receptive field.
+        self.pool.clear(self.slots[stream], self.decoder.to_samples)
         stream.num_frames += len(chunk)
 
     def fork(self, stream: CodecStream) -> CodecStream:

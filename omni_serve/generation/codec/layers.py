@@ -10,6 +10,9 @@ The layers hold only weights. What they need to remember of a stream is in the s
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +48,21 @@ class StatePool:
         for buffer, saved in zip(self.buffers.values(), state, strict=True):
             buffer[slot] = saved
 
+    def clear(self, slot: int, network: nn.Module) -> None:
+        """Fill one slot with zeros, in the layers of `network`."""
+        for layer in network.modules():
+            if layer in self.buffers:
+                self.buffers[layer][slot] = 0
+
+
+class StreamChunk(NamedTuple):
+    """One stream's share of a forward pass."""
+
+    rows: slice
+    slot: int
+    position: int
+    """The index in the stream of the chunk's first frame."""
+
 
 class FrameBatch:
     """Says which stream each row of one forward pass belongs to.
@@ -64,6 +82,17 @@ class FrameBatch:
         self.write_slots = slots.masked_fill(has_later_row, pool.scratch_slot)
         """Where each row leaves its state. Only a stream's last row writes to the stream's slot."""
         self._rotations: dict[RotaryEmbedding, tuple[Tensor, Tensor]] = {}
+
+    @cached_property
+    def chunks(self) -> list[StreamChunk]:
+        """The rows by stream. This reads values on the host, so a CUDA graph cannot hold it."""
+        chunks = []
+        start = 0
+        for slot, rows in groupby(self.slots.tolist()):
+            end = start + len(list(rows))
+            chunks.append(StreamChunk(slice(start, end), slot, int(self.positions[start])))
+            start = end
+        return chunks
 
     def rotation(self, rotary: RotaryEmbedding, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The cosines and sines for `hidden`, computed once for all layers that share `rotary`."""
@@ -97,6 +126,19 @@ class Residual(StreamingSequential):
 
     def forward(self, hidden: Tensor, batch: FrameBatch) -> Tensor:
         return hidden + super().forward(hidden, batch)
+
+
+class SnakeBeta(nn.Module):
+    """The activation `x + scale * sin(frequency * x) ** 2`, with both numbers for each channel."""
+
+    def __init__(self, frequency: Tensor, scale: Tensor) -> None:
+        super().__init__()
+        self.frequency = frequency
+        self.scale = scale
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        wave = (hidden * self.frequency).sin_().square_()
+        return torch.addcmul(hidden, wave, self.scale, out=wave)
 
 
 class StatefulLayer(StreamingModule):
@@ -144,7 +186,7 @@ class StatefulLayer(StreamingModule):
         return joined
 
 
-class _CausalConv(StatefulLayer):
+class CausalConv(StatefulLayer):
     """A causal convolution with a stride of one. `weight` is laid out as `nn.Conv1d`'s is."""
 
     def __init__(
@@ -177,7 +219,7 @@ class _CausalConv(StatefulLayer):
         return output[:, :, 0].mT
 
 
-class StreamingConv1d(_CausalConv):
+class StreamingConv1d(CausalConv):
     """Streams `conv` as a causal convolution: one whose input is padded with zeros on the left."""
 
     def __init__(self, conv: nn.Conv1d, silent_steps: int = 0) -> None:
@@ -186,7 +228,7 @@ class StreamingConv1d(_CausalConv):
         super().__init__(conv.weight, conv.bias, conv.dilation[0], conv.groups, silent_steps)
 
 
-class StreamingConvTranspose1d(_CausalConv):
+class StreamingConvTranspose1d(CausalConv):
     """Streams `conv` as a causal transposed convolution: one whose output is trimmed on the right.
 
     It runs as a plain convolution whose output channels are the `stride` new steps side by side.

@@ -6,7 +6,7 @@ The front process imports engines for their declarations, so torch is imported o
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -86,16 +86,27 @@ class CodecVocoder(TorchVocoder):
 
     Each payload's `codes`, `[frames, frame_size]`, become one chunk of audio. A payload may also
     bring a `reference`: frames from which the stream begins anew, and whose own audio is left out.
+
+    On a CPU, `dtype: auto` loads the decoder in float32 and runs it on the compiled kernel.
     """
 
     Args = GraphArgs
     default_max_batch_frames = 64
 
     def __init__(self, setup: Setup) -> None:
+        from omni_serve.generation.codec.compiled import compile_layers
         from omni_serve.generation.codec.decoder import CodecRunner
+        from omni_serve.generation.torch.placement import Placement
 
+        stage = setup.stage
+        is_compiled = stage.dtype == "auto" and Placement.of(stage).devices[0].type == "cpu"
+        if is_compiled:
+            setup = replace(setup, stage=stage.model_copy(update={"dtype": "float32"}))
         super().__init__(setup)
         self.decoder = self.load_decoder()
+        if is_compiled:
+            compile_layers(self.decoder.to_latents)
+            compile_layers(self.decoder.to_samples)
         self.sample_rate = self.decoder.sample_rate
         self.runner = CodecRunner(
             self.decoder,

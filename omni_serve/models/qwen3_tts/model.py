@@ -24,7 +24,6 @@ from omni_serve.generation.frames.model import EmbeddedPrompt
 from omni_serve.generation.frames.utterance import Utterance
 from omni_serve.generation.loader import choose_runner
 from omni_serve.generation.torch.prepack import prepack
-from omni_serve.kernels.int8.checks import UnsupportedModel
 from omni_serve.kernels.llama.config import DecoderConfig
 from omni_serve.kernels.llama.decoder import Int8Decoder
 from omni_serve.loading.checkpoint import checkpoint_folder, read_json
@@ -150,13 +149,16 @@ class TTSTalkerModel(CodecModel[SpeakerPrompt]):
         return self._text_projection(self._text_table(tokens).to(self.dtype))
 
 
-def _load_modules(checkpoint: TTSCheckpoint, without: Sequence[str] = ()) -> nn.ModuleDict:
+def _load_modules(
+    checkpoint: TTSCheckpoint, dtype: torch.dtype, without: Sequence[str] = ()
+) -> nn.ModuleDict:
     build = partial(networks.talker, checkpoint.config["talker_config"])
-    return checkpoint.load(build, checkpoint.talker_files(), "talker.", without_modules=without)
+    files = checkpoint.talker_files()
+    return checkpoint.load(build, files, "talker.", dtype, without_modules=without)
 
 
 def _load_torch(checkpoint: TTSCheckpoint) -> _LoadedTalker:
-    modules = _load_modules(checkpoint)
+    modules = _load_modules(checkpoint, checkpoint.placement.dtype)
     prepack(modules)
     predictor = TorchCodePredictor(
         modules.code_predictor.model,
@@ -169,8 +171,6 @@ def _load_torch(checkpoint: TTSCheckpoint) -> _LoadedTalker:
 
 
 def _load_int8(checkpoint: TTSCheckpoint, setup: Setup) -> _LoadedTalker:
-    if setup.stage.dtype != "int8":
-        raise UnsupportedModel("it is Qwen3-TTS, which is quantised only with dtype: int8")
     config = checkpoint.config["talker_config"]
     backbone_config = _decoder_config(config)
     num_codebooks = config["num_code_groups"]
@@ -180,7 +180,7 @@ def _load_int8(checkpoint: TTSCheckpoint, setup: Setup) -> _LoadedTalker:
     if predictor_config.hidden_size != backbone_config.hidden_size:
         projection = "talker.code_predictor.small_to_mtp_projection"
 
-    modules = _load_modules(checkpoint, without=_INT8_MODULES)
+    modules = _load_modules(checkpoint, Int8Backbone.dtype, without=_INT8_MODULES)
     weights = checkpoint.talker_weights()
     backbone = Int8Decoder(
         backbone_config, weights, max_threads=setup.threads, prefix="talker.model."

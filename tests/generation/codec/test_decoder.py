@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as qwen
 
 from omni_serve.errors import PayloadError
+from omni_serve.generation.codec.compiled import CompiledConv, CompiledResidual
 from omni_serve.generation.codec.decoder import CodecStream
 from omni_serve.generation.codec.layers import StreamingConv1d
 from omni_serve.generation.codec.vocoder import CodecVocoder
 from omni_serve.generation.torch import graphs as graphs_module
 from omni_serve.models.qwen.vocoder import build_decoder
+from scripts.bench.support.kokoro_quality import log_mel_distance, through_opus
 from scripts.tiny_common import fill
 from scripts.tiny_qwen_omni import qwen3_settings
 from tests.models.capture import FakeCuda, Operations
@@ -167,6 +169,30 @@ def test_a_reference_is_decoded_once_and_never_heard():
     assert len(steps) == 3 + 2 + 2
     (rest,) = drive(vocoder(Untrimmed), [part * 2], sent=run.marks[:3])
     np.testing.assert_allclose(audio(rest), expected[1920:], atol=1e-5)
+
+
+def test_the_default_on_a_cpu_is_compiled_and_far_nearer_than_opus():
+    """Three streams with different cuts pass through two slots, which begin full of NaN."""
+    engine = vocoder(graphs="auto", dtype="auto", devices="cpu", max_batch_size=2)
+    kinds = {type(layer) for layer in engine.decoder.modules()}
+    assert {CompiledConv, CompiledResidual} < kinds
+    for buffer in engine.runner.pool.buffers.values():
+        buffer.fill_(torch.nan)
+    cuts = [1, 2, 5], [3], [2, 9]
+    runs = drive(engine, list(map(chunks, CODES[:3], cuts)), batch=2)
+    for ours, exact in zip(map(audio, runs), Omni.whole(CODES[:3]), strict=True):
+        assert log_mel_distance(ours, exact) < log_mel_distance(through_opus(exact), exact) / 10
+        assert np.abs(ours - exact).max() < exact.std() / 100
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_compiled_layers_go_on_from_a_reference_whatever_their_slot_held(graphs):
+    engine = vocoder(Untrimmed, graphs, dtype="auto", devices="cpu")
+    for buffer in engine.runner.pool.buffers.values():
+        buffer.fill_(torch.nan)
+    (run,) = drive(engine, [[{"reference": CODES[0, :17], "codes": CODES[0, 17:20]}]])
+    exact = Untrimmed.whole(CODES[:1, :20])[0, 17 * 1920 :]
+    assert np.abs(audio(run) - exact).max() < exact.std() / 100
 
 
 @pytest.mark.parametrize("codes", [[[0, 0, 0, 64]], [[-1, 0, 0, 0]], [[0, 0, 0]], [0, 0, 0, 0]])

@@ -15,7 +15,8 @@ from omni_serve.models.qwen3_tts.speaker import SpeakerResolver
 from omni_serve.models.qwen3_tts.talker import Qwen3TTSTalker
 from omni_serve.types.request import Request
 from omni_serve.types.voice import Voice
-from scripts.bench.qwen3_tts import logits
+from scripts.bench.qwen3_tts import logits, samples
+from scripts.bench.support.kokoro_quality import log_mel_distance, through_opus
 from scripts.tiny_qwen3_tts import settings as configs
 from tests.models.driving import build
 from tests.models.qwen3_tts.speaking import Engines, audio, codes, parts, recording
@@ -174,6 +175,17 @@ def test_a_lower_precision_stays_near_float32(folder_of, kind, dtype):
     pairs = logits(folder_of(kind), "float32"), logits(folder_of(kind), dtype)
     for exact, rough in zip(*pairs, strict=True):
         assert 0 < (rough - exact).std() / exact.std() < 0.1
+
+
+def test_the_default_vocoder_on_a_cpu_is_far_nearer_than_opus(folder_of):
+    exact, ours = samples(folder_of("base"), "float32"), samples(folder_of("base"), "auto")
+    assert 0 < log_mel_distance(ours, exact) < log_mel_distance(through_opus(exact), exact) / 10
+
+
+def test_the_default_talker_on_a_cpu_is_int8(folder_of):
+    pairs = logits(folder_of("base"), "auto"), logits(folder_of("base"), "int8")
+    for ours, expected in zip(*pairs, strict=True):
+        np.testing.assert_array_equal(ours, expected)
 
 
 def test_in_int8_a_batch_says_what_each_says_alone(engines_of):

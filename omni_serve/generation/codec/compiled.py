@@ -1,0 +1,154 @@
+"""Moves a streaming decoder's convolutions and linear layers to the compiled kernel, on a CPU.
+
+The kernel takes fewer products than the plain sum does, in int16 where that is faster, and includes
+the activation before a convolution and the residual after it. The layers keep the same state as
+those that they replace. Unlike those, they read their `FrameBatch` on the host.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from omni_serve.generation.codec.layers import (
+    CausalConv,
+    FrameBatch,
+    Residual,
+    SnakeBeta,
+    StatefulLayer,
+    StreamingModule,
+    StreamingSequential,
+)
+from omni_serve.kernels.convolution import Convolution, padded_channels
+from omni_serve.kernels.convolution_kernel import MAX_DILATION
+from omni_serve.kernels.tiles import Direct, Fourier
+
+_MAX_TAPS = 8
+_MAX_CHANNELS_FOR_LONG_TILES = 192
+"""Wider layers have few steps a frame, and long tiles would double the weights that they read."""
+
+
+def compile_layers(network: StreamingSequential) -> None:
+    """Change a float32 network in place. Layers that do not suit the kernel stay on torch."""
+    network.layers = nn.ModuleList(_compile_sequence(list(network.layers)))
+    for module in network.modules():
+        if isinstance(module, nn.Linear) and _fills_panels(module.in_features):
+            convolution = _convolution(module.weight[:, :, None], module.bias)
+            module.forward = partial(_linear, convolution, module.out_features)
+
+
+class CompiledConv(StatefulLayer):
+    """A `CausalConv` together with the activation before it. Its state is not yet activated."""
+
+    def __init__(self, conv: CausalConv, snake: SnakeBeta | None) -> None:
+        super().__init__(conv.context_steps, conv.context_channels, conv.silent_steps)
+        self.upsampling = conv.upsampling
+        self.out_channels = len(conv.weight)
+        self._convolution = _convolution(conv.weight.mT, conv.bias, conv.dilation, snake)
+
+    def forward(self, hidden: Tensor, batch: FrameBatch, residual: Tensor | None = None) -> Tensor:
+        frames, steps, _ = hidden.shape
+        threads = torch.get_num_threads()
+        outputs = []
+        # Each stream has a call of its own, so that no tile mixes the rounding errors of two.
+        for chunk in batch.chunks:
+            signal = _as_rows(hidden[chunk.rows])
+            if self.context_steps:
+                state = batch.pool.buffers[self].numpy()[chunk.slot]
+                signal = np.concatenate([state, signal])
+                num_silent = self.context_steps + self.silent_steps - steps * chunk.position
+                signal[: max(0, num_silent)] = 0
+                state[:] = signal[-self.context_steps :]
+            plus = []
+            if residual is not None:
+                plus.append(_as_rows(residual[chunk.rows]))
+            outputs.append(self._convolution.apply(signal, threads, plus=plus))
+
+        output = outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
+        unpadded = torch.from_numpy(output[:, : self.out_channels])
+        return unpadded.reshape(frames, steps * self.upsampling, -1)
+
+
+class CompiledResidual(StreamingModule):
+    """A `Residual` that ends in a `CompiledConv`, which adds the input as it writes its output."""
+
+    def __init__(self, layers: list[nn.Module], last: CompiledConv) -> None:
+        super().__init__()
+        self.body = StreamingSequential(*layers)
+        self.last = last
+
+    def forward(self, hidden: Tensor, batch: FrameBatch) -> Tensor:
+        return self.last(self.body(hidden, batch), batch, residual=hidden)
+
+
+def _compile_sequence(layers: list[nn.Module]) -> list[nn.Module]:
+    compiled: list[nn.Module] = []
+    for layer in layers:
+        if isinstance(layer, CausalConv) and _suits_kernel(layer):
+            snake = None
+            if compiled and isinstance(compiled[-1], SnakeBeta):
+                snake = compiled.pop()
+            compiled.append(CompiledConv(layer, snake))
+        elif isinstance(layer, Residual):
+            compiled.append(_compile_residual(layer))
+        else:
+            compiled.append(layer)
+    return compiled
+
+
+def _compile_residual(residual: Residual) -> nn.Module:
+    *body, last = _compile_sequence(list(residual.layers))
+    if isinstance(last, CompiledConv) and _fills_panels(last.out_channels):
+        return CompiledResidual(body, last)
+    return Residual(*body, last)
+
+
+def _suits_kernel(conv: CausalConv) -> bool:
+    is_small = conv.kernel_size <= _MAX_TAPS and conv.dilation <= MAX_DILATION
+    return is_small and conv.groups == 1 and _fills_panels(conv.context_channels)
+
+
+def _fills_panels(channels: int) -> bool:
+    return channels == padded_channels(channels)
+
+
+def _convolution(
+    weight: Tensor, bias: Tensor | None, dilation: int = 1, snake: SnakeBeta | None = None
+) -> Convolution:
+    """`weight` is `[out_channels, in_channels, taps]`."""
+    out_channels, in_channels, taps = weight.shape
+    if bias is None:
+        bias = torch.zeros(out_channels)
+    alpha = None
+    beta = None
+    if snake is not None:
+        alpha = snake.frequency.numpy()
+        beta = 1 / snake.scale.numpy()
+    return Convolution(
+        weight.numpy(),
+        bias.numpy(),
+        _tiling(taps, in_channels),
+        dilation=dilation,
+        alpha=alpha,
+        beta=beta,
+        exact=False,
+    )
+
+
+def _tiling(taps: int, channels: int) -> Direct | Fourier:
+    if taps <= 3:
+        return Direct(taps)
+    if channels <= _MAX_CHANNELS_FOR_LONG_TILES:
+        return Fourier(32, taps)
+    return Fourier(16, taps)
+
+
+def _linear(convolution: Convolution, out_features: int, hidden: Tensor) -> Tensor:
+    output = convolution.apply(_as_rows(hidden), torch.get_num_threads())
+    return torch.from_numpy(output[:, :out_features]).unflatten(0, hidden.shape[:-1])
+
+
+def _as_rows(hidden: Tensor) -> np.ndarray:
+    """Return `[..., channels]` as the kernel's contiguous `[time, channels]`."""
+    return hidden.flatten(0, -2).contiguous().numpy()

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from omni_serve.generation.codec.layers import (
     CausalConv,
@@ -17,8 +18,10 @@ from omni_serve.generation.codec.layers import (
     Residual,
     SnakeBeta,
     StatefulLayer,
+    StreamChunk,
     StreamingModule,
     StreamingSequential,
+    WindowedAttention,
 )
 from omni_serve.kernels.convolution import Convolution, padded_channels
 from omni_serve.kernels.convolution_kernel import MAX_DILATION
@@ -36,6 +39,8 @@ def compile_layers(network: StreamingSequential) -> None:
         if isinstance(module, nn.Linear) and _fills_panels(module.in_features):
             convolution = _convolution(module.weight[:, :, None], module.bias)
             module.forward = partial(_linear, convolution, module.out_features)
+        elif isinstance(module, WindowedAttention):
+            module.attend = partial(_attend_by_stream, module)  # type: ignore[method-assign]
 
 
 class CompiledConv(StatefulLayer):
@@ -53,13 +58,7 @@ class CompiledConv(StatefulLayer):
         outputs = []
         # Each stream has a call of its own, so that no tile mixes the rounding errors of two.
         for chunk in batch.chunks:
-            signal = _as_rows(hidden[chunk.rows])
-            if self.context_steps:
-                state = batch.pool.buffers[self].numpy()[chunk.slot]
-                signal = np.concatenate([state, signal])
-                num_silent = self.context_steps + self.silent_steps - steps * chunk.position
-                signal[: max(0, num_silent)] = 0
-                state[:] = signal[-self.context_steps :]
+            signal = _with_context(self, hidden, batch, chunk)
             plus = []
             if residual is not None:
                 plus.append(_as_rows(residual[chunk.rows]))
@@ -80,6 +79,42 @@ class CompiledResidual(StreamingModule):
 
     def forward(self, hidden: Tensor, batch: FrameBatch) -> Tensor:
         return self.last(self.body(hidden, batch), batch, residual=hidden)
+
+
+def _with_context(
+    layer: StatefulLayer, hidden: Tensor, batch: FrameBatch, chunk: StreamChunk
+) -> np.ndarray:
+    """Like `layer.with_context`, but for one stream's chunk as a whole, as `[time, channels]`."""
+    signal = _as_rows(hidden[chunk.rows])
+    if not layer.context_steps:
+        return signal
+    state = batch.pool.buffers[layer].numpy()[chunk.slot]
+    signal = np.concatenate([state, signal])
+    num_silent = layer.context_steps + layer.silent_steps - hidden.shape[1] * chunk.position
+    signal[: max(0, num_silent)] = 0
+    state[:] = signal[-layer.context_steps :]
+    return signal
+
+
+def _attend_by_stream(
+    layer: WindowedAttention, query: Tensor, keys_and_values: Tensor, batch: FrameBatch
+) -> Tensor:
+    """Like `layer.attend`, but a stream's frames share their window, and so need no copy of it."""
+    frames, steps, _, head_dim = query.shape
+    outputs = []
+    for chunk in batch.chunks:
+        cached = torch.from_numpy(_with_context(layer, keys_and_values, batch, chunk))
+        keys, values = cached.unflatten(1, (-1, head_dim)).transpose(0, 1)[None].chunk(2, 1)
+        queries = query[chunk.rows].flatten(0, 1).transpose(0, 1)[None]
+        mask = torch.ones(queries.shape[2], len(cached), dtype=torch.bool)
+        mask = mask.triu().tril(layer.context_steps)
+        num_before_stream = max(0, layer.context_steps - steps * chunk.position)
+        mask[:, :num_before_stream] = False
+        output = functional.scaled_dot_product_attention(
+            queries, keys, values, mask, enable_gqa=True
+        )
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs).reshape(frames, steps, -1)
 
 
 def _compile_sequence(layers: list[nn.Module]) -> list[nn.Module]:

@@ -293,18 +293,21 @@ class WindowedAttention(StatefulLayer):
         query = _rotate(self.q_proj(hidden).view(by_head), cos, sin)
         key = _rotate(self.k_proj(hidden).view(by_head), cos, sin)
         value = self.v_proj(hidden).view(by_head)
+        return self.o_proj(self.attend(query, torch.cat([key, value], 2).flatten(2), batch))
 
-        cached = self.with_context(torch.cat([key, value], 2).flatten(2), batch)
+    def attend(self, query: Tensor, keys_and_values: Tensor, batch: FrameBatch) -> Tensor:
+        """From `[frames, steps, heads, head_dim]` queries, return the heads' outputs in a row."""
+        frames, steps, num_heads, _ = query.shape
+        cached = self.with_context(keys_and_values, batch)
         keys, values = cached.unflatten(2, (-1, self.head_dim)).transpose(1, 2).chunk(2, 1)
 
         # The query heads that share a key head become rows of one product.
-        num_heads = query.shape[2]
-        num_kv_heads = key.shape[2]
+        num_kv_heads = keys.shape[1]
         queries = query.transpose(1, 2).reshape(frames, num_kv_heads, -1, self.head_dim)
         mask = self._mask(batch.positions, steps).repeat(1, 1, num_heads // num_kv_heads, 1)
         output = functional.scaled_dot_product_attention(queries, keys, values, mask)
         output = output.reshape(frames, num_heads, steps, self.head_dim)
-        return self.o_proj(output.transpose(1, 2).flatten(2))
+        return output.transpose(1, 2).flatten(2)
 
     def _mask(self, positions: Tensor, steps: int) -> Tensor:
         """Which keys each query sees, as `[frames, 1, steps, context_steps + steps]`."""

@@ -97,7 +97,7 @@ def plot(measured: list[Figures], path: Path) -> None:
         for key, label in labels.items():
             if key in rows[0]:
                 axes.plot(sizes, [row[key] for row in rows], marker="o", label=label)
-        axes.set(title=group.title(), xlabel="listeners within 4 s", ylabel="p90 first audio (s)")
+        axes.set(title=group.title(), xlabel="streams within 4 s", ylabel="p90 first audio (s)")
         axes.set(xticks=sizes, ylim=(0, None))
         axes.legend()
     figure.savefig(path)

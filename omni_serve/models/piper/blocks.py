@@ -158,7 +158,7 @@ class Flow(Block):
         return pad_channels(np.hstack([first, second]))
 
 
-class DecoderInput(Block):
+class PreConvolution(Block):
     """The decoder's first convolution."""
 
     min_window = 384
@@ -234,7 +234,7 @@ class UpsamplingStage(Block):
         return total
 
 
-class DecoderOutput(Block):
+class PostConvolution(Block):
     """The last stage, and then the convolution to one channel, which is always in float32."""
 
     def __init__(self, stage: UpsamplingStage, layer: Layer) -> None:

@@ -16,10 +16,10 @@ from onnx import NodeProto
 from omni_serve.loading.onnx.builder import attributes
 from omni_serve.models.piper.blocks import (
     Coupling,
-    DecoderInput,
-    DecoderOutput,
     Flow,
     Layer,
+    PostConvolution,
+    PreConvolution,
     ResBlock,
     SpeakerBias,
     UpsamplingStage,
@@ -92,7 +92,7 @@ class _BlockReader:
             raise ValueError("it has no flow, or no upsampling")
         *flow_layers, first_layer = map(self._layer, nodes[: starts[0]])
         blocks: list[Block] = [self._flow(flow_layers)]
-        blocks.append(DecoderInput(first_layer, next(self._speaker_biases, None), self._float32))
+        blocks.append(PreConvolution(first_layer, next(self._speaker_biases, None), self._float32))
 
         stages = []
         num_summed = 1
@@ -102,7 +102,7 @@ class _BlockReader:
             stages.append(UpsamplingStage(upsampling, res_blocks, self._float32))
             num_summed = len(res_blocks)
         last_layer = self._layer(nodes[-1], divisor=num_summed)
-        return [*blocks, *stages[:-1], DecoderOutput(stages[-1], last_layer)]
+        return [*blocks, *stages[:-1], PostConvolution(stages[-1], last_layer)]
 
     def _flow(self, layers: Sequence[Layer]) -> Flow:
         """A coupling has a pointwise layer at each end, and one after each of its wide layers."""

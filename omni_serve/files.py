@@ -15,11 +15,10 @@ PARTIAL_SUFFIX = ".omni-serve-partial"
 
 
 @contextmanager
-def atomic_write(path: Path, *, mode: int = 0o666, overwrite: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Opens a hidden file that takes the name `path` once the block has ended without an error.
 
-    `mode` is the new file's permissions, less the umask. Without `overwrite`, a file that is at
-    `path` by then stays, and FileExistsError is raised.
+    `mode` is the new file's permissions, less the umask.
     """
     partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
     descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
@@ -28,10 +27,7 @@ def atomic_write(path: Path, *, mode: int = 0o666, overwrite: bool = True) -> It
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if overwrite:
-            os.replace(partial, path)
-        else:
-            os.link(partial, path)
+        os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -6,10 +6,9 @@ It reads a pickled request from stdin, and writes each case's timed rounds to st
 import io
 import pickle
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 from faster_whisper import BatchedInferencePipeline, WhisperModel
+from timing import time_cases
 
 
 def main() -> None:
@@ -21,15 +20,7 @@ def main() -> None:
         segments, _ = transcribe(io.BytesIO(file), language=language, beam_size=1, best_of=1)
         return "".join(segment.text for segment in segments)
 
-    def timed(files: list[bytes]) -> tuple[float, list[str]]:
-        began = time.perf_counter()
-        texts = list(pool.map(hear, files))
-        return time.perf_counter() - began, texts
-
-    with ThreadPoolExecutor(workers) as pool:
-        timed(cases.pop("warm-up")[0])
-        results = {name: [*map(timed, rounds)] for name, rounds in cases.items()}
-    pickle.dump(results, sys.stdout.buffer)
+    pickle.dump(time_cases(hear, cases, workers), sys.stdout.buffer)
 
 
 if __name__ == "__main__":

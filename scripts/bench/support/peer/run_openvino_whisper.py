@@ -6,13 +6,12 @@ It reads a pickled request from stdin, and writes each case's timed rounds to st
 import io
 import pickle
 import sys
-import time
 import wave
-from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 import numpy as np
 from openvino_genai import WhisperPipeline
+from timing import time_cases
 
 
 def main() -> None:
@@ -35,15 +34,7 @@ def main() -> None:
         idle.put(pipeline)
         return result.texts[0]
 
-    def timed(files: list[bytes]) -> tuple[float, list[str]]:
-        began = time.perf_counter()
-        texts = list(pool.map(hear, files))
-        return time.perf_counter() - began, texts
-
-    with ThreadPoolExecutor(workers) as pool:
-        timed(cases.pop("warm-up")[0])
-        results = {name: [*map(timed, rounds)] for name, rounds in cases.items()}
-    pickle.dump(results, sys.stdout.buffer)
+    pickle.dump(time_cases(hear, cases, workers), sys.stdout.buffer)
 
 
 if __name__ == "__main__":

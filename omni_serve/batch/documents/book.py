@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -57,6 +57,12 @@ class Book:
     paragraphs: list[Paragraph]
     title: str | None = None
     author: str | None = None
+    language: str | None = None
+    """The language that the document declares, as a tag such as "de" or "en-GB"."""
+    cover: bytes | None = None
+    """An EPUB's cover picture, in whatever format the file has it."""
+    skipped: dict[str, int] = field(default_factory=dict)
+    """How many of each kind of thing are not read."""
 
 
 def read_book(path: Path, encoding: str | None = None, spoken_form: bool = True) -> Book:
@@ -72,14 +78,21 @@ def read_book(path: Path, encoding: str | None = None, spoken_form: bool = True)
         _mark_chapters(document.blocks)
     paragraphs = paragraphs_of(document.blocks, spoken_form)
 
-    for kind, count in document.skipped.items():
-        if count:
-            log.warning("%s: not read: %s (%d)", path, kind, count)
+    skipped = {kind: count for kind, count in document.skipped.items() if count}
+    for kind, count in skipped.items():
+        log.warning("%s: not read: %s (%d)", path, kind, count)
     if not paragraphs:
         raise ConfigError(f"{path} holds no text to read")
     if any(paragraph.chapter for paragraph in paragraphs) and not paragraphs[0].chapter:
         paragraphs[0] = replace(paragraphs[0], new_scene=False, chapter=title)
-    return Book(paragraphs, title, document.author or None)
+    return Book(
+        paragraphs,
+        title,
+        author=document.author or None,
+        language=document.language or None,
+        cover=document.cover,
+        skipped=skipped,
+    )
 
 
 def _read_document(path: Path, encoding: str | None) -> SourceDocument:

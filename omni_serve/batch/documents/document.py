@@ -35,6 +35,8 @@ class SourceDocument:
     path: Path
     title: str | None = None
     author: str | None = None
+    language: str | None = None
+    cover: bytes | None = None
     blocks: list[TextBlock] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     """How many of each kind of thing are not read."""

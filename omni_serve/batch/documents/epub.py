@@ -50,12 +50,28 @@ class _EpubReader:
         creators = self._package.iterfind("{*}metadata//{*}creator")
         self._document.title = next(map(text_of, titles), None)
         self._document.author = ", ".join(map(text_of, creators))
+        languages = self._package.iterfind("{*}metadata//{*}language")
+        self._document.language = next(map(text_of, languages), None)
+        self._document.cover = self._cover()
 
         style_sheets = set(self._files_of_type("text/css")).intersection(self._archive.namelist())
         css = b"".join(map(self._read_file, style_sheets))
         walker = HtmlWalker(self._document, css.decode("latin-1"))
         self._read_spine(walker)
         self._mark_chapters(walker.block_indices)
+
+    def _cover(self) -> bytes | None:
+        """Return the picture that EPUB 3 marks as `cover-image`, or that EPUB 2's `meta` names."""
+        named = self._package.xpath("//*[local-name() = 'meta'][@name = 'cover']/@content")
+        for item in self._items.values():
+            is_marked = "cover-image" in item.get("properties", "").split()
+            is_named = item.get("id") in named or item.get("href") in named
+            name = self._file_of(item)
+            is_readable = name in self._archive.namelist() and name not in self._encrypted
+            is_picture = item.get("media-type", "").startswith("image/")
+            if (is_marked or is_named) and is_picture and is_readable:
+                return self._archive.read(name)
+        return None
 
     def _read_spine(self, walker: HtmlWalker) -> None:
         skipped = self._document.skipped

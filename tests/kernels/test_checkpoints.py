@@ -47,7 +47,7 @@ def test_a_config_means_what_it_means_to_transformers(kind, without, tmp_path):
     ours = DecoderConfig.from_dict(read_json(folder, "config.json"))
     theirs = transformers.AutoConfig.from_pretrained(folder)
     assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
-    assert ours.rms_norm_eps == theirs.rms_norm_eps
+    assert ours.norm_eps == theirs.rms_norm_eps
     assert ours.head_dim == getattr(theirs, "head_dim", 16)
 
 

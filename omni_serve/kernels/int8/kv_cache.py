@@ -73,6 +73,20 @@ class BlockKVCache:
             self.blocks[:, index] = block
         self.length += count
 
+    def fill(self, keys: np.ndarray, values: np.ndarray) -> None:
+        """Makes the cache hold just these: [layers, positions, KV heads, head_dim] of each."""
+        num_layers, positions, num_heads, head_dim = keys.shape
+        num_blocks = count_blocks(positions)
+        largest = np.finfo(self.blocks.dtype).max
+        padding = [(0, 0), (0, 0), (0, num_blocks * BLOCK_POSITIONS - positions), (0, 0), (0, 0)]
+        states = np.pad(np.stack([keys, values]).clip(-largest, largest), padding)
+        states = states.reshape(2, num_layers, num_blocks, BLOCK_POSITIONS, num_heads, -1, LANES)
+        by_head = (num_layers * num_heads, num_blocks, BLOCK_POSITIONS * head_dim)
+        self.reserve(positions)
+        self.blocks[0::2, :num_blocks] = states[0].transpose(0, 3, 1, 4, 5, 2).reshape(by_head)
+        self.blocks[1::2, :num_blocks] = states[1].transpose(0, 3, 1, 4, 2, 5).reshape(by_head)
+        self.length = positions
+
     def has_layout_of(self, blocks: np.ndarray) -> bool:
         """Whether the cache is for the same layers, heads and number type as `blocks`."""
         return self.blocks.dtype == blocks.dtype and self.blocks.shape[::2] == blocks.shape[::2]

@@ -47,7 +47,7 @@ _FIXED_VALUES = {
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    """A stack of layers with RMSNorm, RoPE, grouped-query attention and a SwiGLU MLP."""
+    """A stack of layers with RoPE and grouped-query attention; by default, RMSNorm and SwiGLU."""
 
     hidden_size: int
     intermediate_size: int
@@ -57,12 +57,16 @@ class DecoderConfig:
     head_dim: int
     max_positions: int
     rope_theta: float
-    rms_norm_eps: float
+    norm_eps: float
     qk_norm: bool = False
     """Whether each head's queries and keys are normalised, as in Qwen3."""
     qkv_bias: bool = False
     o_bias: bool = False
     mlp_bias: bool = False
+    layer_norm: bool = False
+    """Whether the norms are LayerNorms, which subtract the mean and add a bias."""
+    gelu_mlp: bool = False
+    """Whether the MLP is `c_proj(gelu(c_fc(x)))`, with tanh's form of GELU, as in StarCoder2."""
 
     def __post_init__(self) -> None:
         if self.head_dim % 16:
@@ -94,7 +98,7 @@ class DecoderConfig:
             head_dim=config.get("head_dim") or config["hidden_size"] // num_heads,
             max_positions=config["max_position_embeddings"],
             rope_theta=_rope_parameters(config)["rope_theta"],
-            rms_norm_eps=config["rms_norm_eps"],
+            norm_eps=config["rms_norm_eps"],
             qk_norm=model_type == "qwen3",
             qkv_bias=attention_bias or model_type == "qwen2",
             o_bias=attention_bias,
@@ -111,14 +115,19 @@ class DecoderConfig:
             ("self_attn.k_proj", keys, hidden, self.qkv_bias),
             ("self_attn.v_proj", keys, hidden, self.qkv_bias),
             ("self_attn.o_proj", hidden, queries, self.o_bias),
-            ("mlp.gate_proj", self.intermediate_size, hidden, self.mlp_bias),
-            ("mlp.up_proj", self.intermediate_size, hidden, self.mlp_bias),
-            ("mlp.down_proj", hidden, self.intermediate_size, self.mlp_bias),
         ]
-        layer: dict[str, tuple[int, ...]] = {
-            "input_layernorm.weight": (hidden,),
-            "post_attention_layernorm.weight": (hidden,),
-        }
+        if self.gelu_mlp:
+            linears += [
+                ("mlp.c_fc", self.intermediate_size, hidden, self.mlp_bias),
+                ("mlp.c_proj", hidden, self.intermediate_size, self.mlp_bias),
+            ]
+        else:
+            linears += [
+                ("mlp.gate_proj", self.intermediate_size, hidden, self.mlp_bias),
+                ("mlp.up_proj", self.intermediate_size, hidden, self.mlp_bias),
+                ("mlp.down_proj", hidden, self.intermediate_size, self.mlp_bias),
+            ]
+        layer = self._norm_shapes("input_layernorm") | self._norm_shapes("post_attention_layernorm")
         if self.qk_norm:
             layer["self_attn.q_norm.weight"] = (self.head_dim,)
             layer["self_attn.k_norm.weight"] = (self.head_dim,)
@@ -127,10 +136,16 @@ class DecoderConfig:
             if has_bias:
                 layer[f"{name}.bias"] = (out_features,)
 
-        shapes: dict[str, tuple[int, ...]] = {f"{prefix}norm.weight": (hidden,)}
+        shapes = self._norm_shapes(f"{prefix}norm")
         for index in range(self.num_layers):
             for name, shape in layer.items():
                 shapes[f"{prefix}layers.{index}.{name}"] = shape
+        return shapes
+
+    def _norm_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (self.hidden_size,)}
+        if self.layer_norm:
+            shapes[f"{name}.bias"] = (self.hidden_size,)
         return shapes
 
 

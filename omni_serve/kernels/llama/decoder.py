@@ -13,7 +13,12 @@ from omni_serve.kernels.int8.quantize import padded
 from omni_serve.kernels.int8.target import Int8Target
 from omni_serve.kernels.llama import kernel
 from omni_serve.kernels.llama.config import DecoderConfig
-from omni_serve.kernels.llama.weights import DecoderLayout, TensorNames, pack_weights
+from omni_serve.kernels.llama.weights import (
+    DecoderLayout,
+    TensorNames,
+    as_cached_values,
+    pack_weights,
+)
 from omni_serve.kernels.processor import aligned_zeros
 from omni_serve.loading import disk_cache
 from omni_serve.loading.weights import Weights
@@ -91,6 +96,7 @@ class Int8Decoder:
             packed.data,
             lambda: pack_weights(layout, weights, names, cpu.zero_point, packed),
         )
+        self._value_factors = packed.view(layout.dtype())[0]["layers"]["value_factors"]
         self._launcher = KernelLauncher(
             forward,
             kernel.ARGUMENTS,
@@ -107,6 +113,22 @@ class Int8Decoder:
         The cache grows as needed, and `expected_length` only saves copying.
         """
         return BlockKVCache(self._no_blocks, expected_length)
+
+    def cache_of(self, keys: np.ndarray, values: np.ndarray) -> BlockKVCache:
+        """Returns a KV cache that holds what another implementation of this model has computed.
+
+        Both arrays are [layers, positions, KV heads, head_dim], and the keys have had their RoPE.
+        """
+        config = self.config
+        positions = keys.shape[1]
+        shape = (config.num_layers, positions, config.num_kv_heads, config.head_dim)
+        if keys.shape != shape or values.shape != shape:
+            raise ValueError(f"expected keys and values of {shape}, not {keys.shape}")
+        rows = values.reshape(config.num_layers, positions, -1)
+        rows = as_cached_values(rows, self._value_factors[:, None], config.head_dim)
+        cache = self.new_cache()
+        cache.fill(keys, rows.reshape(shape))
+        return cache
 
     def forward(
         self, batch: Sequence[DecoderInput], *, head: int | None = 0, threads: int = 1

@@ -92,13 +92,14 @@ class LlamaKernel(ForwardKernel):
     def _mlp(self, layer: WeightStruct) -> None:
         size = padded(self.config.intermediate_size)
         self._norm_and_quantize(layer.floats("post_attention_layernorm"))
-        stride = self.linear(layer, "gate_up_proj", self.linear_output, self.num_tokens)
+        stride = self.linear(layer, "up_proj", self.linear_output, self.num_tokens)
         for token in self.parallel_rows(self.num_tokens):
             row = self.linear_output + token * stride
             for at in self.code.range(0, size, LANES):
-                gate = row.vector(at)
-                up = row.vector(at + size)
-                row[at] = gate * up / (exp2(gate * -math.log2(math.e)) + 1)
+                if self.config.gelu_mlp:
+                    row[at] = _gelu(row.vector(at))
+                else:
+                    row[at] = _swiglu(row.vector(at), row.vector(at + size))
             self.quantize(row, size, token)
         self.linear(layer, "down_proj", self.array("block_output"), self.num_tokens)
 
@@ -112,25 +113,52 @@ class LlamaKernel(ForwardKernel):
                 hidden_state[at] = normed.vector(at)
             self.quantize(normed, self.row_size, output)
 
-    def _norm_and_quantize(self, gains: Array) -> None:
+    def _norm_and_quantize(self, norm: Array) -> None:
         """Makes every token's normalised state the input of the next linear layer."""
         for token in self.parallel_rows(self.num_tokens):
-            self.quantize(self._add_and_norm(token, gains), self.row_size, token)
+            self.quantize(self._add_and_norm(token, norm), self.row_size, token)
 
-    def _add_and_norm(self, token: Value, gains: Array) -> Array:
+    def _add_and_norm(self, token: Value, norm: Array) -> Array:
         """Adds the last block's output to the residual, and overwrites it with the normed sum."""
         residual = self.array("residual") + token * self.row_size
         block_output = self.array("block_output") + token * self.row_size
         for at in self.code.range(0, self.row_size, LANES):
             residual[at] = residual.vector(at) + block_output.vector(at)
-        self._rms_norm(residual, gains, block_output, self.config.hidden_size, self.row_size)
+        if self.config.layer_norm:
+            self._layer_norm(residual, norm, block_output)
+        else:
+            self._rms_norm(residual, norm, block_output, self.config.hidden_size, self.row_size)
         return block_output
+
+    def _layer_norm(self, row: Array, gains_and_biases: Array, out: Array) -> None:
+        size = self.config.hidden_size
+        sums = Variable(self.code.zeros())
+        for at in self.code.range(0, self.row_size, LANES):
+            sums.value += row.vector(at)
+        mean = sums.value.reduce(add) / size
+        for at in self.code.range(0, self.row_size, LANES):
+            out[at] = row.vector(at) - mean
+        for at in self.code.range(size, self.row_size):  # The padding is no part of the variance.
+            out[at] = mean.like(0)
+        self._rms_norm(out, gains_and_biases, out, size, self.row_size)
+        for at in self.code.range(0, self.row_size, LANES):
+            out[at] = out.vector(at) + gains_and_biases.vector(self.row_size + at)
 
     def _rms_norm(self, row: Array, gains: Array, out: Array, size: int, padded_size: int) -> None:
         squares = Variable(self.code.zeros())
         for at in self.code.range(0, padded_size, LANES):
             x = row.vector(at)
             squares.value = x.fma(x, squares.value)
-        rms = (squares.value.reduce(add) / size + self.config.rms_norm_eps).sqrt()
+        rms = (squares.value.reduce(add) / size + self.config.norm_eps).sqrt()
         for at in self.code.range(0, padded_size, LANES):
             out[at] = row.vector(at) * rms.reciprocal() * gains.vector(at)
+
+
+def _swiglu(gate: Value, up: Value) -> Value:
+    return gate * up / (exp2(gate * -math.log2(math.e)) + 1)
+
+
+def _gelu(x: Value) -> Value:
+    """Tanh's form of GELU, in which `(1 + tanh(y)) / 2` is written as `sigmoid(2 * y)`."""
+    cubic = (x * x).fma(0.044715, 1.0) * x
+    return x / (exp2(cubic * (-2 * math.sqrt(2 / math.pi) * math.log2(math.e))) + 1)

@@ -43,17 +43,22 @@ class DecoderLayout:
         config = self.config
         hidden = config.hidden_size
         qkv_size = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
+        norm_shape = (2, padded(hidden))  # The gains, and a LayerNorm's biases.
+        up_size = padded(config.intermediate_size)
+        if not config.gelu_mlp:
+            up_size *= 2  # The gate's outputs come first.
         layer = [
-            ("input_layernorm", np.float32, padded(hidden)),
+            ("input_layernorm", np.float32, norm_shape),
             ("qkv_proj", packed_matrix(qkv_size, hidden)),
             ("qk_norm", np.float32, (2, config.head_dim)),
+            ("value_factors", np.float32, config.num_kv_heads * config.head_dim),
             ("o_proj", packed_matrix(hidden, config.num_heads * config.head_dim)),
-            ("post_attention_layernorm", np.float32, padded(hidden)),
-            ("gate_up_proj", packed_matrix(2 * padded(config.intermediate_size), hidden)),
+            ("post_attention_layernorm", np.float32, norm_shape),
+            ("up_proj", packed_matrix(up_size, hidden)),
             ("down_proj", packed_matrix(hidden, config.intermediate_size)),
         ]
         fields: list[tuple] = [("layers", layer, (config.num_layers,))]
-        fields.append(("norm", np.float32, padded(hidden)))
+        fields.append(("norm", np.float32, norm_shape))
         if self.num_output_heads:
             head = [("proj", packed_matrix(self.vocab_size, hidden))]
             fields.append(("heads", head, (self.num_output_heads,)))
@@ -81,8 +86,11 @@ def pack_weights(
     for index, layer in enumerate(packed["layers"]):
         name = f"{names.prefix}layers.{index}"
         _pack_attention(config, weights, name, zero_point, layer)
-        _pack_mlp(config, weights, name, zero_point, layer)
-    packed["norm"][: config.hidden_size] = weights.floats(f"{names.prefix}norm.weight")
+        if config.gelu_mlp:
+            _pack_gelu_mlp(weights, name, zero_point, layer)
+        else:
+            _pack_gated_mlp(weights, name, zero_point, layer)
+    _pack_norm(weights, f"{names.prefix}norm", packed["norm"])
     for index, name in enumerate(names.heads):
         # A head is large, so it is left in its stored type and converted piece by piece.
         weight = weights.stored(f"{name}.weight")
@@ -93,11 +101,22 @@ def pack_weights(
         )
 
 
+def as_cached_values(values: np.ndarray, factors: np.ndarray, head_dim: int) -> np.ndarray:
+    """Scales and rotates `[..., KV heads * head_dim]` values as a layer's KV cache holds them."""
+    return hadamard_rotate(values / factors, math.gcd(head_dim, HADAMARD_SIZE))
+
+
+def _pack_norm(weights: Weights, name: str, norm: np.ndarray) -> np.ndarray:
+    """Returns the norm's gains."""
+    gains = weights.floats(f"{name}.weight")
+    norm[:, : len(gains)] = [gains, _read_bias(weights, name)]
+    return gains
+
+
 def _pack_attention(
     config: DecoderConfig, weights: Weights, name: str, zero_point: int, layer: np.void
 ) -> None:
-    gains = weights.floats(f"{name}.input_layernorm.weight")
-    layer["input_layernorm"][: config.hidden_size] = gains
+    gains = _pack_norm(weights, f"{name}.input_layernorm", layer["input_layernorm"])
     if config.qk_norm:
         layer["qk_norm"][0] = weights.floats(f"{name}.self_attn.q_norm.weight")
         layer["qk_norm"][1] = weights.floats(f"{name}.self_attn.k_norm.weight")
@@ -114,8 +133,9 @@ def _pack_attention(
     factors = _smoothing_factors(_row_norms(v.weight * gains), o_column_norms)
     o_by_head *= factors.reshape(config.num_kv_heads, 1, -1)
     block = math.gcd(config.head_dim, HADAMARD_SIZE)
-    v_weight = hadamard_rotate(v.weight.T / factors, block).T
-    v_bias = hadamard_rotate(v.bias / factors, block)
+    v_weight = as_cached_values(v.weight.T, factors, config.head_dim).T
+    v_bias = as_cached_values(v.bias, factors, config.head_dim)
+    layer["value_factors"] = factors
 
     qkv_weight = np.concatenate([q.weight, k.weight, v_weight])
     qkv_bias = np.concatenate([q.bias, k.bias, v_bias])
@@ -123,18 +143,23 @@ def _pack_attention(
     pack_matrix(layer["o_proj"], hadamard_rotate(o.weight, block), o.bias, zero_point, rotated=True)
 
 
-def _pack_mlp(
-    config: DecoderConfig, weights: Weights, name: str, zero_point: int, layer: np.void
-) -> None:
-    gains = weights.floats(f"{name}.post_attention_layernorm.weight")
-    layer["post_attention_layernorm"][: config.hidden_size] = gains
+def _pack_gelu_mlp(weights: Weights, name: str, zero_point: int, layer: np.void) -> None:
+    """No factor passes through a GELU unchanged, so these channels are not rescaled."""
+    _pack_norm(weights, f"{name}.post_attention_layernorm", layer["post_attention_layernorm"])
+    pack_matrix(layer["up_proj"], *_read_linear(weights, f"{name}.mlp.c_fc"), zero_point)
+    pack_matrix(layer["down_proj"], *_read_linear(weights, f"{name}.mlp.c_proj"), zero_point)
+
+
+def _pack_gated_mlp(weights: Weights, name: str, zero_point: int, layer: np.void) -> None:
+    norm = layer["post_attention_layernorm"]
+    gains = _pack_norm(weights, f"{name}.post_attention_layernorm", norm)
     gate = _read_linear(weights, f"{name}.mlp.gate_proj")
     up = _read_linear(weights, f"{name}.mlp.up_proj")
     down = _read_linear(weights, f"{name}.mlp.down_proj")
 
     activation_sizes = _row_norms(gate.weight * gains) * _row_norms(up.weight * gains)
     factors = _smoothing_factors(activation_sizes, _row_norms(down.weight.T))
-    gate_panels, up_panels = np.split(layer["gate_up_proj"], 2)
+    gate_panels, up_panels = np.split(layer["up_proj"], 2)
     pack_matrix(gate_panels, gate.weight, gate.bias, zero_point)
     pack_matrix(up_panels, up.weight / factors[:, None], up.bias / factors, zero_point)
     pack_matrix(layer["down_proj"], down.weight * factors, down.bias, zero_point)

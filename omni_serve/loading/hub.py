@@ -31,6 +31,11 @@ def fetch(model: str, filename: str) -> Path:
         return _download(repo, revision, filename)
 
 
+def is_cached(model: str, filename: str) -> bool:
+    """Whether `fetch` would find this file of a hub repository without the network."""
+    return _find_cached(*split(model), filename) is not None
+
+
 def split(model: str) -> tuple[str, str | None]:
     """Returns a model's repository or folder, and the revision that it pins, if any."""
     repo, _, revision = model.partition("@")

@@ -14,10 +14,13 @@ class UnreadableWeights(ValueError):
 
 
 class Weights:
-    """The tensors in the files that transformers would load from a folder, and in no others."""
+    """The tensors of one file, or of the files that transformers would load from a folder."""
 
-    def __init__(self, folder: str) -> None:
-        self.paths = [Path(folder, name) for name in weight_files(Path(folder))]
+    def __init__(self, location: str | Path) -> None:
+        location = Path(location)
+        self.paths = [location]
+        if not location.is_file():
+            self.paths = [location / name for name in weight_files(location)]
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         """Each tensor's type as safetensors names it, such as BF16."""
@@ -37,7 +40,7 @@ class Weights:
             self._files[name] = file
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self.shapes
 
     def stored(self, name: str) -> np.ndarray:
         """Returns a tensor in the type in which it is stored."""

@@ -10,6 +10,7 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as qwen
 
 from omni_serve.generation.codec.decoder import StreamingDecoder
 from omni_serve.generation.codec.layers import (
+    ChannelScale,
     Residual,
     SnakeBeta,
     StreamingConv1d,
@@ -35,15 +36,6 @@ class CodebookEmbedding(nn.Module):
         if self.average:
             return embeddings.mean(2)
         return embeddings.sum(2)
-
-
-class _ChannelScale(nn.Module):
-    def __init__(self, scale: nn.Parameter) -> None:
-        super().__init__()
-        self.scale = scale
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.scale * hidden
 
 
 def streaming_transformer(model: qwen.Qwen3OmniMoeCode2WavTransformerModel) -> StreamingSequential:
@@ -124,7 +116,7 @@ class _UpsamplerBuilder:
             block.pwconv1,
             block.act,
             block.pwconv2,
-            _ChannelScale(block.gamma),
+            ChannelScale(block.gamma),
         )
 
     def residual_unit(self, unit: qwen.Qwen3OmniMoeCode2WavDecoderResidualUnit) -> Residual:

@@ -128,6 +128,17 @@ class Residual(StreamingSequential):
         return hidden + super().forward(hidden, batch)
 
 
+class ChannelScale(nn.Module):
+    """Multiplies each channel by a number of its own."""
+
+    def __init__(self, scale: Tensor) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(scale, requires_grad=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.scale * hidden
+
+
 class SnakeBeta(nn.Module):
     """The activation `x + scale * sin(frequency * x) ** 2`, with both numbers for each channel."""
 

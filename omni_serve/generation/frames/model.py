@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from omni_serve.config.schema import Sampling
-from omni_serve.generation.frames.backbone import Int8Backbone, TorchBackbone
+from omni_serve.generation.frames.backbone import Int8Backbone, KVPrefix, TorchBackbone
 from omni_serve.generation.frames.utterance import PromptT, TextItem, Utterance
 from omni_serve.generation.runner import DEFAULT_BUDGET
 from omni_serve.generation.sampling import Sampler, not_finite
@@ -24,6 +24,14 @@ class EmbeddedPrompt:
     """`[positions, width]`. The last of them gives the first frame."""
     position_ids: np.ndarray | None = None
     """`[axes, some]`: the ids of its first positions. The rest count on from there, or from 0."""
+    prefix: KVPrefix | None = None
+    """Positions that come before the embeddings, and that are copied and not computed."""
+
+    @property
+    def length(self) -> int:
+        if self.prefix is None:
+            return len(self.embeddings)
+        return self.prefix.length + len(self.embeddings)
 
 
 class FrameSequence(Sequence):
@@ -41,10 +49,10 @@ class FrameSequence(Sequence):
         max_frames: int,
         live: bool,
     ) -> None:
-        length = len(prompt.embeddings)
-        super().__init__(id, sampler, length, length + max_frames, live)
+        super().__init__(id, sampler, prompt.length, prompt.length + max_frames, live)
+        self.prefix = prompt.prefix
         self.prefill: torch.Tensor | None = prompt.embeddings
-        """The embeddings of all positions so far, until the first step that samples."""
+        """The embeddings of all positions after the prefix, until the first step that samples."""
         self.next_text = next_text
         self.max_frames = max_frames
         self.frames: list[np.ndarray] = []
@@ -53,6 +61,12 @@ class FrameSequence(Sequence):
     def append(self, frame: np.ndarray) -> None:
         self.frames.append(frame)
         self.length += 1
+
+    def embeddings(self, start: int, end: int) -> torch.Tensor:
+        """The part of `prefill` that stands at these positions."""
+        assert self.prefill is not None
+        first = self.length - len(self.prefill)
+        return self.prefill[start - first : end - first]
 
     def position_ids(self, start: int, count: int) -> np.ndarray:
         """`[count, axes]`, or `[count, 1]` where all axes simply count from 0."""

@@ -1,7 +1,6 @@
 """The runners of frame talkers. A step embeds, runs the backbone, and samples each due frame."""
 
 from abc import abstractmethod
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,13 @@ import torch
 
 from omni_serve.config.schema import Sampling, Stage
 from omni_serve.errors import InvalidRequest
-from omni_serve.generation.frames.backbone import Int8Backbone, TorchBackbone
-from omni_serve.generation.frames.model import EmbeddedPrompt, FrameModel, FrameSequence
+from omni_serve.generation.frames.backbone import Int8Backbone
+from omni_serve.generation.frames.model import FrameModel, FrameSequence
 from omni_serve.generation.frames.utterance import Utterance
 from omni_serve.generation.runner import Runner
 from omni_serve.generation.sequence import SequenceChunk
 from omni_serve.generation.torch.args import TalkerArgs
-from omni_serve.generation.torch.decode_graphs import DecodeGraphs
-from omni_serve.generation.torch.graphs import StepInput, on_device
-from omni_serve.generation.torch.kv_cache import KVCachePool, pool_size, probe_layers
+from omni_serve.generation.torch.graphs import on_device
 from omni_serve.kernels.int8.kv_cache import BlockKVCache
 from omni_serve.kernels.llama.decoder import DecoderInput
 from omni_serve.types.request import Request
@@ -30,6 +27,9 @@ def frame_runner(model: FrameModel[Any], stage: Stage, args: TalkerArgs) -> "Fra
     """The runner for the kind of backbone that the model was loaded with."""
     if isinstance(model.backbone, Int8Backbone):
         return Int8FrameRunner(model, model.backbone)
+    # This imports transformers, which takes seconds.
+    from omni_serve.generation.frames.torch_runner import TorchFrameRunner
+
     return TorchFrameRunner(model, model.backbone, stage, args)
 
 
@@ -57,10 +57,10 @@ class FrameRunner(Runner[FrameSequence]):
         """Make an utterance's sequence. `sent` holds the frames that were sent before a crash."""
         model = self.model
         prompt = model.prompt(utterance)
-        room = self.context_length - len(prompt.embeddings)
+        room = self.context_length - prompt.length
         if room <= 0:
             raise InvalidRequest(
-                f"the talker's prompt has {len(prompt.embeddings)} positions, and its maximum "
+                f"the talker's prompt has {prompt.length} positions, and its maximum "
                 f"context length is {self.context_length}",
                 "messages",
             )
@@ -83,7 +83,10 @@ class FrameRunner(Runner[FrameSequence]):
     def step(self, chunks: list[FrameChunk]) -> FrameResults:
         prefilling = [chunk for chunk in chunks if chunk.sequence.prefill is not None]
         decoding = [chunk for chunk in chunks if chunk.sequence.prefill is None]
-        pieces = [self._prefill_of(chunk).to(self.device) for chunk in prefilling]
+        pieces = [
+            chunk.sequence.embeddings(chunk.start, chunk.end).to(self.device)
+            for chunk in prefilling
+        ]
         if decoding:
             sequences = [chunk.sequence for chunk in decoding]
             pieces.append(self._embed(*self._frames_and_text(sequences, len(sequences))))
@@ -98,10 +101,6 @@ class FrameRunner(Runner[FrameSequence]):
 
     def use_threads(self, threads: int) -> None:
         self.model.use_threads(threads)
-
-    def _prefill_of(self, chunk: FrameChunk) -> torch.Tensor:
-        assert chunk.sequence.prefill is not None
-        return chunk.sequence.prefill[chunk.start : chunk.end]
 
     def _frames_and_text(
         self, sequences: list[FrameSequence], rows: int
@@ -151,8 +150,11 @@ class Int8FrameRunner(FrameRunner):
         self.caches: dict[str, BlockKVCache] = {}
 
     def admit(self, sequence: FrameSequence) -> int:
-        self.caches[sequence.id] = self._backbone.decoder.new_cache(sequence.length)
-        return 0
+        cache = self._backbone.decoder.new_cache(sequence.length)
+        if sequence.prefix is not None:
+            cache.append_blocks(sequence.prefix.blocks, sequence.prefix.length)
+        self.caches[sequence.id] = cache
+        return cache.length
 
     def hidden_states(self, chunks: list[FrameChunk], embeddings: torch.Tensor) -> torch.Tensor:
         pieces = embeddings.split([chunk.count for chunk in chunks])
@@ -164,111 +166,3 @@ class Int8FrameRunner(FrameRunner):
 
     def drop(self, id: str) -> None:
         self.caches.pop(id, None)
-
-
-class TorchFrameRunner(FrameRunner):
-    """Runs the backbone on torch over a KV cache pool. A whole frame can be one CUDA graph."""
-
-    pool: KVCachePool
-
-    @torch.inference_mode()
-    def __init__(
-        self, model: FrameModel[Any], backbone: TorchBackbone, stage: Stage, args: TalkerArgs
-    ) -> None:
-        super().__init__(model)
-        self._backbone = backbone
-        self._stage = stage
-        self._blank = torch.zeros(1, backbone.width, dtype=model.dtype, device=self.device)
-        position_ids = torch.zeros(1, backbone.position_columns, device=self.device)
-        layers = probe_layers(lambda: backbone.hidden_states(self._blank, position_ids))
-        self.pool = KVCachePool(layers, pool_size(layers, args.cache_share, stage.max_batch_size))
-        self.graphs = DecodeGraphs(
-            self._graph_step, backbone.decoder, self.pool, stage, args.graphs
-        )
-        self.graphs.capture(self.padding_inputs)
-
-    def admit(self, sequence: FrameSequence) -> int:
-        return 0
-
-    def drop(self, id: str) -> None:
-        """All of a sequence's state is in the pool, from which the loop drops it."""
-
-    @torch.inference_mode()
-    def step(self, chunks: list[FrameChunk]) -> FrameResults:
-        graphed = []
-        eager = []
-        for chunk in chunks:
-            sequence = chunk.sequence
-            if not chunk.sample or not self.graphs.fits(sequence.id, sequence.length):
-                eager.append(chunk)
-                continue
-            # A graph makes even the first frame, from the last position of the prompt.
-            graphed.append(sequence)
-            if chunk.count > 1:
-                eager.append(SequenceChunk(sequence, chunk.start, chunk.count - 1, sample=False))
-
-        if not graphed:
-            return super().step(eager)
-        # These come first: reading a prompt's end back would wait for the eager pass on a GPU.
-        inputs = self._graph_inputs(graphed, self.graphs.padded_rows(len(graphed)))
-        results: FrameResults = {}
-        if eager:
-            results = super().step(eager)
-        longest = max(sequence.length for sequence in graphed)
-        frames = self.graphs.run([sequence.id for sequence in graphed], longest, inputs)
-        return results | self._append(graphed, frames)
-
-    def hidden_states(self, chunks: list[FrameChunk], embeddings: torch.Tensor) -> torch.Tensor:
-        counts = [chunk.count for chunk in chunks]
-        position_ids = np.empty((len(embeddings), self._backbone.position_columns), np.float32)
-        sampled_rows = []
-        for chunk, end in zip(chunks, accumulate(counts), strict=True):
-            own_ids = chunk.sequence.position_ids(chunk.start, chunk.count)
-            position_ids[end - chunk.count : end] = own_ids
-            if chunk.sample:
-                sampled_rows.append(end - 1)
-        with self.pool.pack([chunk.sequence.id for chunk in chunks], counts):
-            on_backbone = torch.from_numpy(position_ids).to(self.device)
-            states = self._backbone.hidden_states(embeddings, on_backbone)
-        if len(sampled_rows) == len(states):
-            return states
-        return states[sampled_rows]
-
-    def padding_inputs(self, rows: int) -> list[StepInput]:
-        """The inputs of a graph's step that holds no request, with the stage's own sampling."""
-        sampler = self.model.new_sampler(self._stage.sampling, (0,))
-        prompt = EmbeddedPrompt(torch.zeros(1, self._backbone.width))
-        idle = FrameSequence("", sampler, prompt, lambda: 0, max_frames=1, live=False)
-        return self._graph_inputs([idle], rows)
-
-    def _graph_inputs(self, sequences: list[FrameSequence], rows: int) -> list[StepInput]:
-        """The arguments of `_graph_step`, on the host. Rows beyond the sequences are padding."""
-        position_ids = np.zeros((rows, self._backbone.position_columns), np.float32)
-        ends_prompt = np.zeros((rows, 1), bool)
-        prompt_ends = np.zeros((rows, self._backbone.width), np.float32)
-        for row, sequence in enumerate(sequences):
-            position_ids[row] = sequence.position_ids(sequence.length - 1, 1)
-            if sequence.prefill is not None:
-                ends_prompt[row] = True
-                prompt_ends[row] = sequence.prefill[-1].float().cpu().numpy()
-        return [
-            torch.from_numpy(position_ids),
-            torch.from_numpy(ends_prompt),
-            torch.from_numpy(prompt_ends),
-            *self._frames_and_text(sequences, rows),
-            *self.model.sampling_inputs(sequences, rows),
-        ]
-
-    def _graph_step(
-        self,
-        position_ids: torch.Tensor,
-        ends_prompt: torch.Tensor,
-        prompt_ends: torch.Tensor,
-        frames: torch.Tensor,
-        text: torch.Tensor,
-        *sampling_inputs: StepInput,
-    ) -> torch.Tensor:
-        embeddings = self._embed(frames, text)
-        embeddings = torch.where(ends_prompt, prompt_ends.to(embeddings.dtype), embeddings)
-        states = self._backbone.hidden_states(embeddings, position_ids)
-        return self.model.sample(states, *sampling_inputs)

@@ -1,20 +1,18 @@
 """What a Base model takes from a recording to clone it: an x-vector, and the speech's codes."""
 
-from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from cachetools import LRUCache
 from transformers import MimiModel
 from transformers.audio_utils import mel_filter_bank
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.logging import disable_progress_bar
 
 from omni_serve.errors import ConfigError
-from omni_serve.generation.torch.placement import use_threads
+from omni_serve.generation.frames.background_cache import BackgroundCache
 from omni_serve.loading import hub
 from omni_serve.models.qwen3_tts import networks
 from omni_serve.models.qwen3_tts.checkpoint import TTSCheckpoint, tensors
@@ -78,7 +76,11 @@ def load_mimi(config: dict[str, Any], weights: dict[str, torch.Tensor]) -> MimiM
     """Build Mimi's encoder, and refuse weights that are not exactly the ones that it has."""
     disable_progress_bar()
     mimi = MimiModel.from_pretrained(
-        None, config=networks.encoder_config(config), state_dict=weights, dtype=torch.float32
+        None,
+        config=networks.encoder_config(config),
+        state_dict=weights,
+        dtype=torch.float32,
+        use_kernels=False,
     )
     # transformers' own report of unexpected weights leaves out all those of Mimi's encoder.
     stored_form = revert_weight_conversion(mimi, mimi.state_dict())
@@ -110,10 +112,7 @@ class RecordingCache:
 
     def __init__(self, encoders: RecordingEncoders, wake: Callable[[], None]) -> None:
         self.encoders = encoders
-        self._wake = wake
-        self._executor = ThreadPoolExecutor(1, "recordings", initializer=use_threads, initargs=(1,))
-        self._cache: LRUCache[tuple[bytes, str], Future[np.ndarray]] = LRUCache(MAX_CACHED)
-        self._reference_counts: Counter[Future[np.ndarray]] = Counter()
+        self._cache: BackgroundCache[np.ndarray] = BackgroundCache(MAX_CACHED, wake)
 
     def acquire(self, voice: Voice, with_codes: bool) -> RecordingFeatures:
         """Start on the x-vector, and perhaps the codes. `release` them at the request's end."""
@@ -123,22 +122,9 @@ class RecordingCache:
         digest = voice.digest
         futures = {}
         for name, encoder in encoders.items():
-            future = self._cache.get((digest, name))
-            if future is None or _has_failed(future):
-                future = self._executor.submit(encoder, voice.samples)
-                future.add_done_callback(lambda _: self._wake())
-                self._cache[digest, name] = future
-            futures[name] = future
-        self._reference_counts.update(futures.values())
+            futures[name] = self._cache.acquire((digest, name), partial(encoder, voice.samples))
         return RecordingFeatures(**futures)
 
     def release(self, features: RecordingFeatures) -> None:
-        """Cancel the work that has not begun and that no other request is waiting for."""
-        self._reference_counts -= Counter(features.futures)
         for future in features.futures:
-            if future not in self._reference_counts:
-                future.cancel()
-
-
-def _has_failed(future: Future[np.ndarray]) -> bool:
-    return future.cancelled() or (future.done() and future.exception() is not None)
+            self._cache.release(future)

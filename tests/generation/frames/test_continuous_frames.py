@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.generation.frames import runner
+from omni_serve.generation.frames import runner, torch_runner
 from omni_serve.generation.torch import decode_graphs
 from omni_serve.generation.torch.graphs import Graphs
 from tests.generation.frames.latent_talker import (
@@ -78,7 +78,7 @@ def test_latents_equal_a_plain_loops_in_any_batch(checkpoint, expected, batch, g
 def test_replayed_graphs_in_a_full_pool_give_the_same_latents(checkpoint, expected, monkeypatch):
     cuda = FakeCuda(monkeypatch)
     monkeypatch.setattr(decode_graphs, "Graphs", lambda _, setting: Graphs(cuda.device, setting))
-    monkeypatch.setattr(runner, "pool_size", lambda *_: 90)
+    monkeypatch.setattr(torch_runner, "pool_size", lambda *_: 90)
     talker = talker_of(checkpoint, max_batch_size=4)
     captured = len(cuda.graphs)
     batches = []

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from omni_serve.engines import Job
-from omni_serve.generation.frames import runner
+from omni_serve.generation.frames import runner, torch_runner
 from omni_serve.generation.torch import decode_graphs
 from omni_serve.generation.torch.args import TalkerArgs
 from omni_serve.generation.torch.graphs import Graphs
@@ -44,7 +44,7 @@ def short_buckets(monkeypatch):
 
 
 def hold(monkeypatch, positions):
-    monkeypatch.setattr(runner, "pool_size", lambda *_: positions)
+    monkeypatch.setattr(torch_runner, "pool_size", lambda *_: positions)
 
 
 def codes(runs):

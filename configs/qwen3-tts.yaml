@@ -7,6 +7,23 @@
 #   python scripts/tiny_checkpoint.py qwen3-tts tiny
 # Then pass --model tiny.
 
+# Clients may also ask for OpenAI's names. null stands for the default voice, which `voice` sets.
+# Base and VoiceDesign have no presets, so with them every one of these names does.
+voices:
+  alloy: null
+  marin: null
+  coral: serena
+  sage: serena
+  nova: vivian
+  shimmer: vivian
+  ash: ryan
+  cedar: ryan
+  echo: ryan
+  onyx: ryan
+  ballad: aiden
+  fable: aiden
+  verse: aiden
+
 stages:
   # The talker turns text into audio codes.
   talker:

@@ -104,6 +104,7 @@ class AsyncOmni:
         await self._start(self.pipeline.stages if stages is None else stages)
         if not warm_up:
             return
+        self.voice_registry.warn_if_voiceless()
         try:
             await self._warm_up()
         except BaseException:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import msgspec
@@ -12,11 +13,17 @@ from omni_serve.errors import InvalidRequest
 MAX_BLENDED_VOICES = 8
 _BLEND_PART = re.compile(r"\s*([\w-]{1,100})\s*(\([\d.]{1,12}\))?\s*")
 
+OPENAI_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
+    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
+
 LANGUAGE_CODES = {
     "chinese": "zh",
     "english": "en",
     "french": "fr",
     "german": "de",
+    "hindi": "hi",
     "italian": "it",
     "japanese": "ja",
     "korean": "ko",
@@ -24,6 +31,22 @@ LANGUAGE_CODES = {
     "russian": "ru",
     "spanish": "es",
 }
+_LANGUAGE_NAMES = {code: name for name, code in LANGUAGE_CODES.items()} | {
+    "en-gb": "british english",
+    "en-us": "american english",
+}
+
+
+def find_language(language: str, known: Collection[str]) -> str | None:
+    """The one of an engine's `known` languages that a name, or a code such as `pt-BR`, means."""
+    if language.lower() in known:
+        return language
+    tag = language.lower().replace("_", "-")
+    for code in (tag, tag.partition("-")[0]):
+        for name in (code, _LANGUAGE_NAMES.get(code)):
+            if name in known:
+                return name
+    return None
 
 
 class Voice(msgspec.Struct, frozen=True, kw_only=True):

@@ -12,13 +12,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cachetools import LRUCache, cachedmethod
+from msgspec import structs
 
 from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.pipeline.plugins import load_engine
 from omni_serve.pipeline.routes import Branch
-from omni_serve.types.voice import MAX_BLENDED_VOICES, AllowedVoices, Voice, parse_blend
+from omni_serve.types.voice import (
+    MAX_BLENDED_VOICES,
+    OPENAI_VOICES,
+    AllowedVoices,
+    Voice,
+    find_language,
+    parse_blend,
+)
 from omni_serve.voices.request import InlineFile, LocalFile, VoiceFile, VoiceRequest, kind_of_file
 from omni_serve.voices.store import StoredVoice, VoiceStore, describe_clash, store_at
 
@@ -112,7 +120,7 @@ class VoiceRegistry:
     @property
     def presets(self) -> list[str]:
         """The names on offer that are not stored: the YAML's, their targets, and the engines'."""
-        aliases = self.pipeline.voices
+        aliases = self._aliases_on_offer()
         engine_voices = self._engine_voices()
         names = list(aliases)
         for name in (self.pipeline.default_voice, *aliases.values(), *engine_voices):
@@ -121,6 +129,20 @@ class VoiceRegistry:
             if name in engine_voices or not self._find_stored(name):
                 names.append(name)
         return [name for name in dict.fromkeys(names) if name not in self.dropped]
+
+    def _aliases_on_offer(self) -> dict[str, str | None]:
+        aliases = {}
+        for name, target in self.pipeline.voices.items():
+            if not self._lacks_preset_for(name):
+                aliases[name] = target
+            elif self.can_speak(None) and not self._find_stored(name):
+                aliases[name] = None
+        return aliases
+
+    def can_speak(self, name: str | None) -> bool:
+        """Whether a request that gives only this name, or none, has a voice."""
+        voice = self.resolve(VoiceRequest(name=name))
+        return bool(voice.kind) or not self.abilities(voice.branch).needs_voice
 
     @property
     def stored(self) -> list[StoredVoice]:
@@ -168,6 +190,8 @@ class VoiceRegistry:
         cause = "unknown voice"
         if stored:
             cause = "this pipeline's model cannot use the stored voice"
+        elif self._lacks_preset_for(name):
+            cause = "the model has no voice of its own, and no default `voice` is set to speak as"
         raise InvalidRequest(f"{cause} {name[:100]!r}; {self.advice}", param)
 
     def blend(self, name: str, param: str = "voice") -> str | None:
@@ -351,7 +375,8 @@ class VoiceRegistry:
         if abilities.needs_voice and not voice.source and not voice.value.description:
             param = "task_type" if request.task_type else "voice"
             raise InvalidRequest(f"the model has no voice of its own; {self.advice}", param)
-        return voice
+        language = _checked_language(request, abilities)
+        return replace(voice, value=structs.replace(voice.value, language=language))
 
     def with_embedding(self, voice: ResolvedVoice, data: bytes) -> ResolvedVoice:
         """A voice that has this embedding, and speaks the language of `voice`."""
@@ -385,14 +410,33 @@ class VoiceRegistry:
         return replace(voice, branch=next(iter(able), None), name=None)
 
     def _resolve_name(self, name: str | None) -> ResolvedVoice:
-        if name:
+        if name and not self._lacks_preset_for(name):
             name = self.pipeline.voices.get(name, name)
+        elif name and not self._find_stored(name):
+            name = None
         name = name or self.pipeline.default_voice
         if name:
             stored = self._find_stored(name)
             if stored and name not in self._engine_voices():
                 return self._resolve_stored(stored)
         return self._resolve_engine_voice(name)
+
+    def _lacks_preset_for(self, name: str) -> bool:
+        """Whether one of OpenAI's names leads to a model that has no presets at all.
+
+        One pipeline may serve checkpoints with presets and without. With the latter, the name
+        stands for the stored voice that has it, or else for the default voice.
+        """
+        if name not in OPENAI_VOICES or name not in self.pipeline.voices:
+            return False
+        branch = self.default_branch
+        if not self.abilities(branch).needs_voice:
+            return False
+        target = self.pipeline.voices[name]
+        if target is None:
+            return True
+        voice = self._resolve_engine_voice(target)
+        return voice.branch in (None, branch) and not voice.kind and not self._find_stored(target)
 
     def _resolve_stored(self, namesakes: Sequence[StoredVoice]) -> ResolvedVoice:
         metadata = namesakes[0].metadata
@@ -499,6 +543,15 @@ class VoiceRegistry:
         for cause, names in names_by_cause.items():
             log.warning("voices: %s left out: %s", ", ".join(names), cause)
 
+    def warn_if_voiceless(self) -> None:
+        """Say so if the running model has no voice for a request that brings none."""
+        if not self.can_speak(None):
+            log.warning(
+                "the model has no voice of its own and no default voice yet, so requests that name "
+                "none, or one of OpenAI's, are refused. Set the pipeline's `voice`; or %s",
+                self.advice,
+            )
+
     def _why_impossible(self, name: str | None, running: Sequence[Branch]) -> str | None:
         voice = self.resolve(VoiceRequest(name=name))
         branches = [branch for branch in running if voice.branch in (None, branch)]
@@ -569,14 +622,6 @@ def _check_options(request: VoiceRequest, voice: ResolvedVoice, abilities: Abili
     if request.instructions and "description" not in abilities.voice_kinds:
         raise _bad_option("instructions", f"this voice's model {_UNSUPPORTED_KIND['description']}")
 
-    language = request.explicit_language
-    languages = (*abilities.languages, *abilities.pronounces)
-    if language and language.lower() not in languages:
-        cause = "here the voice sets it"
-        if languages:
-            cause = f"this model takes auto, {', '.join(languages)}"
-        raise _bad_option("language", f"{cause}, so it cannot be {language!r}")
-
     # No ability names these two. The models that take a language or a whole voice have them.
     if not abilities.languages and not abilities.needs_voice:
         cause = "this voice's model has no such setting"
@@ -584,6 +629,21 @@ def _check_options(request: VoiceRequest, voice: ResolvedVoice, abilities: Abili
             raise _bad_option("non_streaming_mode", cause)
         if request.max_new_tokens is not None:
             raise _bad_option("max_new_tokens", cause)
+
+
+def _checked_language(request: VoiceRequest, abilities: Abilities) -> str | None:
+    """The engine's name for the language that was asked for, by its name or by its code."""
+    asked = request.explicit_language
+    if asked is None:
+        return None
+    languages = (*abilities.languages, *abilities.pronounces)
+    language = find_language(asked, languages)
+    if language is None:
+        cause = "here the voice sets it"
+        if languages:
+            cause = f"this model takes auto, {', '.join(languages)}, or their codes"
+        raise _bad_option("language", f"{cause}, so it cannot be {asked!r}")
+    return language
 
 
 def _bad_option(param: str, cause: str) -> InvalidRequest:

@@ -28,6 +28,9 @@ def test_a_stored_recording_speaks_as_in_a_request_and_cut_speech_has_one_warnin
         assert any(stored) and stored == said(ref_audio=uri(me), ref_text="Hello.").content
         assert stored != said(ref_audio=uri(tone(700, 1.5)), ref_text="Hello.").content
         assert "not warmed up" not in server.log
+        assert "no default voice yet" in server.log
+        english = said(voice="me", language="en").content
+        assert english != stored and english == said(voice="me", language="English").content
 
         cut = said(voice="me", max_new_tokens=2, stream_format="sse")
         done = json.loads(cut.text.split("\n\n")[-2].removeprefix("data: "))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from omni_serve import AsyncOmni
 from omni_serve.engines import Abilities
 from omni_serve.errors import InvalidRequest
-from omni_serve.types.voice import MAX_BLENDED_VOICES, parse_blend
+from omni_serve.types.voice import MAX_BLENDED_VOICES, OPENAI_VOICES, find_language, parse_blend
 from omni_serve.voices.request import VoiceRequest, parse_voice
 from tests.voices.recordings import CLONING
 
@@ -106,3 +106,63 @@ def test_a_voice_dict_is_taken_or_refused_by_one_of_its_keys(fields):
         assert {"voice": "name"}.get(error.param, error.param) in fields
     else:
         assert request.model_fields_set == {key for key in fields if fields[key] is not None}
+
+
+BASE = Abilities(needs_voice=True, voice_kinds=frozenset({"recording"}), languages=("english",))
+
+
+def qwen_registry(abilities, folder=None, **overrides):
+    registry = AsyncOmni("qwen3-tts", overrides=overrides, voices_dir=folder).voice_registry
+    registry.loaded = {"talker": abilities}
+    return registry
+
+
+def asked_for(registry, name):
+    return registry.validate(VoiceRequest(name=registry.find_offered(name, "voice")))
+
+
+def test_openai_names_are_presets_where_the_checkpoint_has_some(caplog):
+    registry = qwen_registry(Abilities(voices=("serena", "vivian", "ryan", "aiden")), voice="aiden")
+    spoken = {name: asked_for(registry, name).name for name in OPENAI_VOICES}
+    assert (spoken["alloy"], spoken["nova"], spoken["onyx"]) == ("aiden", "vivian", "ryan")
+    registry.warn_if_voiceless()
+    assert not caplog.text
+
+
+def test_without_presets_openai_names_are_the_default_voice_or_a_stored_namesake(tmp_path):
+    for name in ("ann", "echo"):
+        (tmp_path / f"{name}.wav").write_bytes(b"recording")
+    registry = qwen_registry(BASE, tmp_path, voice="ann", **{"voices.nova": "echo"})
+    assert set(registry.names) == {*OPENAI_VOICES, "ann"}
+    for name in OPENAI_VOICES:
+        expected = "echo" if name in ("echo", "nova") else "ann"
+        assert asked_for(registry, name).label == expected
+
+
+def test_a_model_with_no_voice_yet_offers_none_and_says_so(caplog):
+    registry = qwen_registry(BASE)
+    assert registry.names == []
+    assert not registry.can_speak(None)
+    with pytest.raises(InvalidRequest, match=r"no voice of its own.*give a recording"):
+        asked_for(registry, "alloy")
+    registry.warn_if_voiceless()
+    assert "no default voice yet" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("asked", "found"),
+    [
+        ("en", "english"),
+        ("English", "English"),
+        ("EN-us", "english"),
+        ("en_GB", "british english"),
+        ("zh-Hans-CN", "chinese"),
+        ("sichuan_dialect", "sichuan_dialect"),
+        ("nl-BE", "nl"),
+        ("de", None),
+        ("-", None),
+    ],
+)
+def test_a_language_is_found_by_its_name_or_its_code(asked, found):
+    known = ("english", "british english", "chinese", "sichuan_dialect", "nl")
+    assert find_language(asked, known) == found

@@ -4,13 +4,11 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.server.media import MediaLoader
 from omni_serve.server.schemas import VoiceFields
 from omni_serve.server.service import Service
+from omni_serve.types.voice import OPENAI_VOICES
 from omni_serve.voices.registry import VoiceRegistry
 from omni_serve.voices.request import VoiceRequest, parse_voice
 
-_PLACEHOLDER_VOICES = (
-    *("alloy", "ash", "ballad", "cedar", "coral", "default", "echo"),
-    *("fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"),
-)
+_PLACEHOLDER_VOICES = (*OPENAI_VOICES, "default")
 """OpenAI's SDK insists on a `voice`, so clients send one of these beside what really gives it."""
 
 _LANG_CODES = {

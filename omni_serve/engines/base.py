@@ -29,6 +29,14 @@ class Setup:
     """Whether a new live request waits for this step to end. A long `step` may call it."""
     followers: tuple[Stage, ...] = ()
     """The stages that read this one's output."""
+    sources: tuple[Stage, ...] = ()
+    """The stages whose output reaches this one, the nearest first."""
+    share_gpus: Callable[[dict[str, int]], dict[str, int]] = lambda costs: costs
+    """Waits until the other stages have loaded, and it is this one's turn to size its KV cache.
+
+    It takes the bytes that one position costs on each GPU, by the GPU's UUID. It returns their sums
+    over this stage and the stages whose turn is still to come.
+    """
 
 
 @dataclass(frozen=True)
@@ -167,6 +175,8 @@ class Engine(ABC):
     """What the engine offers to callers. It may be set on the class, or while loading."""
     device: str | None = None
     """What its steps run on, such as "cpu" or "cuda:0". With None, `devices` and torch decide."""
+    dtype: str | None = None
+    """The precision in which it computes, such as "bfloat16", for the log and `/health`."""
 
     def __init__(self, setup: Setup) -> None:
         """Load the model. Raise ConfigError for what the user can mend."""

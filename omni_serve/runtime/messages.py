@@ -142,13 +142,30 @@ class Ping(StageMessage):
     """The watchdog's check that the stage's loop still turns."""
 
 
+class MemoryTurn(StageMessage):
+    """The answer to a `MemoryRequest`: the stage may now size its KV cache."""
+
+    costs: dict[str, int]
+    """The request's costs, plus those of the stages that will size theirs on these GPUs later."""
+
+
 # From a stage to the front process
+
+
+class MemoryRequest(StageMessage):
+    """The engine has loaded its weights, and waits to learn what the other stages leave free."""
+
+    costs: dict[str, int]
+    """The bytes that one position of its KV cache takes on each GPU, by the GPU's UUID."""
 
 
 class StageReady(StageMessage):
     """The engine has loaded."""
 
     abilities: Abilities
+    device: str | None
+    """None for a stage that runs no model on its own machine."""
+    dtype: str | None
 
 
 class StartFailed(StageMessage):
@@ -232,12 +249,21 @@ class Pong(StageMessage):
     """The answer to a `Ping`."""
 
 
-ToStage = Configure | OpenRequest | InputChunk | Credit | PlaybackUpdate | AbortRequest | Ping
+ToStage = (
+    Configure
+    | OpenRequest
+    | InputChunk
+    | Credit
+    | PlaybackUpdate
+    | AbortRequest
+    | Ping
+    | MemoryTurn
+)
 AboutRequest = (
     OutputChunk | ContextUpdate | SpokenUpdate | InputAck | WaitingForInput | RequestFailed
 )
 ToRouter = AboutRequest | RunningIsolated | StepStats
-FromStage = StageReady | StartFailed | Pong | ToRouter
+FromStage = MemoryRequest | StageReady | StartFailed | Pong | ToRouter
 
 _HEADER = struct.Struct("<Q")
 """A frame is its length in bytes, followed by a list of messages in MessagePack."""

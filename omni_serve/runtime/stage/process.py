@@ -17,7 +17,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from omni_serve.config.schema import Pipeline
+from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.engines import Engine, Setup
 from omni_serve.engines.processor import declaration_of
 from omni_serve.errors import OmniError
@@ -28,6 +28,8 @@ from omni_serve.runtime.imports import without_garbage_collection
 from omni_serve.runtime.launch.spawn import SLOT_MESSAGE
 from omni_serve.runtime.messages import (
     Configure,
+    MemoryRequest,
+    MemoryTurn,
     MessageReader,
     OpenRequest,
     RunningIsolated,
@@ -109,6 +111,14 @@ class Channel:
         self._has_new_live_request = False
         while self._inbox:
             yield self._inbox.popleft()
+
+    def share_gpus(self, costs: dict[str, int]) -> dict[str, int]:
+        """This is `Setup.share_gpus`. The front sends nothing else to a stage that is loading."""
+        self.send(MemoryRequest(costs))
+        turn = None
+        while not isinstance(turn, MemoryTurn):
+            turn = next(self.receive(None), None)
+        return turn.costs
 
     def has_new_live_request(self) -> bool:
         """Whether a live request has arrived since the last `receive`, so during this step."""
@@ -203,10 +213,19 @@ def _serve(channel: Channel, slack_table: SlackTable, slot: int, cores: int) -> 
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
     release_freed_memory()
     gc.freeze()  # Otherwise a full collection would walk the model's objects in mid-reply.
-    channel.send(StageReady(engine.abilities))
     device = device_of(engine, stage.devices)
+    channel.send(_ready_message(engine, stage, device))
     yields_cores = pipeline.scheduler != "fifo"
     _run_loop(channel, worker, slack_table, slot, device, stage.threads, yields_cores)
+
+
+def _ready_message(engine: Engine, stage: Stage, device: str) -> StageReady:
+    if engine.abilities.remote:
+        return StageReady(engine.abilities, device=None, dtype=None)
+    dtype = engine.dtype
+    if dtype is None and stage.dtype != "auto":
+        dtype = stage.dtype
+    return StageReady(engine.abilities, device, dtype)
 
 
 def _load(
@@ -223,7 +242,11 @@ def _load(
         wake=channel.wake,
         has_newcomer=channel.has_new_live_request,
         followers=tuple(other for other in pipeline.stages.values() if other.input.source == name),
+        sources=_sources_of(stage, pipeline),
+        share_gpus=channel.share_gpus,
     )
+    # Otherwise transformers fetches kernels from the hub and runs them, as soon as it sees a GPU.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     plugins.SOURCES.update(configure.sources)
     engine = plugins.load_engine(stage.engine)(setup)
     processor = None
@@ -234,6 +257,13 @@ def _load(
 
             compile_rules()
     return engine, Worker(name, pipeline, engine, processor, channel.send)
+
+
+def _sources_of(stage: Stage, pipeline: Pipeline) -> tuple[Stage, ...]:
+    if stage.input.source is None:
+        return ()
+    source = pipeline.stages[stage.input.source]
+    return (source, *_sources_of(source, pipeline))
 
 
 def _run_loop(

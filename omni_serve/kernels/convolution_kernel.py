@@ -48,6 +48,8 @@ MAX_DILATION = 30
 Activation = Literal["leaky_relu", "snake", "gate"]
 
 _CACHE_LINE_FLOATS = 16
+_INPUT_PREFETCH_FLOATS = 1_024
+"""How far ahead of the activation its input is asked for."""
 _BLOCK_FLOATS = 220_000
 """The size of a block's transformed tiles, if it can be so small."""
 _BLOCK_ROWS = 1_600
@@ -143,6 +145,7 @@ class ConvolutionKernel(ABC):
         for row in code.range(start, stop):
             for at in code.range(0, self.in_channels, LANES):
                 inputs = x + row * self.x_channels + at
+                (inputs + _INPUT_PREFETCH_FLOATS).prefetch()
                 rows[row * stride + at] = self._activated(inputs, arrays["activation"] + at)
 
     def _activated(self, x: Array, parameters: Array) -> Value:
@@ -172,6 +175,21 @@ class ConvolutionKernel(ABC):
         if self.int16_instruction:
             return int16.dot_accumulate(self.int16_instruction, weights, inputs, total)
         return weights.fma(inputs, total)
+
+    def _prefetch_output_row(
+        self, row: Value, arrays: dict[str, Array], integers: dict[str, Value]
+    ) -> None:
+        """Asks for a row of the output and of the residuals, which are seldom in a near cache."""
+        starts = [
+            arrays["y"] + row * self.out_channels,
+            arrays["residual_a"] + row * integers["stride_a"],
+            arrays["residual_b"] + row * integers["stride_b"],
+        ]
+        for at in row.code.range(
+            integers["first_column"], integers["end_column"], _CACHE_LINE_FLOATS
+        ):
+            for start in starts:
+                (start + at).prefetch()
 
     def _add_to_moments(self, value: Value, at: Value, arrays: dict[str, Array]) -> None:
         # The moments are about the first row. About zero, a large mean would round them away.
@@ -307,7 +325,7 @@ class TiledKernel(ConvolutionKernel):
 
     @cached_property
     def scratch_floats(self) -> int:
-        activated = self.max_tiles * self.tiling.span * self._row_stride
+        activated = MAX_DILATION * self.tiling.span * self._row_stride
         return (self.num_points + 1) * self._point_stride + activated
 
     @property
@@ -367,14 +385,21 @@ class TiledKernel(ConvolutionKernel):
         rows = points + self.num_points * self._point_stride
         group_rows = dilation * self.tile_rows
 
-        num_rows = num_groups * group_rows + dilation * (self.tiling.taps - 1)
+        # One group is activated at a time, so that its rows are transformed from the nearest cache.
+        overlap = dilation * (self.tiling.taps - 1)
+        input_length = integers["input_length"]
         first_row = integers["first_row"] + first_group * group_rows
-        self._activate(arrays, integers["input_length"], first_row, num_rows, rows, stride)
-
+        self._activate(arrays, input_length, first_row, overlap, rows, stride)
+        new_rows = rows + overlap * stride
         for group in code.range(0, num_groups):
+            first_new_row = first_row + overlap + group * group_rows
+            self._activate(arrays, input_length, first_new_row, group_rows, new_rows, stride)
             for phase in code.range(0, dilation):
-                tile = rows + (group * group_rows + phase) * stride
-                self._transform_input(tile, dilation, points + (group * dilation + phase) * stride)
+                tile_points = points + (group * dilation + phase) * stride
+                self._transform_input(rows + phase * stride, dilation, tile_points)
+            # The next group begins with this one's last rows.
+            for at in code.range(0, overlap * stride, LANES):
+                rows[at] = rows.vector(group_rows * stride + at, LANES)
 
         for point in code.range(0, self.num_points):
             at = point * self._point_stride
@@ -394,6 +419,7 @@ class TiledKernel(ConvolutionKernel):
             group_end = (group_start + group_rows).min(integers["rows_left"])
             for row in code.range(group_start, group_end):
                 self._write_row(rows + (row - group_start) * stride, row, arrays, integers)
+                self._prefetch_output_row(row + group_rows, arrays, integers)
 
     def _transform_input(self, rows: Array, dilation: Value, points: Array) -> None:
         for at in rows.code.range(0, self.in_channels, LANES):

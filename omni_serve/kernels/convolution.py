@@ -119,6 +119,7 @@ class Convolution:
         exact: bool = True,
         beta: np.ndarray | None = None,
         gated: bool = False,
+        elu: bool = False,
     ) -> None:
         """`kernel` is [out_channels, in_channels, taps].
 
@@ -128,7 +129,7 @@ class Convolution:
         on processors where that is faster.
 
         If `gated`, the input is two padded halves, and the activation is WaveNet's
-        `tanh(first) * sigmoid(second)`.
+        `tanh(first) * sigmoid(second)`. If `elu`, the activation is ELU.
         """
         out_channels, in_channels, taps = kernel.shape
         if bias.shape != (out_channels,):
@@ -140,6 +141,8 @@ class Convolution:
         activation: Activation = "leaky_relu"
         if gated:
             activation = "gate"
+        elif elu:
+            activation = "elu"
         elif alpha is not None:
             activation = "snake"
         channels = (padded_channels(in_channels), padded_channels(out_channels))

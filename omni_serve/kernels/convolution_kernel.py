@@ -45,7 +45,7 @@ INTEGER_ARGUMENTS = (
 )
 MAX_DILATION = 30
 
-Activation = Literal["leaky_relu", "snake", "gate"]
+Activation = Literal["leaky_relu", "snake", "gate", "elu"]
 
 _CACHE_LINE_FLOATS = 16
 _INPUT_PREFETCH_FLOATS = 1_024
@@ -156,6 +156,8 @@ class ConvolutionKernel(ABC):
             return _gate(value, x.vector(channels, LANES))
         if self.activation == "snake":
             return _snake(value, alpha_over_pi=first, inverse_alpha=second)
+        if self.activation == "elu":
+            return value.where(value > 0, exp2(value * math.log2(math.e)) - 1)
         return value.max(value * first)
 
     def _zero_sums(self, code: Code, height: int, stride: int) -> _Sums:

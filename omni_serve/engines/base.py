@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from omni_serve.config.schema import Limits, Section, Stage
 from omni_serve.errors import ConfigError, InvalidRequest, PayloadError
 from omni_serve.payload import Field, Payload
+from omni_serve.types.catalog import CatalogVoice
 from omni_serve.types.request import Request
 
 
@@ -78,6 +79,8 @@ class Abilities:
     They arrive in the payload beside `file`, and the others are refused. With `words`, each segment
     has `words`, a list of dicts with `text`, `start` and `end`.
     """
+    opens_files: bool = False
+    """For an ASR engine: whether it takes a `shared_file` in place of the bytes in `file`."""
     remote: bool = False
     """Whether the model runs on someone else's server, which is sent no work that may be wasted."""
 
@@ -199,6 +202,23 @@ class Engine(ABC):
     @classmethod
     def language_of_voice(cls, stage: Stage, voice: str) -> str | None:
         """The language of `voice`, such as "de", for lists of voices. It must load nothing."""
+        return None
+
+    @classmethod
+    def catalog(cls, stage: Stage, download: bool = False) -> list[CatalogVoice] | None:
+        """Every voice that the engine can load by name, with the best of each language first.
+
+        It must load no model, and may fetch a newer list only with `download`. None means that only
+        the loaded engine can tell, by its `abilities`.
+        """
+        return None
+
+    @classmethod
+    def phonemizer(cls, stage: Stage, voice: str | None) -> Callable[[Payload], str] | None:
+        """A function from one of the engine's inputs to the phonemes that `voice` would say.
+
+        It must load no model. None means that the engine does not speak from phonemes.
+        """
         return None
 
     @classmethod

@@ -33,9 +33,10 @@ from omni_serve.voices.store import StoredVoice, VoiceStore, describe_clash, sto
 log = logging.getLogger("omni_serve")
 
 _UNSUPPORTED_KIND = {
-    "recording": "cannot clone a voice from a recording; Qwen3-TTS's Base models can",
+    "recording": "cannot clone a voice from a recording; Qwen3-TTS's Base models can "
+    "(--config qwen3-tts)",
     "description": "takes no description of a voice; Qwen3-TTS's VoiceDesign model does",
-    "embedding": "takes no .bin file as a voice; Kokoro does",
+    "embedding": "takes no .bin file as a voice; Kokoro does (--config kokoro)",
 }
 _HOW_TO_GIVE_KIND = {
     "recording": "give a recording, as ref_audio or with run --voice ./me.wav",

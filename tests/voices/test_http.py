@@ -153,7 +153,9 @@ def test_openais_sdk_stores_speaks_and_deletes(client, http):
     sample = ("me.mp3", tone(330, format="mp3"), "audio/mpeg")
     voice = client.audio.voices.create(name="Zoë B", consent="cons_1", audio_sample=sample)
     openai.types.audio.Voice.model_validate(voice.to_dict())
-    assert http.get(VOICES).json()["voices"] == [{"id": voice.id, "name": "Zoë B"}]
+    assert http.get(VOICES).json()["voices"] == [
+        {"id": voice.id, "name": "Zoë B", "language": None}
+    ]
     speech = client.audio.speech.create(
         model="any", input="Hi", voice={"id": voice.id}, response_format="pcm"
     )
@@ -253,7 +255,7 @@ def test_a_taken_name_is_replaced_only_with_overwrite(client, http):
     assert pitch(speak(http, voice="ann").content) == 330
 
     upload(http, "ANN", tone(550), overwrite="true").raise_for_status()
-    assert http.get(VOICES).json()["voices"] == [{"id": "ANN", "name": "ANN"}]
+    assert http.get(VOICES).json()["voices"] == [{"id": "ANN", "name": "ANN", "language": None}]
     assert pitch(speak(http, voice="ann").content) == 550
 
 

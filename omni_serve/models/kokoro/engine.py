@@ -9,6 +9,7 @@ from omni_serve.config.schema import Stage
 from omni_serve.engines.onnx_engine import OnnxEngine
 from omni_serve.loading import hub
 from omni_serve.models.kokoro import voices
+from omni_serve.types.catalog import CatalogVoice
 
 if TYPE_CHECKING:
     from omni_serve.models.kokoro.graph import KokoroGraph
@@ -36,6 +37,10 @@ class KokoroEngine(OnnxEngine):
     @classmethod
     def language_of_voice(cls, stage: Stage, voice: str) -> str:
         return voices.dialect(voice).partition("-")[0]
+
+    @classmethod
+    def catalog(cls, stage: Stage, download: bool = False) -> list[CatalogVoice]:
+        return voices.KokoroVoices(cls.model_of(stage), stage.engine_args.get("voices")).catalog()
 
     @classmethod
     def voice_files(cls, stage: Stage, voice: str | None) -> list[Path]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.loading import hub
+from omni_serve.types.catalog import CatalogVoice, split_language_tag
 
 DEFAULT = "af_heart"
 _STYLES_SHAPE = (510, 256)
@@ -64,6 +65,16 @@ class KokoroVoices:
             name for name in self._all_names if _BLEND_TERM.fullmatch(name) and _dialect_of(name)
         )
         """The voices that are offered: those that can be named, in a language that espeak has."""
+
+    def catalog(self) -> list[CatalogVoice]:
+        """The voices that are offered, with the default first."""
+        catalog = []
+        for name in sorted(self.names, key=lambda name: name != DEFAULT):
+            language, region = split_language_tag(dialect(name))
+            if language == "en":
+                region = region or "GB"
+            catalog.append(CatalogVoice(name, (language,), region))
+        return catalog
 
     def styles(self, voice: str) -> np.ndarray:
         """`voice` is a name, or a blend such as `af_bella(2)+af_sky`."""

@@ -10,6 +10,8 @@ from omni_serve.engines.onnx_engine import OnnxEngine
 from omni_serve.loading import hub
 from omni_serve.loading.memory import release_freed_memory
 from omni_serve.models.piper import voice as voices
+from omni_serve.models.piper.catalog import REPOSITORY, list_voices
+from omni_serve.types.catalog import CatalogVoice
 
 ModelT = TypeVar("ModelT")
 
@@ -21,7 +23,7 @@ class PiperEngine(OnnxEngine, Generic[ModelT]):
     other requests.
     """
 
-    default_model = "rhasspy/piper-voices"
+    default_model = REPOSITORY
     default_voice = voices.DEFAULT
     parallel = True
 
@@ -32,6 +34,10 @@ class PiperEngine(OnnxEngine, Generic[ModelT]):
     @classmethod
     def language_of_voice(cls, stage: Stage, voice: str) -> str | None:
         return voices.language(cls.model_of(stage), voice)
+
+    @classmethod
+    def catalog(cls, stage: Stage, download: bool = False) -> list[CatalogVoice]:
+        return list_voices(cls.model_of(stage), download)
 
     @classmethod
     def voice_files(cls, stage: Stage, voice: str | None) -> list[Path]:

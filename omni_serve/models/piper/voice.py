@@ -93,6 +93,14 @@ def language(source: str, voice: str) -> str | None:
         return dialect.partition("-")[0]
 
 
+def region(name: str) -> str | None:
+    """The country in a published voice's name, such as "BR"."""
+    match = _PUBLISHED_NAME.fullmatch(name)
+    if match:
+        return match["locale"].partition("_")[2]
+    return None
+
+
 def _split_speaker(voice: str) -> tuple[str, str]:
     name, _, speaker = voice.rpartition("#")
     if not name or voice.endswith(".onnx"):

@@ -14,6 +14,7 @@ from omni_serve.server.middleware import check_key, check_origin
 from omni_serve.server.request_body import form_openapi, read_form
 from omni_serve.server.schemas import Body
 from omni_serve.server.service import Service
+from omni_serve.voices.registry import VoiceRegistry
 from omni_serve.voices.request import VoiceText
 from omni_serve.voices.store import StoredVoice, VoiceExists, VoiceKind, VoiceMetadata
 
@@ -74,11 +75,12 @@ async def list_voices(request: Request) -> JSONResponse:
         check_key(request.headers.get("authorization", ""), service.options.api_key)
     except HTTPException:
         # A stored voice's name is often a person's. The pipeline's own names are no secret.
-        return JSONResponse({"voices": _listing(registry.presets)})
+        return JSONResponse({"voices": _listing(registry, registry.presets)})
+    voices = _listing(registry, registry.names)
     if registry.store is None:
-        return JSONResponse({"voices": _listing(registry.names)})
+        return JSONResponse({"voices": voices})
     uploaded = [_details(stored) for stored in registry.stored]
-    return JSONResponse({"voices": _listing(registry.names), "uploaded_voices": uploaded})
+    return JSONResponse({"voices": voices, "uploaded_voices": uploaded})
 
 
 async def create_voice(request: Request) -> JSONResponse:
@@ -136,8 +138,8 @@ def _authorize_change(request: Request) -> Service:
     return service
 
 
-def _listing(names: list[str]) -> list[dict[str, str]]:
-    return [{"id": name, "name": name} for name in names]
+def _listing(registry: VoiceRegistry, names: list[str]) -> list[dict[str, str | None]]:
+    return [{"id": name, "name": name, "language": registry.language_of(name)} for name in names]
 
 
 def _details(stored: StoredVoice) -> dict[str, object]:

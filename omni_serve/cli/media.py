@@ -1,6 +1,8 @@
 """`--query-type` and the media flags, which name files that go with every prompt of a run."""
 
 import argparse
+import mimetypes
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="FILE",
             help=f"Put these {kind} files before every prompt.",
         )
+
+
+def refuse_subtitles_of_a_recording(args: argparse.Namespace) -> None:
+    """Point to `transcribe` if the flags of `run` look like a try at a recording's subtitles."""
+    for path in filter(None, (args.txt_prompts, args.document)):
+        media_type, _ = mimetypes.guess_type(path.name)
+        if media_type and media_type.startswith(("audio/", "video/")):
+            raise ConfigError(f"{path} is a recording, and not text. {_how_to_transcribe(path)}")
+
+    recordings = [*args.audio_path, *args.video_path]
+    if args.captions and recordings and not (args.txt_prompts or args.query_type):
+        raise ConfigError(
+            "run would answer the recording, and --captions would be those of its reply. "
+            f"{_how_to_transcribe(recordings[0], args.captions)}. To caption a reply, add "
+            "--txt-prompts or --query-type"
+        )
+
+
+def _how_to_transcribe(path: Path, format: str = "srt") -> str:
+    command = shlex.join(["omni-serve", "transcribe", str(path), "-o", f"{path.stem}.{format}"])
+    return f"For its own words or subtitles, use `{command}`"
 
 
 def read_media(args: argparse.Namespace) -> list[dict[str, Any]]:

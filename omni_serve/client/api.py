@@ -22,7 +22,7 @@ from omni_serve.models.qwen3_tts.task_type import check_task_type
 from omni_serve.payload import Payload, codec
 from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.pipeline.routes import Branch, Hop, Routes
-from omni_serve.pipeline.tasks import with_tasks
+from omni_serve.pipeline.tasks import with_spare_asr, with_tasks
 from omni_serve.runtime.front.orchestrator import Orchestrator
 from omni_serve.runtime.observe.activity import Activity
 from omni_serve.text.parser import voices_outside_blocks
@@ -30,7 +30,8 @@ from omni_serve.text.spans import ParsedText
 from omni_serve.types import prompt as prompts
 from omni_serve.types.prompt import Prompt
 from omni_serve.types.request import Request
-from omni_serve.types.results import Transcript
+from omni_serve.types.results import Result, Transcript
+from omni_serve.types.verdict import Verdict
 from omni_serve.types.voice import Voice
 from omni_serve.voices.loader import VoiceLoader
 from omni_serve.voices.registry import ResolvedVoice, VoiceRegistry
@@ -69,6 +70,7 @@ class AsyncOmni:
         *,
         trace: str | os.PathLike[str] | None = None,
         voices_dir: str | os.PathLike[str] | None = None,
+        verify: bool = False,
     ) -> None:
         if not isinstance(config, Pipeline):
             config = load_pipeline(config, model=model, overrides=overrides)
@@ -79,6 +81,8 @@ class AsyncOmni:
         if voices_dir is not None:
             folder = os.path.abspath(os.path.expanduser(voices_dir))
             config = config.model_copy(update={"voices_dir": folder})
+        if verify:
+            config = with_spare_asr(config)
 
         self.pipeline = config
         self._routes = Routes(config)
@@ -452,6 +456,30 @@ class AsyncOmni:
         prompt = _RoutedPrompt(route, [{"text": SAMPLE_TEXT}])
         async with self._submit(request, prompt, voice) as stream:
             await anext(stream, None)
+
+    # Verifying
+
+    async def verify(
+        self,
+        speech: Result | bytes,
+        text: str | None = None,
+        *,
+        language: str | None = None,
+        speed: float = 1.0,
+        parsed: ParsedText | None = None,
+    ) -> Verdict:
+        """Check a result's audio, or the bytes of an audio file, against what it should say.
+
+        A result knows its own text and language. `speed` and `parsed` are those that it was made
+        with. A pipeline that has no ASR stage must have been given `verify=True`.
+        """
+        from omni_serve.client.verification import Verifier  # It imports PyAV, which is slow.
+
+        if "transcript" not in self.outputs:
+            message = "this pipeline has no listener to hear the speech; verify=True adds one"
+            raise InvalidRequest(message, "model")
+        verifier = Verifier(self.pipeline, self.voice_registry, self.transcription)
+        return await verifier.verify(speech, text, parsed, language, prompts.checked_speed(speed))
 
     # Transcribing
 

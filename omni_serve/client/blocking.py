@@ -26,6 +26,7 @@ from omni_serve.config.schema import Pipeline
 from omni_serve.errors import Unavailable
 from omni_serve.types.prompt import Prompt
 from omni_serve.types.results import Delta, Result, Transcript
+from omni_serve.types.verdict import Verdict
 
 T = TypeVar("T")
 
@@ -41,8 +42,11 @@ class Omni:
         *,
         trace: str | os.PathLike[str] | None = None,
         voices_dir: str | os.PathLike[str] | None = None,
+        verify: bool = False,
     ) -> None:
-        self._omni = AsyncOmni(config, model, overrides, trace=trace, voices_dir=voices_dir)
+        self._omni = AsyncOmni(
+            config, model, overrides, trace=trace, voices_dir=voices_dir, verify=verify
+        )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -82,6 +86,10 @@ class Omni:
         start = partial(self._omni.transcription, data, **options)
         result = self._wait(_run_to_result(start))
         return result.transcript or Transcript.join([])
+
+    def verify(self, speech: Result | bytes, text: str | None = None, **options: Any) -> Verdict:
+        """Check speech against what it should say, with the options of `AsyncOmni.verify`."""
+        return self._wait(self._omni.verify(speech, text, **options))
 
     def close(self) -> None:
         """Stop the pipeline and the event loop. A second call does nothing."""

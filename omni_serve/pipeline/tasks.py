@@ -6,7 +6,7 @@ No later code infers them again.
 
 from pathlib import Path
 
-from omni_serve.config.schema import Pipeline, Tasks
+from omni_serve.config.schema import Pipeline, Stage, Tasks
 from omni_serve.pipeline.document import Document, Origin, suggest
 from omni_serve.pipeline.plugins import declared_inputs, input_fields, load_engine
 
@@ -20,6 +20,22 @@ def with_tasks(pipeline: Pipeline, document: Document | None = None) -> Pipeline
     chat = _chat_stage(pipeline, asr, document)
     speak = _speak_stages(pipeline, asr, chat, document)
     return pipeline.model_copy(update={"tasks": Tasks(transcribe=asr, chat=chat, speak=speak)})
+
+
+def with_spare_asr(pipeline: Pipeline) -> Pipeline:
+    """Return the pipeline with Whisper added, if it has no ASR stage.
+
+    No task names the new stage, so it transcribes neither prompts nor voices, and the pipeline
+    speaks exactly as it did without it.
+    """
+    if pipeline.stages_with_output("transcript"):
+        return pipeline
+    name = "listener"
+    while name in pipeline.stages:
+        name += "_"
+    model = load_engine("whisper").default_model
+    asr = Stage(engine="whisper", model=model, output="transcript")
+    return pipeline.model_copy(update={"stages": {**pipeline.stages, name: asr}})
 
 
 def _check_stage_names(pipeline: Pipeline, document: Document) -> None:

@@ -511,7 +511,7 @@ class AsyncOmni:
             )
         self._running()
         limits = self.pipeline.limits
-        asr = self.voice_registry.stage_abilities(self.pipeline.tasks.transcribe)
+        asr = self.voice_registry.stage_abilities(self.pipeline.stages_with_output("transcript")[0])
         options = {"likely_language": likely_language, "words": words, "translate": translate}
         payload = prompts.transcription_payload(data, language, prompt, temperature, limits)
         payload |= prompts.possible_languages(languages, payload, limits)

@@ -34,7 +34,7 @@ def create_app(service: Service) -> FastAPI:
     # FastAPI would answer these two in a shape of its own. All others reach RequestMiddleware.
     app.add_exception_handler(RequestValidationError, _answer_error)
     app.add_exception_handler(HTTPException, _answer_error)
-    app.add_middleware(RequestMiddleware, options=service.options)
+    app.add_middleware(RequestMiddleware, service=service)
     if service.options.cors_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -97,6 +97,8 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/health")
     async def health() -> Response:
         report = omni.health()
+        if service.draining.is_set():
+            report["status"] = "draining"
         can_serve = report["status"] in ("ok", "degraded")
         return JSONResponse(report, 200 if can_serve else 503)
 

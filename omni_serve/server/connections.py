@@ -91,6 +91,11 @@ class Connections:
             self._num_running -= 1
             guard.num_unanswered -= 1
 
+    async def wait_until_idle(self) -> None:
+        """Wait until no HTTP request is running and no WebSocket is open."""
+        while self._num_running:
+            await asyncio.sleep(0.05)
+
     async def wait_closed(self) -> None:
         while self.transports or self._num_running:
             await asyncio.sleep(0.05)

@@ -210,8 +210,7 @@ async def _serve(
     signalled = asyncio.create_task(drain_requested.wait())
     try:
         await asyncio.wait([*servers, signalled], return_when=asyncio.FIRST_COMPLETED)
-        http.should_exit = True
-        await _drain(service, servers)
+        await _drain(service, http, http_task, cancellable)
     finally:
         signalled.cancel()
         for task in cancellable:
@@ -226,16 +225,36 @@ async def _serve(
                 await task
 
 
-async def _drain(service: Service, servers: list[asyncio.Task[None]]) -> None:
-    """Give running requests `supervision.drain_seconds` to finish, and then fail the rest."""
+async def _drain(
+    service: Service,
+    http: "_HttpServer",
+    http_task: asyncio.Task[None],
+    other_servers: list[asyncio.Task[None]],
+) -> None:
+    """Give open sessions and running requests `supervision.drain_seconds`, and then end the rest.
+
+    The HTTP port stays open meanwhile, so that `/health` can tell a load balancer of the drain.
+    """
     drain_seconds = service.omni.pipeline.supervision.drain_seconds
-    log.info("stopping: running requests have %g s to finish", drain_seconds)
-    service.stopping.set()
-    _, unfinished = await asyncio.wait(servers, timeout=drain_seconds)
-    if unfinished:
+    log.info(
+        "stopping: open sessions and running requests have %g s to finish. "
+        "A second signal stops at once",
+        drain_seconds,
+    )
+    service.draining.set()
+    try:
+        async with asyncio.timeout(drain_seconds):
+            if other_servers:
+                await asyncio.wait(other_servers)
+            await http.connections.wait_until_idle()
+            http.should_exit = True
+            await asyncio.wait([http_task])
+    except TimeoutError:
+        service.drain_expired.set()
+        http.should_exit = True
         # Closing the pipeline fails its requests with a cause that still reaches their clients.
         await service.omni.close()
-        await asyncio.wait(unfinished, timeout=1)
+        await asyncio.wait([http_task, *other_servers], timeout=1)
 
 
 class _HttpServer(uvicorn.Server):

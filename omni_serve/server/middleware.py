@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_serve.server import request_log
 from omni_serve.server.errors import to_api_error
-from omni_serve.server.service import ServerOptions
+from omni_serve.server.service import ServerOptions, Service
 
 _BROWSER_AGENT = re.compile(r"AppleWebKit/|Gecko/")
 _LOCALHOST_OR_IP = re.compile(
@@ -30,11 +30,14 @@ def new_request_id() -> str:
 
 
 class RequestMiddleware:
-    """Gives each HTTP request an id and a log line, applies `check_page`, and answers errors."""
+    """Gives each HTTP request an id and a log line, applies `check_page`, and answers errors.
 
-    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+    While the server drains, it lets through only the requests that start no work.
+    """
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
-        self._options = options
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         log_entry = request_log.begin(scope.get("client"))
@@ -54,6 +57,9 @@ class RequestMiddleware:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                if self._service.draining.is_set():
+                    # The client's next request then goes through its load balancer again.
+                    message["headers"].append((b"connection", b"close"))
             elif not message.get("more_body"):
                 outcome = ""
             await send(message)
@@ -61,7 +67,9 @@ class RequestMiddleware:
         try:
             # The playground's own files load under any host name, so that it can show a refusal.
             if path != "/" and not path.startswith("/playground/static/"):
-                check_page(scope["method"], Headers(scope=scope), self._options)
+                check_page(scope["method"], Headers(scope=scope), self._service.options)
+            if scope["method"] not in ("GET", "HEAD"):
+                self._service.refuse_if_draining()
             await self._app(scope, receive, send_and_record)
         except ClientDisconnect:
             outcome = " (the client left)"

@@ -7,6 +7,7 @@ from pathlib import Path
 from cachetools import TTLCache
 
 from omni_serve.client.api import AsyncOmni
+from omni_serve.errors import Unavailable
 from omni_serve.server import request_log
 from omni_serve.server.schemas import Id
 from omni_serve.server.turn_model import TurnModel
@@ -52,7 +53,10 @@ class Service:
     """The text of recent spoken chat replies by their audio id, for later turns to refer to."""
     sessions: set[str] = field(default_factory=set)
     """The ids of the open WebSocket sessions."""
-    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    draining: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when the server begins to stop. Open sessions go on, and new clients are refused."""
+    drain_expired: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when `supervision.drain_seconds` have passed. The remaining sessions are then closed."""
     turn_model: TurnModel = field(default_factory=TurnModel)
 
     @property
@@ -93,6 +97,10 @@ class Service:
     def _remote_stages(self) -> set[str]:
         loaded = self.omni.voice_registry.loaded
         return {stage for stage, abilities in loaded.items() if abilities.remote}
+
+    def refuse_if_draining(self) -> None:
+        if self.draining.is_set():
+            raise Unavailable("the server is stopping, and takes no new work")
 
     def modalities(self, speaks: bool) -> tuple[str, ...]:
         """Return the outputs to ask of the pipeline for a reply in speech, or in text alone."""

@@ -25,6 +25,7 @@ def check_handshake(socket: WebSocket, service: Service) -> None:
     """Raise unless the client's origin and key are allowed and there is room for a session."""
     check_origin(socket.headers, service.options)
     check_key(_authorization(socket), service.options.api_key)
+    service.refuse_if_draining()
     limit = service.omni.pipeline.limits.max_requests
     if len(service.sessions) >= limit:
         raise Overloaded(f"{limit} sessions are open already (limits.max_requests)")
@@ -80,11 +81,11 @@ async def run_session(
 ) -> None:
     """Accept the connection, and run the session's `loops` side by side until one of them ends.
 
-    When the server is stopping, it awaits `finish` and then closes the connection.
+    If the session outlasts the server's drain, this awaits `finish` and then closes the connection.
     """
 
     async def close_on_shutdown() -> None:
-        await service.stopping.wait()
+        await service.drain_expired.wait()
         await finish()
         await socket.close(_CLOSE_CODE_SERVICE_RESTART, "the server is stopping")
 

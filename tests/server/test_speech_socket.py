@@ -11,7 +11,7 @@ import soundfile
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from tests.server.live import serving
+from tests.server.live import eventually, serving
 
 WORD_BYTES = 9600
 
@@ -139,9 +139,11 @@ def test_the_key_the_origin_the_pause_and_draining():
             send(resting, "input.text", text="One. Two")
             until(resting, "audio.done")
             server.process.terminate()
+            eventually(lambda: "stopping" in server.log)
             assert say(resting, " three.")[-1]["total_sentences"] == 2
-            with pytest.raises(ConnectionClosed, match="1012"):
-                resting.recv(60)
+            assert say(resting, "Four.")[-1]["total_sentences"] == 1
+            with pytest.raises(InvalidStatus, match="503"):
+                open_socket(server, **key)
 
 
 def test_a_batch_keeps_its_order_and_its_items_fail_alone(http):

@@ -44,5 +44,5 @@ async def realtime(socket: WebSocket) -> None:
 
     with sockets.track_session(socket, session_id, service), contextlib.closing(session):
         await sockets.run_session(
-            socket, service, receive_events, send_events, finish=session.drain
+            socket, service, receive_events, send_events, finish=session.wait_until_idle
         )

@@ -102,7 +102,7 @@ class RealtimeSession:
         except Exception as error:
             self.send_error(error, event_id)
 
-    async def drain(self) -> None:
+    async def wait_until_idle(self) -> None:
         """Wait until no response is in progress, and the client has been sent every event."""
         while self._responses:
             self._response_ended.clear()
@@ -297,7 +297,7 @@ class RealtimeSession:
         """Start a response to the items, which by default are those of the conversation."""
         service = self._service
         is_out_of_band = params.conversation == "none"
-        if service.stopping.is_set():
+        if service.drain_expired.is_set():
             raise Unavailable("the server is stopping")
         active = self._conversation_response()
         if active and not is_out_of_band:

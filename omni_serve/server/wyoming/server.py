@@ -48,7 +48,7 @@ class WyomingServer:
     async def _serve_until_stopped(self, server: asyncio.Server) -> None:
         try:
             async with announced(self._announced_addresses, self._port):
-                await self._service.stopping.wait()
+                await self._service.draining.wait()
                 server.close()
             for task in self._idle_tasks:
                 task.cancel()
@@ -82,7 +82,7 @@ class WyomingServer:
             if is_excess:
                 limit = self._limits.max_requests
                 raise Overloaded(f"{limit} connections are open already (limits.max_requests)")
-            while not self._service.stopping.is_set():
+            while not self._service.draining.is_set():
                 event = await self._wait_for_request(connection)
                 await self._answer(event, connection, request_id)
                 request_id = new_request_id()

@@ -177,23 +177,6 @@ def test_the_input_buffer_is_bounded_with_and_without_turn_detection(server):
         assert client.receive("error")["error"]["code"] == "audio_too_long"
 
 
-def test_stopping_lets_a_reply_finish_and_then_closes(guarded, client):
-    """Last, because it stops the server."""
-    with session(guarded, **KEY) as idle:
-        client.add("one " + "sleep@vocoder " * 6)
-        client.send("response.create")
-        events = client.until("response.output_audio.delta")
-        guarded.process.terminate()
-        with pytest.raises(ConnectionClosed) as caught:
-            idle.receive()
-        assert caught.value.rcvd.code == 1012
-    events += client.until("response.done")
-    assert events[-1]["response"]["status"] == "completed" and len(audio(events)) == 7 * 9600
-    with pytest.raises(ConnectionClosed):
-        client.receive()
-    assert guarded.process.wait(60) == 0 and "Traceback" not in guarded.log
-
-
 def test_a_client_that_connects_during_a_hard_stop_does_not_keep_the_server_alive():
     handshake = (
         b"GET /v1/realtime HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"

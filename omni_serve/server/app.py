@@ -11,11 +11,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
 from omni_serve.server import playground
+from omni_serve.server.client_secrets import SecretSealer
 from omni_serve.server.errors import ErrorBody, to_api_error
 from omni_serve.server.middleware import RequestMiddleware
 from omni_serve.server.openai import transcriptions, voices
 from omni_serve.server.openai.chat import create_chat_completion
 from omni_serve.server.openai.speech import create_speech
+from omni_serve.server.realtime.http_routes import create_client_secret, refuse_webrtc_call
 from omni_serve.server.realtime.route import realtime
 from omni_serve.server.request_body import JsonRoute
 from omni_serve.server.service import Service
@@ -27,6 +29,7 @@ def create_app(service: Service) -> FastAPI:
     # There is no /docs, because that page loads scripts from the internet.
     app = FastAPI(title="omni-serve", version="1", docs_url=None, redoc_url=None)
     app.state.service = service
+    app.state.secret_sealer = SecretSealer(service.options.api_key)
     _add_api_routes(app)
     _add_status_routes(app, service)
     app.include_router(playground.router)
@@ -56,6 +59,9 @@ def _add_api_routes(app: FastAPI) -> None:
     post_json("/v1/audio/speech", create_speech)
     post_json("/v1/audio/speech/batch", create_batch)
     post_json("/v1/chat/completions", create_chat_completion)
+    post_json("/v1/realtime/client_secrets", create_client_secret)
+    for path in ("/v1/realtime/calls", "/v1/realtime/calls/{call_id}/{action}"):
+        add_route(path, refuse_webrtc_call, methods=["POST"], include_in_schema=False)
 
     post_audio = partial(add_route, methods=["POST"], openapi_extra=transcriptions.OPENAPI)
     post_audio("/v1/audio/transcriptions", transcriptions.create_transcription)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import httptools
 import uvicorn
+import websockets.http11
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
@@ -62,6 +63,9 @@ class Connections:
         # On shutdown, uvicorn hangs up at once on the WebSockets in its own state. In a state of
         # their own, sessions can finish their responses and then close themselves.
         self._websocket_state = ServerState()
+        # A handshake is parsed twice, and the second parser would refuse a header of over 8 KiB,
+        # such as a client secret with long instructions.
+        websockets.http11.MAX_LINE_LENGTH = MAX_HEAD_BYTES
 
     def http_protocol(
         self,

@@ -99,13 +99,21 @@ def _log_level(path: str) -> int:
     return logging.DEBUG if is_polled else logging.INFO
 
 
+def bearer_token(authorization: str) -> str:
+    """Return the token in an Authorization header's value, which is empty for another scheme."""
+    scheme, _, token = authorization.partition(" ")
+    if scheme.lower() != "bearer":
+        return ""
+    return token.strip()
+
+
+def is_key(token: str, key: str | None) -> bool:
+    return key is not None and secrets.compare_digest(token.encode("latin-1"), key.encode())
+
+
 def check_key(authorization: str, key: str | None) -> None:
     """Raise 401 unless the server has no key or the Authorization header's value carries it."""
-    if key is None:
-        return
-    scheme, _, token = authorization.partition(" ")
-    matches = secrets.compare_digest(token.strip().encode("latin-1"), key.encode())
-    if scheme.lower() != "bearer" or not matches:
+    if key is not None and not is_key(bearer_token(authorization), key):
         raise HTTPException(
             401,
             "wrong or missing API key: send Authorization: Bearer KEY",

@@ -1,16 +1,18 @@
 """The operator's options, and the state that all routes share."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cachetools import TTLCache
 
 from omni_serve.client.api import AsyncOmni
-from omni_serve.errors import Unavailable
+from omni_serve.errors import InvalidRequest, Unavailable
 from omni_serve.server import request_log
 from omni_serve.server.schemas import Id
 from omni_serve.server.turn_model import TurnModel
+from omni_serve.types.voice import parse_blend
+from omni_serve.voices.registry import spelt_as
 
 _TRANSCRIPT_SECONDS = 3600
 
@@ -58,6 +60,17 @@ class Service:
     drain_expired: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when `supervision.drain_seconds` have passed. The remaining sessions are then closed."""
     turn_model: TurnModel = field(default_factory=TurnModel)
+    granted_voices: frozenset[str] | None = None
+    """The only stored voices that the client may use or learn of. With None, it may use all."""
+
+    def for_client_secret(self, voice: str | None) -> "Service":
+        """Return the same service as the holder of a client secret gets it, who may be anyone.
+
+        It has no stored voice but the secret's own, and loads media from no host or folder.
+        """
+        options = replace(self.options, media_hosts=(), media_folder=None)
+        granted_voices = frozenset([voice] if voice else [])
+        return replace(self, options=options, granted_voices=granted_voices)
 
     @property
     def model_name(self) -> str:
@@ -120,6 +133,26 @@ class Service:
             request_log.current().voice = "default"
             return None
         name = voice.id if isinstance(voice, Id) else voice
+        self._check_granted(name, param)
         offered = self.omni.voice_registry.find_offered(name, param)
         request_log.current().voice = offered if offered in self.omni.voices else "a blend"
         return offered
+
+    def check_default_voice(self, param: str) -> None:
+        """Refuse to speak with no voice, before the pipeline does so and lists the stored ones."""
+        if self.granted_voices is not None and not self.omni.voice_registry.can_speak(None):
+            message = "the model has no voice of its own, and the client secret names none"
+            raise InvalidRequest(message, param)
+
+    def _check_granted(self, name: str, param: str) -> None:
+        if self.granted_voices is None:
+            return
+        visible = {*self.omni.voice_registry.presets, *self.granted_voices}
+        names = [offered for offered in self.omni.voices if offered in visible]
+        if spelt_as(name, names) in names:
+            return
+        parts = parse_blend(name)
+        if parts and all(spelt_as(part.name, names) in names for part in parts):
+            return
+        known = ", ".join(names) or "none"
+        raise InvalidRequest(f"unknown voice {name[:100]!r}; the secret allows {known}", param)

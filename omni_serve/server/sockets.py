@@ -24,14 +24,20 @@ _CLOSE_CODE_SERVICE_RESTART = 1012
 def check_handshake(socket: WebSocket, service: Service) -> None:
     """Raise unless the client's origin and key are allowed and there is room for a session."""
     check_origin(socket.headers, service.options)
-    check_key(_authorization(socket), service.options.api_key)
+    check_key(authorization(socket), service.options.api_key)
+    check_room(service)
+
+
+def check_room(service: Service) -> None:
+    """Raise unless the server takes another session."""
     service.refuse_if_draining()
     limit = service.omni.pipeline.limits.max_requests
     if len(service.sessions) >= limit:
         raise Overloaded(f"{limit} sessions are open already (limits.max_requests)")
 
 
-def _authorization(socket: WebSocket) -> str:
+def authorization(socket: WebSocket) -> str:
+    """Return the handshake's Authorization header, or what a page has sent in its place."""
     if "authorization" in socket.headers:
         return socket.headers["authorization"]
     # A page cannot set headers, so it sends the key as a subprotocol, with "/" and "=" escaped.

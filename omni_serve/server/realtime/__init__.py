@@ -14,4 +14,6 @@ A spoken turn passes through the modules in this order:
 
 To save time, the transcription and the request usually begin in the pause before the turn has
 ended. `SpeculativeResponse` in `response` explains that.
+
+`http_routes` creates the client secrets with which a browser opens a session.
 """

@@ -27,10 +27,9 @@ from omni_serve.server.realtime.events import (
 from omni_serve.server.realtime.input_audio import InputAudioBuffer
 from omni_serve.server.realtime.response import RealtimeResponse, SpeculativeResponse, default_input
 from omni_serve.server.realtime.settings import (
-    SemanticVad,
-    initial_settings,
+    SessionSettings,
+    apply_update,
     settings_for_response,
-    updated_settings,
 )
 from omni_serve.server.realtime.transcription import InputTranscriber
 from omni_serve.server.service import Service
@@ -57,11 +56,16 @@ class RealtimeSession:
     """
 
     def __init__(
-        self, service: Service, session_id: str, model: str | None, intent: str | None = None
+        self,
+        service: Service,
+        session_id: str,
+        settings: SessionSettings,
+        warnings: Sequence[str] = (),
     ) -> None:
+        """The `warnings` are about the `settings`, and go out with `session.created`."""
         self.id = session_id
         self.outbox = Outbox()
-        self.settings = initial_settings(service, model, intent)
+        self.settings = settings
         self._service = service
         self._limits = service.omni.pipeline.limits
         self._conversation = Conversation(self._limits, self.outbox)
@@ -75,7 +79,7 @@ class RealtimeSession:
         self._response_ended = asyncio.Event()
         self._has_unanswered_turn = False
         """Whether a turn has ended during a response that it was not allowed to interrupt."""
-        self._send_session("session.created")
+        self._send_session("session.created", warnings)
 
     # Calls from the route.
 
@@ -194,22 +198,13 @@ class RealtimeSession:
                 raise RealtimeError("invalid_event", message, "type")
 
     async def _update_session(self, event: events.SessionUpdateEvent) -> None:
-        settings = updated_settings(self.settings, event.session, self._service)
-        warnings = []
-        detection = settings.audio.input.turn_detection
-        if isinstance(detection, SemanticVad) and not await self._service.turn_model.ready():
-            settings.audio.input.turn_detection = detection.as_server_vad()
-            warnings.append(
-                "semantic_vad has become server_vad, because the server's turn_model is not loaded"
-            )
+        settings, warnings = await apply_update(self.settings, event.session, self._service)
         self.settings = settings
         self._input_audio.on_settings_changed()
         self._send_session("session.updated", warnings)
 
-    def _send_session(self, event_type: str, extra_warnings: Sequence[str] = ()) -> None:
+    def _send_session(self, event_type: str, warnings: Sequence[str]) -> None:
         fields: dict[str, Any] = {"session": {"id": self.id, **self.settings.to_json()}}
-        # An ignored field does not survive the next update, so it is warned of only once.
-        warnings = [*self.settings.ignored_field_warnings("session."), *extra_warnings]
         if warnings:
             fields["warnings"] = warnings
         self.outbox.put(event_type, **fields)

@@ -188,7 +188,7 @@ class _SessionEnvelope(Body):
 
 
 def initial_settings(
-    service: Service, model: str | None, intent: str | None = None
+    service: Service, model: str | None = None, intent: str | None = None
 ) -> SessionSettings:
     """Return a new session's settings. `model` and `intent` come from the URL's query."""
     omni = service.omni
@@ -217,6 +217,22 @@ def initial_settings(
         "audio": {"input": audio_input, "output": audio_output},
     }
     return _SessionEnvelope.checked({"session": fields}).session
+
+
+async def apply_update(
+    settings: SessionSettings, changes: dict[str, Any], service: Service
+) -> tuple[SessionSettings, list[str]]:
+    """Return the updated settings, and a warning for each change that does not take effect."""
+    updated = updated_settings(settings, changes, service)
+    # An ignored field does not survive the next update, so it is warned of only once.
+    warnings = updated.ignored_field_warnings("session.")
+    detection = updated.audio.input.turn_detection
+    if isinstance(detection, SemanticVad) and not await service.turn_model.ready():
+        updated.audio.input.turn_detection = detection.as_server_vad()
+        warnings.append(
+            "semantic_vad has become server_vad, because the server's turn_model is not loaded"
+        )
+    return updated, warnings
 
 
 def updated_settings(
@@ -252,6 +268,8 @@ def settings_for_response(
 
     combined = settings.model_copy(update=overrides)
     _check_and_normalise(combined, service, "response")
+    if combined.outputs_audio and combined.audio.output.voice is None:
+        service.check_default_voice("session.audio.output.voice")
     # A session is spared this check, because its tools and its choice may come in two updates.
     check_choice(combined.tool_choice, [tool.name for tool in combined.tools])
     return combined

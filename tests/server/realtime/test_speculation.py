@@ -12,6 +12,7 @@ from omni_serve.client.api import AsyncOmni
 from omni_serve.pipeline.loader import load_pipeline
 from omni_serve.server.realtime import input_audio
 from omni_serve.server.realtime.session import RealtimeSession
+from omni_serve.server.realtime.settings import initial_settings
 from omni_serve.server.service import ServerOptions, Service
 from omni_serve.vad.silero import FRAME
 from tests.server.live import TINY
@@ -46,7 +47,7 @@ async def requests_in_a_pause_and_after_the_turn(omni, head_start, monkeypatch):
 
     monkeypatch.setattr(omni, "stream", stream)
     service = Service(omni, ServerOptions(head_start=head_start))
-    with contextlib.closing(RealtimeSession(service, "sess", None)) as session:
+    with contextlib.closing(RealtimeSession(service, "sess", initial_settings(service))) as session:
         await append(5000, 0.8)
         await append(0, 0.25)
         in_a_pause = len(prompts)

@@ -7,6 +7,7 @@ engine may be able to load. Among several branches, `STAGE:VOICE` names the bran
 
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,6 +33,8 @@ from omni_serve.voices.store import StoredVoice, VoiceStore, describe_clash, sto
 
 log = logging.getLogger("omni_serve")
 
+_SPEAKER_NAME = re.compile(r"[\w '-]{1,64}")
+"""It has none of the characters that would make a path or a blend of the voice's name."""
 _UNSUPPORTED_KIND = {
     "recording": "cannot clone a voice from a recording; Qwen3-TTS's Base models can "
     "(--config qwen3-tts)",
@@ -194,6 +197,22 @@ class VoiceRegistry:
         elif self._lacks_preset_for(name):
             cause = "the model has no voice of its own, and no default `voice` is set to speak as"
         raise InvalidRequest(f"{cause} {name[:100]!r}; {self.advice}", param)
+
+    def with_speaker(self, name: str | None, speaker: str, param: str) -> str:
+        """The engine's name for one speaker of a voice on offer, or of the default voice.
+
+        Only the engine knows the voice's speakers, so it is the one to refuse an unknown one.
+        """
+        if not _SPEAKER_NAME.fullmatch(speaker):
+            raise InvalidRequest(f"{speaker[:100]!r} is no speaker's name or number", param)
+        voice = self._resolve_name(name)
+        engine_name = voice.name or _first_voice(self.abilities(voice.branch)) or ""
+        chosen = f"{engine_name.partition('#')[0]}#{speaker}"
+        if voice.kind or voice.branch is None or not self._engine_claims(voice.branch, chosen):
+            raise InvalidRequest("this voice has no speakers to choose from", param)
+        if len(self._branches) > 1:
+            return f"{voice.branch.name}:{chosen}"
+        return chosen
 
     def blend(self, name: str, param: str = "voice") -> str | None:
         """Rewrite `one(2)+other` in the engine's own names. None if a part is not on offer."""

@@ -6,6 +6,8 @@ import functools
 import re
 import socket
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -14,6 +16,7 @@ from wyoming.asr import Transcribe, Transcript
 from wyoming.audio import AudioChunk, AudioStart, AudioStop
 from wyoming.client import AsyncTcpClient
 from wyoming.info import Describe, Info
+from wyoming.ping import Ping
 from wyoming.tts import (
     Synthesize,
     SynthesizeChunk,
@@ -24,8 +27,14 @@ from wyoming.tts import (
 
 from omni_serve.audio.resample import Resampler
 from omni_serve.cli import main
-from omni_serve.errors import ConfigError
-from omni_serve.server.wyoming import discovery
+from omni_serve.client.api import AsyncOmni
+from omni_serve.engines import Abilities
+from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.server.service import ServerOptions, Service
+from omni_serve.server.wyoming import discovery, tts
+from omni_serve.server.wyoming.info import describe
+from omni_serve.server.wyoming.server import WyomingServer
+from tests.server.engines import Mimic
 from tests.server.live import TINY, eventually, serving
 
 WORD_BYTES = 9600
@@ -106,6 +115,16 @@ async def test_streamed_speech_starts_early_and_equals_plain_speech(tiny, http):
         assert len(await until(client, "synthesize-stopped")) == 3
 
 
+@synchronous
+async def test_a_ping_is_answered_within_a_stream(tiny):
+    async with connect(tiny) as client:
+        for message in (SynthesizeStart(), SynthesizeChunk("one t")):
+            await send(client, message, Ping("there?"))
+            assert (await until(client, "pong"))[-1].data["text"] == "there?"
+        await send(client, SynthesizeChunk("wo"), SynthesizeStop())
+        await until(client, "synthesize-stopped")
+
+
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
@@ -180,16 +199,20 @@ async def test_what_piper_says_whisper_hears():
     with wyoming(config=config) as server:
         info = Info.from_event((await ask(server, "info", Describe()))[0])
         languages = {voice.name: voice.languages for voice in info.tts[0].voices}
-        assert languages["alloy"] == ["en"] and languages["german"] == ["de"]
+        assert languages["alloy"] == ["en", "en_US"] and languages["german"] == ["de", "de_DE"]
         assert {"en", "de", "zh"} <= set(info.asr[0].models[0].languages)
-        said = audio(await ask(server, "audio-stop", Synthesize("Turn on the kitchen light.")))
+        order = Synthesize("Turn on the kitchen light.", SynthesizeVoice("alloy", speaker="0"))
+        said = audio(await ask(server, "audio-stop", order))
+        (error,) = await ask(server, None, Synthesize("Hi", SynthesizeVoice("alloy", speaker="7")))
+        assert "has no speaker '7'" in error.data["text"]
         ssml = Synthesize('<speak>Go<break time="2s"/>on.</speak>', text_format="ssml")
         assert bytes(90_000) in audio(await ask(server, "audio-stop", ssml))
         samples = Resampler(24_000, 16_000).feed(np.frombuffer(said, "<i2") / np.float32(1), True)
         pcm, form = np.clip(samples, -32768, 32767).astype("<i2").tobytes(), (16_000, 2, 1)
         chunks = [AudioChunk(*form, pcm[at : at + 320]) for at in range(0, len(pcm), 320)]
         begin = Transcribe(language="en"), AudioStart(*form)
-        (heard,) = await ask(server, "transcript", *begin, *chunks, AudioStop())
+        pong, heard = await ask(server, "transcript", *begin, Ping(), *chunks, AudioStop())
+        assert pong.type == "pong"
         assert "kitchen light" in Transcript.from_event(heard).text.lower()
         (heard,) = await ask(server, "transcript", *begin, AudioStop())
         assert Transcript.from_event(heard).text == ""
@@ -212,11 +235,80 @@ async def test_discovery_announces_the_port_while_it_is_served(monkeypatch):
             seen.append("withdrawn")
 
     monkeypatch.setattr(discovery, "AsyncZeroconf", StandIn)
-    async with discovery.announced(discovery.reachable_addresses("192.0.2.7"), 10200):
-        assert seen == [("_wyoming._tcp.local.", ["192.0.2.7"], 10200)]
+    stop = asyncio.Event()
+    addresses = discovery.reachable_addresses("192.0.2.7")
+    announcing = asyncio.create_task(discovery.announce(addresses, 10200, stop))
+    await asyncio.sleep(0)
+    assert seen == [("_wyoming._tcp.local.", ["192.0.2.7"], 10200)]
+    stop.set()
+    await announcing
     assert seen[-1] == "withdrawn"
     with pytest.raises(ConfigError, match="--wyoming-host or --host"):
         discovery.reachable_addresses("127.0.0.1")
+
+
+@synchronous
+async def test_a_failed_announcement_is_logged_and_the_server_goes_on(monkeypatch, caplog):
+    monkeypatch.setattr(discovery, "AsyncZeroconf", Mock(side_effect=OSError("No such device")))
+    monkeypatch.setattr("omni_serve.server.wyoming.server.reachable_addresses", lambda host: [host])
+    service = Service(AsyncOmni(TINY), ServerOptions())
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        running = await WyomingServer(sock, discovery=True).start(service)
+        server = SimpleNamespace(wyoming=sock.getsockname()[1])
+        assert await ask(server, "pong", Ping())
+        assert "No such device" in caplog.text and not running.done()
+        service.draining.set()
+        await running
+
+
+def unstarted(config, **overrides):
+    return Service(AsyncOmni(config, overrides=overrides), ServerOptions())
+
+
+def chosen_voice(service, **fields):
+    """The engine's name for the voice that a `synthesize` event with these fields gets."""
+    voice = tts._choose_voice(tts._SynthesizeVoice(**fields), service)
+    return service.omni.voice_registry.locate(voice)[1]
+
+
+@pytest.mark.parametrize(
+    ("config", "british", "default"),
+    [
+        ("default", "en_GB-cori-high", "en_US-ljspeech-medium"),
+        ("kokoro", "bm_george", "af_heart"),
+    ],
+)
+def test_a_voice_is_listed_and_chosen_by_its_region_too(config, british, default):
+    service = unstarted(config, **{"voices.ballad": british})
+    languages = {voice.name: voice.languages for voice in describe(service).tts[0].voices}
+    assert languages["alloy"] == ["en", "en_US"]
+    assert languages["ballad"] == languages[british] == ["en", "en_GB"]
+    for tag in ("en_GB", "en-GB", "en-gb"):
+        assert chosen_voice(service, language=tag) == british
+    for tag in ("en", "en_US", "en_AU"):
+        assert chosen_voice(service, language=tag) == default
+
+
+def test_a_speaker_is_chosen_within_a_voice_on_offer():
+    service = unstarted("full", **{"voices.crowd": "en_GB-vctk-medium#p225"})
+    assert chosen_voice(service, name="crowd", speaker="p239") == "en_GB-vctk-medium#p239"
+    assert chosen_voice(service, speaker="0") == "en_US-ljspeech-medium#0"
+    for name, speaker, cause in [
+        ("crowd", "/../other.onnx", "no speaker's name"),
+        ("de_DE-mls-medium", "0", "unknown voice"),
+        ("natural", "0", "no speakers to choose from"),
+    ]:
+        with pytest.raises(InvalidRequest, match=cause):
+            chosen_voice(service, name=name, speaker=speaker)
+
+
+def test_a_model_that_has_no_voice_yet_offers_none():
+    service = unstarted(Path(TINY).with_name("cloning.yaml"))
+    loaded = service.omni.voice_registry.loaded = {"listener": Abilities(), "vocoder": Abilities()}
+    assert [voice.name for voice in describe(service).tts[0].voices] == ["default"]
+    assert chosen_voice(service, name="default") is chosen_voice(service, language="en") is None
+    loaded["vocoder"] = Mimic.abilities
+    assert describe(service).tts[0].voices == []
 
 
 @synchronous

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from pydantic import JsonValue
 from wyoming.event import Event, Eventable, async_write_event
+from wyoming.ping import Pong
 
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
@@ -53,17 +54,23 @@ class WyomingConnection:
         self._pace = LoopThrottle()
 
     async def read(self, with_timeout: bool = True) -> Event:
-        """Return the next event, or raise EOFError if the client has gone."""
+        """Return the next event, or raise EOFError if the client has gone.
+
+        A `ping` is answered here, since one may come in the middle of any request.
+        """
         # Buffered events are read without waiting, so a burst would hold up every other stream.
         await asyncio.sleep(0)
         await self._pace.rest()
         seconds = self._limits.slow_client_seconds
         try:
             async with asyncio.timeout(seconds if with_timeout else None):
-                return await self._read_event()
+                event = await self._read_event()
         except TimeoutError:
             message = f"no event came for {seconds:g} s (limits.slow_client_seconds)"
             raise InvalidRequest(message) from None
+        if event.type == "ping":
+            await self.write(Pong(event.data.get("text")))
+        return event
 
     async def write(self, message: Eventable) -> None:
         try:

@@ -1,14 +1,14 @@
 """Announces the Wyoming port by mDNS, so that Home Assistant offers to add it."""
 
-import contextlib
+import asyncio
 import socket
-from collections.abc import AsyncIterator
 from ipaddress import ip_address
 
 import ifaddr
 from zeroconf.asyncio import AsyncServiceInfo, AsyncZeroconf
 
 from omni_serve.errors import ConfigError
+from omni_serve.server.request_log import log
 from omni_serve.server.wyoming.info import PROGRAM_NAME
 
 _SERVICE_TYPE = "_wyoming._tcp.local."
@@ -29,15 +29,19 @@ def reachable_addresses(bound_host: str) -> list[str]:
     return reachable
 
 
-@contextlib.asynccontextmanager
-async def announced(addresses: list[str], port: int) -> AsyncIterator[None]:
-    """Announce the port at these addresses, if there are any, until the block ends.
+async def announce(addresses: list[str], port: int, until: asyncio.Event) -> None:
+    """Announce the port at these addresses until the event is set. A failure is only logged."""
+    try:
+        await _announce(addresses, port, until)
+    except Exception as error:  # zeroconf raises OSError, RuntimeError and errors of its own.
+        log.warning(
+            "--wyoming-discovery failed, so give Home Assistant the address and port yourself: %r",
+            error,
+        )
 
-    The wyoming library can announce a port too, but cannot take its announcement back.
-    """
-    if not addresses:
-        yield
-        return
+
+async def _announce(addresses: list[str], port: int, until: asyncio.Event) -> None:
+    """The wyoming library can announce a port too, but cannot take its announcement back."""
     # Home Assistant tells servers apart by this name.
     machine = socket.gethostname().partition(".")[0][:40]
     name = f"{PROGRAM_NAME}-{machine}-{port}"
@@ -50,4 +54,4 @@ async def announced(addresses: list[str], port: int) -> AsyncIterator[None]:
     )
     async with AsyncZeroconf(interfaces=addresses) as zeroconf:
         await zeroconf.async_register_service(info, allow_name_change=True)
-        yield
+        await until.wait()

@@ -1,13 +1,17 @@
 """The answer to Wyoming's `describe`: the voices and the ASR model on offer."""
 
+from dataclasses import replace
 from typing import Any
 
 from wyoming.info import AsrModel, AsrProgram, Attribution, Info, TtsProgram, TtsVoice
 
 from omni_serve.server.service import Service
-from omni_serve.types.voice import LANGUAGE_CODES
+from omni_serve.types.catalog import CatalogVoice
+from omni_serve.voices.catalog import describe_voice, list_voices
 
 PROGRAM_NAME = "omni-serve"
+UNNAMED_VOICE = "default"
+"""The name under which `describe` lists the one voice of a pipeline that names none."""
 
 
 def describe(service: Service) -> Info:
@@ -16,8 +20,8 @@ def describe(service: Service) -> Info:
     info = Info()
     if omni.pipeline.tasks.speak:
         voices = [
-            TtsVoice(**_common_fields(name), languages=languages_of(name, service))
-            for name in omni.voices or ["default"]
+            TtsVoice(**_common_fields(voice.id), languages=_language_tags(voice))
+            for voice in offered_voices(service)
         ]
         program = TtsProgram(
             **_common_fields(PROGRAM_NAME), voices=voices, supports_synthesize_streaming=True
@@ -32,18 +36,25 @@ def describe(service: Service) -> Info:
     return info
 
 
-def languages_of(voice: str | None, service: Service) -> list[str]:
-    """Return the codes of the languages that a voice speaks.
+def offered_voices(service: Service) -> list[CatalogVoice]:
+    """Return the voices that can speak, each with a language.
 
-    Home Assistant hides a voice that has none, so a voice whose engine does not say gets English.
+    Home Assistant hides a voice that has no language, so one whose engine does not say has English.
     """
-    own_language = service.omni.voice_registry.language_of(voice)
-    if own_language:
-        return [own_language]
-    codes = set()
-    for abilities in service.omni.voice_registry.loaded.values():
-        codes |= {LANGUAGE_CODES[name] for name in abilities.languages if name in LANGUAGE_CODES}
-    return sorted(codes) or ["en"]
+    registry = service.omni.voice_registry
+    described = {voice.id: voice for voice in list_voices(registry)}
+    voices = [described[name] for name in registry.names if registry.can_speak(name)]
+    if not voices and registry.can_speak(None):
+        voices = [replace(describe_voice(registry, None), id=UNNAMED_VOICE)]
+    return [replace(voice, languages=voice.languages or ("en",)) for voice in voices]
+
+
+def _language_tags(voice: CatalogVoice) -> list[str]:
+    """Return both "en" and "en_US", since Home Assistant looks a language up as it is spelt."""
+    tags = list(voice.languages)
+    if voice.language and voice.region:
+        tags.append(f"{voice.language}_{voice.region}")
+    return tags
 
 
 def _common_fields(name: str) -> dict[str, Any]:

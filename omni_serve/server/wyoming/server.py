@@ -7,7 +7,6 @@ import time
 
 from wyoming.error import Error
 from wyoming.event import Event
-from wyoming.ping import Pong
 
 from omni_serve.errors import Overloaded
 from omni_serve.server import request_log
@@ -16,7 +15,7 @@ from omni_serve.server.middleware import new_request_id
 from omni_serve.server.service import Service
 from omni_serve.server.wyoming.asr import AsrHandler
 from omni_serve.server.wyoming.connection import WyomingConnection, max_json_bytes
-from omni_serve.server.wyoming.discovery import announced, reachable_addresses
+from omni_serve.server.wyoming.discovery import announce, reachable_addresses
 from omni_serve.server.wyoming.info import describe
 from omni_serve.server.wyoming.tts import Synthesis
 
@@ -46,13 +45,18 @@ class WyomingServer:
         return asyncio.create_task(self._serve_until_stopped(server))
 
     async def _serve_until_stopped(self, server: asyncio.Server) -> None:
+        draining = self._service.draining
         try:
-            async with announced(self._announced_addresses, self._port):
-                await self._service.draining.wait()
+            async with asyncio.TaskGroup() as background:
+                if self._announced_addresses:
+                    background.create_task(
+                        announce(self._announced_addresses, self._port, draining)
+                    )
+                await draining.wait()
                 server.close()
-            for task in self._idle_tasks:
-                task.cancel()
-            await asyncio.gather(*self._connection_tasks, return_exceptions=True)
+                for task in self._idle_tasks:
+                    task.cancel()
+                await asyncio.gather(*self._connection_tasks, return_exceptions=True)
         finally:
             server.close()
             for task in self._connection_tasks:
@@ -91,7 +95,7 @@ class WyomingServer:
         except Exception as error:
             failure = to_api_error(error, request_id)
             request_log.write(f"{request_id} Wyoming closed", reason=failure.reason)
-            # Home Assistant ignores an error event and would wait for ever, so the connection ends.
+            # Older Home Assistants ignore an error event and would wait on, so the connection ends.
             with contextlib.suppress(OSError):
                 await connection.write_last(Error(failure.detail().message, failure.code))
 
@@ -108,8 +112,6 @@ class WyomingServer:
         """Answer the request that `event` begins. The protocol says to skip unknown events."""
         if event.type == "describe":
             await connection.write(describe(self._service))
-        elif event.type == "ping":
-            await connection.write(Pong(event.data.get("text")))
         elif event.type in _FIRST_TTS_EVENTS or event.type in _FIRST_ASR_EVENTS:
             await self._run_and_log(event, connection, request_id)
 

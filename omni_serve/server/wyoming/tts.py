@@ -15,8 +15,10 @@ from omni_serve.server.openai.speech import log_warning_count
 from omni_serve.server.service import Service
 from omni_serve.server.warnings import Warnings
 from omni_serve.server.wyoming.connection import WyomingConnection, validate
-from omni_serve.server.wyoming.info import languages_of
+from omni_serve.server.wyoming.info import UNNAMED_VOICE, offered_voices
+from omni_serve.types.catalog import CatalogVoice, best_for_language
 from omni_serve.types.request import SAMPLE_RATE
+from omni_serve.voices.request import VoiceRequest
 
 _AUDIO_START = AudioStart(rate=SAMPLE_RATE, width=2, channels=1)
 
@@ -117,22 +119,29 @@ def _text_of(event: Event) -> str:
 
 
 def _choose_voice(requested: _SynthesizeVoice, service: Service) -> str | None:
-    """Return the voice of the requested name, or else the first one in the requested language."""
-    offered = service.omni.voices
-    # `describe` lists the one voice of a pipeline without named voices as "default".
-    is_placeholder = requested.name == "default" and not offered
-    if requested.name and not is_placeholder:
-        name = requested.name
-        if requested.speaker:
-            name += f"#{requested.speaker}"
-        return service.voice(name, "voice")
-    if requested.speaker:
-        raise InvalidRequest("a speaker needs the name of its voice", "voice")
-    if not requested.language:
-        return service.voice(None, "voice")
+    """Return the voice of the requested name, or else one in the requested language."""
+    name = requested.name or None
+    if name is None and requested.language:
+        name = _voice_for_language(requested.language, service)
+    if name == UNNAMED_VOICE and name not in service.omni.voices:
+        name = None
 
-    language = requested.language.lower().replace("_", "-").partition("-")[0]
-    for candidate in [None, *offered]:
-        if language in languages_of(candidate, service):
-            return service.voice(candidate, "voice")
-    raise InvalidRequest(f"no voice speaks {requested.language[:40]!r}", "voice")
+    voice = service.voice(name, "voice")
+    if requested.speaker:
+        return service.omni.voice_registry.with_speaker(voice, requested.speaker, "voice")
+    return voice
+
+
+def _voice_for_language(tag: str, service: Service) -> str:
+    """Prefer a voice from the tag's region, and then the pipeline's default voice."""
+    registry = service.omni.voice_registry
+    default = registry.resolve(VoiceRequest())
+
+    def is_other_than_default(voice: CatalogVoice) -> bool:
+        return registry.resolve(VoiceRequest(name=voice.id)) != default
+
+    default_first = sorted(offered_voices(service), key=is_other_than_default)
+    name = best_for_language(default_first, tag)
+    if name is None:
+        raise InvalidRequest(f"no voice speaks {tag[:40]!r}", "voice")
+    return name

@@ -70,7 +70,7 @@ def test_pipecats_realtime_tts_is_understood(server):
 
     async def speak():
         url = f"ws://127.0.0.1:{server.port}/v1/realtime"
-        tts = service(base_url=url, api_key="unused", settings=service.Settings(model="tts-1"))
+        tts = service(base_url=url, api_key="unused")
         halves = [TTSSpeakFrame(half) for half in TEXT.split(", ")]
         return await run_test(tts, frames_to_send=halves, start_timeout=60)
 

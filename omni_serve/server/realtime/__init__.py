@@ -8,7 +8,7 @@ A spoken turn passes through the modules in this order:
 3. The buffer commits the turn as an item of the `Conversation` in `conversation`, and
    `transcription` replaces the item's audio with its text.
 4. The session starts a `RealtimeResponse`, in `response`. That makes one request to the pipeline
-   from the conversation and the `settings`, and turns the request's deltas into events.
+   from the conversation's `prompt` and the `settings`, and turns its deltas into events.
 5. Every event for the client goes into the `Outbox` in `events`, which `route` writes to the
    socket.
 

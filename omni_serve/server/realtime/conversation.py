@@ -1,4 +1,4 @@
-"""A session's conversation: its items, how much of each reply was heard, and its prompt."""
+"""A session's conversation: its items, and how much of each reply was heard."""
 
 import asyncio
 import re
@@ -10,8 +10,6 @@ from typing import Any, Literal
 from omni_serve.config.schema import Limits
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.realtime.events import Outbox, RealtimeError, new_id
-from omni_serve.server.tools import prompt_tool_call
-from omni_serve.types.query import flattened
 from omni_serve.types.results import Transcript, Word
 
 ROOT_ID = "root"
@@ -126,6 +124,8 @@ class ConversationItem:
     status: Literal["in_progress", "completed", "incomplete"] = "completed"
     playback: PlaybackTracker | None = None
     """Only a reply that this session spoke into the conversation has one."""
+    is_spoken_for: bool = False
+    """Whether a spoken response has dealt with the item. This outlasts the reply's deletion."""
 
     @property
     def num_chars(self) -> int:
@@ -353,53 +353,11 @@ def without_oldest_turns(
     return [item for index, item in enumerate(items) if index >= start or item.role == "system"]
 
 
-def chat_messages(
-    instructions: str, items: Sequence[ConversationItem], limits: Limits
-) -> list[dict[str, Any]]:
-    """Return the `messages` of the thinker's prompt.
-
-    Neighbours of one role become one message, as many chat templates want the roles to alternate.
-    """
-    messages: list[dict[str, Any]] = []
-
-    def message_for(role: str | None) -> dict[str, Any]:
-        if not messages or messages[-1]["role"] != role:
-            messages.append({"role": role, "content": []})
-        return messages[-1]
-
-    if instructions.strip():
-        message_for("system")["content"].append({"type": "text", "text": instructions})
-
-    call_ids = set()
-    for item in items:
-        fields = item.function_fields
-        if item.type == "function_call":
-            call_ids.add(fields["call_id"])
-            call = prompt_tool_call(fields["call_id"], fields["name"], fields["arguments"], limits)
-            message_for("assistant").setdefault("tool_calls", []).append(call)
-        # An output whose call has been deleted is left out, since templates and servers refuse it.
-        elif item.type == "function_call_output" and fields["call_id"] in call_ids:
-            output = [{"type": "text", "text": fields["output"]}]
-            messages.append({"role": "tool", "tool_call_id": fields["call_id"], "content": output})
-        for part in item.parts:
-            if part.data:
-                media_type = part.type.removeprefix("input_")
-                message_for(item.role)["content"].append({"type": media_type, "data": part.data})
-            elif part.text and part.text.strip():
-                message_for(item.role)["content"].append({"type": "text", "text": part.text})
-
-    if not messages:
-        raise InvalidRequest("there is nothing to answer: add an item, or instructions", "input")
-    for message in messages:
-        message["content"] = flattened(message["content"])
-    return messages
-
-
-def items_since_last_spoken_reply(items: Sequence[ConversationItem]) -> list[ConversationItem]:
+def items_not_yet_read(items: Sequence[ConversationItem]) -> list[ConversationItem]:
     """Return the items that a speech-only session has not yet read aloud."""
     start = 0
     for index, item in enumerate(items):
-        if item.playback:
+        if item.playback or item.is_spoken_for:
             start = index + 1
     return list(items[start:])
 

@@ -18,14 +18,14 @@ from omni_serve.server.realtime.conversation import (
     ItemPart,
     PlaybackTracker,
     TranscriptionTask,
-    chat_messages,
     is_only_noise,
-    items_since_last_spoken_reply,
+    items_not_yet_read,
     text_to_read,
     wait_for_transcripts,
     without_oldest_turns,
 )
 from omni_serve.server.realtime.events import Outbox, ResponseCreateParams, error_fields, new_id
+from omni_serve.server.realtime.prompt import chat_messages
 from omni_serve.server.realtime.settings import SessionSettings, is_speech_only
 from omni_serve.server.service import Service
 from omni_serve.server.tools import tool_prompt_fields
@@ -46,7 +46,7 @@ def default_input(
 ) -> list[ConversationItem]:
     """Return those of a conversation's items that a response gets if it names no `input`."""
     if is_speech_only(settings, service):
-        return items_since_last_spoken_reply(items)
+        return items_not_yet_read(items)
     return list(items)
 
 
@@ -174,6 +174,7 @@ class RealtimeResponse:
 
         self._service = service
         self._conversation = conversation
+        self._earlier_items = list(conversation.items)
         self._outbox = outbox
         self._settings = settings
         self._params = params
@@ -334,6 +335,9 @@ class RealtimeResponse:
         if self._speculative:
             self._speculative.cancel()
         self.output.close_message(status)
+        # A text that the client cancelled is done with, even if none of it had been spoken yet.
+        if self.output.message or reason == "client_cancelled":
+            self._mark_input_as_spoken_for()
 
         status_details: dict[str, Any] | None = None
         log_reason = reason
@@ -353,6 +357,11 @@ class RealtimeResponse:
         self._outbox.put("response.done", response=response)
         request_log.write(f"{self.id} {status}", self._created_at, self._log_voice(), log_reason)
         self._on_done(self)
+
+    def _mark_input_as_spoken_for(self) -> None:
+        if self._settings.outputs_audio and not self.is_out_of_band:
+            for item in self._earlier_items:
+                item.is_spoken_for = True
 
     def _usage(self) -> dict[str, Any]:
         """Return the thinker's token counts."""

@@ -15,12 +15,16 @@ from omni_serve.server.realtime.events import (
 from omni_serve.server.realtime.turn_detection import SILENCES_BY_EAGERNESS
 from omni_serve.server.schemas import Body, Id, IgnoredField, Language, Languages, ReadingFields
 from omni_serve.server.service import Service
+from omni_serve.types.catalog import split_language_tag
 from omni_serve.types.query import check_choice
 
 _TTS_MODEL_NAME = re.compile(r"(?<![a-z])tts(?![a-z])", re.IGNORECASE)
-_READ_ALOUD_INSTRUCTIONS = re.compile(r"\s*read the user text aloud verbatim\b", re.IGNORECASE)
-"""OpenAI's Agents SDK begins its instructions like this when it wants text read aloud. The model's
-name does not show that, because the SDK uses the same name when it wants an answer."""
+_READ_ALOUD_INSTRUCTIONS = re.compile(
+    r"\s*(read the user text aloud verbatim|you are a text-to-speech engine\. read)\b",
+    re.IGNORECASE,
+)
+"""OpenAI's Agents SDK and Pipecat begin their instructions like this when they want text read
+aloud. The model's name does not show that, because they use the same name for an answer."""
 _CLEARED_BY_NULL = ("turn_detection", "transcription", "language", "languages", "prompt")
 """For any other field, null is just how a client writes a field that it did not set."""
 _RESPONSE_FLAGS = {"create_response", "interrupt_response"}
@@ -89,6 +93,13 @@ class TranscriptionSettings(Body):
         if self.language and self.languages:
             raise ValueError("give language or languages, not both; null clears one")
         return self
+
+    def allows_detected(self, code: str) -> bool:
+        """Whether the language is left to detection, and this one is among the candidates."""
+        if self.language:
+            return False
+        candidates = [split_language_tag(tag)[0] for tag in self.languages or ()]
+        return not candidates or code in candidates
 
 
 class InputAudioSettings(Body):

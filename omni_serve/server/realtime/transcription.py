@@ -17,8 +17,8 @@ from omni_serve.types.results import Transcript
 
 _MAX_LIVE_TURNS = 3
 """A turn that finds this many waiting was uploaded, not spoken, so it gets batch priority."""
-_MIN_SECONDS_TO_SET_LANGUAGE = 2.0
-"""The language that is detected in a shorter turn is too often wrong to be carried to the next."""
+_MIN_SPEECH_SECONDS_TO_SET_LANGUAGE = 1.5
+"""The language that is detected in less speech is too often wrong to become the session's."""
 
 WINDOW_MS = 6_000
 """A partial transcript covers no more audio, so that a turn's cost grows only with its length."""
@@ -67,7 +67,7 @@ class InputTranscriber:
 
         async def transcribe_in_order() -> Transcript:
             async with self._one_at_a_time:
-                return await self._transcribe(wav, settings, priority, request_id)
+                return await self._transcribe_turn(wav, settings, priority, request_id)
 
         task = asyncio.create_task(transcribe_in_order())
         task.add_done_callback(_mark_exception_retrieved)
@@ -104,18 +104,32 @@ class InputTranscriber:
     async def transcribe_window(self, wav: bytes, settings: SessionSettings) -> str:
         """Return the words in a piece of an unfinished turn. Every live request goes before it."""
         request_id = f"partial-{next(_request_numbers)}"
-        transcript = await self._transcribe(wav, settings, "batch", request_id)
+        transcription = _transcription_settings(settings)
+        transcript = await self._transcribe(wav, transcription, "batch", request_id)
         return transcript.text
 
     def close(self) -> None:
         for task in self._pending:
             task.cancel()
 
-    async def _transcribe(
+    async def _transcribe_turn(
         self, wav: bytes, settings: SessionSettings, priority: Priority, request_id: str
     ) -> Transcript:
+        """Transcribe a whole turn. A short one keeps the session's language, however it sounds."""
+        transcription = _transcription_settings(settings)
+        transcript = await self._transcribe(wav, transcription, priority, request_id)
+        language = self._last_language
+        if language is None or not transcript.text or _can_set_language(transcript):
+            return transcript
+        if transcript.language == language or not transcription.allows_detected(language):
+            return transcript
+        pinned = transcription.model_copy(update={"language": language, "languages": None})
+        return await self._transcribe(wav, pinned, priority, f"{request_id}-again")
+
+    async def _transcribe(
+        self, wav: bytes, transcription: TranscriptionSettings, priority: Priority, request_id: str
+    ) -> Transcript:
         omni = self._omni
-        transcription = settings.audio.input.transcription or TranscriptionSettings()
         options = transcription.model_dump(exclude={"model"}, exclude_none=True)
         asr_abilities = omni.voice_registry.stage_abilities(omni.pipeline.tasks.transcribe)
         if "likely_language" in asr_abilities.hearing_options:
@@ -150,7 +164,7 @@ class InputTranscriber:
             return
 
         part.text = transcript.text
-        if transcript.text and transcript.seconds >= _MIN_SECONDS_TO_SET_LANGUAGE:
+        if _can_set_language(transcript):
             self._last_language = transcript.language
         if events:
             last_delta = transcript.text
@@ -158,6 +172,16 @@ class InputTranscriber:
                 last_delta = partials.final_delta(transcript.text)
             events.send_delta(last_delta)
             events.send_completed(transcript)
+
+
+def _transcription_settings(settings: SessionSettings) -> TranscriptionSettings:
+    return settings.audio.input.transcription or TranscriptionSettings()
+
+
+def _can_set_language(transcript: Transcript) -> bool:
+    """Count only the speech, since a turn that the client commits may be mostly silence."""
+    speech_seconds = sum(segment.end - segment.start for segment in transcript.segments)
+    return speech_seconds >= _MIN_SPEECH_SECONDS_TO_SET_LANGUAGE
 
 
 def _mark_exception_retrieved(task: TranscriptionTask) -> None:

@@ -31,7 +31,16 @@ class RemoteParrot(Parrot):
 class Ear(WordEngine):
     """Stands where a listener would. A recording's level is a code for what it does."""
 
-    LEVELS = {"nothing": 0, "hello": 0x1010, "never": 0x2020, "failure": 0x3030, "french": 0x4040}
+    LEVELS = {
+        "nothing": 0,
+        "hello": 0x1010,
+        "never": 0x2020,
+        "failure": 0x3030,
+        "french": 0x4040,
+        "muffled": 0x5050,
+        "lecture": 0x6060,
+    }
+    LANGUAGES = {"bonjour": "fr", "salut": "fr", "bof": "fr", "嗯": "zh"}
     abilities = Abilities(hearing_options=frozenset({"likely_language"}))
     outputs = {
         "segments": per_request(),
@@ -48,14 +57,20 @@ class Ear(WordEngine):
             "nothing": [""],
             "hello": ["salut" if payload.get("likely_language") == "fr" else "hello"],
             "french": ["bonjour"],
+            "muffled": ["bof" if payload.get("language") == "fr" else "嗯"],
+            "lecture": ["lecture"],
             "never": ["sleep@listener"] * 1000,
             "failure": ["raise@listener"],
         }[next(name for name, known in self.LEVELS.items() if known == level)]
 
     def fields(self, words):
+        segments = []
+        for word in words:
+            speech_seconds = 2.5 if word in ("bonjour", "lecture") else 1.0
+            segments.append([{"text": word, "start": 0, "end": speech_seconds}] if word else [])
         return {
-            "segments": [[{"text": word, "start": 0, "end": 0}] if word else [] for word in words],
+            "segments": segments,
             "warnings": [["a guess"] if word else [] for word in words],
-            "language": ["fr" if word == "bonjour" else "en" for word in words],
-            "seconds": [3.0 if word == "bonjour" else 0.2 for word in words],
+            "language": [self.LANGUAGES.get(word, "en") for word in words],
+            "seconds": [3.0] * len(words),
         }

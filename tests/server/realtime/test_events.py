@@ -193,6 +193,20 @@ def test_a_speech_only_model_reads_what_is_new_and_asks_no_thinker(server):
         assert joined(client.respond(input=[again, message("too")])) == "refuse this\ntoo"
 
 
+def test_a_speech_only_model_does_not_read_again_what_was_deleted_or_cancelled(server):
+    with session(server, "tts-1") as client:
+        for text in ("one", "two", "three"):
+            events = client.ask(text)
+            assert joined(events) == text
+            reply_id = events[-1]["response"]["output"][0]["id"]
+            client.send("conversation.item.delete", item_id=reply_id)
+        client.add("sleep@vocoder " * 50)
+        client.send("response.create")
+        client.send("response.cancel")
+        assert client.until("response.done")[-1]["response"]["status"] == "cancelled"
+        assert joined(client.ask("four")) == "four"
+
+
 def test_a_cancel_stops_every_stage_and_history_keeps_only_what_was_played(server, client):
     server.wait_for_requests(0)
     client.add(ENDLESS)

@@ -15,11 +15,11 @@ from omni_serve.server.realtime.conversation import (
     ConversationItem,
     ItemPart,
     PlaybackTracker,
-    chat_messages,
     without_oldest_turns,
 )
 from omni_serve.server.realtime.events import AudioFormat, Outbox, RealtimeError
 from omni_serve.server.realtime.input_audio import PcmDecoder
+from omni_serve.server.realtime.prompt import chat_messages
 from omni_serve.server.realtime.turn_detection import FRAME_MS, TurnDetector, semantic_silence_ms
 from omni_serve.types.results import Word
 
@@ -202,6 +202,57 @@ def test_messages_alternate_and_keep_every_text_in_order(turns):
     assert all(a["role"] != b["role"] for a, b in itertools.pairwise(found))
     flat = [(turn["role"], text) for turn in found for text in turn["content"].split("\n")]
     assert flat == [("system", "i"), *(turn for turn in turns if turn[1])]
+
+
+def prompt_of(script):
+    """The messages for items such as "user", "call:a" and "output:a". Each text is its index."""
+    items = []
+    for index, word in enumerate(script):
+        kind, _, call_id = word.partition(":")
+        if kind == "call":
+            fields = {"call_id": call_id, "name": "look", "arguments": "{}"}
+            items.append(ConversationItem(str(index), "function_call", function_fields=fields))
+        elif kind == "output":
+            fields = {"call_id": call_id, "output": f"<{index}>"}
+            item = ConversationItem(str(index), "function_call_output", function_fields=fields)
+            items.append(item)
+        else:
+            items.append(said(index, kind, f"<{index}>"))
+    return chat_messages("i", items, Limits())[1:]
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("user call:a user output:a", "user<0> assistant tool<3> user<2>"),
+        ("user call:a call:b output:b user output:a", "user<0> assistant tool<5> tool<3> user<4>"),
+        ("user call:a user assistant output:a", "user<0>\n<2> assistant<3> tool<4>"),
+        ("user call:a output:a assistant", "user<0> assistant tool<2> assistant<3>"),
+        ("user call:a user", "user<0> assistant toolThe function is still running"),
+    ],
+)
+def test_a_functions_output_follows_its_call_though_the_user_spoke_between(script, expected):
+    found = " ".join(message["role"] + message["content"] for message in prompt_of(script.split()))
+    assert found.startswith(expected)
+
+
+@given(st.lists(st.sampled_from(["user", "assistant", "call:a", "call:b", "output:a", "output:b"])))
+def test_each_call_has_one_tool_message_right_after_it_and_no_text_is_lost(script):
+    messages = prompt_of(["user", *script])
+    awaited = []
+    for message in messages:
+        if message["role"] == "tool":
+            assert message["tool_call_id"] == awaited.pop(0)
+        else:
+            assert not awaited
+            awaited = [call["id"] for call in message.get("tool_calls", [])]
+    assert not awaited
+    roles = [message["role"] for message in messages]
+    assert all(a != b or a == "tool" for a, b in itertools.pairwise(roles))
+    for index, word in enumerate(script):
+        has_call = word.replace("output", "call") in script[:index]
+        if ":" not in word or (word.startswith("output") and has_call):
+            assert str(messages).count(f"<{index + 1}>") == 1
 
 
 @given(st.sampled_from(["pcm", "pcmu", "pcma"]), st.lists(st.integers(0, 4000), max_size=6))

@@ -217,9 +217,9 @@ def test_download_fetches_the_turn_model(turn_model, tmp_path, monkeypatch):
 
 
 def test_the_events_of_pipecats_realtime_tts_get_intelligible_audio(voice):
-    """Recorded from Pipecat 1.19, but for the instructions. tests/clients runs Pipecat itself."""
+    """As Pipecat 1.19 sends them by default, with only the start of its instructions."""
     sent = json.loads(Path(__file__).with_name("pipecat_tts.json").read_text())
-    with session(voice, "tts-1") as client:
+    with session(voice, "gpt-realtime-2.1-mini") as client:
         for event in sent:
             client.send(**event)
         events = [event for _ in sent[1:] for event in client.until("response.done")]

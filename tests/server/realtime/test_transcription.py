@@ -64,6 +64,19 @@ def test_a_session_keeps_the_language_of_its_last_long_turn(client):
     assert heard == ["hello", "bonjour", "salut", "salut"]
 
 
+def test_a_short_turn_never_changes_the_language_but_a_long_one_or_the_client_does(client):
+    def hear(*turns):
+        for what in turns:
+            say(client, what)
+        return answer(client).split()
+
+    assert hear("french", "muffled", "muffled") == ["bonjour", "bof", "bof"]
+    assert hear("lecture", "hello", "french") == ["lecture", "hello", "bonjour"]
+    for chosen in ({"language": "zh"}, {"language": None, "languages": ["zh", "en"]}):
+        client.update(audio={"input": {"transcription": chosen}})
+        assert hear("muffled") == ["嗯"]
+
+
 def test_an_option_that_the_listener_lacks_is_refused(listening):
     form = {"response_format": "verbose_json", "timestamp_granularities[]": "word"}
     for route, data, cause in [("transcriptions", form, "words"), ("translations", {}, "English")]:

@@ -1,34 +1,23 @@
 """A cascade: any thinker's text, read aloud by any talker that takes sentences."""
 
 from collections.abc import Iterator
-from typing import Annotated
 
 from pydantic import Field
 
-from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Context, processor
-from omni_serve.engines.reading import read_aloud
+from omni_serve.engines.reading import ReadingArgs, read_aloud
 from omni_serve.payload import Chunk, Payload
 
 _LONG_SENTENCE_CHARS = 120
 
 
-class CascadeArgs(Section):
-    pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = Field(
-        default={},
-        description="Words or phrases as written, and what to say for them: other words, or "
-        "`/IPA/`. A key without capitals matches any letter case.",
-    )
-    first_clause_words: Count | None = Field(
-        default=3,
-        description="Speech begins at the first comma, colon or dash after this many words. With "
-        "`null`, it waits for the whole sentence.",
-    )
+class CascadeArgs(ReadingArgs):
     sentence_pause: float = Field(
         default=0.25,
         ge=0,
         le=10,
-        description="The seconds of silence after a sentence. A clause gets a third of it.",
+        description="The seconds of silence after a sentence. A clause gets a third of it. A "
+        "talker that does not read the field `pause`, such as a language model, makes its own.",
     )
     paragraph_pause: float = Field(
         default=0.6,
@@ -55,10 +44,9 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
         first_sentence_chars=first_sentence_chars,
         sentence_pause=args.sentence_pause,
         paragraph_pause=args.paragraph_pause,
+        model_tags=args.model_tags,
     )
     for piece in pieces:
-        if piece.is_tagged_pause:
-            context.silence += piece.pause
         payload: Payload = {
             "text": piece.text,
             "pause": piece.pause,

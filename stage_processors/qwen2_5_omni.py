@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from omni_serve.engines import Context, processor
+from omni_serve.engines.reading import pause_in_field
 from omni_serve.payload import Chunk, Payload
 
 _SPECIAL_EMBEDS = ("tts_bos_embed", "tts_eos_embed", "tts_pad_embed")
@@ -18,6 +19,8 @@ _SPECIAL_EMBEDS = ("tts_bos_embed", "tts_eos_embed", "tts_pad_embed")
         "media_mask",
         "reply_embeds",
         "reply_hidden",
+        "pause_before",
+        "pause_after",
         *_SPECIAL_EMBEDS,
     ),
     gives=("prompt", "positions", "reply", *_SPECIAL_EMBEDS),
@@ -35,4 +38,6 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
         payload["prompt"] = np.where(is_media, hidden, hidden + chunk["prompt_embeds"])
         payload["positions"] = chunk["prompt_positions"]
         payload |= {name: chunk[name] for name in _SPECIAL_EMBEDS}
+    yield from pause_in_field(chunk, "pause_before", context)
     yield payload
+    yield from pause_in_field(chunk, "pause_after", context)

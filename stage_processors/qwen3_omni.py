@@ -6,6 +6,7 @@ import numpy as np
 
 from omni_serve.engines import Context, processor
 from omni_serve.engines.chunking import Chunking, growing_chunks
+from omni_serve.engines.reading import pause_in_field
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Chunk, Payload
 
@@ -23,6 +24,8 @@ _HEADER_TOKENS = 3
         "user_mask",
         "header_start",
         "reply_embeds",
+        "pause_before",
+        "pause_after",
         *_SPECIAL_EMBEDS,
     ),
     gives=("prompt", "positions", "media_mask", "header", "reply", *_SPECIAL_EMBEDS),
@@ -51,6 +54,7 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
     prompt[is_media] = chunk["prompt_hidden"]
     # The turns that are left out leave no gaps.
     positions = chunk["prompt_positions"] - np.cumsum(~is_user, dtype=np.float32)
+    yield from pause_in_field(chunk, "pause_before", context)
     yield {
         "prompt": prompt[is_user],
         "positions": positions[:, is_user],
@@ -59,9 +63,10 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
         "reply": np.concatenate([embeds[header_end:], chunk["reply_embeds"]]),
         **{name: chunk[name] for name in _SPECIAL_EMBEDS},
     }
+    yield from pause_in_field(chunk, "pause_after", context)
 
 
-@processor(needs=("codes",), gives=("codes",), args=Chunking)
+@processor(needs=("codes",), gives=("codes",), args=Chunking, sees_pauses=True)
 def talker2code2wav(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """Group frames into chunks: small ones for the first audio, then larger and cheaper ones."""
     return growing_chunks(chunk, context)

@@ -6,14 +6,13 @@ The text is a thinker's reply, or a request's own text to read aloud.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
 
 from pydantic import Field
 
-from omni_serve.config.schema import Count, Section
+from omni_serve.config.schema import Count
 from omni_serve.engines import Context, processor
 from omni_serve.engines.chunking import Chunking, growing_chunks
-from omni_serve.engines.reading import NO_PAUSES, read_aloud
+from omni_serve.engines.reading import ReadingArgs, pause_payload, read_aloud
 from omni_serve.payload import Chunk, Payload
 from omni_serve.types.results import SPEECH_CUT_WARNING
 
@@ -21,15 +20,7 @@ _UNSPACED = re.compile(r"[\u3000-\u9fff\uff00-\uffef][\"'”’)]*\Z")
 """Chinese and Japanese have no space after a sentence."""
 
 
-class Qwen3TTSProcessorArgs(Section):
-    pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = Field(
-        default={}, description="Words or phrases as written, and the words to say for them."
-    )
-    first_clause_words: Count | None = Field(
-        default=3,
-        description="Speech begins at the first comma, colon or dash after this many words. With "
-        "`null`, it waits for the whole sentence.",
-    )
+class Qwen3TTSProcessorArgs(ReadingArgs):
     part_bytes: Count = Field(
         default=400,
         description="Long text is spoken in parts. A part ends with the sentence that brings it to "
@@ -56,11 +47,12 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
         args.pronunciations,
         first_clause_words=args.first_clause_words,
         sentence_pause=0.0,  # The model makes its own pauses.
+        model_tags=args.model_tags,
     )
     for piece in pieces:
-        if piece.is_tagged_pause:
-            context.warn(NO_PAUSES)
         if not piece.text:
+            part.num_bytes = 0  # A pause ends the part.
+            yield pause_payload(piece.pause)
             continue
         if part.num_bytes == 0:
             yield {"text": piece.text, "begins": True}
@@ -73,7 +65,12 @@ def thinker2talker(chunk: Chunk, context: Context) -> Iterator[Payload]:
             part.num_bytes = 0
 
 
-@processor(needs=("codes", "reference"), gives=("codes", "reference", "warnings"), args=Chunking)
+@processor(
+    needs=("codes", "reference"),
+    gives=("codes", "reference", "warnings"),
+    args=Chunking,
+    sees_pauses=True,
+)
 def talker2vocoder(chunk: Chunk, context: Context) -> Iterator[Payload]:
     """Yield the codes of a cloned voice's recording first, and then chunks that grow."""
     if "reference" in chunk.payload:

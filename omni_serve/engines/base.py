@@ -66,6 +66,8 @@ class Abilities:
     """For an ASR engine: the codes of the languages that it knows, such as "de"."""
     needs_voice: bool = False
     """Whether the model has no voice of its own, so a request must bring one of `voice_kinds`."""
+    why_no_cloning: str | None = None
+    """Why a model that is made to clone cannot do so here. It completes "this model ..."."""
     takes_phonemes: bool = False
     """Whether the engine reads the field `phonemes`, in which a cascade gives words' IPA.
 
@@ -253,6 +255,12 @@ class Engine(ABC):
     @abstractmethod
     def end(self, id: str) -> None:
         """No more input will come. The request must now become ready, to say that it finished."""
+
+    def before_pause(self, id: str) -> None:  # noqa: B027 (most engines hold nothing back)
+        """A pause follows the input so far, so an engine that holds some back must now use it.
+
+        The runtime makes the pause as soon as the request is `hungry` and not `ready`.
+        """
 
     @abstractmethod
     def ready(self, id: str) -> bool:

@@ -65,6 +65,8 @@ class Declaration:
 
     Its `pronunciations` argument then applies to its input text, and it takes parsed spans.
     """
+    sees_pauses: bool = False
+    """Whether it also gets a chunk for each pause, at which it must yield all that it holds."""
 
 
 def processor(
@@ -73,12 +75,13 @@ def processor(
     gives: Iterable[str] | None = None,
     args: type[Section] = Section,
     reads_aloud: bool = False,
+    sees_pauses: bool = False,
 ) -> Callable[[ProcessorT], ProcessorT]:
     """Declare a processor's fields, so that a pipeline which cannot work is refused at once."""
     given_fields = None
     if gives is not None:
         given_fields = tuple(gives)
-    declaration = Declaration(tuple(needs), given_fields, args, reads_aloud)
+    declaration = Declaration(tuple(needs), given_fields, args, reads_aloud, sees_pauses)
 
     def declare(function: ProcessorT) -> ProcessorT:
         vars(function)["declaration"] = declaration

@@ -1,14 +1,17 @@
 """Reads a request's text for a talker, given what the request allows and the model can do."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, partial
+from typing import Annotated
 
 import msgspec
+from pydantic import Field
 
+from omni_serve.config.schema import Count, Section
 from omni_serve.engines import Context
 from omni_serve.errors import InvalidRequest
-from omni_serve.payload import Chunk
+from omni_serve.payload import Chunk, Payload
 from omni_serve.text.frontend import NO_IPA, SpeechPiece, TaggedVoice, TextFrontend, spoken_form
 from omni_serve.text.parser import SpanParser
 from omni_serve.text.pronunciations import PronunciationTable
@@ -16,9 +19,40 @@ from omni_serve.text.spans import MarkedWord, ParsedText, Pause, SkippedBlock
 from omni_serve.types.request import Request
 from omni_serve.types.results import SpokenPiece
 
-NO_PAUSES = "this model makes its own pauses: those that the text asks for were left out"
 _NO_VOICE_CHANGE = "this model cannot change its voice within a text"
 _SENTENCES = re.compile(r"(?s).{1,300}(?:[.!?]\s|\n|\Z)|.{1,300}\s|.{1,300}")
+
+
+class ReadingArgs(Section):
+    """The `processor_args` that every processor which calls `read_aloud` has."""
+
+    pronunciations: dict[Annotated[str, Field(pattern=r"\S")], str] = Field(
+        default={},
+        description="Words or phrases as written, and what to say for them: other words, or, for "
+        "a talker that takes phonemes, `/IPA/`. A key without capitals matches any letter case.",
+    )
+    first_clause_words: Count | None = Field(
+        default=3,
+        description="Speech begins at the first comma, colon or dash after this many words. With "
+        "`null`, it waits for the whole sentence.",
+    )
+    model_tags: list[Annotated[str, Field(pattern=r"^\S(.*\S)?$", max_length=100)]] = Field(
+        default=[],
+        description="The tags that the talker's model knows, such as `<laugh>` or `[sigh]`. They "
+        "reach it exactly as they are written, where other markup is taken out.",
+    )
+
+
+def pause_payload(seconds: float) -> Payload:
+    """What a processor yields for a pause. The runtime makes it, unless the engine does."""
+    return {"text": "", "pause": seconds}
+
+
+def pause_in_field(chunk: Chunk, field: str, context: Context) -> Iterator[Payload]:
+    """Yield the pause that the chunk's `field` asks for, if it has that field."""
+    if field in chunk.payload:
+        context.silence += chunk[field]
+        yield pause_payload(chunk[field])
 
 
 def compile_rules() -> None:
@@ -35,6 +69,7 @@ def read_aloud(
     first_sentence_chars: int = 0,
     sentence_pause: float,
     paragraph_pause: float = 0.0,
+    model_tags: Collection[str] = (),
 ) -> Iterator[SpeechPiece]:
     """Yield the pieces of speech that a processor's chunk completes, and report them as spoken.
 
@@ -61,20 +96,28 @@ def read_aloud(
             # A talker that says phonemes gets them by the rules of one language.
             checks_script=context.abilities.takes_phonemes,
             allows_plain_ipa=request.allows_plain_ipa,
+            model_tags=model_tags,
         )
     frontend: TextFrontend = context.state["frontend"]
     for piece in frontend.read(_text_of(chunk), chunk.last):
         context.spoken.append(SpokenPiece(piece.text, frontend.take_applied_pronunciations()))
+        if piece.is_tagged_pause:
+            context.silence += piece.pause
         yield piece
     applied_without_a_piece = frontend.take_applied_pronunciations()
     if applied_without_a_piece:
         context.spoken.append(SpokenPiece("", applied_without_a_piece))
 
 
-def strip_tags_and_respell(text: str, request: Request, warn: Callable[[str], None]) -> str:
-    """Prepare a whole text for a model that reads it as written: strip its tags, and respell it."""
+def strip_tags_and_respell(
+    text: str, request: Request, warn: Callable[[str], None]
+) -> list[str | Pause]:
+    """Prepare a whole text for a model that reads it as written: strip its tags, and respell it.
+
+    Returns its pauses, and the stretches of text around them.
+    """
     if not request.spoken_form:
-        return text
+        return [text]
 
     def refuse_voice(name: str) -> bool:
         warn(f"the voice did not change: {_NO_VOICE_CHANGE}")
@@ -83,6 +126,12 @@ def strip_tags_and_respell(text: str, request: Request, warn: Callable[[str], No
     parser = SpanParser(
         warn, refuse_voice, allows_plain_ipa=request.allows_plain_ipa, is_markdown=False
     )
+    table = PronunciationTable(request.pronunciations)
+
+    def respelt(parts: list[str]) -> str:
+        return _SENTENCES.sub(lambda match: _respell(match[0], table, warn), "".join(parts))
+
+    stretches: list[str | Pause] = []
     parts = []
     for span in parser.feed(text, last=True):
         if isinstance(span, str):
@@ -94,13 +143,12 @@ def strip_tags_and_respell(text: str, request: Request, warn: Callable[[str], No
                 warn("this model does not take <say-as>")
             parts.append(span.alias or span.written)
         elif isinstance(span, Pause):
-            warn(NO_PAUSES)
-            parts.append(" ")
+            stretches += [respelt(parts), span]
+            parts = [" "]
         elif isinstance(span, SkippedBlock):
             warn(span.warning)
             parts.append(" ")
-    table = PronunciationTable(request.pronunciations)
-    return _SENTENCES.sub(lambda match: _respell(match[0], table, warn), "".join(parts))
+    return [*stretches, respelt(parts)]
 
 
 def _text_of(chunk: Chunk) -> str | ParsedText:

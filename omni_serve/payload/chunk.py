@@ -17,6 +17,8 @@ class Chunk:
     """The payload is empty in a last chunk that only says that the stream is over."""
     last: bool = False
     finish_reason: str | None = None
+    pause: float = 0.0
+    """For a processor that `sees_pauses`: the seconds of a pause, in a chunk with no payload."""
 
     def __getitem__(self, field: str) -> Any:
         value = self.payload.get(field)

@@ -113,6 +113,8 @@ class InputChunk(StageMessage):
     payload: EncodedPayload
     finish_reason: str | None
     """It is set on the last chunk only."""
+    pause: float = 0.0
+    """The seconds of a pause that the previous stage passes on, in a chunk with no payload."""
 
 
 class Credit(StageMessage):
@@ -186,6 +188,8 @@ class OutputChunk(StageMessage):
     """What a new attempt needs to resume after this chunk: see `Engine.resume`."""
     checkpoint_seq: int | None = None
     """If it is set, this mark replaces all earlier marks and the inputs before this `seq`."""
+    pause: float = 0.0
+    """The seconds of a pause for the next stage, in a chunk with no payload."""
 
 
 class ContextUpdate(StageMessage):

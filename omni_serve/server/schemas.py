@@ -110,6 +110,30 @@ class Id(LenientBody):
     id: str
 
 
+StopString = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class SamplingFields(Body):
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
+    stop: StopString | Annotated[List[StopString], Field(max_length=64)] | None = None
+
+    def sampling_overrides(self) -> dict[str, Any]:
+        """Return the fields that are set, as keys of a stage's `sampling`."""
+        overrides = self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
+        # A top_p of 0 means "the likeliest token only", and a top_k of -1 "all tokens".
+        if self.top_p == 0:
+            overrides["top_p"] = 1e-9
+        if self.top_k == -1:
+            overrides["top_k"] = 0
+        return overrides
+
+
 class ReadingFields(Body):
     """The fields that say how text is read aloud."""
 
@@ -160,6 +184,9 @@ class SpeechRequest(GenerationFields, VoiceFields):
     sample_rate: int = SAMPLE_RATE
     word_timings: bool = False
     volume_multiplier: float = Field(default=1.0, ge=0, le=10)
+    talker_sampling: SamplingFields = Field(
+        default=SamplingFields(), description="Overrides the `sampling` of a talker that samples."
+    )
     normalization_options: IgnoredField = None
     ssml: bool = Field(default=False, description="A hint: SSML is recognised without it.")
 

@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
 from omni_serve.text.markdown import plain_spans, plain_text
+from omni_serve.text.model_tags import mark_model_tags
 from omni_serve.text.parser import SpanParser
 from omni_serve.text.pronunciations import PronunciationTable
 from omni_serve.text.rewrite import AlignedText, AlignedWord, Edit, Rule
@@ -15,6 +16,7 @@ from omni_serve.text.segmenter import Segmenter, SegmenterOutput, TextSegment
 from omni_serve.text.spans import (
     Inline,
     MarkedWord,
+    ModelTag,
     ParsedText,
     Pause,
     SkippedBlock,
@@ -117,6 +119,7 @@ class TextFrontend:
         takes_ipa: Whether the talker says phonemes.
         checks_script: Whether to refuse a text that is mostly in a script foreign to its voice.
         allows_plain_ipa: See `SpanParser`.
+        model_tags: The talker's own tags, which are passed to it as they are written.
     """
 
     def __init__(
@@ -136,7 +139,9 @@ class TextFrontend:
         takes_ipa: bool = False,
         checks_script: bool = False,
         allows_plain_ipa: bool = False,
+        model_tags: Collection[str] = (),
     ) -> None:
+        self._model_tags = model_tags
         self._as_written = as_written
         self._warn = warn
         self._find_voice = find_voice
@@ -156,6 +161,7 @@ class TextFrontend:
             self._accepts_voice,
             allows_plain_ipa=allows_plain_ipa,
             reads_unclosed=not is_reply,
+            model_tags=model_tags,
         )
         self._segmenter = Segmenter(
             first_clause_words=first_clause_words, first_sentence_chars=first_sentence_chars
@@ -265,6 +271,7 @@ class TextFrontend:
         """Take the markup out of a segment, apply the pronunciations, and then the rules."""
         if self._as_written:
             return _unchanged_words(segment.text)
+        segment = mark_model_tags(segment, self._model_tags)
         sentence = AlignedText(plain_spans(segment, self._is_markdown, self._warn))
         sentence.edit(self._pronunciation_edits(sentence))
         sentence.apply(self._rules)
@@ -306,12 +313,16 @@ class TextFrontend:
     def _shown_text(self, span: Inline) -> str:
         if isinstance(span, str):
             return span
+        if isinstance(span, ModelTag):
+            return span.written
         return plain_text(span.written, self._warn, is_markdown=self._is_markdown)
 
     def _spoken_text(self, span: Inline) -> str:
         """Return what is said for a span, if any IPA in it is left aside."""
         if isinstance(span, str):
             return span
+        if isinstance(span, ModelTag):
+            return span.written
         text = span.alias or self._shown_text(span)
         if span.say_as:
             from omni_serve.text.say_as import say_as  # It imports the English rules.

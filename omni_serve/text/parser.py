@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from omni_serve.text.blocks import COMMENT_OPENING, BlockScanner
 from omni_serve.text.spans import BlockStart, MarkedWord, Pause, SkippedBlock, Span, VoiceChange
@@ -53,6 +53,7 @@ class SpanParser:
         is_markdown: Whether the text is Markdown. Then its escapes and entities are left in the
             spans for `markdown.plain_text`. Other text must be fed whole.
         reads_unclosed: See `BlockScanner`.
+        model_tags: The talker's own tags, which stay in the text even within `<speak>`.
     """
 
     def __init__(
@@ -63,7 +64,9 @@ class SpanParser:
         allows_plain_ipa: bool = False,
         is_markdown: bool = True,
         reads_unclosed: bool = True,
+        model_tags: Collection[str] = (),
     ) -> None:
+        self._model_tags = model_tags
         self._warn = warn
         self._accepts_voice = accepts_voice
         self._allows_tags = allows_plain_ipa
@@ -138,7 +141,9 @@ class SpanParser:
             yield from self._abandon_marked_word()
 
     def _tag(self, tag: Tag) -> Iterator[Span]:
-        if tag.kind == "element" and not self._is_mentioned(tag):
+        if tag.source in self._model_tags:
+            yield from self._text(tag.source)
+        elif tag.kind == "element" and not self._is_mentioned(tag):
             yield from self._element(tag)
         elif tag.kind == "command":
             yield from self._command(tag)

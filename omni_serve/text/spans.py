@@ -35,6 +35,10 @@ class MarkedWord(_Span, frozen=True):
         return "\N{HEBREW LETTER ALEF}"  # a letter that has no case
 
 
+class ModelTag(MarkedWord, frozen=True):
+    """A tag of the talker's own, such as `<laugh>`, which reaches it exactly as it was written."""
+
+
 class Pause(_Span, frozen=True):
     """Silence that a tag asks for."""
 

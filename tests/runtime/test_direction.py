@@ -8,9 +8,10 @@ import pytest
 
 from omni_serve.client.stream import Stream
 from omni_serve.engines import Abilities, Context
-from omni_serve.engines.reading import NO_PAUSES, strip_tags_and_respell
+from omni_serve.engines.reading import strip_tags_and_respell
 from omni_serve.payload import Chunk, codec
 from omni_serve.text.frontend import NO_IPA
+from omni_serve.text.spans import Pause
 from omni_serve.types.request import Request
 from omni_serve.types.voice import AllowedVoices
 from stage_processors import cascade, qwen3_tts
@@ -35,15 +36,16 @@ def test_a_talker_that_declares_nothing_gets_plain_words_and_pauses():
 
 def test_qwens_models_say_what_they_cannot_do():
     payloads, context = processed(qwen3_tts.thinker2talker, Abilities())
-    assert "".join(payload["text"] for payload in payloads) == "Hi Leigh and Jo."
-    warnings, request = [], Request(id="a", pronunciations={"hi": "Hello"})
-    assert strip_tags_and_respell(TAGGED, request, warnings.append).split() == [
-        "Hello",
-        "Leigh",
-        "and",
-        "Jo.",
+    assert payloads == [
+        {"text": "Hi", "begins": True},
+        {"text": "", "pause": 1},
+        {"text": "Leigh and Jo.", "begins": True},
     ]
-    assert set(warnings) == set(context.warnings) > {NO_IPA, NO_PAUSES}
+    warnings, request = [], Request(id="a", pronunciations={"hi": "Hello"})
+    before, pause, after = strip_tags_and_respell(TAGGED, request, warnings.append)
+    assert (before.strip(), after.strip()) == ("Hello", "Leigh and Jo.")
+    assert pause == Pause("[pause:1s]", 1)
+    assert set(warnings) == set(context.warnings) > {NO_IPA}
 
 
 def pausing(chunk, context):

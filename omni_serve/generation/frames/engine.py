@@ -103,8 +103,7 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
     def begin(self, id: str, utterance: Utterance[PromptT]) -> None:
         """Queue an utterance. The text of the one before it ends here."""
         state = self._requests[id]
-        if state.utterances:
-            state.utterances[-1].close()
+        self._close_utterance(id)
         state.num_utterances += 1
         utterance.number = state.num_utterances
         if utterance.number >= state.resumed_utterance:
@@ -131,11 +130,12 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
             state.resumed_frames = [m.frame for m in marks if m.utterance == last.utterance]
         self._requests[job.request.id] = state
 
+    def before_pause(self, id: str) -> None:
+        self._close_utterance(id)
+
     def end(self, id: str) -> None:
-        state = self._requests[id]
-        state.input_ended = True
-        if state.utterances:
-            state.utterances[-1].close()
+        self._requests[id].input_ended = True
+        self._close_utterance(id)
 
     def ready(self, id: str) -> bool:
         state = self._requests[id]
@@ -200,6 +200,12 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
     def drop(self, id: str) -> None:
         self._requests.pop(id, None)
         super().drop(id)
+
+    def _close_utterance(self, id: str) -> None:
+        """End the text of the newest utterance."""
+        utterances = self._requests[id].utterances
+        if utterances:
+            utterances[-1].close()
 
     def _start_utterance(self, id: str, state: _UtteranceQueue[PromptT]) -> None:
         utterance = state.utterances[0]

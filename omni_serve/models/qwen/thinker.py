@@ -21,7 +21,7 @@ from omni_serve.generation.text.engine import PROMPT_KEYS, QUICK_CHARS, Loaded, 
 from omni_serve.generation.text.special_tokens import SEPARATOR
 from omni_serve.generation.torch.args import CacheArgs
 from omni_serve.loading.checkpoint import load_tokenizer
-from omni_serve.models.qwen.verbatim import split
+from omni_serve.models.qwen.verbatim import VerbatimPart, parts_with_pauses, split
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.query import Query
 
@@ -61,7 +61,7 @@ class _VerbatimText:
     to a prompt that asks for it to be read, and makes one chunk.
     """
 
-    parts: deque[str]
+    parts: deque[VerbatimPart]
     """The parts that have not been sent yet."""
     reply: list[int] = field(default_factory=list)
     """The tokens of `parts[0]`, once that part has begun."""
@@ -80,6 +80,8 @@ class OmniThinker(TextEngine):
         "media_mask": per_request("first"),
         **{name: per_request("first") for name in _TTS_FIELDS},
         "reply_embeds": per_request(),
+        "pause_before": per_request("sometimes"),
+        "pause_after": per_request("sometimes"),
     }
     model_type: ClassVar[str]
     states_of_text: ClassVar[bool]
@@ -222,18 +224,22 @@ class OmniThinker(TextEngine):
             work = partial(self._split_verbatim, payload["text"], job)
             self.background_tasks.start(id, work, partial(self._start_verbatim, id))
 
-    def _split_verbatim(self, text: str, job: Job) -> list[str]:
+    def _split_verbatim(self, text: str, job: Job) -> list[VerbatimPart]:
         """Return the parts of a text to read aloud, less those that an earlier attempt sent."""
-        text = strip_tags_and_respell(text, job.request, job.warn)
-        if not text.strip():
+        stretches = strip_tags_and_respell(text, job.request, job.warn)
+        parts = parts_with_pauses(stretches, self._split_by_tokens)
+        if not parts:
             raise InvalidRequest("input has nothing to say but tags", "input")
+        return parts[len(job.sent) :]
+
+    def _split_by_tokens(self, text: str) -> list[str]:
         text = self.chat.escape(text)
         encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         token_starts = [start for start, _ in encoding["offset_mapping"]]
         parts = split(text, token_starts, self.args.verbatim_part_tokens)
-        return [part.replace(SEPARATOR, "") for part in parts[len(job.sent) :]]
+        return [part.replace(SEPARATOR, "") for part in parts]
 
-    def _start_verbatim(self, id: str, parts: list[str]) -> None:
+    def _start_verbatim(self, id: str, parts: list[VerbatimPart]) -> None:
         self._verbatim[id] = _VerbatimText(deque(parts))
 
     def ready(self, id: str) -> bool:
@@ -269,7 +275,7 @@ class OmniThinker(TextEngine):
         """Present the next part as the reply to a request to read it aloud."""
         from omni_serve.models.qwen.media import MultimodalPrompt
 
-        verbatim.reply = self.chat.encode(self.chat.escape(verbatim.parts[0].strip()))
+        verbatim.reply = self.chat.encode(self.chat.escape(verbatim.parts[0].text.strip()))
         query = Query.of({"messages": [{"role": "user", "content": _READ_ALOUD}]})
         before, _, after = self.chat.render(query).rpartition(_READ_ALOUD)
         prompt = self.chat.encode(before + _READ_ALOUD) + verbatim.reply + self.chat.encode(after)
@@ -284,8 +290,11 @@ class OmniThinker(TextEngine):
 
     def _end_part(self, id: str, verbatim: _VerbatimText, sampled: SampledToken) -> Payload:
         """Return the chunk of the part that has begun, and move on to the next."""
-        chunk = {"text": verbatim.parts.popleft(), "token_ids": verbatim.reply, "prompt_tokens": 0}
+        part = verbatim.parts.popleft()
+        chunk = {"text": part.text, "token_ids": verbatim.reply, "prompt_tokens": 0}
         if self.feeds_talker(id):
+            chunk["pause_before"] = part.pause_before or None
+            chunk["pause_after"] = part.pause_after or None
             states = self._hidden_states(sampled)
             prompt_length = len(self.prompts[id].tokens)
             chunk |= self.prompt_fields(id, states[:prompt_length])

@@ -2,11 +2,41 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from omni_serve.text.spans import Pause
 
 _SENTENCE_END = re.compile(r"\n\s*|[.!?…][\"'”’)]*\s+|[。！？]+")
 _CLAUSE_END = re.compile(r"[,;:]\s+|[，；：、]")
 _WORD_END = re.compile(r"\s+")
+
+
+@dataclass
+class VerbatimPart:
+    text: str
+    pause_before: float = 0.0
+    pause_after: float = 0.0
+    """Both are in seconds. Only the first part can have a pause before it."""
+
+
+def parts_with_pauses(
+    stretches: Sequence[str | Pause], split_text: Callable[[str], list[str]]
+) -> list[VerbatimPart]:
+    """Split each stretch of text into parts, and attach each pause to the part beside it."""
+    parts: list[VerbatimPart] = []
+    leading_pause = 0.0
+    for stretch in stretches:
+        if not isinstance(stretch, Pause):
+            if stretch.strip():
+                parts += map(VerbatimPart, split_text(stretch))
+        elif parts:
+            parts[-1].pause_after += stretch.seconds
+        else:
+            leading_pause += stretch.seconds
+    if parts:
+        parts[0].pause_before = leading_pause
+    return parts
 
 
 def split(text: str, token_starts: Sequence[int], max_tokens: int) -> list[str]:

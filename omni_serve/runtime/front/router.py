@@ -425,7 +425,9 @@ class Router:
             if consumer.finish_reason is not None:
                 continue
             payload = _select_fields(chunk.payload, consumer.hop.input_fields)
-            forwarded = InputChunk(consumer.key, subrequest.num_sent, payload, chunk.finish_reason)
+            forwarded = InputChunk(
+                consumer.key, subrequest.num_sent, payload, chunk.finish_reason, chunk.pause
+            )
             consumer.inputs.append(forwarded)
             if consumer.replica:
                 consumer.replica.send(forwarded)
@@ -540,7 +542,9 @@ def _send_inputs(subrequest: Subrequest, chunks: Iterable[InputChunk]) -> None:
     if subrequest.replica is None:
         return
     for chunk in chunks:
-        message = InputChunk(subrequest.key, chunk.seq, chunk.payload, chunk.finish_reason)
+        message = InputChunk(
+            subrequest.key, chunk.seq, chunk.payload, chunk.finish_reason, chunk.pause
+        )
         subrequest.replica.send(message)
 
 

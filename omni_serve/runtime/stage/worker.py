@@ -46,8 +46,10 @@ from omni_serve.runtime.messages import (
 )
 from omni_serve.runtime.redaction import secret_values, traceback_for_log
 from omni_serve.runtime.scheduler import Candidate
+from omni_serve.runtime.stage import pauses
 from omni_serve.runtime.stage.outputs import check_chunk, check_output
-from omni_serve.types.request import Request
+from omni_serve.runtime.stage.pauses import PAUSE_MARK, PendingPause
+from omni_serve.types.request import SAMPLE_RATE, Request
 
 log = logging.getLogger("omni_serve.stage")
 
@@ -78,9 +80,9 @@ class _WorkerRequest:
     # Input
     inbox: deque[InputChunk] = field(default_factory=deque)
     current_input: InputChunk | None = None
-    processor_outputs: Iterator[Payload] = field(default_factory=lambda: iter(()))
+    processor_outputs: Iterator[Payload | PendingPause] = field(default_factory=lambda: iter(()))
     """What the processor has yet to make of `current_input`."""
-    next_payload: Payload | None = None
+    next_payload: Payload | PendingPause | None = None
     """It is fetched one ahead, so that the last payload of `current_input` is known as such."""
     num_taken: int = 0
     input_ended: bool = False
@@ -92,6 +94,12 @@ class _WorkerRequest:
     """The checksums of chunks that an earlier attempt sent, and that this one has yet to repeat."""
     uncredited_sizes: deque[int] = field(default_factory=deque)
     uncredited_bytes: int = 0
+    num_pauses_sent: int = 0
+    """How many of the chunks that were sent are pauses, and so are not the engine's."""
+    num_pauses_to_skip: int = 0
+    """How many pauses an earlier attempt sent that this one has yet to come to."""
+    sample_rate: float = SAMPLE_RATE
+    """That of its latest audio. Silence keeps it, so that the client's resampler runs on."""
 
     # Scheduling
     played_seconds: float | None = None
@@ -119,7 +127,7 @@ class _WorkerRequest:
     @property
     def is_at_first_chunk(self) -> bool:
         """A replay starts again with the first chunk, although that was sent before."""
-        return self.num_sent == len(self.marks_to_replay)
+        return self.num_sent - self.num_pauses_sent == len(self.marks_to_replay)
 
     def add_credit(self, num_chunks: int) -> None:
         """Take the first `num_chunks` of all its chunks out of the flow-control window."""
@@ -154,7 +162,9 @@ class Worker:
             name: per_request(declared.when) for name, declared in self._declared_fields.items()
         }
         self._processor_args = None
+        self._processor_sees_pauses = False
         if processor:
+            self._processor_sees_pauses = declaration_of(processor).sees_pauses
             schema = declaration_of(processor).args
             self._processor_args = schema.model_validate(self._stage.input.processor_args)
 
@@ -277,6 +287,8 @@ class Worker:
             abilities=self._engine.abilities,
             language_of=self._engine.language_after_change,
         )
+        marks = [mark for mark in message.marks if mark != PAUSE_MARK]
+        num_pauses = len(message.marks) - len(marks)
         state = _WorkerRequest(
             key=message.key,
             request=message.request,
@@ -286,13 +298,15 @@ class Worker:
             last_active_at=self._clock(),
             num_sent=message.num_sent,
             audio_seconds=message.audio_seconds,
+            num_pauses_sent=num_pauses,
+            num_pauses_to_skip=num_pauses,
         )
         self._requests[message.key] = state
         engine_marks = []
         if self._engine.resume == "replay":
-            state.marks_to_replay.extend(message.marks)
+            state.marks_to_replay.extend(marks)
         else:
-            engine_marks = [codec.decode({"mark": mark})["mark"] for mark in message.marks]
+            engine_marks = [codec.decode({"mark": mark})["mark"] for mark in marks]
         try:
             with self._blame_for_crash(state):
                 self._engine.open(Job(message.request, message.wanted, engine_marks, context.warn))
@@ -354,6 +368,10 @@ class Worker:
                 return False
             if not state.inbox[0].payload:  # An empty chunk, such as the end, needs no room.
                 return True
+        elif isinstance(state.next_payload, PendingPause):
+            if not state.next_payload.announced:
+                return True
+            return state.has_credit and pauses.is_idle(self._engine, state.id)
         return self._engine.hungry(state.id)
 
     def _process_input(self, state: _WorkerRequest) -> float:
@@ -373,10 +391,16 @@ class Worker:
         return seconds
 
     def _advance_input(self, state: _WorkerRequest) -> None:
-        """Begin the next input chunk, or add one payload of the current chunk to the engine."""
+        """Begin the next input chunk, or take the current chunk's next payload or pause."""
         if state.current_input is None:
             state.current_input = state.inbox.popleft()
-            state.processor_outputs = self._run_processor(state.current_input, state.context)
+            state.processor_outputs = self._inputs_of(state.current_input, state.context)
+        elif isinstance(state.next_payload, PendingPause):
+            if not state.next_payload.announced:
+                state.next_payload.announced = True
+                self._engine.before_pause(state.id)
+                return
+            self._send_pause(state, state.next_payload.seconds)
         else:
             assert state.next_payload is not None  # Or the chunk would have been completed.
             self._engine.add(state.id, state.next_payload)
@@ -389,6 +413,16 @@ class Worker:
             state.num_taken = state.current_input.seq + 1
             state.current_input = None
 
+    def _inputs_of(self, message: InputChunk, context: Context) -> Iterator[Payload | PendingPause]:
+        """Yield the engine's payloads for one input chunk, and the pauses between them."""
+        if not message.pause or self._processor_sees_pauses:
+            for payload in self._run_processor(message, context):
+                if self._processor and pauses.is_pause_for_runtime(payload, self._engine):
+                    yield from pauses.split_pause(payload["pause"])
+                else:
+                    yield payload
+        yield from pauses.split_pause(message.pause)
+
     def _run_processor(self, message: InputChunk, context: Context) -> Iterator[Payload]:
         payload = codec.decode(message.payload)
         if self._processor is None:
@@ -396,7 +430,7 @@ class Worker:
                 yield payload
             return
         is_last = message.finish_reason is not None
-        chunk = Chunk(payload, is_last, message.finish_reason)
+        chunk = Chunk(payload, is_last, message.finish_reason, message.pause)
         for processed in self._processor(chunk, context) or ():
             if not isinstance(processed, dict):
                 kind = type(processed).__name__
@@ -499,6 +533,7 @@ class Worker:
 
     def _send_output(self, state: _WorkerRequest, payload: Payload, output: Output) -> None:
         chunk = self._output_chunk(state, payload, output)
+        state.sample_rate = payload.get("sample_rate", state.sample_rate)
         finish_reason = chunk.finish_reason
         if state.marks_to_replay:
             expected_mark = state.marks_to_replay.popleft()
@@ -509,20 +544,37 @@ class Worker:
                 return
             chunk = OutputChunk(state.key, {}, finish_reason)  # Only the end is new.
 
-        self._report_context(state)
-        self._send(chunk)
+        self._send_chunk(state, chunk)
         # Where chunks stand for speech, one that stands for none is no progress for the client.
         measures_speech = state.id in output.seconds or self._stage.output == "audio"
         if chunk.audio_seconds or not measures_speech:
             state.budget_used = 0.0
+        state.isolated = False
+        if finish_reason is not None:
+            self._close(state)
+
+    def _send_pause(self, state: _WorkerRequest, seconds: float) -> None:
+        """Pass a pause on to the next stage, or as silence to the client."""
+        if state.num_pauses_to_skip:
+            state.num_pauses_to_skip -= 1
+            return
+        chunk = OutputChunk(state.key, {}, None, audio_seconds=seconds, mark=PAUSE_MARK)
+        if self._stage.output == "audio":
+            chunk.payload = codec.encode(pauses.silence(seconds, state.sample_rate))
+        else:
+            chunk.pause = seconds
+        self._send_chunk(state, chunk)
+        state.num_pauses_sent += 1
+        state.budget_used = 0.0
+
+    def _send_chunk(self, state: _WorkerRequest, chunk: OutputChunk) -> None:
+        self._report_context(state)
+        self._send(chunk)
         size = sum(map(len, chunk.payload.values()))
         state.uncredited_sizes.append(size)
         state.uncredited_bytes += size
         state.num_sent += 1
         state.audio_seconds += chunk.audio_seconds
-        state.isolated = False
-        if finish_reason is not None:
-            self._close(state)
 
     def _output_chunk(self, state: _WorkerRequest, payload: Payload, output: Output) -> OutputChunk:
         """Encode a request's payload, with its length in speech and the mark to resume from."""

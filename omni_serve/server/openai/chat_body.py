@@ -12,6 +12,7 @@ from omni_serve.server.schemas import (
     IgnoredField,
     LenientBody,
     List,
+    SamplingFields,
     Seed,
     only,
 )
@@ -129,20 +130,6 @@ class AudioOptions(Body):
 class StreamOptions(Body):
     include_usage: bool = False
     include_obfuscation: bool = Field(default=False, description="A hint, with no effect.")
-
-
-StopString = Annotated[str, Field(min_length=1, max_length=1000)]
-
-
-class SamplingFields(Body):
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
-    max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
-    stop: StopString | Annotated[List[StopString], Field(max_length=64)] | None = None
 
 
 class StageSampling(SamplingFields):

@@ -11,7 +11,6 @@ from omni_serve.server.openai.chat_body import (
     InputAudioContent,
     MultimodalOptions,
     RefusalContent,
-    SamplingFields,
     StageSampling,
     TextContent,
 )
@@ -162,17 +161,17 @@ def sampling_arguments(
     """
     stages = body.sampling_params_list or [StageSampling()]
     thinker = stages[0]
-    sampling = _sampling_overrides(body)
+    sampling = body.sampling_overrides()
     if body.max_completion_tokens:
         sampling["max_tokens"] = body.max_completion_tokens
-    sampling |= _sampling_overrides(thinker)
+    sampling |= thinker.sampling_overrides()
     seed = body.seed if thinker.seed is None else thinker.seed
     arguments: dict[str, Any] = {"sampling": sampling, "seed": seed}
 
     num_sampling_stages = 1
     if talker_samples and len(stages) > 1:
         num_sampling_stages = 2
-        arguments["talker_sampling"] = _sampling_overrides(stages[1])
+        arguments["talker_sampling"] = stages[1].sampling_overrides()
 
     for index, stage in enumerate(stages):
         param = f"sampling_params_list[{index}]"
@@ -183,13 +182,3 @@ def sampling_arguments(
         elif stage.model_fields_set:
             warnings.add([f"{param} has no effect: no such stage samples for this request"])
     return arguments
-
-
-def _sampling_overrides(fields: SamplingFields) -> dict[str, Any]:
-    overrides = fields.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
-    # Clients mean "the likeliest token only" by a top_p of 0, and "all tokens" by a top_k of -1.
-    if fields.top_p == 0:
-        overrides["top_p"] = 1e-9
-    if fields.top_k == -1:
-        overrides["top_k"] = 0
-    return overrides

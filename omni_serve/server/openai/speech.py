@@ -167,6 +167,7 @@ class SpeechJob:
             modalities=("audio",),
             voice=self._voice,
             seed=body.seed,
+            talker_sampling=body.talker_sampling.sampling_overrides(),
             priority=body.priority,
             speed=body.speed,
             spoken_form=body.spoken_form,

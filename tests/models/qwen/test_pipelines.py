@@ -115,6 +115,20 @@ def test_verbatim_text_is_spoken_in_the_voice_asked_for(served):
     assert onyx.audio.shape != nova.audio.shape or np.abs(onyx.audio - nova.audio).max() > 0.01
 
 
+def test_pauses_in_verbatim_text_are_silence_between_its_parts(served):
+    omni, run = served
+
+    async def read(text):
+        return await omni.stream(text, verbatim=True, seed=0).result()
+
+    first = run(read("Red door.")).audio
+    result = run(read("[pause:0.5s]Red door. [pause:2s] Red door.[pause:250ms]"))
+    before, spoken, between, rest = np.split(result.audio, np.cumsum([12_000, len(first), 48_000]))
+    np.testing.assert_allclose(spoken, first, atol=1e-4)
+    assert not (before.any() or between.any() or rest[-6_000:].any() or result.warnings)
+    assert rest[:500].any() and rest[-6_500:-6_000].any()
+
+
 def test_text_in_pieces_is_read_as_the_whole_is(served):
     omni, run = served
 

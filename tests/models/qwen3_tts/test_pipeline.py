@@ -58,6 +58,11 @@ def test_it_speaks_for_a_writer_or_a_thinker_and_outlives_a_crash(folder_of, tmp
             reply = await omni.stream("Say this. And that.", voice="Ryan", seed=2).result()
             read = await omni.stream(reply.text, verbatim=True, voice="ryan", seed=2).result()
             np.testing.assert_allclose(reply.audio, read.audio, 0, 1e-4)
+            first = (await omni.stream("Say this.", verbatim=True, seed=2).result()).audio
+            paused = await omni.stream("Say this. [pause:2s] So.", verbatim=True, seed=2).result()
+            spoken, pause, rest = np.split(paused.audio, [len(first), len(first) + 48_000])
+            np.testing.assert_allclose(spoken, first, 0, 1e-4)
+            assert not pause.any() and rest[:100].any() and not paused.warnings
             assert (await omni.stream("...", verbatim=True).result()).finish_reason == "stop"
 
     asyncio.run(main())

@@ -1,0 +1,37 @@
+"""A pipeline passes its model's own tags through to the talker."""
+
+import pytest
+
+from omni_serve.engines import Context
+from omni_serve.payload import Chunk
+from omni_serve.types.request import Request
+from stage_processors import cascade, qwen3_tts
+
+TAGS = ["<laugh>", "<laugh_2>", "[clears throat]", "<|SAD|>", "(sighs)", "*gasp*", "[S1]"]
+
+
+def said(pieces, module=cascade, tags=TAGS):
+    args = module.thinker2talker.declaration.args(model_tags=tags)
+    context = Context(Request(id="a"), args)
+    chunks = [*(Chunk({"text": piece}) for piece in pieces), Chunk({}, last=True)]
+    payloads = [payload for chunk in chunks for payload in module.thinker2talker(chunk, context)]
+    return " ".join(payload["text"].strip() for payload in payloads)
+
+
+@pytest.mark.parametrize("module", [cascade, qwen3_tts])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("I paid $5 <laugh> for **it**.", "I paid five dollars <laugh> for it."),
+        ("[S1] Well.[clears throat] No. <laugh_2>", "[S1] Well.[clears throat] No. <laugh_2>"),
+        ("<|SAD|>Oh (sighs) *gasp* *no*.", "<|SAD|>Oh (sighs) *gasp* no."),
+        ("<speak>Ha <laugh> ha.</speak>", "Ha <laugh> ha."),
+        ("Go <cough> on `<laugh>` now.", "Go cough on laugh now."),
+    ],
+)
+def test_listed_tags_arrive_as_written_however_the_text_is_cut(module, text, expected):
+    assert said([text], module) == said(text, module) == expected
+
+
+def test_a_tag_that_is_not_listed_is_markup():
+    assert said(["Ha <laugh> ha."], tags=[]) == "Ha laugh ha."

@@ -44,8 +44,13 @@ def plain_characters(text: str, warn: Callable[[str], None]) -> str:
             warn("an emoji or a pictogram was skipped")
         text = _INVISIBLE.sub("", text)
     if "\n" in text:
-        text = _BROKEN_WORD.sub(_mend_broken_word, text)
+        text = mend_broken_words(text)
     return text
+
+
+def mend_broken_words(text: str) -> str:
+    """Join each word that a hyphen breaks at the end of a line."""
+    return _BROKEN_WORD.sub(_mend_broken_word, text)
 
 
 def _replace_emoji(match: re.Match[str]) -> str:

@@ -19,6 +19,8 @@ _MAX_LIVE_TURNS = 3
 """A turn that finds this many waiting was uploaded, not spoken, so it gets batch priority."""
 _MIN_SPEECH_SECONDS_TO_SET_LANGUAGE = 1.5
 """The language that is detected in less speech is too often wrong to become the session's."""
+_SURE_LOGPROB = -0.7
+"""A session with no language yet takes a short turn's, if its tokens are on average this likely."""
 
 WINDOW_MS = 6_000
 """A partial transcript covers no more audio, so that a turn's cost grows only with its length."""
@@ -119,7 +121,7 @@ class InputTranscriber:
         transcription = _transcription_settings(settings)
         transcript = await self._transcribe(wav, transcription, priority, request_id)
         language = self._last_language
-        if language is None or not transcript.text or _can_set_language(transcript):
+        if language is None or not transcript.text or _is_long(transcript):
             return transcript
         if transcript.language == language or not transcription.allows_detected(language):
             return transcript
@@ -164,7 +166,8 @@ class InputTranscriber:
             return
 
         part.text = transcript.text
-        if _can_set_language(transcript):
+        has_no_language = self._last_language is None
+        if _is_long(transcript) or (has_no_language and _is_sure(transcript)):
             self._last_language = transcript.language
         if events:
             last_delta = transcript.text
@@ -178,10 +181,15 @@ def _transcription_settings(settings: SessionSettings) -> TranscriptionSettings:
     return settings.audio.input.transcription or TranscriptionSettings()
 
 
-def _can_set_language(transcript: Transcript) -> bool:
+def _is_long(transcript: Transcript) -> bool:
     """Count only the speech, since a turn that the client commits may be mostly silence."""
     speech_seconds = sum(segment.end - segment.start for segment in transcript.segments)
     return speech_seconds >= _MIN_SPEECH_SECONDS_TO_SET_LANGUAGE
+
+
+def _is_sure(transcript: Transcript) -> bool:
+    logprobs = [segment.avg_logprob for segment in transcript.segments]
+    return bool(logprobs) and min(logprobs) > _SURE_LOGPROB
 
 
 def _mark_exception_retrieved(task: TranscriptionTask) -> None:

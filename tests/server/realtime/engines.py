@@ -57,7 +57,7 @@ class Ear(WordEngine):
             "nothing": [""],
             "hello": ["salut" if payload.get("likely_language") == "fr" else "hello"],
             "french": ["bonjour"],
-            "muffled": ["bof" if payload.get("language") == "fr" else "嗯"],
+            "muffled": [{"fr": "bof", "en": "huh"}.get(payload.get("language"), "嗯")],
             "lecture": ["lecture"],
             "never": ["sleep@listener"] * 1000,
             "failure": ["raise@listener"],
@@ -67,7 +67,9 @@ class Ear(WordEngine):
         segments = []
         for word in words:
             speech_seconds = 2.5 if word in ("bonjour", "lecture") else 1.0
-            segments.append([{"text": word, "start": 0, "end": speech_seconds}] if word else [])
+            logprob = -1.2 if word == "嗯" else -0.3
+            segment = {"text": word, "start": 0, "end": speech_seconds, "avg_logprob": logprob}
+            segments.append([segment] if word else [])
         return {
             "segments": segments,
             "warnings": [["a guess"] if word else [] for word in words],

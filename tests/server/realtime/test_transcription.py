@@ -70,6 +70,7 @@ def test_a_short_turn_never_changes_the_language_but_a_long_one_or_the_client_do
             say(client, what)
         return answer(client).split()
 
+    assert hear("muffled", "hello", "muffled") == ["嗯", "hello", "huh"]
     assert hear("french", "muffled", "muffled") == ["bonjour", "bof", "bof"]
     assert hear("lecture", "hello", "french") == ["lecture", "hello", "bonjour"]
     for chosen in ({"language": "zh"}, {"language": None, "languages": ["zh", "en"]}):

@@ -11,6 +11,7 @@ EXPOSE 8000
 # The first start may download for a long time, and the port opens only after that.
 HEALTHCHECK --start-period=15m CMD ["python", "-c", "import sys, urllib.request as u; u.urlopen(sys.argv[1], timeout=10)", "http://127.0.0.1:8000/health"]
 ENTRYPOINT ["omni-serve"]
+# `docker stop` kills after 10 s, while calls have 30 s to end: use docker run --stop-timeout 45.
 # To serve with no key, give the command yourself: docker run ... omni-serve serve --host 0.0.0.0
 CMD ["serve", "--host", "0.0.0.0", "--port", "8000", "--require-api-key"]
 

@@ -46,7 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--api-key",
         metavar="KEY",
         help="Require clients to send the header 'Authorization: Bearer KEY'. Health, metrics and "
-        "the lists of models and built-in voices stay open. The default is the value of "
+        "the lists of models and built-in voices stay open, and Realtime also takes the client "
+        "secrets that were made with this key. The default is the value of "
         f"{KEY_VARIABLE}, which keeps the key out of the list of processes.",
     )
     access.add_argument(

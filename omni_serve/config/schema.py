@@ -285,7 +285,8 @@ class Supervision(Section):
     drain_seconds: float = Field(
         default=30.0,
         ge=0,
-        description="How long running requests get to finish after the server receives SIGTERM.",
+        description="How long open calls and running requests may go on after the server receives "
+        "SIGTERM. Whatever stops the server has to wait longer than this before it kills it.",
     )
 
 

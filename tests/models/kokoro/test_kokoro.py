@@ -1,7 +1,5 @@
 import json
 import re
-import subprocess
-import tarfile
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -28,6 +26,7 @@ from omni_serve.text.frontend import TextFrontend
 from omni_serve.types.request import Request
 from scripts.bench.support.kokoro_quality import log_mel_distance, through_opus
 from tests.listening import transcribe, word_error_rate
+from tests.models.kokoro.voice_files import fetch_voices
 from tests.server.live import serving
 
 pytestmark = pytest.mark.models
@@ -39,12 +38,7 @@ UNDER_WAY = [[0, 0, 0, {"frames_sent": 1}]]
 
 @pytest.fixture(scope="module")
 def overrides(tmp_path_factory):
-    """The makers' npm package has the same voice files as their model repository."""
-    folder = tmp_path_factory.mktemp("kokoro")
-    subprocess.run(["npm", "pack", "--silent", "kokoro-js@1.2.1"], cwd=folder, check=True)
-    with tarfile.open(next(folder.glob("*.tgz"))) as archive:
-        archive.extractall(folder, filter="data")
-    return {"talker.engine_args.voices": str(folder / "package" / "voices")}
+    return {"talker.engine_args.voices": str(fetch_voices(tmp_path_factory.mktemp("kokoro")))}
 
 
 @pytest.fixture(scope="module")

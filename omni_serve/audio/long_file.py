@@ -1,5 +1,6 @@
 """Writes an audio file of any length, with chapter marks that are known only at its end."""
 
+import base64
 import os
 import struct
 import tempfile
@@ -12,16 +13,18 @@ from typing import IO, Literal, NamedTuple, cast
 import av
 import numpy as np
 
+from omni_serve.audio.cover import Cover
 from omni_serve.audio.encode import encode_frame
 from omni_serve.audio.guarded_file import GuardedFile
 
 
 class LongFileFormat(NamedTuple):
-    """How FFmpeg writes one kind of file, and where that kind keeps its chapters."""
+    """How FFmpeg writes one kind of file, and where that kind keeps its chapters and cover."""
 
     container: str
     codec: str
     chapters: Literal["native", "vorbis comments"] | None
+    cover: Literal["stream", "vorbis comment"] | None = "stream"
     bit_rate: int = 0
     codec_options: dict[str, str] = {}
     container_options: dict[str, str] = {}
@@ -30,11 +33,12 @@ class LongFileFormat(NamedTuple):
 # At their default effort, the codecs would take up to a quarter of the time that Piper needs.
 KINDS = {
     "m4b": LongFileFormat(
-        "ipod",
+        "mp4",  # PyAV gives the muxer `ipod` no cover, so this one takes its brand.
         codec="aac",
         chapters="native",
         bit_rate=64_000,
         codec_options={"aac_coder": "fast", "aac_pns": "0", "aac_tns": "0"},
+        container_options={"brand": "M4A "},
     ),
     "mp3": LongFileFormat(
         "mp3",
@@ -48,24 +52,27 @@ KINDS = {
         "ogg",
         codec="libopus",
         chapters="vorbis comments",
+        cover="vorbis comment",
         bit_rate=48_000,
         codec_options={"compression_level": "2"},
     ),
     "flac": LongFileFormat("flac", codec="flac", chapters="vorbis comments"),
     "wav": LongFileFormat(
-        "wav", codec="pcm_s16le", chapters=None, container_options={"rf64": "auto"}
+        "wav", codec="pcm_s16le", chapters=None, cover=None, container_options={"rf64": "auto"}
     ),
 }
 
 
 class LongFile:
-    """Encodes mono float32 audio into a file with tags and chapters. It is not thread-safe.
+    """Encodes mono float32 audio into a file with tags, chapters and a cover.
 
-    When the disk is full, the constructor, `write` and `finish` raise the system's own OSError.
-    `close` never raises one.
+    It is not thread-safe. When the disk is full, the constructor, `write` and `finish` raise the
+    system's own OSError. `close` never raises one.
     """
 
-    def __init__(self, path: Path, kind: str, rate: int, tags: dict[str, str]) -> None:
+    def __init__(
+        self, path: Path, kind: str, rate: int, tags: dict[str, str], cover: Cover | None = None
+    ) -> None:
         self._format = KINDS[kind]
         self._rate = rate
         self._chapter_starts_ms: list[int] = []
@@ -87,6 +94,9 @@ class LongFile:
             )
             self._stream = cast(av.AudioStream, stream)
             self._stream.codec_context.bit_rate = min(self._format.bit_rate, 4 * rate)
+            self._cover_packet: av.Packet | None = None
+            if cover:
+                self._add_cover(cover)
 
             # Chapters precede the audio in the file, so the audio waits until all are known.
             self._spool: _PacketSpool | None = None
@@ -119,6 +129,8 @@ class LongFile:
             self._set_native_chapters()
         elif self._format.chapters == "vorbis comments":
             self._set_chapter_comments()
+        if self._cover_packet is not None:  # The muxer holds all audio back until it has this.
+            self._container.mux(self._cover_packet)
         if self._spool is not None:
             for packet in self._spool.replay(self._stream, Fraction(1, self._rate)):
                 self._mux(packet)
@@ -136,6 +148,21 @@ class LongFile:
         # Closing flushes the buffers, which after `finish` hold nothing that is still needed.
         with suppress(OSError):
             self._files.close()
+
+    def _add_cover(self, cover: Cover) -> None:
+        if self._format.cover == "vorbis comment":
+            picture = base64.b64encode(cover.as_flac_picture()).decode()
+            self._container.metadata["METADATA_BLOCK_PICTURE"] = picture
+        elif self._format.cover == "stream":
+            stream = self._container.add_mux_stream(
+                cover.codec, width=cover.width, height=cover.height
+            )
+            stream.disposition = av.stream.Disposition.attached_pic
+            stream.metadata["comment"] = "Cover (front)"
+            self._cover_packet = av.Packet(cover.data)
+            self._cover_packet.stream = stream
+            self._cover_packet.pts = 0
+            self._cover_packet.dts = 0
 
     def _mux(self, packet: av.Packet) -> None:
         self._container.mux(packet)

@@ -9,6 +9,7 @@ import json
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from typing import cast
 
@@ -22,13 +23,15 @@ from omni_serve.errors import ConfigError
 from omni_serve.files import explain_write_errors
 from omni_serve.text import pronunciations_in
 from omni_serve.text.captions import captions
+from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.types.results import Result, Word
+from omni_serve.types.verdict import Fault, Verdict
 
 
 class ResultsFolder:
     """Nothing in the folder changes until a first result is saved or `update_lists` is called.
 
-    `save` and `record_failure` may be called on several threads at once.
+    `save`, `record_verdict` and `record_failure` may be called on several threads at once.
     """
 
     def __init__(
@@ -90,9 +93,57 @@ class ResultsFolder:
 
     def seed_for(self, item: BatchItem) -> int | None:
         """A remade take keeps its recorded seed, unless another is asked for."""
-        if item.seed is None and self.has_result(item):
+        if self.has_result(item) and item.accepts_seed_of(self._store[item.key]):
             return self._store[item.key]["seed"]
         return item.seed
+
+    def is_verified(self, item: BatchItem) -> bool:
+        return "verification" in self._store[item.key]
+
+    def faults(self, item: BatchItem) -> list[Fault]:
+        """What `--verify` found in the stored take, unless someone has edited that since."""
+        if item.key not in self._store:
+            return []
+        record = self._store[item.key]
+        name = record["wav"]
+        if not name or "verification" not in record or not record["verification"]["faults"]:
+            return []
+        if self._store.file_state(name, record["checksums"][name]) is not FileState.WHOLE:
+            return []
+        return [Fault(**fields) for fields in record["verification"]["faults"]]
+
+    def is_edited(self, item: BatchItem) -> bool:
+        """Whether someone has changed a file of the stored take, which must then stay."""
+        checksums = self._store[item.key]["checksums"]
+        states = (self._store.file_state(name, written) for name, written in checksums.items())
+        return FileState.EDITED in states
+
+    def audio_digest(self, item: BatchItem) -> str | None:
+        if item.key not in self._store:
+            return None
+        record = self._store[item.key]
+        return record["wav"] and record["checksums"][record["wav"]]["sha256"]
+
+    def read_take(self, item: BatchItem, max_seconds: float) -> Result:
+        """As much of the stored result as it takes to verify it."""
+        from omni_serve.audio.decode import decode_audio  # It imports PyAV, which is slow.
+
+        record = self._store[item.key]
+        data = self._read(item.file_name(self._settings.format))
+        return Result(
+            text=record["text"] or "",
+            reasoning="",
+            tool_calls=[],
+            token_ids=[],
+            audio=decode_audio(data, SAMPLE_RATE, max_seconds),
+            words=[],
+            warnings=record["warnings"],
+            finish_reason=record["finish_reason"] or "stop",
+            seed=record["seed"] or 0,
+            voice=record["voice"],
+            prompt_tokens=0,
+            spoken_text=record.get("spoken_text"),
+        )
 
     def departed(self) -> list[str]:
         """The keys of the results whose prompts are not in the file."""
@@ -141,6 +192,8 @@ class ResultsFolder:
     def save(self, item: BatchItem, result: Result) -> None:
         files = self._render(item, result)
         record = self._new_record(item, result.seed)
+        if item.seed is not None and item.seed % 2**63 != result.seed:
+            record["asked_seed"] = item.seed % 2**63
         record["text"] = result.text
         record["voice"] = result.voice
         record["finish_reason"] = result.finish_reason
@@ -163,6 +216,14 @@ class ResultsFolder:
         if result.words:
             record["words"] = [(w.text, round(w.start, 3), round(w.end, 3)) for w in result.words]
         self._commit(item, record, files)
+
+    def record_verdict(self, item: BatchItem, verdict: Verdict, num_takes: int) -> None:
+        with self._lock:
+            self._begin_changes()
+            record = self._store[item.key]
+            faults = [asdict(fault) for fault in verdict.faults]
+            record["verification"] = {"takes": num_takes, "faults": faults}
+            self._store.commit(record)
 
     def record_failure(self, item: BatchItem, error: str, seed: int | None) -> None:
         """A result that the prompt already has stays, with the error noted on its line."""

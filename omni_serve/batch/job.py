@@ -3,14 +3,14 @@
 import asyncio
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from omni_serve.batch.documents.book import Book
 from omni_serve.batch.folder import ResultsFolder
-from omni_serve.batch.join import JoinedFiles, Joiner, check_join
+from omni_serve.batch.join import JoinedFiles, Joiner, check_join, choose_cover
 from omni_serve.batch.metadata import DatasetMetadata
 from omni_serve.batch.plan import BatchItem, plan
 from omni_serve.batch.prompts import BatchPrompt
@@ -18,11 +18,13 @@ from omni_serve.batch.repeats import follow_repeats
 from omni_serve.batch.runner import BatchRequest, BatchRunner
 from omni_serve.batch.settings import RunSettings, stages_for
 from omni_serve.batch.store import ResultStore
+from omni_serve.batch.takes import keys_to_redo, next_seed
 from omni_serve.client.api import AsyncOmni
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import ConfigError
 from omni_serve.pipeline.plugins import load_engine
 from omni_serve.pipeline.routes import Routes
+from omni_serve.types.verdict import Fault
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,39 @@ class BatchJob:
     num_prompts: int | None = None
     """Only so many prompts, from the first, are made. The others' results are left alone."""
     join: Path | None = None
+    cover: Path | None = None
     resume: bool = False
     """Keep the results that are up to date."""
     overwrite: bool = False
     """Make a new take of every prompt."""
     prune: bool = False
     """Remove the results of prompts that are not in `prompts`."""
+    verify: bool = False
+    """Check each take against its text, and make a faulty one again. The client must have ASR."""
+    redo: Sequence[str] = ()
+    """The ids, or parts of the texts, of the prompts that are to get a new take."""
+
+
+@dataclass(frozen=True)
+class RemainingFault:
+    """A fault in the best take that `--verify` heard."""
+
+    item: BatchItem
+    fault: Fault
+    joined_seconds: float | None
+    """Its time in the joined file, if one was written."""
+
+
+@dataclass(frozen=True)
+class BatchForecast:
+    """What a run would do."""
+
+    to_make: list[BatchItem]
+    to_replace: set[str]
+    """The keys of those in `to_make` that have a result already."""
+    num_kept: int
+    num_to_verify: int
+    """How many of the kept takes have yet to be verified."""
 
 
 @dataclass
@@ -56,6 +85,12 @@ class BatchSummary:
     num_left: int = 0
     """The prompts that a stop left undone."""
     num_pruned: int = 0
+    num_verified: int = 0
+    num_unverified: int = 0
+    """The takes that were saved, but could not be verified."""
+    num_improved: int = 0
+    """The takes that `--verify` replaced by better ones."""
+    faults: list[RemainingFault] = field(default_factory=list)
     audio_seconds: float = 0.0
     elapsed_seconds: float = 0.0
     stopped_by: signal.Signals | None = None
@@ -68,10 +103,10 @@ def run_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> Ba
 
     Everything that can be refused is refused before a model loads or a result changes.
     """
-    items = plan(job.prompts, job.settings, omni.pipeline, omni.voice_registry)
+    items = _checked_plan(job, omni)
+    cover = None
     if job.join:
-        check_join(job.join, job.folder, job.settings, items)
-    _check_word_timings(omni, job.settings, items[: job.num_prompts])
+        cover = choose_cover(job.join, job.cover, job.book)
 
     with ExitStack() as cleanup:
         store = cleanup.enter_context(closing(ResultStore(job.folder)))
@@ -101,10 +136,10 @@ def run_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> Ba
                 report(f"{job.join} holds the whole, so this part goes to {target.path}")
 
         folder = ResultsFolder(store, metadata, items, settings, job.source)
-        kept, requests = _sort_out(folder, asked, job, report)
+        kept, requests = _sort_out(folder, store, asked, job, report)
         joiner = None
         if job.join:
-            joiner = Joiner(target, asked, job.folder, job.book, settings, omni.pipeline)
+            joiner = Joiner(target, asked, job.folder, job.book, cover, settings, omni.pipeline)
             cleanup.callback(joiner.close)
 
         summary = _make(folder, kept, requests, job, settings, omni, joiner, report)
@@ -113,7 +148,52 @@ def run_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> Ba
         elif joiner:
             summary.joined_seconds = joiner.finish(joined_files)
             summary.joined = target.path
+        if job.verify:
+            start_seconds = joiner.start_seconds if joiner and summary.joined else []
+            summary.faults = _remaining_faults(folder, asked, start_seconds)
         return summary
+
+
+def forecast_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> BatchForecast:
+    """Works out what `run_job` would do, with no model loaded and nothing written."""
+    items = _checked_plan(job, omni)
+    if job.join:
+        choose_cover(job.join, job.cover, job.book)
+    store = ResultStore(job.folder, only_look=True)
+    metadata = DatasetMetadata(store.path, lambda: (store[key] for key in store.listed))
+    _migrate(store, items, job)
+    items = follow_repeats(items, store)
+    folder = ResultsFolder(store, metadata, items, job.settings, job.source)
+    kept, requests = _sort_out(folder, store, items[: job.num_prompts], job, report)
+    to_make = [request.item for request in requests if not request.is_kept]
+    return BatchForecast(
+        to_make=to_make,
+        to_replace={item.key for item in to_make if folder.has_result(item)},
+        num_kept=len(kept) + len(requests) - len(to_make),
+        num_to_verify=len(requests) - len(to_make),
+    )
+
+
+def _checked_plan(job: BatchJob, omni: AsyncOmni) -> list[BatchItem]:
+    items = plan(job.prompts, job.settings, omni.pipeline, omni.voice_registry)
+    if job.join:
+        check_join(job.join, job.folder, job.settings, items)
+    _check_word_timings(omni, job.settings, items[: job.num_prompts])
+    return items
+
+
+def _remaining_faults(
+    folder: ResultsFolder, items: list[BatchItem], start_seconds: list[float]
+) -> list[RemainingFault]:
+    """`start_seconds` has each item's place in the joined file, and is empty without one."""
+    remaining = []
+    for index, item in enumerate(items):
+        for fault in folder.faults(item):
+            joined_seconds = None
+            if start_seconds:
+                joined_seconds = start_seconds[index] + fault.start
+            remaining.append(RemainingFault(item, fault, joined_seconds))
+    return remaining
 
 
 def _migrate(store: ResultStore, items: list[BatchItem], job: BatchJob) -> None:
@@ -132,9 +212,13 @@ def _migrate(store: ResultStore, items: list[BatchItem], job: BatchJob) -> None:
 
 
 def _sort_out(
-    folder: ResultsFolder, asked: list[BatchItem], job: BatchJob, report: Callable[[str], None]
+    folder: ResultsFolder,
+    store: ResultStore,
+    asked: list[BatchItem],
+    job: BatchJob,
+    report: Callable[[str], None],
 ) -> tuple[list[BatchItem], list[BatchRequest]]:
-    """Parts the prompts into those that keep their take and those to make, and says what goes."""
+    """Parts the prompts into the final ones and those that need a model, and says what goes."""
     departed = len(folder.departed())
     if not job.prune and not folder.shares_a_prompt():
         raise ConfigError(
@@ -142,18 +226,26 @@ def _sort_out(
             "these. Choose another folder with --output-wav, or add --prune to remove them"
         )
 
+    redone = keys_to_redo(job.redo, asked, store)
     kept = []
     requests = []
     for item in asked:
         if job.overwrite:
             requests.append(BatchRequest(item, item.seed))
-        elif folder.has_take(item):
-            kept.append(item)
-        else:
+        elif item.key in redone and folder.has_result(item):
+            seed = next_seed(folder.seed_for(item), "redo")
+            requests.append(BatchRequest(item, seed, is_redo=True))
+        elif not folder.has_take(item):
             requests.append(BatchRequest(item, folder.seed_for(item)))
-    folder.check_names((request.item for request in requests), kept)
+        elif job.verify and not folder.is_verified(item):
+            requests.append(BatchRequest(item, None, is_kept=True))
+        else:
+            kept.append(item)
+    to_make = [request.item for request in requests if not request.is_kept]
+    to_verify = [request.item for request in requests if request.is_kept]
+    folder.check_names(to_make, [*kept, *to_verify])
 
-    num_replaced = sum(folder.has_result(request.item) for request in requests)
+    num_replaced = sum(map(folder.has_result, to_make))
     if num_replaced:
         report(f"{_results(num_replaced)} will be replaced, each once its new take is whole")
     if departed and job.prune:
@@ -173,34 +265,47 @@ def _make(
     joiner: Joiner | None,
     report: Callable[[str], None],
 ) -> BatchSummary:
-    def on_saved(item: BatchItem) -> None:
+    def on_final(item: BatchItem) -> None:
         if joiner:
             joiner.ready(item)
 
-    runner = BatchRunner(requests, settings, folder, report, on_saved)
+    runner = BatchRunner(requests, settings, folder, report, on_final, job.verify)
     started_at = time.monotonic()
     num_pruned = 0
     try:
         for item in kept:
             folder.keep(item)
-            on_saved(item)
+            on_final(item)
+        for request in requests:
+            if request.is_kept:
+                folder.keep(request.item)
         if requests:
             stages = _needed_stages(omni, settings, [request.item for request in requests])
+            if job.verify:
+                stages = list(
+                    dict.fromkeys(stages + omni.pipeline.stages_with_output("transcript"))
+                )
             asyncio.run(runner.run(omni, stages))
         # A run that was stopped, or in which everything failed, leaves all the old results.
-        if job.prune and not runner.num_left and (kept or runner.num_done):
+        if job.prune and not runner.num_left and runner.num_failed < len(kept) + len(requests):
             num_pruned = folder.prune()
     finally:
         if runner.num_left and (folder.changed or runner.stopped_by):
-            report(f"Stopped with {runner.num_left} prompts to go; --resume finishes them")
+            cure = "--resume finishes them"
+            if job.redo:
+                cure += ", except that a new take must be asked for again with --redo"
+            report(f"Stopped with {runner.num_left} prompts to go; {cure}")
         if folder.changed or not requests:
             folder.update_lists()
     return BatchSummary(
         num_done=runner.num_done,
-        num_kept=len(kept),
+        num_kept=len(kept) + runner.num_kept,
         num_failed=runner.num_failed,
         num_left=runner.num_left,
         num_pruned=num_pruned,
+        num_verified=runner.num_verified,
+        num_unverified=runner.num_unverified,
+        num_improved=runner.num_improved,
         audio_seconds=runner.audio_seconds,
         elapsed_seconds=time.monotonic() - started_at,
         stopped_by=runner.stopped_by,

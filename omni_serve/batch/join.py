@@ -1,11 +1,13 @@
 """`--join`: a run's results as one file, encoded while the later ones are still being made."""
 
 import json
+import logging
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import soundfile
@@ -19,9 +21,14 @@ from omni_serve.batch.progress import show_progress
 from omni_serve.batch.settings import CAPTION_FORMATS, CaptionFormat, RunSettings
 from omni_serve.batch.store import ResultStore
 from omni_serve.config.schema import Pipeline
-from omni_serve.errors import ConfigError, OmniError
+from omni_serve.errors import ConfigError, InvalidRequest, OmniError
 from omni_serve.files import atomic_write, explain_write_errors
 from omni_serve.text import captions
+
+if TYPE_CHECKING:
+    from omni_serve.audio.cover import Cover
+
+log = logging.getLogger("omni_serve")
 
 JOINED_MANIFEST = "manifest.joined.jsonl"
 """Lists the joined files that a folder's runs wrote, so that no other file is ever replaced."""
@@ -51,6 +58,30 @@ def check_join(path: Path, folder: Path, settings: RunSettings, items: list[Batc
     is_a_result = in_folder and any(path.stem == item.audio_stem for item in items)
     if is_a_result or path.is_dir() or path.resolve() == folder:
         raise ConfigError(f"--join would replace {path}, which is in use. Choose another name")
+
+
+def choose_cover(joined: Path, picture: Path | None, book: Book | None) -> "Cover | None":
+    """The cover of the file `joined`: the picture that `--cover` names, or else the book's own."""
+    from omni_serve.audio.cover import MAX_COVER_BYTES, parse_cover  # These import PyAV.
+    from omni_serve.audio.long_file import KINDS
+
+    holds_a_cover = KINDS[_kind(joined)].cover is not None
+    if picture:
+        if not holds_a_cover:
+            raise ConfigError(f"--cover: a {joined.suffix} file holds none. Join to an .m4b file")
+        try:
+            with picture.open("rb") as file:
+                return parse_cover(file.read(MAX_COVER_BYTES + 1))
+        except OSError as error:
+            raise ConfigError(f"--cover: cannot read {picture}: {error.strerror}") from error
+        except InvalidRequest as error:
+            raise ConfigError(f"--cover {picture}: {error}") from error
+    if book and book.cover and holds_a_cover:
+        try:
+            return parse_cover(book.cover)
+        except InvalidRequest as error:
+            log.warning("the book's cover is left out, since %s. --cover gives another", error)
+    return None
 
 
 @dataclass(frozen=True)
@@ -156,6 +187,7 @@ class Joiner:
         items: list[BatchItem],
         folder: Path,
         book: Book | None,
+        cover: "Cover | None",
         settings: RunSettings,
         pipeline: Pipeline,
     ) -> None:
@@ -165,7 +197,8 @@ class Joiner:
         self._book = book
         self._settings = settings
         self._pause = _paragraph_pause(pipeline)
-        self._start_seconds: list[float] = []
+        self.start_seconds: list[float] = []
+        """Where each item begins in the file, as far as it has been written."""
         self._ready: set[str] = set()
         self._stopped = False
         self._changed = threading.Condition()
@@ -176,7 +209,7 @@ class Joiner:
 
         try:
             self._file = LongFile(
-                self._partial, _kind(target.path), settings.sample_rate, _tags(book)
+                self._partial, _kind(target.path), settings.sample_rate, _tags(book), cover
             )
         except OSError as error:
             self._partial.unlink(missing_ok=True)
@@ -265,11 +298,11 @@ class Joiner:
                 pause += CHAPTER_EXTRA
             elif paragraph.new_scene:
                 pause += SCENE_EXTRA
-        if self._start_seconds:
+        if self.start_seconds:
             self._append_silence(pause / item.speed)
         if chapter:
             self._file.begin_chapter(chapter)
-        self._start_seconds.append(self._file.samples / rate)
+        self.start_seconds.append(self._file.samples / rate)
         self._file.write(normalise_loudness(audio, rate))
 
     def _append_silence(self, seconds: float) -> None:
@@ -277,7 +310,7 @@ class Joiner:
 
     def _write_captions(self, kind: CaptionFormat, joined_files: JoinedFiles) -> None:
         texts = ((self._folder / item.file_name(kind)).read_text("utf-8") for item in self._items)
-        cues = captions.joined(zip(texts, self._start_seconds, strict=True), kind)
+        cues = captions.joined(zip(texts, self.start_seconds, strict=True), kind)
         content = "".join(cues).encode()
         path = _caption_path(self._target.path, kind)
         joined_files.add(path.name, checksum(content)["sha256"], self._target.whole)

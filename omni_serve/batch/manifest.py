@@ -35,6 +35,14 @@ class Checksum(TypedDict):
     head_crc32: int
 
 
+class Verification(TypedDict):
+    """What `--verify` found in the take that was kept."""
+
+    takes: int
+    faults: list[dict[str, Any]]
+    """The fields of each `Fault`."""
+
+
 class Record(TypedDict):
     """One prompt's line. docs/batch.md explains the keys."""
 
@@ -48,6 +56,7 @@ class Record(TypedDict):
     bytes: NotRequired[int | None]
     voice: str | None
     seed: int | None
+    asked_seed: NotRequired[int]
     speed: NotRequired[float]
     finish_reason: str | None
     error: str | None
@@ -57,6 +66,7 @@ class Record(TypedDict):
     transcript: NotRequired[str]
     pronunciations: NotRequired[dict[str, dict[str, str]]]
     columns: NotRequired[dict[str, JsonValue]]
+    verification: NotRequired[Verification]
     remake_error: NotRequired[str]
     format: int
     migrated_from: NotRequired[int]

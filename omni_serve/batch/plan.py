@@ -45,6 +45,11 @@ class BatchItem:
     def fingerprint(self) -> str:
         return f"3-{short_digest([self.prompt.content, self.recipe.as_json(), self.seed])}"
 
+    @property
+    def name(self) -> str:
+        """What lists call the prompt, and what `--redo` takes for it."""
+        return self.prompt.id or self.audio_stem
+
     def file_name(self, suffix: str) -> str:
         if suffix == "txt":
             return f"{self.text_stem}.txt"
@@ -54,9 +59,13 @@ class BatchItem:
         """Whether the recorded take is one that this item could give."""
         if record["error"] is not None or record["prompt"] != self.prompt.content:
             return False
-        if self.seed is not None and record["seed"] != self.seed % 2**63:
+        if not self.accepts_seed_of(record):
             return False
         return self.recipe.is_met_by(record, self.prompt.parsed or record["text"])
+
+    def accepts_seed_of(self, record: Record) -> bool:
+        """A take that `--verify` or `--redo` made stands for the seed that was asked for."""
+        return self.seed is None or self.seed % 2**63 in (record["seed"], record.get("asked_seed"))
 
 
 def plan(

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import re
+import sys
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -21,7 +22,7 @@ from omni_serve.batch.manifest import short_digest
 from omni_serve.batch.table import table_records
 from omni_serve.batch.workbook import read_workbook
 from omni_serve.errors import ConfigError
-from omni_serve.loading.text_file import SAVE_AS_UTF8, read_text
+from omni_serve.loading.text_file import SAVE_AS_UTF8, decode, read_text
 from omni_serve.text.parser import voices_outside_blocks
 from omni_serve.text.spans import ParsedText
 from omni_serve.types.prompt import CHAT_OPTIONS, checked_pronunciations, checked_speed
@@ -29,9 +30,11 @@ from omni_serve.voices.request import VoiceRequest, parse_voice
 
 log = logging.getLogger("omni_serve")
 
+STANDARD_INPUT = Path("-")
 _TYPE_NAMES = {str: "text", int: "a whole number", list: "a list"}
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` have byte-order marks inside.
 _JSON_PROMPT = re.compile(rf'\s*\{{(?:[^\n]*,)?\s*"(?:{"|".join(keys.FORMS)})"\s*:')
+_JSON_OBJECTS = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +89,10 @@ def read_prompts(
     suffix = path.suffix.lower()
     if KINDS.get(suffix) in ("EPUB", "docx") and zipfile.is_zipfile(path):
         raise ConfigError(f"{path} is no file of prompts. To read it aloud, use run --document")
-    if suffix in (".xlsx", ".xlsm") and zipfile.is_zipfile(path):
+    if path == STANDARD_INPUT:
+        path = Path("standard input")
+        prompts = _from_standard_input(path, encoding, advice)
+    elif suffix in (".xlsx", ".xlsm") and zipfile.is_zipfile(path):
         if encoding is not None:
             raise ConfigError(f"{path} is a workbook, which has no encoding. Leave --encoding out")
         prompts = _from_records(table_records(read_workbook(path), path), path)
@@ -118,6 +124,16 @@ def paragraph_ids(texts: Iterable[str]) -> list[str]:
             id += f"-{seen[id]}"
         ids.append(id)
     return ids
+
+
+def _from_standard_input(name: Path, encoding: str | None, advice: str) -> list[BatchPrompt]:
+    """No suffix tells the format here, so it is JSON if it begins like that."""
+    if sys.stdin is None:
+        raise ConfigError(f"{name} is closed")
+    text = decode(sys.stdin.buffer.read(), name, encoding, advice)
+    if _JSON_OBJECTS.match(text):
+        return _from_records(_json_records(text, name), name)
+    return _from_text(text, name)
 
 
 def _from_text(text: str, path: Path) -> list[BatchPrompt]:

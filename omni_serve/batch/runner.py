@@ -8,15 +8,18 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from omni_serve.batch.folder import ResultsFolder
 from omni_serve.batch.plan import BatchItem
 from omni_serve.batch.progress import Progress, show_progress
 from omni_serve.batch.settings import RunSettings
+from omni_serve.batch.takes import MAX_TAKES, next_seed, severity
 from omni_serve.client.api import AsyncOmni
-from omni_serve.client.stream import start_when_admitted
-from omni_serve.errors import ConfigError, InvalidRequest, OmniError, Unavailable
+from omni_serve.client.stream import Stream, start_when_admitted
+from omni_serve.errors import ConfigError, InvalidRequest, OmniError, StageError, Unavailable
 from omni_serve.types.prompt import not_taken
 from omni_serve.types.results import Result
 
@@ -25,6 +28,8 @@ log = logging.getLogger("omni_serve")
 VOICE_FLAGS = ("voice", "ref_text", "instructions", "language")
 _DISK_THREADS = 4
 
+_T = TypeVar("_T")
+
 
 @dataclass(frozen=True)
 class BatchRequest:
@@ -32,6 +37,10 @@ class BatchRequest:
 
     item: BatchItem
     seed: int | None
+    is_redo: bool = False
+    """Whether `--redo` asks for it."""
+    is_kept: bool = False
+    """Whether its stored take is up to date, and has only to be verified."""
 
 
 class BatchRunner:
@@ -43,17 +52,25 @@ class BatchRunner:
         settings: RunSettings,
         folder: ResultsFolder,
         report: Callable[[str], None],
-        on_saved: Callable[[BatchItem], None],
+        on_final: Callable[[BatchItem], None],
+        verifies: bool,
     ) -> None:
+        """`on_final` is told of each item once its files will change no more."""
         self.num_done = 0
+        self.num_kept = 0
         self.num_failed = 0
+        self.num_verified = 0
+        self.num_unverified = 0
+        self.num_improved = 0
+        self._num_ended = 0
         self.audio_seconds = 0.0
         self.stopped_by: signal.Signals | None = None
         self._requests = requests
         self._settings = settings
         self._folder = folder
         self._report = report
-        self._on_saved = on_saved
+        self._on_final = on_final
+        self._verifies = verifies
         self._modalities = set(settings.modalities)
         self._drain_seconds = 0.0
         # Saving runs on threads, so that neither a codec nor the disk holds up the stages.
@@ -61,7 +78,7 @@ class BatchRunner:
 
     @property
     def num_left(self) -> int:
-        return len(self._requests) - self.num_done - self.num_failed
+        return len(self._requests) - self._num_ended
 
     async def run(self, omni: AsyncOmni, stages: list[str]) -> None:
         work = asyncio.create_task(self._run(omni, stages))
@@ -119,50 +136,127 @@ class BatchRunner:
         for request in queue:
             if self.stopped_by is not None:
                 return
-            await self._make(omni, request)
+            await self._handle(omni, request)
+            self._num_ended += 1
             progress.advance(request.item)
 
-    async def _make(self, omni: AsyncOmni, request: BatchRequest) -> None:
+    async def _handle(self, omni: AsyncOmni, request: BatchRequest) -> None:
+        result = None
+        if not request.is_kept:
+            result = await self._make(omni, request)
+            if result is None:
+                return
+        is_improved = False
+        if self._verifies:
+            try:
+                is_improved = await self._keep_best_take(omni, request.item, result)
+                self.num_verified += 1
+            except (InvalidRequest, StageError) as error:
+                log.error("%s was not verified: %s", _label(request.item), printable(str(error)))
+                self.num_unverified += 1
+        self.num_improved += is_improved
+        if request.is_kept and not is_improved:
+            self.num_kept += 1
+        else:
+            self.num_done += 1
+        self._on_final(request.item)
+
+    async def _make(self, omni: AsyncOmni, request: BatchRequest) -> Result | None:
+        """Makes and saves a take, or records why there is none."""
         item = request.item
         seed = request.seed
-        in_thread = partial(asyncio.get_running_loop().run_in_executor, self._disk)
         try:
-            start = partial(
-                omni.stream,
-                with_media(item.body, self._settings.media),
-                voice=item.voice,
-                seed=seed,
-                verbatim=self._settings.verbatim,
-                modalities=self._modalities,
-                spoken_form=self._settings.spoken_form,
-                parsed=item.prompt.parsed,
-                priority="batch",
-                request_id=item.text_stem,
-            )
-            async with await start_when_admitted(start) as stream:
+            async with await self._start_stream(omni, item, seed) as stream:
                 seed = stream.seed
-                result = await stream.result()
+                result = self._as_recorded(item, await stream.result())
         except OmniError as error:
             _raise_if_all_would_fail(error, item, omni)
-            log.error("%s failed: %s", _label(item), _printable(str(error)))
-            await in_thread(self._folder.record_failure, item, str(error), seed)
+            log.error("%s failed: %s", _label(item), printable(str(error)))
+            await self._on_disk(self._folder.record_failure, item, str(error), seed)
             self.num_failed += 1
-            return
+            return None
 
         for warning in result.warnings:
-            log.warning("%s: %s", _label(item), _printable(warning))
+            log.warning("%s: %s", _label(item), printable(warning))
         if result.finish_reason == "length":
             log.warning("%s was cut at a token limit; sampling.max_tokens raises it", _label(item))
-        await in_thread(self._save, item, result)
-        self.num_done += 1
+        old_audio = request.is_redo and self._folder.audio_digest(item)
+        await self._on_disk(self._folder.save, item, result)
+        if old_audio and old_audio == self._folder.audio_digest(item):
+            cure = "Change its text, a pronunciation or its speed instead"
+            log.warning("%s: this voice sounds the same with any seed. %s", _label(item), cure)
         if result.audio is not None:
             self.audio_seconds += len(result.audio) / result.sample_rate
+        return result
 
-    def _save(self, item: BatchItem, result: Result) -> None:
+    async def _keep_best_take(self, omni: AsyncOmni, item: BatchItem, take: Result | None) -> bool:
+        """Verifies the saved take, and returns whether a better one has replaced it.
+
+        `take` is None if it must be read from its file. The verdict is recorded last, so a run
+        that is stopped before then is taken up again here.
+        """
+        may_replace = True
+        if take is None:
+            max_seconds = omni.pipeline.limits.max_media_seconds
+            take = await self._on_disk(self._folder.read_take, item, max_seconds)
+            may_replace = not await self._on_disk(self._folder.is_edited, item)
+        language = item.voice.explicit_language
+        verify = partial(
+            omni.verify, language=language, speed=item.speed, parsed=item.prompt.parsed
+        )
+        best = await verify(take)
+
+        num_takes = 1
+        seed = take.seed
+        is_replaced = False
+        while best.faults and may_replace and num_takes < MAX_TAKES:
+            num_takes += 1
+            seed = next_seed(seed, "verify")
+            retake = await self._try_again(omni, item, seed)
+            if retake is None:
+                continue
+            if np.array_equal(np.asarray(retake.audio), np.asarray(take.audio)):
+                break  # The model draws no random numbers, so no seed will help.
+            take = retake
+            verdict = await verify(take)
+            if severity(verdict) < severity(best):
+                best = verdict
+                await self._on_disk(self._folder.save, item, take)
+                is_replaced = True
+        await self._on_disk(self._folder.record_verdict, item, best, num_takes)
+        return is_replaced
+
+    async def _try_again(self, omni: AsyncOmni, item: BatchItem, seed: int) -> Result | None:
+        try:
+            async with await self._start_stream(omni, item, seed) as stream:
+                return self._as_recorded(item, await stream.result())
+        except OmniError as error:
+            _raise_if_all_would_fail(error, item, omni)
+            log.warning("%s: another take failed: %s", _label(item), printable(str(error)))
+            return None
+
+    async def _start_stream(self, omni: AsyncOmni, item: BatchItem, seed: int | None) -> Stream:
+        start = partial(
+            omni.stream,
+            with_media(item.body, self._settings.media),
+            voice=item.voice,
+            seed=seed,
+            verbatim=self._settings.verbatim,
+            modalities=self._modalities,
+            spoken_form=self._settings.spoken_form,
+            parsed=item.prompt.parsed,
+            priority="batch",
+            request_id=item.text_stem,
+        )
+        return await start_when_admitted(start)
+
+    def _as_recorded(self, item: BatchItem, result: Result) -> Result:
         if self._settings.verbatim and isinstance(item.prompt.content, str):
-            result = replace(result, text=item.prompt.content)
-        self._folder.save(item, result)
-        self._on_saved(item)
+            return replace(result, text=item.prompt.content)
+        return result
+
+    async def _on_disk(self, function: Callable[..., _T], *args: object) -> _T:
+        return await asyncio.get_running_loop().run_in_executor(self._disk, function, *args)
 
 
 def _raise_if_all_would_fail(error: OmniError, item: BatchItem, omni: AsyncOmni) -> None:
@@ -201,6 +295,6 @@ def _label(item: BatchItem) -> str:
     return f"prompt {item.prompt.index}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A message may quote a prompt, which must not steer the terminal or forge a log line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -48,7 +48,8 @@ class FileState(Enum):
 class ResultStore:
     """Holds the folder's lock from its creation until `close`. One thread uses it at a time."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, only_look: bool = False) -> None:
+        """With `only_look`, opening neither creates, locks nor repairs the folder."""
         self.path = path
         self.listed: list[str] = []
         """The keys in `manifest.jsonl` as it was last read or rewritten, in its order."""
@@ -58,16 +59,21 @@ class ResultStore:
         self._lines: dict[str, bytes] = {}
         self._owners: dict[str, str] = {}
         """For each folded file name, the key of the result that has it."""
+        self._lock: int | None = None
+        if only_look:
+            self._load()
+            return
         self._lock = _lock_folder(path)
         try:
             with explain_write_errors(path):
-                self._load()
+                self._finish_interrupted_commits(self._load())
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        os.close(self._lock)
+        if self._lock is not None:
+            os.close(self._lock)
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._lines))
@@ -169,7 +175,8 @@ class ResultStore:
         self._write(MANIFEST, keys)
         self.listed = keys
 
-    def _load(self) -> None:
+    def _load(self) -> list[Record]:
+        """Reads the manifests, and returns the records that a later line has superseded."""
         superseded: list[Record] = []
         for record in ManifestReader(self.path / RETIRED_MANIFEST):
             self.remember(record)
@@ -182,7 +189,7 @@ class ResultStore:
             listed[record["key"]] = None
         self.listed = list(listed)
         self.torn = manifest.torn
-        self._finish_interrupted_commits(superseded)
+        return superseded
 
     def _upgraded(self, records: Iterable[Record]) -> Iterator[Record]:
         older: list[Record] = []

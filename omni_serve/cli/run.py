@@ -5,17 +5,15 @@ import logging
 import sys
 from pathlib import Path
 
-from tqdm import tqdm
-
 from omni_serve.audio import encode
 from omni_serve.batch.documents.book import Book, read_book
-from omni_serve.batch.job import BatchJob, BatchSummary, run_job
-from omni_serve.batch.manifest import MANIFEST
+from omni_serve.batch.job import BatchJob, forecast_job, run_job
 from omni_serve.batch.prompts import BatchPrompt, book_prompts, read_prompts
 from omni_serve.batch.runner import VOICE_FLAGS, voice_flag_error
 from omni_serve.batch.settings import CAPTION_FORMATS, FORMATS, RunSettings
 from omni_serve.cli import media
 from omni_serve.cli.pipeline_flags import load_from
+from omni_serve.cli.run_report import print_forecast, print_summary
 from omni_serve.client.api import AsyncOmni
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import ConfigError, InvalidRequest
@@ -27,13 +25,15 @@ from omni_serve.voices.request import VoiceRequest, parse_voice
 
 log = logging.getLogger("omni_serve")
 
-_FLAGS_THAT_NEED_AUDIO = "verbatim document join captions format sample-rate speed"
+_FLAGS_THAT_NEED_AUDIO = "verbatim document join captions format sample-rate speed verify"
+_AUDIO_SUFFIXES = (*FORMATS, "m4a", "m4b", "ogg", "pcm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_input_arguments(parser)
     _add_speech_arguments(parser)
     _add_output_arguments(parser)
+    _add_take_arguments(parser)
     media.add_arguments(parser)
 
 
@@ -44,7 +44,8 @@ def _add_input_arguments(parser: argparse.ArgumentParser) -> None:
         "--txt-prompts",
         type=Path,
         metavar="FILE",
-        help="The prompts: one a line, JSON Lines, or a table in .csv, .tsv or .xlsx.",
+        help="The prompts: one a line, JSON Lines, or a table in .csv, .tsv or .xlsx. "
+        "`-` reads standard input.",
     )
     source.add_argument(
         "--document",
@@ -138,6 +139,16 @@ def _add_output_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="Also write all the audio as one .m4b, .mp3, .opus, .flac or .wav file.",
     )
+    group.add_argument(
+        "--cover",
+        type=Path,
+        metavar="FILE",
+        help="The joined file's cover, a JPEG, PNG, GIF or WebP picture (default: an EPUB's own).",
+    )
+
+
+def _add_take_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("what to make and what to keep")
     again = group.add_mutually_exclusive_group()
     again.add_argument(
         "--resume",
@@ -154,9 +165,31 @@ def _add_output_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="Resume, and remove the results of prompts that are no longer in the file.",
     )
+    group.add_argument(
+        "--redo",
+        action="append",
+        default=[],
+        metavar="TEXT|ID",
+        help="Resume, and make a new take of the prompt that has this id, or else of each that "
+        "holds this text. Repeat the flag for more.",
+    )
+    group.add_argument(
+        "--verify",
+        action="store_true",
+        help="Have Whisper hear each take, make a faulty one again with another seed, and list "
+        "what still differs from the text.",
+    )
+    group.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="Print a document's chapters, what is left out, and what a resume would make. No "
+        "model is loaded and nothing is written.",
+    )
 
 
 def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
+    media.refuse_subtitles_of_a_recording(args)
+    _check_flags(args)
     settings = _settings(args, pipeline)
     book = None
     if args.document:
@@ -170,37 +203,41 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
         book=book,
         num_prompts=args.num_prompts,
         join=args.join,
-        resume=args.resume or args.prune,
+        cover=args.cover,
+        resume=args.resume or args.prune or bool(args.redo),
         overwrite=args.overwrite,
         prune=args.prune or args.overwrite,
+        verify=args.verify,
+        redo=args.redo,
     )
-    summary = run_job(job, AsyncOmni(pipeline, trace=args.trace), _print_notice)
-    _print_summary(summary, args.output_wav)
+    omni = AsyncOmni(pipeline, trace=args.trace, verify=args.verify)
+    if args.dry_run:
+        print_forecast(forecast_job(job, omni, _print_notice), job)
+        return 0
+    summary = run_job(job, omni, _print_notice)
+    print_summary(summary, job)
     if summary.stopped_by and summary.num_left:
         return 128 + summary.stopped_by
-    if summary.num_failed:
+    if summary.num_failed or summary.num_unverified:
         return 1
     return 0
 
 
+def _check_flags(args: argparse.Namespace) -> None:
+    folder = args.output_wav
+    if folder.suffix.lower().removeprefix(".") in _AUDIO_SUFFIXES and not folder.is_dir():
+        raise ConfigError(
+            f"--output-wav names a folder for many results, and {folder} looks like a file. For "
+            f"one file, use `omni-serve say -o {folder}`, or add --join to this command"
+        )
+    if args.cover and not args.join:
+        raise ConfigError("--cover is the joined file's cover, so it needs --join")
+    if args.redo and args.overwrite:
+        raise ConfigError("--overwrite makes a new take of every prompt. Leave it or --redo out")
+
+
 def _print_notice(notice: str) -> None:
     print(notice, file=sys.stderr, flush=True)
-
-
-def _print_summary(summary: BatchSummary, folder: Path) -> None:
-    if summary.joined:
-        length = tqdm.format_interval(summary.joined_seconds)
-        print(f"Joined {length} of audio in {summary.joined}")
-    if not (summary.num_done or summary.num_kept or summary.num_failed):
-        return
-    line = f"{summary.num_done} done"
-    counts = {"kept": summary.num_kept, "failed": summary.num_failed, "removed": summary.num_pruned}
-    for outcome, count in counts.items():
-        if count:
-            line += f", {count} {outcome}"
-    if summary.audio_seconds:
-        line += f": {summary.audio_seconds:.1f} s of audio in {summary.elapsed_seconds:.1f} s"
-    print(f"{line}. See {folder / MANIFEST}")
 
 
 def _settings(args: argparse.Namespace, pipeline: Pipeline) -> RunSettings:

@@ -4,21 +4,24 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 
 from omni_serve.audio import encode
 from omni_serve.audio.decode import decode_audio
+from omni_serve.audio.envelope import Envelope
 from omni_serve.audio.stretch import Stretcher
 from omni_serve.client.stream import Stream, start_when_admitted
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import InvalidRequest
-from omni_serve.text.comparison import compare, names_in
+from omni_serve.text.comparison import Difference, compare, names_in, spoken_length
 from omni_serve.text.frontend import TextFrontend
 from omni_serve.text.parser import voices_outside_blocks
 from omni_serve.text.spans import ParsedText
 from omni_serve.types.request import SAMPLE_RATE
-from omni_serve.types.results import Result, Transcript
+from omni_serve.types.results import Result, Segment, Transcript, Word
 from omni_serve.types.verdict import Fault, Verdict
 from omni_serve.voices.registry import VoiceRegistry
 
@@ -26,11 +29,18 @@ MAX_SILENCE_SECONDS = 2.0
 """The longest silence, beyond any pause that a tag asks for there."""
 MAX_WORDLESS_SECONDS = 1.5
 """The longest sound in which no word is heard, such as babble after the last sentence."""
+OVERLONG_SECONDS = 0.38
+"""A word that lasts this much longer than its letters explain may hide a repeat."""
+_MAX_SECONDS_PER_LETTER = 0.09
+"""Even a slow voice is quicker. It bounds the rate that is estimated from very few words."""
+_LETTERS_PER_WORD_GAP = 2
+_EXCERPT_WORDS = 4
+"""So many words on each side of an overlong one are heard again with it."""
 _SECOND_HEARING_SPEED = 0.9
 _MAX_PROMPTED_NAMES = 30
-_FRAME_SECONDS = 0.02
-_SILENCE_BELOW_SPEECH = 10 ** (-35 / 10)
-_SILENT_POWER = 1e-7
+_NEAR_SECONDS = 1.5
+
+_Timed = TypeVar("_Timed", Word, Segment, Fault)
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,39 @@ class _Reading:
     spoken_text: str | None
     """The words that the talker was given, if they are known."""
     voice: str | None
+
+
+@dataclass(frozen=True)
+class _OverlongWord:
+    """A word of a transcript that has more sound, up to the next word, than it should."""
+
+    index: int
+    start: float
+    end: float
+    excess_seconds: float
+
+    def is_near(self, fault: Fault) -> bool:
+        return self.start < fault.end + _NEAR_SECONDS and fault.start < self.end + _NEAR_SECONDS
+
+
+@dataclass(frozen=True)
+class _Hearing:
+    """What one transcription of the whole speech suggests."""
+
+    words: list[Word]
+    differences: list[Difference]
+    overlong: list[_OverlongWord]
+
+    @property
+    def wordless(self) -> list[Fault]:
+        long = (word for word in self.overlong if word.excess_seconds > MAX_WORDLESS_SECONDS)
+        return [Fault("invented", "", "", word.start, word.end) for word in long]
+
+    def confirms(self, difference: Difference) -> bool:
+        if any(map(difference.is_near, self.differences)):
+            return True
+        adds_words = difference.fault.kind in ("repeated", "invented")
+        return adds_words and any(word.is_near(difference.fault) for word in self.overlong)
 
 
 class Verifier:
@@ -71,7 +114,7 @@ class Verifier:
         elif isinstance(speech, Result):
             languages = self._languages(reading)
         verdict = await self._check(reading, languages)
-        faults = [_timed_at_speed(fault, speed) for fault in verdict.faults]
+        faults = [_scaled(fault, 1 / speed) for fault in verdict.faults]
         return Verdict(faults, verdict.heard)
 
     def _reading(
@@ -104,40 +147,117 @@ class Verifier:
         return list(dict.fromkeys(languages))
 
     async def _check(self, reading: _Reading, languages: list[str]) -> Verdict:
-        """A difference counts only if a second hearing finds it too, since ASR has its lapses."""
-        first = await self._hear(reading.audio, 1, languages)
-        language = first.language or "en"
+        """A fault needs two pieces of evidence, since ASR has lapses of its own."""
+        audio = reading.audio
+        transcript = await self._transcribe(audio, languages)
+        language = transcript.language or "en"
         spoken_text, pauses = await asyncio.to_thread(_words_and_pauses, reading, language)
-        is_audible = await asyncio.to_thread(_audible_frames, reading.audio)
-        differences = await asyncio.to_thread(compare, spoken_text, first.segments, language)
-        wordless = _wordless_sounds(is_audible, first, 1)
+        envelope = await asyncio.to_thread(Envelope, audio, SAMPLE_RATE)
+        judge = partial(_judge, spoken_text, language, envelope)
+        first = await asyncio.to_thread(judge, transcript)
 
-        if differences or wordless:
+        faults = []
+        if spoken_text and not envelope.audible_seconds(0, envelope.seconds):
+            faults = [Fault("missing", spoken_text, "", 0.0, 0.0)]
+        elif first.differences or first.wordless:
             names = await asyncio.to_thread(names_in, spoken_text, language)
             prompt = ", ".join(names[:_MAX_PROMPTED_NAMES]) or None
-            second = await self._hear(reading.audio, _SECOND_HEARING_SPEED, languages, prompt)
-            again = await asyncio.to_thread(compare, spoken_text, second.segments, language)
-            differences = [found for found in differences if any(map(found.is_near, again))]
-            if not _wordless_sounds(is_audible, second, _SECOND_HEARING_SPEED):
-                wordless = []
+            again = await self._transcribe(audio, languages, prompt, _SECOND_HEARING_SPEED)
+            faults = _confirmed_faults(first, await asyncio.to_thread(judge, again))
+        for word in first.overlong:
+            if not any(map(word.is_near, faults)):
+                faults += await self._hidden_repeats(audio, envelope, language, first.words, word)
+        faults += _long_silences(envelope, pauses, _usual_pause(self._pipeline))
+        return Verdict(sorted(faults, key=lambda fault: fault.start), transcript.text)
 
-        faults = [difference.fault for difference in differences] or wordless
-        if spoken_text and not is_audible.any():  # Even a single word is then surely missing.
-            faults = [Fault("missing", spoken_text, "", 0.0, 0.0)]
-        faults += _long_silences(is_audible, pauses, _usual_pause(self._pipeline))
-        return Verdict(sorted(faults, key=lambda fault: fault.start), first.text)
+    async def _hidden_repeats(
+        self,
+        audio: np.ndarray,
+        envelope: Envelope,
+        language: str,
+        words: list[Word],
+        overlong: _OverlongWord,
+    ) -> list[Fault]:
+        """Whisper may write a repeated phrase once, but not if it hears the two parts apart."""
+        first_word = max(0, overlong.index - _EXCERPT_WORDS)
+        end_word = overlong.index + _EXCERPT_WORDS + 1
+        edges = _word_edges(words, envelope)
+        third = (overlong.end - overlong.start) / 3
+        cut = envelope.quietest_moment(overlong.start + third, overlong.end - third)
+        bounds = [edges[first_word], cut, edges[min(end_word, len(words))]]
+        segments = []
+        for start, end in pairwise(round(bound * SAMPLE_RATE) for bound in bounds):
+            part = await self._transcribe(audio[start:end], [language], timed=False)
+            segments += part.segments
 
-    async def _hear(
-        self, audio: np.ndarray, speed: float, languages: list[str], prompt: str | None = None
+        heard_at_first = " ".join(word.text for word in words[first_word:end_word])
+        differences = await asyncio.to_thread(compare, heard_at_first, segments, language)
+        return [
+            replace(difference.fault, start=overlong.start, end=overlong.end)
+            for difference in differences
+            if difference.fault.kind == "repeated"
+        ]
+
+    async def _transcribe(
+        self,
+        audio: np.ndarray,
+        languages: list[str],
+        prompt: str | None = None,
+        speed: float = 1,
+        *,
+        timed: bool = True,
     ) -> Transcript:
+        """The audio is heard at `speed`, and the transcript's times are still the audio's own."""
         wav = await asyncio.to_thread(lambda: _as_wav(_at_speed(audio, speed)))
-        start = partial(self._transcription, wav, prompt=prompt, seed=0, priority="batch")
+        asr = self._registry.stage_abilities(self._pipeline.stages_with_output("transcript")[0])
+        words = timed and "words" in asr.hearing_options
+        start = partial(self._transcription, wav, prompt=prompt, words=words, priority="batch")
         if len(languages) == 1:
             start = partial(start, language=languages[0])
         else:
             start = partial(start, languages=languages)
         result = await (await start_when_admitted(start)).result()
-        return result.transcript or Transcript.join([])
+        transcript = result.transcript or Transcript.join([])
+        segments = [
+            replace(_scaled(segment, speed), words=[_scaled(word, speed) for word in segment.words])
+            for segment in transcript.segments
+        ]
+        return replace(transcript, segments=segments)
+
+
+def _judge(spoken_text: str, language: str, envelope: Envelope, transcript: Transcript) -> _Hearing:
+    words = transcript.words
+    if not words:  # An ASR engine that times no words still times its phrases.
+        words = [Word(segment.text, segment.start, segment.end) for segment in transcript.segments]
+    differences = compare(spoken_text, transcript.segments, language)
+    return _Hearing(words, differences, _overlong_words(words, envelope, language))
+
+
+def _confirmed_faults(first: _Hearing, second: _Hearing) -> list[Fault]:
+    faults = [difference.fault for difference in first.differences if second.confirms(difference)]
+    faults = faults or [found.fault for found in second.differences if first.confirms(found)]
+    if not faults and second.wordless:
+        return first.wordless
+    return faults
+
+
+def _word_edges(words: list[Word], envelope: Envelope) -> list[float]:
+    """Times that share all of the audio out among the words."""
+    return [0.0, *(word.start for word in words[1:]), envelope.seconds]
+
+
+def _overlong_words(words: list[Word], envelope: Envelope, language: str) -> list[_OverlongWord]:
+    spans = list(pairwise(_word_edges(words, envelope)))
+    durations = np.array([envelope.audible_seconds(start, end) for start, end in spans])
+    lengths = [spoken_length(word.text, language) + _LETTERS_PER_WORD_GAP for word in words]
+    letters = np.array(lengths or [_LETTERS_PER_WORD_GAP])
+    seconds_per_letter = min(float(np.median(durations / letters)), _MAX_SECONDS_PER_LETTER)
+    excesses = (durations - letters * seconds_per_letter).tolist()
+    return [
+        _OverlongWord(index, *spans[index], excess)
+        for index, excess in enumerate(excesses)
+        if excess > OVERLONG_SECONDS
+    ]
 
 
 def _usual_pause(pipeline: Pipeline) -> float:
@@ -153,8 +273,8 @@ def _at_speed(audio: np.ndarray, speed: float) -> np.ndarray:
     return Stretcher(speed, SAMPLE_RATE).feed(audio, last=True)
 
 
-def _timed_at_speed(fault: Fault, speed: float) -> Fault:
-    return replace(fault, start=round(fault.start / speed, 2), end=round(fault.end / speed, 2))
+def _scaled(timed: _Timed, factor: float) -> _Timed:
+    return replace(timed, start=round(timed.start * factor, 2), end=round(timed.end * factor, 2))
 
 
 def _as_wav(audio: np.ndarray) -> bytes:
@@ -178,29 +298,13 @@ def _words_and_pauses(reading: _Reading, language: str) -> tuple[str, list[float
     return spoken_text, pauses
 
 
-def _audible_frames(audio: np.ndarray) -> np.ndarray:
-    """For each frame, whether it is louder than a faint hiss would be beside this speech."""
-    frame_size = round(_FRAME_SECONDS * SAMPLE_RATE)
-    frames = audio[: len(audio) // frame_size * frame_size].reshape(-1, frame_size)
-    if len(frames) == 0:
-        return np.zeros(0, bool)
-    power = frames.var(axis=1)
-    return power > max(power.max() * _SILENCE_BELOW_SPEECH, _SILENT_POWER)
-
-
-def _runs(is_set: np.ndarray) -> list[tuple[float, float]]:
-    """Return the start and the end, in seconds, of each run of frames that are set."""
-    edges = np.flatnonzero(np.diff(is_set, prepend=False, append=False)) * _FRAME_SECONDS
-    return list(zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True))
-
-
 def _long_silences(
-    is_audible: np.ndarray, asked_pauses: Sequence[float], usual_pause: float
+    envelope: Envelope, asked_pauses: Sequence[float], usual_pause: float
 ) -> list[Fault]:
     """Each pause that was asked for excuses one silence, the longest the longest."""
     unused_pauses = sorted(asked_pauses)
     faults = []
-    for start, end in sorted(_runs(~is_audible), key=lambda run: run[0] - run[1]):
+    for start, end in sorted(envelope.silences(), key=lambda run: run[0] - run[1]):
         excess = end - start - max(MAX_SILENCE_SECONDS, usual_pause + 1)
         if excess <= 0:
             break
@@ -208,19 +312,4 @@ def _long_silences(
             unused_pauses.pop()
         else:
             faults.append(Fault("silence", "", "", start, end))
-    return faults
-
-
-def _wordless_sounds(is_audible: np.ndarray, heard: Transcript, speed: float) -> list[Fault]:
-    """Return the sounds between a transcript's segments. It was heard at `speed`."""
-    is_between = np.ones(len(is_audible), bool)
-    for segment in heard.segments:
-        first_frame = round(segment.start * speed / _FRAME_SECONDS)
-        end_frame = round(segment.end * speed / _FRAME_SECONDS)
-        is_between[first_frame:end_frame] = False
-    faults = []
-    for start, end in _runs(is_between):
-        frames = is_audible[round(start / _FRAME_SECONDS) : round(end / _FRAME_SECONDS)]
-        if frames.sum() * _FRAME_SECONDS > MAX_WORDLESS_SECONDS:
-            faults.append(Fault("invented", "", "", start, end))
     return faults

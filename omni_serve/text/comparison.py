@@ -22,7 +22,8 @@ MIN_RUN_LETTERS = 7
 """A run of missing or added words has at least so many words, and so many letters."""
 MANY_LETTERS = 16
 """No spelling explains a difference of so many letters, however the words were divided."""
-MIN_REPLACED_WORDS = 3
+MIN_SURE_WORDS = 3
+"""So many words are a fault however short they are, if they are repeated or replaced."""
 MAX_REPLACED_LIKENESS = 0.35
 """Words whose spellings are more alike than this were misheard, and not replaced."""
 MAX_CHANCE_LETTERS = 5
@@ -92,6 +93,12 @@ def names_in(spoken_text: str, language: str) -> list[str]:
     return list(dict.fromkeys(token.text for token in tokens if token.is_name))
 
 
+def spoken_length(text: str, language: str) -> float:
+    """Return about how many letters it takes to say a text."""
+    tokens = _tokens(text, language)
+    return _num_letters(tokens) + LETTERS_PER_DIGIT * _num_digits(tokens)
+
+
 def _tokens(text: str, language: str) -> list[_Token]:
     tokens = []
     plain = ParsedText(spans=[text], is_markdown=False)
@@ -109,7 +116,9 @@ def _tokens(text: str, language: str) -> list[_Token]:
 
 @cache
 def _number_words(language: str) -> frozenset[str]:
-    numbers = ", ".join(map(str, [*range(100), *range(100, 1001, 100), 1_000_000]))
+    """The words in which the language says numbers and amounts of money."""
+    whole_numbers = map(str, [*range(100), *range(100, 1001, 100), 1_000_000])
+    numbers = ", ".join([*whole_numbers, "1906", "1.5", "$1.01", "$2.50", "£2.50", "€2.50"])
     return frozenset(map(_folded, _WORD.findall(spoken_form(numbers, language))))
 
 
@@ -151,6 +160,8 @@ def _fault_kind(
     """Return what is wrong in one gap, or None if mishearing explains it."""
     unsaid = expected[wanted]
     added = heard[got]
+    if not unsaid and _is_exact_repeat(heard, got):
+        return "repeated"
     # Whisper writes "1215" for "twelve fifteen", and its spoken form is then another.
     nearby = expected[max(0, wanted.start - 1) : wanted.stop + 1]
     if any(token.is_number for token in nearby) and any(token.has_digits for token in added):
@@ -182,12 +193,21 @@ def _is_longer_by_a_run(longer: list[_Token], shorter: list[_Token]) -> bool:
 def _is_replaced(unsaid: list[_Token], added: list[_Token]) -> bool:
     if _num_digits(unsaid) or _num_digits(added):
         return False
-    if max(_num_words(unsaid), _num_words(added)) < MIN_REPLACED_WORDS:
+    if max(_num_words(unsaid), _num_words(added)) < MIN_SURE_WORDS:
         return False
     if _num_words([token for token in unsaid if not token.is_name]) < MIN_RUN_WORDS:
         return False
     likeness = Levenshtein.normalized_similarity(_letters(unsaid), _letters(added))
     return likeness < MAX_REPLACED_LIKENESS
+
+
+def _is_exact_repeat(heard: list[_Token], got: slice) -> bool:
+    """Whether the added words are those beside them again, be they short words or numbers."""
+    length = got.stop - got.start
+    before = heard[max(0, got.start - length) : got.start]
+    after = heard[got.stop : got.stop + length]
+    is_a_run = _num_words(heard[got]) >= MIN_SURE_WORDS
+    return is_a_run and _letters(heard[got]) in (_letters(before), _letters(after))
 
 
 def _is_repeat(heard: list[_Token], got: slice) -> bool:

@@ -13,6 +13,7 @@ from omni_serve import AsyncOmni
 from omni_serve.cli import main
 from omni_serve.errors import StageError
 from omni_serve.types.results import Result, Word
+from omni_serve.types.verdict import Fault, Verdict
 
 
 def read_lines(path):
@@ -40,6 +41,10 @@ class Workspace:
         self.cut = set()
         self.replies = {}
         self.interrupt_at = None
+        self.verified = []
+        self.missing_words = {}
+        """For a text, how many words each take in turn lacks. None stands for Ctrl-C."""
+        self.draws_noise = True
         self.samples = 24_000
         self.next_seed = 1000
 
@@ -49,6 +54,7 @@ class Workspace:
         mode = [] if "--chat" in flags else ["--verbatim"]
         flags = [flag for flag in flags if flag != "--chat"]
         self.made = []
+        self.verified = []
         return main(["run", f"--txt-prompts={file}", "--output-wav=out", *mode, *flags])
 
     def resume(self, prompts, *flags):
@@ -63,8 +69,8 @@ class Workspace:
         paths = (path for path in self.out.rglob("*") if path.is_file())
         return {str(path.relative_to(self.out)): path.read_bytes() for path in paths}
 
-    def client(self, pipeline, trace):
-        omni = ToneClient(pipeline, trace=trace)
+    def client(self, pipeline, **options):
+        omni = ToneClient(pipeline, **options)
         omni.workspace = self
         return omni
 
@@ -78,6 +84,17 @@ class ToneClient(AsyncOmni):
             self.workspace.next_seed += 1
             seed = self.workspace.next_seed
         return ToneStream(self.workspace, prompt, seed, voice.name, "audio" in modalities)
+
+    async def verify(self, result, **options):
+        self.workspace.verified.append(result.text)
+        count = (self.workspace.missing_words.get(result.text) or [0]).pop(0)
+        if count is None:
+            signal.raise_signal(signal.SIGINT)
+            await asyncio.Event().wait()
+        if isinstance(count, Exception):
+            raise count
+        missing = Fault("missing", " ".join(["word"] * count), "", 0.5, 0.5)
+        return Verdict([missing] * bool(count), result.text)
 
 
 class ToneStream:
@@ -107,7 +124,9 @@ class ToneStream:
         if text in workspace.failing:
             raise StageError("told to fail")
         # The tone's phase tells every take from every other.
-        take = repr([text, self.seed, self.voice, self.prompt.get("speed")])
+        take = repr(
+            [text, workspace.draws_noise and self.seed, self.voice, self.prompt.get("speed")]
+        )
         phase = zlib.crc32(take.encode()) / 2**32 * 2 * np.pi
         gain = {"soft.": 0.02, "loud.": 0.9, "too loud": 1.5}.get(text, 0.2)
         audio = (gain * np.sin(np.arange(workspace.samples) / 10 + phase)).astype(np.float32)

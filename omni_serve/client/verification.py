@@ -78,15 +78,16 @@ class _Hearing:
     overlong: list[_OverlongWord]
 
     @property
-    def wordless(self) -> list[Fault]:
-        long = (word for word in self.overlong if word.excess_seconds > MAX_WORDLESS_SECONDS)
-        return [Fault("invented", "", "", word.start, word.end) for word in long]
+    def wordless(self) -> list[_OverlongWord]:
+        return [word for word in self.overlong if word.excess_seconds > MAX_WORDLESS_SECONDS]
 
     def confirms(self, difference: Difference) -> bool:
         if any(map(difference.is_near, self.differences)):
             return True
-        adds_words = difference.fault.kind in ("repeated", "invented")
-        return adds_words and any(word.is_near(difference.fault) for word in self.overlong)
+        # Words that this hearing passed over still took their time.
+        fault = difference.fault
+        adds_words = len(fault.heard) > 2 * len(fault.expected)
+        return adds_words and any(word.is_near(fault) for word in self.overlong)
 
 
 class Verifier:
@@ -236,8 +237,11 @@ def _judge(spoken_text: str, language: str, envelope: Envelope, transcript: Tran
 def _confirmed_faults(first: _Hearing, second: _Hearing) -> list[Fault]:
     faults = [difference.fault for difference in first.differences if second.confirms(difference)]
     faults = faults or [found.fault for found in second.differences if first.confirms(found)]
-    if not faults and second.wordless:
-        return first.wordless
+    for word in first.wordless:
+        sound = Fault("invented", "", "", word.start, word.end)
+        is_confirmed = any(again.is_near(sound) for again in second.wordless)
+        if is_confirmed and not any(map(word.is_near, faults)):
+            faults.append(sound)
     return faults
 
 

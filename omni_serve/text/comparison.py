@@ -108,7 +108,9 @@ def _tokens(text: str, language: str) -> list[_Token]:
             for word in _WORD.findall(spoken):
                 letters = _folded(word)
                 is_number = has_digits or letters in _number_words(language)
-                is_name = index > 0 and word[0].isupper() and len(word) > 1
+                # A sentence may begin with a name too, but seldom with a short one.
+                min_name_letters = 4 if index == 0 else 2
+                is_name = word[0].isupper() and len(word) >= min_name_letters
                 if letters:
                     tokens.append(_Token(word, letters, has_digits, is_number, is_name))
     return tokens

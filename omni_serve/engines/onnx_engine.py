@@ -18,6 +18,7 @@ class OnnxEngine(ChunkEngine):
     dtypes = ("auto", "float32")
     resume = "marks"
     device = "cpu"
+    dtype = "float32"
     default_voice: str
 
     def __init__(self, setup: Setup) -> None:

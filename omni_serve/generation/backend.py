@@ -69,6 +69,7 @@ class Backend(ABC):
     vocab_size: int
     context_length: int
     device: str | None = None
+    dtype: str | None = None
 
     @abstractmethod
     def open(self, id: str, request: GenerationRequest) -> None: ...

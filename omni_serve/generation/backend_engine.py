@@ -24,6 +24,7 @@ class BackendEngine(Engine, Generic[ResultT]):
         super().__init__(setup)
         self.backend = backend
         self.device = self.device or backend.device
+        self.dtype = self.dtype or backend.dtype
         self.jobs: dict[str, Job] = {}
 
     @abstractmethod

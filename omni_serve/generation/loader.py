@@ -4,6 +4,7 @@ Each runner's libraries are imported only once it is chosen, because torch takes
 """
 
 import logging
+import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from omni_serve.errors import ConfigError
 from omni_serve.generation.backend import Backend
 from omni_serve.generation.loop import Loop
 from omni_serve.generation.runner import TokenRunner
-from omni_serve.generation.torch.args import CacheArgs, PrefixCacheArgs, TalkerArgs
+from omni_serve.generation.torch.args import CacheArgs, GraphArgs, PrefixCacheArgs, TalkerArgs
 from omni_serve.generation.vllm.launch import VllmArgs
 from omni_serve.kernels.int8.checks import UnsupportedModel
 from omni_serve.loading.cgroups import usable_memory
@@ -67,7 +68,7 @@ def choose_runner(
             return load_int8()
         except UnsupportedModel as reason:
             raise ConfigError(f"dtype int8 is not possible here: {reason}") from None
-    if stage.dtype == "auto" and _runs_on_cpu(stage):
+    if stage.dtype == "auto" and runs_on_cpu(stage):
         try:
             return load_int8()
         except UnsupportedModel as reason:
@@ -110,11 +111,10 @@ def run_on_torch(
     setup: Setup, model: "PreTrainedModel", args: TalkerArgs, prefix_cache_gib: float | None
 ) -> LanguageModel:
     """Start a transformers causal language model that is already loaded."""
-    from omni_serve.generation.torch.runner import PackedRunner, runner_for, sizing
+    from omni_serve.generation.torch.runner import runner_for, sizing
 
-    runner = runner_for(model, sizing(setup.stage, args.cache_share))
-    if isinstance(runner, PackedRunner):
-        runner.use_graphs(setup.stage, args.graphs)
+    runner = runner_for(model, sizing(setup, args.cache_share))
+    runner.use_graphs(setup.stage, args.graphs)
     loop = start_loop(setup, runner, prefix_cache_gib)
     return LanguageModel(loop, as_ids(model.generation_config.eos_token_id))
 
@@ -136,13 +136,14 @@ def warn_of_unused_args(backend: Backend, args: CacheArgs) -> None:
         return
     if args.cache_share:
         log.warning("cache_share has no effect: only a packed torch model has a pool of slots")
-    if isinstance(args, TalkerArgs) and args.graphs is True:
+    if isinstance(args, GraphArgs) and args.graphs is True:
         log.warning("graphs has no effect: only a packed torch model runs as graphs")
 
 
-def _runs_on_cpu(stage: Stage) -> bool:
+def runs_on_cpu(stage: Stage) -> bool:
     """torch takes seconds to import, so it is asked only where it might find a GPU."""
-    no_gpu = sys.platform == "linux" and not any(Path(driver).exists() for driver in _GPU_DRIVERS)
+    has_driver = any(Path(driver).exists() for driver in _GPU_DRIVERS) or shutil.which("nvidia-smi")
+    no_gpu = sys.platform == "linux" and not has_driver
     if stage.devices == "cpu" or (stage.devices == "auto" and no_gpu):
         return True
     from omni_serve.generation.torch.placement import Placement

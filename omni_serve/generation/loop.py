@@ -45,6 +45,8 @@ class Loop(Backend):
         self.context_length = runner.context_length
         if runner.device is not None:
             self.device = str(runner.device)
+        if runner.dtype is not None:
+            self.dtype = str(runner.dtype).removeprefix("torch.")
         self.sequences: dict[str, Sequence] = {}
         self._max_batch_tokens = max_batch_tokens or runner.budget
         self._prefill_budget: PrefillBudget | None = None

@@ -41,6 +41,7 @@ class Runner(ABC, Generic[SequenceT]):
     vocab_size = UNLIMITED
     context_length = UNLIMITED
     device: "torch.device | str | None" = None
+    dtype: "torch.dtype | str | None" = None
     pool: KVPool | None = None
     """None if each sequence has a cache of its own, and so never waits."""
     block_store: BlockStore[Any] | None = None

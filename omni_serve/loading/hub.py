@@ -1,6 +1,7 @@
 """Gets model files from a folder or from Hugging Face. `owner/name@revision` pins a version."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -136,10 +137,24 @@ def reading(path: Path | str) -> Iterator[None]:
     except ConfigError:
         raise
     except Exception as error:
+        if _is_out_of_memory(error):
+            raise ConfigError(
+                f"there is not enough memory to load {path}: {_summary(error)}. Stop other "
+                "programs that use it, give the stage other `devices`, or choose a smaller model"
+            ) from error
         raise ConfigError(
             f"cannot load {path}: {_summary(error)}. If a file is damaged, delete it (and what it "
             "links to) and get it again"
         ) from error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(error, torch.OutOfMemoryError):
+        return True
+    # Outside its own allocator for GPUs, torch has no type for this error.
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
 def _summary(error: BaseException) -> str:

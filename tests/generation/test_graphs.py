@@ -18,28 +18,32 @@ class Counters:
         self.totals[slots] += amounts * scale
         return self.totals[slots]
 
+    def capture(self, graphs, rows, scale=1):
+        return graphs.capture(self.step, torch.arange(rows), torch.zeros(rows).long(), scale)
+
     def add(self, graphs, amounts, scale=1):
         slots, values = torch.tensor(list(amounts)), torch.tensor(list(amounts.values()))
         return graphs.run(self.step, slots, values, scale).tolist()
 
 
-def test_each_step_takes_effect_once_whether_captured_or_replayed(monkeypatch):
+def test_each_step_takes_effect_once_and_only_a_shape_without_a_graph_runs_python(monkeypatch):
     cuda, counters = FakeCuda(monkeypatch), Counters()
     graphs = Graphs(cuda.device, "auto")
+    assert counters.capture(graphs, 2) and counters.capture(graphs, 1)
     assert counters.add(graphs, {0: 1, 1: 2}) == [1, 2]
     assert counters.add(graphs, {1: 5, 2: 7}) == [7, 7]
-    assert (counters.calls, len(cuda.graphs)) == (2, 1)
     assert counters.add(graphs, {0: 1}) == [2]
+    assert counters.calls == 4
     assert counters.add(graphs, {0: 1}, scale=10) == [12]
     assert counters.add(graphs, {3: 1}) == [1]
     assert counters.totals.tolist() == [12, 7, 7, 1]
-    assert len(cuda.graphs) == 3
+    assert (counters.calls, len(cuda.graphs)) == (5, 2)
     assert len({graph.pool for graph in cuda.graphs}) == 1
 
 
 def test_the_callers_tensors_do_not_become_a_graphs_buffers(monkeypatch):
     graphs, first = Graphs(FakeCuda(monkeypatch).device, True), torch.ones(1)
-    graphs.run(torch.neg, first)
+    assert graphs.capture(torch.neg, first)
     assert graphs.run(torch.neg, torch.full((1,), 5.0)) == -5
     assert first == 1
 
@@ -51,6 +55,7 @@ def test_a_failed_capture_is_explained_once_and_steps_go_on_eagerly(monkeypatch,
 
     cuda, counters = FakeCuda(monkeypatch), Reading()
     graphs = Graphs(cuda.device, True)
+    assert not counters.capture(graphs, 2) and not counters.capture(graphs, 1)
     assert [counters.add(graphs, {0: 2}), counters.add(graphs, {0: 3})] == [[4], [13]]
     assert len(caplog.records) == 1
     assert "not permitted when stream is capturing" in caplog.text
@@ -64,6 +69,7 @@ def test_a_failed_capture_is_explained_once_and_steps_go_on_eagerly(monkeypatch,
 def test_without_cuda_or_when_turned_off_the_step_is_only_called(monkeypatch, kind, setting, fixed):
     cuda, counters = FakeCuda(monkeypatch), Counters()
     graphs = Graphs(cuda.device if kind == "cuda" else torch.device("cpu"), setting)
+    assert not counters.capture(graphs, 1)
     assert [counters.add(graphs, {0: 1}) for _ in range(3)] == [[1], [2], [3]]
     assert (graphs.enabled, counters.calls, cuda.graphs) == (fixed, 3, [])
 

@@ -1,5 +1,6 @@
 """The pool of slots, attention over it, and sampling on the device."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omni_serve.config.schema import Sampling, Stage
+from omni_serve.engines import Setup
 from omni_serve.errors import ConfigError
 from omni_serve.generation.sampling import Sampler
 from omni_serve.generation.torch import attention, kv_cache
@@ -20,6 +22,7 @@ from omni_serve.generation.torch.sampling import SamplingBatch, sample_batch
 from omni_serve.loading.cgroups import usable_memory
 
 EXAMPLES = [tuple(torch.zeros(2, 1, 2, 1, 8))]
+SETUP = Setup("talker", Stage(engine="x"))
 requests = st.tuples(st.integers(1, 30), st.integers(0, 15), st.booleans())
 
 
@@ -81,7 +84,7 @@ def test_room_goes_to_the_live_first_and_the_small_pass_no_one():
 
 
 def test_a_cpu_commits_only_what_is_used():
-    size, before = pool_size(EXAMPLES, 0.2, 8), psutil.Process().memory_info().rss
+    size, before = pool_size(EXAMPLES, 0.2, SETUP), psutil.Process().memory_info().rss
     assert size == int(0.2 * usable_memory() / 128)
     slots = KVCachePool(EXAMPLES, size)
     slots.open("a", size, True)
@@ -90,15 +93,36 @@ def test_a_cpu_commits_only_what_is_used():
     assert psutil.Process().memory_info().rss - before < 50 << 20
 
 
-def test_a_gpu_gives_a_share_of_all_its_memory_if_that_is_free(monkeypatch):
+def gpu_layers(monkeypatch, free_gib, total_gib):
+    """Layers in which a position takes 16 KiB, on a GPU whose UUID is "card"."""
     states = SimpleNamespace(shape=(1, 2, 1, 128), itemsize=2, device=torch.device("cuda", 0))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (6 << 30, 80 << 30))
-    layers = [(states, states)] * 16
-    assert pool_size(layers, 0.05, 8) << 14 == 4 << 30
-    assert pool_size(layers, None, 8) == 8 * 4096
-    assert pool_size(layers, None, 64) << 14 == 3 << 30
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gib << 30, total_gib << 30))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="card"))
+    return [(states, states)] * 16
+
+
+def test_a_gpu_gives_a_share_of_all_its_memory_if_that_is_free(monkeypatch):
+    layers = gpu_layers(monkeypatch, 6, 80)
+    assert pool_size(layers, 0.05, SETUP) << 14 == 4 << 30
     with pytest.raises(ConfigError, match=r"cache_share asks for 8\.0 GiB of cuda:0, and 6\.0"):
-        pool_size(layers, 0.1, 8)
+        pool_size(layers, 0.1, SETUP)
+
+
+@pytest.mark.parametrize(
+    ("free", "total", "taken"), [(18, 20, 16), (6, 8, 4), (30, 80, 22), (4, 80, 1), (70, 80, 32)]
+)
+def test_by_default_the_pool_takes_what_is_free_less_some_headroom(monkeypatch, free, total, taken):
+    assert pool_size(gpu_layers(monkeypatch, free, total), None, SETUP) << 14 == taken << 30
+
+
+def test_the_pool_is_sized_after_the_others_have_loaded_and_leaves_them_their_part(monkeypatch):
+    def share_gpus(costs):
+        assert costs == {"card": 1 << 14}
+        gpu_layers(monkeypatch, 10, 20)
+        return {"card": 4 << 14}
+
+    setup = replace(SETUP, share_gpus=share_gpus)
+    assert pool_size(gpu_layers(monkeypatch, 18, 20), None, setup) << 14 == 2 << 30
 
 
 def test_a_piece_of_a_prompt_gives_cuda_what_its_efficient_kernel_takes(monkeypatch):

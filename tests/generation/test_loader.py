@@ -139,24 +139,38 @@ def test_a_large_model_runs_in_int8_only_if_asked(llama, dtype, quantised, monke
 
 
 @pytest.mark.parametrize(
-    ("family", "config"),
-    [("llama", {}), ("mistral", {"sliding_window": 5}), ("qwen3_moe", EXPERTS)],
+    ("engine_class", "family", "config"),
+    [
+        (CodecLM, "llama", {}),
+        (CausalLM, "mistral", {"sliding_window": 5}),
+        (CausalLM, "qwen3_moe", EXPERTS),
+    ],
 )
-def test_a_token_engine_decodes_in_graphs_that_are_all_captured_at_the_start(
-    family, config, tmp_path, monkeypatch
+def test_every_step_is_a_graph_that_was_captured_at_the_start(
+    engine_class, family, config, tmp_path, monkeypatch
 ):
     model = save(tmp_path, family, **config)
     expected = [generate(model, prompt) for prompt in PROMPTS]
     cuda = FakeCuda(monkeypatch)
     monkeypatch.setattr(decode_graphs, "Graphs", lambda _, setting: Graphs(cuda.device, setting))
     monkeypatch.setattr("omni_serve.generation.torch.runner.pool_size", lambda *_, **__: 600)
-    talker = on_cpu(CodecLM, tmp_path, "float32", max_batch_size=3)
-    assert len(cuda.graphs) == 3
+    engine = on_cpu(engine_class, tmp_path, "float32", max_batch_size=3, max_batch_tokens=24)
+    sizes = ["1 row", "2 rows", "3 rows", "16 positions", "24 positions"]
+    assert len(cuda.graphs) == len(sizes)
     passes = []
-    talker.backend.runner.model.register_forward_hook(lambda *_: passes.append(1))
-    batches = []
-    assert replies(talker, batch=3, every=2, batches=batches) == expected
-    assert len(passes) <= len(PROMPTS) < len(batches) and len(cuda.graphs) == 3
+    engine.backend.runner.model.register_forward_hook(lambda *_: passes.append(1))
+    assert replies(engine, batch=3, every=2) == expected
+    assert not passes and len(cuda.graphs) == len(sizes)
+
+
+def test_a_prompt_that_is_not_finite_spoils_no_other_in_its_graph(llama):
+    engine = on_cpu(CausalLM, llama[0], "float32", engine_args={"graphs": True})
+    engine.backend.runner.model.get_input_embeddings().weight[255] = torch.nan
+    prompts = [PROMPTS[2], [1, 255, 2, 3], PROMPTS[4]]
+    before, bad, after = drive(engine, tokens(prompts))
+    assert isinstance(bad.error, FloatingPointError)
+    assert before.joined("token_ids") == generate(llama[1], prompts[0])
+    assert after.joined("token_ids") == generate(llama[1], prompts[2])
 
 
 def test_settings_that_cannot_hold_together_are_refused(llama):

@@ -76,7 +76,7 @@ def streaming_code2wav(
         layers.append(_snake(activation))
         layers.append(builder.transposed_conv(transposed_conv))
         layers += [builder.residual_unit(unit) for unit in units]
-    layers += [_snake(last_activation), builder.conv(last_conv), nn.Hardtanh()]
+    layers += [_snake(last_activation), builder.conv(last_conv), _Clip()]
 
     return StreamingDecoder(
         to_latents,
@@ -90,6 +90,13 @@ def streaming_code2wav(
 
 def _snake(snake: qwen.Qwen3OmniMoeSnakeBeta) -> SnakeBeta:
     return SnakeBeta(snake.alpha.exp(), 1 / (snake.beta.exp() + snake.no_div_by_zero))
+
+
+class _Clip(nn.Module):
+    """Limits samples to ±1. An infinity becomes NaN, so that an overflow cannot pass for a peak."""
+
+    def forward(self, samples: Tensor) -> Tensor:
+        return samples.clamp(-1, 1) + 0 * samples
 
 
 class _UpsamplerBuilder:

@@ -121,11 +121,9 @@ class CodecRunner:
 
     def warm_up(self) -> None:
         """Read the weights from disk and capture the graphs, so that no request waits for that."""
-        sizes = [1]
-        if self._graphs.capturing:
-            sizes = buckets(self._max_frames)
-        for size in reversed(sizes):
-            self._graphs.run(self.forward, *map(torch.from_numpy, self._padding(size)))
+        for size in reversed(buckets(self._max_frames)):
+            self._graphs.capture(self.forward, *map(torch.from_numpy, self._padding(size)))
+        self._graphs.run(self.forward, *map(torch.from_numpy, self._padding(1)))
 
     @torch.inference_mode()
     def decode(

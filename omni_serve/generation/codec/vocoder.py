@@ -14,6 +14,7 @@ from cachetools import LRUCache
 
 from omni_serve.engines.base import Engine, Job, Output, Setup
 from omni_serve.errors import ConfigError
+from omni_serve.generation.sampling import not_finite
 from omni_serve.generation.torch.args import GraphArgs
 from omni_serve.payload import Field, Payload, per_request, shared
 
@@ -41,7 +42,10 @@ class TorchVocoder(Engine):
         from omni_serve.generation.torch.placement import Placement, use_threads
 
         super().__init__(setup)
-        if len(Placement.of(setup.stage).devices) > 1:
+        placement = Placement.of(setup.stage)
+        self.device = str(placement.devices[0])
+        self.dtype = placement.dtype_name
+        if len(placement.devices) > 1:
             raise ConfigError(f"{setup.name}.devices: the vocoder runs on one device")
         use_threads(setup.threads)
         self.max_batch_frames = setup.stage.max_batch_tokens or self.default_max_batch_frames
@@ -63,6 +67,10 @@ class TorchVocoder(Engine):
         return chosen
 
     def emit_audio(self, output: Output, id: str, samples: np.ndarray) -> None:
+        """Send a chunk of a request's audio, or fail the request if a sample is not finite."""
+        if not np.isfinite(samples).all():
+            output.failed[id] = not_finite()
+            return
         output.emit(id, audio=samples, sample_rate=self.sample_rate)
         output.seconds[id] = len(samples) / self.sample_rate
         output.marks[id] = 1  # Any value would do: a new attempt only counts the marks.
@@ -97,6 +105,8 @@ class CodecVocoder(TorchVocoder):
         from omni_serve.generation.codec.compiled import compile_layers
         from omni_serve.generation.codec.decoder import CodecRunner
         from omni_serve.generation.torch.placement import Placement
+        from omni_serve.kernels import int16
+        from omni_serve.kernels.convolution_kernel import PROCESSOR
 
         stage = setup.stage
         is_compiled = stage.dtype == "auto" and Placement.of(stage).devices[0].type == "cpu"
@@ -107,6 +117,8 @@ class CodecVocoder(TorchVocoder):
         if is_compiled:
             compile_layers(self.decoder.to_latents)
             compile_layers(self.decoder.to_samples)
+            if int16.instruction(PROCESSOR):
+                self.dtype = "int16"
         self.sample_rate = self.decoder.sample_rate
         self.runner = CodecRunner(
             self.decoder,

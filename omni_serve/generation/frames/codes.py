@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from omni_serve.config.schema import Sampling
 from omni_serve.generation.frames.backbone import Int8Backbone, TorchBackbone
 from omni_serve.generation.frames.model import FrameModel, FrameSequence
-from omni_serve.generation.frames.utterance import PromptT
+from omni_serve.generation.frames.utterance import PromptT, Utterance
 from omni_serve.generation.sampling import Sampler, not_finite, uniform
 from omni_serve.generation.torch.attention import GrowingKVCache, packed, use_attention
 from omni_serve.generation.torch.graphs import StepInput
@@ -69,23 +69,26 @@ class CodePredictor(ABC):
     ) -> torch.Tensor:
         """Choose the further codes from the backbone's states and the first codes' embeddings.
 
-        Rows that are `greedy` take the likeliest codes. `noise` is None if all rows are, and
-        otherwise uniform, `[rows, *noise_shape]`.
+        Rows that are `greedy` take the likeliest codes. `noise` is uniform, `[rows, *noise_shape]`,
+        and may be None if all rows are. A code whose scores are not all finite is `NOT_FINITE`.
         """
         if noise is not None:
             noise = gumbel(noise)
         next_logits = self.begin_frame(len(states))
         inputs = torch.stack([states, first_embeddings], 1)
         codes: list[torch.Tensor] = []
+        all_logits = []
         for head in range(len(self.tables)):
             if codes:
                 inputs = self.tables[head - 1](codes[-1]).to(states.device)
             logits = next_logits(inputs, head)
+            all_logits.append(logits)
             code = logits.argmax(-1, keepdim=True)
             if noise is not None:
                 code = torch.where(greedy, code, self.draw(logits, noise[:, head]))
             codes.append(code)
-        return torch.cat(codes, 1)
+        is_finite = torch.stack(all_logits, 1).isfinite().all(-1)
+        return torch.where(is_finite, torch.cat(codes, 1), NOT_FINITE)
 
     def draw(self, logits: torch.Tensor, gumbel_noise: torch.Tensor) -> torch.Tensor:
         sampling = self._sampling
@@ -206,20 +209,21 @@ class CodecModel(FrameModel[PromptT]):
         banned = np.tile(self._banned, (rows, 1))
         greedy = np.ones((rows, 1), bool)
         noise = None
+        draws = any(sequence.sampler.sampling.temperature for sequence in sequences)
+        if self.predictor and (draws or self.fixed_shapes):
+            noise = np.full((rows, *self.predictor.noise_shape), 0.5, np.float32)
         for row, sequence in enumerate(sequences):
             if len(sequence.frames) < self.min_frames:
                 banned[row, list(self.eos_ids)] = True
-            if self.predictor and sequence.sampler.sampling.temperature:
-                if noise is None:
-                    noise = np.full((rows, *self.predictor.noise_shape), 0.5, np.float32)
+            if noise is not None and sequence.sampler.sampling.temperature:
                 frame_number = len(sequence.frames) + 1
                 # The final 1 keeps this noise apart from that of the first codes.
                 key = (*sequence.sampler.key, frame_number, 1)
-                noise[row] = uniform(key, self.predictor.noise_shape)
+                noise[row] = uniform(key, noise.shape[1:])
                 greedy[row] = False
         samplers = [sequence.sampler for sequence in sequences]
         positions = [sequence.length for sequence in sequences]
-        first_codes = SamplingBatch.of(samplers, positions, banned)
+        first_codes = SamplingBatch.of(samplers, positions, banned, self.fixed_shapes)
         return [torch.from_numpy(greedy), optional_tensor(noise), *first_codes]
 
     def sample(self, states: torch.Tensor, *inputs: StepInput) -> torch.Tensor:
@@ -233,11 +237,11 @@ class CodecModel(FrameModel[PromptT]):
         return torch.cat([first[:, None], further], 1)
 
     def record(self, frame: np.ndarray, sampler: Sampler) -> None:
-        if frame[0] == NOT_FINITE:
+        if NOT_FINITE in frame:
             raise not_finite()
         sampler.record(int(frame[0]))
 
-    def has_ended(self, frames: list[np.ndarray]) -> bool:
+    def has_ended(self, utterance: Utterance[PromptT], frames: list[np.ndarray]) -> bool:
         return int(frames[-1][0]) in self.eos_ids
 
     def use_threads(self, threads: int) -> None:

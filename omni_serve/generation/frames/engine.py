@@ -22,6 +22,7 @@ from omni_serve.payload import Field, Payload, per_token
 
 if TYPE_CHECKING:
     from omni_serve.generation.frames.model import FrameModel, FrameSequence
+    from omni_serve.generation.frames.runner import FrameRunner
 
 _READ_AHEAD = 512
 """Items of text to take in early, so that the text does not slow to the pace of speech."""
@@ -78,15 +79,13 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
     backend: Loop
 
     def __init__(self, setup: Setup) -> None:
-        from omni_serve.generation.frames.runner import frame_runner
-
         refusal = self._sampling_refusal(setup.stage.sampling)
         if refusal:
             raise ConfigError(f"{setup.name}.sampling.{refusal}")
         self.setup = setup
         self.args = self.Args.model_validate(setup.stage.engine_args)
         self.model = self.load()
-        self.runner = frame_runner(self.model, setup.stage, self.args)
+        self.runner = frame_runner(self.model, setup, self.args)
         super().__init__(setup, Loop(self.runner, setup.stage.max_batch_tokens))
         warn_of_unused_args(self.backend, self.args)
         self._requests: dict[str, _UtteranceQueue[PromptT]] = {}
@@ -172,7 +171,7 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
         utterance = state.utterances[0]
         assert state.sequence is not None
         frames = state.sequence.frames
-        if self.model.has_ended(frames):
+        if self.model.has_ended(utterance, frames):
             self._finish_utterance(id, state)
             return
         limit = state.sequence.max_frames
@@ -237,3 +236,16 @@ class FrameEngine(BackendEngine[np.ndarray], Generic[PromptT]):
                     f"{key}: a codec talker of this kind has only {', '.join(self.sampling_keys)}"
                 )
         return None
+
+
+def frame_runner(model: "FrameModel[Any]", setup: Setup, args: TalkerArgs) -> "FrameRunner":
+    """The runner for the kind of backbone that the model was loaded with."""
+    from omni_serve.generation.frames.backbone import Int8Backbone
+    from omni_serve.generation.frames.runner import Int8FrameRunner
+
+    if isinstance(model.backbone, Int8Backbone):
+        return Int8FrameRunner(model, model.backbone)
+    # This imports transformers, which takes seconds.
+    from omni_serve.generation.frames.torch_runner import TorchFrameRunner
+
+    return TorchFrameRunner(model, model.backbone, setup, args)

@@ -97,6 +97,8 @@ class FrameModel(ABC, Generic[PromptT]):
     """Whether the frame that reaches the limit is spoken, as the family's reference decides."""
     budget = DEFAULT_BUDGET
     """The most positions in one step, unless the stage sets `max_batch_tokens`."""
+    fixed_shapes = False
+    """The runner sets it for graphs. Then `sampling_inputs` may vary only in tensors' values."""
 
     def __init__(self, backbone: TorchBackbone | Int8Backbone) -> None:
         self.backbone = backbone
@@ -120,7 +122,7 @@ class FrameModel(ABC, Generic[PromptT]):
         """Make each row's frame of its hidden state and of `sampling_inputs`, now on the device."""
 
     @abstractmethod
-    def has_ended(self, frames: list[np.ndarray]) -> bool:
+    def has_ended(self, utterance: Utterance[PromptT], frames: list[np.ndarray]) -> bool:
         """Whether the last of an utterance's frames so far ends it. That frame is not spoken."""
 
     def new_sampler(self, sampling: Sampling, key: tuple[int, ...]) -> Sampler:

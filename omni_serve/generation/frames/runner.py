@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from omni_serve.config.schema import Sampling, Stage
+from omni_serve.config.schema import Sampling
 from omni_serve.errors import InvalidRequest
 from omni_serve.generation.frames.backbone import Int8Backbone
 from omni_serve.generation.frames.model import FrameModel, FrameSequence
 from omni_serve.generation.frames.utterance import Utterance
 from omni_serve.generation.runner import Runner
 from omni_serve.generation.sequence import SequenceChunk
-from omni_serve.generation.torch.args import TalkerArgs
 from omni_serve.generation.torch.graphs import on_device
 from omni_serve.kernels.int8.kv_cache import BlockKVCache
 from omni_serve.kernels.llama.decoder import DecoderInput
@@ -21,16 +20,6 @@ from omni_serve.types.request import Request
 
 FrameChunk = SequenceChunk[FrameSequence]
 FrameResults = dict[str, np.ndarray | Exception]
-
-
-def frame_runner(model: FrameModel[Any], stage: Stage, args: TalkerArgs) -> "FrameRunner":
-    """The runner for the kind of backbone that the model was loaded with."""
-    if isinstance(model.backbone, Int8Backbone):
-        return Int8FrameRunner(model, model.backbone)
-    # This imports transformers, which takes seconds.
-    from omni_serve.generation.frames.torch_runner import TorchFrameRunner
-
-    return TorchFrameRunner(model, model.backbone, stage, args)
 
 
 class FrameRunner(Runner[FrameSequence]):
@@ -143,6 +132,8 @@ class FrameRunner(Runner[FrameSequence]):
 
 class Int8FrameRunner(FrameRunner):
     """Runs the backbone on the int8 kernels, where each sequence has a KV cache of its own."""
+
+    dtype = "int8"
 
     def __init__(self, model: FrameModel[Any], backbone: Int8Backbone) -> None:
         super().__init__(model)

@@ -13,6 +13,7 @@ class Int8Runner(TokenRunner):
     """Each sequence has a KV cache of its own, so the runner is its own `BlockStore`."""
 
     device = "cpu"
+    dtype = "int8"
     budget = 96
     """The default `max_batch_tokens`. On a CPU, more would hold up the replies under way."""
     block_positions = BLOCK_POSITIONS

@@ -14,10 +14,11 @@ class GraphArgs(Section):
         default="auto",
         description="With `true`, steps are padded to a few fixed sizes. On CUDA each size is "
         "captured as a graph at the start, and if that fails the stage logs why and runs eagerly. "
-        "`auto` is `true` on CUDA and `false` elsewhere. A talker's sizes double from 1 request "
-        "and from 256 positions. It runs eagerly in any case for prompts, for a request beyond "
-        "8,192 positions or 16 MiB a layer, and on several devices. In a graph, experts are "
-        "slower in large batches, except in bfloat16 on compute capability 9 and 10.",
+        "`auto` is `true` on CUDA and `false` elsewhere. The sizes double from 1 request, from 16 "
+        "positions of prompts, and from a length of 256. A stage runs eagerly in any case for a "
+        "prompt's media, beyond a length of 8,192 or 16 MiB a layer, and on several devices. In a "
+        "graph, experts are slower in large batches and read at most 32 positions of prompts, "
+        "except in bfloat16 on compute capability 9 and 10.",
     )
 
 
@@ -27,10 +28,11 @@ class CacheArgs(Section):
         gt=0,
         lt=1,
         description="The share of all of each device's memory that the KV cache takes. If so much "
-        "is not free, the stage does not start. If it is unset, a GPU gives 5%, but at most half "
-        "of what is free and 4,096 positions for each of `max_batch_size`; a CPU gives a quarter, "
-        "which is committed only as it is written. Requests wait while the cache is full. It has "
-        "no effect in int8, or on a model that runs one request at a time.",
+        "is not free, the stage does not start. If it is unset, the caches on a GPU share what all "
+        "the stages leave free, less a tenth of the GPU or 2 GiB, up to 4,096 positions for each "
+        "of `limits.max_requests`; a CPU gives a quarter, which is committed only as it is "
+        "written. Requests wait while the cache is full. It has no effect in int8, or on a model "
+        "that runs one request at a time.",
     )
 
 

@@ -33,7 +33,7 @@ class SequenceKVCache(Protocol):
 
 
 class SharedAttention(Protocol):
-    """Attends for the end of a packed row: one new position each of `count` sequences."""
+    """Attends in one call for the last `count` positions of a packed row."""
 
     count: int
 
@@ -171,6 +171,18 @@ def attend(
         mask = torch.ones(new, total, dtype=torch.bool, device=query.device).tril(total - new)
         if window is not None:
             mask = mask.triu(total - new - window + 1)
+    return attend_with_mask(query, keys, values, mask, scaling)
+
+
+def attend_with_mask(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    mask: torch.Tensor | None,
+    scaling: float | None,
+) -> torch.Tensor:
+    """Attention under a mask of `[positions, keys]`. Without a mask, it is causal."""
+    batch, heads, new, size = query.shape
     # With `enable_gqa` and a mask or float32, CUDA has only the kernel that holds every score. So
     # each head of keys becomes an item of the batch, and a view repeats it for its queries.
     query = query.contiguous().view(batch * keys.shape[1], -1, new, size)

@@ -52,55 +52,59 @@ class Graphs:
         self._device = device
         self._captured: dict[Hashable, _Captured] = {}
         self.capturing = self.enabled and on_cuda
-        """Whether new shapes are captured. If so, run each bucket once, all padding, at the start:
-        the largest first, so that the others fit in its memory."""
+        """Whether `capture` records graphs."""
         if self.capturing:
             self._pool = torch.cuda.graph_pool_handle()
             self._stream = torch.cuda.Stream(device)
 
     @torch.inference_mode()
-    def run(self, step: Callable[..., ResultT], *inputs: StepInput) -> ResultT:
-        """Call `step(*inputs)`, with the tensors moved to the device. It takes effect once.
+    def capture(self, step: Callable[..., object], *inputs: StepInput) -> bool:
+        """Record the graph for inputs like these, and return whether there now is one.
+
+        This runs the step once, so the inputs must be all padding. Capture every bucket at the
+        start, and the largest first, so that the others fit in its memory.
 
         There is a graph for each `step`, each shape of the tensors and each value of the other
         inputs. So `step` must read no tensor's value on the host, draw no random numbers, and
-        change nothing but tensors, in place. The next `run` may overwrite the result.
+        change nothing but tensors, in place.
         """
-        key = (step, *map(_signature, inputs))
-        captured = self._captured.get(key)
-        if captured:
-            for buffer, given in zip(captured.inputs, inputs, strict=True):
-                if isinstance(buffer, torch.Tensor):
-                    buffer.copy_(given, non_blocking=True)
-            captured.graph.replay()
-            return captured.result
-        if self.capturing:
-            # The copies become the graph's input buffers, which the caller must not own.
-            return self._capture(key, step, on_device(inputs, self._device, copy=True))
-        return step(*on_device(inputs, self._device))
-
-    def _capture(
-        self, key: Hashable, step: Callable[..., ResultT], inputs: list[StepInput]
-    ) -> ResultT:
-        """The warm-up is the real step. The capture after it records kernels and runs none."""
+        if not self.capturing:
+            return False
+        # The copies become the graph's input buffers, which the caller must not own.
+        buffers = on_device(inputs, self._device, copy=True)
         main = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(main)
-        # This also restores the stream after a failed capture, which `torch.cuda.graph` does not.
-        with torch.cuda.stream(self._stream):
-            result = step(*inputs)
-            main.wait_stream(self._stream)
-            graph = torch.cuda.CUDAGraph()
-            try:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # This also restores the stream after a failure, which `torch.cuda.graph` does not.
+            with torch.cuda.stream(self._stream):
+                step(*buffers)  # Libraries set themselves up in a first call, outside any graph.
+                main.wait_stream(self._stream)
                 # The stage's other threads may use CUDA meanwhile.
                 with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-                    recorded = step(*inputs)
-            except RuntimeError:
-                # A failure can leave torch's allocator unfit for another capture.
-                self.capturing = False
-                log.warning("no CUDA graph could be captured, so steps run eagerly", exc_info=True)
-            else:
-                self._captured[key] = _Captured(graph, inputs, recorded)
-        return result
+                    result = step(*buffers)
+        except RuntimeError:
+            # A failure can leave torch's allocator unfit for another capture.
+            self.capturing = False
+            log.warning("no CUDA graph could be captured, so steps run eagerly", exc_info=True)
+            return False
+        self._captured[_key(step, inputs)] = _Captured(graph, buffers, result)
+        return True
+
+    @torch.inference_mode()
+    def run(self, step: Callable[..., ResultT], *inputs: StepInput) -> ResultT:
+        """Replay the graph for these inputs, or else call the step. This never captures.
+
+        The next `run`, of any step, may overwrite the result.
+        """
+        captured = self._captured.get(_key(step, inputs))
+        if captured is None:
+            return step(*on_device(inputs, self._device))
+        for buffer, given in zip(captured.inputs, inputs, strict=True):
+            if isinstance(buffer, torch.Tensor):
+                buffer.copy_(given, non_blocking=True)
+        captured.graph.replay()
+        return captured.result
 
 
 def on_device(
@@ -113,6 +117,10 @@ def on_device(
             value = value.to(device, copy=copy)
         moved.append(value)
     return moved
+
+
+def _key(step: Callable[..., object], inputs: Iterable[StepInput]) -> Hashable:
+    return (step, *map(_signature, inputs))
 
 
 def _signature(value: StepInput) -> Hashable:

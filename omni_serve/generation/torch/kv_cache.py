@@ -6,8 +6,9 @@ may spill out of the pool: a prompt larger than all of it, or a reply that must 
 is full. So some sequence can always go on, and no slot has to be as long as a reply might become.
 """
 
+import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 from torch.nn.functional import embedding, scaled_dot_product_attention
 
+from omni_serve.engines.base import Setup
 from omni_serve.errors import ConfigError
 from omni_serve.generation.torch.attention import (
     MAX_RESERVED_AHEAD,
@@ -26,14 +28,22 @@ from omni_serve.generation.torch.attention import (
 )
 from omni_serve.loading.cgroups import usable_memory
 
+log = logging.getLogger("omni_serve")
+
 Layers = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Each layer's keys and values, `[1, heads, positions, size]`."""
 
 _PADDING_POSITIONS = 1
 """Position 0 belongs to no sequence. The rows that pad a batch write there."""
 _DEFAULT_CPU_SHARE = 0.25
-_DEFAULT_GPU_SHARE = 0.05
+_DEFAULT_MPS_SHARE = 0.05
+_HEADROOM_SHARE = 0.1
+_MIN_HEADROOM_BYTES = 2 << 30
+"""So much of a GPU stays free for graphs, long prompts and the encoders of media."""
+_MIN_SHARE_OF_FREE = 0.25
+"""On a GPU that has little more than the headroom left, the pools take this much of it."""
 _USUAL_LENGTH = 4096
+"""A GPU's pool has at most this many positions for each request that may be in flight."""
 _NEWCOMERS_SHARE = 7 / 8
 """New sequences fill only this much of the pool, and leave the rest for others to grow into."""
 CPU_GATHER_BYTES = 128 << 10
@@ -55,31 +65,46 @@ def probe_layers(forward: Callable[[], object]) -> Layers:
     return probe.layers()
 
 
-def pool_size(layers: Layers, share: float | None, batch: int) -> int:
-    """How many positions of such layers fit in `share` of each device's memory.
+def pool_size(layers: Layers, share: float | None, setup: Setup) -> int:
+    """How many positions of such layers the pool is to hold.
 
-    Stages load at the same time, so it is a share of all the memory and not of what is free. By
-    default a GPU gives little, since others may need it. A CPU commits only what is written.
+    `share` is of all of each device's memory. Without it, the pool takes what the stages on a GPU
+    leave free. A CPU commits only what is written, so there the pool can be large.
     """
     costs: Counter[torch.device] = Counter()
     for layer in layers:
         costs[layer[0].device] += position_bytes(layer)
+    if share is None and all(device.type == "cuda" for device in costs):
+        return _positions_left_free(costs, setup)
+
     sizes = []
     for device, cost in costs.items():
         free, total = _memory(device)
-        if share is not None:
-            room = share * total
-            if room > free:
-                raise ConfigError(
-                    f"engine_args.cache_share asks for {room / 2**30:.1f} GiB of {device}, and "
-                    f"{free / 2**30:.1f} are free beside the weights. Lower it"
-                )
-        elif device.type == "cpu":
-            room = _DEFAULT_CPU_SHARE * total
-        else:
-            room = min(_DEFAULT_GPU_SHARE * total, free / 2, batch * _USUAL_LENGTH * cost)
+        default_share = _DEFAULT_CPU_SHARE if device.type == "cpu" else _DEFAULT_MPS_SHARE
+        room = (share or default_share) * total
+        if room > free:
+            raise ConfigError(
+                f"engine_args.cache_share asks for {room / 2**30:.1f} GiB of {device}, and "
+                f"{free / 2**30:.1f} are free beside the weights. Lower it"
+            )
         sizes.append(int(room / cost))
     return min(sizes)
+
+
+def _positions_left_free(costs: Mapping[torch.device, int], setup: Setup) -> int:
+    """Wait for the other stages to load, and divide what is then free among the GPUs' pools."""
+    torch.cuda.empty_cache()  # The others must not count what this process no longer needs.
+    uuids = {device: str(torch.cuda.get_device_properties(device).uuid) for device in costs}
+    shared_costs = setup.share_gpus({uuids[device]: cost for device, cost in costs.items()})
+    size = setup.limits.max_requests * _USUAL_LENGTH
+    for device, uuid in uuids.items():
+        free, total = _memory(device)
+        headroom = max(_MIN_HEADROOM_BYTES, _HEADROOM_SHARE * total)
+        room = max(free - headroom, _MIN_SHARE_OF_FREE * free)
+        size = min(size, int(room / shared_costs[uuid]))
+    gib = size * sum(costs.values()) / 2**30
+    log.info("%s: the KV cache holds %d positions, in %.1f GiB", setup.name, size, gib)
+    return size
 
 
 def _memory(device: torch.device) -> tuple[int, int]:
@@ -217,13 +242,10 @@ class KVCachePool:
         slot.size = 0
         self._serve_waiting()
 
-    def is_within(self, id: str, length: int | None = None) -> bool:
-        """Whether the sequence is in the pool, and with one more position at most `length` long.
-
-        The default length is the longest at which sequences share one attention call.
-        """
+    def is_within(self, id: str) -> bool:
+        """Whether the sequence is in the pool, and short enough to share an attention call."""
         slot = self.slots[id]
-        return slot.spilled is None and slot.used < (length or self._max_gathered_length)
+        return slot.spilled is None and slot.used < self._max_gathered_length
 
     def advance(self, id: str, count: int) -> SequenceKVCache:
         """Return the cache that takes the sequence's next `count` positions, for one pass."""

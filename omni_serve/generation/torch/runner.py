@@ -11,15 +11,15 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache as TransformersCache
 
 from omni_serve.config.schema import Stage
+from omni_serve.engines.base import Setup
 from omni_serve.generation.runner import UNLIMITED, Feed, Forward, TokenRunner
 from omni_serve.generation.sampling import Sampler, sample_on_host
 from omni_serve.generation.torch.args import GraphsSetting
 from omni_serve.generation.torch.attention import PACKED, Unpackable
-from omni_serve.generation.torch.decode_graphs import DecodeGraphs
-from omni_serve.generation.torch.graphs import StepInput
 from omni_serve.generation.torch.kv_cache import KVCachePool, Layers, pool_size, probe_layers
 from omni_serve.generation.torch.placement import use_threads
 from omni_serve.generation.torch.sampling import sample_on_device
+from omni_serve.generation.torch.token_graphs import TokenGraphs
 from omni_serve.payload.tensors import to_numpy
 
 log = logging.getLogger("omni_serve")
@@ -32,8 +32,8 @@ HiddenStates = Sequence[torch.Tensor]
 _PROBE_PROMPT = [11, 5, 17, 8, 13, 7]
 
 
-def sizing(stage: Stage, share: float | None = None) -> Sizing:
-    return partial(pool_size, share=share, batch=stage.max_batch_size)
+def sizing(setup: Setup, share: float | None = None) -> Sizing:
+    return partial(pool_size, share=share, setup=setup)
 
 
 def runner_for(
@@ -66,6 +66,7 @@ class TorchRunner(TokenRunner):
     def __init__(self, model: PreTrainedModel, layers: Sequence[int] = ()) -> None:
         self.model = model
         self.device = model.device
+        self.dtype = model.dtype
         self.layers = layers
         config = model.config.get_text_config()
         self.vocab_size = config.vocab_size
@@ -74,6 +75,9 @@ class TorchRunner(TokenRunner):
         """The sequences whose hidden states someone reads."""
         self.samples_on_device = model.device.type == "cuda"
         """On a CPU the host's sampler is the faster, since it seldom ranks many tokens."""
+
+    def use_graphs(self, stage: Stage, setting: GraphsSetting) -> None:
+        """From now on, run steps as graphs where `setting` says so, if this runner has any."""
 
     def open(self, id: str, prompt: Sequence[int], capacity: int, states: bool) -> int:
         if states and self.layers:
@@ -121,57 +125,54 @@ class PackedRunner(TorchRunner):
         self.pool = KVCachePool(examples, size(examples))
         self.block_store = self.pool
         self.chunking_changes_results = examples[0][0].itemsize < 4
-        self._graphs: DecodeGraphs | None = None
+        self.graphs: TokenGraphs | None = None
 
     def use_graphs(self, stage: Stage, setting: GraphsSetting) -> None:
-        """From now on, run the steps that only decode as graphs, where `setting` says so."""
-        self._graphs = DecodeGraphs(self._decode, self.model, self.pool, stage, setting)
-        self._graphs.capture(partial(_decode_inputs, []))
+        self.graphs = TokenGraphs(self, stage, setting)
 
     @torch.inference_mode()
     def forward(self, feeds: Sequence[Feed]) -> Forward:
-        ids = [feed.id for feed in feeds]
-        graphs = self._graphs
-        if graphs is not None and self._only_decodes(feeds, graphs):
-            inputs = _decode_inputs(feeds, graphs.padded_rows(len(feeds)))
-            logits = graphs.run(ids, max(feed.end for feed in feeds), inputs)
-            return Forward(logits[: len(feeds)])
+        if self.graphs and self.graphs.fit(feeds):
+            return self.graphs.forward(feeds)
         counts = [len(feed.tokens) for feed in feeds]
         ends = zip(feeds, accumulate(counts), strict=True)
         rows = torch.tensor([end - 1 for feed, end in ends if feed.sample], dtype=torch.long)
-        with self.pool.pack(ids, counts) as self.last_pack:
+        with self.pool.pack([feed.id for feed in feeds], counts) as self.last_pack:
             logits, hidden = self.run(feeds, rows)
         return self._result(feeds, logits, hidden)
 
     def run(self, feeds: Sequence[Feed], rows: torch.Tensor) -> tuple[torch.Tensor, HiddenStates]:
         """Return the logits of the packed row's `rows`, and the hidden states of all of it."""
         tokens = [token for feed in feeds for token in feed.tokens]
-        positions = [position for feed in feeds for position in range(feed.start, feed.end)]
+        position_ids = self.position_ids(feeds).to(self.device)
+        token_ids = torch.tensor([tokens], device=self.device)
+        return self.run_tokens(token_ids, position_ids, rows, self.exports(feeds))
+
+    def run_tokens(
+        self,
+        tokens: torch.Tensor,
+        position_ids: torch.Tensor,
+        keep: torch.Tensor | int,
+        states: bool,
+    ) -> tuple[torch.Tensor, HiddenStates]:
+        """The part of `run` that a graph can hold. `keep` is transformers' `logits_to_keep`."""
         output = self.model(
-            input_ids=torch.tensor([tokens], device=self.device),
-            position_ids=torch.tensor([positions], device=self.device),
+            input_ids=tokens,
+            position_ids=position_ids,
             use_cache=False,
-            logits_to_keep=rows,
-            output_hidden_states=self.exports(feeds),
+            logits_to_keep=keep,
+            output_hidden_states=states,
         )
         return output.logits[0], output.hidden_states
 
-    def _only_decodes(self, feeds: Sequence[Feed], graphs: DecodeGraphs) -> bool:
-        for feed in feeds:
-            if len(feed.tokens) > 1 or not feed.sample or not graphs.fits(feed.id, feed.end):
-                return False
-        return not self.exports(feeds)
+    def position_ids(self, feeds: Sequence[Feed]) -> torch.Tensor:
+        """The model's `position_ids` for the packed row, which is their last axis, on the host."""
+        positions = [position for feed in feeds for position in range(feed.start, feed.end)]
+        return torch.tensor([positions], dtype=torch.long)
 
-    def _decode(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids=tokens, position_ids=positions, use_cache=False).logits[0]
-
-
-def _decode_inputs(feeds: Sequence[Feed], rows: int) -> list[StepInput]:
-    """The token ids and positions of a decode step, padded to `rows`."""
-    padding = [0] * (rows - len(feeds))
-    tokens = [feed.tokens[0] for feed in feeds]
-    positions = [feed.start for feed in feeds]
-    return [torch.tensor([tokens + padding]), torch.tensor([positions + padding])]
+    def is_plain_text(self, feed: Feed) -> bool:
+        """Whether `run_tokens` computes this feed as `run` does."""
+        return True
 
 
 class SoloRunner(TorchRunner):

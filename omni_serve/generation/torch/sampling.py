@@ -10,11 +10,10 @@ import numpy as np
 import torch
 
 from omni_serve.generation.sampling import Sampler, not_finite, uniform
-from omni_serve.generation.torch.graphs import bucket, on_device
+from omni_serve.generation.torch.graphs import on_device
 
 NOT_FINITE = -1
 """Stands in place of a token where the best score is not a finite number."""
-_MIN_TOP_K_BUCKET = 64
 _MAX_TEMPERATURE = 1e30
 """A higher one might not fit in float32."""
 _KEEP_ALL = 2.0
@@ -32,19 +31,28 @@ class SamplingBatch(NamedTuple):
     count_penalties: torch.Tensor | None
     """What the frequency and presence penalties take off each score. None if no row has any."""
     noise: torch.Tensor | None
-    """Uniform noise for each token. None if every row is greedy."""
+    """Uniform noise for each token. It may be None if every row is greedy."""
     max_top_k: int
 
     @classmethod
     def of(
-        cls, samplers: list[Sampler], positions: list[int], banned: np.ndarray
+        cls,
+        samplers: list[Sampler],
+        positions: list[int],
+        banned: np.ndarray,
+        fixed_shapes: bool = False,
     ) -> "SamplingBatch":
-        """`banned` is `[rows, vocabulary]`. Its rows beyond the samplers are padding."""
+        """`banned` is `[rows, vocabulary]`. Its rows beyond the samplers are padding.
+
+        With `fixed_shapes`, no temperature or top-k changes the work, so one graph serves them all.
+        """
         rows, vocab_size = banned.shape
         settings = np.ones((rows, 4), np.float32)
         seen = np.zeros(banned.shape, bool)
         count_penalties = None
         noise = None
+        if fixed_shapes or not all(sampler.greedy for sampler in samplers):
+            noise = np.full(banned.shape, 0.5, np.float32)
         for row, (sampler, position) in enumerate(zip(samplers, positions, strict=True)):
             sampling = sampler.sampling
             if sampling.repetition_penalty != 1:
@@ -55,20 +63,21 @@ class SamplingBatch(NamedTuple):
                     count_penalties = np.zeros(banned.shape, np.float32)
                 tokens, amounts = sampler.count_penalties()
                 count_penalties[row, tokens] = amounts
-            if not sampler.greedy:
+            if noise is not None and not sampler.greedy:
                 settings[row, 1] = min(sampling.temperature, _MAX_TEMPERATURE)
                 settings[row, 2] = min(sampling.top_k or vocab_size, vocab_size)
                 settings[row, 3] = _KEEP_ALL if sampling.top_p == 1 else sampling.top_p
-                if noise is None:
-                    noise = np.full(banned.shape, 0.5, np.float32)
                 noise[row] = uniform((*sampler.key, position), vocab_size)
+        max_top_k = vocab_size
+        if not fixed_shapes:
+            max_top_k = int(settings[:, 2].max())
         return cls(
             torch.from_numpy(settings),
             torch.from_numpy(seen),
             torch.from_numpy(banned),
             optional_tensor(count_penalties),
             optional_tensor(noise),
-            bucket(int(settings[:, 2].max()), vocab_size, _MIN_TOP_K_BUCKET),
+            max_top_k,
         )
 
 

@@ -52,6 +52,7 @@ class VllmBackend(Backend):
         """`arguments` go to AsyncEngineArgs, beside the stage's own."""
         self.llm, self.device = launch.start(setup.stage, {**(args.model_extra or {}), **arguments})
         config = self.llm.model_config
+        self.dtype = str(config.dtype).removeprefix("torch.")
         self.vocab_size = config.get_vocab_size()
         self.context_length = config.max_model_len
         with hub.reading(config.tokenizer):

@@ -12,9 +12,8 @@ from omni_serve.engines.base import Abilities, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.generation import loader
 from omni_serve.generation.backend import PreparedPrompt, SampledToken
-from omni_serve.generation.runner import TokenRunner
 from omni_serve.generation.text.engine import PROMPT_KEYS, TextEngine
-from omni_serve.generation.torch.args import CacheArgs, PrefixCacheArgs
+from omni_serve.generation.torch.args import CacheArgs, GraphArgs, PrefixCacheArgs
 from omni_serve.kernels.int8.checks import UnsupportedModel
 from omni_serve.loading import hub
 from omni_serve.loading.checkpoint import (
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
 _LoadedModel = tuple["PreTrainedTokenizerBase", loader.LanguageModel]
 
 
-class CausalLMArgs(PrefixCacheArgs, CacheArgs):
+class CausalLMArgs(PrefixCacheArgs, CacheArgs, GraphArgs):
     hidden_states: list[int] = pydantic.Field(
         default=[],
         description="The layers whose states the stage exports: 0 is the embeddings, n the state "
@@ -62,7 +61,10 @@ class CausalLM(TextEngine):
     def __init__(self, setup: Setup) -> None:
         self.args = CausalLMArgs.model_validate(setup.stage.engine_args)
         self._image_reader: ImageReader | None = None
-        folder = checkpoint_folder(setup.stage.model or self.default_model)
+        name = setup.stage.model or self.default_model
+        if setup.stage.dtype != "int8" and not loader.runs_on_cpu(setup.stage):
+            _refuse_if_too_large(setup.stage, name)
+        folder = checkpoint_folder(name)
         with hub.reading(folder):
             tokenizer, model = loader.choose_runner(
                 setup,
@@ -81,15 +83,15 @@ class CausalLM(TextEngine):
 
     def _load_torch(self, setup: Setup, folder: str) -> _LoadedModel:
         from omni_serve.generation.torch.placement import Placement, use_threads
-        from omni_serve.generation.torch.runner import runner_for, sizing
+        from omni_serve.generation.torch.runner import TorchRunner, runner_for, sizing
         from omni_serve.models.causal_lm.vision.reader import model_class, reader_for
         from omni_serve.models.causal_lm.vision.runner import ImageRunner
 
         layers = self.args.hidden_states
-        size = sizing(setup.stage, self.args.cache_share)
+        size = sizing(setup, self.args.cache_share)
         tokenizer = load_tokenizer(folder)
         use_threads(setup.threads)
-        runner: TokenRunner
+        runner: TorchRunner | ImageRunner
         model = Placement.of(setup.stage).load(model_class(folder), folder)
         depth = model.config.get_text_config().num_hidden_layers
         if any(not -depth - 1 <= layer <= depth for layer in layers):
@@ -100,6 +102,7 @@ class CausalLM(TextEngine):
         else:
             self.abilities = Abilities(prompts=PROMPT_KEYS | {"image"})
             runner = self._image_runner = ImageRunner(model, size)
+        runner.use_graphs(setup.stage, self.args.graphs)
         loop = loader.start_loop(setup, runner, self.args.prefix_cache_gib)
         return tokenizer, loader.LanguageModel(loop, as_ids(model.generation_config.eos_token_id))
 
@@ -130,3 +133,27 @@ class CausalLM(TextEngine):
             # A resumed request has computed again what it had already sent.
             states = states[-1:]
         return {"hidden_states": states}
+
+
+def _refuse_if_too_large(stage: Stage, name: str) -> None:
+    """Compare the model's weights with the GPUs' memory, from its configuration alone."""
+    import torch
+    from transformers import AutoConfig
+
+    from omni_serve.generation.torch.placement import Placement
+    from omni_serve.models.causal_lm.vision.reader import model_class
+
+    folder = str(hub.fetch(name, "config.json").parent)
+    with hub.reading(folder):
+        config = AutoConfig.from_pretrained(folder)
+        if getattr(config, "quantization_config", None):
+            return
+        with torch.device("meta"):
+            num_weights = model_class(folder).from_config(config).num_parameters()
+    placement = Placement.of(stage)
+    billions = placement.room_for_weights() / placement.dtype.itemsize / 1e9
+    advice = (
+        f"Choose a model of up to {billions:.1f} billion weights, give the stage several GPUs, as "
+        'in devices: "0,1", or run a quantised checkpoint with --config vllm'
+    )
+    placement.refuse_if_too_large(name, num_weights, advice)

@@ -57,6 +57,7 @@ class KokoroEngine(OnnxEngine):
             instruction = int16.instruction(PROCESSOR)
         dtype = "float32"
         if instruction:
+            self.dtype = "int16"
             dtype = f"int16 ({instruction.removeprefix('llvm.x86.')})"
         log.info("Kokoro's %s runs in %s, %d lanes wide, on %s", part, dtype, LANES, PROCESSOR.name)
         return not instruction

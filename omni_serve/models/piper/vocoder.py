@@ -141,7 +141,13 @@ class PiperVocoder(PiperEngine[PiperVocoderModel]):
     model_from_source = True
 
     def load_model(self, files: VoiceFiles, threads: int) -> PiperVocoderModel:
-        return PiperVocoderModel(files, float32=self.setup.stage.dtype == "float32")
+        from omni_serve.kernels import int16
+        from omni_serve.kernels.convolution_kernel import PROCESSOR
+
+        float32 = self.setup.stage.dtype == "float32"
+        if not float32 and int16.instruction(PROCESSOR):
+            self.dtype = "int16"
+        return PiperVocoderModel(files, float32)
 
     def cost(self, payload: Payload, task: Task) -> int:
         frames_left = task.state.get("frames_left", 0)

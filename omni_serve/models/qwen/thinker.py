@@ -19,7 +19,7 @@ from omni_serve.generation.grammar.reply_parser import CALL, END_CALL, END_THINK
 from omni_serve.generation.loop import Loop
 from omni_serve.generation.text.engine import PROMPT_KEYS, QUICK_CHARS, Loaded, TextEngine
 from omni_serve.generation.text.special_tokens import SEPARATOR
-from omni_serve.generation.torch.args import CacheArgs
+from omni_serve.generation.torch.args import CacheArgs, GraphArgs
 from omni_serve.loading.checkpoint import load_tokenizer
 from omni_serve.models.qwen.verbatim import VerbatimPart, parts_with_pauses, split
 from omni_serve.payload import Field, Payload, per_request
@@ -49,7 +49,7 @@ class ThinkerArgs(Section):
     )
 
 
-class _TorchArgs(CacheArgs, ThinkerArgs):
+class _TorchArgs(CacheArgs, GraphArgs, ThinkerArgs):
     pass
 
 
@@ -112,8 +112,9 @@ class OmniThinker(TextEngine):
         tokenizer = load_tokenizer(checkpoint.folder)
         layer = self.configure(checkpoint)
         model = checkpoint.load("thinker")
-        size = sizing(setup.stage, self.args.cache_share)
+        size = sizing(setup, self.args.cache_share)
         runner = ThinkerRunner(model, size, layer, self.states_of_text)
+        runner.use_graphs(setup.stage, self.args.graphs)
         self.embed = runner.embed
         self.prompts = runner.prompts
         backend = Loop(runner, setup.stage.max_batch_tokens)

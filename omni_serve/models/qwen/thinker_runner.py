@@ -43,13 +43,41 @@ class ThinkerRunner(PackedRunner):
     def run(self, feeds: Sequence[Feed], rows: torch.Tensor) -> tuple[torch.Tensor, HiddenStates]:
         embeddings = self._embed([token for feed in feeds for token in feed.tokens])
         deepstack_options = self._place_media(feeds, embeddings)
+        position_ids = self.position_ids(feeds).to(self.device)
+        states = self.exports(feeds)
+        return self._run_embeddings(embeddings, position_ids, rows, states, **deepstack_options)
+
+    def run_tokens(
+        self,
+        tokens: torch.Tensor,
+        position_ids: torch.Tensor,
+        keep: torch.Tensor | int,
+        states: bool,
+    ) -> tuple[torch.Tensor, HiddenStates]:
+        return self._run_embeddings(self.model.embed_tokens(tokens[0]), position_ids, keep, states)
+
+    def is_plain_text(self, feed: Feed) -> bool:
+        for start, media in self.prompts[feed.id].items:
+            if start < feed.end and feed.start < start + len(media.embeds):
+                return False
+        return True
+
+    def _run_embeddings(
+        self,
+        embeddings: torch.Tensor,
+        position_ids: torch.Tensor,
+        keep: torch.Tensor | int,
+        states: bool,
+        **options: object,
+    ) -> tuple[torch.Tensor, HiddenStates]:
         output = self.model(
             inputs_embeds=embeddings[None],
-            position_ids=self._position_ids(feeds).to(self.device),
+            position_ids=position_ids,
             use_cache=False,
-            output_hidden_states=self.exports(feeds),
-            **deepstack_options,
+            output_hidden_states=states,
+            **options,
         )
+        rows = slice(-keep, None) if isinstance(keep, int) else keep
         return self._lm_head(output.last_hidden_state[0, rows]), output.hidden_states
 
     def _embed(self, tokens: Sequence[int]) -> torch.Tensor:
@@ -81,9 +109,9 @@ class ThinkerRunner(PackedRunner):
         by_layer = [torch.cat(pieces) for pieces in zip(*deepstack, strict=True)]
         return {"visual_pos_masks": is_visual.to(self.device), "deepstack_visual_embeds": by_layer}
 
-    def _position_ids(self, feeds: Sequence[Feed]) -> torch.Tensor:
+    def position_ids(self, feeds: Sequence[Feed]) -> torch.Tensor:
         """`[3, 1, packed tokens]`. After its prompt, a sequence counts on from the last id."""
-        columns = []
+        columns = [np.zeros((3, 0))]
         for feed in feeds:
             known = self.prompts[feed.id].positions
             num_known = known.shape[1]

@@ -14,6 +14,7 @@ from omni_serve.engines import Abilities
 from omni_serve.errors import OmniError, Unavailable
 from omni_serve.pipeline.routes import Routes
 from omni_serve.runtime.front.admission import Admission
+from omni_serve.runtime.front.memory import give_next_turn
 from omni_serve.runtime.front.replica import Replica, configure_frame
 from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.launch.cluster import RayLauncher
@@ -52,7 +53,15 @@ class Orchestrator:
         for name in names:
             for index in range(pipeline.stages[name].replicas):
                 configure = configure_frame(pipeline, name, index, voices.default_for(name))
-                replica = Replica(name, slot, pipeline, configure, self._launcher, self.router)
+                replica = Replica(
+                    name,
+                    slot,
+                    pipeline,
+                    configure,
+                    self._launcher,
+                    self.router,
+                    self._give_memory_turn,
+                )
                 self.replicas[name].append(replica)
                 self.router.replicas[name].append(replica)
                 slot += 1
@@ -64,28 +73,40 @@ class Orchestrator:
         sharing a core would only delay them.
         """
         await self._launcher.open()
-        replicas = [replica for group in self.replicas.values() for replica in group]
+        replicas = self._all_replicas()
         not_started = iter(replicas)
 
-        async def start_one_by_one() -> None:
+        async def load_one_by_one() -> None:
             for replica in not_started:
                 self._tasks.append(asyncio.create_task(replica.run()))
-                try:
-                    await replica.started
-                except OmniError as error:
-                    if replica.name not in optional:
-                        raise
-                    log.error("%s. The other branches serve without it", error)
+                await replica.loaded.wait()
+                if replica.state == "failed" and replica.name not in optional:
+                    return
+
+        async def wait_until_ready(replica: Replica) -> None:
+            try:
+                await replica.started
+            except OmniError as error:
+                if replica.name not in optional:
+                    raise
+                log.error("%s. The other branches serve without it", error)
 
         num_loaders = min(len(replicas), self._launcher.cores or len(replicas))
-        loaders = [asyncio.create_task(start_one_by_one()) for _ in range(num_loaders)]
+        tasks = [asyncio.create_task(load_one_by_one()) for _ in range(num_loaders)]
+        tasks += [asyncio.create_task(wait_until_ready(replica)) for replica in replicas]
         try:
-            await asyncio.gather(*loaders)
+            await asyncio.gather(*tasks)
         finally:
-            for loader in loaders:
-                loader.cancel()
+            for task in tasks:
+                task.cancel()
             discard_spares()
         self._tasks.append(asyncio.create_task(self._tick_forever()))
+
+    def _all_replicas(self) -> list[Replica]:
+        return [replica for group in self.replicas.values() for replica in group]
+
+    def _give_memory_turn(self) -> None:
+        give_next_turn(self._all_replicas())
 
     async def close(self) -> None:
         """Fail the running requests and end every process."""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 
 from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Abilities
@@ -13,6 +14,8 @@ from omni_serve.runtime.launch.launcher import Launcher, StageProcess
 from omni_serve.runtime.messages import (
     Configure,
     FromStage,
+    MemoryRequest,
+    MemoryTurn,
     MessageReader,
     Ping,
     Pong,
@@ -50,13 +53,21 @@ class Replica:
         configure: bytes,
         launcher: Launcher,
         router: Router,
+        on_progress: Callable[[], None],
     ) -> None:
+        """`on_progress` is called when a process has loaded its weights, is ready, or has ended."""
         self.name = name
         self.slot = slot
         self.state: ReplicaStatus = "starting"
         self.error: str | None = None
         self.restarts = 0
         self.abilities = Abilities()
+        self.device: str | None = None
+        self.dtype: str | None = None
+        self.memory_costs: dict[str, int] | None = None
+        """What its `MemoryRequest` said, for as long as that awaits its answer."""
+        self.loaded = asyncio.Event()
+        """It is set once the first process needs no core to load, or has failed."""
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """It is done when the first process is ready, or has that process's error."""
 
@@ -65,6 +76,7 @@ class Replica:
         self._configure = configure
         self._launcher = launcher
         self._router = router
+        self._on_progress = on_progress
         self._deaths_in_a_row = 0
 
         # The current process
@@ -86,6 +98,8 @@ class Replica:
             "pid": self.pid,
             "state": self.state,
             "restarts": self.restarts,
+            "device": self.device,
+            "dtype": self.dtype,
         }
         if self.error:
             entry["error"] = self.error
@@ -97,6 +111,10 @@ class Replica:
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(message)
+
+    def take_memory_turn(self, costs: dict[str, int]) -> None:
+        self.memory_costs = None
+        self.send(MemoryTurn(costs))
 
     def _flush(self) -> None:
         if self._process and self._outbox:
@@ -139,6 +157,11 @@ class Replica:
         """Record why the replica is down. Anyone can read that in `/health`, so it is redacted."""
         self.state = state
         self.error = hide_urls(hide_secrets(problem, secret_values(self._stage, os.environ)))
+        self._report_progress()
+
+    def _report_progress(self) -> None:
+        self.loaded.set()
+        self._on_progress()
 
     def _backoff_seconds(self) -> float:
         if self._deaths_in_a_row <= 1:
@@ -169,6 +192,7 @@ class Replica:
         finally:
             watchdog.cancel()
             self._process = None
+            self.memory_costs = None
             if self.state == "ready":
                 self.state = "restarting"
             await process.close()
@@ -178,13 +202,10 @@ class Replica:
 
     def _handle(self, message: FromStage) -> None:
         if isinstance(message, StageReady):
-            self.abilities = message.abilities
-            self.state = "ready"
-            self.error = None
-            log.info("%s: ready, pid %s", self.name, self.pid)
-            if not self.started.done():
-                self.started.set_result(None)
-            self._router.on_replica_ready(self)
+            self._set_ready(message)
+        elif isinstance(message, MemoryRequest):
+            self.memory_costs = message.costs
+            self._report_progress()
         elif isinstance(message, StartFailed):
             self._start_error = message.error.to_exception()
             if self._process:
@@ -193,6 +214,23 @@ class Replica:
             if isinstance(message, StepStats):
                 self._deaths_in_a_row = 0
             self._router.handle(self, message)
+
+    def _set_ready(self, message: StageReady) -> None:
+        self.abilities = message.abilities
+        self.device = message.device
+        self.dtype = message.dtype
+        self.state = "ready"
+        self.error = None
+        details = [f"pid {self.pid}"]
+        if self.device:
+            details.append(f"on {self.device}")
+        if self.dtype:
+            details.append(f"in {self.dtype}")
+        log.info("%s: ready, %s", self.name, ", ".join(details))
+        if not self.started.done():
+            self.started.set_result(None)
+        self._router.on_replica_ready(self)
+        self._report_progress()
 
     async def _watch(self, process: StageProcess) -> None:
         """Kill the process if it stops answering, and either does nothing or takes far too long.
@@ -211,6 +249,8 @@ class Replica:
             if is_ready and not silent_seconds:
                 self.send(Ping())
             await asyncio.sleep(period)
+            if self.memory_costs is not None:  # It waits for others, who may download for hours.
+                continue
             if self._has_answered:
                 silent_seconds = 0.0
                 idle_seconds = 0.0

@@ -30,6 +30,7 @@ from omni_serve.runtime.messages import (
     Credit,
     InputAck,
     InputChunk,
+    MemoryTurn,
     OpenRequest,
     OutputChunk,
     Ping,
@@ -181,8 +182,8 @@ class Worker:
             self._fail_stuck_requests()
             self._send(Pong())
             return
-        if isinstance(message, Configure):
-            return  # The process reads its configuration before it has a worker.
+        if isinstance(message, Configure | MemoryTurn):
+            return  # The process reads these before it has a worker.
 
         state = self._requests.get(message.key)
         if state is None:

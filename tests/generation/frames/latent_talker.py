@@ -103,7 +103,7 @@ class LatentModel(FrameModel):
     def sample(self, states, noise):
         return self.networks.frames(states, noise)
 
-    def has_ended(self, frames):
+    def has_ended(self, utterance, frames):
         return any(frame[-1] > 0 for frame in frames[: -FRAMES_AFTER_THE_FLAG - 1])
 
 

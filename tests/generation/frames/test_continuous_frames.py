@@ -83,7 +83,7 @@ def test_replayed_graphs_in_a_full_pool_give_the_same_latents(checkpoint, expect
     captured = len(cuda.graphs)
     batches = []
     assert_latents(drive(talker, INPUTS, seed=SEEDS, batches=batches), expected)
-    assert len(cuda.graphs) == captured == 3
+    assert len(cuda.graphs) == captured == len(["1 row", "2 rows", "4 rows", "16 positions"])
     assert len(batches[1]) < len(batches[0])
 
 

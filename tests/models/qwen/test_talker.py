@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from omni_serve.engines import Job
-from omni_serve.generation.frames import runner, torch_runner
+from omni_serve.generation.frames import torch_runner
+from omni_serve.generation.frames.engine import frame_runner
 from omni_serve.generation.torch import decode_graphs
 from omni_serve.generation.torch.args import TalkerArgs
 from omni_serve.generation.torch.graphs import Graphs
@@ -87,9 +88,26 @@ def test_replayed_graphs_give_the_eager_codes(reference, inputs, monkeypatch):
     cuda = FakeCuda(monkeypatch)
     monkeypatch.setattr(decode_graphs, "Graphs", lambda _, setting: Graphs(cuda.device, setting))
     talker = engine_of(reference, "talker", **settings)
-    assert len(cuda.graphs) == 4
+    assert len(cuda.graphs) == 8  # Two lengths each of 1 and 2 rows, and of 16 and 23 positions.
     assert codes(drive(talker, few, **options)) == eager
-    assert len(cuda.graphs) == 4
+    assert len(cuda.graphs) == 8
+
+
+def test_no_prompt_and_no_sampling_leaves_the_graphs_of_the_start(qwen3, monkeypatch):
+    hold(monkeypatch, 600)
+    monkeypatch.setattr(decode_graphs, "_MIN_LENGTH", 256)
+    settings = {**SAMPLED, "talker.max_batch_size": 1, "talker.sampling.max_tokens": 4}
+    samplings = [{"top_k": 100}, {"temperature": 0.0}, {"top_k": 0, "top_p": 0.5}]
+    options = {"batch": 1, "talker_sampling": samplings}
+    few = talker_inputs(qwen3)[:3]
+    eager = codes(drive(engine_of(qwen3, "talker", **settings), few, **options))
+    cuda = FakeCuda(monkeypatch)
+    monkeypatch.setattr(decode_graphs, "Graphs", lambda _, setting: Graphs(cuda.device, setting))
+    talker = engine_of(qwen3, "talker", **settings)
+    captured, passes = len(cuda.graphs), []
+    talker.model.backbone.decoder.register_forward_hook(lambda *_: passes.append(1))
+    assert codes(drive(talker, few, **options)) == eager
+    assert not passes and len(cuda.graphs) == captured
 
 
 def test_a_step_that_cannot_be_captured_runs_eagerly(qwen25, monkeypatch, caplog):
@@ -107,6 +125,15 @@ def test_a_step_that_cannot_be_captured_runs_eagerly(qwen25, monkeypatch, caplog
         talker = engine_of(qwen25, "talker")
     assert "not permitted when stream is capturing" in caplog.text and not cuda.graphs
     assert codes(drive(talker, inputs, voice=VOICES)) == expected(qwen25)[:1]
+
+
+def reserved(pool, count, positions):
+    """So many sequences that have their room in the pool."""
+    ids = [str(index) for index in range(count)]
+    for id in ids:
+        pool.open(id, positions, live=True)
+        assert pool.reserve(id, positions)
+    return ids
 
 
 def begun(talker, payloads, count):
@@ -133,6 +160,18 @@ def test_a_frame_takes_as_many_operations_for_1_request_as_for_16(reference, inp
     assert calls == 2 + (2 * 3 if reference.is_qwen3 else 0)
 
 
+def test_a_prefill_takes_as_many_operations_for_1_prompt_as_for_5(reference):
+    frames, seen = engine_of(reference, "talker", **GRAPHS).runner, []
+    ids = reserved(frames.pool, 6, 16)
+    inputs = [torch.zeros(16, frames.model.backbone.width), torch.zeros(16, 3)]
+    for batch, counts in [(ids[:1], [9]), (ids[1:], [1, 2, 3, 4, 5])]:
+        with Operations() as operations:
+            frames.prefill_graphs.run(batch, counts, inputs)
+        seen.append(operations.names)
+    assert seen[0] == seen[1]
+    assert sum("scaled_dot_product" in name for name in seen[1]) == 2
+
+
 @pytest.mark.parametrize("kernel", ["batched_mm", "grouped_mm"])
 def test_the_step_reads_no_value_on_the_host(reference, kernel, monkeypatch):
     """Meta tensors have no values, and mix with no tensor of the host's."""
@@ -140,10 +179,13 @@ def test_the_step_reads_no_value_on_the_host(reference, kernel, monkeypatch):
     talker = engine_of(reference, "talker", **SAMPLED, **{"talker.dtype": "bfloat16"})
     model = type(talker.model)(talker.model._talker.to("meta"), reference.model.config)
     monkeypatch.setattr(decode_graphs, "_experts_kernel", lambda *_: kernel)
-    frames = runner.frame_runner(model, talker.setup.stage, TalkerArgs(graphs=True))
-    made = frames.graphs._run([], 5, 32, frames.padding_inputs(5))
+    frames = frame_runner(model, talker.setup, TalkerArgs(graphs=True))
+    ids = reserved(frames.pool, 5, 8)
+    made = frames.graphs.run(ids, frames.padding_inputs(8))[:5]
     assert made.is_meta
     assert made.shape == (5, 4 if reference.is_qwen3 else 1)
+    prompts = [torch.zeros(16, model.backbone.width, dtype=model.dtype), torch.zeros(16, 3)]
+    assert frames.prefill_graphs.run(ids, [3] * 5, prompts).is_meta
 
 
 @pytest.mark.parametrize("graphs", [False, True])
@@ -172,6 +214,30 @@ def test_scores_that_are_not_finite_fail_only_their_request(reference, inputs):
     bad, good = drive(talker, [broken, inputs[0]], voice="ethan")
     assert isinstance(bad.error, FloatingPointError)
     assert codes([good]) == expected(reference)[:1]
+
+
+@pytest.mark.parametrize("spike", [torch.inf, torch.nan])
+@pytest.mark.parametrize("settings", [{}, GRAPHS | SAMPLED])
+def test_an_overflow_in_a_frames_last_code_fails_its_request(qwen3, spike, settings):
+    talker = engine_of(qwen3, "talker", **settings)
+    talker.model.predictor._heads[-1].register_forward_hook(
+        lambda _, __, logits: logits.index_put((torch.tensor(0),) * 2, torch.tensor(spike))
+    )
+    (run,) = drive(talker, talker_inputs(qwen3)[:1])
+    assert isinstance(run.error, FloatingPointError) and not run.chunks
+
+
+@pytest.mark.parametrize("spike", [torch.inf, torch.nan])
+def test_a_sample_that_is_not_finite_fails_only_its_request(qwen3, spike):
+    vocoder = engine_of(qwen3, "vocoder")
+    vocoder.decoder.to_samples.layers[-2].register_forward_hook(
+        lambda _, __, samples: samples.index_put(
+            (torch.tensor(0), torch.tensor(-1)), torch.tensor(spike)
+        )
+    )
+    bad, good = drive(vocoder, [[{"codes": np.ones((2, 4), np.int64)}]] * 2)
+    assert isinstance(bad.error, FloatingPointError) and not bad.chunks
+    assert good.finish_reason == "stop" and np.isfinite(good.joined("audio")).all()
 
 
 def test_there_is_no_end_before_the_familys_least_frames(qwen25):

@@ -15,7 +15,7 @@ from omni_serve.types.query import ContentPart
 log = logging.getLogger("omni_serve")
 
 
-def model_class(folder: str) -> type:
+def model_class(folder: str) -> type[transformers.AutoModel]:
     """Return the auto class that loads the checkpoint, with its vision encoder if it has one."""
     config = transformers.AutoConfig.from_pretrained(folder)
     takes_images = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES

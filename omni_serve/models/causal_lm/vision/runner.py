@@ -28,6 +28,8 @@ class ImageRunner(TokenRunner):
         self._cache_name = "cache" if takes_cache else "past_key_values"
         self._text_runner = runner_for(model, size)
         self.device = self._text_runner.device
+        self.dtype = self._text_runner.dtype
+        self.use_graphs = self._text_runner.use_graphs
         self.pool = self._text_runner.pool
         self.block_store = self._text_runner.block_store
         self.vocab_size = self._text_runner.vocab_size

@@ -78,6 +78,10 @@ class _Hearing:
     overlong: list[_OverlongWord]
 
     @property
+    def unexplained_seconds(self) -> float:
+        return sum(word.excess_seconds for word in self.overlong)
+
+    @property
     def wordless(self) -> list[_OverlongWord]:
         return [word for word in self.overlong if word.excess_seconds > MAX_WORDLESS_SECONDS]
 
@@ -235,8 +239,13 @@ def _judge(spoken_text: str, language: str, envelope: Envelope, transcript: Tran
 
 
 def _confirmed_faults(first: _Hearing, second: _Hearing) -> list[Fault]:
-    faults = [difference.fault for difference in first.differences if second.confirms(difference)]
-    faults = faults or [found.fault for found in second.differences if first.confirms(found)]
+    """Where both hearings find a fault, the one that explains more of the sound describes it."""
+    better, worse = sorted([first, second], key=lambda hearing: hearing.unexplained_seconds)
+    confirmed = list(filter(worse.confirms, better.differences))
+    for difference in filter(better.confirms, worse.differences):
+        if not any(map(difference.is_near, better.differences)):
+            confirmed.append(difference)
+    faults = [difference.fault for difference in confirmed]
     for word in first.wordless:
         sound = Fault("invented", "", "", word.start, word.end)
         is_confirmed = any(again.is_near(sound) for again in second.wordless)

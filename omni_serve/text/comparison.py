@@ -213,11 +213,11 @@ def _is_exact_repeat(heard: list[_Token], got: slice) -> bool:
 
 
 def _is_repeat(heard: list[_Token], got: slice) -> bool:
-    """Whether most of the added words were also heard just before them or just after."""
+    """Whether half of the added words were also heard just before them or just after."""
     length = got.stop - got.start
     around = heard[max(0, got.start - 2 * length) : got.start] + heard[got.stop :][: 2 * length]
     known = {token.letters for token in around}
-    return sum(token.letters in known for token in heard[got]) > length / 2
+    return sum(token.letters in known for token in heard[got]) >= max(2, length / 2)
 
 
 def _letters(tokens: list[_Token]) -> str:

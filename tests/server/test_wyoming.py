@@ -125,6 +125,19 @@ async def test_a_ping_is_answered_within_a_stream(tiny):
         await until(client, "synthesize-stopped")
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+@synchronous
+async def test_a_ping_is_answered_while_audio_is_sent_and_the_next_request_waits(tiny, streamed):
+    text = "one " + "sleep@vocoder " * 5
+    request = [Synthesize(text)]
+    if streamed:
+        request = [SynthesizeStart(), SynthesizeChunk(text), SynthesizeStop()]
+    events = await ask(tiny, "info", *request, Ping(), Ping(), Describe())
+    types = [event.type for event in events]
+    assert types[: types.index("audio-stop")].count("pong") == 2
+    assert len(audio(events)) == 6 * WORD_BYTES
+
+
 @pytest.mark.parametrize(
     ("message", "cause"),
     [

@@ -52,6 +52,7 @@ class AsrHandler:
         reply = Transcript("")
         try:
             wav = await self._read_recording(first_event, connection, request_id)
+            connection.answer_pings_meanwhile()
             if wav is not None:
                 transcript = await self._omni.transcribe(
                     wav,

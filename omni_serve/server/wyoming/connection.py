@@ -52,25 +52,40 @@ class WyomingConnection:
         self._writer = writer
         self._limits = limits
         self._pace = LoopThrottle()
+        self._read_ahead: asyncio.Task[Event] | None = None
 
     async def read(self, with_timeout: bool = True) -> Event:
         """Return the next event, or raise EOFError if the client has gone.
 
-        A `ping` is answered here, since one may come in the middle of any request.
+        A `ping` has been answered already, since one may come in the middle of any request.
         """
-        # Buffered events are read without waiting, so a burst would hold up every other stream.
-        await asyncio.sleep(0)
-        await self._pace.rest()
+        read_ahead = self._read_ahead
+        self._read_ahead = None
         seconds = self._limits.slow_client_seconds
         try:
             async with asyncio.timeout(seconds if with_timeout else None):
-                event = await self._read_event()
+                return await (read_ahead or self._read_and_answer_ping())
         except TimeoutError:
             message = f"no event came for {seconds:g} s (limits.slow_client_seconds)"
             raise InvalidRequest(message) from None
-        if event.type == "ping":
-            await self.write(Pong(event.data.get("text")))
-        return event
+
+    def answer_pings_meanwhile(self) -> None:
+        """Answer pings until the next `read`, which gets the first event of another type."""
+
+        async def read_past_pings() -> Event:
+            while True:
+                event = await self._read_and_answer_ping()
+                if event.type != "ping" or self._read_ahead is None:
+                    return event
+
+        self._read_ahead = asyncio.create_task(read_past_pings())
+
+    async def stop_reading_ahead(self) -> None:
+        if self._read_ahead:
+            self._read_ahead.cancel()
+            # Its outcome is of no use, because no further request will be served.
+            await asyncio.gather(self._read_ahead, return_exceptions=True)
+        self._read_ahead = None
 
     async def write(self, message: Eventable) -> None:
         try:
@@ -81,12 +96,22 @@ class WyomingConnection:
 
     async def write_last(self, message: Eventable) -> None:
         """Write a final event and hang up. Raises an OSError if the client does not hang up too."""
+        await self.stop_reading_ahead()
         await self.write(message)
         self._writer.write_eof()
         # Closing with input unread would reset the connection, and the event could be lost.
         async with asyncio.timeout(_LINGER_SECONDS):
             while await self._reader.read(1 << 16):
                 pass
+
+    async def _read_and_answer_ping(self) -> Event:
+        # Buffered events are read without waiting, so a burst would hold up every other stream.
+        await asyncio.sleep(0)
+        await self._pace.rest()
+        event = await self._read_event()
+        if event.type == "ping":
+            await self.write(Pong(event.data.get("text")))
+        return event
 
     async def _read_event(self) -> Event:
         json_limit = max_json_bytes(self._limits)

@@ -98,6 +98,8 @@ class WyomingServer:
             # Older Home Assistants ignore an error event and would wait on, so the connection ends.
             with contextlib.suppress(OSError):
                 await connection.write_last(Error(failure.detail().message, failure.code))
+        finally:
+            await connection.stop_reading_ahead()
 
     async def _wait_for_request(self, connection: WyomingConnection) -> Event:
         task = asyncio.current_task()

@@ -55,6 +55,7 @@ class Synthesis:
     async def run(self) -> None:
         """Speak the text. An assistant may have nothing to say, so an empty text is no error."""
         if self._first_event.type == "synthesize":
+            self._connection.answer_pings_meanwhile()
             text = _text_of(self._first_event)
             if text.strip():
                 await self._speak(text)
@@ -80,6 +81,7 @@ class Synthesis:
         while True:
             event = await self._connection.read(with_timeout)
             if event.type == "synthesize-stop":
+                self._connection.answer_pings_meanwhile()
                 return
             # Home Assistant also repeats the whole text as `synthesize`, for older servers.
             if event.type == "synthesize-chunk":

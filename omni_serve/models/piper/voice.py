@@ -152,7 +152,8 @@ def _speaker_input(config: dict[str, Any], name: str, speaker: str) -> dict[str,
     if speaker_id is None or speaker_id >= num_speakers:
         known = ", ".join(list(ids_by_name)[:_MAX_LISTED_SPEAKERS]) or f"0 to {num_speakers - 1}"
         asked = speaker or speaker_id
-        raise ConfigError(f"the voice {name} has no speaker {asked!r}, only {known}")
+        label = os.path.basename(name)  # Wyoming's clients get this, and are shown no folder.
+        raise ConfigError(f"the voice {label} has no speaker {asked!r}, only {known}")
     if num_speakers == 1:
         return {}
     return {"sid": np.array([speaker_id], np.int64)}

@@ -43,7 +43,9 @@ def offered_voices(service: Service) -> list[CatalogVoice]:
     """
     registry = service.omni.voice_registry
     described = {voice.id: voice for voice in list_voices(registry)}
-    voices = [described[name] for name in registry.names if registry.can_speak(name)]
+    # The store is a folder, in which a voice may have appeared since it was described.
+    names = [name for name in registry.names if name in described]
+    voices = [described[name] for name in names if registry.can_speak(name)]
     if not voices and registry.can_speak(None):
         voices = [replace(describe_voice(registry, None), id=UNNAMED_VOICE)]
     return [replace(voice, languages=voice.languages or ("en",)) for voice in voices]

@@ -23,7 +23,7 @@ from omni_serve.generation.codec.layers import (
     StreamingSequential,
     WindowedAttention,
 )
-from omni_serve.kernels.convolution import Convolution, padded_channels
+from omni_serve.kernels.convolution import Convolution, pad_channels, padded_channels
 from omni_serve.kernels.convolution_kernel import MAX_DILATION
 from omni_serve.kernels.tiles import Direct, Fourier
 
@@ -35,22 +35,31 @@ _MAX_CHANNELS_FOR_LONG_TILES = 192
 def compile_layers(network: StreamingSequential) -> None:
     """Change a float32 network in place. Layers that do not suit the kernel stay on torch."""
     network.layers = nn.ModuleList(_compile_sequence(list(network.layers)))
+    compile_linears(network, exact=False)
     for module in network.modules():
-        if isinstance(module, nn.Linear) and _fills_panels(module.in_features):
-            convolution = _convolution(module.weight[:, :, None], module.bias)
-            module.forward = partial(_linear, convolution, module.out_features)
-        elif isinstance(module, WindowedAttention):
+        if isinstance(module, WindowedAttention):
             module.attend = partial(_attend_by_stream, module)  # type: ignore[method-assign]
+
+
+def compile_linears(network: nn.Module, exact: bool) -> None:
+    """Change any float32 network's linear layers in place.
+
+    If `exact`, the products stay in float32, and a row's result is the same in any batch.
+    """
+    for module in network.modules():
+        if isinstance(module, nn.Linear):
+            convolution = _convolution(module.weight[:, :, None], module.bias, exact=exact)
+            module.forward = partial(_linear, convolution, module.out_features)
 
 
 class CompiledConv(StatefulLayer):
     """A `CausalConv` together with the activation before it. Its state is not yet activated."""
 
-    def __init__(self, conv: CausalConv, snake: SnakeBeta | None) -> None:
+    def __init__(self, conv: CausalConv, activation: SnakeBeta | nn.ELU | None) -> None:
         super().__init__(conv.context_steps, conv.context_channels, conv.silent_steps)
         self.upsampling = conv.upsampling
         self.out_channels = len(conv.weight)
-        self._convolution = _convolution(conv.weight.mT, conv.bias, conv.dilation, snake)
+        self._convolution = _convolution(conv.weight.mT, conv.bias, conv.dilation, activation)
 
     def forward(self, hidden: Tensor, batch: FrameBatch, residual: Tensor | None = None) -> Tensor:
         frames, steps, _ = hidden.shape
@@ -121,10 +130,10 @@ def _compile_sequence(layers: list[nn.Module]) -> list[nn.Module]:
     compiled: list[nn.Module] = []
     for layer in layers:
         if isinstance(layer, CausalConv) and _suits_kernel(layer):
-            snake = None
-            if compiled and isinstance(compiled[-1], SnakeBeta):
-                snake = compiled.pop()
-            compiled.append(CompiledConv(layer, snake))
+            activation = None
+            if compiled and _can_be_fused(compiled[-1]):
+                activation = compiled.pop()
+            compiled.append(CompiledConv(layer, activation))
         elif isinstance(layer, Residual):
             compiled.append(_compile_residual(layer))
         else:
@@ -139,6 +148,10 @@ def _compile_residual(residual: Residual) -> nn.Module:
     return Residual(*body, last)
 
 
+def _can_be_fused(layer: nn.Module) -> bool:
+    return isinstance(layer, SnakeBeta) or (isinstance(layer, nn.ELU) and layer.alpha == 1)
+
+
 def _suits_kernel(conv: CausalConv) -> bool:
     is_small = conv.kernel_size <= _MAX_TAPS and conv.dilation <= MAX_DILATION
     return is_small and conv.groups == 1 and _fills_panels(conv.context_channels)
@@ -149,7 +162,11 @@ def _fills_panels(channels: int) -> bool:
 
 
 def _convolution(
-    weight: Tensor, bias: Tensor | None, dilation: int = 1, snake: SnakeBeta | None = None
+    weight: Tensor,
+    bias: Tensor | None,
+    dilation: int = 1,
+    activation: SnakeBeta | nn.ELU | None = None,
+    exact: bool = False,
 ) -> Convolution:
     """`weight` is `[out_channels, in_channels, taps]`."""
     out_channels, in_channels, taps = weight.shape
@@ -157,9 +174,9 @@ def _convolution(
         bias = torch.zeros(out_channels)
     alpha = None
     beta = None
-    if snake is not None:
-        alpha = snake.frequency.numpy()
-        beta = 1 / snake.scale.numpy()
+    if isinstance(activation, SnakeBeta):
+        alpha = activation.frequency.numpy()
+        beta = 1 / activation.scale.numpy()
     return Convolution(
         weight.numpy(),
         bias.numpy(),
@@ -167,7 +184,8 @@ def _convolution(
         dilation=dilation,
         alpha=alpha,
         beta=beta,
-        exact=False,
+        exact=exact,
+        elu=isinstance(activation, nn.ELU),
     )
 
 
@@ -180,7 +198,10 @@ def _tiling(taps: int, channels: int) -> Direct | Fourier:
 
 
 def _linear(convolution: Convolution, out_features: int, hidden: Tensor) -> Tensor:
-    output = convolution.apply(_as_rows(hidden), torch.get_num_threads())
+    rows = _as_rows(hidden)
+    if not _fills_panels(rows.shape[1]):
+        rows = pad_channels(rows)
+    output = convolution.apply(rows, torch.get_num_threads())
     return torch.from_numpy(output[:, :out_features]).unflatten(0, hidden.shape[:-1])
 
 

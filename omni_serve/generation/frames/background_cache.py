@@ -32,7 +32,9 @@ class BackgroundCache(Generic[ValueT]):
         return future
 
     def release(self, future: Future[ValueT]) -> None:
-        """Cancel the work if it has not begun and no other request is waiting for it."""
+        """Cancel the work if it is this cache's, has not begun, and no other request waits."""
+        if future not in self._reference_counts:
+            return
         self._reference_counts -= Counter([future])
         if future not in self._reference_counts:
             future.cancel()

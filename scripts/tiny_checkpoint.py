@@ -1,4 +1,4 @@
-"""Write a small Qwen-Omni or Qwen3-TTS checkpoint with random weights, in the released layout.
+"""Write a small Qwen-Omni, Qwen3-TTS or Pocket TTS checkpoint with random weights, as released.
 
     python scripts/tiny_checkpoint.py qwen3-omni DIR
     omni-serve run --config qwen3-omni --model DIR --txt-prompts FILE --output-wav OUT
@@ -14,14 +14,14 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from scripts import tiny_qwen3_tts, tiny_qwen_omni
+from scripts import tiny_pocket_tts, tiny_qwen3_tts, tiny_qwen_omni
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("family", choices=["qwen3-omni", "qwen2.5-omni", "qwen3-tts"])
+    parser.add_argument("family", choices=["qwen3-omni", "qwen2.5-omni", "qwen3-tts", "pocket-tts"])
     parser.add_argument("folder", type=Path)
     tts = parser.add_argument_group("qwen3-tts")
     tts.add_argument("--kind", choices=["base", "custom-voice", "voice-design"], default="base")
@@ -35,6 +35,8 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     if args.family == "qwen3-tts":
         tiny_qwen3_tts.write(args.folder, args.kind.replace("-", "_"), args.size)
+    elif args.family == "pocket-tts":
+        tiny_pocket_tts.write(args.folder)
     elif args.family == "qwen3-omni":
         tiny_qwen_omni.write_qwen3(args.folder)
     else:

@@ -26,6 +26,8 @@ BUILT_IN = {
     "kokoro.vocoder": "omni_serve.models.kokoro.vocoder:KokoroVocoder",
     "piper.talker": "omni_serve.models.piper.talker:PiperTalker",
     "piper.vocoder": "omni_serve.models.piper.vocoder:PiperVocoder",
+    "pocket-tts.talker": "omni_serve.models.pocket_tts.talker:PocketTalker",
+    "pocket-tts.vocoder": "omni_serve.models.pocket_tts.vocoder:PocketVocoder",
     "qwen3-omni.thinker": "omni_serve.models.qwen.thinker:Qwen3Thinker",
     "qwen3-omni.talker": "omni_serve.models.qwen.talker:Qwen3Talker",
     "qwen3-omni.vocoder": "omni_serve.models.qwen.vocoder:Qwen3Vocoder",

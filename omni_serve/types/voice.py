@@ -20,6 +20,7 @@ OPENAI_VOICES = (
 
 LANGUAGE_CODES = {
     "chinese": "zh",
+    "dutch": "nl",
     "english": "en",
     "french": "fr",
     "german": "de",

@@ -36,8 +36,8 @@ log = logging.getLogger("omni_serve")
 _SPEAKER_NAME = re.compile(r"[\w '-]{1,64}")
 """It has none of the characters that would make a path or a blend of the voice's name."""
 _UNSUPPORTED_KIND = {
-    "recording": "cannot clone a voice from a recording; Qwen3-TTS's Base models can "
-    "(--config qwen3-tts)",
+    "recording": "cannot clone a voice from a recording; Pocket TTS can (--config pocket-tts), "
+    "and Qwen3-TTS's Base models (--config qwen3-tts)",
     "description": "takes no description of a voice; Qwen3-TTS's VoiceDesign model does",
     "embedding": "takes no .bin file as a voice; Kokoro does (--config kokoro)",
 }
@@ -384,7 +384,7 @@ class VoiceRegistry:
         if speaks and isinstance(voice.source, _AmbiguousFile):
             raise voice.source.refusal()
         if speaks and voice.kind and voice.kind not in abilities.voice_kinds:
-            message = f"this pipeline's model {_UNSUPPORTED_KIND[voice.kind]}"
+            message = f"this pipeline's model {self._why_unsupported(voice.kind)}"
             raise InvalidRequest(message, _field_that_gave(voice, request))
         if voice.kind is None or (voice.branch and not abilities.needs_voice):
             voice = replace(voice, name=self._checked_engine_name(voice, abilities))
@@ -404,6 +404,13 @@ class VoiceRegistry:
             message = f"this pipeline's model {_UNSUPPORTED_KIND['embedding']}"
             raise InvalidRequest(message, "voice")
         return self._move_to_able_branch(replace(voice, kind="embedding", source=InlineFile(data)))
+
+    def _why_unsupported(self, kind: str) -> str:
+        if kind == "recording":
+            for abilities in self.loaded.values():
+                if abilities.why_no_cloning:
+                    return abilities.why_no_cloning
+        return _UNSUPPORTED_KIND[kind]
 
     def _checked_engine_name(self, voice: ResolvedVoice, abilities: Abilities) -> str | None:
         """The voice's name as its engine spells it, or else the engine's first voice."""

@@ -19,6 +19,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.text.comparison import Difference, compare, names_in, spoken_length
 from omni_serve.text.frontend import TextFrontend
 from omni_serve.text.parser import voices_outside_blocks
+from omni_serve.text.scripts import count_words_by_script, main_script
 from omni_serve.text.spans import ParsedText
 from omni_serve.types.request import SAMPLE_RATE
 from omni_serve.types.results import Result, Segment, Transcript, Word
@@ -157,6 +158,7 @@ class Verifier:
         transcript = await self._transcribe(audio, languages)
         language = transcript.language or "en"
         spoken_text, pauses = await asyncio.to_thread(_words_and_pauses, reading, language)
+        await asyncio.to_thread(_check_script, spoken_text, transcript.text)
         envelope = await asyncio.to_thread(Envelope, audio, SAMPLE_RATE)
         judge = partial(_judge, spoken_text, language, envelope)
         first = await asyncio.to_thread(judge, transcript)
@@ -228,6 +230,17 @@ class Verifier:
             for segment in transcript.segments
         ]
         return replace(transcript, segments=segments)
+
+
+def _check_script(spoken_text: str, heard: str) -> None:
+    """whisper-base writes Hindi in Arabic letters, and every word would then seem wrong."""
+    scripts = count_words_by_script(spoken_text)
+    heard_script = main_script(count_words_by_script(heard))
+    if heard_script and scripts.total() and not scripts[heard_script]:
+        cause = f"the listener wrote this {main_script(scripts)} text in {heard_script} letters"
+        raise InvalidRequest(
+            f"{cause}. A larger one, such as openai/whisper-small, may do", "model"
+        )
 
 
 def _judge(spoken_text: str, language: str, envelope: Envelope, transcript: Transcript) -> _Hearing:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import regex
+from rapidfuzz import fuzz
 from rapidfuzz.distance import Indel, Levenshtein
 
 from omni_serve.text.frontend import TextFrontend, spoken_form
@@ -30,6 +31,7 @@ MAX_CHANCE_LETTERS = 5
 """Between two differences, a match this short may be chance, as of one "the" with another."""
 LETTERS_PER_DIGIT = 10
 """In a language whose numbers we do not spell out, a digit may stand for so many letters."""
+_MIN_REPEAT_PERCENT = 57
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[\w'’--{_UNSPACED}]+", regex.VERSION1)
@@ -166,7 +168,8 @@ def _fault_kind(
         return "repeated"
     # Whisper writes "1215" for "twelve fifteen", and its spoken form is then another.
     nearby = expected[max(0, wanted.start - 1) : wanted.stop + 1]
-    if any(token.is_number for token in nearby) and any(token.has_digits for token in added):
+    is_spelt_out = any(token.has_digits for token in added) and not _num_digits(added)
+    if is_spelt_out and any(token.is_number for token in nearby):
         unsaid = [token for token in unsaid if not token.is_number]
         added = [token for token in added if not token.is_number]
 
@@ -175,7 +178,7 @@ def _fault_kind(
             return "ending"
         return "missing"
     if _is_longer_by_a_run(added, unsaid):
-        if _is_repeat(heard, got):
+        if _is_repeat(expected, wanted, added):
             return "repeated"
         return "invented"
     if _is_replaced(unsaid, added):
@@ -212,12 +215,10 @@ def _is_exact_repeat(heard: list[_Token], got: slice) -> bool:
     return is_a_run and _letters(heard[got]) in (_letters(before), _letters(after))
 
 
-def _is_repeat(heard: list[_Token], got: slice) -> bool:
-    """Whether half of the added words were also heard just before them or just after."""
-    length = got.stop - got.start
-    around = heard[max(0, got.start - 2 * length) : got.start] + heard[got.stop :][: 2 * length]
-    known = {token.letters for token in around}
-    return sum(token.letters in known for token in heard[got]) >= max(2, length / 2)
+def _is_repeat(expected: list[_Token], wanted: slice, added: list[_Token]) -> bool:
+    """Whether the added words are much like some that the text has at that place."""
+    around = expected[max(0, wanted.start - len(added)) : wanted.stop + len(added)]
+    return fuzz.partial_ratio(_letters(added), _letters(around)) >= _MIN_REPEAT_PERCENT
 
 
 def _letters(tokens: list[_Token]) -> str:

@@ -75,3 +75,9 @@ def test_the_added_stage_does_not_change_how_a_voice_is_cloned():
     stages = stages_for(voice, RunSettings(("audio",), verbatim=True), Routes(omni.pipeline))
     assert voice.untranscribed and "transcript" in omni.outputs
     assert stages == {"talker", "vocoder"}
+
+
+@pytest.mark.models
+def test_a_transcript_in_another_script_is_no_verdict(omni, sound):
+    with pytest.raises(InvalidRequest, match="Devanagari text in Latin letters"):
+        omni.verify(sound, "आज मौसम बहुत अच्छा है")

@@ -61,6 +61,7 @@ def test_other_languages_are_compared_by_their_own_words():
     assert faults(chinese, "今天天氣很好,我們一起去公園散步吧", "zh") == []
     assert faults(chinese, "今天天气很好，散步吧", "zh") == [("missing", "我们一起去公园", "")]
     assert faults("Talossa on 25 huonetta.", "Talossa on kaksikymmentä viisi huonetta", "fi") == []
+    assert faults("Näin yhdeksän sataa kaksi lintua.", "Näin 902 lintua", "fi") == []
 
 
 @given(st.integers(0, 33), st.integers(4, 12), st.booleans())

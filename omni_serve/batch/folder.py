@@ -59,17 +59,14 @@ class ResultsFolder:
 
         Two files may number their prompts alike, so an equal id counts only within one file.
         """
+        for item in filter(self.has_result, self._items):
+            if self._store[item.key].get("source") == self._source:
+                return True
         made = [key for key in self._store if self._store[key]["files"]]
         if not made:
             return True
         contents = {short_digest(item.prompt.content) for item in self._items}
-        keys = {item.key for item in self._items}
-        for record in self._records(made):
-            if short_digest(record["prompt"]) in contents:
-                return True
-            if record["key"] in keys and record.get("source") == self._source:
-                return True
-        return False
+        return any(short_digest(record["prompt"]) in contents for record in self._records(made))
 
     def has_result(self, item: BatchItem) -> bool:
         """Whether the prompt has files here, up to date or not."""
@@ -248,6 +245,8 @@ class ResultsFolder:
     def update_lists(self) -> None:
         """Makes the manifest and the data set list the file's prompts, in their order."""
         keys = self._follow_prompt_file()
+        if self._metadata.exists() and not self._store.needs_rewrite(keys):
+            return
         with_prompts = not self._settings.verbatim
         with self._metadata.replacing(lambda: self._records(keys), with_prompts):
             self._store.rewrite(keys)

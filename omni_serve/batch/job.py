@@ -116,7 +116,7 @@ def run_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) -> Ba
                 f"{job.folder} already holds results. Add --resume to keep those that are done "
                 "and unchanged, or --overwrite to replace them"
             )
-        metadata = DatasetMetadata(store.path, lambda: (store[key] for key in store.listed))
+        metadata = DatasetMetadata(store.path, store.listed_records())
         _migrate(store, items, job)
         items = follow_repeats(items, store)
         asked = items[: job.num_prompts]
@@ -160,7 +160,7 @@ def forecast_job(job: BatchJob, omni: AsyncOmni, report: Callable[[str], None]) 
     if job.join:
         choose_cover(job.join, job.cover, job.book)
     store = ResultStore(job.folder, only_look=True)
-    metadata = DatasetMetadata(store.path, lambda: (store[key] for key in store.listed))
+    metadata = DatasetMetadata(store.path, store.listed_records())
     _migrate(store, items, job)
     items = follow_repeats(items, store)
     folder = ResultsFolder(store, metadata, items, job.settings, job.source)

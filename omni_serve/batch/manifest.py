@@ -7,9 +7,10 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
+import msgspec
 from pydantic import JsonValue
 
 from omni_serve.errors import ConfigError
@@ -25,6 +26,8 @@ HEAD_BYTES = 256
 _LINE_START = b'{"index": '
 _WHOSE_LINE = re.compile(rb'\{"index": (\d+), "id": (null|"(?:[^"\\]|\\.)*")')
 _IN_EVERY_FORMAT = {"index", "id", "prompt", "fingerprint", "files"}
+_LINE_BREAKING = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+"""JSON allows these characters unescaped, but many readers split lines at them."""
 
 
 class Checksum(TypedDict):
@@ -117,9 +120,25 @@ class ResultKeys:
 
 def json_line(record: Mapping[str, object]) -> bytes:
     text = json.dumps(record, ensure_ascii=False)
-    # JSON allows these characters unescaped, but many readers split lines at them.
-    text = re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda m: f"\\u{ord(m[0]):04x}", text)
+    if not text.isascii():
+        text = _LINE_BREAKING.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
     return f"{text}\n".encode()
+
+
+def encode_json(value: object) -> bytes:
+    """Compact JSON, quickly. Half a surrogate pair, from an odd file name, needs the slow way."""
+    try:
+        return msgspec.json.encode(value, enc_hook=float)
+    except UnicodeEncodeError:
+        return json.dumps(value).encode()
+
+
+def decode_json(data: bytes) -> Any:
+    """Like `json.loads`, which is several times slower, but alone takes all that it writes."""
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        return json.loads(data)
 
 
 class ManifestReader:
@@ -129,6 +148,8 @@ class ManifestReader:
         self._path = path
         self.torn: tuple[int, str | None] | None = None
         """The index and the id on a last line that a kill or a power cut left unfinished."""
+        self.is_ragged = False
+        """Whether the last line lacks its end, be it torn or whole."""
 
     def __iter__(self) -> Iterator[Record]:
         if not os.path.lexists(self._path):
@@ -136,6 +157,7 @@ class ManifestReader:
         try:
             with self._path.open("rb") as file:
                 for number, line in enumerate(file, 1):
+                    self.is_ragged = not line.endswith(b"\n")
                     record = self._parse(line, number)
                     if record is not None:
                         yield record
@@ -147,7 +169,7 @@ class ManifestReader:
         if not line.strip():
             return None
         try:
-            record = json.loads(line)
+            record = decode_json(line)
         except ValueError:
             if line.endswith(b"\n") or not _LINE_START.startswith(line[: len(_LINE_START)]):
                 raise self._not_ours(number) from None
@@ -177,5 +199,5 @@ def _is_inside(name: object) -> bool:
     """Whether a manifest names a file where a run puts results, and so nothing outside."""
     if not isinstance(name, str):
         return False
-    path = PurePosixPath(name)
-    return path.name not in ("", "..") and str(path.parent) in (".", RETIRED_FOLDER)
+    name = name.removeprefix(f"{RETIRED_FOLDER}/")
+    return "/" not in name and name not in ("", ".", "..")

@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -44,14 +45,24 @@ class DatasetMetadata:
     """
 
     def __init__(self, folder: Path, records: Records) -> None:
-        """`records` are those of the manifest as it is on disk."""
+        """`records` are those of the manifest as it is on disk now, and must not change."""
         self._folder = folder
         self._path = folder / METADATA
-        self._our_digest: str | None = None
-        if self._path.is_file() and not self._path.is_symlink():
-            digest = file_digest(self._path)
-            if any(digest == _digest(records, with_prompts) for with_prompts in (False, True)):
-                self._our_digest = digest
+        self._records_at_start = records
+
+    def exists(self) -> bool:
+        return os.path.lexists(self._path)
+
+    @cached_property
+    def _our_digest(self) -> str | None:
+        """The file's hash, if it is ours. That takes long to tell, and an idle run never asks."""
+        if not self._path.is_file() or self._path.is_symlink():
+            return None
+        digest = file_digest(self._path)
+        ours = (_digest(self._records_at_start, with_prompts) for with_prompts in (False, True))
+        if digest in ours:
+            return digest
+        return None
 
     def remove(self) -> None:
         """Removes the file and its links, unless someone else wrote or has edited it."""
@@ -64,7 +75,7 @@ class DatasetMetadata:
     @contextmanager
     def replacing(self, records: Records, with_prompts: bool) -> Iterator[None]:
         """Lists these records once the block has put them in the manifest."""
-        if self._our_digest == _digest(records, with_prompts):
+        if self._our_digest and self._our_digest == _digest(records, with_prompts):
             yield
             return
         self.remove()

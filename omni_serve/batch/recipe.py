@@ -8,7 +8,7 @@ default as it sees fit, without a copy of what this one shipped.
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any
 from pydantic import BaseModel, JsonValue
 
 from omni_serve.batch import own_code
-from omni_serve.batch.manifest import Record, file_digest, short_digest
+from omni_serve.batch.manifest import Record, encode_json, file_digest, short_digest
 from omni_serve.batch.settings import RunSettings, stages_for
 from omni_serve.config.schema import Pipeline, Stage
 from omni_serve.engines import BUILT_IN
@@ -121,6 +121,7 @@ class RecipeBuilder:
         self._media = [_media_digest(part) for part in settings.media]
         self._voice = cache(self._describe_voice)
         self._stages = cache(self._describe_stages)
+        self._recipes: dict[Hashable, Recipe] = {}
 
     def recipe(
         self,
@@ -130,6 +131,18 @@ class RecipeBuilder:
         speed: float,
     ) -> Recipe:
         """`options` are the prompt's own, and `tagged_voices` those that its text changes to."""
+        key = (encode_json(options), voice, *tagged_voices, speed)
+        if key not in self._recipes:  # Most prompts of a file share one.
+            self._recipes[key] = self._build(options, voice, tagged_voices, speed)
+        return self._recipes[key]
+
+    def _build(
+        self,
+        options: dict[str, JsonValue],
+        voice: VoiceRequest,
+        tagged_voices: Sequence[str],
+        speed: float,
+    ) -> Recipe:
         settings = self._settings
         request: dict[str, JsonValue] = {"verbatim": settings.verbatim, **options}
         if self._media:

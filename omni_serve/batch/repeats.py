@@ -7,7 +7,7 @@ its neighbour's result to replace as soon as one is added or removed.
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 
 from omni_serve.batch.plan import BatchItem
 from omni_serve.batch.store import ResultStore
@@ -15,12 +15,14 @@ from omni_serve.batch.store import ResultStore
 
 def follow_repeats(items: list[BatchItem], store: ResultStore) -> list[BatchItem]:
     """Returns the items, each with the key of the result that its own line made."""
+    repeated = _repeated_texts(items, store)
     stored: dict[str, list[str]] = defaultdict(list)
     for key in store:
-        stored[_without_number(key)].append(key)
+        if _without_number(key) in repeated:
+            stored[_without_number(key)].append(key)
     repeats: dict[str, list[BatchItem]] = defaultdict(list)
     for item in items:
-        if item.prompt.id is None:
+        if item.prompt.id is None and _without_number(item.key) in repeated:
             repeats[_without_number(item.key)].append(item)
 
     listed = set(store.listed)
@@ -32,6 +34,13 @@ def follow_repeats(items: list[BatchItem], store: ResultStore) -> list[BatchItem
     return [
         replace(item, key=new_keys[item.key]) if item.key in new_keys else item for item in items
     ]
+
+
+def _repeated_texts(items: list[BatchItem], store: ResultStore) -> set[str]:
+    """The keys, without their numbers, of the texts that come more than once, or once did."""
+    keys = chain(store, (item.key for item in items))
+    later = (key for key in keys if key.startswith("prompt:") and not key.endswith(":1"))
+    return set(map(_without_number, later))
 
 
 def _match(

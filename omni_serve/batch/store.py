@@ -8,15 +8,16 @@ finishes the commit. A file is removed or replaced only while it matches its rec
 
 import errno
 import fcntl
-import json
 import os
+import stat
 import tempfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum, auto
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from omni_serve.batch.manifest import (
     HEAD_BYTES,
@@ -26,6 +27,8 @@ from omni_serve.batch.manifest import (
     Checksum,
     ManifestReader,
     Record,
+    decode_json,
+    encode_json,
     file_digest,
     json_line,
     short_digest,
@@ -45,6 +48,19 @@ class FileState(Enum):
     """Someone has changed or replaced it, so it is theirs now."""
 
 
+class _PackedRecord(NamedTuple):
+    """A record in a fraction of the memory that it takes when it is parsed."""
+
+    without_recipe: bytes
+    recipe: dict[str, Any] | None
+    """Half of a line, and the same for most. Equal recipes are one object, which nobody changes."""
+
+    def unpack(self) -> Record:
+        record: Record = decode_json(self.without_recipe)
+        record["recipe"] = self.recipe
+        return record
+
+
 class ResultStore:
     """Holds the folder's lock from its creation until `close`. One thread uses it at a time."""
 
@@ -55,8 +71,10 @@ class ResultStore:
         """The keys in `manifest.jsonl` as it was last read or rewritten, in its order."""
         self.torn: tuple[int, str | None] | None = None
         """The index and the id of a result whose line was cut off. Its files may be there."""
-        # Encoded lines take a fraction of the memory that parsed ones would.
-        self._lines: dict[str, bytes] = {}
+        self._records: dict[str, _PackedRecord] = {}
+        self._recipes: dict[bytes, dict[str, Any] | None] = {}
+        self._is_as_read = True
+        """Whether the records are still exactly the lines that were found on disk."""
         self._owners: dict[str, str] = {}
         """For each folded file name, the key of the result that has it."""
         self._lock: int | None = None
@@ -76,16 +94,25 @@ class ResultStore:
             os.close(self._lock)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._lines))
+        return iter(list(self._records))
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._records)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._lines
+        return key in self._records
 
     def __getitem__(self, key: str) -> Record:
-        return json.loads(self._lines[key])
+        return self._records[key].unpack()
+
+    def listed_records(self) -> Callable[[], Iterator[Record]]:
+        """Gives the manifest's records as they are now, however they change afterwards."""
+        packed = [self._records[key] for key in self.listed]
+        return lambda: map(_PackedRecord.unpack, packed)
+
+    def needs_rewrite(self, keys: list[str]) -> bool:
+        """Whether the manifest on disk may be anything but these results, in this order."""
+        return not self._is_as_read or keys != self.listed
 
     def owner(self, name: str) -> Record | None:
         """The result that has a file of this name, in any letter case."""
@@ -96,16 +123,20 @@ class ResultStore:
 
     def file_state(self, name: str, written: Checksum, *, exact: bool = True) -> FileState:
         """Without `exact`, a file of the right size counts as whole, and is not read."""
-        path = self.path / name
-        if not os.path.lexists(path):
+        path = f"{self.path}/{name}"  # For every file of a large folder, a `Path` costs seconds.
+        try:
+            status = os.stat(path)
+        except OSError:
+            if os.path.lexists(path):
+                return FileState.EDITED
             return FileState.MISSING
-        if not path.is_file():
+        if not stat.S_ISREG(status.st_mode):
             return FileState.EDITED
-        size = path.stat().st_size
+        size = status.st_size
         if size == written["bytes"]:
-            if not exact or file_digest(path) == written["sha256"]:
+            if not exact or file_digest(Path(path)) == written["sha256"]:
                 return FileState.WHOLE
-        elif size < written["bytes"] and _was_cut(path, size, written):
+        elif size < written["bytes"] and _was_cut(Path(path), size, written):
             return FileState.TRUNCATED
         return FileState.EDITED
 
@@ -121,33 +152,33 @@ class ResultStore:
 
     def unstage(self, record: Record) -> None:
         """Removes the staged files of a record, unless it has been committed."""
-        if self._lines.get(record["key"]) != json_line(record):
+        if not self._holds(record["key"], self._pack(record)):
             for name in record["files"]:
                 with suppress(OSError):  # An error is on its way, and the next run cleans up.
                     self._staged_path(record, name).unlink()
 
     def commit(self, record: Record) -> None:
         """Replaces the result that has this key. Its new files must have been staged."""
-        earlier = self._lines.get(record["key"])
+        earlier = self._records.get(record["key"])
         self._append(json_line(record))
+        self._is_as_read = False
         self.remember(record)
         with explain_write_errors(self.path):
             self._put_in_place(record)
             if earlier:
-                self._remove_unowned_files(json.loads(earlier))
+                self._remove_unowned_files(earlier.unpack())
 
     def remember(self, record: Record) -> None:
         """Changes a result's line in memory, for the next `rewrite` to save."""
-        self._forget_files(record["key"])
-        self._lines[record["key"]] = json_line(record)
-        for name in record["files"]:
-            self._owners[fold_file_name(name)] = record["key"]
+        if not self._holds(record["key"], self._pack(record)):
+            self._is_as_read = False
+            self._put(record)
 
     def replace_all(self, records: Mapping[str, Record]) -> None:
         """Like `remember`, for records that may have new keys. `records` has them by the old."""
         for key in records:
             self._forget_files(key)
-            del self._lines[key]
+            del self._records[key]
         for record in records.values():
             self.remember(record)
         self.listed = [records[key]["key"] if key in records else key for key in self.listed]
@@ -156,17 +187,18 @@ class ResultStore:
         """Removes a result's files. Its line goes with the next `rewrite`."""
         record = self[key]
         self._forget_files(key)
-        del self._lines[key]
+        del self._records[key]
+        self._is_as_read = False
         with explain_write_errors(self.path):
             self._remove_unowned_files(record)
 
     def rewrite(self, keys: list[str]) -> None:
         """Lists these results in the manifest, in this order, and all others as retired."""
         current = set(keys)
-        retired = [key for key in self._lines if key not in current]
+        retired = [key for key in self._records if key not in current]
         if not current <= set(self.listed) and (self.path / RETIRED_MANIFEST).exists():
             # A result that returns must be in one of the two files at every moment.
-            self._write(MANIFEST, self._lines)
+            self._write(MANIFEST, list(self._records))
         if retired:
             self._write(RETIRED_MANIFEST, retired)
         else:
@@ -179,16 +211,18 @@ class ResultStore:
         """Reads the manifests, and returns the records that a later line has superseded."""
         superseded: list[Record] = []
         for record in ManifestReader(self.path / RETIRED_MANIFEST):
-            self.remember(record)
+            self._put(record)
         manifest = ManifestReader(self.path / MANIFEST)
         listed: dict[str, None] = {}
         for record in self._upgraded(manifest):
             if record["key"] in self:
                 superseded.append(self[record["key"]])
-            self.remember(record)
+            self._put(record)
             listed[record["key"]] = None
         self.listed = list(listed)
         self.torn = manifest.torn
+        if superseded or manifest.is_ragged:
+            self._is_as_read = False
         return superseded
 
     def _upgraded(self, records: Iterable[Record]) -> Iterator[Record]:
@@ -199,6 +233,7 @@ class ResultStore:
             else:
                 older.append(record)
         if older:
+            self._is_as_read = False
             from omni_serve.batch.migration import upgrade_records
 
             yield from upgrade_records(older, self.path)
@@ -206,7 +241,7 @@ class ResultStore:
     def _finish_interrupted_commits(self, superseded: Collection[Record]) -> None:
         leftovers = set(self.path.glob(f".*{PARTIAL_SUFFIX}"))
         if leftovers:
-            for record in map(self.__getitem__, self._lines):
+            for record in map(self.__getitem__, self._records):
                 for name, written in record["checksums"].items():
                     staged = self._staged_path(record, name)
                     # A remake with the very same content may have been killed in mid-write.
@@ -216,6 +251,21 @@ class ResultStore:
             path.unlink(missing_ok=True)
         for record in superseded:
             self._remove_unowned_files(record)
+
+    def _pack(self, record: Record) -> _PackedRecord:
+        recipe = self._recipes.setdefault(encode_json(record["recipe"]), record["recipe"])
+        return _PackedRecord(encode_json(record | {"recipe": None}), recipe)
+
+    def _holds(self, key: str, packed: _PackedRecord) -> bool:
+        held = self._records.get(key)
+        return held is not None and held == packed and held.recipe is packed.recipe
+
+    def _put(self, record: Record) -> None:
+        key = record["key"]
+        self._forget_files(key)
+        self._records[key] = self._pack(record)
+        for name in record["files"]:
+            self._owners[fold_file_name(name)] = key
 
     def _staged_path(self, record: Record, name: str) -> Path:
         """It follows from the record, so a later run can tell which staged files were committed."""
@@ -272,16 +322,15 @@ class ResultStore:
                 file.truncate(end)
                 raise
 
-    def _write(self, name: str, keys: Iterable[str]) -> None:
+    def _write(self, name: str, keys: list[str]) -> None:
         path = self.path / name
-        lines = [self._lines[key] for key in keys]
         with explain_write_errors(path):
-            if not _holds(path, lines):
+            if not _has_lines(path, (json_line(self[key]) for key in keys)):
                 with atomic_write(path) as file:
-                    file.writelines(lines)
+                    file.writelines(json_line(self[key]) for key in keys)
 
 
-def _holds(path: Path, lines: list[bytes]) -> bool:
+def _has_lines(path: Path, lines: Iterable[bytes]) -> bool:
     if not path.exists():
         return False
     with path.open("rb") as file:

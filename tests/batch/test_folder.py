@@ -31,6 +31,19 @@ def test_the_manifest_has_one_line_a_prompt_in_order(workspace):
     assert "00:00:00,250 --> " in (workspace.out / "output_0.srt").read_text()
 
 
+def test_an_idle_resume_neither_writes_nor_goes_through_the_data_set(workspace, monkeypatch):
+    prompts = [{"prompt": "a", "serial": 10**30 + 1}, "b"]
+    assert workspace.run(prompts, file="odd\udcff.jsonl") == 0
+    files = workspace.files()
+    with monkeypatch.context() as patch:
+        patch.delattr("omni_serve.batch.metadata._lines")
+        patch.delattr(ResultStore, "rewrite")
+        assert workspace.run(prompts, "--resume", file="odd\udcff.jsonl") == 0
+    assert workspace.files() == files
+    assert workspace.resume(prompts[::-1]) == []
+    assert workspace.manifest()[1]["columns"] == {"serial": 10**30 + 1}
+
+
 def test_loud_samples_are_clipped_not_wrapped(workspace):
     workspace.resume(["too loud"])
     with wave.open(str(workspace.out / "output_0.wav")) as wav:

@@ -1,12 +1,19 @@
-# Each sentence of the reply becomes tones, not speech: see token_talker.py.
+# A language model that writes Mimi's codes. Make it first, with python examples/token_talker.py.
+# It knows two sentences: "The morning train is late again." and "Please close the kitchen window."
 stages:
-  thinker:
-    engine: transformers
-    sampling: {temperature: 0.7, max_tokens: 64}
-    output: text
   talker:
-    engine: "token_talker.py:Talker"
-    model: HuggingFaceTB/SmolLM2-135M-Instruct
-    input: {from: thinker, processor: "stage_processors.cascade:thinker2talker"}
-    sampling: {temperature: 0.8, top_k: 50, max_tokens: 24}    # for each sentence
+    engine: codec-lm.talker
+    model: ./token_talker_model
+    input: {processor: "stage_processors.cascade:thinker2talker"}
+    engine_args:
+      prompt: [1, "{text}", 2]
+      first_code_id: 300
+      codebook_size: 2048
+      slots: [0, 1, 2, 3, 4, 5, 6, 7]
+      end_ids: [3]
+    sampling: {temperature: 0.0, max_tokens: 800}    # for each sentence
+  vocoder:
+    engine: codec.vocoder
+    model: kyutai/mimi
+    input: {from: talker}
     output: audio

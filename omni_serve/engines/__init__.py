@@ -22,6 +22,8 @@ BUILT_IN = {
     "vllm": "omni_serve.models.vllm.engine:Vllm",
     "vllm.qwen3-omni": "omni_serve.models.qwen.vllm_thinker:VllmQwen3Thinker",
     "whisper": "omni_serve.models.whisper.engine:Whisper",
+    "codec-lm.talker": "omni_serve.models.codec_lm.talker:CodecLMTalker",
+    "codec.vocoder": "omni_serve.models.codec_lm.vocoder:AnyCodecVocoder",
     "kokoro.talker": "omni_serve.models.kokoro.talker:KokoroTalker",
     "kokoro.vocoder": "omni_serve.models.kokoro.vocoder:KokoroVocoder",
     "piper.talker": "omni_serve.models.piper.talker:PiperTalker",

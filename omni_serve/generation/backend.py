@@ -10,6 +10,7 @@ import numpy as np
 from omni_serve.config.schema import Sampling
 from omni_serve.errors import InvalidRequest
 from omni_serve.generation.grammar.grammar import Grammar
+from omni_serve.generation.slots import SlotLayout
 from omni_serve.types.query import Query
 
 
@@ -35,6 +36,8 @@ class GenerationRequest:
     stop_ids: Collection[int] | None = None
     """The tokens at which the engine will drop the request, for a backend that runs ahead of it.
     None: the model's own end tokens."""
+    slot_layout: SlotLayout | None = None
+    """Limits each token to its slot's ids. The backend must have been started with this layout."""
 
 
 @dataclass(frozen=True)

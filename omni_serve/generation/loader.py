@@ -19,6 +19,7 @@ from omni_serve.errors import ConfigError
 from omni_serve.generation.backend import Backend
 from omni_serve.generation.loop import Loop
 from omni_serve.generation.runner import TokenRunner
+from omni_serve.generation.slots import SlotLayout
 from omni_serve.generation.torch.args import CacheArgs, GraphArgs, PrefixCacheArgs, TalkerArgs
 from omni_serve.generation.vllm.launch import VllmArgs
 from omni_serve.kernels.int8.checks import UnsupportedModel
@@ -33,6 +34,7 @@ log = logging.getLogger("omni_serve")
 ModelT = TypeVar("ModelT")
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # CUDA, ROCm, and either under WSL
 _PREFIX_CACHE_SHARE = 1 / 8
+_SLOT_LOGITS_PROCESSOR = "omni_serve.generation.vllm.slots:SlotLogitsProcessor"
 
 
 @dataclass(frozen=True)
@@ -93,9 +95,11 @@ def start_loop(setup: Setup, runner: TokenRunner, prefix_cache_gib: float | None
     return Loop(runner, setup.stage.max_batch_tokens, cache_bytes)
 
 
-def load_int8(setup: Setup, folder: str, prefix_cache_gib: float | None) -> LanguageModel:
+def load_int8(
+    setup: Setup, folder: str, prefix_cache_gib: float | None, slot_layout: SlotLayout | None = None
+) -> LanguageModel:
     """Start the causal language model in `folder` on the int8 kernels."""
-    from omni_serve.generation.int8.runner import Int8Runner
+    from omni_serve.generation.int8.runner import Int8Runner, Int8SlotRunner
     from omni_serve.kernels.llama import causal_lm
 
     checkpoint = causal_lm.CausalLMCheckpoint.read(folder)
@@ -103,7 +107,10 @@ def load_int8(setup: Setup, folder: str, prefix_cache_gib: float | None) -> Lang
         raise UnsupportedModel(
             "it is large. With dtype: int8 it would be faster, and a little less exact"
         )
-    runner = Int8Runner(checkpoint.load(setup.threads))
+    if slot_layout is None:
+        runner = Int8Runner(checkpoint.load(setup.threads))
+    else:
+        runner = Int8SlotRunner(checkpoint, slot_layout, setup.threads)
     return LanguageModel(start_loop(setup, runner, prefix_cache_gib), eos_token_ids(folder))
 
 
@@ -119,12 +126,19 @@ def run_on_torch(
     return LanguageModel(loop, as_ids(model.generation_config.eos_token_id))
 
 
-def load_vllm(setup: Setup, folder: str, args: VllmArgs) -> LanguageModel:
+def load_vllm(
+    setup: Setup, folder: str, args: VllmArgs, slot_layout: SlotLayout | None = None
+) -> LanguageModel:
     """Start the causal language model in `folder` on vLLM."""
     from omni_serve.generation.vllm.backend import VllmBackend
 
     stage = setup.stage.model_copy(update={"model": folder})
-    return LanguageModel(VllmBackend(replace(setup, stage=stage), args), eos_token_ids(folder))
+    arguments = {}
+    if slot_layout is not None:
+        own_processors = (args.model_extra or {}).get("logits_processors") or []
+        arguments["logits_processors"] = [*own_processors, _SLOT_LOGITS_PROCESSOR]
+    backend = VllmBackend(replace(setup, stage=stage), args, **arguments)
+    return LanguageModel(backend, eos_token_ids(folder))
 
 
 def warn_of_unused_args(backend: Backend, args: CacheArgs) -> None:

@@ -82,6 +82,8 @@ class Feed:
     tokens: list[int]
     sample: bool
     """False for a chunk in the middle of a prompt, whose logits nobody needs."""
+    num_generated: int = 0
+    """How many outputs the sequence has so far."""
 
     @property
     def end(self) -> int:
@@ -126,8 +128,11 @@ class TokenRunner(Runner[TokenSequence]):
     ) -> dict[str, SampledToken | Exception]:
         feeds = []
         for chunk in chunks:
-            tokens = chunk.sequence.tokens[chunk.start : chunk.end]
-            feeds.append(Feed(chunk.sequence.id, chunk.start, tokens, chunk.sample))
+            sequence = chunk.sequence
+            tokens = sequence.tokens[chunk.start : chunk.end]
+            feeds.append(
+                Feed(sequence.id, chunk.start, tokens, chunk.sample, sequence.num_generated)
+            )
         forward = self.forward(feeds)
         if forward.states is not None:
             for chunk, states in zip(chunks, forward.states, strict=True):

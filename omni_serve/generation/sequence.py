@@ -1,12 +1,14 @@
 """The state of one generation, from its prompt to its last output."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from omni_serve.generation.backend import GenerationRequest
 from omni_serve.generation.sampling import Sampler
+from omni_serve.generation.slots import SlotLayout
 
 
 class Sequence:
@@ -46,6 +48,11 @@ class TokenSequence(Sequence):
         sampler = Sampler(request.sampling, (request.seed,), request.prompt, request.sent)
         if request.grammar is not None:
             sampler.mask = request.grammar.mask
+        self._prompt_length = len(request.prompt)
+        if request.slot_layout is not None:
+            sampler.mask = partial(
+                _mask_slot, request.slot_layout, self.tokens, self._prompt_length
+            )
         max_length = len(request.prompt) + request.max_tokens
         super().__init__(id, sampler, len(self.tokens), max_length, request.live)
         self.keeps_states = request.states
@@ -54,10 +61,20 @@ class TokenSequence(Sequence):
         self.states: list[np.ndarray] = []
         """The hidden states of the chunks read since the last token, if they are kept."""
 
+    @property
+    def num_generated(self) -> int:
+        return self.length - self._prompt_length
+
     def append(self, token: int) -> None:
         self.sampler.record(token)
         self.tokens.append(token)
         self.length += 1
+
+
+def _mask_slot(
+    layout: SlotLayout, tokens: list[int], prompt_length: int, logits: np.ndarray
+) -> None:
+    layout.mask(logits, len(tokens) - prompt_length)
 
 
 SequenceT = TypeVar("SequenceT", bound=Sequence)

@@ -19,6 +19,7 @@ from omni_serve.generation.backend_engine import BackendEngine
 from omni_serve.generation.loop import Loop
 from omni_serve.generation.runner import UNLIMITED, ForwardFunction, FunctionRunner
 from omni_serve.generation.sampling import override
+from omni_serve.generation.slots import SlotLayout
 from omni_serve.generation.torch.args import PrefixCacheArgs, TalkerArgs
 from omni_serve.generation.vllm.launch import VllmArgs
 from omni_serve.loading import hub
@@ -91,6 +92,8 @@ class TokenEngine(BackendEngine[SampledToken]):
     """The ids that end an input. By default, those of the model's generation config."""
     context_length = UNLIMITED
     """The most positions that the model can take, if that is fewer than its config says."""
+    slot_layout: SlotLayout | None = None
+    """If it is set before `__init__`, each token is one of those that its slot allows."""
 
     def __init__(self, setup: Setup) -> None:
         if setup.stage.sampling.stop:
@@ -164,6 +167,7 @@ class TokenEngine(BackendEngine[SampledToken]):
             sent=tuple(state.tokens),
             live=request.live,
             stop_ids=self.end_tokens,
+            slot_layout=self.slot_layout,
         )
         self.backend.open(id, generation)
 
@@ -223,24 +227,34 @@ class TokenEngine(BackendEngine[SampledToken]):
         with hub.reading(self._folder):
             return Placement.of(self.setup.stage).load(AutoModelForCausalLM, self._folder)
 
+    def _run_on_torch(self, model: "PreTrainedModel") -> loader.LanguageModel:
+        from omni_serve.generation.torch.slot_head import restrict_head
+
+        if self.slot_layout is not None:
+            restrict_head(model, self.slot_layout)
+        args = self._runner_args
+        return loader.run_on_torch(self.setup, model, args, args.prefix_cache_gib)
+
     def _start(
         self, model: "PreTrainedModel | ForwardFunction | StageCheckpoint"
     ) -> loader.LanguageModel:
         """Start a backend for what `load` returned."""
         setup = self.setup
         args = self._runner_args
-        run_on_torch = partial(
-            loader.run_on_torch, setup, args=args, prefix_cache_gib=args.prefix_cache_gib
-        )
+        layout = self.slot_layout
         if isinstance(model, StageCheckpoint):
             load_vllm = None
             if args.backend == "vllm":
-                load_vllm = partial(loader.load_vllm, setup, self._folder, args.vllm or VllmArgs())
+                vllm_args = args.vllm or VllmArgs()
+                load_vllm = partial(loader.load_vllm, setup, self._folder, vllm_args, layout)
+            load_int8 = partial(
+                loader.load_int8, setup, self._folder, args.prefix_cache_gib, layout
+            )
             with hub.reading(self._folder):
                 return loader.choose_runner(
                     setup,
-                    load_int8=partial(loader.load_int8, setup, self._folder, args.prefix_cache_gib),
-                    load_torch=lambda: run_on_torch(self._load_torch_model()),
+                    load_int8=load_int8,
+                    load_torch=lambda: self._run_on_torch(self._load_torch_model()),
                     load_vllm=load_vllm,
                 )
         if self._needs_checkpoint():
@@ -249,7 +263,7 @@ class TokenEngine(BackendEngine[SampledToken]):
                 "engine's load() returns a model of its own"
             )
         if hasattr(model, "generation_config"):
-            return run_on_torch(model)
+            return self._run_on_torch(model)
         if callable(model):
             loop = Loop(FunctionRunner(model), setup.stage.max_batch_tokens)
             return loader.LanguageModel(loop, eos_ids=[])

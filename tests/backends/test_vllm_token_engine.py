@@ -9,13 +9,13 @@ import transformers
 from tests.backends.vllm_stages import on_cpu, serving
 from tests.models.causal_lm.test_causal_lm import generate, save
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+TALKERS = Path(__file__).parents[1] / "generation"
 
 
-def test_the_example_talker_on_vllm_equals_generate(tmp_path):
+def test_an_outside_talker_on_vllm_equals_generate(tmp_path):
     model = save(tmp_path, "llama", hidden_size=128, head_dim=32, initializer_range=0.1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    decode = runpy.run_path(str(EXAMPLES / "token_talker.py"))["decode"]
+    decode = runpy.run_path(str(TALKERS / "tone_talker.py"))["decode"]
     overrides = {
         "thinker": None,
         "talker.input.from": None,
@@ -28,7 +28,7 @@ def test_the_example_talker_on_vllm_equals_generate(tmp_path):
         overrides[key] = value
     texts = [["Hello there."], ["Is it far?", "It is near."]]
 
-    with serving(EXAMPLES / "token_talker.yaml", None, overrides) as served:
+    with serving(TALKERS / "tone_talker.yaml", None, overrides) as served:
         results = served.ask_all([" ".join(sentences) for sentences in texts], verbatim=True)
     for sentences, result in zip(texts, results, strict=True):
         tokens = [t for one in sentences for t in generate(model, tokenizer.encode(one), 8)]

@@ -17,14 +17,14 @@ from omni_serve.runtime.stage.worker import WINDOW_BYTES
 from tests.models.causal_lm.test_causal_lm import generate, save
 from tests.models.driving import build, drive
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+HERE = Path(__file__).parent
 END = 0
 
 
-def test_the_example_equals_generate_alone_in_a_batch_and_after_a_crash(tmp_path):
+def test_an_outside_talker_equals_generate_alone_in_a_batch_and_after_a_crash(tmp_path):
     model = save(tmp_path, "llama")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    decode = runpy.run_path(str(EXAMPLES / "token_talker.py"))["decode"]
+    decode = runpy.run_path(str(HERE / "tone_talker.py"))["decode"]
     texts = [["Hello there."], ["Is it far?", "It is near."], ["No."], ["A longer one than those."]]
 
     replies = {one: generate(model, tokenizer.encode(one), 24) for text in texts for one in text}
@@ -42,7 +42,7 @@ def test_the_example_equals_generate_alone_in_a_batch_and_after_a_crash(tmp_path
     }
 
     async def scenario():
-        async with AsyncOmni(EXAMPLES / "token_talker.yaml", overrides=overrides) as omni:
+        async with AsyncOmni(HERE / "tone_talker.yaml", overrides=overrides) as omni:
 
             def talker():
                 return omni.health()["stages"][0]["replicas"][0]

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -51,6 +52,29 @@ def test_a_config_means_what_it_means_to_transformers(kind, without, tmp_path):
     assert ours.head_dim == getattr(theirs, "head_dim", 16)
 
 
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+def test_llama_3s_scaled_rope_has_transformers_frequencies(tmp_path):
+    folder = write_config(tmp_path, rope_scaling=LLAMA3, head_dim=64, max_position_embeddings=2**17)
+    ours = DecoderConfig.from_dict(read_json(folder, "config.json")).inverse_frequencies()
+    config = transformers.AutoConfig.from_pretrained(folder)
+    theirs = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config).inv_freq
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+def test_llama_3s_scaled_rope_gives_transformers_logits(tmp_path):
+    rope = {**LLAMA3, "rope_theta": 100.0, "original_max_position_embeddings": 16}
+    random_model(rope_parameters=rope).save_pretrained(tmp_path)
+    assert_follows_transformers(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -58,6 +82,8 @@ def test_a_config_means_what_it_means_to_transformers(kind, without, tmp_path):
         ({"hidden_act": "gelu"}, "not silu"),
         ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "scales its positions"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "scales its positions"),
+        ({"rope_scaling": {**LLAMA3, "factor": None}}, "factor is not a positive number"),
+        ({"rope_scaling": {**LLAMA3, "high_freq_factor": 1}}, "is not below"),
         ({"kind": "qwen2", "sliding_window": 8, "use_sliding_window": True}, "sliding window"),
         ({"quantization_config": {"bits": 4}}, "quantised already"),
         ({"head_dim": 8}, "multiple of 16"),

@@ -16,6 +16,7 @@ from omni_serve.kernels.int8 import launcher
 from omni_serve.kernels.int8.kv_cache import BlockKVCache
 from omni_serve.kernels.llama import decoder as decoder_module
 from omni_serve.kernels.llama import kernel
+from omni_serve.kernels.llama.causal_lm import CausalLMCheckpoint
 from omni_serve.kernels.llama.config import DecoderConfig
 from omni_serve.kernels.llama.decoder import DecoderInput, Int8Decoder
 from omni_serve.loading.checkpoint import checkpoint_folder
@@ -106,6 +107,25 @@ def test_a_sequence_is_untouched_by_batches_chunks_threads_and_cached_prefixes(f
         wanted = [expected[i.cache][i.cache.length - i.num_outputs : i.cache.length] for i in batch]
         np.testing.assert_array_equal(logits, np.concatenate(wanted))
         texts = {cache: tokens for cache, tokens in texts.items() if cache.length < len(tokens)}
+
+
+def test_each_sequence_of_a_pass_may_have_a_head_of_chosen_rows(folder):
+    rows = [[*range(start, start + 70), 3] for start in (10, 80, 129)]
+    decoder = CausalLMCheckpoint.read(str(folder)).load(2, rows)
+    prompts = [[5, 6], [7], [8, 9, 1], [2], [4, 4]]
+    heads = [2, 0, 0, 1, 2]
+    counts = [2, 1, 1, 0, 1]
+    batch = [
+        DecoderInput(decoder.new_cache(), prompt, count)
+        for prompt, count in zip(prompts, counts, strict=True)
+    ]
+    whole = load(folder)
+    expected = [
+        logits_alone(whole, prompt)[len(prompt) - count :, rows[head]]
+        for prompt, head, count in zip(prompts, heads, counts, strict=True)
+    ]
+    logits = decoder.forward(batch, head=heads, threads=2).logits
+    np.testing.assert_allclose(logits, np.concatenate(expected), atol=1e-5)
 
 
 def test_what_would_take_the_kernel_out_of_bounds_is_refused(folder):

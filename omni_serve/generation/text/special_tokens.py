@@ -95,19 +95,28 @@ class _RefusingEscaper(SpecialTokenEscaper):
         )
 
 
-def install_escaper(tokenizer: "PreTrainedTokenizerFast") -> SpecialTokenEscaper:
-    """Return an escaper for the tokenizer's special tokens, and make it drop the separator.
+def control_tokens(tokenizer: "PreTrainedTokenizerFast") -> dict[int, str]:
+    """Return the added tokens that are not ordinary text, by their ids."""
+    tokens = {}
+    for id, token in tokenizer.added_tokens_decoder.items():
+        is_control = token.special or not _ORDINARY_TEXT.fullmatch(token.content)
+        if is_control and len(token.content) > 1:
+            tokens[id] = token.content
+    return tokens
+
+
+def install_escaper(
+    tokenizer: "PreTrainedTokenizerFast", special_tokens: Collection[str] | None = None
+) -> SpecialTokenEscaper:
+    """Return an escaper, by default for the `control_tokens`, and make the tokenizer undo it.
 
     The change also reaches any processor that holds the tokenizer. Text without a separator is
     tokenised exactly as before.
     """
     from tokenizers import pre_tokenizers
 
-    special_tokens = [
-        token.content
-        for token in tokenizer.added_tokens_decoder.values()
-        if len(token.content) > 1 and (token.special or not _ORDINARY_TEXT.fullmatch(token.content))
-    ]
+    if special_tokens is None:
+        special_tokens = control_tokens(tokenizer).values()
     pattern = _MATCHES_NOTHING
     if special_tokens:
         pattern = _trie_pattern(special_tokens)

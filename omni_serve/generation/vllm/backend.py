@@ -7,7 +7,7 @@ import uuid
 from collections import deque
 from collections.abc import Mapping
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -89,6 +89,9 @@ class VllmBackend(Backend):
         if request.grammar:
             structured_outputs = StructuredOutputsParams(grammar=request.grammar.grammar)
             self._grammars[id] = request.grammar
+        extra_args = None
+        if request.slot_layout:
+            extra_args = {"slot_layout": asdict(request.slot_layout), "num_sent": len(known)}
         params = SamplingParams(
             temperature=request.sampling.temperature,
             top_p=request.sampling.top_p,
@@ -103,6 +106,7 @@ class VllmBackend(Backend):
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
             structured_outputs=structured_outputs,
+            extra_args=extra_args,
         )
         prompt: dict[str, object] = {"type": "token", **self.inputs.get(id, {})}
         prompt["prompt_token_ids"] = request.prompt + known

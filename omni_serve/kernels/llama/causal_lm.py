@@ -1,5 +1,6 @@
 """Loads a whole transformers causal language model as an int8 decoder, without importing torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -67,13 +68,15 @@ class CausalLMCheckpoint:
         mlp = 3 * config.intermediate_size
         return config.hidden_size * (config.num_layers * (attention + mlp) + self.vocab_size)
 
-    def load(self, max_threads: int) -> Int8Decoder:
+    def load(self, max_threads: int, head_rows: Sequence[Sequence[int]] = ()) -> Int8Decoder:
+        """With `head_rows`, the decoder has a head for each of those lists of token ids."""
         return Int8Decoder(
             self.config,
             self.weights,
             max_threads=max_threads,
             embedding=_EMBEDDING,
             heads=[self.head],
+            head_rows=head_rows,
         )
 
 

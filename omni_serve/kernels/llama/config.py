@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from omni_serve.kernels.int8.checks import UnsupportedModel, check_config
 
@@ -45,6 +47,20 @@ _FIXED_VALUES = {
 }
 
 
+class Llama3RopeScaling(NamedTuple):
+    """The scaled RoPE of Llama 3.1 and later, which slows only the slow rotations."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: float
+
+    def apply(self, frequencies: np.ndarray) -> np.ndarray:
+        turns_in_context = self.original_max_position_embeddings * frequencies / (2 * np.pi)
+        kept = np.interp(turns_in_context, [self.low_freq_factor, self.high_freq_factor], [0, 1])
+        return frequencies * (kept + (1 - kept) / self.factor)
+
+
 @dataclass(frozen=True)
 class DecoderConfig:
     """A stack of layers with RoPE and grouped-query attention; by default, RMSNorm and SwiGLU."""
@@ -67,6 +83,7 @@ class DecoderConfig:
     """Whether the norms are LayerNorms, which subtract the mean and add a bias."""
     gelu_mlp: bool = False
     """Whether the MLP is `c_proj(gelu(c_fc(x)))`, with tanh's form of GELU, as in StarCoder2."""
+    rope_scaling: Llama3RopeScaling | None = None
 
     def __post_init__(self) -> None:
         if self.head_dim % 16:
@@ -79,7 +96,7 @@ class DecoderConfig:
         """Reads the contents of a config.json, or raises UnsupportedModel with the reason."""
         config = with_defaults(config)
         check_config(config, _KNOWN_KEYS, _FIXED_VALUES)
-        _check_rope(_rope_parameters(config))
+        rope_scaling = _checked_rope_scaling(_rope_parameters(config))
         _check_full_attention(config)
         for key in _SIZE_KEYS:
             if type(config[key]) is not int or config[key] <= 0:
@@ -103,7 +120,15 @@ class DecoderConfig:
             qkv_bias=attention_bias or model_type == "qwen2",
             o_bias=attention_bias,
             mlp_bias=model_type == "llama" and bool(config.get("mlp_bias")),
+            rope_scaling=rope_scaling,
         )
+
+    def inverse_frequencies(self) -> np.ndarray:
+        """Returns the angle by which RoPE turns each pair of a head's channels for one position."""
+        frequencies = self.rope_theta ** -np.arange(0, 1, 2 / self.head_dim)
+        if self.rope_scaling:
+            return self.rope_scaling.apply(frequencies)
+        return frequencies
 
     def tensor_shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
         """Returns the name and shape of each tensor of the layers and of the final norm."""
@@ -174,13 +199,27 @@ def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     return {"rope_theta": config.get("rope_theta"), **parameters}
 
 
-def _check_rope(parameters: Mapping[str, object]) -> None:
-    for key in ("rope_type", "type"):
-        if parameters.get(key) not in (None, "default"):
-            raise UnsupportedModel("it scales its positions")
+def _checked_rope_scaling(parameters: Mapping[str, Any]) -> Llama3RopeScaling | None:
+    kinds = {parameters.get("rope_type"), parameters.get("type")} - {None}
+    is_llama3 = kinds == {"llama3"}
+    if not is_llama3 and kinds - {"default"}:
+        raise UnsupportedModel("it scales its positions in another way than Llama 3")
+    known = ["rope_theta", "rope_type", "type"]
+    if is_llama3:
+        known += Llama3RopeScaling._fields
     for key in parameters:
-        if key not in ("rope_theta", "rope_type", "type"):
+        if key not in known:
             raise UnsupportedModel(f"its RoPE has the parameter {key}, which int8 does not know")
+    if not is_llama3:
+        return None
+
+    for key in Llama3RopeScaling._fields:
+        if type(parameters.get(key)) not in (int, float) or parameters[key] <= 0:
+            raise UnsupportedModel(f"its RoPE's {key} is not a positive number")
+    scaling = Llama3RopeScaling._make(parameters[key] for key in Llama3RopeScaling._fields)
+    if scaling.low_freq_factor >= scaling.high_freq_factor:
+        raise UnsupportedModel("its RoPE's low_freq_factor is not below its high_freq_factor")
+    return scaling
 
 
 def _check_full_attention(config: Mapping[str, Any]) -> None:

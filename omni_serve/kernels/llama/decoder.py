@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from omni_serve.loading import disk_cache
 from omni_serve.loading.weights import Weights
 
 _SOURCE_FOLDER = Path(__file__).parent
+_NO_HEAD = -1
 
 
 @dataclass(frozen=True)
@@ -63,16 +65,18 @@ class Int8Decoder:
         prefix: str = "model.",
         embedding: str | None = None,
         heads: Sequence[str] = (),
+        head_rows: Sequence[Sequence[int]] = (),
         input_projection: str | None = None,
     ) -> None:
         """Quantises the tensors `{prefix}layers.*` and `{prefix}norm.*`, or finds them cached.
 
         The other names are those of modules in the checkpoint. `embedding` is the table for token
-        ids. `heads` are linear layers of one size, of which a pass applies one to the hidden
-        states. `input_projection` is a linear layer that takes every input to the hidden size.
+        ids. `heads` are linear layers of one size, of which a pass applies one to each hidden
+        state. `input_projection` is a linear layer that takes every input to the hidden size.
+        `head_rows` are lists of one length. Each makes a head of those rows of the only `heads`.
         Raises UnsupportedModel if the tensors are not exactly those that the config calls for.
         """
-        names = TensorNames(prefix, tuple(heads), input_projection)
+        names = TensorNames(prefix, tuple(heads), input_projection, tuple(map(tuple, head_rows)))
         layout = _checked_layout(config, weights, names)
         self.config = config
         self.vocab_size = layout.vocab_size
@@ -83,7 +87,7 @@ class Int8Decoder:
             num_tokens, _ = _matrix_shape(weights, embedding)
             _check_module(weights, embedding, (num_tokens, self.input_size))
             self._embedding_table = weights.stored(f"{embedding}.weight")
-        self._inverse_frequencies = config.rope_theta ** -np.arange(0, 1, 2 / config.head_dim)
+        self._inverse_frequencies = config.inverse_frequencies()
 
         cpu = Int8Target.host()
         self._no_blocks = empty_blocks(config.num_layers, config.num_kv_heads, config.head_dim, cpu)
@@ -131,15 +135,23 @@ class Int8Decoder:
         return cache
 
     def forward(
-        self, batch: Sequence[DecoderInput], *, head: int | None = 0, threads: int = 1
+        self,
+        batch: Sequence[DecoderInput],
+        *,
+        head: int | Sequence[int] | None = 0,
+        threads: int = 1,
     ) -> DecoderOutput:
         """Runs one pass, and advances each sequence's cache by its inputs.
 
         `head` is the index of the output head. With None, or with no heads, there are no logits.
+        It may also list a head for each sequence. Neighbours with one head share its reading.
         """
-        if not self._layout.num_output_heads:
-            head = None
-        self._check_batch(batch, head)
+        heads = [_NO_HEAD] * len(batch)
+        has_logits = head is not None and self._layout.num_output_heads > 0
+        if has_logits:
+            heads = np.broadcast_to(np.asarray(head), len(batch)).tolist()
+            self._check_heads(heads)
+        self._check_batch(batch)
         config = self.config
 
         slots = SlotMapping()
@@ -161,9 +173,7 @@ class Int8Decoder:
         angles = np.outer(slots.positions, self._inverse_frequencies)
         hidden_states = np.empty((num_outputs, padded(config.hidden_size)), np.float32)
         logits = np.empty((num_outputs, padded(self.vocab_size)), np.float32)
-        head_index = -1
-        if head is not None and num_outputs > 0:
-            head_index = head
+        output_runs = _output_runs(batch, heads)
 
         queries_per_token = config.num_heads // config.num_kv_heads
         self._reserve_workspace(num_tokens)
@@ -175,10 +185,10 @@ class Int8Decoder:
                 "slots": slots,
                 "cos_sin": np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32),
                 "unprojected": embeddings,
-                "num_outputs": num_outputs,
                 "output_tokens": np.array(output_tokens, np.int64),
                 "hidden_states": hidden_states,
-                "head": head_index,
+                "num_output_runs": len(output_runs),
+                "output_runs": np.array(output_runs, np.int64),
                 "logits": logits,
             },
             query_rows=[queries_per_token * len(item.inputs) for item in batch],
@@ -188,14 +198,17 @@ class Int8Decoder:
             item.cache.length += len(item.inputs)
 
         hidden_states = hidden_states[:, : config.hidden_size]
-        if head is None:
+        if not has_logits:
             return DecoderOutput(hidden_states, None)
         return DecoderOutput(hidden_states, logits[:, : self.vocab_size])
 
-    def _check_batch(self, batch: Sequence[DecoderInput], head: int | None) -> None:
+    def _check_heads(self, heads: Sequence[int]) -> None:
+        for head in heads:
+            if not 0 <= head < self._layout.num_output_heads:
+                raise ValueError(f"the decoder has no output head {head}")
+
+    def _check_batch(self, batch: Sequence[DecoderInput]) -> None:
         """The kernel checks no index, so whatever would take it out of bounds is refused here."""
-        if head is not None and not 0 <= head < self._layout.num_output_heads:
-            raise ValueError(f"the decoder has no output head {head}")
         if not batch:
             raise ValueError("a pass needs at least one sequence")
         if len({item.cache for item in batch}) < len(batch):
@@ -239,6 +252,20 @@ class Int8Decoder:
         self._launcher.reserve_attention(num_tokens, query_size)
 
 
+def _output_runs(batch: Sequence[DecoderInput], heads: Sequence[int]) -> list[tuple[int, int, int]]:
+    """Returns the first output, the length and the head of each run of outputs with one head."""
+    head_of_output = []
+    for item, head in zip(batch, heads, strict=True):
+        head_of_output += [head] * item.num_outputs
+    runs = []
+    first = 0
+    for head, outputs in groupby(head_of_output):
+        count = len(list(outputs))
+        runs.append((first, count, head))
+        first += count
+    return runs
+
+
 def weight_shapes(weights: Weights, prefix: str | tuple[str, ...]) -> dict[str, tuple[int, ...]]:
     """Returns the shapes of the tensors under a prefix, which must all hold floats."""
     shapes = {}
@@ -261,12 +288,14 @@ def _checked_layout(config: DecoderConfig, weights: Weights, names: TensorNames)
         vocab_size, _ = _matrix_shape(weights, names.heads[0])
     for head in names.heads:
         _check_module(weights, head, (vocab_size, config.hidden_size))
+    if names.head_rows:
+        (vocab_size,) = {len(rows) for rows in names.head_rows}
 
     projected_size = 0
     if names.input_projection:
         _, projected_size = _matrix_shape(weights, names.input_projection)
         _check_module(weights, names.input_projection, (config.hidden_size, projected_size))
-    return DecoderLayout(config, len(names.heads), vocab_size, projected_size)
+    return DecoderLayout(config, names.num_heads, vocab_size, projected_size)
 
 
 def _matrix_shape(weights: Weights, module: str) -> tuple[int, ...]:

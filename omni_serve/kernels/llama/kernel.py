@@ -15,10 +15,10 @@ ARGUMENTS = (
     *COMMON_ARGUMENTS,
     "cos_sin",  # [tokens, head_dim]: RoPE's cosines, and then its sines
     "unprojected",  # [tokens, padded input width]: the inputs, if there is an input projection
-    "num_outputs",
     "output_tokens",  # [num_outputs]: the tokens whose hidden states and logits are wanted
     "hidden_states",  # [num_outputs, padded hidden size]
-    "head",  # the index of the output head, or -1 for no logits
+    "num_output_runs",
+    "output_runs",  # [num_output_runs, 3]: a run's first output, its length, and its head or -1
     "logits",  # [num_outputs, padded vocabulary]
 )
 
@@ -35,14 +35,16 @@ class LlamaKernel(ForwardKernel):
             layer = weights.struct("layers", index)
             self._self_attention(layer, index)
             self._mlp(layer)
-        self._final_norm(weights)
-        if layout.num_output_heads:
-            head = self.arguments["head"]
-            with self.code.when(head > -1):
-                logits = self.array("logits")
-                self.linear(
-                    weights.struct("heads", head), "proj", logits, self.arguments["num_outputs"]
-                )
+        for index in self.code.range(0, self.arguments["num_output_runs"]):
+            run = self.array("output_runs", I64) + index * 3
+            first = run[0]
+            count = run[1]
+            head = run[2]
+            self._final_norm(weights, first, count)
+            if layout.num_output_heads:
+                with self.code.when(head > -1):
+                    logits = self.array("logits") + first * padded(layout.vocab_size)
+                    self.linear(weights.struct("heads", head), "proj", logits, count)
 
     def _input_projection(self, weights: WeightStruct, input_size: int) -> None:
         for token in self.parallel_rows(self.num_tokens):
@@ -103,15 +105,16 @@ class LlamaKernel(ForwardKernel):
             self.quantize(row, size, token)
         self.linear(layer, "down_proj", self.array("block_output"), self.num_tokens)
 
-    def _final_norm(self, weights: WeightStruct) -> None:
-        """Writes the wanted tokens' hidden states, and makes them the input of an output head."""
-        for output in self.parallel_rows(self.arguments["num_outputs"]):
+    def _final_norm(self, weights: WeightStruct, first: Value, count: Value) -> None:
+        """Writes a run of outputs' hidden states, and makes them the input of an output head."""
+        for row in self.parallel_rows(count):
+            output = first + row
             token = self.array("output_tokens", I64)[output]
             normed = self._add_and_norm(token, weights.floats("norm"))
             hidden_state = self.array("hidden_states") + output * self.row_size
             for at in self.code.range(0, self.row_size, LANES):
                 hidden_state[at] = normed.vector(at)
-            self.quantize(normed, self.row_size, output)
+            self.quantize(normed, self.row_size, row)
 
     def _norm_and_quantize(self, norm: Array) -> None:
         """Makes every token's normalised state the input of the next linear layer."""

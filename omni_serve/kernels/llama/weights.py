@@ -74,6 +74,12 @@ class TensorNames:
     prefix: str
     heads: tuple[str, ...]
     input_projection: str | None
+    head_rows: tuple[tuple[int, ...], ...] = ()
+    """If there are any, each makes an output head from those rows of the only one in `heads`."""
+
+    @property
+    def num_heads(self) -> int:
+        return len(self.head_rows or self.heads)
 
 
 def pack_weights(
@@ -91,10 +97,8 @@ def pack_weights(
         else:
             _pack_gated_mlp(weights, name, zero_point, layer)
     _pack_norm(weights, f"{names.prefix}norm", packed["norm"])
-    for index, name in enumerate(names.heads):
-        # A head is large, so it is left in its stored type and converted piece by piece.
-        weight = weights.stored(f"{name}.weight")
-        pack_matrix(packed["heads"][index]["proj"], weight, _read_bias(weights, name), zero_point)
+    for index in range(names.num_heads):
+        pack_matrix(packed["heads"][index]["proj"], *_read_head(weights, names, index), zero_point)
     if names.input_projection:
         pack_matrix(
             packed["input_proj"], *_read_linear(weights, names.input_projection), zero_point
@@ -181,6 +185,17 @@ def _row_norms(matrix: np.ndarray) -> np.ndarray:
 
 def _read_linear(weights: Weights, name: str) -> LinearWeights:
     return LinearWeights(weights.floats(f"{name}.weight"), _read_bias(weights, name))
+
+
+def _read_head(weights: Weights, names: TensorNames, index: int) -> LinearWeights:
+    """A head is large, so it is left in its stored type, to be converted piece by piece."""
+    rows: list[int] | slice = slice(None)
+    if names.head_rows:
+        (name,) = names.heads
+        rows = list(names.head_rows[index])
+    else:
+        name = names.heads[index]
+    return LinearWeights(weights.stored(f"{name}.weight")[rows], _read_bias(weights, name)[rows])
 
 
 def _read_bias(weights: Weights, name: str) -> np.ndarray:

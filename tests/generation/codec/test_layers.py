@@ -13,14 +13,13 @@ from omni_serve.errors import PayloadError
 from omni_serve.generation.codec.decoder import CodecRunner, CodecStream, StreamingDecoder
 from omni_serve.generation.codec.layers import (
     FrameBatch,
-    Residual,
     StatePool,
     StreamingConv1d,
     StreamingConvTranspose1d,
     StreamingSequential,
-    WindowedAttention,
 )
 from omni_serve.generation.codec.vocoder import CodecVocoder
+from omni_serve.models.codec_lm.mimi import decoding_module, latent_layers, sample_layers
 from tests.models.driving import build, drive
 
 CODES = np.random.default_rng(0).integers(0, 16, (3, 20, 4))
@@ -53,15 +52,9 @@ def tiny_mimi():
     for name, weight in model.state_dict().items():
         if name.endswith(("embed_sum", "conv.bias", "proj.weight")):
             weight.normal_(std=0.3)
-    only(model, mimi.MimiDecoder).layers[-1].conv.weight /= 20  # to the loudness of real audio
+    last = decoding_module(model, mimi.MimiDecoder).layers[-1]
+    last.conv.weight /= 20  # to the loudness of real audio
     return model
-
-
-def only(model, kind):
-    """Its one module of this kind, which versions of transformers keep in different places."""
-    modules = model.named_modules()
-    (found,) = [m for name, m in modules if isinstance(m, kind) and not name.startswith("encoder")]
-    return found
 
 
 class Dequantize(nn.Module):
@@ -73,33 +66,12 @@ class Dequantize(nn.Module):
         return self.quantizer.decode(codes.mT).mT
 
 
-def streaming(layer):
-    if isinstance(layer, mimi.MimiConv1d):
-        return StreamingConv1d(layer.conv)
-    if isinstance(layer, mimi.MimiConvTranspose1d):
-        return StreamingConvTranspose1d(layer.conv)
-    if isinstance(layer, mimi.MimiResnetBlock):
-        return Residual(*map(streaming, layer.block))
-    return layer
-
-
 def streaming_mimi(model, continuous=False):
     """With `continuous`, it takes latents, as a codec without a quantizer does."""
     layers = [] if continuous else [Dequantize(model.quantizer)]
-    (upsample,) = [m for name, m in model.named_modules() if name.endswith("upsample")]
-    layers.append(streaming(upsample))
-    transformer = only(model, mimi.MimiTransformerModel)
-    for layer in transformer.layers:
-        own = layer.self_attn
-        projections = own.q_proj, own.k_proj, own.v_proj, own.o_proj
-        attention = WindowedAttention(
-            *projections, own.head_dim, own.sliding_window, transformer.rotary_emb
-        )
-        layers.append(Residual(layer.input_layernorm, attention, layer.self_attn_layer_scale))
-        layers.append(Residual(layer.post_attention_layernorm, layer.mlp, layer.mlp_layer_scale))
     return StreamingDecoder(
-        StreamingSequential(*layers),
-        StreamingSequential(*map(streaming, only(model, mimi.MimiDecoder).layers)),
+        StreamingSequential(*layers, *latent_layers(model)),
+        StreamingSequential(*sample_layers(model)),
         sample_rate=model.config.sampling_rate,
         frame_size=model.config.hidden_size if continuous else model.config.num_quantizers,
         codebook_size=None if continuous else model.config.codebook_size,

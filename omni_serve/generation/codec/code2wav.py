@@ -4,7 +4,6 @@ It lives here because two families use it and no model imports another. The func
 loaded modules of transformers' `Qwen3OmniMoeCode2Wav`, and share or copy their weights.
 """
 
-import torch
 from torch import Tensor, nn
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as qwen
 
@@ -18,24 +17,6 @@ from omni_serve.generation.codec.layers import (
     StreamingSequential,
     WindowedAttention,
 )
-
-
-class CodebookEmbedding(nn.Module):
-    """Adds up the embeddings of a frame's codes, or with `average` takes their mean."""
-
-    def __init__(self, tables: Tensor, average: bool = False) -> None:
-        """`tables` is `[codebooks, codebook_size, channels]`."""
-        super().__init__()
-        num_codebooks, codebook_size, _ = tables.shape
-        self.weight = nn.Parameter(tables.flatten(0, 1), requires_grad=False)
-        self.offsets = torch.arange(num_codebooks, device=tables.device) * codebook_size
-        self.average = average
-
-    def forward(self, codes: Tensor) -> Tensor:
-        embeddings = nn.functional.embedding(codes + self.offsets, self.weight)
-        if self.average:
-            return embeddings.mean(2)
-        return embeddings.sum(2)
 
 
 def streaming_transformer(model: qwen.Qwen3OmniMoeCode2WavTransformerModel) -> StreamingSequential:

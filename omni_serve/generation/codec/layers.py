@@ -128,6 +128,24 @@ class Residual(StreamingSequential):
         return hidden + super().forward(hidden, batch)
 
 
+class CodebookEmbedding(nn.Module):
+    """Adds up the embeddings of a frame's codes, or with `average` takes their mean."""
+
+    def __init__(self, tables: Tensor, average: bool = False) -> None:
+        """`tables` is `[codebooks, codebook_size, channels]`."""
+        super().__init__()
+        num_codebooks, codebook_size, _ = tables.shape
+        self.weight = nn.Parameter(tables.flatten(0, 1), requires_grad=False)
+        self.offsets = torch.arange(num_codebooks, device=tables.device) * codebook_size
+        self.average = average
+
+    def forward(self, codes: Tensor) -> Tensor:
+        embeddings = nn.functional.embedding(codes + self.offsets, self.weight)
+        if self.average:
+            return embeddings.mean(2)
+        return embeddings.sum(2)
+
+
 class ChannelScale(nn.Module):
     """Multiplies each channel by a number of its own."""
 

@@ -33,11 +33,11 @@ class Qwen3Vocoder(CodecVocoder):
 def build_decoder(model: "torch.nn.Module") -> "StreamingDecoder":
     """Build the streaming form of transformers' `Qwen3OmniMoeCode2Wav`."""
     from omni_serve.generation.codec import code2wav
-    from omni_serve.generation.codec.layers import StreamingSequential
+    from omni_serve.generation.codec.layers import CodebookEmbedding, StreamingSequential
 
     tables = model.code_embedding.weight.unflatten(0, (model.config.num_quantizers, -1))
     to_latents = StreamingSequential(
-        code2wav.CodebookEmbedding(tables, average=True),
+        CodebookEmbedding(tables, average=True),
         code2wav.streaming_transformer(model.pre_transformer),
     )
     return code2wav.streaming_code2wav(model, to_latents, SAMPLE_RATE)

@@ -20,7 +20,11 @@ from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import (
 from omni_serve.errors import ConfigError
 from omni_serve.generation.codec import code2wav
 from omni_serve.generation.codec.decoder import StreamingDecoder
-from omni_serve.generation.codec.layers import StreamingConv1d, StreamingSequential
+from omni_serve.generation.codec.layers import (
+    CodebookEmbedding,
+    StreamingConv1d,
+    StreamingSequential,
+)
 
 _TRANSFORMER_KEYS = (
     "hidden_size",
@@ -210,7 +214,7 @@ class CodecDecoder(nn.Module):
         for weight in self.parameters():
             weight.data = weight.data.to(dtype)
         to_latents = StreamingSequential(
-            code2wav.CodebookEmbedding(tables.to(dtype)),
+            CodebookEmbedding(tables.to(dtype)),
             StreamingConv1d(self.pre_conv.conv),
             self.pre_transformer.input_proj,
             code2wav.streaming_transformer(self.pre_transformer),

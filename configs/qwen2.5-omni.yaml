@@ -70,8 +70,8 @@ stages:
       repetition_penalty: 1.05
       # A code lasts 20 ms. Longer speech is cut, and its finish_reason is "length".
       max_tokens: 16384
-    # On CUDA, steps are replayed as graphs unless graphs is false. cache_share is the share of the
-    # device's memory that holds keys and values, and the thinker has that setting too.
+    # On CUDA, steps are replayed as graphs unless graphs is false. The KV cache takes what the
+    # stages leave free, or else cache_share of the device. The thinker has both settings too.
     # engine_args:
     #   graphs: false
     #   cache_share: 0.05

@@ -34,6 +34,19 @@ class Context:
     """The seconds of pause that the text has asked for. Admission does not take them for speech."""
     spoken: list[SpokenPiece] = field(default_factory=list)
     """What the talker has been given to say. It becomes the result's `spoken_text`."""
+    region: str = ""
+    """The country of the request's voice, such as "GB", if the stage's engine knows it."""
+
+    @property
+    def locale(self) -> str | None:
+        """The language and the region as one tag, such as "en-GB"."""
+        if self.language and self.region:
+            return f"{self.language}-{self.region}"
+        return self.language
+
+    def set_locale(self, tag: str | None) -> None:
+        if tag:
+            self.language, _, self.region = tag.partition("-")
 
     def warn(self, warning: str) -> None:
         """Add to the result's `warnings`: each once, and only the first `MAX_WARNINGS`."""

@@ -81,7 +81,7 @@ def read_aloud(
         if request.pronunciations and not request.spoken_form:
             context.warn("pronunciations have no effect without spoken_form")
         context.state["frontend"] = TextFrontend(
-            context.language,
+            context.locale,
             {**pronunciations, **request.pronunciations},
             as_written=not request.spoken_form,
             is_reply=not request.verbatim,
@@ -97,6 +97,7 @@ def read_aloud(
             checks_script=context.abilities.takes_phonemes,
             allows_plain_ipa=request.allows_plain_ipa,
             model_tags=model_tags,
+            reads_digits=not context.abilities.takes_phonemes,
         )
     frontend: TextFrontend = context.state["frontend"]
     for piece in frontend.read(_text_of(chunk), chunk.last):
@@ -169,7 +170,7 @@ def _find_voice(context: Context, name: str) -> TaggedVoice | None:
             raise InvalidRequest("a change of voice needs allow_voice_tags")
         engine_name = allowed_voices.find(name)
         if not engine_name:  # It is the request's own recording or file.
-            return TaggedVoice(None, context.language)
+            return TaggedVoice(None, context.locale)
         return TaggedVoice(engine_name, context.language_of(engine_name))
     except InvalidRequest as error:
         context.warn(f"the voice did not change: {error}")

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from omni_serve.text.dialects import parse_locale
+from omni_serve.text.locales.conventions import conventions_for
 from omni_serve.text.markdown import plain_spans, plain_text
 from omni_serve.text.model_tags import mark_model_tags
 from omni_serve.text.parser import SpanParser
@@ -107,7 +109,7 @@ class TextFrontend:
     """The text front end of one request: it parses, cuts and normalises one text.
 
     Args:
-        language: The language of the request's voice. None is English.
+        language: The language of the request's voice, such as "de" or "en-GB". None is English.
         pronunciations: Words or phrases, and what to say for them.
         as_written: Only cut the text: obey no tag and rewrite nothing.
         is_reply: Whether a model wrote the text. A block that it leaves open is then skipped.
@@ -120,6 +122,8 @@ class TextFrontend:
         checks_script: Whether to refuse a text that is mostly in a script foreign to its voice.
         allows_plain_ipa: See `SpanParser`.
         model_tags: The talker's own tags, which are passed to it as they are written.
+        reads_digits: Whether the talker can read digits. They are then left to it in the languages
+            whose numbers our rules do not inflect.
     """
 
     def __init__(
@@ -140,7 +144,9 @@ class TextFrontend:
         checks_script: bool = False,
         allows_plain_ipa: bool = False,
         model_tags: Collection[str] = (),
+        reads_digits: bool = False,
     ) -> None:
+        self._reads_digits = reads_digits
         self._model_tags = model_tags
         self._as_written = as_written
         self._warn = warn
@@ -261,9 +267,9 @@ class TextFrontend:
 
     def _use_voice(self, voice: TaggedVoice) -> None:
         self._voice = voice.name
-        self._language = re.split("[-_]", voice.language or "en")[0].lower()
+        self._language, self._region = parse_locale(voice.language or "en")
         self._knows_language = voice.language not in (None, "und")
-        self._rules = _rules_for(self._language)
+        self._rules = _rules_for(self._language, self._region, self._reads_digits)
         # An undetermined language is cut as English, which waits the least, but not spelt out.
         self._segmenter.language = "en" if self._language == "und" else self._language
 
@@ -328,7 +334,7 @@ class TextFrontend:
             from omni_serve.text.say_as import say_as  # It imports the English rules.
 
             kind, format = span.say_as
-            said = say_as(text, kind, format, is_english=self._language == "en")
+            said = say_as(text, kind, format, self._language, self._region)
             if said is None:
                 self._warn(f"{text!r} cannot be said as {kind!r}, and was read as text")
             text = said or text
@@ -378,8 +384,9 @@ def spoken_form(
 ) -> str:
     """Return the words that a cascade's talker is given for `text`.
 
-    Markdown and emoji are cleaned up in every language. Numbers, abbreviations and addresses are
-    spelt out in English only. Tags are left out, and a word that has IPA is given as written.
+    `language` is a code such as "de", which may have a region, as in "en-GB" or "es_MX". Numbers
+    and abbreviations are spelt out if there are rules for it. Markdown and emoji are cleaned up in
+    any case. Tags are left out, and a word that has IPA is given as written.
     """
     pieces = TextFrontend(language, pronunciations).read(text, last=True)
     return " ".join(piece.text for piece in pieces if piece.words)
@@ -395,14 +402,19 @@ def pronunciations_in(text: str | ParsedText, pronunciations: Mapping[str, str])
     return frontend.take_applied_pronunciations()
 
 
-@lru_cache(maxsize=32)
-def _rules_for(language: str) -> list[Rule]:
-    if language != "en":
-        return _ELLIPSIS_RULES
-    # Compiling these takes a moment, which a process that reads no English should not pay.
-    from omni_serve.text.english import RULES
+@lru_cache(maxsize=64)
+def _rules_for(language: str, region: str, reads_digits: bool) -> list[Rule]:
+    # Compiling rules takes a moment, which a process pays only for the languages that it reads.
+    if language == "en":
+        from omni_serve.text import english
 
-    return [*RULES, *_ELLIPSIS_RULES]
+        return [*english.rules_for(region), *_ELLIPSIS_RULES]
+    conventions = conventions_for(language, region)
+    if conventions is None or (reads_digits and not conventions.inflects_fully):
+        return _ELLIPSIS_RULES
+    from omni_serve.text.locales.rules import rules_for
+
+    return [*rules_for(language, region), *_ELLIPSIS_RULES]
 
 
 def _unchanged_words(text: str) -> list[_NormalizedWord]:

@@ -2,6 +2,9 @@
 
 import re
 
+from omni_serve.text.locales.abbreviations import abbreviations_for
+from omni_serve.text.locales.conventions import Surroundings
+
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -38,17 +41,15 @@ _PLAIN_WORD = re.compile(
     r"(?:figs?|chap|sec|min|max|op)"
     r"|\b(?!(?:[Ss]ee|[Uu]nder|[Pp]er|[Ii]n|to|and|by) )\w+ art|\b[a-z]+ (?:in|Max|Ed))\Z"
 )
-_OTHER_LANGUAGES = _words(
-    "Hr Hrn Frl Nr Str Abs Bd Mio Mrd bzw ca evtl ggf inkl sog vgl zzgl geb Sra Srta Dra Ud Uds "
-    "Sr Av Avda pág núm M MM Mmes Sig Dott Ing dhr mevr bijv np ul tzw им ул гг стр см"
-)
-_ORDINAL_BY_FULL_STOP = _words("de da no nb nn fi et lv is cs sk sl hr sr hu pl tr lb")
+_IN_MANY_LANGUAGES = _words("Dr Hr Nr nr ca Sr Sra Ing Av")
+"""Outside English, these never end a sentence either. A language's file has more."""
 _OPENERS = _words(
     "A After Also Although An And Are As At Because Before But Can Did Do Does Each Everyone For "
     "He Her Here His How However I If In Is It Its Later Let Many Meanwhile Most My Next No Nobody "
     "Now On Our Please See She So Some Thank Thanks That The Their Then There These They This "
     "Those Today Was We What When Where Which While Who Why Yes Yet You Your"
 )
+_MAY_BE_ORDINAL = re.compile(r"\d{1,3}|\d\d?\.\d\d?|[IVX]{1,6}")
 _LAST_WORD = re.compile(r"[^\W_][\w.:]*\Z")
 _DOTTED = re.compile(r"(?:[^\W\d_]\.)+[^\W\d_]|[\d:]+[ap]\.m", re.IGNORECASE)
 
@@ -78,6 +79,10 @@ def last_word(text: str) -> str:
 def ends_sentence(before: str, following: str, language: str) -> bool:
     """Whether a full stop between the text `before` and the word `following` ends a sentence."""
     word = last_word(before)
+    if language != "en" and not following[:1].islower():
+        is_end = _ends_sentence_by_conventions(before, following, language)
+        if is_end is not None:
+            return is_end
     if not following:
         return True
     if word in _LEADING or following[0].islower():
@@ -88,13 +93,30 @@ def ends_sentence(before: str, following: str, language: str) -> bool:
         return False
     if following[0].isdigit() and word.lower() in _BEFORE_NUMBER | _TRAILING:
         return language == "en" and _PLAIN_WORD.search(before) is not None
-    if language != "en" and word in _OTHER_LANGUAGES:
-        return False
-    if language in _ORDINAL_BY_FULL_STOP and word.isdigit() and len(word) <= 2:
-        return False
     if word in _AMBIGUOUS or (len(word) == 1 and word.isalpha()) or _DOTTED.fullmatch(word):
         return opens_sentence(following)
     return True
+
+
+def _ends_sentence_by_conventions(before: str, following: str, language: str) -> bool | None:
+    """Returns None unless the full stop may be that of an abbreviation or of an ordinal."""
+    abbreviations = abbreviations_for(language)
+    is_end = abbreviations.ends_sentence(before, following)
+    if is_end is not None or not following:
+        return is_end
+    word = last_word(before)
+    if word in _IN_MANY_LANGUAGES:
+        return False
+    conventions = abbreviations.conventions
+    is_ordinal = False
+    if conventions.ordinal_by_full_stop and _MAY_BE_ORDINAL.fullmatch(word):
+        is_short = len(word) <= 2 or not word.isdigit()
+        around = Surroundings(before.removesuffix(word))
+        is_ordinal = is_short or around.follows(conventions.ordinal_cue)
+    is_initial = len(word) == 1 and word.isalpha()
+    if is_ordinal or (is_initial and conventions.openers):
+        return abbreviations.opens_sentence(following)
+    return None
 
 
 def opens_sentence(word: str) -> bool:

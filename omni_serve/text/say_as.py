@@ -2,9 +2,14 @@
 
 import re
 
+from omni_serve.text.cldr import MAX_SPELT_DIGITS
 from omni_serve.text.english.calendar import MONTHS
-from omni_serve.text.english.roman import value_of
 from omni_serve.text.english.spelling import cardinal, digits, letters, ordinal, two_digits, year
+from omni_serve.text.locales.calendar import DateRules
+from omni_serve.text.locales.conventions import Surroundings
+from omni_serve.text.locales.rules import speller_for
+from omni_serve.text.locales.speller import NumberSpeller
+from omni_serve.text.patterns import roman_value
 
 _SIGN_NAMES = {
     ".": "dot",
@@ -22,9 +27,12 @@ _SIGN_NAMES = {
 _LEFT_TO_THE_RULES = ("time", "currency", "fraction", "unit", "address")
 
 
-def say_as(text: str, kind: str, format: str, is_english: bool) -> str | None:
+def say_as(text: str, kind: str, format: str, language: str, region: str) -> str | None:
     """Return `text` as `interpret-as=kind` reads it, or None if it cannot be read so."""
-    if kind in _LEFT_TO_THE_RULES or (kind == "date" and is_english and not format):
+    is_english = language == "en"
+    speller = speller_for(language, region)
+    has_rules = is_english or speller is not None
+    if kind in _LEFT_TO_THE_RULES or (kind == "date" and has_rules and not format):
         return text
     if kind == "number":
         kind = format or "cardinal"
@@ -41,6 +49,10 @@ def say_as(text: str, kind: str, format: str, is_english: bool) -> str | None:
         return _say_ordinal(text)
     if kind == "date" and is_english:
         return _say_date(text, format.lower())
+    if kind == "ordinal" and speller:
+        return _say_local_ordinal(text, speller)
+    if kind == "date" and speller:
+        return _say_local_date(text, format.lower(), speller)
     return None
 
 
@@ -54,7 +66,7 @@ def _parse_whole_number(text: str) -> int | None:
     if re.fullmatch(r"\d[\d,]{0,19}", text):
         return int(text.replace(",", ""))
     if re.fullmatch(r"[IVXLCDM]{1,15}", text):
-        return value_of(text)
+        return roman_value(text)
     return None
 
 
@@ -93,6 +105,21 @@ def _say_date(text: str, format: str) -> str | None:
         else:
             words.append(year(date["y"] or 2000))
     return " ".join(words)
+
+
+def _say_local_ordinal(text: str, speller: NumberSpeller) -> str | None:
+    value = _parse_whole_number(text.rstrip(".º"))
+    if value is None or len(str(value)) > MAX_SPELT_DIGITS or not speller.conventions.ordinal:
+        return None
+    return speller.fill(speller.conventions.ordinal, value)
+
+
+def _say_local_date(text: str, format: str, speller: NumberSpeller) -> str | None:
+    date = _parse_date(text, format)
+    if not date or "m" not in date:
+        return None
+    written_year = f"{date['y']:02}" if "y" in date else None
+    return DateRules(speller).say_date(date.get("d"), date["m"], written_year, Surroundings())
 
 
 def _parse_date(text: str, format: str) -> dict[str, int] | None:

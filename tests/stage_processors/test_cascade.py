@@ -78,7 +78,7 @@ def test_a_request_can_keep_its_text_as_written():
 
 def test_the_voices_language_and_the_yamls_pronunciations_are_used():
     args = CascadeArgs(pronunciations={"SQL": "Siquel"})
-    assert texts(["*SQL* kostet 5 €."], args, "de") == ["Siquel kostet 5 €."]
+    assert texts(["*SQL* kostet 5 €."], args, "de") == ["Siquel kostet fünf Euro."]
 
 
 @pytest.mark.parametrize("text", ["🎉", "...", "---\n\n**", ""])
@@ -99,7 +99,7 @@ def test_what_was_spoken_and_the_pronunciations_that_applied_are_reported():
 def test_parsed_spans_are_not_parsed_again():
     parsed = ParsedText(spans=["Type [pause:9s]", Pause("", 0.5), "<b>"], is_markdown=False)
     chunk = Chunk({"text": "unused", "parsed": msgspec.to_builtins(parsed)}, last=True)
-    context = Context(Request(id="a", verbatim=True), language="de")
+    context = Context(Request(id="a", verbatim=True), language="und")
     said = [payload["text"] for payload in thinker2talker(chunk, context)]
     assert (said, context.silence) == (["Type pause:9s", "", "<b>"], 0.5)
 
@@ -108,7 +108,7 @@ def test_parsed_spans_are_not_parsed_again():
     ("text", "language", "options", "expected"),
     [
         ("SQL 2", "en", {}, "sequel two"),
-        ("SQL 2", "de", {}, "sequel 2"),
+        ("SQL 2", "de", {}, "sequel zwei"),
         ("**SQL** 2", "en", {"spoken_form": False}, "**SQL** 2"),
         ("SQL 2", "en", {"pronunciations": {"SQL": "squirrel"}}, "squirrel two"),
         ("One [pause:1s] two", "en", {}, "One two"),

@@ -175,7 +175,7 @@ def test_voices_nest_and_each_is_read_in_its_language():
     assert voices(text) == [
         (None, "one"),
         ("a", "two"),
-        ("de", "3 4"),
+        ("de", "drei vier"),
         ("a", "five"),
         (None, "six"),
     ]

@@ -87,8 +87,8 @@ def test_headings_and_items_end_like_sentences():
     assert spoken_form("# Plan\n- milk\n- eggs") == "Plan. milk. eggs."
 
 
-def test_english_rules_are_not_applied_to_german_but_the_clean_up_is():
-    assert spoken_form("**Dr. Weiß** zahlt 1.200,50 € 🎉", "de_DE") == "Dr. Weiß zahlt 1.200,50 €"
+def test_a_language_without_rules_is_only_cleaned_up():
+    assert spoken_form("**Dr. Weiß** zahlt 1.200,50 € 🎉", "und") == "Dr. Weiß zahlt 1.200,50 €"
 
 
 def test_pronunciations_match_whole_words_and_come_before_the_rules():
@@ -182,7 +182,8 @@ def test_a_sentence_ends_after_its_citation_marks():
 
 
 def test_other_languages_get_formulas_and_styled_letters_in_plain_form():
-    assert spoken_form(r"𝐀𝐥𝐬𝐨 gilt $x \leq \frac{1}{2}$.[3]", "de") == "Also gilt x ≤ 1/2."
+    assert spoken_form(r"𝐀𝐥𝐬𝐨 gilt $x \leq \frac{1}{2}$.[3]", "und") == "Also gilt x ≤ 1/2."
+    assert spoken_form(r"Also gilt $x \leq 2$.", "de") == "Also gilt x kleiner gleich zwei."
 
 
 def test_a_round_year_does_not_run_into_the_price_after_it():

@@ -16,6 +16,7 @@ from omni_serve.models.kokoro import voices
 from omni_serve.models.kokoro.engine import FRAME_SAMPLES, GRAPH_FILE, SAMPLE_RATE, KokoroEngine
 from omni_serve.models.kokoro.phonemes import KokoroPhonemizer
 from omni_serve.payload import Payload, per_request
+from omni_serve.text.dialects import locale_of_dialect
 from omni_serve.text.espeak import Sounds
 from omni_serve.types.request import Request
 
@@ -101,12 +102,12 @@ class KokoroTalker(KokoroEngine):
         return KokoroVoice(voices.dialect(name), self._voices.styles(name))
 
     def voice_language(self, name: str) -> str:
-        return self.language_of_voice(self.setup.stage, name)
+        return locale_of_dialect(voices.dialect(name))
 
     def language(self, request: Request) -> str | None:
         dialect = _requested_dialect(request)
         if dialect:
-            return dialect.partition("-")[0]
+            return locale_of_dialect(dialect)
         return super().language(request)
 
     def process(self, payload: Payload, task: Task) -> Generator[Payload, None, Payload]:

@@ -64,4 +64,4 @@ class PiperEngine(OnnxEngine, Generic[ModelT]):
         return model
 
     def voice_language(self, name: str) -> str | None:
-        return voices.language(self.model, name)
+        return voices.locale(self.model, name)

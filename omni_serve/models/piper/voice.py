@@ -15,6 +15,7 @@ import numpy as np
 
 from omni_serve.errors import ConfigError
 from omni_serve.loading import hub
+from omni_serve.text.dialects import locale_of_dialect
 
 DEFAULT = "en_US-ljspeech-medium"
 _PUBLISHED_NAME = re.compile(
@@ -81,16 +82,21 @@ def is_piper(source: str, voice: str) -> bool:
 
 def language(source: str, voice: str) -> str | None:
     """The voice's language code, told without a download: from its name, or a local file."""
+    tag = locale(source, voice)
+    return tag and tag.partition("-")[0]
+
+
+def locale(source: str, voice: str) -> str | None:
+    """The voice's language with any region, such as "en-GB"."""
     name, _ = _split_speaker(voice)
     match = _PUBLISHED_NAME.fullmatch(name)
     if match:
-        return match["language"]
+        return match["locale"].replace("_", "-")
     if _local_graph(source, name) is None:
         return None
     files = find(source, voice)
     with hub.reading(_config_beside(files.graph)):
-        dialect = files.config["espeak"]["voice"]
-        return dialect.partition("-")[0]
+        return locale_of_dialect(files.config["espeak"]["voice"])
 
 
 def region(name: str) -> str | None:

@@ -311,7 +311,7 @@ class Worker:
         try:
             with self._blame_for_crash(state):
                 self._engine.open(Job(message.request, message.wanted, engine_marks, context.warn))
-                context.language = self._engine.language(message.request)
+                context.set_locale(self._engine.language(message.request))
         except Exception as error:
             self._fail(state, error)
 

@@ -20,17 +20,20 @@ from omni_serve.text.english import (
 )
 from omni_serve.text.rewrite import Rule
 
-RULES: list[Rule] = [
-    *mathematics.RULES,
-    *addresses.RULES,
-    *variants.RULES,
-    *postal.RULES,
-    *abbreviations.LABEL_RULES,
-    *calendar.RULES,
-    *addresses.CODE_RULES,
-    *abbreviations.RULES,
-    *roman.RULES,
-    *quantities.RULES,
-    *numbers.RULES,
-    *abbreviations.SYMBOL_RULES,
-]
+
+def rules_for(region: str) -> list[Rule]:
+    """Return the rules for English as it is written in a region such as "GB". "" is American."""
+    return [
+        *mathematics.RULES,
+        *addresses.RULES,
+        *variants.RULES,
+        *postal.RULES,
+        *abbreviations.LABEL_RULES,
+        *calendar.rules_for(region),
+        *addresses.CODE_RULES,
+        *abbreviations.RULES,
+        *roman.RULES,
+        *quantities.RULES,
+        *numbers.RULES,
+        *abbreviations.SYMBOL_RULES,
+    ]

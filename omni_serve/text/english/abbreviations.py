@@ -2,8 +2,10 @@
 
 import re
 
-from omni_serve.text.english.patterns import (
-    ORDINAL_SUFFIX,
+from omni_serve.text.english.patterns import ORDINAL_SUFFIX
+from omni_serve.text.english.spelling import SYMBOLS, letters
+from omni_serve.text.full_stops import opens_sentence
+from omni_serve.text.patterns import (
     Match,
     any_of,
     followed_by,
@@ -13,8 +15,6 @@ from omni_serve.text.english.patterns import (
     substitution,
     table,
 )
-from omni_serve.text.english.spelling import SYMBOLS, letters
-from omni_serve.text.full_stops import opens_sentence
 from omni_serve.text.rewrite import NUMERIC
 
 _GREEK_WORD = re.compile(r"[\u0386-\u03ce\u1f00-\u1fff]{3,}")

@@ -4,9 +4,9 @@
 
 import re
 
-from omni_serve.text.english.patterns import (
-    END,
-    START,
+from omni_serve.text.english.patterns import END, START
+from omni_serve.text.english.spelling import digits, letters, number
+from omni_serve.text.patterns import (
     Match,
     any_of,
     followed_by,
@@ -15,7 +15,6 @@ from omni_serve.text.english.patterns import (
     substitution,
     table,
 )
-from omni_serve.text.english.spelling import digits, letters, number
 
 _PUNCTUATION = table(
     ".=dot, /=slash, \\=backslash, -=dash, _=underscore, @=at, :=colon, ?=question mark, &=and,"

@@ -4,11 +4,11 @@
 
 import re
 
-from omni_serve.text.english.patterns import (
+from omni_serve.text.cldr import cldr_for
+from omni_serve.text.english.patterns import END, ORDINAL_SUFFIX, START
+from omni_serve.text.english.spelling import cardinal, letters, ordinal, plural, two_digits, year
+from omni_serve.text.patterns import (
     DASH,
-    END,
-    ORDINAL_SUFFIX,
-    START,
     Match,
     any_of,
     followed_by,
@@ -18,8 +18,7 @@ from omni_serve.text.english.patterns import (
     substitution,
     table,
 )
-from omni_serve.text.english.spelling import cardinal, letters, ordinal, plural, two_digits, year
-from omni_serve.text.rewrite import NUMERIC
+from omni_serve.text.rewrite import NUMERIC, Rule
 
 MONTHS = (
     "January February March April May June July August September October November December"
@@ -60,59 +59,77 @@ _BOOK_OF_SCRIPTURE = (
 _DATE_CUE = r"(?i:\b(?:on|by|since|until|due|from|before|after|dated)|day,?) "
 
 
-def _say_date(month: int, day: int, written_year: str | None) -> str | None:
-    """Returns None for an impossible date. If only the day can be a month, they change places."""
-    if month > 12:
-        month, day = day, month
-    if not (1 <= month <= 12 and 1 <= day <= 31):
-        return None
-    spoken = f"{MONTHS[month - 1]} {ordinal(day)}"
-    if not written_year:
-        return spoken
-    value = int(written_year) or 2000
-    if value < 100:
-        return f"{spoken}, {two_digits(value)}"
-    return f"{spoken}, {year(value)}"
-
-
 # The time zone of "10:30Z"
 _utc = substitution(r"(?<=:\d\d)Z\b", " U T C")
 # The dash in "2024-03-05 - 2024-03-09"
 _range_of_iso_dates = substitution(rf"(?<=\d){DASH}(?=\d{{4}}-\d\d-\d\d\b)", " to ")
 
-
-@rule(
+_ISO_DATE = re.compile(
     rf"{START}(?P<year>[12]\d{{3}})(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)"
     rf"(?:T(?=\d)|{END})"
 )
-def _iso_date(match: Match) -> str | None:
-    """Reads "2024-03-05", and the "T" before a time as "at"."""
-    spoken = _say_date(int(match["month"]), int(match["day"]), match["year"])
-    if spoken and match[0].endswith("T"):
-        return f"{spoken} at"
-    return spoken
-
-
-@rule(
+_NUMERIC_DATE = re.compile(
     rf"{START}(?<![-/])(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P=mark)"
     rf"(?P<year>[12]\d{{3}}|(?<=/)\d\d){END}"  # A year of two digits needs slashes.
 )
-def _numeric_date(match: Match) -> str | None:
-    """Reads "3/5/2024" with the month first, and the European "5.3.2024" with the day first."""
-    first = int(match["first"])
-    second = int(match["second"])
-    if match["mark"] == ".":
-        return _say_date(second, first, match["year"])
-    return _say_date(first, second, match["year"])
+_DATE_WITHOUT_YEAR = re.compile(rf"{START}(?P<first>\d\d?)/(?P<second>\d\d?){END}(?!/)")
 
 
-@rule(rf"{START}(?P<month>\d\d?)/(?P<day>\d\d?){END}(?!/)")
-def _date_without_year(match: Match) -> str | None:
-    """Tells the date in "due 3/5" from the fraction in "on 3/5 of them"."""
-    is_cued = preceded_by(match, r"(?i:\b(?:on|due|until|since|dated)|day,?) ")
-    if not is_cued or followed_by(match, " of"):
-        return None
-    return _say_date(int(match["month"]), int(match["day"]), None)
+class _NumericDates:
+    """The rules for dates in digits, which America writes and says with the month first."""
+
+    def __init__(self, puts_month_first: bool) -> None:
+        self._puts_month_first = puts_month_first
+        self.rules: list[Rule] = [
+            (_ISO_DATE, self._iso_date),
+            (_NUMERIC_DATE, self._numeric_date),
+            (_DATE_WITHOUT_YEAR, self._date_without_year),
+        ]
+
+    def _iso_date(self, match: Match) -> str | None:
+        """Reads "2024-03-05", and the "T" before a time as "at"."""
+        spoken = self._say(match, int(match["month"]), int(match["day"]), match["year"])
+        if spoken and match[0].endswith("T"):
+            return f"{spoken} at"
+        return spoken
+
+    def _numeric_date(self, match: Match) -> str | None:
+        """Reads "3/5/2024" in the region's order, and "5.3.2024" with the day first."""
+        first = int(match["first"])
+        second = int(match["second"])
+        if self._puts_month_first and match["mark"] != ".":
+            return self._say(match, first, second, match["year"])
+        return self._say(match, second, first, match["year"])
+
+    def _date_without_year(self, match: Match) -> str | None:
+        """Tells the date in "due 3/5" from the fraction in "on 3/5 of them"."""
+        is_cued = preceded_by(match, r"(?i:\b(?:on|due|until|since|dated)|day,?) ")
+        if not is_cued or followed_by(match, " of"):
+            return None
+        first = int(match["first"])
+        second = int(match["second"])
+        if self._puts_month_first:
+            return self._say(match, first, second, None)
+        return self._say(match, second, first, None)
+
+    def _say(self, match: Match, month: int, day: int, written_year: str | None) -> str | None:
+        """Returns None for an impossible date. If only the day can be a month, the two swap."""
+        if month > 12:
+            month, day = day, month
+        if not (1 <= month <= 12 and 1 <= day <= 31):
+            return None
+        if self._puts_month_first:
+            spoken = f"{MONTHS[month - 1]} {ordinal(day)}"
+        elif preceded_by(match, r"\b[Tt]he "):
+            spoken = f"{ordinal(day)} of {MONTHS[month - 1]}"
+        else:
+            spoken = f"the {ordinal(day)} of {MONTHS[month - 1]}"
+        if not written_year:
+            return spoken
+        value = int(written_year) or 2000
+        if value < 100:
+            return f"{spoken}, {two_digits(value)}"
+        return f"{spoken}, {year(value)}"
 
 
 @rule(rf"{NUMERIC}(?<=[\d.a-z]){DASH}(?={any_of(_MONTH_NAMES)}\.? \d)")
@@ -347,27 +364,27 @@ def _range_of_years(match: Match) -> str | None:
     return f"{year(first)} to {year(last)}"
 
 
-RULES = [
-    _utc,
-    _range_of_iso_dates,
-    _iso_date,
-    _numeric_date,
-    _date_without_year,
-    _range_of_dates,
-    _range_of_names,
-    _short_weekday,
-    _month_then_day,
-    _day_then_month,
-    _month_and_year,
-    _short_month,
-    _range_of_times,
-    _twelve_hour_time,
-    _chapter_before_verse,
-    _race_time,
-    _time_or_duration,
-    _hundreds_of,
-    _range_of_decades,
-    _decade,
-    _short_year,
-    _range_of_years,
-]
+def rules_for(region: str) -> list[Rule]:
+    puts_month_first = region in ("", "US") or cldr_for(f"en_{region}").puts_month_first
+    return [
+        _utc,
+        _range_of_iso_dates,
+        *_NumericDates(puts_month_first).rules,
+        _range_of_dates,
+        _range_of_names,
+        _short_weekday,
+        _month_then_day,
+        _day_then_month,
+        _month_and_year,
+        _short_month,
+        _range_of_times,
+        _twelve_hour_time,
+        _chapter_before_verse,
+        _race_time,
+        _time_or_duration,
+        _hundreds_of,
+        _range_of_decades,
+        _decade,
+        _short_year,
+        _range_of_years,
+    ]

@@ -3,9 +3,10 @@
 import re
 
 from omni_serve.text.english.numbers import NAMED_POWERS, fraction
-from omni_serve.text.english.patterns import NUMBER, Match, rule, table
+from omni_serve.text.english.patterns import NUMBER
 from omni_serve.text.english.spelling import SYMBOLS, letters, number
 from omni_serve.text.formulas import CLOSE, OPEN
+from omni_serve.text.patterns import Match, rule, table
 
 _OPERATORS = SYMBOLS | table(
     "-=minus, /=over, <=less than, >=greater than, ^=to the power of, _=sub, !=factorial,"

@@ -2,17 +2,9 @@
 
 import unicodedata
 
-from omni_serve.text.english.patterns import (
-    END,
-    NUMBER,
-    START,
-    Match,
-    followed_by,
-    preceded_by,
-    rule,
-    substitution,
-)
+from omni_serve.text.english.patterns import END, NUMBER, START
 from omni_serve.text.english.spelling import cardinal, number, ordinal, plural, two_digits, year
+from omni_serve.text.patterns import Match, followed_by, preceded_by, rule, substitution
 
 NAMED_POWERS = {"2": "squared", "3": "cubed"}
 _NAMED_DENOMINATORS = {2: "half", 4: "quarter"}

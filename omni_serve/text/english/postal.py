@@ -2,9 +2,9 @@
 
 import re
 
-from omni_serve.text.english.patterns import (
-    END,
-    ORDINAL_SUFFIX,
+from omni_serve.text.english.patterns import END, ORDINAL_SUFFIX
+from omni_serve.text.english.spelling import digits
+from omni_serve.text.patterns import (
     Match,
     any_of,
     followed_by,
@@ -14,7 +14,6 @@ from omni_serve.text.english.patterns import (
     substitution,
     table,
 )
-from omni_serve.text.english.spelling import digits
 
 _STATES = table(
     "AL=Alabama, AK=Alaska, AZ=Arizona, AR=Arkansas, CA=California, CO=Colorado, CT=Connecticut,"

@@ -7,11 +7,10 @@ Most of them leave the digits for `numbers` to read, unless those could pass for
 
 import re
 
-from omni_serve.text.english.patterns import (
+from omni_serve.text.english.patterns import END, NUMBER, START
+from omni_serve.text.english.spelling import cardinal, number, plural
+from omni_serve.text.patterns import (
     DASH,
-    END,
-    NUMBER,
-    START,
     Match,
     any_of,
     followed_by,
@@ -21,7 +20,6 @@ from omni_serve.text.english.patterns import (
     substitution,
     table,
 )
-from omni_serve.text.english.spelling import cardinal, number, plural
 from omni_serve.text.rewrite import NUMERIC
 
 _CURRENCIES = table(

@@ -2,28 +2,21 @@
 
 import re
 import unicodedata
-from itertools import pairwise
 
-from omni_serve.text.english.patterns import (
+from omni_serve.text.english.patterns import ORDINAL_SUFFIX
+from omni_serve.text.english.spelling import cardinal, ordinal, year
+from omni_serve.text.full_stops import opens_sentence
+from omni_serve.text.patterns import (
     DASH,
-    ORDINAL_SUFFIX,
+    ROMAN_NUMERAL,
     Match,
     followed_by,
     preceded_by,
+    roman_value,
     rule,
 )
-from omni_serve.text.english.spelling import cardinal, ordinal, year
-from omni_serve.text.full_stops import opens_sentence
 
-_VALUES = {"I": 1, "V": 5, "X": 10, "L": 50, "C": 100, "D": 500, "M": 1000}
-NUMERAL = (
-    r"(?=[IVXLCDM])"
-    r"M{0,3}"  # thousands
-    r"(?:C[MD]|D?C{0,3})"  # hundreds
-    r"(?:X[CL]|L?X{0,3})"  # tens
-    r"(?:I[XV]|V?I{0,3})"  # ones
-    r"\b(?<=\w)"  # Each part may be empty, but not all of them.
-)
+NUMERAL = ROMAN_NUMERAL + r"\b"
 _NUMBERED_NOUN = (
     r"(?i:\b(?:war|chapter|part|volume|tome|book|act|scene|section|article|title|phase|stage|type|class"
     r"|level|grade|episode|bowl|appendix|table|figure|plate|canto|psalm|letter|sonnet|stave|page"
@@ -48,18 +41,6 @@ _MONARCH = (
 _WORD_OR_INITIALISM = re.compile(r"[CDM].?|XC|LI|MIX|DIV|CLI|MDX|MMX|MCI|XL|XXX")
 
 
-def value_of(numeral: str) -> int:
-    """Returns the value of a Roman numeral in capitals."""
-    values = [_VALUES[letter] for letter in numeral]
-    total = 0
-    for value, next_value in pairwise([*values, 0]):
-        if value < next_value:
-            total -= value
-        else:
-            total += value
-    return total
-
-
 @rule(r"\bWW(?P<number>II?|[12])\b")
 def _world_war(match: Match) -> str:
     """Reads "WWI" and "WW2"."""
@@ -76,13 +57,13 @@ def _world_war(match: Match) -> str:
 def _capital_numeral(match: Match) -> str | None:
     """Reads "Chapter IV", "parts II-IV" and "Henry VIII". Unicode's "Ⅳ" is always a numeral."""
     numeral = unicodedata.normalize("NFKC", match["numeral"]).upper()
-    value = value_of(numeral)
+    value = roman_value(numeral)
     is_certain = not match["numeral"].isascii()
     if match["until"] and (is_certain or preceded_by(match, _NUMBERED_NOUN)):
         join = match["join"]
         if re.fullmatch(DASH, join):
             join = " to "
-        return f"{cardinal(value)}{join}{cardinal(value_of(match['until']))}"
+        return f"{cardinal(value)}{join}{cardinal(roman_value(match['until']))}"
 
     spoken = _say_by_context(match, numeral, value)
     if spoken is None and is_certain:
@@ -148,7 +129,7 @@ def _is_the_number_one(match: Match) -> bool:
 )
 def _ordinal_numeral(match: Match) -> str:
     """Reads "XIXth", and the numeral in "XIX century"."""
-    return ordinal(value_of(match["numeral"]))
+    return ordinal(roman_value(match["numeral"]))
 
 
 @rule(r"\b(?=[ivx])x{0,3}(?:i[xv]|v?i{0,3})\b(?<=[ivx])")
@@ -158,7 +139,7 @@ def _lower_case_numeral(match: Match) -> str | None:
     is_item = len(numeral) > 1 and preceded_by(match, r"\(|\A") and followed_by(match, r"\)|\. ")
     is_numbered = numeral not in ("i", "x") and preceded_by(match, _NUMBERED_NOUN)
     if is_item or is_numbered:
-        return cardinal(value_of(numeral.upper()))
+        return cardinal(roman_value(numeral.upper()))
     return None
 
 

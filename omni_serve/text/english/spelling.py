@@ -1,26 +1,13 @@
 """Spells out numbers, letters and symbols as English words."""
 
-# ruff: noqa: SIM905
-
 import re
+from functools import lru_cache
 
-from omni_serve.text.english.patterns import table
+from omni_serve.text.cldr import cldr_for
+from omni_serve.text.patterns import table
 
-_BELOW_TWENTY = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen"
-).split()
-_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
-_SCALES = ["thousand", "million", "billion", "trillion", "quadrillion", "quintillion"]
-_IRREGULAR_ORDINALS = {
-    "one": "first",
-    "two": "second",
-    "three": "third",
-    "five": "fifth",
-    "eight": "eighth",
-    "nine": "ninth",
-    "twelve": "twelfth",
-}
+_CLDR = cldr_for("en")
+_SCALES_BEYOND_CLDR = {10**18: "quintillion", 10**15: "quadrillion"}
 
 SYMBOLS = table(
     "& &&=and, @=at, +=plus, ±=plus or minus, ×=times, ÷=divided by, ≈=approximately, %=percent,"
@@ -34,33 +21,28 @@ SYMBOLS |= {"!=": SYMBOLS["≠"], "<=": SYMBOLS["≤"], ">=": SYMBOLS["≥"], "+
 
 def cardinal(value: int) -> str:
     """Spells out a whole number that is not negative: 121 is "one hundred twenty one"."""
-    if value < 20:
-        return _BELOW_TWENTY[value]
-    if value < 100:
-        tens, rest = divmod(value, 10)
-        head = _TENS[tens - 2]
-    elif value < 1000:
-        hundreds, rest = divmod(value, 100)
-        head = f"{_BELOW_TWENTY[hundreds]} hundred"
-    else:
-        power = min((len(str(value)) - 1) // 3, len(_SCALES))
-        count, rest = divmod(value, 1000**power)
-        head = f"{cardinal(count)} {_SCALES[power - 1]}"
-    if rest == 0:
-        return head
-    return f"{head} {cardinal(rest)}"
+    return _spell(value, "numbering")
 
 
 def ordinal(value: int) -> str:
     """Spells out a position: 21 is "twenty first"."""
-    *head, last = cardinal(value).split()
-    regular = re.sub("y$", "ie", last) + "th"
-    return " ".join([*head, _IRREGULAR_ORDINALS.get(last, regular)])
+    return _spell(value, "ordinal")
+
+
+@lru_cache(maxsize=4096)
+def _spell(value: int, rule_set: str) -> str:
+    for scale, name in _SCALES_BEYOND_CLDR.items():
+        count, rest = divmod(value, scale)
+        if count and rest:
+            return f"{cardinal(count)} {name} {_spell(rest, rule_set)}"
+        if count:
+            return f"{cardinal(count)} {name}" + "th" * (rule_set == "ordinal")
+    return _CLDR.spell(value, rule_set).replace("-", " ")
 
 
 def digits(text: str) -> str:
     """Spells out each digit of `text` and drops the rest: "0-7" is "zero seven"."""
-    return " ".join(_BELOW_TWENTY[int(char)] for char in text if char.isdecimal())
+    return " ".join(cardinal(int(char)) for char in text if char.isdecimal())
 
 
 def number(text: str) -> str:
@@ -81,7 +63,7 @@ def two_digits(value: int) -> str:
     if value == 0:
         return "hundred"
     if value < 10:
-        return f"oh {_BELOW_TWENTY[value]}"
+        return f"oh {cardinal(value)}"
     return cardinal(value)
 
 

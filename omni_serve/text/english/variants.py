@@ -3,16 +3,9 @@
 import re
 import unicodedata
 
-from omni_serve.text.english.patterns import (
-    END,
-    START,
-    Match,
-    followed_by,
-    preceded_by,
-    rule,
-    substitution,
-)
+from omni_serve.text.english.patterns import END, START
 from omni_serve.text.english.roman import NUMERAL
+from omni_serve.text.patterns import Match, followed_by, preceded_by, rule, substitution
 
 _COMMON_WORD = re.compile(
     "A|AN|THE|AND|OR|BUT|IF|SO|OF|TO|IN|ON|AT|BY|FOR|FROM|WITH|IS|ARE|WAS|WERE|BE|DO|NOT|NO|YOU|"

@@ -1,6 +1,7 @@
 """What `omni-serve run` prints on standard output: its summary, or the forecast of `--dry-run`."""
 
 import json
+from itertools import pairwise
 
 from tqdm import tqdm
 
@@ -46,12 +47,11 @@ def print_forecast(forecast: BatchForecast, job: BatchJob) -> None:
 
 
 def _print_book(book: Book) -> None:
-    byline = f", by {book.author}" if book.author else ""
-    print(printable(f"{book.title}{byline}: {_paragraphs(len(book.paragraphs))}"))
+    name = ", by ".join(filter(None, [book.title, book.author]))
+    print(printable(f"{name}: {_paragraphs(len(book.paragraphs))}"))
     starts = [index for index, paragraph in enumerate(book.paragraphs) if paragraph.chapter]
     print("Chapters:" if starts else "Chapters: none")
-    for number, start in enumerate(starts, 1):
-        end = starts[number] if number < len(starts) else len(book.paragraphs)
+    for number, (start, end) in enumerate(pairwise([*starts, len(book.paragraphs)]), 1):
         title = book.paragraphs[start].chapter
         print(printable(f"  {number}. {title} ({_paragraphs(end - start)})"))
     print("Left out:" if book.skipped else "Left out: nothing")

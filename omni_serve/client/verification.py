@@ -1,7 +1,7 @@
-"""Checks speech against its text: ASR hears the words, and the samples show the silences."""
+"""Checks speech against its text: has ASR hear it, and hear again whatever is in doubt."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -13,10 +13,17 @@ from omni_serve.audio import encode
 from omni_serve.audio.decode import decode_audio
 from omni_serve.audio.envelope import Envelope
 from omni_serve.audio.stretch import Stretcher
+from omni_serve.client.evidence import (
+    OverlongWord,
+    confirmed_faults,
+    judge_transcript,
+    long_silences,
+    word_edges,
+)
 from omni_serve.client.stream import Stream, start_when_admitted
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import InvalidRequest
-from omni_serve.text.comparison import Difference, compare, names_in, spoken_length
+from omni_serve.text.comparison import MIN_SURE_WORDS, compare, names_in
 from omni_serve.text.frontend import TextFrontend
 from omni_serve.text.parser import voices_outside_blocks
 from omni_serve.text.scripts import count_words_by_script, main_script
@@ -26,20 +33,10 @@ from omni_serve.types.results import Result, Segment, Transcript, Word
 from omni_serve.types.verdict import Fault, Verdict
 from omni_serve.voices.registry import VoiceRegistry
 
-MAX_SILENCE_SECONDS = 2.0
-"""The longest silence, beyond any pause that a tag asks for there."""
-MAX_WORDLESS_SECONDS = 1.5
-"""The longest sound in which no word is heard, such as babble after the last sentence."""
-OVERLONG_SECONDS = 0.38
-"""A word that lasts this much longer than its letters explain may hide a repeat."""
-_MAX_SECONDS_PER_LETTER = 0.09
-"""Even a slow voice is quicker. It bounds the rate that is estimated from very few words."""
-_LETTERS_PER_WORD_GAP = 2
 _EXCERPT_WORDS = 4
 """So many words on each side of an overlong one are heard again with it."""
 _SECOND_HEARING_SPEED = 0.9
 _MAX_PROMPTED_NAMES = 30
-_NEAR_SECONDS = 1.5
 
 _Timed = TypeVar("_Timed", Word, Segment, Fault)
 
@@ -55,44 +52,6 @@ class _Reading:
     spoken_text: str | None
     """The words that the talker was given, if they are known."""
     voice: str | None
-
-
-@dataclass(frozen=True)
-class _OverlongWord:
-    """A word of a transcript that has more sound, up to the next word, than it should."""
-
-    index: int
-    start: float
-    end: float
-    excess_seconds: float
-
-    def is_near(self, fault: Fault) -> bool:
-        return self.start < fault.end + _NEAR_SECONDS and fault.start < self.end + _NEAR_SECONDS
-
-
-@dataclass(frozen=True)
-class _Hearing:
-    """What one transcription of the whole speech suggests."""
-
-    words: list[Word]
-    differences: list[Difference]
-    overlong: list[_OverlongWord]
-
-    @property
-    def unexplained_seconds(self) -> float:
-        return sum(word.excess_seconds for word in self.overlong)
-
-    @property
-    def wordless(self) -> list[_OverlongWord]:
-        return [word for word in self.overlong if word.excess_seconds > MAX_WORDLESS_SECONDS]
-
-    def confirms(self, difference: Difference) -> bool:
-        if any(map(difference.is_near, self.differences)):
-            return True
-        # Words that this hearing passed over still took their time.
-        fault = difference.fault
-        adds_words = len(fault.heard) > 2 * len(fault.expected)
-        return adds_words and any(word.is_near(fault) for word in self.overlong)
 
 
 class Verifier:
@@ -116,7 +75,7 @@ class Verifier:
         reading = await asyncio.to_thread(self._reading, speech, text, parsed, speed)
         languages = []
         if language:
-            languages = [language]
+            languages = language.split()[-1:]  # Kokoro takes names such as British English.
         elif isinstance(speech, Result):
             languages = self._languages(reading)
         verdict = await self._check(reading, languages)
@@ -160,7 +119,7 @@ class Verifier:
         spoken_text, pauses = await asyncio.to_thread(_words_and_pauses, reading, language)
         await asyncio.to_thread(_check_script, spoken_text, transcript.text)
         envelope = await asyncio.to_thread(Envelope, audio, SAMPLE_RATE)
-        judge = partial(_judge, spoken_text, language, envelope)
+        judge = partial(judge_transcript, spoken_text, language, envelope)
         first = await asyncio.to_thread(judge, transcript)
 
         faults = []
@@ -170,11 +129,11 @@ class Verifier:
             names = await asyncio.to_thread(names_in, spoken_text, language)
             prompt = ", ".join(names[:_MAX_PROMPTED_NAMES]) or None
             again = await self._transcribe(audio, languages, prompt, _SECOND_HEARING_SPEED)
-            faults = _confirmed_faults(first, await asyncio.to_thread(judge, again))
+            faults = confirmed_faults(first, await asyncio.to_thread(judge, again))
         for word in first.overlong:
             if not any(map(word.is_near, faults)):
                 faults += await self._hidden_repeats(audio, envelope, language, first.words, word)
-        faults += _long_silences(envelope, pauses, _usual_pause(self._pipeline))
+        faults += long_silences(envelope, pauses, _usual_pause(self._pipeline))
         return Verdict(sorted(faults, key=lambda fault: fault.start), transcript.text)
 
     async def _hidden_repeats(
@@ -183,12 +142,12 @@ class Verifier:
         envelope: Envelope,
         language: str,
         words: list[Word],
-        overlong: _OverlongWord,
+        overlong: OverlongWord,
     ) -> list[Fault]:
         """Whisper may write a repeated phrase once, but not if it hears the two parts apart."""
         first_word = max(0, overlong.index - _EXCERPT_WORDS)
         end_word = overlong.index + _EXCERPT_WORDS + 1
-        edges = _word_edges(words, envelope)
+        edges = word_edges(words, envelope)
         third = (overlong.end - overlong.start) / 3
         cut = envelope.quietest_moment(overlong.start + third, overlong.end - third)
         bounds = [edges[first_word], cut, edges[min(end_word, len(words))]]
@@ -235,55 +194,13 @@ class Verifier:
 def _check_script(spoken_text: str, heard: str) -> None:
     """whisper-base writes Hindi in Arabic letters, and every word would then seem wrong."""
     scripts = count_words_by_script(spoken_text)
-    heard_script = main_script(count_words_by_script(heard))
-    if heard_script and scripts.total() and not scripts[heard_script]:
+    heard_scripts = count_words_by_script(heard)
+    heard_script = main_script(heard_scripts) or ""
+    if heard_scripts.total() >= MIN_SURE_WORDS and scripts.total() and not scripts[heard_script]:
         cause = f"the listener wrote this {main_script(scripts)} text in {heard_script} letters"
         raise InvalidRequest(
             f"{cause}. A larger one, such as openai/whisper-small, may do", "model"
         )
-
-
-def _judge(spoken_text: str, language: str, envelope: Envelope, transcript: Transcript) -> _Hearing:
-    words = transcript.words
-    if not words:  # An ASR engine that times no words still times its phrases.
-        words = [Word(segment.text, segment.start, segment.end) for segment in transcript.segments]
-    differences = compare(spoken_text, transcript.segments, language)
-    return _Hearing(words, differences, _overlong_words(words, envelope, language))
-
-
-def _confirmed_faults(first: _Hearing, second: _Hearing) -> list[Fault]:
-    """Where both hearings find a fault, the one that explains more of the sound describes it."""
-    better, worse = sorted([first, second], key=lambda hearing: hearing.unexplained_seconds)
-    confirmed = list(filter(worse.confirms, better.differences))
-    for difference in filter(better.confirms, worse.differences):
-        if not any(map(difference.is_near, better.differences)):
-            confirmed.append(difference)
-    faults = [difference.fault for difference in confirmed]
-    for word in first.wordless:
-        sound = Fault("invented", "", "", word.start, word.end)
-        is_confirmed = any(again.is_near(sound) for again in second.wordless)
-        if is_confirmed and not any(map(word.is_near, faults)):
-            faults.append(sound)
-    return faults
-
-
-def _word_edges(words: list[Word], envelope: Envelope) -> list[float]:
-    """Times that share all of the audio out among the words."""
-    return [0.0, *(word.start for word in words[1:]), envelope.seconds]
-
-
-def _overlong_words(words: list[Word], envelope: Envelope, language: str) -> list[_OverlongWord]:
-    spans = list(pairwise(_word_edges(words, envelope)))
-    durations = np.array([envelope.audible_seconds(start, end) for start, end in spans])
-    lengths = [spoken_length(word.text, language) + _LETTERS_PER_WORD_GAP for word in words]
-    letters = np.array(lengths or [_LETTERS_PER_WORD_GAP])
-    seconds_per_letter = min(float(np.median(durations / letters)), _MAX_SECONDS_PER_LETTER)
-    excesses = (durations - letters * seconds_per_letter).tolist()
-    return [
-        _OverlongWord(index, *spans[index], excess)
-        for index, excess in enumerate(excesses)
-        if excess > OVERLONG_SECONDS
-    ]
 
 
 def _usual_pause(pipeline: Pipeline) -> float:
@@ -322,20 +239,3 @@ def _words_and_pauses(reading: _Reading, language: str) -> tuple[str, list[float
     if spoken_text is None:
         spoken_text = " ".join(piece.text for piece in pieces if piece.words)
     return spoken_text, pauses
-
-
-def _long_silences(
-    envelope: Envelope, asked_pauses: Sequence[float], usual_pause: float
-) -> list[Fault]:
-    """Each pause that was asked for excuses one silence, the longest the longest."""
-    unused_pauses = sorted(asked_pauses)
-    faults = []
-    for start, end in sorted(envelope.silences(), key=lambda run: run[0] - run[1]):
-        excess = end - start - max(MAX_SILENCE_SECONDS, usual_pause + 1)
-        if excess <= 0:
-            break
-        if unused_pauses and excess <= unused_pauses[-1]:
-            unused_pauses.pop()
-        else:
-            faults.append(Fault("silence", "", "", start, end))
-    return faults

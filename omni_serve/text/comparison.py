@@ -24,19 +24,24 @@ MIN_RUN_LETTERS = 7
 MANY_LETTERS = 16
 """No spelling explains a difference of so many letters, however the words were divided."""
 MIN_SURE_WORDS = 3
-"""So many words are a fault however short they are, if they are repeated or replaced."""
-MAX_REPLACED_LIKENESS = 0.35
-"""Words whose spellings are more alike than this were misheard, and not replaced."""
+"""So many words are a fault however short they are."""
+MIN_ENDING_LETTERS = 4
+"""At the very end, a single missing word of this length is a fault too."""
+MAX_SPELLING_LIKENESS = 0.35
+MAX_SOUND_LIKENESS = 0.55
+"""Words that are more alike than this, in either way, were misheard and not replaced."""
 MAX_CHANCE_LETTERS = 5
 """Between two differences, a match this short may be chance, as of one "the" with another."""
 LETTERS_PER_DIGIT = 10
-"""In a language whose numbers we do not spell out, a digit may stand for so many letters."""
+"""Where it is not known how a number was read, a digit may stand for so many letters."""
 _MIN_REPEAT_PERCENT = 57
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[\w'’--{_UNSPACED}]+", regex.VERSION1)
 _UNSPACED_LETTER = regex.compile(rf"[{_UNSPACED}]")
 _NOT_A_LETTER = regex.compile(r"[^\p{L}\p{N}\p{Mc}]")
+_ALIKE_LETTERS = str.maketrans("cqgzxdbvwyeiou", "kkksstpfaaaaaa", "h")
+_DOUBLED = regex.compile(r"(.)\1+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,9 +101,9 @@ def names_in(spoken_text: str, language: str) -> list[str]:
 
 
 def spoken_length(text: str, language: str) -> float:
-    """Return about how many letters it takes to say a text."""
-    tokens = _tokens(text, language)
-    return _num_letters(tokens) + LETTERS_PER_DIGIT * _num_digits(tokens)
+    """Return about how many letters it takes to say a text, if its numbers are read at length."""
+    num_digits = sum(map(str.isdigit, text))
+    return max(_num_letters(_tokens(text, language)), LETTERS_PER_DIGIT * num_digits)
 
 
 def _tokens(text: str, language: str) -> list[_Token]:
@@ -173,8 +178,12 @@ def _fault_kind(
         unsaid = [token for token in unsaid if not token.is_number]
         added = [token for token in added if not token.is_number]
 
+    is_at_end = wanted.stop == len(expected)
+    stops_short = is_at_end and got.start == len(heard) > 0
+    if stops_short and _num_letters(unsaid) >= MIN_ENDING_LETTERS:
+        return "ending"
     if _is_longer_by_a_run(unsaid, added):
-        if wanted.stop == len(expected):
+        if is_at_end:
             return "ending"
         return "missing"
     if _is_longer_by_a_run(added, unsaid):
@@ -187,6 +196,8 @@ def _fault_kind(
 
 
 def _is_longer_by_a_run(longer: list[_Token], shorter: list[_Token]) -> bool:
+    if not shorter and _num_words(longer) >= MIN_SURE_WORDS:
+        return True
     more_words = _num_words(longer) - _num_words(shorter)
     more_letters = _num_letters(longer) - _num_letters(shorter)
     more_letters -= LETTERS_PER_DIGIT * _num_digits(shorter)
@@ -202,8 +213,9 @@ def _is_replaced(unsaid: list[_Token], added: list[_Token]) -> bool:
         return False
     if _num_words([token for token in unsaid if not token.is_name]) < MIN_RUN_WORDS:
         return False
-    likeness = Levenshtein.normalized_similarity(_letters(unsaid), _letters(added))
-    return likeness < MAX_REPLACED_LIKENESS
+    spelling = Levenshtein.normalized_similarity(_letters(unsaid), _letters(added))
+    sound = Levenshtein.normalized_similarity(_rough_sound(unsaid), _rough_sound(added))
+    return spelling < MAX_SPELLING_LIKENESS and sound < MAX_SOUND_LIKENESS
 
 
 def _is_exact_repeat(heard: list[_Token], got: slice) -> bool:
@@ -211,7 +223,9 @@ def _is_exact_repeat(heard: list[_Token], got: slice) -> bool:
     length = got.stop - got.start
     before = heard[max(0, got.start - length) : got.start]
     after = heard[got.stop : got.stop + length]
-    is_a_run = _num_words(heard[got]) >= MIN_SURE_WORDS
+    # One amount that is written as two, as in "$49 and $9.9", repeats three words of its own.
+    is_all_numbers = all(token.is_number for token in heard[got])
+    is_a_run = _num_words(heard[got]) >= MIN_SURE_WORDS + is_all_numbers
     return is_a_run and _letters(heard[got]) in (_letters(before), _letters(after))
 
 
@@ -223,6 +237,11 @@ def _is_repeat(expected: list[_Token], wanted: slice, added: list[_Token]) -> bo
 
 def _letters(tokens: list[_Token]) -> str:
     return "".join(token.letters for token in tokens)
+
+
+def _rough_sound(tokens: list[_Token]) -> str:
+    """A spelling in which the Latin letters that are easily misheard for each other are one."""
+    return _DOUBLED.sub(r"\1", _letters(tokens).translate(_ALIKE_LETTERS))
 
 
 def _num_words(tokens: list[_Token]) -> float:

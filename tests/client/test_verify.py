@@ -63,6 +63,7 @@ def test_sound_speech_has_no_fault_at_any_speed_or_with_a_pause(omni, sound):
 def test_a_file_is_checked_against_the_text_that_is_given(omni, sound):
     wav = encode.wav((sound.audio * 32767).astype("<i2").tobytes(), RATE)
     assert omni.verify(wav, TEXT).faults == []
+    assert omni.verify(wav, TEXT, language="British English").faults == []
     (fault,) = omni.verify(encode.wav(bytes(RATE), RATE), "Oh.").faults
     assert (fault.kind, fault.expected) == ("missing", "Oh.")
     with pytest.raises(InvalidRequest, match="needs the text"):

@@ -26,11 +26,13 @@ def faults(text, heard, language="en"):
         ("Lunch is at 12:15 in the hall.", "Lunch is at 1215 in the hall."),
         ("She paid $12.50 for it.", "She paid 12.50 for it."),
         ("She paid twelve fifty for it.", "She paid $12.50 for it."),
+        ("It comes to $1,249.99 with tax.", "It comes to $1,249 and $9.9 with tax."),
         ("Ring 555-0142 after six.", "Ring 5550142 after 6."),
         ("Siobhan Ní Dhomhnaill left Worcester.", "Chivorni.com left Wooster."),
         ("They met Khazrund in Thiruvananthapuram.", "They met cars or in in Tim Ruvon Interporum"),
         ("I do not think it is a well-known colour.", "I don't think it's a wellknown color."),
         ("Mitochondria make adenosine triphosphate.", "My Takondria make adornous on trifusate"),
+        ("Her brother mowed the lawn.", "Her brother mode belonged."),
         ("It was cold. It was cold. It was colder.", "It was called. It was cold, it was colder."),
     ],
 )
@@ -44,6 +46,8 @@ def test_mishearing_and_spelling_are_no_fault(text, heard):
         ("and damp had ", "", ("missing", "and damp had", "")),
         (" it had stopped", "", ("ending", "it had stopped", "")),
         ("for nine winters,", "for 9 winters, for 9 winters", ("repeated", "", "for nine winters")),
+        (" stopped", "", ("ending", "stopped", "")),
+        ("Yet", "Yet it is a", ("invented", "", "it is a")),
         ("Yet", "Yet as we all know", ("invented", "", "as we all know")),
         (
             "when he wound it",
@@ -64,7 +68,7 @@ def test_other_languages_are_compared_by_their_own_words():
     assert faults("Näin yhdeksän sataa kaksi lintua.", "Näin 902 lintua", "fi") == []
 
 
-@given(st.integers(0, 33), st.integers(4, 12), st.booleans())
+@given(st.integers(0, 33), st.integers(3, 12), st.booleans())
 def test_any_run_that_is_left_out_or_said_twice_is_one_fault(start, length, repeats):
     words = STORY.split()
     end = start + length

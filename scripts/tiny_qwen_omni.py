@@ -187,12 +187,17 @@ def _write_processor(folder: Path, name: str, patch_size: int) -> None:
 
 
 @torch.no_grad()
-def random_qwen3(settings: dict[str, Any], pad_weight: float = 5.0, device: str = "cpu") -> Any:
+def random_qwen3(
+    settings: dict[str, Any],
+    pad_weight: float = 5.0,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Any:
     """The larger `pad_weight`, the sooner after the text the talker stops."""
     config = transformers.Qwen3OmniMoeConfig(**settings)
     with torch.device("meta"):
         model = transformers.Qwen3OmniMoeForConditionalGeneration(config)
-    fill(model.to_empty(device=device))
+    fill(model.to(dtype).to_empty(device=device))
     talker = config.talker_config
     codes = config.code2wav_config.codebook_size
     _tame(model, model.talker.text_projection, talker.codec_eos_token_id, codes, pad_weight)

@@ -10,6 +10,7 @@ import asyncio
 import gc
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +27,20 @@ MIXED = (4, 18, 8, 14, 6, 16, 10, 12)
 END = tiny_qwen_omni.ID["im_end"]
 
 
-def random_model(experts: int, tiny: bool, device: str = "cpu") -> Any:
+def random_model(
+    experts: int,
+    tiny: bool,
+    device: str = "cpu",
+    thinker_sizes: Mapping[str, object] | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Any:
     settings = tiny_qwen_omni.qwen3_settings()
     if not tiny:
         thinker = settings["thinker_config"]
         talker = settings["talker_config"]
         thinker["text_config"]["hidden_size"] = talker["thinker_hidden_size"] = 2048
         thinker["audio_config"]["output_dim"] = thinker["vision_config"]["out_hidden_size"] = 2048
+        thinker["text_config"].update(thinker_sizes or {})
         shape = {"hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128}
         talker["text_config"].update(
             shape,
@@ -59,7 +67,7 @@ def random_model(experts: int, tiny: bool, device: str = "cpu") -> Any:
         talker["speaker_id"] = {name: id + shift for name, id in talker["speaker_id"].items()}
         talker["num_code_groups"] = 16
         settings["code2wav_config"] = {}  # transformers' defaults are the released sizes.
-    model = tiny_qwen_omni.random_qwen3(settings, pad_weight=30, device=device)
+    model = tiny_qwen_omni.random_qwen3(settings, pad_weight=30, device=device, dtype=dtype)
     model.thinker.lm_head.weight.data[END] = 0  # Replies end where the benchmark says.
     return model
 

@@ -36,7 +36,8 @@ def why_unusable(index: int) -> str | None:
             "Install a CUDA build of torch"
         )
     needed = _OLDEST_DRIVERS.get(int(cuda.partition(".")[0]), 0)
-    if int(driver.partition(".")[0]) < needed:
+    branch = driver.partition(".")[0]
+    if branch.isdecimal() and int(branch) < needed:
         return (
             f"the {card} has driver {driver}, and torch's CUDA {cuda} needs driver {needed} or "
             "newer. Update the driver, or install a build of torch for an older CUDA"

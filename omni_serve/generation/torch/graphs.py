@@ -61,7 +61,7 @@ class Graphs:
     def capture(self, step: Callable[..., object], *inputs: StepInput) -> bool:
         """Record the graph for inputs like these, and return whether there now is one.
 
-        This runs the step once, so the inputs must be all padding. Capture every bucket at the
+        This also runs the step, so the inputs must be all padding. Capture every bucket at the
         start, and the largest first, so that the others fit in its memory.
 
         There is a graph for each `step`, each shape of the tensors and each value of the other
@@ -88,6 +88,7 @@ class Graphs:
             self.capturing = False
             log.warning("no CUDA graph could be captured, so steps run eagerly", exc_info=True)
             return False
+        graph.replay()  # A graph's first launch uploads it to the device, which is slow.
         self._captured[_key(step, inputs)] = _Captured(graph, buffers, result)
         return True
 

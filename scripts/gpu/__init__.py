@@ -1,0 +1,1 @@
+"""The trials of scripts/gpu_check.py. Each module that it names has `async def run(trial)`."""

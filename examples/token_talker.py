@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, MimiModel, PreTrainedTok
 
 from omni_serve import Omni
 
-SENTENCES = ["The morning train is late again.", "Please close the kitchen window."]
+SENTENCES = ["We walked along the river yesterday.", "Please close the kitchen window."]
 
 # The layout of the tokens, which token_talker.yaml repeats.
 CONTROL_TOKENS = ["<pad>", "<text>", "<speech>", "<end>"]
@@ -87,6 +87,7 @@ def train(codes_of_sentence, folder):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # The model is so small that more would mostly wait for each other.
     with Omni(overrides={"thinker": None, "talker.input.from": None}) as piper:
         recordings = list(piper.generate(SENTENCES, verbatim=True, seed=0))
     mimi = MimiModel.from_pretrained("kyutai/mimi")

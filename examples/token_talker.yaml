@@ -1,5 +1,6 @@
 # A language model that writes Mimi's codes. Make it first, with python examples/token_talker.py.
-# It knows two sentences: "The morning train is late again." and "Please close the kitchen window."
+# It knows two sentences:
+# "We walked along the river yesterday." and "Please close the kitchen window."
 stages:
   talker:
     engine: codec-lm.talker

@@ -32,10 +32,13 @@ _MAX_CHANNELS_FOR_LONG_TILES = 192
 """Wider layers have few steps a frame, and long tiles would double the weights that they read."""
 
 
-def compile_layers(network: StreamingSequential) -> None:
-    """Change a float32 network in place. Layers that do not suit the kernel stay on torch."""
-    network.layers = nn.ModuleList(_compile_sequence(list(network.layers)))
-    compile_linears(network, exact=False)
+def compile_layers(network: StreamingSequential, exact: bool = False) -> None:
+    """Change a float32 network in place. Layers that do not suit the kernel stay on torch.
+
+    If `exact`, the products stay in float32.
+    """
+    network.layers = nn.ModuleList(_compile_sequence(list(network.layers), exact))
+    compile_linears(network, exact)
     for module in network.modules():
         if isinstance(module, WindowedAttention):
             module.attend = partial(_attend_by_stream, module)  # type: ignore[method-assign]
@@ -55,11 +58,15 @@ def compile_linears(network: nn.Module, exact: bool) -> None:
 class CompiledConv(StatefulLayer):
     """A `CausalConv` together with the activation before it. Its state is not yet activated."""
 
-    def __init__(self, conv: CausalConv, activation: SnakeBeta | nn.ELU | None) -> None:
+    def __init__(
+        self, conv: CausalConv, activation: SnakeBeta | nn.ELU | None, exact: bool
+    ) -> None:
         super().__init__(conv.context_steps, conv.context_channels, conv.silent_steps)
         self.upsampling = conv.upsampling
         self.out_channels = len(conv.weight)
-        self._convolution = _convolution(conv.weight.mT, conv.bias, conv.dilation, activation)
+        self._convolution = _convolution(
+            conv.weight.mT, conv.bias, conv.dilation, activation, exact
+        )
 
     def forward(self, hidden: Tensor, batch: FrameBatch, residual: Tensor | None = None) -> Tensor:
         frames, steps, _ = hidden.shape
@@ -126,23 +133,23 @@ def _attend_by_stream(
     return torch.cat(outputs).reshape(frames, steps, -1)
 
 
-def _compile_sequence(layers: list[nn.Module]) -> list[nn.Module]:
+def _compile_sequence(layers: list[nn.Module], exact: bool) -> list[nn.Module]:
     compiled: list[nn.Module] = []
     for layer in layers:
         if isinstance(layer, CausalConv) and _suits_kernel(layer):
             activation = None
             if compiled and _can_be_fused(compiled[-1]):
                 activation = compiled.pop()
-            compiled.append(CompiledConv(layer, activation))
+            compiled.append(CompiledConv(layer, activation, exact))
         elif isinstance(layer, Residual):
-            compiled.append(_compile_residual(layer))
+            compiled.append(_compile_residual(layer, exact))
         else:
             compiled.append(layer)
     return compiled
 
 
-def _compile_residual(residual: Residual) -> nn.Module:
-    *body, last = _compile_sequence(list(residual.layers))
+def _compile_residual(residual: Residual, exact: bool) -> nn.Module:
+    *body, last = _compile_sequence(list(residual.layers), exact)
     if isinstance(last, CompiledConv) and _fills_panels(last.out_channels):
         return CompiledResidual(body, last)
     return Residual(*body, last)

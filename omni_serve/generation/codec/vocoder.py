@@ -100,6 +100,8 @@ class CodecVocoder(TorchVocoder):
 
     Args = GraphArgs
     default_max_batch_frames = 64
+    exact: ClassVar[bool] = False
+    """Whether the compiled kernel keeps to float32, even where int16 would be faster."""
 
     def __init__(self, setup: Setup) -> None:
         from omni_serve.generation.codec.compiled import compile_layers
@@ -115,9 +117,9 @@ class CodecVocoder(TorchVocoder):
         super().__init__(setup)
         self.decoder = self.load_decoder()
         if is_compiled:
-            compile_layers(self.decoder.to_latents)
-            compile_layers(self.decoder.to_samples)
-            if int16.instruction(PROCESSOR):
+            compile_layers(self.decoder.to_latents, self.exact)
+            compile_layers(self.decoder.to_samples, self.exact)
+            if int16.instruction(PROCESSOR) and not self.exact:
                 self.dtype = "int16"
         self.sample_rate = self.decoder.sample_rate
         self.runner = CodecRunner(

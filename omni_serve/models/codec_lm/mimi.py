@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers.models.mimi import modeling_mimi as mimi
 
-from omni_serve.generation.codec.code2wav import CodebookEmbedding
 from omni_serve.generation.codec.decoder import StreamingDecoder
 from omni_serve.generation.codec.layers import (
+    CodebookEmbedding,
     Residual,
     StreamingConv1d,
     StreamingConvTranspose1d,

@@ -68,6 +68,8 @@ class AnyCodecVocoder(TorchVocoder):
 class MimiVocoder(CodecVocoder):
     """Groups frames into chunks that grow, and decodes them as one stream for each utterance."""
 
+    exact = True
+
     def __init__(self, setup: Setup, spec: CodecSpec, args: CodecArgs) -> None:
         self._spec = spec
         self._chunking = args.chunking(spec, default_first_frames=1)

@@ -151,6 +151,8 @@ def _decimal_comma(match: Match) -> str | None:
     return None
 
 
+# "th' boy" and "th'end"
+_elided_the = substitution(r"(?<![\w'’])([Tt]h)['’](?= ?[A-Za-z])", r"\1e")
 # "1-1/2" becomes "1 1/2".
 _hyphenated_fraction = substitution(
     rf"{START}(?<![-/])(\d\d?)-(?=[1-7]/(?:[2348]|16){END}(?!/))", r"\1 "
@@ -160,6 +162,7 @@ RULES = [
     _compatibility_characters,
     _text_in_capitals,
     _interjection,
+    _elided_the,
     _thousands_separators,
     _indian_grouping,
     _decimal_comma,

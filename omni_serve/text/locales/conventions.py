@@ -13,9 +13,9 @@ import msgspec
 
 from omni_serve.text.patterns import Match
 
-LETTER = r"(?:[^\W\d_\u2e80-\u9fff]|[\u0900-\u0963])"
+LETTER = r"(?:[^\W\d_\u2e80-\u9fff]|[\u0900-\u0963\u0980-\u0dff])"
 """Matches a letter of a script that has spaces between its words. Unlike `\\w`, it takes in the
-vowel signs of Devanagari."""
+vowel signs of India's scripts."""
 WORD_START = rf"(?<!{LETTER})"
 WORD_END = rf"(?!{LETTER})"
 
@@ -117,9 +117,9 @@ class Conventions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     years: list[Reading] = []
     """A number of four digits that fits none of these is an amount."""
     years_of_dates: list[Reading] = msgspec.field(
-        default_factory=lambda: [Reading("{numbering-year}")]
+        default_factory=lambda: [Reading("{numbering-year}", up_to=1999)]
     )
-    """How a year is read after a month."""
+    """How a year is read after a month. CLDR's years from 2000 on are wrong in some languages."""
     date_cue: str = ""
     """A pattern for the words before "5/3" that make it a date."""
     times: list[Reading] = []

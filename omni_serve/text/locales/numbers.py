@@ -226,14 +226,16 @@ class NumberRules:
             return ", "
         return said and f" {said} "
 
-    def _power(self, match: Match) -> str:
+    def _power(self, match: Match) -> str | None:
         exponent = unicodedata.normalize("NFKC", match[0]).lstrip("^")
         symbols = self._conventions.symbols
+        if "^" not in symbols:
+            return None
         named = symbols.get({"2": "²", "3": "³"}.get(exponent, ""))
         if named:
             return named
         exponent = exponent.replace("−", f"{self._speller.minus} ")
-        return f"{symbols.get('^', '^')} {exponent}"
+        return f"{symbols['^']} {exponent}"
 
     def _number(self, match: Match) -> str:
         numeral = self._speller.parse(match[0])

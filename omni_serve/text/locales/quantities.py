@@ -31,8 +31,10 @@ _UNITS_WITH_LOCAL_SYMBOLS = (
     "kilocalorie megahertz gigahertz"
 )
 """CLDR's symbols for these are added to the international ones: "км", "Std.", "Go"."""
-_MULTIPLES_OF_WATT_HOUR = {"MWh": "mega", "GWh": "giga", "TWh": "tera", "Wh": ""}
+_MULTIPLES_OF_WATT_HOUR = {"MWh": "megawatt", "GWh": "gigawatt", "TWh": "terawatt", "Wh": "watt"}
 """CLDR names only the kilowatt hour."""
+_DENOMINATORS = "second minute hour gram kilogram liter meter kilometer square-meter"
+"""CLDR has a phrase for a rate by each of these."""
 _SYMBOLS_THAT_ARE_WORDS = ("ha", "s", "t", "V", "с", "г", "Go", "To", "Ko")
 _SYMBOLS_WITHOUT_NUMBER = ("km/h", "kWh", "°C", "°F", "m²", "m³", "km²", "kg", "km", "%")
 
@@ -187,14 +189,20 @@ class QuantityRules:
         template = self._speller.unit(self._units[symbol], count)
         if symbol not in _MULTIPLES_OF_WATT_HOUR:
             return template
-        # The words for kilowatt and megawatt differ as those for their hours do.
-        kilowatt = _noun(self._cldr.unit_template("kilowatt", Decimal(1)))
-        other = _noun(
-            self._cldr.unit_template(f"{_MULTIPLES_OF_WATT_HOUR[symbol]}watt", Decimal(1))
-        )
-        return re.sub(
-            re.escape(kilowatt[:7]), lambda _: other[: 7 - len(kilowatt) or None], template
-        )
+        # Most languages' word for kilowatt hour has the same prefix as their word for kilowatt.
+        power = _MULTIPLES_OF_WATT_HOUR[symbol]
+        kilo = self._prefix_of("kilowatt")
+        if kilo and kilo in template:
+            return template.replace(kilo, self._prefix_of(power), 1)
+        return f"{self._speller.unit(power, count)} {_noun(self._speller.unit('hour', Decimal(1)))}"
+
+    def _prefix_of(self, power: str) -> str:
+        """Return what is before "watt" in the name of a unit of power, or "" if that is unclear."""
+        watt = _noun(self._speller.unit("watt", Decimal(1))).lower()
+        name = _noun(self._speller.unit(power, Decimal(1)))
+        if not name.lower().endswith(watt):
+            return ""
+        return name[: -len(watt)]
 
     def _percent_first(self, match: Match) -> str | None:
         """Reads the Turkish "%25"."""
@@ -260,10 +268,13 @@ class QuantityRules:
         per = match.groupdict().get("per")
         if not per:
             return said
-        if per in self._units:
-            unit = self._units[per]
-            if "-per-" not in unit and unit not in ("percent", "permille"):
-                return self._cldr.rate_template(unit).replace("{}", said)
+        unit = self._units.get(per)
+        if unit in _DENOMINATORS.split():
+            template = self._cldr.rate_template(unit)
+            if "{}" in template and "/" not in template:
+                return template.replace("{}", said)
+        if unit:
+            per = _noun(self._unit(per, Decimal(1)))
         return f"{said} {self._conventions.per} {per}"
 
 

@@ -160,7 +160,8 @@ class NumberSpeller:
         """Return the template of a unit that CLDR knows, such as "kilowatt-hour"."""
         if unit in self.conventions.unit_names:
             return self.inflect(self.conventions.unit_names[unit], count)
-        return self.cldr.unit_template(unit, count)
+        template = self.cldr.unit_template(unit, count)
+        return template.replace("/", f" {self.conventions.per} ")
 
     def inflect(self, forms: str, count: Decimal) -> str:
         """Choose from a noun's "singular|plural"."""

@@ -2,18 +2,19 @@
 
 import html
 import re
-import textwrap
 from collections.abc import Iterable, Iterator
+from itertools import accumulate, pairwise
 from typing import Literal
 
+import numpy as np
+
+from omni_serve.text.caption_layout import CUE_COLUMNS, display_width, join_words, lay_out
 from omni_serve.types.results import Segment, Word
 
 CaptionFormat = Literal["srt", "vtt"]
 
 _MILLISECOND_SEPARATORS = {"srt": ",", "vtt": "."}
-_LINE_CHARS = 42
-_CUE_CHARS = 74
-"""Two lines, with room for an uneven break."""
+_BREAKABLE_SPACE = re.compile(r"[^\S\u00a0\u202f]+")
 _CUE_SECONDS = 6.0
 _GAP_SECONDS = 0.2
 _STOP = re.compile(r"[.!?…。！？؟।][\"'”’»)」]*$")
@@ -27,25 +28,43 @@ def captions(words: Iterable[Word], format: CaptionFormat) -> str:
     """Return the text of a caption file. A cue is a sentence, or as much as fits two lines."""
     cues = []
     for cue_words in _group_into_cues(words):
-        text = " ".join(word.text for word in cue_words)
-        cues.append(Word(text, cue_words[0].start, cue_words[-1].end))
+        text = join_words([word.text for word in cue_words])
+        cues.append(Segment(text, cue_words[0].start, cue_words[-1].end, words=cue_words))
     return segment_captions(cues, format)
 
 
 def segment_captions(segments: Iterable[Segment | Word], format: CaptionFormat) -> str:
-    """Return the text of a caption file that has a cue for each segment."""
+    """Return the text of a caption file. A segment too long for two lines gets several cues."""
     blocks = [_header(format)]
-    for number, segment in enumerate(segments, start=1):
-        text = textwrap.fill(
-            " ".join(segment.text.strip().splitlines()),
-            _LINE_CHARS,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        start_ms = round(segment.start * 1000)
-        end_ms = max(round(segment.end * 1000), start_ms + 1)
-        blocks.append(_cue(number, start_ms, end_ms, f"{_escape(text, format)}\n", format))
+    for segment in segments:
+        text = _BREAKABLE_SPACE.sub(" ", segment.text).strip()
+        if format == "srt":  # Its escapes change the width.
+            text = _escape(text, format)
+        cues = lay_out(text)
+        times = _cue_times(segment, text, cues)
+        for lines, (start, end) in zip(cues, pairwise(times), strict=True):
+            shown = _escape("".join(f"{line.rstrip(' ')}\n" for line in lines), format)
+            start_ms = round(start * 1000)
+            end_ms = max(round(end * 1000), start_ms + 1)
+            blocks.append(_cue(len(blocks), start_ms, end_ms, shown, format))
     return "".join(blocks)
+
+
+def _cue_times(segment: Segment | Word, text: str, cues: list[list[str]]) -> list[float]:
+    """When each cue begins and the last ends: by the words' times, or else evenly by letters."""
+    offsets = [0]
+    times = [segment.start]
+    searched = 0
+    for word in segment.words if isinstance(segment, Segment) else ():
+        offset = text.find(word.text, searched)
+        if offset < 0:
+            continue
+        searched = offset + len(word.text)
+        if offset > offsets[-1] and times[-1] < word.start < segment.end:
+            offsets.append(offset)
+            times.append(word.start)
+    cuts = [0, *accumulate(len("".join(lines)) for lines in cues)]
+    return np.interp(cuts, [*offsets, len(text)], [*times, segment.end]).tolist()
 
 
 def joined(files: Iterable[tuple[str, float]], format: CaptionFormat) -> Iterator[str]:
@@ -101,8 +120,8 @@ def _begins_new_cue(cue: list[Word], word: Word) -> bool:
     # A full stop alone is not enough: no pause follows that of "Dr."
     if gap >= 2 * _GAP_SECONDS or (gap >= _GAP_SECONDS and _STOP.search(cue[-1].text)):
         return True
-    num_chars = sum(len(earlier.text) + 1 for earlier in cue) + len(word.text)
-    return num_chars > _CUE_CHARS or word.end - cue[0].start > _CUE_SECONDS
+    columns = display_width(join_words([one.text for one in (*cue, word)]))
+    return columns > CUE_COLUMNS or word.end - cue[0].start > _CUE_SECONDS
 
 
 def _parse_time(time: str) -> int:

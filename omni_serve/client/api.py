@@ -13,6 +13,7 @@ import pydantic
 from msgspec import to_builtins
 from msgspec.structs import replace
 
+from omni_serve.client.recordings import Recording, recording_fields
 from omni_serve.client.stream import Stream
 from omni_serve.client.streaming_input import StreamingInput, text_payloads
 from omni_serve.client.warm_up import SAMPLE_TEXT, warm_up_branch
@@ -483,14 +484,20 @@ class AsyncOmni:
 
     # Transcribing
 
-    async def transcribe(self, data: bytes, **options: Any) -> Transcript:
-        """Transcribe the bytes of an audio file. The options are those of `transcription`."""
+    async def transcribe(self, data: Recording, **options: Any) -> Transcript:
+        """Transcribe an audio or video file. The options are those of `transcription`."""
         result = await self.transcription(data, **options).result()
         return result.transcript or Transcript.join([])
 
+    @property
+    def times_words(self) -> bool:
+        """Whether the running ASR model can time each word that it transcribes."""
+        asr = self.voice_registry.stage_abilities(self.pipeline.tasks.transcribe)
+        return "words" in asr.hearing_options
+
     def transcription(
         self,
-        data: bytes,
+        data: Recording,
         *,
         language: str | None = None,
         languages: Collection[str] = (),
@@ -503,7 +510,10 @@ class AsyncOmni:
         priority: Priority = "live",
         request_id: str | None = None,
     ) -> Stream:
-        """Start to transcribe an audio file's bytes. Each delta's `transcript` is the next part."""
+        """Start to transcribe a file. Each delta's `transcript` is the next part.
+
+        Given a path or an open file in place of bytes, Whisper reads it a little at a time.
+        """
         if "transcript" not in self.outputs:
             raise InvalidRequest(
                 "this pipeline has no listener, so it cannot transcribe; --config voice has one",
@@ -513,7 +523,9 @@ class AsyncOmni:
         limits = self.pipeline.limits
         asr = self.voice_registry.stage_abilities(self.pipeline.stages_with_output("transcript")[0])
         options = {"likely_language": likely_language, "words": words, "translate": translate}
-        payload = prompts.transcription_payload(data, language, prompt, temperature, limits)
+        opens_files = asr.opens_files and self.pipeline.launcher != "ray"
+        payload = recording_fields(data, limits, opens_files)
+        payload |= prompts.transcription_payload(language, prompt, temperature, limits)
         payload |= prompts.possible_languages(languages, payload, limits)
         payload |= prompts.asr_option_fields(options, asr.hearing_options, limits)
         request = Request(

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import (
     AsyncIterator,
     Callable,
+    Collection,
     Coroutine,
     Generator,
     Iterable,
@@ -21,6 +22,7 @@ from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
 from omni_serve.client.api import AsyncOmni
+from omni_serve.client.recordings import Recording
 from omni_serve.client.stream import Stream, start_when_admitted
 from omni_serve.config.schema import Pipeline
 from omni_serve.errors import Unavailable
@@ -32,7 +34,10 @@ T = TypeVar("T")
 
 
 class Omni:
-    """A blocking `AsyncOmni`. It starts the pipeline at once, on a thread of its own."""
+    """A blocking `AsyncOmni`. It starts the pipeline at once, on a thread of its own.
+
+    With `stages`, it starts only those.
+    """
 
     def __init__(
         self,
@@ -43,6 +48,7 @@ class Omni:
         trace: str | os.PathLike[str] | None = None,
         voices_dir: str | os.PathLike[str] | None = None,
         verify: bool = False,
+        stages: Collection[str] | None = None,
     ) -> None:
         self._omni = AsyncOmni(
             config, model, overrides, trace=trace, voices_dir=voices_dir, verify=verify
@@ -52,7 +58,7 @@ class Omni:
         self._thread.start()
         try:
             # Most requests here are batch work, whose cost admission need not know.
-            self._submit(self._omni.start(warm_up=False)).result()
+            self._submit(self._omni.start(stages, warm_up=False)).result()
         except BaseException:
             self.close()
             raise
@@ -80,8 +86,19 @@ class Omni:
             start = partial(self._omni.stream, _iterate_in_thread(prompt), **options)
         return BlockingStream(self, self._wait(_call(start)))
 
-    def transcribe(self, data: bytes, **options: Any) -> Transcript:
-        """Transcribe the bytes of an audio file, with the options of `AsyncOmni.transcription`."""
+    @property
+    def times_words(self) -> bool:
+        """Whether the ASR model can time each word that it transcribes."""
+        return self._omni.times_words
+
+    def transcription(self, data: Recording, **options: Any) -> "BlockingStream":
+        """Start to transcribe a file. Each delta's `transcript` is the next part."""
+        options.setdefault("priority", "batch")
+        start = partial(self._omni.transcription, data, **options)
+        return BlockingStream(self, self._wait(start_when_admitted(start)))
+
+    def transcribe(self, data: Recording, **options: Any) -> Transcript:
+        """Transcribe an audio or video file, with the options of `AsyncOmni.transcription`."""
         options.setdefault("priority", "batch")
         start = partial(self._omni.transcription, data, **options)
         result = self._wait(_run_to_result(start))

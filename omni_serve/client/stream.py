@@ -15,6 +15,7 @@ from omni_serve.errors import OmniError, Overloaded
 from omni_serve.payload import Payload, codec
 from omni_serve.pipeline.routes import Hop
 from omni_serve.runtime.front.router import Router
+from omni_serve.types.media import Damage
 from omni_serve.types.request import SAMPLE_RATE, Request
 from omni_serve.types.results import Delta, Result, Segment, Transcript, Word
 from omni_serve.types.voice import Voice
@@ -289,5 +290,7 @@ def _transcript_delta(payload: Payload) -> Delta:
         seconds=payload.get("seconds", 0.0),
         language_name=payload.get("language_name"),
         warnings=payload.get("warnings", []),
+        damage=[Damage(**place) for place in payload.get("damage", ())],
+        transcribed_seconds=payload.get("transcribed_seconds", 0.0),
     )
     return Delta(transcript=transcript, warnings=transcript.warnings)

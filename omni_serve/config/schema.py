@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 
 class Section(BaseModel):
@@ -212,6 +212,12 @@ class Stage(Section):
     )
 
 
+_GENERAL_LIMITS = {
+    "max_transcription_bytes": ("max_media_bytes", "max_body_bytes"),
+    "max_transcription_seconds": ("max_media_seconds",),
+}
+
+
 class Limits(Section):
     """Bounds on requests. A request beyond a limit is refused with a message that names it."""
 
@@ -237,10 +243,21 @@ class Limits(Section):
         default=64 << 20, description="The largest HTTP request body, in bytes."
     )
     max_media_bytes: Count = Field(
-        default=32 << 20, description="The largest image, audio or video file, in bytes."
+        default=32 << 20, description="The largest image, audio or video in a prompt, in bytes."
     )
     max_media_seconds: Seconds = Field(
-        default=1_800.0, description="The longest audio or video file, in seconds."
+        default=1_800.0, description="The longest audio or video in a prompt, in seconds."
+    )
+    max_transcription_bytes: Count = Field(
+        default=8 << 30,
+        description="The largest file to transcribe, in bytes. An upload waits on disk, and those "
+        "beyond `max_body_bytes` share this much room. If `max_media_bytes` or `max_body_bytes` is "
+        "set, the lower of them is the default.",
+    )
+    max_transcription_seconds: Seconds = Field(
+        default=43_200.0,
+        description="The longest file to transcribe, in seconds. If `max_media_seconds` is set, "
+        "that is the default.",
     )
     max_voice_bytes: Count = Field(
         default=10 << 20, description="The largest recording or other file of a voice, in bytes."
@@ -257,6 +274,27 @@ class Limits(Section):
         description="How long a client may go without sending any of its body or of a text that it "
         "is writing, or without reading any of its reply.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_general_limits(cls, given: object) -> object:
+        """Whoever has set a limit on all media or all bodies means transcriptions too."""
+        if not isinstance(given, dict):
+            return given
+        defaults = {}
+        for name, general_names in _GENERAL_LIMITS.items():
+            values = [given.get(general) for general in general_names]
+            numbers = [value for value in values if isinstance(value, int | float) and value > 0]
+            if numbers:
+                defaults[name] = min(numbers)
+        return defaults | given
+
+    def name(self, key: str) -> str:
+        """How an error names a limit, along with the general limit whose value it has."""
+        for general in _GENERAL_LIMITS.get(key, ()):
+            if getattr(self, general) == getattr(self, key):
+                return f"limits.{key}, which follows limits.{general}"
+        return f"limits.{key}"
 
 
 class Supervision(Section):

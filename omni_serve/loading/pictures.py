@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import av
 
-from omni_serve.audio.decode import decodable, open_container
+from omni_serve.audio.container import decodable, open_container
 from omni_serve.errors import InvalidRequest
 
 if TYPE_CHECKING:

@@ -21,7 +21,17 @@ CLIENT_FIELDS = {
         }
     ),
     "audio": frozenset({"audio", "sample_rate", "words", "warnings"}),
-    "transcript": frozenset({"segments", "language", "language_name", "seconds", "warnings"}),
+    "transcript": frozenset(
+        {
+            "segments",
+            "language",
+            "language_name",
+            "seconds",
+            "transcribed_seconds",
+            "damage",
+            "warnings",
+        }
+    ),
 }
 """The fields that the client is given, for each kind of a stage's `output`."""
 

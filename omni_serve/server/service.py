@@ -11,6 +11,7 @@ from omni_serve.errors import InvalidRequest, Unavailable
 from omni_serve.server import request_log
 from omni_serve.server.schemas import Id
 from omni_serve.server.turn_model import TurnModel
+from omni_serve.server.uploads import UploadSpace
 from omni_serve.types.voice import parse_blend
 from omni_serve.voices.registry import spelt_as
 
@@ -60,6 +61,7 @@ class Service:
     drain_expired: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when `supervision.drain_seconds` have passed. The remaining sessions are then closed."""
     turn_model: TurnModel = field(default_factory=TurnModel)
+    upload_space: UploadSpace = field(default_factory=UploadSpace)
     granted_voices: frozenset[str] | None = None
     """The only stored voices that the client may use or learn of. With None, it may use all."""
 

@@ -244,20 +244,13 @@ def checked_pronunciations(given: object) -> dict[str, str]:
 
 
 def transcription_payload(
-    data: object, language: object, prompt: object, temperature: object, limits: Limits
+    language: object, prompt: object, temperature: object, limits: Limits
 ) -> Payload:
-    """Return the payload that a speech recogniser receives for a transcription."""
-    if not isinstance(data, bytes | bytearray | memoryview):
-        message = f"the audio must be the bytes of a file, not {type(data).__name__}"
-        raise InvalidRequest(message, "file")
-    file = bytes(data)
-    if not file:
-        raise InvalidRequest("the file is empty", "file")
-    _check_limit(f"the file has {len(file)} bytes", len(file), limits, "max_media_bytes", "file")
+    """Return the fields that a speech recogniser receives beside the recording."""
     if not (isinstance(temperature, int | float) and 0 <= temperature <= 1):
         raise InvalidRequest(f"temperature must be from 0 to 1, not {temperature!r}", "temperature")
 
-    payload = {"file": file, "temperature": float(temperature)}
+    payload: Payload = {"temperature": float(temperature)}
     for name, hint in {"language": language, "prompt": prompt}.items():
         # HTML forms also send their empty fields.
         is_blank = isinstance(hint, str) and not hint.strip()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from omni_serve.types.media import Damage
 from omni_serve.types.request import SAMPLE_RATE
 
 SPEECH_CUT_WARNING = "the speech was cut at the model's token limit"
@@ -59,6 +60,10 @@ class Transcript:
     language_name: str | None = None
     """The language in full, such as "english"."""
     warnings: list[str] = field(default_factory=list)
+    damage: list[Damage] = field(default_factory=list)
+    """Where the file is damaged or cut short. Each place also has a warning."""
+    transcribed_seconds: float = 0.0
+    """How far into the audio the transcription has come."""
 
     @property
     def text(self) -> str:
@@ -76,7 +81,9 @@ class Transcript:
         seconds = max((piece.seconds for piece in pieces), default=0.0)
         first = next((piece for piece in pieces if piece.language), cls([], None, 0.0))
         warnings = [warning for piece in pieces for warning in piece.warnings]
-        return cls(segments, first.language, seconds, first.language_name, warnings)
+        damage = [place for piece in pieces for place in piece.damage]
+        done = max((piece.transcribed_seconds for piece in pieces), default=0.0)
+        return cls(segments, first.language, seconds, first.language_name, warnings, damage, done)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_serve.audio import decode
+from omni_serve.audio import container
 from omni_serve.audio.decode import decode_audio
 from omni_serve.audio.encode import wav
 from omni_serve.errors import InvalidRequest
@@ -160,7 +160,7 @@ def test_endless_changes_of_rate_are_refused():
 
 
 def test_a_million_tags_are_refused(monkeypatch):
-    monkeypatch.setattr(decode, "OPENING_SECONDS", 0.02)
+    monkeypatch.setattr(container, "OPENING_SECONDS", 0.02)
     tags = b"INFO" + b"".join(struct.pack("<II2s", 0x41414141 + n, 2, b"a") for n in range(10**6))
     plain = wav(bytes(3200), 16_000)
     body = plain[8:36] + b"LIST" + struct.pack("<I", len(tags)) + tags + plain[36:]

@@ -50,7 +50,8 @@ class WhisperBatcher:
 
     def __init__(self, setup: Setup, model: str, language: str | None, short_windows: bool) -> None:
         use_threads(setup.threads)
-        self._model, self.vocabulary = _load(setup.stage, model)
+        self._model, self.vocabulary, self.dtype = _load(setup.stage, model)
+        self.device = str(self._model.device)
         Vad().feed(np.zeros(RATE))  # This loads Silero, or says at the start that it cannot.
         self._short_windows = short_windows
         if short_windows:
@@ -61,7 +62,7 @@ class WhisperBatcher:
                 self._default_language = self.vocabulary.language_code(language)
             except InvalidRequest as error:
                 raise ConfigError(f"engine_args.language: {error}") from None
-        self._max_seconds = setup.limits.max_media_seconds
+        self._limits = setup.limits
 
         # A long file has several windows under way, and without a limit on its decoder calls it
         # would make a step as many times longer.
@@ -103,7 +104,7 @@ class WhisperBatcher:
             word_times="words" in payload,
         )
         self.requests[job.request.id] = ASRRequest(
-            job, payload, transcriber, likely_language, self._transcript_cache, self._max_seconds
+            job, payload, transcriber, likely_language, self._transcript_cache, self._limits
         )
 
     def select(self, ids: list[str], threads: int) -> list[str]:
@@ -185,8 +186,9 @@ class WhisperBatcher:
             output.finished[id] = "stop"
 
 
-def _load(stage: Stage, model: str) -> tuple[WhisperBackend, WhisperVocabulary]:
-    placement = Placement.of(stage)
+def _load(stage: Stage, model: str) -> tuple[WhisperBackend, WhisperVocabulary, str]:
+    """Returns the model, its vocabulary and the name of its dtype."""
+    placement = Placement.of(stage, float16_is_safe=True)
     if len(placement.devices) > 1:
         raise ConfigError("whisper runs on one device; for more, use replicas")
     on_cpu = placement.devices[0].type == "cpu"
@@ -206,8 +208,8 @@ def _load(stage: Stage, model: str) -> tuple[WhisperBackend, WhisperVocabulary]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         vocabulary = WhisperVocabulary(tokenizer, weights.generation_config, LANGUAGES)
     if in_int8:
-        return Int8Whisper(weights, mel_filters, Path(folder)), vocabulary
-    return TorchWhisper(weights, mel_filters), vocabulary
+        return Int8Whisper(weights, mel_filters, Path(folder)), vocabulary, "int8"
+    return TorchWhisper(weights, mel_filters), vocabulary, placement.dtype_name
 
 
 def _check_is_whisper(model: str, folder: str, config: "WhisperConfig") -> None:

@@ -34,6 +34,8 @@ class Whisper(Engine):
 
     outputs: ClassVar[Mapping[str, Field]] = {
         "segments": per_request(),
+        "transcribed_seconds": per_request("sometimes"),
+        "damage": per_request("sometimes"),
         **dict.fromkeys(
             ("language", "language_name", "seconds", "warnings", "messages", *CHAT_OPTIONS),
             per_request("sometimes"),
@@ -56,7 +58,11 @@ class Whisper(Engine):
         options = {"likely_language", "words"}
         if len(languages) > 1:
             options.add("translate")
-        self.abilities = Abilities(hears=languages, hearing_options=frozenset(options))
+        self.abilities = Abilities(
+            hears=languages, hearing_options=frozenset(options), opens_files=True
+        )
+        self.device = self._batcher.device
+        self.dtype = self._batcher.dtype
         self._jobs: dict[str, Job] = {}
 
     def open(self, job: Job) -> None:

@@ -18,6 +18,9 @@ _PAUSE_FRAMES = 10
 _MIN_VOICE_PROBABILITY = 0.3
 _SILENT_POWER = 1e-9
 """The power of 16-bit audio that is one step from zero."""
+_SUSTAINED_FRAMES = 4
+_CLICK_RATIO = 4
+"""No sound of speech peaks this many times higher than its loudest vowel."""
 _TAPER = np.hanning(FRAME + 1)[:-1]
 
 
@@ -37,6 +40,20 @@ def quietest_point(samples: np.ndarray, start: int, end: int) -> int:
     width = min(_PAUSE_FRAMES, len(power))
     sums = np.convolve(power, np.ones(width), "valid")
     return start + int(sums.argmin()) * FRAME + width * FRAME // 2
+
+
+def without_clicks(samples: np.ndarray) -> np.ndarray:
+    """Silences samples far louder than any sustained sound. Every level is measured from the peak,
+    so beside one such sample all the speech would count as silence."""
+    num_frames = len(samples) // FRAME
+    if num_frames < _SUSTAINED_FRAMES:
+        return samples
+    magnitudes = np.abs(samples)
+    peaks = magnitudes[: num_frames * FRAME].reshape(-1, FRAME).max(axis=1)
+    sustained = np.lib.stride_tricks.sliding_window_view(peaks, _SUSTAINED_FRAMES).min(axis=1).max()
+    if magnitudes.max() <= _CLICK_RATIO * sustained:
+        return samples
+    return np.where(magnitudes > _CLICK_RATIO * sustained, np.float32(0), samples)
 
 
 def sound_frames(samples: np.ndarray) -> np.ndarray:

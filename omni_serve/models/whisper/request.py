@@ -6,14 +6,17 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
-from omni_serve.audio.decode import decode_pieces
+from omni_serve.audio.decode import decode_in_time
+from omni_serve.config.schema import Limits
 from omni_serve.engines.base import Job
 from omni_serve.errors import InvalidRequest
 from omni_serve.models.whisper.pauses import RATE
 from omni_serve.models.whisper.transcriber import ModelCall, PartialTranscript, WhisperTranscriber
 from omni_serve.payload import Payload
+from omni_serve.types.media import Damage, MediaBytes, SharedFile
 from omni_serve.types.prompt import CHAT_OPTIONS
 from omni_serve.types.query import Message, Query, flattened
 
@@ -52,7 +55,7 @@ class ASRChunk:
 
 @dataclass(eq=False)
 class _AudioClip:
-    data: bytes
+    data: MediaBytes
     current: bool
     """False in the history of a conversation, of which the caller gets no transcript."""
     num_samples: int = 0
@@ -62,10 +65,11 @@ class _AudioClip:
     language: str | None = None
     text: str = ""
     cached: bool = False
+    damage: list[Damage] = field(default_factory=list)
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(self.data).digest()
+        return hashlib.sha256(self.data[:]).digest()
 
 
 class ASRRequest:
@@ -78,7 +82,7 @@ class ASRRequest:
         transcriber: WhisperTranscriber,
         likely_language: str | None,
         transcript_cache: MutableMapping[bytes, CachedTranscript],
-        max_seconds: float,
+        limits: Limits,
     ) -> None:
         """With `transcript_cache`, a conversation's earlier turns are not transcribed again."""
         self.calls: list[ModelCall] = []
@@ -88,11 +92,17 @@ class ASRRequest:
         self._transcriber = transcriber
         self._likely_language = likely_language
         self._transcript_cache = transcript_cache
-        self._max_seconds = max_seconds
+        self._is_file = "file" in payload or "shared_file" in payload
+        limit_key = "max_transcription_seconds" if self._is_file else "max_media_seconds"
+        self._max_seconds: float = getattr(limits, limit_key)
+        self._limit_name = limits.name(limit_key)
 
         self._messages = Query.of({"messages": payload.get("messages")}).messages
         self._clips: list[_AudioClip] = []
-        if "file" in payload:
+        if "shared_file" in payload:
+            file = msgspec.convert(payload["shared_file"], SharedFile).open()
+            self._clips.append(_AudioClip(file, current=True))
+        elif "file" in payload:
             self._clips.append(_AudioClip(payload["file"], current=True))
         for message in self._messages:
             current = message is self._messages[-1]
@@ -119,7 +129,7 @@ class ASRRequest:
         try:
             result = next(self._work)
         except InvalidRequest as error:
-            param = "file" if "file" in self._payload else "messages"
+            param = "file" if self._is_file else "messages"
             raise InvalidRequest(str(error), param) from error
         if isinstance(result, ASRChunk):
             self.calls = []
@@ -155,6 +165,7 @@ class ASRRequest:
                     unsent = {"segments": [], "warnings": [], "seconds": total_seconds}
 
             if clip.current:
+                self._report_damage(unsent, clip, clip_start_seconds)
                 clip_start_seconds += clip.num_samples / RATE
             if self._messages:
                 self._transcript_cache[clip.digest] = CachedTranscript(clip.text, clip.language)
@@ -175,11 +186,11 @@ class ASRRequest:
             if self._take_from_cache(clip):
                 continue
             num_clips += 1
-            for piece in self._decode_clip(clip):
+            for piece in self._decode_clip(clip, clip.damage):
                 clip.num_samples += len(piece)
                 total_samples += len(piece)
                 if total_samples > self._max_seconds * RATE:
-                    limit = f"{self._max_seconds:g} seconds (limits.max_media_seconds)"
+                    limit = f"{self._max_seconds:g} seconds ({self._limit_name})"
                     raise InvalidRequest(f"the audio adds up to more than {limit}")
                 clip.pieces.append(piece)
                 if total_samples > _MAX_KEPT_SAMPLES:
@@ -189,6 +200,8 @@ class ASRRequest:
                 elif total_samples > MAX_UTTERANCE_SAMPLES or num_clips > MAX_UTTERANCE_CLIPS:
                     self._is_long = True
                     yield ASRChunk({"segments": []})
+                elif len(piece) == 0:
+                    yield []
 
     def _take_from_cache(self, clip: _AudioClip) -> bool:
         if clip.current or clip.transcribed_samples:
@@ -201,9 +214,9 @@ class ASRRequest:
         clip.cached = True
         return True
 
-    def _decode_clip(self, clip: _AudioClip) -> Iterator[np.ndarray]:
+    def _decode_clip(self, clip: _AudioClip, damage: list[Damage]) -> Iterator[np.ndarray]:
         try:
-            yield from decode_pieces(clip.data, RATE, self._max_seconds)
+            yield from decode_in_time(clip.data, RATE, self._max_seconds, self._limit_name, damage)
         except InvalidRequest as error:
             if len(self._clips) == 1:
                 raise
@@ -212,9 +225,8 @@ class ASRRequest:
 
     def _untranscribed_pieces(self, clip: _AudioClip) -> Iterator[np.ndarray]:
         to_skip = clip.transcribed_samples
-        for piece in clip.pieces or self._decode_clip(clip):
-            if to_skip < len(piece):
-                yield piece[to_skip:]
+        for piece in clip.pieces or self._decode_clip(clip, damage=[]):
+            yield piece[to_skip:]
             to_skip = max(0, to_skip - len(piece))
 
     def _add_to_payload(
@@ -227,11 +239,19 @@ class ASRRequest:
                 timed["end"] += clip_start_seconds
             payload["segments"].append(fields)
         payload["warnings"] += transcript.warnings
+        payload["transcribed_seconds"] = clip_start_seconds + transcript.end / RATE
         language = self._transcriber.language or transcript.first_language
         if language:
             names = self._transcriber.vocabulary.language_names
             payload.setdefault("language", language)
             payload.setdefault("language_name", names.get(language, language))
+
+    def _report_damage(self, payload: Payload, clip: _AudioClip, clip_start_seconds: float) -> None:
+        for place in clip.damage:
+            end = place.end and clip_start_seconds + place.end
+            shifted = Damage(clip_start_seconds + place.start, end)
+            payload.setdefault("damage", []).append(asdict(shifted))
+            payload["warnings"].append(str(shifted))
 
     def _text_prompt(self) -> Payload:
         """Returns the conversation with text for its audio, and the options for the next stage."""

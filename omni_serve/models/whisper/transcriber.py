@@ -203,7 +203,9 @@ class WhisperTranscriber:
             window = None
             if len(tasks) < max_tasks:
                 window = next(windows, None)
-            if window is not None:
+            if window is not None and len(window[0]) == 0:
+                yield []
+            elif window is not None:
                 samples, window_offset = window
                 tasks.append(_WindowTask(self._transcribe_parts(samples, window_offset, language)))
                 if max_tasks > 1:
@@ -520,13 +522,18 @@ class WhisperTranscriber:
 def _cut_into_windows(
     pieces: Iterator[np.ndarray], offset: int
 ) -> Iterator[tuple[np.ndarray, int]]:
-    """Yields each window's samples and its offset, reading no more pieces than it needs."""
+    """Yields each window's samples and its offset, reading no more pieces than it needs.
+
+    An empty piece says that the decoder has worked for a while in vain. It gives an empty window.
+    """
     samples = np.zeros(0, np.float32)
     while True:
         while len(samples) <= pauses.MAX_WINDOW:
             piece = next(pieces, None)
             if piece is None:
                 break
+            if len(piece) == 0:
+                yield piece, offset
             samples = np.concatenate([samples, piece])
         if len(samples) == 0:
             return
@@ -538,6 +545,7 @@ def _cut_into_windows(
 
 def _find_speech(samples: np.ndarray, offset: int) -> Work[_Speech | None]:
     """Returns a window's audio without the silence at its end, or None if it has no voice."""
+    samples = pauses.without_clicks(samples)
     samples = samples - samples.mean()  # A DC offset would pass for the loudest sound.
     sound = pauses.sound_frames(samples)
     if len(sound) < MIN_SOUND_FRAMES:

@@ -1,13 +1,16 @@
 """POST /v1/audio/transcriptions and /v1/audio/translations: an audio file as text or captions."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
+from io import IOBase
 from typing import Any, Literal
 
 import msgspec
 from fastapi import Request
 from pydantic import ConfigDict, Field
+from starlette.types import Receive, Scope, Send
 
+from omni_serve.client.recordings import Recording
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.middleware import check_key, check_origin
 from omni_serve.server.request_body import form_openapi, read_form
@@ -70,15 +73,41 @@ async def _respond(request: Request, translate: bool) -> PipelineResponse:
     service: Service = request.app.state.service
     check_key(request.headers.get("authorization", ""), service.options.api_key)
     check_origin(request.headers, service.options)
-    body = await _read_request(request, service)
-    job = _TranscriptionJob(body, service, request.scope["request_id"], translate)
-    if body.stream:
-        return PipelineResponse(job.events(), EVENT_STREAM, job.headers)
-    return PipelineResponse(job.whole(), _MEDIA_TYPES[body.response_format], job.headers)
+    async with AsyncExitStack() as upload:
+        body, recording = await _read_request(request, service, upload)
+        job = _TranscriptionJob(body, recording, service, request.scope["request_id"], translate)
+        if body.stream:
+            return _UploadResponse(job.events(), EVENT_STREAM, job.headers, upload.pop_all())
+        media_type = _MEDIA_TYPES[body.response_format]
+        return _UploadResponse(job.whole(), media_type, job.headers, upload.pop_all())
 
 
-async def _read_request(request: Request, service: Service) -> TranscriptionRequest:
-    fields, _ = await read_form(request, service.omni.pipeline.limits, ["file"], _LIST_FIELDS)
+class _UploadResponse(PipelineResponse):
+    """Deletes the upload once the response has been sent, or its client has left."""
+
+    def __init__(
+        self,
+        pieces: AsyncGenerator[bytes, None],
+        media_type: str,
+        headers: dict[str, str],
+        upload: AsyncExitStack,
+    ) -> None:
+        super().__init__(pieces, media_type, headers)
+        self._upload = upload
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._upload:
+            await super().__call__(scope, receive, send)
+
+
+async def _read_request(
+    request: Request, service: Service, keep_open: AsyncExitStack
+) -> tuple[TranscriptionRequest, Recording]:
+    limits = service.omni.pipeline.limits
+    fields, _ = await read_form(request, limits, ["file"], _LIST_FIELDS, keep_open)
+    recording = fields.get("file", b"")
+    if isinstance(recording, IOBase):
+        fields["file"] = b""  # The schema knows only bytes.
     if fields.get("chunking_strategy") == "auto":
         del fields["chunking_strategy"]  # The ASR stage does just that, so it needs no warning.
     body = TranscriptionRequest.checked(fields)
@@ -87,21 +116,29 @@ async def _read_request(request: Request, service: Service) -> TranscriptionRequ
     if body.timestamp_granularities and body.response_format != "verbose_json":
         message = "timestamp_granularities needs response_format verbose_json"
         raise InvalidRequest(message, "timestamp_granularities")
-    return body
+    return body, recording
 
 
 class _TranscriptionJob:
     """One request. Either `whole` or `events` runs it and yields the response's body."""
 
     def __init__(
-        self, body: TranscriptionRequest, service: Service, request_id: str, translate: bool
+        self,
+        body: TranscriptionRequest,
+        recording: Recording,
+        service: Service,
+        request_id: str,
+        translate: bool,
     ) -> None:
         self.headers: dict[str, str] = {}
         self._body = body
+        self._recording = recording
         self._omni = service.omni
         self._request_id = request_id
         self._translate = translate
         self._times_words = "word" in body.timestamp_granularities
+        if body.response_format in ("srt", "vtt"):  # A long phrase is cut at a word's time.
+            self._times_words = self._omni.times_words and not translate
         self._warnings = Warnings(self.headers)
         self._warnings.add(body.ignored_field_warnings())
 
@@ -125,7 +162,7 @@ class _TranscriptionJob:
     async def _pieces(self) -> AsyncGenerator[Transcript, None]:
         body = self._body
         stream = self._omni.transcription(
-            body.file,
+            self._recording,
             language=body.language,
             languages=body.languages,
             prompt=body.prompt,
@@ -153,6 +190,9 @@ class _TranscriptionJob:
         if format == "verbose_json":
             reply |= self._verbose_fields(transcript)
         reply["usage"] = {"type": "duration", "seconds": round(transcript.seconds, 3)}
+        if transcript.damage:
+            reply["damage"] = transcript.damage
+            reply["warnings"] = self._warnings.all
         return msgspec.json.encode(reply)
 
     def _verbose_fields(self, transcript: Transcript) -> dict[str, Any]:

@@ -16,6 +16,9 @@ from omni_serve.runtime.imports import without_garbage_collection
 from omni_serve.runtime.launch.spawn import spare_processes
 
 _COMMANDS = {
+    "say": "Read a text aloud, to the sound device or into a file.",
+    "transcribe": "Turn audio or video files into text or subtitles.",
+    "voices": "List the voices, with their languages.",
     "run": "Turn a file of prompts into text and audio, or a document into an audiobook.",
     "serve": "Serve the pipeline over OpenAI's HTTP routes.",
     "check": "Check a pipeline and print it, or list the YAML keys, without loading a model.",
@@ -23,15 +26,17 @@ _COMMANDS = {
     "init": "Write a shipped pipeline's commented YAML into this folder, to edit.",
     "bench": "Measure the first audio and the stalls of any OpenAI-compatible server.",
 }
-_COMMANDS_THAT_START_STAGES = ("run", "serve", "download")
+_EVERYDAY_COMMANDS = ("say", "transcribe", "voices")
+"""These say nothing unless something is wrong or slow."""
+_COMMANDS_THAT_START_STAGES = (*_EVERYDAY_COMMANDS, "run", "serve", "download")
 _EPILOG = """\
 `omni-serve COMMAND --help` explains a command's flags, and `omni-serve check --keys`
 explains the keys of a pipeline's YAML.
 
 exit status:
   0         All is done. A reply that was cut at its token limit is done, with a warning.
-  1         Some prompts or requests failed, or the command could not go on, as when the
-            disk is full or a stage is gone for good.
+  1         Some prompts or requests failed, a recording is damaged, or the command could
+            not go on, as when the disk is full or a stage is gone for good.
   2         The flags, the pipeline or an input file are wrong.
   130, 143  Ctrl-C or SIGTERM stopped the command before it had finished.
   141       The reader of standard output went away, as `head` does.
@@ -64,13 +69,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_as_process(argv: list[str]) -> int:
     """Run a command that has the process to itself. A short `run` is mostly start-up and exit."""
-    if argv[:1] != ["run"]:
+    if argv[:1] not in (["run"], ["say"]) or "--phonemes" in argv:
         return _run_command(argv)
     # Otherwise importing NumPy starts threads that spin on the cores that the stages need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with spare_processes():
         with without_garbage_collection():
-            _import_command("run")
+            _import_command(argv[0])
         status = _run_command(argv)
     gc.freeze()  # The collections at exit would walk every object.
     return status
@@ -84,9 +89,23 @@ def _run_command(argv: Sequence[str]) -> int:
     command = _import_command(args.command)
     if args.command not in _COMMANDS_THAT_START_STAGES:
         return command.main(args)
+    if hasattr(command, "choose_pipeline"):
+        command.choose_pipeline(args)
     loaded = pipeline_flags.load_from(args)
-    print(loaded.describe_files(), file=sys.stderr, flush=True)
-    return command.main(args, loaded.pipeline)
+    if args.verbose or args.command not in _EVERYDAY_COMMANDS:
+        print(loaded.describe_files(), file=sys.stderr, flush=True)
+    try:
+        return command.main(args, loaded.pipeline)
+    except (ConfigError, InvalidRequest) as error:
+        voice = getattr(args, "voice", None)
+        if not voice or repr(voice) not in str(error):
+            raise
+        from omni_serve.cli.families import advice_for_voice
+
+        advice = advice_for_voice(loaded.pipeline, voice)
+        if advice is None:
+            raise
+        raise ConfigError(f"{error}. {advice}") from error
 
 
 def _build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:

@@ -1,4 +1,4 @@
-"""The flags that choose a pipeline, which `run`, `serve`, `download` and `check` share."""
+"""The flags that choose a pipeline, which most commands share."""
 
 import argparse
 import os
@@ -6,10 +6,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from omni_serve.config.schema import Limits, Pipeline
 from omni_serve.errors import ConfigError
 from omni_serve.pipeline.document import Origin, parse
 from omni_serve.pipeline.layers import shipped_names
 from omni_serve.pipeline.loader import LoadedPipeline, load
+
+_OWN_INPUT_LIMITS = {
+    "max_text_chars": 100_000_000,
+    "max_transcription_bytes": 1 << 40,
+    "slow_client_seconds": 365 * 86_400.0,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser, starts_stages: bool) -> None:
@@ -19,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser, starts_stages: bool) -> None:
         "--config",
         metavar="NAME|PATH",
         help="Use this .yaml or .yml file, or this shipped pipeline: "
-        f"{', '.join(shipped_names())}. The default is `default`.",
+        f"{', '.join(shipped_names())}. The default is `default`, and for `transcribe` "
+        "it is `voice`.",
     )
     file_flags.add_argument(
         "--stage-configs-path",
@@ -40,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser, starts_stages: bool) -> None:
         "--model",
         metavar="ID|DIR",
         help="Load this Hugging Face id or folder in the stage that writes text, or else in the "
-        "first stage. Stages that share that stage's checkpoint follow it.",
+        "first stage. Stages that share that stage's checkpoint follow it. For `transcribe`, it is "
+        "the ASR model.",
     )
     group.add_argument(
         "--voices-dir",
@@ -76,6 +85,16 @@ def load_from(args: argparse.Namespace, shipped_folder: Path | None = None) -> L
     if args.voices_dir is not None:
         overrides["voices_dir"] = args.voices_dir
     return load(config, model=args.model, overrides=overrides, shipped_folder=shipped_folder)
+
+
+def without_client_limits(pipeline: Pipeline) -> Pipeline:
+    """Lift the default limits that guard a server from its clients, for a command's own input."""
+    lifted = {
+        name: value
+        for name, value in _OWN_INPUT_LIMITS.items()
+        if getattr(pipeline.limits, name) == Limits.model_fields[name].default
+    }
+    return pipeline.model_copy(update={"limits": pipeline.limits.model_copy(update=lifted)})
 
 
 def parse_overrides(items: list[str]) -> dict[str, Any]:

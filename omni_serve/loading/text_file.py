@@ -1,6 +1,9 @@
 """Reads a text file whose encoding is known for certain, and refuses any other."""
 
 import codecs
+import io
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from omni_serve.errors import ConfigError
@@ -42,9 +45,7 @@ def decode(
     Other bytes need an `encoding`, which with `html` the page itself may declare. Without one they
     are refused, and the error ends with `advice`.
     """
-    own_encoding = next(
-        (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8"
-    )
+    own_encoding = _encoding_by_mark(data)
     text = _decode_or_none(data, own_encoding)
     # Stateful encodings such as ISO-2022-JP use only ASCII's bytes, so those prove nothing.
     is_unicode = text is not None and not data.isascii()
@@ -65,6 +66,31 @@ def decode(
         known = "UTF-8, or in UTF-16 or UTF-32 with a byte-order mark"
         raise ConfigError(f"{path} is not text in {known}. {advice}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_stream(pieces: Iterator[bytes], name: str) -> Iterator[str]:
+    """Decode text while it arrives, as `decode` would with no `encoding`. Errors say `name`."""
+    start = b""
+    for piece in pieces:
+        start += piece
+        if not any(mark.startswith(start) for mark in _BYTE_ORDER_MARKS):
+            break
+    encoding = _encoding_by_mark(start).replace("utf-8", "utf-8-sig")
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    refusal = ConfigError(f"{name} is not text in UTF-8. `iconv -f cp1252` converts from Windows")
+    for piece in chain(filter(None, [start]), pieces, [b""]):
+        try:
+            text = decoder.decode(piece, final=not piece)
+        except UnicodeError:
+            raise refusal from None
+        if "\0" in text:
+            raise refusal
+        yield text
+
+
+def _encoding_by_mark(data: bytes) -> str:
+    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
+    return next(marked, "utf-8")
 
 
 def _decode_or_none(data: bytes, encoding: str) -> str | None:

@@ -1,7 +1,7 @@
 """Kokoro's first half. It turns a sentence into the generator's inputs, and times its words."""
 
 import json
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,16 +72,28 @@ class KokoroTalker(KokoroEngine):
         style_files = voices.local_files(cls.model_of(stage), folder, voice or voices.DEFAULT)
         return super().voice_files(stage, voice) + style_files
 
+    @classmethod
+    def phonemizer(cls, stage: Stage, voice: str | None) -> Callable[[Payload], str]:
+        cls.check_voice(stage, voice or voices.DEFAULT)
+        dialect = voices.dialect(voice or voices.DEFAULT)
+        vocabulary = _read_vocabulary(cls.model_of(stage))
+        phonemizer = KokoroPhonemizer(vocabulary)
+        symbols = {id: symbol for symbol, id in vocabulary.items()}
+
+        def phonemes(payload: Payload) -> str:
+            words = payload.get("words", [])
+            parts = phonemizer.sounds(payload["text"], words, dialect, payload.get("phonemes"))
+            return "".join(symbols[id] for part in parts for id in part.ids)
+
+        return phonemes
+
     def load(self) -> None:
         from omni_serve.models.kokoro.decoder import KokoroDecoder
 
         self._voices = voices.KokoroVoices(self.model, self.args.voices, self.setup.name)
         # A wrong default voice is refused before the model is downloaded.
         default_voice = self.load_voice(self.default_voice)
-        tokenizer = hub.fetch(self.model, _TOKENIZER_FILE)
-        with hub.reading(tokenizer):
-            vocabulary = json.loads(tokenizer.read_bytes())["model"]["vocab"]
-            self._phonemizer = KokoroPhonemizer(vocabulary)
+        self._phonemizer = KokoroPhonemizer(_read_vocabulary(self.model))
         # espeak loads a language's data on first use, which no request should wait for.
         self._phonemizer.sounds("", [], default_voice.dialect)
 
@@ -170,6 +182,12 @@ class KokoroTalker(KokoroEngine):
         boundaries = np.cumsum(durations[:-1]) - _ONSET_FRAMES
         boundaries = np.clip(boundaries, speech_start, speech_end) - start
         return frames, (boundaries * FRAME_SAMPLES / SAMPLE_RATE).tolist()
+
+
+def _read_vocabulary(model: str) -> dict[str, int]:
+    tokenizer = hub.fetch(model, _TOKENIZER_FILE)
+    with hub.reading(tokenizer):
+        return json.loads(tokenizer.read_bytes())["model"]["vocab"]
 
 
 def _requested_dialect(request: Request) -> str | None:

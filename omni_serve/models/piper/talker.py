@@ -1,6 +1,6 @@
 """Piper's first half. It turns a sentence into each phoneme's mean, scale and duration."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from omni_serve.models.piper.phonemes import PiperPhonemizer
 from omni_serve.payload import Payload, per_request, per_token
 from omni_serve.text.espeak import Sounds
 
+_WITHOUT_MARKS = str.maketrans("", "", "^_$")
+"""Piper's symbols for a sentence's start, the pad after each phoneme, and the end."""
 _NOISE_STREAM = 0
 """It ends the seed of a sentence's noise, so that the vocoder's noise is independent of it."""
 
@@ -79,6 +81,19 @@ class PiperTalker(PiperEngine[PiperTalkerModel]):
     @classmethod
     def check_voice(cls, stage: Stage, voice: str) -> None:
         voices.check(cls.model_of(stage), voice)
+
+    @classmethod
+    def phonemizer(cls, stage: Stage, voice: str | None) -> Callable[[Payload], str]:
+        files = voices.find(cls.model_of(stage), voice or voices.DEFAULT)
+        phonemizer = PiperPhonemizer(files.config)
+        symbols = {ids[0]: symbol for symbol, ids in phonemizer.config.phoneme_id_map.items()}
+
+        def phonemes(payload: Payload) -> str:
+            words = payload.get("words", [])
+            ids = phonemizer.sounds(payload["text"], words, payload.get("phonemes")).ids
+            return "".join(symbols.get(id, "") for id in ids).translate(_WITHOUT_MARKS)
+
+        return phonemes
 
     def load(self) -> None:
         super().load()

@@ -59,6 +59,9 @@ def test_an_outside_talker_equals_generate_alone_in_a_batch_and_after_a_crash(tm
             for sentences in texts:
                 await check(sentences)
             await asyncio.gather(*map(check, texts))
+            paused = await omni.stream("No. [pause:2s] Hello there.", verbatim=True).result()
+            parts = [expected(["No."]), np.zeros(48_000), expected(["Hello there."])]
+            np.testing.assert_array_equal(paused.audio, np.concatenate(parts))
             # More audio than a stage may send ahead, so the crash comes in mid-stream.
             assert expected(texts[1] * 4).nbytes > 1.2 * WINDOW_BYTES
             await check(texts[1] * 4, crash=True)

@@ -1,4 +1,4 @@
-"""A talker that writes token by token, as codec language models do.
+"""An outside talker for the tests of `TokenEngine`.
 
 It makes tones, not speech: its model is a text model, and `decode` stands where a codec would.
 """

@@ -15,26 +15,12 @@ from omni_serve.generation.codec.layers import (
     StreamingConv1d,
     StreamingConvTranspose1d,
     StreamingSequential,
-    WindowedAttention,
+    transformer_layers,
 )
 
 
 def streaming_transformer(model: qwen.Qwen3OmniMoeCode2WavTransformerModel) -> StreamingSequential:
-    layers = []
-    for layer in model.layers:
-        original = layer.self_attn
-        attention = WindowedAttention(
-            original.q_proj,
-            original.k_proj,
-            original.v_proj,
-            original.o_proj,
-            head_dim=original.head_dim,
-            window=original.sliding_window,
-            rotary=model.rotary_emb,
-        )
-        layers.append(Residual(layer.input_layernorm, attention, layer.self_attn_layer_scale))
-        layers.append(Residual(layer.post_attention_layernorm, layer.mlp, layer.mlp_layer_scale))
-    return StreamingSequential(*layers, model.norm)
+    return StreamingSequential(*transformer_layers(model), model.norm)
 
 
 def streaming_code2wav(

@@ -345,6 +345,25 @@ class WindowedAttention(StatefulLayer):
         return in_stream.expand(-1, -1, steps, -1).triu().tril(self.context_steps)
 
 
+def transformer_layers(model: nn.Module) -> list[nn.Module]:
+    """Stream the layers of transformers' `MimiTransformerModel`, or of a model built like it."""
+    layers: list[nn.Module] = []
+    for layer in model.layers:
+        original = layer.self_attn
+        attention = WindowedAttention(
+            original.q_proj,
+            original.k_proj,
+            original.v_proj,
+            original.o_proj,
+            head_dim=original.head_dim,
+            window=original.sliding_window,
+            rotary=model.rotary_emb,
+        )
+        layers.append(Residual(layer.input_layernorm, attention, layer.self_attn_layer_scale))
+        layers.append(Residual(layer.post_attention_layernorm, layer.mlp, layer.mlp_layer_scale))
+    return layers
+
+
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply RoPE to `[frames, steps, heads, head_dim]`."""
     first, second = heads.chunk(2, -1)

@@ -84,15 +84,14 @@ def read_codec(model: str | None, stage_name: str) -> CodecSpec:
 
 def _mimi(config: "PreTrainedConfig") -> CodecSpec:
     is_causal = config.use_causal_conv and config.trim_right_ratio == 1
+    has_plain_layers = config.pad_mode == "constant" and not config.use_conv_shortcut
     return CodecSpec(
         "mimi",
         config.sampling_rate,
         config.frame_size,
         config.codebook_size,
         (1,) * config.num_quantizers,
-        streams_exactly=is_causal
-        and config.pad_mode == "constant"
-        and not config.use_conv_shortcut,
+        streams_exactly=is_causal and has_plain_layers,
     )
 
 

@@ -13,7 +13,7 @@ from omni_serve.generation.codec.layers import (
     StreamingConv1d,
     StreamingConvTranspose1d,
     StreamingSequential,
-    WindowedAttention,
+    transformer_layers,
 )
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -35,22 +35,8 @@ def streaming_mimi(model: mimi.MimiModel) -> StreamingDecoder:
 def latent_layers(model: mimi.MimiModel) -> list[nn.Module]:
     """The upsampling and the transformer."""
     upsample = [module for name, module in model.named_modules() if name.endswith("upsample")]
-    layers = [_streaming(module) for module in upsample]
     transformer = decoding_module(model, mimi.MimiTransformerModel)
-    for layer in transformer.layers:
-        original = layer.self_attn
-        attention = WindowedAttention(
-            original.q_proj,
-            original.k_proj,
-            original.v_proj,
-            original.o_proj,
-            head_dim=original.head_dim,
-            window=original.sliding_window,
-            rotary=transformer.rotary_emb,
-        )
-        layers.append(Residual(layer.input_layernorm, attention, layer.self_attn_layer_scale))
-        layers.append(Residual(layer.post_attention_layernorm, layer.mlp, layer.mlp_layer_scale))
-    return layers
+    return [*map(_streaming, upsample), *transformer_layers(transformer)]
 
 
 def sample_layers(model: mimi.MimiModel) -> list[nn.Module]:

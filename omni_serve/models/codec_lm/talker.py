@@ -36,12 +36,6 @@ class CodecLMTalker(TokenEngine):
     def __init__(self, setup: Setup) -> None:
         stage = setup.stage
         args = CodecLMArgs.model_validate(stage.engine_args)
-        self._token_seconds = 0.0
-        for follower in setup.followers:
-            if follower.engine == "codec.vocoder":
-                codec = read_codec(follower.model, "its vocoder")
-                args.check_against_codec(codec, setup.name)
-                self._token_seconds = args.frames_per_cycle * codec.frame_seconds / len(args.slots)
         args.check_against_model(_vocab_size(setup), setup.name)
         self.slot_layout = args.layout
         self.end_tokens = args.end_ids
@@ -50,6 +44,14 @@ class CodecLMTalker(TokenEngine):
         super().__init__(setup)
         model_tags = stage.input.processor_args.get("model_tags", ())
         self._prompts = PromptBuilder(self.tokenizer, args, model_tags)
+
+        # Reading a codec imports torch, which vLLM must be the first to do.
+        self._token_seconds = 0.0
+        for follower in setup.followers:
+            if follower.engine == "codec.vocoder":
+                codec = read_codec(follower.model, "its vocoder")
+                args.check_against_codec(codec, setup.name)
+                self._token_seconds = args.frames_per_cycle * codec.frame_seconds / len(args.slots)
 
     @classmethod
     def language_of_voice(cls, stage: Stage, voice: str) -> str:

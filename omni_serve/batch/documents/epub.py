@@ -1,25 +1,35 @@
 """Reads EPUB 2 and 3: pages in the order of the spine, and chapters from the table of contents."""
 
+import logging
 import re
+import unicodedata
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from lxml import etree
 
+from omni_serve.batch.documents.css import PageStyles
 from omni_serve.batch.documents.document import MAX_MARKUP_BYTES, SourceDocument
-from omni_serve.batch.documents.html import Element, HtmlWalker, parse, resolve_link, text_of
+from omni_serve.batch.documents.front_pages import front_page_named, front_page_of_file
+from omni_serve.batch.documents.html import HtmlWalker, declared_language
+from omni_serve.batch.documents.html_tree import (
+    HEADING_TAGS,
+    Element,
+    check_markup,
+    parse,
+    resolve_link,
+    text_of,
+)
 from omni_serve.batch.documents.paragraphs import without_tags
 from omni_serve.errors import ConfigError
 from omni_serve.loading.text_file import decode
 
+log = logging.getLogger("omni_serve")
+
 _DRM_FILES = {"rights.xml": "Adobe's", "sinf.xml": "Apple's", "license.lcpl": "Readium's"}
-_FRONT_PAGE_NAME = re.compile(
-    r"(?:.*[\W_])?(?:cover|jacket|toc|contents|title|copyright|colophon|imprint|loi)[\W_]?(?:page)?",
-    re.IGNORECASE,
-)
-_MAX_FRONT_PAGE_CHARS = 3_000
-"""A page with more text than this holds some of the book too, whatever it is called."""
+_UTF8_FLAG = 0x800
+_SVG = "image/svg+xml"
 
 
 def read_epub(document: SourceDocument) -> None:
@@ -32,9 +42,12 @@ class _EpubReader:
     def __init__(self, archive: zipfile.ZipFile, document: SourceDocument) -> None:
         self._archive = archive
         self._document = document
+        self._entries = {_stored_name(entry): entry for entry in archive.infolist()}
+        self._entries_by_folded_name = {_fold(name): entry for name, entry in self._entries.items()}
+        self._files_read: set[str] = set()
         self._bytes_read = 0
         self._encrypted: set[str] = set()
-        if "META-INF/encryption.xml" in archive.namelist():  # Often it names only the fonts.
+        if self._find("META-INF/encryption.xml"):  # Often it names only the fonts.
             references = self._read_xml("META-INF/encryption.xml").iterfind(".//{*}CipherReference")
             self._encrypted = {resolve_link("", each.get("URI", "")) for each in references}
 
@@ -54,11 +67,14 @@ class _EpubReader:
         self._document.language = next(map(text_of, languages), None)
         self._document.cover = self._cover()
 
-        style_sheets = set(self._files_of_type("text/css")).intersection(self._archive.namelist())
-        css = b"".join(map(self._read_file, style_sheets))
-        walker = HtmlWalker(self._document, css.decode("latin-1"))
-        self._read_spine(walker)
-        self._mark_chapters(walker.block_indices)
+        contents = list(self._table_of_contents())
+        pages = self._pages({target.partition("#")[0] for target, _ in contents})
+        check_markup(map(self._read_text, pages), self._document)
+        walker = HtmlWalker(self._document)
+        styles = PageStyles(self._read_style_sheet)
+        for name, guide_type in pages.items():
+            self._read_page(name, guide_type, walker, styles)
+        self._mark_chapters(contents, walker.block_indices)
 
     def _cover(self) -> bytes | None:
         """Return the picture that EPUB 3 marks as `cover-image`, or that EPUB 2's `meta` names."""
@@ -67,41 +83,57 @@ class _EpubReader:
             is_marked = "cover-image" in item.get("properties", "").split()
             is_named = item.get("id") in named or item.get("href") in named
             name = self._file_of(item)
-            is_readable = name in self._archive.namelist() and name not in self._encrypted
+            entry = self._find(name)
             is_picture = item.get("media-type", "").startswith("image/")
-            if (is_marked or is_named) and is_picture and is_readable:
-                return self._archive.read(name)
+            if (is_marked or is_named) and is_picture and entry and name not in self._encrypted:
+                return self._archive.read(entry)
         return None
 
-    def _read_spine(self, walker: HtmlWalker) -> None:
+    def _pages(self, listed_files: set[str]) -> dict[str, str]:
+        """Return the files to read, in order, each with the type that the guide gives it."""
         skipped = self._document.skipped
         references = self._package.iterfind("{*}guide/{*}reference")
         guide_types = {self._file_of(each): each.get("type", "") for each in references}
         itemrefs = self._package.iterfind("{*}spine/{*}itemref")
-        spine = {itemref.get("idref"): itemref.get("linear") for itemref in itemrefs}
+        spine = {itemref.get("idref", ""): itemref.get("linear") for itemref in itemrefs}
+        pages = {}
+        before_contents = bool(listed_files)
         for item_id, linear in spine.items():
-            item = self._items.get(item_id)
-            if item is None:
-                path = self._document.path
-                raise ConfigError(f"{path} is damaged: it does not say where {item_id!r} is")
-            if item.get("media-type", "").startswith("image/"):
+            item = self._items.get(item_id, etree.Element("item"))
+            name = self._file_of(item) if item.get("href") else item_id
+            media_type = item.get("media-type", "")
+            guide_type = "toc" if _is_navigation(item) else guide_types.get(name, "")
+            before_contents = before_contents and name not in listed_files
+            if media_type.startswith("image/") and media_type != _SVG:
                 skipped["pictures"] += 1
-            elif _is_navigation(item):
-                skipped["tables of contents"] += 1
             elif linear == "no":
                 skipped["pages outside the reading order"] += 1
+            elif self._find(name):
+                pages[name] = guide_type
+            elif before_contents or any(map(front_page_named, (guide_type, _stem(name), item_id))):
+                log.warning("%s: the front page %s is missing", self._document.path, name)
             else:
-                name = self._file_of(item)
-                page = self._read_html(name)
-                if _is_front_page(page, name, guide_types.get(name, "")):
-                    skipped["cover, title and copyright pages"] += 1
-                else:
-                    walker.read(page, name)
+                raise self._missing(name)
+        return pages
 
-    def _mark_chapters(self, block_indices: dict[str, int]) -> None:
+    def _read_page(
+        self, name: str, guide_type: str, walker: HtmlWalker, styles: PageStyles
+    ) -> None:
+        document = self._document
+        root = parse(self._read_text(name), document)
+        document.language = document.language or declared_language(root)
+        styles.apply(root, name)
+        etree.strip_elements(root, "title", with_tail=False)
+        _take_text_from_svg(root, document)
+        front_page = front_page_of_file(root, _stem(name), guide_type, document.title)
+        walker.read(root, name, front_page)
+
+    def _mark_chapters(
+        self, contents: list[tuple[str, str]], block_indices: dict[str, int]
+    ) -> None:
         blocks = self._document.blocks
         titles = {}
-        for target, title in self._table_of_contents():
+        for target, title in contents:
             index = block_indices.get(target)
             if title and index is not None and index < len(blocks):
                 titles[index] = title
@@ -113,12 +145,12 @@ class _EpubReader:
         """Yield each entry's target and title, from EPUB 3's `nav` or else EPUB 2's NCX."""
         nav_files = [self._file_of(item) for item in self._items.values() if _is_navigation(item)]
         ncx_files = self._files_of_type("application/x-dtbncx+xml")
-        if nav_files:
-            for nav in self._read_html(nav_files[0]).iter("nav"):
+        if nav_files and self._find(nav_files[0]):
+            for nav in parse(self._read_text(nav_files[0]), self._document).iter("nav"):
                 if "toc" in nav.get("epub:type", "toc").split():
                     for link in nav.iter("a"):
                         yield resolve_link(nav_files[0], link.get("href", "")), text_of(link)
-        elif ncx_files:
+        elif ncx_files and self._find(ncx_files[0]):
             for point in self._read_xml(ncx_files[0]).iterfind(".//{*}navPoint"):
                 label = point.find("{*}navLabel")
                 content = point.find("{*}content")
@@ -132,9 +164,13 @@ class _EpubReader:
     def _file_of(self, element: Element) -> str:
         return resolve_link(self._package_name, element.get("href", ""))
 
-    def _read_html(self, name: str) -> Element:
-        path = Path(f"{self._document.path}/{name}")
-        return parse(decode(self._read_file(name), path, html=True), self._document)
+    def _read_text(self, name: str) -> str:
+        return decode(self._read_file(name), Path(f"{self._document.path}/{name}"), html=True)
+
+    def _read_style_sheet(self, name: str) -> str:
+        if not self._find(name) or name in self._encrypted:
+            return ""
+        return self._read_file(name).decode("utf-8-sig", errors="replace")
 
     def _read_xml(self, name: str) -> Element:
         parser = etree.XMLParser(resolve_entities=False)
@@ -147,16 +183,24 @@ class _EpubReader:
         path = self._document.path
         if name in self._encrypted:
             raise ConfigError(f"{path} is locked with {self._drm()}, so its text cannot be read")
-        try:
-            self._bytes_read += self._archive.getinfo(name).file_size
-        except KeyError:
-            raise ConfigError(f"{path} is damaged, or no EPUB: it has no {name}") from None
-        self._document.check_size(self._bytes_read, MAX_MARKUP_BYTES)
-        return self._archive.read(name)
+        entry = self._find(name)
+        if entry is None:
+            raise self._missing(name)
+        if name not in self._files_read:
+            self._files_read.add(name)
+            self._bytes_read += entry.file_size
+            self._document.check_size(self._bytes_read, MAX_MARKUP_BYTES)
+        return self._archive.read(entry)
+
+    def _find(self, name: str) -> zipfile.ZipInfo | None:
+        return self._entries.get(name) or self._entries_by_folded_name.get(_fold(name))
+
+    def _missing(self, name: str) -> ConfigError:
+        return ConfigError(f"{self._document.path} is damaged, or no EPUB: it has no {name}")
 
     def _drm(self) -> str:
         for file, vendor in _DRM_FILES.items():
-            if f"META-INF/{file}" in self._archive.namelist():
+            if self._find(f"META-INF/{file}"):
                 return f"{vendor} DRM"
         return "DRM"
 
@@ -165,8 +209,43 @@ def _is_navigation(item: Element) -> bool:
     return "nav" in item.get("properties", "").split()
 
 
-def _is_front_page(page: Element, file_name: str, guide_type: str) -> bool:
-    """Whether a page is only a cover, a title page, a copyright page or the like."""
-    names = [guide_type, Path(file_name).stem]
-    is_named_so = any(_FRONT_PAGE_NAME.fullmatch(name) for name in names)
-    return is_named_so and len(text_of(page)) < _MAX_FRONT_PAGE_CHARS
+def _stem(name: str) -> str:
+    return Path(name).stem
+
+
+def _stored_name(entry: zipfile.ZipInfo) -> str:
+    """An EPUB's names are UTF-8, but without the flag that says so, zipfile takes them as cp437."""
+    if entry.flag_bits & _UTF8_FLAG:
+        return entry.filename
+    return entry.filename.encode("cp437").decode(errors="replace")
+
+
+def _fold(name: str) -> str:
+    """Books made on Windows or macOS may differ from their links in case, accents or slashes."""
+    return unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
+
+
+def _take_text_from_svg(root: Element, document: SourceDocument) -> None:
+    """Turn the words of an SVG picture into text, if it is a heading or a page of sentences.
+
+    Other pictures' words, such as a map's, are counted and left out.
+    """
+    pictures = root.xpath("//svg[.//text[normalize-space()]][not(ancestor::svg)]")
+    is_whole_page = not root.xpath("boolean(//text()[normalize-space()][not(ancestor::svg)])")
+    for picture in pictures:
+        for span in picture.xpath(".//tspan[@y or @dy]"):  # Each of these begins a line.
+            span.text = " " + (span.text or "")
+        lines = [text_of(text) for text in picture.iter("text")]
+        is_heading = next(picture.iterancestors(*HEADING_TAGS), None) is not None
+        has_sentences = re.search(r"\w+ \w+[.!?…]|[。！？]", " ".join(lines))
+        tail = picture.tail
+        picture.clear()
+        picture.tail = tail
+        picture.tag = "span"
+        if is_heading:
+            picture.text = " ".join(lines)
+        elif is_whole_page and has_sentences:
+            for line in lines:
+                etree.SubElement(picture, "p").text = line
+        else:
+            document.skipped["words in SVG pictures"] += 1

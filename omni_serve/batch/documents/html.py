@@ -1,195 +1,232 @@
 """Turns HTML into a document's blocks. Markdown, EPUB and docx are read by way of HTML too."""
 
-import posixpath
 import re
 from collections.abc import Iterator
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from itertools import count
 from urllib.parse import unquote
 from xml.sax.saxutils import quoteattr
 
-from lxml import etree
-
-from omni_serve.batch.documents.document import SourceDocument
+from omni_serve.batch.documents.css import LAYOUT, PageStyles
+from omni_serve.batch.documents.document import (
+    OPENING_QUOTES,
+    WRAP,
+    BlockRole,
+    SourceDocument,
+    TextBlock,
+    is_prose,
+)
+from omni_serve.batch.documents.front_pages import (
+    FrontPage,
+    classes_of,
+    front_page_of_element,
+    is_authors_own,
+    parts_to_read,
+    types_of,
+)
+from omni_serve.batch.documents.html_tree import (
+    BLOCK_TAGS,
+    HEADING_TAGS,
+    Element,
+    check_markup,
+    parse,
+    resolve_link,
+    text_of,
+)
 from omni_serve.batch.documents.paragraphs import is_direction
-from omni_serve.errors import ConfigError
+from omni_serve.batch.documents.unread import unread_kind
+from omni_serve.batch.documents.web_page import mark_furniture
 from omni_serve.text.parser import PHONETIC, SSML_ONLY_ELEMENTS
 from omni_serve.text.tags import TagScanner
 
-Element: TypeAlias = etree._Element
-
-_BLOCK_TAGS = re.compile(
-    "p|div|h[1-6]|li|[oud]l|d[td]|blockquote|pre|section|article|main|aside|header|footer|hgroup|"
-    "table|tr|t[dh]|caption|figure|address|center|details|summary|body|hr"
-)
-_HTML5_BLOCK_TAGS = ("section", "article", "main", "aside", "header", "footer", "nav", "figure")
-_NOT_TEXT = {"title", "script", "style", "template", "rt", "rp", "annotation"}
-_UNREAD_NAMES = {
-    "footnote marks": "noteref backlink footnote-ref footnote-reference fnanchor",
-    "notes": "footnote footnotes endnote endnotes rearnote rearnotes sidenote references "
-    "tnote transnote",
-    "pictures' captions": "caption",
-    "page numbers": "pagebreak pagenum pageno page-number linenum",
-    "tables of contents": "toc loi lot landmarks page-list",
-    "cover, title and copyright pages": "cover titlepage halftitlepage copyright-page imprint "
-    "colophon",
-    "menus and sidebars": "navigation complementary search headerlink mw-editsection",
-    "headers and footers": "banner contentinfo pageheader pagefooter",
-    "Project Gutenberg's notices": "pg-boilerplate",
-}
-_UNREAD_BY_NAME = {name: kind for kind, names in _UNREAD_NAMES.items() for name in names.split()}
-"""The kind of thing that is not read, by its `epub:type`, ARIA role or class."""
-_UNREAD_BY_TAG = {
-    **dict.fromkeys(["nav", "button", "select", "textarea", "noscript"], "menus and sidebars"),
-    **dict.fromkeys(["audio", "video", "iframe", "svg"], "pictures"),
-    "figcaption": "pictures' captions",
-    "del": "deleted passages",
-}
-_DOCTYPE_WITH_ENTITIES = re.compile(r"<!DOCTYPE[^\[>]{0,500}+\[[^\]]{0,5000}+\]\s*>")
-_END_OF_PAGE = re.compile(r"</(?:body|html)\s*>", re.IGNORECASE)
-"""The parser drops what follows these, and a browser does not."""
-_MATH_LAYOUT_TAGS = ("mfrac", "msup", "msubsup", "msqrt", "mroot", "mtable")
-"""Without its layout, such MathML says something else: a half is "12"."""
+_NOT_TEXT = {"title", "style", "rt", "rp", "annotation"}
+_ITEM_TAGS = {"li", "dt", "dd", "caption", "address", "summary", "pre"}
+_VERSE_NAME = re.compile(r"(?:.*[_-])?(?:poem|poetry|verse|stanza|linegroup|lg|song|hymn|line)\d*")
 _NOTE_MARK = re.compile(r"[\[(]?(?:\d{1,4}|[*†‡§]+|[a-z])[\])]?|\[[\w ]{1,20}\]")
-_RAISING_STYLE = re.compile(r"vertical-align: ?(?:super|top|text-top)|(?<![\w-])top: ?-")
+_NAMED_MARK = re.compile(r"\[(?:\d+|[a-z]|(?:foot|end)?note \w+|fn ?\d+)\]|[*†‡]+", re.IGNORECASE)
+_NEEDS_AN_OBJECT = re.compile(
+    r"\b(?:in|of|by|to|from|at|on|with|and|or|see|also|cf\.|per|under|than|"
+    r"section|clause|paragraph|rule|item|step|figure|table|equation|reference)s?\s+\Z",
+    re.IGNORECASE,
+)
+"""A link after such a word is part of the sentence, however much it looks like a note's mark."""
+_WAY_BACK = re.compile(r"\b(?:back|return|top|contents|toc|previous|index|home)\b", re.IGNORECASE)
+_HYPHEN_AT_LINE_END = re.compile(r"(?<=\w[-‐])[ \t]*\n\s*(?=\w)")
+_GAP_AFTER_INITIAL = re.compile(r"^(\W*[B-HJ-NP-XZ])\s+")
+"""The other capitals may be words, as "A" and "I" are."""
 _SUPERSCRIPTS = str.maketrans("0123456789-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁻")
 _CELL_BORDER = "\0"
+_LINE_BORDER = "\1"
+"""Ends a line, unless a `br` beside it does so."""
+_LINE_BORDERS = re.compile(rf"\s*+(?:{_LINE_BORDER}\s*+)++|\s++")
 _MAX_ROW_CHARS = 1_000
 """A table's row with more text than this lays out a page."""
-
-
-def parse(text: str, document: SourceDocument) -> Element:
-    """Parse a page. The parser expands no entities but HTML's own, and fetches nothing."""
-    text = _DOCTYPE_WITH_ENTITIES.sub("", text, count=1)
-    text = _END_OF_PAGE.sub("", text)
-    # A comment that is never closed would hide the rest of the page.
-    closed, last_closing, rest = text.rpartition("-->")
-    text = closed + last_closing + rest.replace("<!--", "")
-
-    parser = etree.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True)
-    root = etree.fromstring(text.encode(), parser)
-    for error in parser.error_log.filter_from_fatals():
-        raise ConfigError(f"cannot read {document.path}, at line {error.line}: {error.message}")
-    if root is None:
-        return etree.Element("html")
-    # The parser leaves a paragraph open at HTML5's blocks, where a browser ends it.
-    for paragraph in list(root.iter("p")):
-        block = next(paragraph.iterchildren(*_HTML5_BLOCK_TAGS), None)
-        if block is not None:
-            for element in reversed([block, *block.itersiblings()]):
-                paragraph.addnext(element)
-    return root
-
-
-def text_of(element: Element) -> str:
-    return " ".join("".join(element.itertext()).split())
-
-
-def resolve_link(page: str, href: str) -> str:
-    """Return where a link on `page` leads: a file's path, and perhaps "#" and an id."""
-    path, hash_sign, anchor = map(unquote, href.partition("#"))
-    if path:
-        page = posixpath.normpath(posixpath.join(posixpath.dirname(page), path)).lstrip("/")
-    return page + hash_sign + anchor
+_MAX_PHONEME_CHARS = 200
+_FRONT_PAGE_KINDS = {
+    "title": "cover, title and copyright pages",
+    "legal": "cover, title and copyright pages",
+    "contents": "tables of contents",
+}
 
 
 def read_html(text: str, document: SourceDocument) -> None:
-    """Add a page's blocks to `document`, with its title and author."""
+    """Add a page's blocks to `document`, with its title, author and language."""
+    check_markup([text], document)
     root = parse(text, document)
-    document.title = next(map(text_of, root.iterfind("head/title")), None)
+    document.title = next(map(text_of, root.iterfind("html/head/title")), None)
     document.author = next(iter(root.xpath("//meta[@name='author']/@content")), None)
+    document.language = declared_language(root)
+    PageStyles().apply(root)
+    for body in root.iterfind("html/body"):
+        mark_furniture(body, document)
+    HtmlWalker(document).read(root)
 
-    # Within the text, these three hold a chapter's title, a letter's signature or a box.
-    within_text = "ancestor::article | ancestor::section | ancestor::main | ancestor::blockquote"
-    outside_text = f"[not({within_text} | @role)]"
-    banners = root.xpath(f"//footer{outside_text}")
-    banners += root.xpath("//div[@title='header' or @title='footer']")  # LibreOffice's
-    headers = root.xpath(f"//header{outside_text}")
-    if len(headers) == 1:  # Several headers begin chapters.
-        banners += headers
-    for element in root.xpath(f"//aside{outside_text}"):
-        element.set("role", "complementary")
-    for element in banners:
-        element.set("role", "banner")
 
-    css = "".join(root.xpath("//style/text()"))
-    HtmlWalker(document, css).read(root)
+def declared_language(root: Element) -> str | None:
+    """Return the language that a page's `body`, `html` or `meta` element declares."""
+    for element in (*root.iterfind("html/body"), *root.iterfind("html")):
+        language = element.get("lang") or element.get("xml:lang")
+        if language:
+            return language
+    for meta in root.iterfind("html/head/meta"):
+        name = meta.get("http-equiv") or meta.get("name", "")
+        if name.lower() in ("content-language", "dc.language"):
+            return meta.get("content", "").partition(",")[0]
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class _TextContext:
+    """What the enclosing elements say about the text within them."""
+
+    heading_level: int = 0
+    role: BlockRole = "prose"
+    group: int = 0
+    group_of_children: int = 0
+    in_row: bool = False
+    in_pre: bool = False
 
 
 class HtmlWalker:
     """Walks the pages of one document, and adds their text to its blocks."""
 
-    def __init__(self, document: SourceDocument, css: str = "") -> None:
+    def __init__(self, document: SourceDocument) -> None:
         self.block_indices: dict[str, int] = {}
         """For each page and each `page#id`, the index of the block that it leads to."""
         self._document = document
-        self._raised_classes = _raised_classes(css)
         self._page = ""
         self._note_targets: set[str] = set()
         """The places that footnote marks lead to."""
+        self._context = _TextContext()
+        self._groups = count(1)
         self._parts: list[str] = []
         """The text of the open block."""
-        self._heading_level = 0
-        self._in_row = False
-        self._in_pre = False
+        self._block = TextBlock("")
+        """All else that is known of the open block."""
+        self._has_text = False
 
-    def read(self, root: Element, page: str = "") -> None:
+    def read(self, root: Element, page: str = "", front_page: FrontPage | None = None) -> None:
+        """Read a page, or only what belongs to the book if it is a `front_page`."""
         self._page = page
-        self.block_indices[page] = len(self._document.blocks)
-        self._visit(root)
+        first_index = len(self._document.blocks)
+        num_front_pages = self._document.skipped[_FRONT_PAGE_KINDS["title"]]
+        self.block_indices[page] = first_index
+        if front_page:
+            self._read_front_page(root, front_page)
+        else:
+            self._visit(root)
         self._end_block()
+        is_front = (
+            front_page or self._document.skipped[_FRONT_PAGE_KINDS["title"]] > num_front_pages
+        )
+        if is_front and len(self._document.blocks) == first_index:
+            del self.block_indices[page]  # Or the next page would take its name in the contents.
 
     def _visit(self, element: Element) -> None:
-        if element.tag == "span" and self._is_raised(element):
-            element.tag = "sup"  # Word processors and converters raise a number by its style.
-        tag = element.tag
-        if tag in _NOT_TEXT:
+        if element.tag in _NOT_TEXT:
             return
-        unread_kind = self._unread_kind(element)
-        if unread_kind:
-            self._skip(element, unread_kind)
+        kind = self._unread_kind(element)
+        if kind:
+            self._skip(element, kind)
             return
+        if element.tag in BLOCK_TAGS and element.keys():
+            front_page = front_page_of_element(element, self._document.title)
+            if front_page:
+                self._read_front_page(element, front_page)
+                return
+        self._read_element(element)
 
-        is_block = bool(_BLOCK_TAGS.fullmatch(tag))
+    def _read_front_page(self, element: Element, front_page: FrontPage) -> None:
+        self._document.skipped[_FRONT_PAGE_KINDS[front_page]] += 1
+        self._end_block()
+        for part in parts_to_read(element, front_page):
+            ancestors = (part, *part.iterancestors())
+            if not any(map(unread_kind, ancestors)):
+                self._read_element(part)
+                self._end_block()
+
+    def _read_element(self, element: Element) -> None:
+        tag = element.tag
+        is_block = tag in BLOCK_TAGS
+        outer_context = self._context
         if is_block:
             self._block_boundary(tag)
+            self._context = self._context_within(element)
         self._record_anchors(element)
         before, after = self._text_around(element)
         _rewrite_content(element)
 
-        outer_level = self._heading_level
-        was_in_row = self._in_row
-        was_in_pre = self._in_pre
-        if re.fullmatch("h[1-6]", tag):
-            self._heading_level = int(tag[1])
-        elif tag == "pre":
-            self._in_pre = True
-        elif tag == "tr" and len(text_of(element)) < _MAX_ROW_CHARS:
-            self._in_row = True
-
-        self._parts.append(before)
+        self._append(before)
         self._add_text(element.text)
         for child in element:
             self._visit(child)
             self._add_text(child.tail)
-        self._parts.append(after)
+        self._append(after)
 
-        self._in_row = was_in_row
-        self._in_pre = was_in_pre
         if is_block:
+            self._context = replace(self._context, in_row=outer_context.in_row)
             self._block_boundary(tag)
-        self._heading_level = outer_level
+            self._context = outer_context
 
-    def _is_raised(self, element: Element) -> bool:
-        if self._raised_classes.intersection(element.get("class", "").split()):
-            return True
-        return bool(_RAISING_STYLE.search(element.get("style", "")))
+    def _context_within(self, block: Element) -> _TextContext:
+        outer = self._context
+        tag = block.tag
+        heading_level = outer.heading_level
+        if tag in HEADING_TAGS:
+            heading_level = int(tag[1])
+        in_row = outer.in_row or (tag == "tr" and len(text_of(block)) < _MAX_ROW_CHARS)
+        role = outer.role
+        if tag in _ITEM_TAGS or in_row:
+            role = "item"
+        elif any(map(_VERSE_NAME.fullmatch, classes_of(block) + types_of(block))):
+            role = "verse"
+        elif role == "prose" and is_authors_own(block):
+            role = "quotation"
+        return _TextContext(
+            heading_level=heading_level,
+            role=role,
+            group=outer.group_of_children,
+            group_of_children=next(self._groups),
+            in_row=in_row,
+            in_pre=outer.in_pre or tag == "pre",
+        )
 
     def _skip(self, element: Element, kind: str) -> None:
         self._document.skipped[kind] += 1
-        if kind == "footnote marks":
-            self._note_targets.update(self._link_targets(element))
-        elif kind == "page numbers":  # A table of contents may lead to one.
+        if kind == "page numbers":  # A table of contents may lead to one.
             self._record_anchors(element)
+        if kind in ("equations", "code blocks"):
+            self._block.has_gap = True
+        if kind != "footnote marks":
+            return
+        mark = text_of(element).strip("[]()")
+        targets = list(self._link_targets(element))
+        if not self._has_text:  # This is the note's own number, and any link leads back.
+            self._block.opening_mark = mark
+        elif targets:
+            self._note_targets.update(targets)
+        else:
+            self._block.note_marks += (mark,)
 
     def _record_anchors(self, element: Element) -> None:
         for anchor in self._anchors(element):
@@ -206,12 +243,9 @@ class HtmlWalker:
         if tag == "br":
             return "\n", ""
         if tag == "hr":
-            self._document.add("*")
+            self._document.add(TextBlock("*"))
         elif tag == "img":
-            description = element.get("alt", "").strip()
-            if len(description) == 1:  # a drop cap
-                return description, ""
-            self._document.skipped["pictures"] += 1
+            return self._text_of_picture(element), ""
         elif SSML_ONLY_ELEMENTS.fullmatch(tag) or (tag == "sub" and "alias" in element.attrib):
             attributes = "".join(f" {key}={quoteattr(value)}" for key, value in element.items())
             if tag == "break":
@@ -221,29 +255,62 @@ class HtmlWalker:
             return "[", f"]({href})"
         elif _is_numerator(element):
             return " ", ""
+        elif "ssml:ph" in element.attrib:
+            return self._phoneme_tags(element)
+        elif element.get(LAYOUT) == "line" and tag not in BLOCK_TAGS:
+            return _LINE_BORDER, _LINE_BORDER
+        elif not self._has_text and _is_drop_cap(element):
+            self._block.role = "initial"
         return "", ""
+
+    def _text_of_picture(self, picture: Element) -> str:
+        """Return the letter of a drop cap that is a picture. Other pictures have no text."""
+        description = picture.get("alt", "").strip()
+        letter = description.lstrip(OPENING_QUOTES)
+        if len(letter) != 1:
+            self._document.skipped["pictures"] += 1
+            return ""
+        if self._has_text:
+            return description
+        self._block.role = "initial"
+        following = (picture.tail or "").strip()
+        if not following and picture.getnext() is not None:
+            following = text_of(picture.getnext())
+        if letter.isupper() and following.lstrip(OPENING_QUOTES).startswith(letter):
+            self._block.role = "prose"
+            return ""  # The style sheet hides the text's own first letter.
+        return description
+
+    def _phoneme_tags(self, element: Element) -> tuple[str, str]:
+        """Return the SSML for the pronunciation that an EPUB gives for an element's words."""
+        phonemes = element.get("ssml:ph").strip()
+        words = text_of(element)
+        if not (phonemes and words and self._document.obeys_tags):
+            return "", ""
+        alphabets = (each.get("ssml:alphabet") for each in (element, *element.iterancestors()))
+        is_ipa = next(filter(None, alphabets), "ipa").lower() == "ipa"
+        is_short = max(len(phonemes), len(words)) <= _MAX_PHONEME_CHARS
+        has_blocks = next(element.iterdescendants("br", *BLOCK_TAGS), None) is not None
+        if not is_ipa or not is_short or has_blocks:
+            self._document.skipped["pronunciations (ssml:ph) that are too long or not IPA"] += 1
+            return "", ""
+        for inner in element.iterdescendants():
+            inner.attrib.pop("ssml:ph", None)
+        return f"<phoneme ph={quoteattr(phonemes)}>", "</phoneme>"
 
     def _unread_kind(self, element: Element) -> str | None:
         """Return the kind of thing that an element is, if it is no part of the text."""
         tag = element.tag
-        kind = _declared_kind(element)
-        if kind == "page numbers" and len(text_of(element)) > 20:
-            return None  # Some converters wrap a whole page in the mark of its number.
-        if kind:
-            return kind
-        if "hidden" in element.attrib or re.search(r"display:\s*none", element.get("style", "")):
-            return "hidden passages"
-        if tag == "pre" and element.find("code") is not None:
-            return "code blocks"
-        if tag == "math" and next(element.iter(*_MATH_LAYOUT_TAGS), None) is not None:
-            return "equations"
-        if tag in ("a", "sup") and not _is_numerator(element) and self._is_note_mark(element):
-            return "footnote marks"
         if tag in ("p", "li", "tr", "dd", "aside"):
             if self._is_note(element):
                 return "notes"
             if self._is_line_of_contents(element):
                 return "lines of contents"
+        kind = unread_kind(element, self._context.heading_level > 0, self._context.role == "verse")
+        if kind:
+            return kind
+        if tag in ("a", "sup") and not _is_numerator(element) and self._is_note_mark(element):
+            return "footnote marks"
         return None
 
     def _is_note_mark(self, element: Element) -> bool:
@@ -251,10 +318,11 @@ class HtmlWalker:
         if not _NOTE_MARK.fullmatch(text):
             return False
         is_linked = any(self._link_targets(element))
-        before = "".join(self._parts[-12:])[-3:]
+        before = "".join(part[-20:] for part in self._parts[-12:])[-20:]
+        if element.tag == "a" and element.find(".//sup") is None:
+            return is_linked and _stands_as_a_mark(text, before)
         if element.tag == "a":
-            is_attached = text.isdigit() and re.search(r"[\w.,;!?”’]\Z", before)
-            return is_linked and bool(is_attached or not text.isalnum() or element.xpath(".//sup"))
+            return is_linked
         # A number that is raised after a figure, a unit or a variable is a power.
         is_power = text.isdigit() and re.search(r"(?:\d|\)|(?<![^\W\d])[^\W\d]{1,2})$", before)
         return is_linked or not (text.isalpha() or is_power)
@@ -271,17 +339,26 @@ class HtmlWalker:
     def _is_line_of_contents(self, element: Element) -> bool:
         """Whether it is a link within the document, or a row or a list that begins with one."""
         links = element.findall(".//a[@href]")
-        if not links or not any(self._link_targets(links[0])):
+        if not links:
             return False
+        target = next(self._link_targets(links[0]), None)
         label = text_of(links[0])
-        if not label:
+        if not target or not label:
             return False
+        text = text_of(element)
+        unlinked_text = "".join(element.xpath(".//text()[not(ancestor::a[@href])]")).strip()
         is_list_of_links = len(links) > 3 and len(element.findall("br")) >= len(links) - 1
         if element.tag == "tr" or is_list_of_links:
-            text = text_of(element)
-            return text.startswith(label) and len(text) < 120 * len(links)
-        unlinked_text = "".join(element.xpath(".//text()[not(ancestor::a[@href])]"))
-        return re.fullmatch(r"[\d\s.]*", unlinked_text) is not None
+            is_described = element.tag == "tr" and is_prose(unlinked_text)
+            return text.startswith(label) and len(text) < 120 * len(links) and not is_described
+        if not re.fullmatch(r"[\d\s.]*", unlinked_text):
+            return False
+        if len(links) > 1 or _has_a_link_beside_it(element):
+            return True
+        # Alone, it may be a sentence that refers to something, or a heading that leads back.
+        leads_back = target in self.block_indices or self._anchors(links[0]) or element.get("id")
+        is_heading = element.tag == "p" and leads_back and not _WAY_BACK.search(text)
+        return not is_prose(text) and not is_heading
 
     def _link_targets(self, element: Element) -> Iterator[str]:
         """Yield the places within the document that the element's links lead to."""
@@ -297,13 +374,18 @@ class HtmlWalker:
     def _add_text(self, text: str | None) -> None:
         if not text:
             return
-        if not self._in_pre:
-            text = text.replace("\n", " ")
-        self._parts.append(text)
+        if "\n" in text and not self._context.in_pre:
+            text = _HYPHEN_AT_LINE_END.sub(WRAP, text).replace("\n", " ")
+        self._append(text)
+
+    def _append(self, text: str) -> None:
+        if text:
+            self._parts.append(text)
+            self._has_text = self._has_text or bool(text.strip(" \t\n\xa0" + _LINE_BORDER))
 
     def _block_boundary(self, tag: str) -> None:
         """Deal with the start or the end of a block element. A table's row is one block."""
-        if not self._in_row:
+        if not self._context.in_row:
             self._end_block()
         elif tag in ("td", "th"):
             self._parts.append(_CELL_BORDER)
@@ -311,35 +393,62 @@ class HtmlWalker:
             self._parts.append(" ")
 
     def _end_block(self) -> None:
-        text = _join_cells("".join(self._parts).split(_CELL_BORDER))
+        text = "".join(self._parts)
+        block = self._block
         self._parts = []
-        if self._heading_level:
-            self._document.add(text, self._heading_level)
-        else:
-            for paragraph in re.split(r"\n\s*\n", text):
-                self._document.add(paragraph)
+        self._has_text = False
+        if not text.strip():
+            block.role = "prose"
+            return
+        self._block = TextBlock("")
+        if _LINE_BORDER in text:
+            text = _LINE_BORDERS.sub(_line_break, text)
+        text = _join_cells(text.split(_CELL_BORDER))
+
+        block.level = self._context.heading_level
+        block.group = self._context.group
+        if block.role == "initial" and len(text.lstrip(OPENING_QUOTES)) > 1:
+            text = _GAP_AFTER_INITIAL.sub(r"\1", text)
+            block.role = self._context.role
+        elif block.role != "initial":
+            block.role = self._context.role
+        paragraphs = [text] if block.level else re.split(r"\n\s*\n", text)
+        for paragraph in paragraphs:
+            self._document.add(replace(block, text=paragraph))
+            block.note_marks = ()
+            block.opening_mark = ""
 
 
-def _raised_classes(css: str) -> set[str]:
-    """Return the classes that a style sheet sets above the line."""
-    selectors = []
-    for rule in css.split("}"):
-        selector, _, declarations = rule.rpartition("{")
-        if _RAISING_STYLE.search(declarations):
-            selectors.append(selector)
-    return set(re.findall(r"\.([\w-]+)(?:\s*,|\s*$| )", " ".join(selectors)))
+def _line_break(space: re.Match[str]) -> str:
+    if _LINE_BORDER not in space[0]:
+        return space[0]
+    return "\n" * max(1, space[0].count("\n"))
 
 
-def _declared_kind(element: Element) -> str | None:
-    """Return the unread kind of thing that an element's type, role, class or tag says it is."""
-    names = element.get("epub:type", "").split()
-    names += element.get("role", "").replace("doc-", "").split()
-    if element.tag not in ("html", "body"):  # A class on these says what the page has.
-        names += element.get("class", "").lower().split()
-    for name in names:
-        if name in _UNREAD_BY_NAME:
-            return _UNREAD_BY_NAME[name]
-    return _UNREAD_BY_TAG.get(element.tag)
+def _stands_as_a_mark(label: str, before: str) -> bool:
+    """Whether a link that is not raised is a note's mark, by its label and the text before it."""
+    if not before.strip():
+        return not label.isalnum() and bool(_NAMED_MARK.fullmatch(label))
+    is_attached = re.search(r"[\w.,;:!?”’\"')\]]\Z", before)
+    if is_attached:
+        return not label.isalpha() and not (label[0] == "(" and before[-1].isalnum())
+    return bool(_NAMED_MARK.fullmatch(label)) and not _NEEDS_AN_OBJECT.search(before)
+
+
+def _has_a_link_beside_it(line: Element) -> bool:
+    """Whether the line before or after is also little but a link."""
+    for neighbour in (line.getprevious(), line.getnext()):
+        link = None if neighbour is None else neighbour.find(".//a[@href]")
+        if link is not None and text_of(link) and text_of(neighbour).startswith(text_of(link)):
+            return True
+    return False
+
+
+def _is_drop_cap(element: Element) -> bool:
+    is_named_so = "drop" in element.get("class", "").lower()
+    if not is_named_so and element.get(LAYOUT) != "left":
+        return False
+    return len(text_of(element).lstrip(OPENING_QUOTES)) == 1
 
 
 def _is_numerator(element: Element) -> bool:

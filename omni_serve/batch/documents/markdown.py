@@ -8,8 +8,10 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from mdit_py_plugins.footnote import footnote_plugin
 
-from omni_serve.batch.documents.document import SourceDocument
-from omni_serve.batch.documents.html import HtmlWalker, parse
+from omni_serve.batch.documents.css import PageStyles
+from omni_serve.batch.documents.document import MAX_LINES, SourceDocument
+from omni_serve.batch.documents.html import HtmlWalker
+from omni_serve.batch.documents.html_tree import parse
 from omni_serve.text.blocks import is_underline
 
 _PANDOC_MARKUP = re.compile(
@@ -28,6 +30,11 @@ _NEED_NO_END_TAG = {*defs.empty_tags, "p", "li", "dt", "dd", "tr", "td", "th"}
 _SPEAKER = re.compile(r"^(?=\[[^\[\]\n^]+\]: *(?:(?!\w[.:]\w)[^\s/#<])+(?:\s|$))", re.MULTILINE)
 """The start of a line such as "[Ann]: Yes.", which would define a link and vanish."""
 _ESCAPED_TAG = re.compile(r"\\(?=\[(?:pause|voice):)")
+_START_OF_BLOCK = re.compile(
+    r"\n[^\S\n]*+(?:\n\s*+\S?|[-*+] |\d{1,9}[.)] |#{1,6} |\||>[^\S\n]*+$)", re.MULTILINE
+)
+_INLINE_PART = re.compile(r"(?s).{1,10000}\Z|.{5000,10000}(?<=[.!?] )|.{5000,10000}(?<= )|.{10000}")
+"""The parser's time grows with the square of a paragraph's length, so a huge one goes in parts."""
 _FOOTNOTE_HTML = {
     "footnote_ref": '<a role="doc-noteref"></a>',
     "footnote_reference_open": '<aside role="doc-footnote">',
@@ -37,6 +44,10 @@ _FOOTNOTE_HTML = {
 
 def read_markdown(text: str, document: SourceDocument) -> None:
     """Add the text's blocks to `document`. What only looks like markup loses no text."""
+    num_lines_and_signs = sum(map(text.count, "\n|*_[<>`"))
+    document.check_count(num_lines_and_signs, MAX_LINES, "lines and signs of Markdown")
+    document.check_paragraphs(_START_OF_BLOCK.finditer(text))
+
     # An element that never ends, as in "set the <title>", would take the rest of the book.
     complete_elements = set(re.findall(r"</([\w-]+)", text))
 
@@ -70,9 +81,24 @@ def read_markdown(text: str, document: SourceDocument) -> None:
     for token_type in _FOOTNOTE_HTML:
         parser.add_render_rule(token_type, _render_footnote)
     parser.add_render_rule("html_inline", render_inline_html)
-    page = parser.render(text)
+    page = _render(text, parser)
     document.skipped["comments"] += page.count("<!--")
-    HtmlWalker(document).read(parse(f"<body>{page}", document))
+    root = parse(f"<body>{page}", document)
+    PageStyles().apply(root)
+    HtmlWalker(document).read(root)
+
+
+def _render(text: str, parser: MarkdownIt) -> str:
+    """Render a paragraph at a time, so that the tokens of all words are never held at once."""
+    environment: dict[str, object] = {}
+    tokens: list[Token] = []
+    parser.block.parse(text, parser, environment, tokens)
+    for token in tokens:
+        if token.type == "inline":
+            parts = _INLINE_PART.findall(token.content)
+            token.content = "".join(parser.renderInline(part, environment) for part in parts)
+            token.type = "html_block"
+    return parser.renderer.render(tokens, parser.options, environment)
 
 
 def _render_footnote(renderer: object, tokens: list[Token], index: int, *_: object) -> str:

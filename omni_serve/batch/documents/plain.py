@@ -3,9 +3,17 @@
 import re
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import pairwise
 
-from omni_serve.batch.documents.document import ORNAMENT, SourceDocument
+from omni_serve.batch.documents.document import (
+    MAX_LINES,
+    ORNAMENT,
+    WRAP,
+    SourceDocument,
+    TextBlock,
+    ends_sentence,
+)
 
 _ROMAN = r"(?=[IVXLC])C{0,3}(?:XC|XL|L?X{0,3})(?:IX|IV|V?I{0,3})"
 _NUMBER = (
@@ -25,7 +33,6 @@ CHAPTER = re.compile(
 CONTENTS = re.compile(r"(?:table of )?contents[.:]?", re.IGNORECASE)
 _NUMERAL = re.compile(rf"(?:\d{{1,3}}|{_ROMAN})\.?|{_ROMAN}\. +[A-Z].{{1,60}}\w")
 _HASHES = re.compile(r"(#{1,6}) +(?=\S)")
-_STOP = re.compile(r"[.!?…。！？][\"'”’»)\]_*」]*$|[\"”」]$")
 _ITEM = re.compile(r"\s*(?:[-*•]|\d{1,3}[.)]) ")
 _BULLET = re.compile(r"^[ \t]*[-*•] +(?=[^\s*•-])", re.MULTILINE)
 _EMPHASIS = re.compile(r"(?<![\w*])(_{1,2}|\*{1,2})(?=[^\s_*])([^_*]+)(?<=\S)\1(?![_*])")
@@ -37,13 +44,17 @@ _INSERTS = {
         r"\[(?:Pg|Page) \w{1,6}\]|^[ \t]*(?:Page \d+(?: of \d+)?|- ?\d{1,4} ?-)[ \t]*$\n?", re.M
     ),
 }
-_NEEDS_NO_SPACE = re.compile(r"(?:\w-|\S—|[\u3000-\u9fff，])$")
+_RUN_OF_LINES = re.compile(r"\n[^\S\n]*+\n\s*+\S?")
+_NEEDS_NO_SPACE = re.compile(r"(?:\S—|[\u3000-\u9fff，])$")
 _HEADING_CHARS = 80
+_LONG_HEADING_CHARS = 400
 _VERSE_CHARS = 60
 
 
 def read_plain(text: str, document: SourceDocument) -> None:
     """Add the paragraphs, headings and scene breaks of a plain text to `document`."""
+    document.check_count(text.count("\n") + text.count("\f"), MAX_LINES, "lines")
+    document.check_paragraphs(_RUN_OF_LINES.finditer(text))
     text = _without_running_heads(text, document)
     for kind, pattern in _INSERTS.items():
         text = document.without(pattern, kind, text)
@@ -51,16 +62,19 @@ def read_plain(text: str, document: SourceDocument) -> None:
     for run_of_lines in re.split(r"\n\s*\n", text):
         lines = [line.rstrip() for line in run_of_lines.split("\n") if line.strip()]
         if lines and CONTENTS.fullmatch(lines[0].strip()):
-            document.add(lines.pop(0), level=2)
+            document.add(TextBlock(lines.pop(0), level=2))
         num_headings = sum(1 for line in lines if heading_level(line))
         if len(lines) > 2 and num_headings > 0.7 * len(lines):
             document.skipped["lines of contents"] += len(lines)
             continue
         for paragraph in _paragraphs(lines, width):
-            level = heading_level(paragraph)
+            level = heading_level(paragraph) or _long_heading_level(paragraph)
             if not level and len(lines) == 1 and _NUMERAL.fullmatch(paragraph):
                 level = 2
-            document.add(_without_typed_markup(paragraph), level)
+            block = TextBlock(_without_typed_markup(paragraph), level)
+            if _ITEM.match(paragraph):
+                block.role = "item"
+            document.add(block)
 
 
 def wrap_width(text: str) -> float | None:
@@ -75,7 +89,7 @@ def wrap_width(text: str) -> float | None:
         if not following or len(line) < 30:
             continue
         num_followed += 1
-        if len(line) <= 130 and not _STOP.search(line):
+        if len(line) <= 130 and not ends_sentence(line):
             broken_lengths.append(len(line))
             initial = following.lstrip()[0]
             if initial.isalpha() and not initial.isupper():
@@ -111,6 +125,19 @@ def heading_level(text: str) -> int:
     return 0
 
 
+def _long_heading_level(text: str) -> int:
+    """Return the level of a numbered heading whose name is long, as old novels have them."""
+    part = PART.match(text)
+    numbered = part or CHAPTER.match(text)
+    if not numbered or len(text) > _LONG_HEADING_CHARS:
+        return 0
+    name = text[numbered.end() :].lstrip(".:—–- ")
+    is_one_sentence = not re.search(r"\w{3}[.!?]\s", name) and name[:1].isupper()
+    if ends_sentence(name) and not name.isupper() and not is_one_sentence:
+        return 0
+    return 1 if part else 2
+
+
 def _without_running_heads(text: str, document: SourceDocument) -> str:
     """Where form feeds part the pages, drop the first and last lines that many pages share."""
     pages = [page.strip("\n").split("\n") for page in text.split("\f")]
@@ -135,21 +162,45 @@ def _without_typed_markup(paragraph: str) -> str:
     return _EMPHASIS.sub(r"\2", _BULLET.sub("", paragraph))
 
 
-def _paragraphs(lines: list[str], width: float | None) -> list[str]:
-    """Return the paragraphs in a run of lines that has no blank one."""
-    if len(lines) == 2 and heading_level("\n".join(lines)) and not _STOP.search(lines[1]):
-        return ["\n".join(line.strip() for line in lines)]  # a chapter's number, then its name
+def _paragraphs(lines: list[str], width: float | None) -> Iterator[str]:
+    """Yield the paragraphs in a run of lines that has no blank one."""
+    if not lines:
+        return
+    if _is_one_heading(lines, width):
+        first, *others = (line.strip() for line in lines)
+        is_wrapped = _is_full(first, others[0], width) or others[0][0].islower()
+        yield first + (" " if is_wrapped else "\n") + " ".join(others)
+        return
     is_verse = _is_verse(lines, width)
-    parts = [line.strip() for line in lines[:1]]
+    parts = [lines[0].strip()]
     for line, following in pairwise(lines):
-        parts += [_meaning_of_break(line, following, width, is_verse), following.strip()]
-    return "".join(parts).split("\n\n")
+        line_break = _meaning_of_break(line, following, width, is_verse)
+        if line_break == "\n\n":
+            yield "".join(parts)
+            parts.clear()
+        else:
+            parts.append(line_break)
+        parts.append(following.strip())
+    yield "".join(parts)
+
+
+def _is_one_heading(lines: list[str], width: float | None) -> bool:
+    """Whether the lines are a chapter's number and then its name, or one long heading, wrapped."""
+    if not 2 <= len(lines) <= 6:
+        return False
+    text = "\n".join(line.strip() for line in lines)
+    if len(lines) == 2 and heading_level(text):
+        return not ends_sentence(text)
+    if any(map(_stands_alone, lines[1:])) or (ends_sentence(text) and not text.isupper()):
+        return False
+    is_wrapped = all(_is_full(line, following, width) for line, following in pairwise(lines[1:]))
+    return is_wrapped and bool(_long_heading_level(text))
 
 
 def _is_verse(lines: list[str], width: float | None) -> bool:
     if any(len(line.strip()) >= _VERSE_CHARS for line in lines):
         return False
-    if all(_STOP.search(line) or _stands_alone(line) for line in lines[:-1]):
+    if all(ends_sentence(line) or _stands_alone(line) for line in lines[:-1]):
         return False
     if width and any(line.lstrip()[0].islower() for line in lines):
         return False
@@ -158,21 +209,23 @@ def _is_verse(lines: list[str], width: float | None) -> bool:
 
 def _meaning_of_break(line: str, following: str, width: float | None, is_verse: bool) -> str:
     """Return what stands for a line break: a blank line, a new line, a space or nothing."""
-    ends_sentence = bool(_STOP.search(line))
+    has_stop = ends_sentence(line)
     is_full = _is_full(line, following, width)
-    runs_on = following.lstrip()[0].islower() and not ends_sentence
+    runs_on = following.lstrip()[0].islower() and not has_stop
     if ORNAMENT.fullmatch(line) or ORNAMENT.fullmatch(following) or _HASHES.match(line):
         return "\n\n"
     if heading_level(line) and not runs_on:
         return "\n\n"
-    if _stands_alone(following) and (ends_sentence or not is_full):
+    if _stands_alone(following) and (has_stop or not is_full):
         return "\n\n"
     if is_verse or (_ITEM.match(following) and (_ITEM.match(line) or not is_full)):
         return "\n"
-    if ends_sentence and (not is_full or _indent(following) > _indent(line)):
+    if has_stop and (not is_full or _indent(following) > _indent(line)):
         return "\n\n"
     if not (is_full or runs_on):
         return "\n"
+    if re.fullmatch(r"\w[-‐]", line[-2:]):
+        return WRAP
     if _NEEDS_NO_SPACE.search(line[-2:]):
         return ""
     return " "

@@ -2,14 +2,19 @@
 
 import re
 import zipfile
+from collections import Counter
+from collections.abc import Iterator
 
-import docx
-from docx.opc.exceptions import OpcError
-from docx.oxml.ns import qn
 from lxml import etree
 
-from omni_serve.batch.documents.document import MAX_MARKUP_BYTES, SourceDocument
-from omni_serve.batch.documents.html import Element, HtmlWalker, text_of
+from omni_serve.batch.documents.document import (
+    MAX_BLOCKS,
+    MAX_MARKUP_BYTES,
+    MAX_TAGS,
+    SourceDocument,
+)
+from omni_serve.batch.documents.html import HtmlWalker
+from omni_serve.batch.documents.html_tree import Element, resolve_link, text_of
 from omni_serve.errors import ConfigError
 
 _TAGS = {"p": "p", "tr": "tr", "tc": "td", "del": "del", "moveFrom": "del", "br": "br", "cr": "br"}
@@ -32,36 +37,116 @@ _STYLES = {
     "title": "title-line",
     "subtitle|author|date": "byline",
     "source code": "listing",
+    "list(?: bullet| number)?(?: \\d)?": "li",
+    "verse|poem|poetry": "verse-line",
 }
 """The tag for each style's name. Those that HTML lacks are replaced before the page is read."""
 _MAX_STYLE_DEPTH = 10
-_VALUE = qn("w:val")
+_END_TAG = re.compile(rb"</(?:\w+:)?(t|p|tc)>")
+_PIECE_BYTES = 1 << 20
+_MAX_GATHERED_CHARS = 5_000
 
 
 def read_docx(document: SourceDocument) -> None:
-    """Add the blocks of the file at `document.path`, with its title and author."""
+    """Add the blocks of the file at `document.path`, with its title, author and language.
+
+    Names are matched without their namespace, which Word's Strict format has of its own.
+    """
     with zipfile.ZipFile(document.path) as archive:
         parts = [part for part in archive.infolist() if part.filename.endswith((".xml", ".rels"))]
         document.check_size(sum(part.file_size for part in parts), MAX_MARKUP_BYTES)
-    try:
-        word_file = docx.Document(str(document.path))  # Its parser expands no entities.
-        properties = word_file.core_properties
-        body = word_file.element.body
-        styles = {style.get(qn("w:styleId")): style for style in word_file.styles.element}
-    except (OpcError, KeyError, ValueError, AttributeError, etree.XMLSyntaxError) as error:
-        raise ConfigError(f"{document.path} is damaged, or no Word document: {error}") from error
-    for link in word_file.part.rels.values():
-        is_margin = link.reltype.endswith(("/header", "/footer")) and not link.is_external
-        if is_margin and text_of(link.target_part.element):
-            document.skipped["headers and footers"] += 1
-
-    document.author = properties.author
-    if properties.title != "Word Document":  # python-docx makes this up for a file that has none.
-        document.title = properties.title
-    page = etree.Element("body")
-    _DocxConverter(styles, document).convert_children(body, page)
+        try:
+            page = _convert_package(archive, document)
+        except (KeyError, etree.XMLSyntaxError) as error:
+            raise _damaged(document, error.args[0]) from error
     _take_title_lines(page, document)
     HtmlWalker(document).read(page)
+
+
+def _damaged(document: SourceDocument, cause: str) -> ConfigError:
+    return ConfigError(f"{document.path} is damaged, or no Word document: {cause}")
+
+
+def _convert_package(archive: zipfile.ZipFile, document: SourceDocument) -> Element:
+    package_parts = _related_parts(archive, "")
+    main_parts = [name for name, kind in package_parts.items() if kind == "officeDocument"]
+    if not main_parts:
+        raise _damaged(document, "it has no main part")
+    _check_counts(archive, main_parts[0], document)
+
+    styles = etree.Element("styles")
+    for name, kind in (package_parts | _related_parts(archive, main_parts[0])).items():
+        if kind == "styles":
+            styles = _read_xml(archive, name)
+        elif kind in ("header", "footer") and text_of(_read_xml(archive, name)):
+            document.skipped["headers and footers"] += 1
+        elif kind == "core-properties":
+            properties = _read_xml(archive, name)
+            document.author = properties.findtext("{*}creator")
+            document.language = properties.findtext("{*}language")
+            title = properties.findtext("{*}title")
+            if title != "Word Document":  # Some libraries make this up for a file that has none.
+                document.title = title
+
+    page = etree.Element("body")
+    converter = _DocxConverter(styles, document)
+    for element in _children_of_body(archive, main_parts[0], document):
+        converter.convert(element, page)
+    document.language = converter.main_language() or document.language
+    return page
+
+
+def _related_parts(archive: zipfile.ZipFile, source: str) -> dict[str, str]:
+    """Return the files that a part, or for "" the package, refers to, each with its kind."""
+    folder, slash, file = source.rpartition("/")
+    names = set(archive.namelist())
+    relationships = f"{folder}{slash}_rels/{file}.rels"
+    if relationships not in names:
+        return {}
+    kinds = {
+        resolve_link(source, each.get("Target", "")): each.get("Type", "").rpartition("/")[2]
+        for each in _read_xml(archive, relationships).iterfind("{*}Relationship")
+    }
+    return {name: kind for name, kind in kinds.items() if name in names}
+
+
+def _read_xml(archive: zipfile.ZipFile, name: str) -> Element:
+    return etree.fromstring(archive.read(name), etree.XMLParser(resolve_entities=False))
+
+
+def _check_counts(archive: zipfile.ZipFile, name: str, document: SourceDocument) -> None:
+    """Refuse too many tags or paragraphs without parsing. A table's cells are not counted."""
+    num_tags = 0
+    num_paragraphs = 0
+    with archive.open(name) as file:
+        while piece := file.read(_PIECE_BYTES):
+            num_tags += piece.count(b"<")
+            document.check_count(num_tags, MAX_TAGS, "tags")
+            end_tags = b" ".join(_END_TAG.findall(piece))
+            num_paragraphs += end_tags.count(b"t p") - end_tags.count(b"t p tc")
+            document.check_count(num_paragraphs, MAX_BLOCKS, "paragraphs")
+
+
+def _children_of_body(
+    archive: zipfile.ZipFile, name: str, document: SourceDocument
+) -> Iterator[Element]:
+    """Yield each paragraph or table as it is parsed, and then free it."""
+    tags = ("{*}body", "{*}p", "{*}tbl")
+    has_body = False
+    with archive.open(name) as file:
+        for _, element in etree.iterparse(file, tag=tags, resolve_entities=False):
+            parent = element.getparent()
+            if _name(element) == "body":
+                has_body = True
+                yield from element.iterchildren(etree.Element)
+            elif parent is not None and _name(parent) == "body":
+                finished = [*reversed(list(element.itersiblings(preceding=True))), element]
+                yield from (each for each in finished if isinstance(each.tag, str))
+                del parent[: len(finished) - 1]
+                element.clear()
+                element.tag = "done"
+    if not has_body:
+        raise _damaged(document, f"{name} has no body")
 
 
 def _take_title_lines(page: Element, document: SourceDocument) -> None:
@@ -79,64 +164,115 @@ def _take_title_lines(page: Element, document: SourceDocument) -> None:
         page.remove(line)
     for line in list(page.iter("title-line", "byline")):
         line.tag = "p"
+    for line in list(page.iter("verse-line")):
+        line.tag = "p"
+        line.set("class", "verse")
 
 
 class _DocxConverter:
     """Builds HTML from WordprocessingML, and counts what it leaves out."""
 
-    def __init__(self, styles: dict[str, Element], document: SourceDocument) -> None:
-        self._style_tags = {style_id: _tag_of_style(style_id, styles) for style_id in styles}
+    def __init__(self, styles: Element, document: SourceDocument) -> None:
+        by_id = {_attribute(style, "styleId"): style for style in styles.iterfind("{*}style")}
+        self._style_tags = {style_id: _tag_of_style(style_id, by_id) for style_id in by_id}
         self._skipped = document.skipped
 
-    def convert_children(self, source: Element, parent: Element) -> None:
-        """Append the HTML of `source`'s children to `parent`."""
+        self._style_languages = {key: _value(by_id[key], "{*}rPr/{*}lang") for key in by_id}
+        normal_styles = [key for key in by_id if _value(by_id[key], "{*}name").lower() == "normal"]
+        normal_language = next((self._style_languages[key] for key in normal_styles), "")
+        self._default_language = normal_language or _value(styles, "{*}docDefaults//{*}lang")
+        self._paragraph_language = ""
+        self._chars_by_language: Counter[str] = Counter()
+
+    def main_language(self) -> str:
+        """Return the language in which Word checks the spelling of most of the text."""
+        counts = self._chars_by_language
+        return max(counts, key=counts.__getitem__, default="")
+
+    def _convert_children(self, source: Element, parent: Element) -> None:
         for element in source.iterchildren(etree.Element):
-            self._convert(element, parent)
+            self.convert(element, parent)
 
-    def _convert(self, element: Element, parent: Element) -> None:
-        name = element.tag.rpartition("}")[2]
-        tag = self._html_tag(element, name)
-        if name == "p" and _value(element, "{*}pPr/{*}numPr/{*}numId", "0") != "0":
-            self._skipped["automatic numbers and bullets"] += 1
-        gallery = _value(element, "{*}sdtPr//{*}docPartGallery")
-
-        if name == "p" and _is_rule(element):
-            etree.SubElement(parent, "hr")
+    def convert(self, element: Element, parent: Element) -> None:
+        """Append the HTML of `element` to `parent`."""
+        name = _name(element)
+        if name == "t" or name in _CHARACTERS:
+            _append_text(parent, _CHARACTERS.get(name, element.text or ""))
         elif name in _UNREAD:
             self._skipped[_UNREAD[name]] += 1
-        elif name == "r" and _value(element, "{*}rPr/{*}vanish", "0") not in ("0", "false"):
+        elif name == "r":
+            self._convert_run(element, parent)
+        elif name not in _NOT_TEXT:
+            self._convert_container(element, name, parent)
+
+    def _convert_run(self, run: Element, parent: Element) -> None:
+        properties = {
+            _name(each): _attribute(each, "val")
+            for group in run.iterchildren("{*}rPr")
+            for each in group.iterchildren(etree.Element)
+        }
+        if properties.get("vanish", "0") not in ("0", "false", "off"):
             self._skipped["hidden passages"] += 1
-        elif tag == "nav" or "Contents" in gallery:
+            return
+        style_tag = self._style_tags.get(properties.get("rStyle", ""))
+        if properties.get("vertAlign") == "superscript" or style_tag == "sup":
+            parent = etree.SubElement(parent, "sup")
+        language = properties.get("lang") or self._paragraph_language or self._default_language
+        self._chars_by_language[language] += sum(map(len, run.itertext("{*}t")))
+        self._convert_children(run, parent)
+
+    def _convert_container(self, element: Element, name: str, parent: Element) -> None:
+        tag = _TAGS.get(name)
+        gallery = ""
+        if name == "sdt":
+            gallery = _value(element, "{*}sdtPr//{*}docPartGallery")
+        elif name == "p":
+            tag = self._begin_paragraph(element)
+
+        if tag == "nav" or "Contents" in gallery:
             self._skipped["lines of contents"] += len(list(element.iter("{*}p")))
         elif tag == "listing":
             self._skipped["code blocks"] += 1
         elif gallery == "Cover Pages":
             self._skipped["cover, title and copyright pages"] += 1
-        elif name == "hyperlink" and element.get(qn("w:anchor")) and not element.get(qn("r:id")):
-            self.convert_children(element, etree.SubElement(parent, "a", href="#"))
-        elif name == "t" or name in _CHARACTERS:
-            etree.SubElement(parent, "span").text = _CHARACTERS.get(name, element.text)
-        elif name == "p" and _runs_on(element):
-            self.convert_children(element, etree.SubElement(parent, "run-on"))
-        elif name in _NOT_TEXT:
-            return
+        elif (
+            name == "hyperlink" and _attribute(element, "anchor") and not _attribute(element, "id")
+        ):
+            self._convert_children(element, etree.SubElement(parent, "a", href="#"))
         elif tag is None:
-            self.convert_children(element, parent)
-        else:
+            self._convert_children(element, parent)
+        elif name != "p" or len(element):
             converted = etree.SubElement(parent, tag)
-            if name == "p":
+            if name == "p" and tag != "run-on":
                 _take_in_run_ons(converted)
-            self.convert_children(element, converted)
+            self._convert_children(element, converted)
 
-    def _html_tag(self, element: Element, name: str) -> str | None:
-        if name == "p":
-            style = _value(element, "{*}pPr/{*}pStyle")
-            return _heading_tag(element) or self._style_tags.get(style, "p")
-        if name == "r":
-            style = _value(element, "{*}rPr/{*}rStyle")
-            if _is_raised(element) or self._style_tags.get(style) == "sup":
-                return "sup"
-        return _TAGS.get(name)
+    def _begin_paragraph(self, paragraph: Element) -> str:
+        """Take in a paragraph's properties, and return its HTML tag."""
+        self._paragraph_language = ""
+        if next(paragraph.iter("{*}pPr", "{*}pict"), None) is None:
+            return "p"
+        style = _value(paragraph, "{*}pPr/{*}pStyle")
+        self._paragraph_language = self._style_languages.get(style, "")
+        tag = _heading_tag(paragraph) or self._style_tags.get(style, "p")
+        if _value(paragraph, "{*}pPr/{*}numPr/{*}numId", "0") != "0":
+            self._skipped["automatic numbers and bullets"] += 1
+            if tag == "p":
+                tag = "li"
+        if _is_rule(paragraph):
+            return "hr"
+        if _runs_on(paragraph) and tag not in ("nav", "listing"):
+            return "run-on"
+        return tag
+
+
+def _append_text(parent: Element, text: str) -> None:
+    """Add text to an element. After much text it gets a child, so that none is copied again."""
+    before = parent.text or ""
+    if next(iter(parent), None) is None and len(before) < _MAX_GATHERED_CHARS:
+        parent.text = before + text
+    else:
+        etree.SubElement(parent, "span").text = text
 
 
 def _tag_of_style(style_id: str, styles: dict[str, Element]) -> str:
@@ -149,7 +285,7 @@ def _tag_of_style(style_id: str, styles: dict[str, Element]) -> str:
         for pattern, tag in _STYLES.items():
             if re.fullmatch(pattern, name):
                 return tag
-        if _is_raised(style) and style.get(qn("w:type")) == "character":
+        if _is_raised(style) and _attribute(style, "type") == "character":
             return "sup"
         if re.fullmatch("heading [1-6]", name):
             return f"h{name[-1]}"
@@ -173,13 +309,18 @@ def _is_raised(element: Element) -> bool:
 
 
 def _is_rule(paragraph: Element) -> bool:
-    drawn = "w:r/w:pict/*[@*[local-name() = 'hr']] or w:pPr/w:pBdr/w:bottom"
-    return bool(paragraph.xpath(f"({drawn}) and not(.//w:t)"))
+    if next(paragraph.iter("{*}t"), None) is not None:
+        return False
+    shapes = paragraph.iterfind("{*}r/{*}pict/*")
+    has_border = paragraph.find("{*}pPr/{*}pBdr/{*}bottom") is not None
+    return has_border or any(_attribute(shape, "hr") for shape in shapes)
 
 
 def _runs_on(paragraph: Element) -> bool:
     """Whether a paragraph is only the start of the next: a drop cap, or one with a deleted end."""
-    return bool(paragraph.xpath("w:pPr/w:framePr[@w:dropCap != 'none'] | w:pPr/w:rPr/w:del"))
+    frames = paragraph.iterfind("{*}pPr/{*}framePr")
+    is_drop_cap = any(_attribute(frame, "dropCap") not in ("", "none") for frame in frames)
+    return is_drop_cap or paragraph.find("{*}pPr/{*}rPr/{*}del") is not None
 
 
 def _heading_tag(element: Element) -> str | None:
@@ -195,4 +336,16 @@ def _value(element: Element, path: str, default: str = "") -> str:
     found = element.find(path)
     if found is None:
         return default
-    return found.get(_VALUE, "")
+    return _attribute(found, "val")
+
+
+def _attribute(element: Element, name: str) -> str:
+    """Return the attribute of this name in any namespace, or else ""."""
+    for key, value in element.items():
+        if key.rpartition("}")[2] == name:
+            return value
+    return ""
+
+
+def _name(element: Element) -> str:
+    return element.tag.rpartition("}")[2]

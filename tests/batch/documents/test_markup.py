@@ -144,9 +144,20 @@ def test_closed_blocks_stay_skipped(read):
     assert spoken(read("a.md", text)) == ["Run:", "So."]
 
 
+@pytest.mark.parametrize("opening", ["<div>", "<p><font size=2>", "<li><b>", "<blockquote><i>"])
+def test_tags_that_are_never_closed_lose_nothing(read, opening):
+    lines = [f"Line {number} is here." for number in range(3_000)]
+    assert outline(read("a.html", "".join(opening + line for line in lines))) == lines
+
+
+def test_an_unclosed_font_does_not_carry_its_paragraph_on(read):
+    page = "<p class=caption><font>A mill<p>It burned.<br>" + "<font>Yes. " * 300
+    assert outline(read("a.html", page)) == ["It burned.\n" + "Yes. " * 299 + "Yes."]
+
+
 def test_html_that_is_too_deep_is_refused_and_not_cut_short(read):
-    with pytest.raises(ConfigError, match="depth"):
-        read("a.html", "<p>Start.</p>" + "<div>" * 300 + "End.")
+    with pytest.raises(ConfigError, match="limit of 50000 tags left open"):
+        read("a.html", "<p>Start.</p>" + "<div>" * 50_001 + "End.")
 
 
 def test_a_missing_library_names_the_extra_and_text_needs_none(read, monkeypatch):

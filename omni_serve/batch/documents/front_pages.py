@@ -1,0 +1,172 @@
+"""Tells cover, title, copyright and contents pages from the book, and saves what they hold of it.
+
+A type that the markup declares is firm evidence. A class or a file's name is not, since a chapter
+may be called "Under Cover", so the page must also look the part.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+from omni_serve.batch.documents.document import is_prose
+from omni_serve.batch.documents.html_tree import BLOCK_TAGS, Element, text_of
+from omni_serve.batch.documents.plain import CONTENTS, heading_level
+from omni_serve.batch.documents.typed import IMPRINT
+
+FrontPage: TypeAlias = Literal["title", "legal", "contents"]
+
+MAX_FRONT_PAGE_CHARS = 3_000
+"""A file with more text than this holds some of the book too, whatever it is called."""
+
+_PAGES_BY_NAME: dict[str, FrontPage] = {
+    "cover": "title",
+    "jacket": "title",
+    "title": "title",
+    "titlepage": "title",
+    "title-page": "title",
+    "halftitlepage": "title",
+    "copyright": "legal",
+    "copyright-page": "legal",
+    "imprint": "legal",
+    "colophon": "legal",
+    "legalnotice": "legal",
+    "toc": "contents",
+    "contents": "contents",
+    "loi": "contents",
+}
+_FILE_NAME = re.compile(
+    r"(?:.*[\W_])?(cover|jacket|toc|contents|title|copyright|colophon|imprint|loi)[\W_]?(?:page)?",
+    re.IGNORECASE,
+)
+_TYPES = {"cover", "titlepage", "halftitlepage", "copyright-page", "imprint", "colophon"}
+_CLASSES = {*_TYPES, "legalnotice"}
+_DIVISION = re.compile(
+    r"chapter|part|sect\d|(?:simple|ref)?sect(?:ion)?\d?|preface|appendix|article|glossary|"
+    r"bibliography|dedication|acknowledge?ments|partintro|sidebar"
+)
+"""DocBook gives each of these a `titlepage` that holds only its heading."""
+_LEGAL_WORDS = re.compile(
+    r"©|\(c\) ?\d{4}|copyright\W+(?:\w+\W+){0,4}\d{4}|ISBN|rights reserved|creative commons", re.I
+)
+_CREDIT = re.compile(r"(?:\w+ ){0,4}by [A-Z]|(?:published|printed) ", re.IGNORECASE)
+_AUTHORS_OWN = {"epigraph", "dedication"}
+
+
+def types_of(element: Element) -> list[str]:
+    """Return what an element declares that it is, by `epub:type` and its ARIA role."""
+    declared = f"{element.get('epub:type', '')} {element.get('role', '')}"
+    return declared.replace("doc-", "").replace("z3998:", "").split()
+
+
+def classes_of(element: Element) -> list[str]:
+    return element.get("class", "").lower().split()
+
+
+def is_authors_own(element: Element) -> bool:
+    """Whether an element is an epigraph or a dedication, which is read wherever it stands."""
+    names = types_of(element) + classes_of(element)
+    return not _AUTHORS_OWN.isdisjoint(names) or element.tag == "blockquote"
+
+
+def front_page_named(name: str) -> FrontPage | None:
+    """Return the front page that a file's name, or its type in an EPUB's guide, suggests."""
+    match = _FILE_NAME.fullmatch(name)
+    if match is None:
+        return None
+    return _PAGES_BY_NAME[match[1].lower()]
+
+
+def front_page_of_file(
+    body: Element, file_name: str, guide_type: str, title: str | None
+) -> FrontPage | None:
+    """Return the front page that a whole file of an EPUB is, if any."""
+    declared = front_page_named(guide_type)
+    page = declared or front_page_named(file_name)
+    if page is None or len(text_of(body)) >= MAX_FRONT_PAGE_CHARS:
+        return None
+    if declared == "legal" or _looks_like(page, body, title):
+        return page
+    # Converters point the guide's cover and contents at the first chapter, for want of a better.
+    if declared and not any(map(_is_sentence_of_the_book, _lines(body))):
+        return page
+    return None
+
+
+def front_page_of_element(element: Element, title: str | None) -> FrontPage | None:
+    """Return the front page that an element is, if any."""
+    for name in types_of(element):
+        if name in _TYPES:
+            return _PAGES_BY_NAME[name]
+    for name in _CLASSES.intersection(classes_of(element)):
+        page = _PAGES_BY_NAME[name]
+        if name in ("legalnotice", "copyright-page"):
+            return page
+        if page == "title" and any(map(_DIVISION.fullmatch, _names_of_parent(element))):
+            return None
+        if _looks_like(page, element, title):
+            return page
+    return None
+
+
+def parts_to_read(element: Element, page: FrontPage) -> Iterator[Element]:
+    """Yield a front page's epigraphs and dedications, and any text of the book that follows."""
+    in_book = False
+    for line in _lines(element):
+        if page != "legal" and not is_authors_own(line):
+            in_book = in_book or _is_sentence_of_the_book(line)
+        is_quoted_notice = line.tag == "blockquote" and (page == "legal" or _is_notice(line))
+        if (is_authors_own(line) and not is_quoted_notice) or (in_book and not _is_notice(line)):
+            yield line
+
+
+def _looks_like(page: FrontPage, element: Element, title: str | None) -> bool:
+    text = text_of(element)
+    if not text:
+        return True
+    if page == "legal":
+        return bool(_LEGAL_WORDS.search(text)) and len(text) < MAX_FRONT_PAGE_CHARS
+    lines = [text_of(line) for line in _lines(element)]
+    if page == "contents":
+        has_links = element.find(".//a[@href]") is not None
+        return has_links or any(map(CONTENTS.fullmatch, lines))
+    if any(map(heading_level, lines)):
+        return False
+    names_the_book = any(_is_title(line, title or "") for line in lines)
+    return names_the_book or bool(_LEGAL_WORDS.search(text)) or text.lower() == "cover"
+
+
+def _is_title(line: str, title: str) -> bool:
+    """Whether a line gives the title, with or without a subtitle or the author's name."""
+    line_words = " ".join(re.findall(r"\w+", line.casefold())) + " "
+    title_words = " ".join(re.findall(r"\w+", title.casefold())) + " "
+    if is_prose(line) and line_words != title_words:
+        return False
+    return line_words.startswith(title_words) or title_words.startswith(line_words)
+
+
+def _names_of_parent(element: Element) -> list[str]:
+    parent = element.getparent()
+    return classes_of(parent) + types_of(parent)
+
+
+def _lines(element: Element) -> Iterator[Element]:
+    """Yield the innermost blocks that have text, and each epigraph whole."""
+    has_own_text = any(text.strip() for text in element.xpath("text()"))
+    has_blocks = next(element.iterdescendants(*BLOCK_TAGS), None) is not None
+    if has_blocks and not has_own_text and not is_authors_own(element):
+        for child in element:
+            yield from _lines(child)
+    elif text_of(element):
+        yield element
+
+
+def _is_sentence_of_the_book(line: Element) -> bool:
+    is_link = line.xpath("boolean(.//a[@href]) and not(normalize-space(text()))")
+    text = text_of(line)
+    is_credit = len(text) < 200 and _CREDIT.match(text)
+    return is_prose(text) and not (is_link or is_credit or _is_notice(line))
+
+
+def _is_notice(line: Element) -> bool:
+    text = text_of(line)
+    return len(text) < 1_000 and bool(IMPRINT.search(text) or _LEGAL_WORDS.search(text))

@@ -23,6 +23,8 @@ class LoadedPipeline:
     pipeline: Pipeline
     files: list[Path]
     """The file that was asked for, followed by those that it extends."""
+    chooses_voice: bool = False
+    """Whether the user's own file or `--set` gave the `voice`, and not a shipped file."""
 
     def describe_files(self) -> str:
         return "Read " + ", which extends ".join(map(str, self.files))
@@ -70,7 +72,11 @@ def load(
     validate(Pipeline, document.data, document)  # Resolving the paths relies on the keys' types.
     _resolve_paths(document)
     pipeline = validate(Pipeline, document.data, document)
-    return LoadedPipeline(_complete(pipeline, document), document.files)
+    shipped_folders = (shipped("configs"), shipped_folder)
+    origin = document.origin(("voice",))
+    is_shipped = origin.line is not None and origin.folder.resolve() in shipped_folders
+    chooses_voice = bool(pipeline.voice) and not is_shipped
+    return LoadedPipeline(_complete(pipeline, document), document.files, chooses_voice)
 
 
 def _drop_nulls(data: dict[str, Any]) -> None:

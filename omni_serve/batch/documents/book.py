@@ -1,7 +1,6 @@
 """From a file to a book: the paragraphs to say, with its scenes and chapters."""
 
 import logging
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from omni_serve.batch.documents.archive import check_archive
 from omni_serve.batch.documents.chapters import mark_chapters, opening_title
 from omni_serve.batch.documents.document import MAX_TEXT_BYTES, SourceDocument
 from omni_serve.batch.documents.front_matter import without_front_matter
+from omni_serve.batch.documents.language import language_tag
 from omni_serve.batch.documents.paragraphs import Paragraph, paragraphs_of
 from omni_serve.batch.documents.plain import read_plain
 from omni_serve.batch.documents.reflow import mend_hyphens, reflow
@@ -69,20 +69,10 @@ def read_book(path: Path, encoding: str | None = None, spoken_form: bool = True)
         paragraphs,
         title,
         author=document.author or None,
-        language=_language_tag(document.language),
+        language=language_tag(document.language),
         cover=document.cover,
         skipped=skipped,
     )
-
-
-def _language_tag(declared: str | None) -> str | None:
-    """Return a language as a tag such as "pt-BR", or None if what is declared names none."""
-    tag = (declared or "").strip().replace("_", "-")
-    language = tag.partition("-")[0].lower()
-    is_tag = re.fullmatch(r"[A-Za-z]{2,3}(?:-[A-Za-z0-9]{1,8}){0,4}", tag)
-    if not is_tag or language in ("und", "mul", "zxx", "mis"):
-        return None
-    return language + tag[len(language) :]
 
 
 def _read_document(document: SourceDocument, encoding: str | None) -> None:

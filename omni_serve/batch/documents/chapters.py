@@ -75,9 +75,8 @@ def _is_only_a_number(heading: TextBlock) -> bool:
     title = heading.chapter or ""
     if _words(heading) != title.casefold().rstrip("."):
         return False
-    numbered = CHAPTER.match(title)
-    has_number = numbered and " " in numbered[0]
-    return bool(_NUMERAL.fullmatch(title) or (has_number and numbered[0] == title.rstrip(".:")))
+    numbered = CHAPTER.fullmatch(title.rstrip(".:"))
+    return bool(_NUMERAL.fullmatch(title) or (numbered and " " in title))
 
 
 def _is_name_after(number: TextBlock, name: TextBlock) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 
 import cssselect2
 import tinycss2
@@ -23,6 +24,10 @@ LAYOUT = "omni-layout"
 _PROPERTIES = ("display", "visibility", "vertical-align", "top", "float", "position")
 _ANY_PROPERTY = re.compile(rf"(?<![\w-])(?:{'|'.join(_PROPERTIES)})\s*:", re.IGNORECASE)
 _ALL_SCREENS = re.compile(r"(?:^|,)\s*(?:only\s+)?(?:all|screen|speech)\s*(?:,|$)|^\s*$", re.I)
+_SEARCHES_SIBLINGS = re.compile(r"~(?!=)|-of-type|:has\(| of ", re.IGNORECASE)
+"""The time to match such a selector grows with the square of a page's paragraphs."""
+_MAX_MATCHED_DEPTH = 64
+"""Only tags that are never closed nest deeper, where matching a selector takes very long."""
 _GROUPING_RULES = ("media", "supports", "layer", "container")
 _MAX_RULE_DEPTH = 8
 _MIN_CONCEALED_BODY_CHARS = 2_000
@@ -141,14 +146,17 @@ def _rules(
                 yield from _rules(inner_nodes, is_conditional or not always_holds, depth + 1)
 
 
-def _selectors(prelude: Sequence[Node]) -> list[CompiledSelector]:
-    # To the HTML parser, a namespace's prefix is part of the attribute's name.
-    source = _source(prelude).replace("epub|", r"epub\:")
-    try:
-        selectors = cssselect2.compile_selector_list(source)
-    except cssselect2.SelectorError:
-        return []  # A browser, too, ignores a rule whose selector it does not know.
-    return [selector for selector in selectors if not selector.pseudo_element]
+def _selectors(prelude: Sequence[Node]) -> Iterator[CompiledSelector]:
+    for is_comma, nodes in groupby(prelude, lambda node: node == ","):
+        # To the HTML parser, a namespace's prefix is part of the attribute's name.
+        source = _source(list(nodes)).replace("epub|", r"epub\:")
+        if is_comma or _SEARCHES_SIBLINGS.search(source):
+            continue
+        try:
+            selectors = cssselect2.compile_selector_list(source)
+        except cssselect2.SelectorError:
+            continue  # A browser, too, ignores a selector that it does not know.
+        yield from (selector for selector in selectors if not selector.pseudo_element)
 
 
 def _declarations(content: str | Sequence[Node]) -> tuple[CssDeclaration, ...]:
@@ -172,27 +180,28 @@ def _source(nodes: Sequence[Node]) -> str:
 
 def _computed_styles(
     root: Element, sheets: Iterable[StyleSheet]
-) -> list[tuple[Element, dict[str, str]]]:
-    """Return the elements that have any of the properties, each with the values that win."""
+) -> Iterator[tuple[Element, dict[str, str]]]:
+    """Yield the elements that have a style, each with the values that win."""
     matcher = cssselect2.Matcher()
     for sheet in sheets:
         for selector, declarations in sheet.rules:
             matcher.add_selector(selector, declarations)
-    if not matcher.order:
-        styled = root.iterfind(".//*[@style]")
-        return [(element, _cascade(element, [])) for element in styled]
-
-    styles = []
-    wrappers = [cssselect2.ElementWrapper.from_html_root(root)]
-    while wrappers:
-        wrapper = wrappers.pop()
-        element = wrapper.etree_element
-        if len(element) and element.tag not in ("math", "svg"):  # Those are read whole, if at all.
-            wrappers += wrapper.iter_children()
-        matched = [declarations for *_, declarations in matcher.match(wrapper)]
-        if matched or element.get("style"):
-            styles.append((element, _cascade(element, matched)))
-    return styles
+    matches: dict[Element, list[tuple[CssDeclaration, ...]]]
+    matches = {element: [] for element in root.iterfind(".//*[@style]")}
+    wrappers = [cssselect2.ElementWrapper.from_html_root(root)] if matcher.order else []
+    for _ in range(_MAX_MATCHED_DEPTH):
+        for wrapper in wrappers:
+            matched = [declarations for *_, declarations in matcher.match(wrapper)]
+            if matched:
+                matches[wrapper.etree_element] = matched
+        wrappers = [
+            child
+            for wrapper in wrappers
+            if wrapper.local_name not in ("math", "svg")  # Those are read whole, if at all.
+            for child in wrapper.iter_children()
+        ]
+    for element, matched in matches.items():
+        yield element, _cascade(element, matched)
 
 
 def _cascade(element: Element, matched: list[tuple[CssDeclaration, ...]]) -> dict[str, str]:

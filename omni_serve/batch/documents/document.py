@@ -16,7 +16,9 @@ MAX_MARKUP_BYTES = 64 << 20
 """The limit on the XHTML or XML inside an EPUB or a docx file."""
 MAX_BLOCKS = 100_000
 MAX_LINES = 1_000_000
-MAX_TAGS = 4_000_000
+MAX_HTML_TAGS = 2_000_000
+MAX_XML_TAGS = 4_000_000
+"""Word writes many more tags for the same text, and its file is never held as one tree."""
 
 ORNAMENT = re.compile(r"[\s*#~=_+•·§¶◊⁂—–\u25a0-\u27bf-]+")
 """A line that marks a change of scene."""

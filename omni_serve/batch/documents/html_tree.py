@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from lxml import etree
 
-from omni_serve.batch.documents.document import MAX_TAGS, SourceDocument
+from omni_serve.batch.documents.document import MAX_HTML_TAGS, SourceDocument
 from omni_serve.errors import ConfigError
 
 Element: TypeAlias = etree._Element
@@ -42,7 +42,8 @@ _NAME = re.compile(r"[A-Za-z_][\w:.-]*")
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _PARAGRAPH_TAG = r"(?:p|li|h[1-6]|div|tr|d[dt])[\s>]"
 _PARAGRAPH_WITH_TEXT = re.compile(
-    rf"<(?={_PARAGRAPH_TAG})[^<>]*+>(?:\s|&nbsp;|<(?!{_PARAGRAPH_TAG})[^<>]*+>)*+[^<]",
+    rf"<(?:(?={_PARAGRAPH_TAG})|br ?/?>\s*+<br)[^<>]*+>"
+    rf"(?:\s|&nbsp;|<(?!{_PARAGRAPH_TAG})[^<>]*+>)*+[^<]",
     re.IGNORECASE,
 )
 
@@ -54,7 +55,7 @@ def check_markup(pages: Iterable[str], document: SourceDocument) -> None:
         num_tags = 0
         for page in pages:
             num_tags += page.count("<")
-            document.check_count(num_tags, MAX_TAGS, "tags")
+            document.check_count(num_tags, MAX_HTML_TAGS, "tags")
             yield from _PARAGRAPH_WITH_TEXT.finditer(page)
 
     document.check_paragraphs(paragraphs())

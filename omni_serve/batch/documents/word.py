@@ -7,12 +7,7 @@ from collections.abc import Iterator
 
 from lxml import etree
 
-from omni_serve.batch.documents.document import (
-    MAX_BLOCKS,
-    MAX_MARKUP_BYTES,
-    MAX_TAGS,
-    SourceDocument,
-)
+from omni_serve.batch.documents.document import MAX_MARKUP_BYTES, MAX_XML_TAGS, SourceDocument
 from omni_serve.batch.documents.html import HtmlWalker
 from omni_serve.batch.documents.html_tree import Element, resolve_link, text_of
 from omni_serve.errors import ConfigError
@@ -42,8 +37,7 @@ _STYLES = {
 }
 """The tag for each style's name. Those that HTML lacks are replaced before the page is read."""
 _MAX_STYLE_DEPTH = 10
-_END_TAG = re.compile(rb"</(?:\w+:)?(t|p|tc)>")
-_PIECE_BYTES = 1 << 20
+_COUNTED_TAG = re.compile(rb"<(/?)(?:\w+:)?(t|p|tr)[ >]")
 _MAX_GATHERED_CHARS = 5_000
 
 
@@ -115,16 +109,24 @@ def _read_xml(archive: zipfile.ZipFile, name: str) -> Element:
 
 
 def _check_counts(archive: zipfile.ZipFile, name: str, document: SourceDocument) -> None:
-    """Refuse too many tags or paragraphs without parsing. A table's cells are not counted."""
-    num_tags = 0
-    num_paragraphs = 0
-    with archive.open(name) as file:
-        while piece := file.read(_PIECE_BYTES):
-            num_tags += piece.count(b"<")
-            document.check_count(num_tags, MAX_TAGS, "tags")
-            end_tags = b" ".join(_END_TAG.findall(piece))
-            num_paragraphs += end_tags.count(b"t p") - end_tags.count(b"t p tc")
-            document.check_count(num_paragraphs, MAX_BLOCKS, "paragraphs")
+    """Refuse too many tags or paragraphs without parsing. A table's row is one paragraph."""
+    xml = archive.read(name)
+    document.check_count(xml.count(b"<"), MAX_XML_TAGS, "tags")
+    document.check_paragraphs(_paragraph_ends(xml))
+
+
+def _paragraph_ends(xml: bytes) -> Iterator[re.Match[bytes]]:
+    has_text = False
+    in_row = False
+    for match in _COUNTED_TAG.finditer(xml):
+        tag = match[1] + match[2]
+        if tag in (b"tr", b"/tr"):
+            in_row = tag == b"tr"
+        if tag == b"/t":
+            has_text = True
+        elif has_text and tag in (b"/p", b"/tr") and not in_row:
+            has_text = False
+            yield match
 
 
 def _children_of_body(

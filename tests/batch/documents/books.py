@@ -18,3 +18,11 @@ def pieces(paragraph):
 def spoken(book):
     """What a talker is given for each paragraph."""
     return [" ".join(piece.text for piece in pieces(paragraph)) for paragraph in book.paragraphs]
+
+
+def texts(book):
+    return [paragraph.text for paragraph in book.paragraphs]
+
+
+def chapters(book):
+    return [paragraph.chapter for paragraph in book.paragraphs if paragraph.chapter]

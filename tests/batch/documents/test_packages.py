@@ -1,5 +1,6 @@
 """EPUB and docx."""
 
+import re
 import zipfile
 
 import docx
@@ -8,7 +9,8 @@ from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
 
 from omni_serve.errors import ConfigError
-from tests.batch.documents.books import outline
+from tests.batch.documents.books import outline, pieces
+from tests.batch.documents.epubs import write_epub
 
 BOMB = '<!DOCTYPE a [<!ENTITY a0 "ha">{}]>'.format(
     "".join(f'<!ENTITY a{n + 1} "{f"&a{n};" * 10}">' for n in range(9))
@@ -166,3 +168,59 @@ def test_a_damaged_docx_is_refused(tmp_path, read):
                 archive.writestr(name, data)
         with pytest.raises(ConfigError, match="damaged"):
             read("a.docx")
+
+
+STORY = {"one.xhtml": "<p>The kettle boiled.</p>"}
+
+
+def test_a_missing_front_page_gets_a_warning(read_epub, caplog):
+    assert outline(read_epub({"cover.xhtml": None, **STORY})) == ["The kettle boiled."]
+    assert "cover.xhtml is missing" in caplog.text
+
+
+@pytest.mark.parametrize("stored", ["été", "e\u0301te\u0301", "ÉTÉ"])
+def test_a_zip_may_lack_its_utf8_flag_and_spell_names_as_a_file_system_did(tmp_path, read, stored):
+    path = tmp_path / "a.epub"
+    stand_in = "x" * len(stored.encode())
+    write_epub(path, {"été.xhtml": None}, files={f"{stand_in}.xhtml": "<p>It was hot.</p>"})
+    path.write_bytes(path.read_bytes().replace(f"{stand_in}.".encode(), f"{stored}.".encode()))
+    assert outline(read("a.epub")) == ["It was hot."]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "properties"), [('<meta name="cover" content="c"/>', ""), ("", "cover-image")]
+)
+def test_an_epub_gives_its_cover(read_epub, metadata, properties):
+    item = f'<item id="c" href="c.png" media-type="image/png" properties="{properties}"/>'
+    assert read_epub(STORY, metadata=metadata, items=item, files={"c.png": b"png"}).cover == b"png"
+    assert read_epub(STORY, metadata=metadata, items=item).cover is None
+
+
+def test_an_epubs_own_ipa_is_used(read_epub):
+    body = '<p ssml:alphabet="{}">To <span ssml:ph="ˈbɪstə">Bicester</span>.</p>'
+    (paragraph,) = read_epub(body.format("ipa")).paragraphs
+    assert pieces(paragraph)[0].phonemes == [["To"], ["", "ˈbɪstə", "."]]
+    assert outline(read_epub(body.format("ipa"), spoken_form=False)) == ["To Bicester."]
+    book = read_epub(body.format("x-sampa"))
+    assert outline(book) == ["To Bicester."]
+    assert "not IPA" in next(iter(book.skipped))
+
+
+def test_a_page_of_svg_is_read_and_a_map_is_not(read_epub):
+    page = "<svg><text>The fox <tspan>ran</tspan><tspan dy='9'>home.</tspan></text></svg>"
+    assert outline(read_epub(page)) == ["The fox ran home."]
+    with pytest.raises(ConfigError, match="words in SVG pictures"):
+        read_epub("<svg><text>North Sea</text></svg>")
+
+
+def test_a_docx_in_the_strict_format_is_read(tmp_path, read):
+    document = docx.Document()
+    document.add_heading("Gate")
+    document.add_paragraph("They left.")
+    document.save(tmp_path / "usual.docx")
+    usual = zipfile.ZipFile(tmp_path / "usual.docx")
+    with usual, zipfile.ZipFile(tmp_path / "a.docx", "w") as strict:
+        for name in usual.namelist():
+            pattern = rb"schemas.openxmlformats.org/(wordprocessingml|officeDocument)/2006"
+            strict.writestr(name, re.sub(pattern, rb"purl.oclc.org/ooxml/\1", usual.read(name)))
+    assert outline(read("a.docx")) == ["# Gate", "Gate.", "They left."]

@@ -127,8 +127,9 @@ def _looks_like(page: FrontPage, element: Element, title: str | None) -> bool:
         return bool(_LEGAL_WORDS.search(text)) and len(text) < MAX_FRONT_PAGE_CHARS
     lines = [text_of(line) for line in _lines(element)]
     if page == "contents":
-        has_links = element.find(".//a[@href]") is not None
-        return has_links or any(map(CONTENTS.fullmatch, lines))
+        linked_chars = sum(len(text_of(link)) for link in element.iterfind(".//a[@href]"))
+        is_mostly_links = 2 * linked_chars > len(text) - len(lines[0])  # less its heading
+        return is_mostly_links or any(map(CONTENTS.fullmatch, lines))
     if any(map(heading_level, lines)):
         return False
     names_the_book = any(_is_title(line, title or "") for line in lines)

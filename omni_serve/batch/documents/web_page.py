@@ -7,7 +7,9 @@ furniture, is mostly links or a form, or stands outside the page's `main` or `ar
 
 import logging
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from lxml import etree
 
@@ -36,7 +38,9 @@ _FURNITURE_TAGS = {"aside", "footer", "form", "dialog"}
 _CONTROL_TAGS = {"input", "button", "select", "textarea"}
 _WORD_IN_A_NAME = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _INDEX = "data-omni-index"
+_FRAMES = ".//*[self::article or self::main or @role = 'main' or @itemprop = 'articleBody']"
 _MAX_LABEL_CHARS = 40
+_FEW_CHARS = 200
 _MIN_PASSAGE_CHARS = 400
 """Unnamed prose of this length is read even outside `main`, as a book's preface may stand."""
 
@@ -45,8 +49,7 @@ def mark_furniture(body: Element, document: SourceDocument) -> None:
     """Set `FURNITURE` on the elements that are not read."""
     headline = _headline(body, document.title or "")
     _mark_landmarks(body, headline)
-    has_frame = body.xpath("boolean(.//article | .//main | .//*[@role = 'main'])")
-    if not has_frame and sum(map(_leaves_the_page, body.iter("a"))) < 2:
+    if not body.xpath(_FRAMES) and sum(map(_leaves_the_page, body.iter("a"))) < 2:
         return
     page = _WebPage(body, headline)
     if page.has_furniture():
@@ -151,6 +154,14 @@ class _TextMeasure:
         return 2 * self.link_chars > self.chars
 
     @property
+    def has_few_links(self) -> bool:
+        return 5 * self.link_chars < self.chars
+
+    @property
+    def is_passage(self) -> bool:
+        return self.prose_chars >= _MIN_PASSAGE_CHARS and 10 * self.link_chars < self.chars
+
+    @property
     def is_interactive(self) -> bool:
         return self.num_links > 0 or self.has_control
 
@@ -162,6 +173,15 @@ class _TextMeasure:
         self.has_control |= other.has_control
 
 
+class _Zone(Enum):
+    """Where an element stands. The nearer to the text, the more it takes to call it furniture."""
+
+    OUTSIDE = auto()
+    EDGE = auto()
+    """In the article's element, or after its headline, but before or after its text."""
+    TEXT = auto()
+
+
 class _WebPage:
     def __init__(self, body: Element, headline: Element | None) -> None:
         self._body = body
@@ -169,43 +189,52 @@ class _WebPage:
         self._measures: dict[Element, _TextMeasure] = {}
         """The measure of each block, and of each element that holds a block."""
         self._measure(body)
+        self._frames = {each for each in body.xpath(_FRAMES) if each in self._measures}
+        """The elements that declare themselves the page's article or its main content."""
+        self._frame = body
         self._article: set[Element] = set()
         """The elements of the article, with their ancestors."""
-        self._frame: Element = body
-        self._frame_is_declared = False
-        self._span_of_article = range(0)
-        """The positions from the first element that readability took to the last."""
-        self._is_after_headline = False
+        self._span_of_text = range(0)
+        self._span_of_lead = range(0)
+        """The positions from the headline to the article's element, if that comes later."""
 
     def has_furniture(self) -> bool:
         """Whether this is a site's page. Otherwise it is a book, in which names prove nothing."""
-        if self._body.xpath("boolean(.//nav//a[@href][not(starts-with(@href, '#'))])"):
+        if any(map(_leaves_the_page, self._body.iterfind(".//nav//a"))):
             return True
-        has_frame = self._body.xpath("boolean(.//article | .//main | .//*[@role = 'main'])")
+        framed = _with_ancestors(self._frames)
+        for frame in self._frames:
+            framed.update(frame.iter())
         for element, measure in self._measures.items():
-            is_menu = measure.num_links > 1 and measure.is_mostly_links and not measure.prose_chars
-            if is_menu or (has_frame and measure.is_interactive and _is_named_furniture(element)):
+            if measure.num_links > 1 and measure.is_mostly_links and not measure.prose_chars:
                 return True
-        return bool(has_frame) and any(map(self._is_named_outside_frames, self._measures))
+            if self._frames and element not in framed and _is_named_furniture(element):
+                return True
+        return False
 
     def mark(self, extracted: set[Element] | None) -> None:
         """Mark the furniture. Without an `extracted` article, only menus that say so are marked."""
-        if extracted is None:
+        text = {each for each in extracted or () if not self._is_in_a_notice(each)}
+        if not text:
             for element, measure in self._measures.items():
                 if measure.is_mostly_links and _is_named_furniture(element):
                     element.set(FURNITURE, _MENUS)
             return
-        self._find_frame(extracted)
-        anchors = [each for each in extracted if self._is_within_frame(each)]
-        positions = [_position(each) for each in anchors if each is not self._frame] or [0]
-        self._span_of_article = range(min(positions), max(positions))
+
+        self._frame = self._find_frame(text)
+        strays = text.difference(self._frame.iter())
+        if (
+            sum(self._measures[each].chars for each in strays if each in self._measures)
+            < _FEW_CHARS
+        ):
+            text -= strays
+        positions = [_position(each) for each in text if each is not self._frame] or [0]
+        self._span_of_text = range(min(positions), max(positions))
+        self._article = _with_ancestors([self._frame, *text])
         if self._headline is not None:
-            anchors.append(self._headline)
-        for element in [self._frame, *anchors]:
-            while element is not None and element not in self._article:
-                self._article.add(element)
-                element = element.getparent()
-        self._visit(self._body, in_text=False)
+            self._article |= _with_ancestors([self._headline])
+            self._span_of_lead = range(_position(self._headline), _position(self._frame))
+        self._visit(self._body, _Zone.OUTSIDE)
 
     def _measure(self, element: Element, in_link: bool = False) -> _TextMeasure:
         measure = _TextMeasure(has_control=element.tag in _CONTROL_TAGS)
@@ -236,86 +265,103 @@ class _WebPage:
             self._measures[element] = measure
         return measure
 
-    def _is_named_outside_frames(self, element: Element) -> bool:
-        frames = "ancestor-or-self::*[self::article or self::main or @role = 'main']"
-        return _is_named_furniture(element) and not element.xpath(f"{frames} | .//article")
-
-    def _find_frame(self, extracted: set[Element]) -> None:
-        """Choose the element that holds the article: one that the page declares, if it agrees."""
-        frames = "self::article or self::main or @role = 'main' or @itemprop = 'articleBody'"
-        declared = [each for each in self._body.xpath(f".//*[{frames}]") if each in self._measures]
-        # On a short page, or one with long comments, readability may take too much or miss.
-        if self._headline is not None:
-            around_headline = [each for each in self._headline.iterancestors() if each in declared]
-            for frame in around_headline:
-                holds_extract = not extracted.isdisjoint(frame.iter())
-                if self._measures[frame].prose_chars and holds_extract:
-                    self._frame = frame
-                    self._frame_is_declared = True
-                    break
-        if not self._frame_is_declared:
-            self._frame = _common_ancestor(extracted)
-            for frame in (self._frame, *self._frame.iterancestors()):
-                if frame in declared:
-                    self._frame = frame
-                    self._frame_is_declared = True
-                    break
-        outside = [
-            each for each in extracted if each in self._measures and not self._is_within_frame(each)
-        ]
-        self._article.update(each for each in outside if not _is_in_named_furniture(each))
-        for element in list(self._article):
-            self._article.update(element.iterancestors())
-
-    def _is_within_frame(self, element: Element) -> bool:
-        return element is self._frame or self._frame in element.iterancestors()
-
-    def _visit(self, parent: Element, in_text: bool) -> None:
-        """Mark the furniture among an element's children. `in_text` says that it is the text's."""
-        if parent is self._frame:
-            in_text = True
-            self._is_after_headline = False
-        for element in parent:
-            if element is self._headline:
-                self._is_after_headline = not in_text
-            measure = self._measures.get(element)
+    def _is_in_a_notice(self, element: Element) -> bool:
+        """Whether an element is in a small menu or notice. Readability may take those."""
+        for holder in (element, *element.iterancestors()):
+            measure = self._measures.get(holder)
             if measure is None:
                 continue
-            if element in self._article:
-                self._visit(element, in_text)
-            elif self._is_furniture(element, measure, in_text):
-                element.set(FURNITURE, _MENUS)
-            else:
-                self._visit(element, in_text or _is_passage(measure))
+            if measure.chars >= _FEW_CHARS or self._headline in holder.iter(*HEADING_TAGS):
+                return False
+            is_menu = measure.is_mostly_links and not measure.prose_chars
+            if is_menu or _is_named_furniture(holder):
+                return True
+        return False
 
-    def _is_furniture(self, element: Element, measure: _TextMeasure, in_text: bool) -> bool:
+    def _find_frame(self, text: set[Element]) -> Element:
+        """Return the element that holds the article: one that the page declares, if any does."""
+        frames = self._frames
+        holders = _with_ancestors(text)
+        if self._headline is not None:
+            for frame in self._headline.iterancestors():
+                if frame in frames and frame in holders and self._measures[frame].prose_chars:
+                    return frame
+        innermost = _common_ancestor(text)
+        around = (innermost, *innermost.iterancestors())
+        return next((each for each in around if each in frames), innermost)
+
+    def _visit(self, parent: Element, zone: _Zone) -> None:
+        """Mark the furniture among an element's descendants."""
+        if parent is self._frame and zone is _Zone.OUTSIDE:
+            zone = _Zone.EDGE
+        children = [child for child in parent if child in self._measures]
+        # Readability takes the longest chapter or two. The others are marked up as those are.
+        chapter_markups = {_markup_of_section(each) for each in children if each in self._article}
+        chapter_markups.discard(None)
+        for element in children:
+            measure = self._measures[element]
+            own_zone = zone
+            if zone is _Zone.EDGE and _position(element) in self._span_of_text:
+                own_zone = _Zone.TEXT
+            elif zone is _Zone.OUTSIDE and _position(element) in self._span_of_lead:
+                own_zone = _Zone.EDGE
+
+            if element in self._article:
+                self._visit(element, zone)
+            elif measure.has_few_links and _markup_of_section(element) in chapter_markups:
+                self._visit(element, _Zone.TEXT)
+            elif self._is_furniture(element, measure, own_zone):
+                element.set(FURNITURE, _MENUS)
+            elif own_zone is _Zone.OUTSIDE and measure.is_passage:
+                self._visit(element, _Zone.EDGE)
+            else:
+                self._visit(element, own_zone)
+
+    def _is_furniture(self, element: Element, measure: _TextMeasure, zone: _Zone) -> bool:
         """Judge an element that readability left out."""
-        if element.tag in HEADING_TAGS and (in_text or heading_level(text_of(element))):
+        is_heading = element.tag in HEADING_TAGS
+        if is_heading and (zone is not _Zone.OUTSIDE or heading_level(text_of(element))):
             return False
         is_named = _is_named_furniture(element)
-        if in_text and _position(element) in self._span_of_article:
+        is_widget = measure.is_mostly_links or measure.has_control
+        if zone is _Zone.TEXT:
             has_content = measure.prose_chars or measure.chars > _MAX_LABEL_CHARS
-            return is_named and (not has_content or measure.is_mostly_links or measure.has_control)
+            return is_named and (is_widget or not has_content)
+        if zone is _Zone.EDGE:
+            if element.tag == "p" and is_prose(text_of(element)):
+                return False
+            if is_named:
+                return measure.is_interactive or not measure.prose_chars
+            return is_widget and not measure.prose_chars
+
         if is_named:
-            return not in_text or measure.is_interactive or not measure.prose_chars
-        if in_text:
-            is_sentence = element.tag == "p" and is_prose(text_of(element))
-            is_widget = measure.is_mostly_links or measure.has_control
-            return is_widget and not measure.prose_chars and not is_sentence
+            return True
         if not measure.prose_chars:
-            return measure.is_interactive or self._frame_is_declared
-        if self._is_after_headline or _is_passage(measure):
-            return False
+            return measure.is_interactive or self._frame in self._frames
         is_teasers = measure.num_links > 2 and 4 * measure.link_chars > measure.chars
-        return self._frame_is_declared or is_teasers
+        return not measure.is_passage and (self._frame in self._frames or is_teasers)
+
+
+def _markup_of_section(element: Element) -> tuple[str, str, str] | None:
+    """Return an element's tag, its class and its heading's tag, if it could be a chapter."""
+    heading = next(element.iter(*HEADING_TAGS), None)
+    classes = element.get("class", "")
+    if heading is None or not (classes or element.tag in ("section", "article")):
+        return None
+    return element.tag, classes, heading.tag
+
+
+def _with_ancestors(elements: Iterable[Element]) -> set[Element]:
+    found = set()
+    for element in elements:
+        while element is not None and element not in found:
+            found.add(element)
+            element = element.getparent()
+    return found
 
 
 def _position(element: Element) -> int:
     return int(element.get(_INDEX))
-
-
-def _is_passage(measure: _TextMeasure) -> bool:
-    return measure.prose_chars >= _MIN_PASSAGE_CHARS and 10 * measure.link_chars < measure.chars
 
 
 def _is_named_furniture(element: Element) -> bool:
@@ -327,10 +373,6 @@ def _is_named_furniture(element: Element) -> bool:
         names += " " + element.get("id", "")
     words = _WORD_IN_A_NAME.findall(names)
     return any(_FURNITURE_WORDS.fullmatch(word.lower()) for word in words)
-
-
-def _is_in_named_furniture(element: Element) -> bool:
-    return any(map(_is_named_furniture, (element, *element.iterancestors())))
 
 
 def _common_ancestor(elements: set[Element]) -> Element:

@@ -7,10 +7,31 @@ import pytest
 
 from tests.batch.documents.books import texts
 
-NAMES = (
-    "cover title toc contents copyright colophon imprint titlepage menu comment sidebar footer "
-    "header related share ad banner search extra remark chapter hidden note"
-).split()
+NAMES = [
+    "cover",
+    "title",
+    "toc",
+    "contents",
+    "copyright",
+    "colophon",
+    "imprint",
+    "titlepage",
+    "menu",
+    "comment",
+    "sidebar",
+    "footer",
+    "header",
+    "related",
+    "share",
+    "ad",
+    "banner",
+    "search",
+    "extra",
+    "remark",
+    "chapter",
+    "hidden",
+    "note",
+]
 MENU = '<ul class="menu"><li><a href="/">Home</a></li><li><a href="/shop">Shop</a></li></ul>'
 
 
@@ -97,7 +118,7 @@ SAID = ["One.", "The boats were out."]
         ("under_cover.xhtml", "<h1>Under Cover</h1>", ["Under Cover."]),
         (
             "a.xhtml",
-            '<div epub:type="titlepage"><h1>Salt</h1><p class="epigraph">Wait</p><p>Leeds</p></div>',
+            '<div epub:type="titlepage"><h1>Salt</h1><p class="epigraph">Wait</p><p>Ely</p></div>',
             ["Wait."],
         ),
         (
@@ -141,9 +162,7 @@ def test_a_numbered_paragraph_is_a_note_only_with_a_heading_and_a_mark(read_epub
 
 
 def test_each_volume_of_a_gutenberg_file_is_read(read):
-    volume = (
-        "*** START OF THE PROJECT GUTENBERG X ***|{}|*** END OF THE PROJECT GUTENBERG X ***|Law|"
-    )
+    volume = "*** START OF THE PROJECT GUTENBERG X|{}|*** END OF THE PROJECT GUTENBERG X|Law|"
     text = "Language: German|" + volume.format("Eins.") + volume.format("Zwei.")
     book = read("a.txt", text.replace("|", "\n\n"))
     assert (texts(book), book.language) == (["Eins.", "Zwei."], "de")

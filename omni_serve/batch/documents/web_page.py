@@ -13,7 +13,7 @@ from enum import Enum, auto
 
 from lxml import etree
 
-from omni_serve.batch.documents.document import SourceDocument, is_prose
+from omni_serve.batch.documents.document import SourceDocument, ends_sentence, is_prose
 from omni_serve.batch.documents.html_tree import BLOCK_TAGS, HEADING_TAGS, Element, text_of
 from omni_serve.batch.documents.plain import heading_level
 
@@ -35,6 +35,8 @@ _FURNITURE_WORDS = re.compile(
     r"catlinks|navbox|noprint|printfooter"
 )
 _FURNITURE_TAGS = {"aside", "footer", "form", "dialog"}
+_ITEM_TAGS = {"li", "dt", "dd", "tr", "td", "th"}
+"""A list or a table in the article is kept whole or not at all."""
 _CONTROL_TAGS = {"input", "button", "select", "textarea"}
 _WORD_IN_A_NAME = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _INDEX = "data-omni-index"
@@ -328,7 +330,8 @@ class _WebPage:
             has_content = measure.prose_chars or measure.chars > _MAX_LABEL_CHARS
             return is_named and (is_widget or not has_content)
         if zone is _Zone.EDGE:
-            if element.tag == "p" and is_prose(text_of(element)):
+            is_sentence = element.tag == "p" and ends_sentence(text_of(element))
+            if is_sentence or (element.tag in _ITEM_TAGS and not is_named):
                 return False
             if is_named:
                 return measure.is_interactive or not measure.prose_chars

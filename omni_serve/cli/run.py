@@ -3,11 +3,15 @@
 import argparse
 import logging
 import sys
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from omni_serve.audio import encode
 from omni_serve.batch.documents.book import Book, read_book
+from omni_serve.batch.documents.language import voice_for_document
 from omni_serve.batch.job import BatchJob, forecast_job, run_job
+from omni_serve.batch.manifest import MANIFEST, ManifestReader, Record
 from omni_serve.batch.prompts import BatchPrompt, book_prompts, read_prompts
 from omni_serve.batch.runner import VOICE_FLAGS, voice_flag_error
 from omni_serve.batch.settings import CAPTION_FORMATS, FORMATS, RunSettings
@@ -21,6 +25,7 @@ from omni_serve.loading.text_file import NAME_ENCODING
 from omni_serve.pipeline.routes import Routes
 from omni_serve.types.prompt import FASTEST, SLOWEST, checked_speed
 from omni_serve.types.request import SAMPLE_RATE
+from omni_serve.voices.registry import VoiceRegistry
 from omni_serve.voices.request import VoiceRequest, parse_voice
 
 log = logging.getLogger("omni_serve")
@@ -194,6 +199,7 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     book = None
     if args.document:
         book = read_book(args.document, args.encoding, args.spoken_form)
+        settings = replace(settings, voice=_voice_for_book(book, args, settings, pipeline))
     job = BatchJob(
         prompts=_prompts(args, settings, pipeline, book),
         settings=settings,
@@ -289,6 +295,21 @@ def _voice(args: argparse.Namespace) -> VoiceRequest:
         return parse_voice({"name": args.voice, **options})
     except InvalidRequest as error:
         raise voice_flag_error(error) from None
+
+
+def _voice_for_book(
+    book: Book, args: argparse.Namespace, settings: RunSettings, pipeline: Pipeline
+) -> VoiceRequest:
+    kept_results: Iterable[Record] = ()
+    if not args.overwrite:
+        kept_results = ManifestReader(args.output_wav / MANIFEST)
+    return voice_for_document(
+        book.language,
+        settings.voice,
+        VoiceRegistry(pipeline, Routes(pipeline).branches),
+        pipeline_chose_voice=lambda: load_from(args).chooses_voice,
+        kept_results=kept_results,
+    )
 
 
 def _sample_rate(rate: int | None, format: str) -> int:

@@ -132,17 +132,9 @@ class RecipeBuilder:
     ) -> Recipe:
         """`options` are the prompt's own, and `tagged_voices` those that its text changes to."""
         key = (encode_json(options), voice, *tagged_voices, speed)
-        if key not in self._recipes:  # Most prompts of a file share one.
-            self._recipes[key] = self._build(options, voice, tagged_voices, speed)
-        return self._recipes[key]
+        if key in self._recipes:  # Most prompts of a file share one.
+            return self._recipes[key]
 
-    def _build(
-        self,
-        options: dict[str, JsonValue],
-        voice: VoiceRequest,
-        tagged_voices: Sequence[str],
-        speed: float,
-    ) -> Recipe:
         settings = self._settings
         request: dict[str, JsonValue] = {"verbatim": settings.verbatim, **options}
         if self._media:
@@ -159,7 +151,8 @@ class RecipeBuilder:
         tagged = [self._tagged_voice(name) for name in tagged_voices]
         if audio and tagged:
             audio["tagged_voices"] = [self._voice(request) for request in tagged]
-        return Recipe(request, audio, self._stages(voice, frozenset(tagged)))
+        self._recipes[key] = Recipe(request, audio, self._stages(voice, frozenset(tagged)))
+        return self._recipes[key]
 
     def _tagged_voice(self, name: str) -> VoiceRequest:
         """A tag names a voice in any letter case."""

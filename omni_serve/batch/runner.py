@@ -197,7 +197,7 @@ class BatchRunner:
         """
         may_replace = True
         if take is None:
-            max_seconds = omni.pipeline.limits.max_media_seconds
+            max_seconds = omni.pipeline.limits.max_transcription_seconds
             take = await self._on_disk(self._folder.read_take, item, max_seconds)
             may_replace = not await self._on_disk(self._folder.is_edited, item)
         language = item.voice.explicit_language

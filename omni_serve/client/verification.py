@@ -88,7 +88,7 @@ class Verifier:
         if not isinstance(speech, Result):
             if text is None:
                 raise InvalidRequest("an audio file needs the text that it should say", "text")
-            audio = decode_audio(speech, SAMPLE_RATE, self._pipeline.limits.max_media_seconds)
+            audio = decode_audio(speech, SAMPLE_RATE, self._pipeline.limits.max_transcription_seconds)
             return _Reading(_at_speed(audio, 1 / speed), parsed or text, None, None)
         if speech.audio is None:
             raise InvalidRequest("this result has no audio to verify", "speech")

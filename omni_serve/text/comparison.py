@@ -34,13 +34,14 @@ MAX_CHANCE_LETTERS = 5
 """Between two differences, a match this short may be chance, as of one "the" with another."""
 LETTERS_PER_DIGIT = 10
 """Where it is not known how a number was read, a digit may stand for so many letters."""
+_MAX_MISHEARD_NEIGHBOURS = 2
 _MIN_REPEAT_PERCENT = 57
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[\w'’--{_UNSPACED}]+", regex.VERSION1)
 _UNSPACED_LETTER = regex.compile(rf"[{_UNSPACED}]")
 _NOT_A_LETTER = regex.compile(r"[^\p{L}\p{N}\p{Mc}]")
-_ALIKE_LETTERS = str.maketrans("cqgzxdbvwyeiou", "kkksstpfaaaaaa", "h")
+_ALIKE_LETTERS = str.maketrans("cqgzxdbv", "kkksstpf", "aehiouwy")
 _DOUBLED = regex.compile(r"(.)\1+")
 
 
@@ -207,8 +208,18 @@ def _is_longer_by_a_run(longer: list[_Token], shorter: list[_Token]) -> bool:
 
 
 def _is_replaced(unsaid: list[_Token], added: list[_Token]) -> bool:
+    """Whether some words are quite other ones. A mishearing beside them must not hide that."""
     if _num_digits(unsaid) or _num_digits(added):
         return False
+    for num_dropped in range(_MAX_MISHEARD_NEIGHBOURS + 1):
+        if _are_unalike(unsaid[num_dropped:], added[num_dropped:]):
+            return True
+        if _are_unalike(unsaid[: -num_dropped or None], added[: -num_dropped or None]):
+            return True
+    return False
+
+
+def _are_unalike(unsaid: list[_Token], added: list[_Token]) -> bool:
     if max(_num_words(unsaid), _num_words(added)) < MIN_SURE_WORDS:
         return False
     if _num_words([token for token in unsaid if not token.is_name]) < MIN_RUN_WORDS:
@@ -240,7 +251,7 @@ def _letters(tokens: list[_Token]) -> str:
 
 
 def _rough_sound(tokens: list[_Token]) -> str:
-    """A spelling in which the Latin letters that are easily misheard for each other are one."""
+    """A spelling with no Latin vowels, in which easily misheard consonants are one."""
     return _DOUBLED.sub(r"\1", _letters(tokens).translate(_ALIKE_LETTERS))
 
 

@@ -4,9 +4,12 @@ import unicodedata
 
 import av
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from omni_serve.text.captions import captions
-from omni_serve.types.results import Word
+from omni_serve.text.caption_layout import display_width
+from omni_serve.text.captions import captions, segment_captions
+from omni_serve.types.results import Segment, Word
 
 WORDS = [Word("Dr.", 0.1, 0.5), Word("<Lee>.", 0.52, 1.0), Word("$40", 3661.2, 3661.9996)]
 
@@ -53,3 +56,50 @@ def test_a_long_sentence_fills_cues_of_two_short_lines():
 def test_an_unknown_format_is_refused():
     with pytest.raises(ValueError, match="srt or vtt"):
         captions(WORDS, "ass")
+
+
+def cues_of(srt):
+    blocks = [block.split("\n") for block in srt.split("\n\n") if block]
+    return [(times.split(" --> "), lines) for _, times, *lines in blocks]
+
+
+PIECES = [
+    "a ",
+    "considerable ",
+    "x" * 50,
+    "山",
+    "路。",
+    "「は」",
+    "น้ำ",
+    "한국어 ",
+    "e\u0301",
+    ",",
+    "\n",
+]
+
+
+@settings(max_examples=60, derandomize=True)
+@given(st.lists(st.sampled_from(PIECES), max_size=120).map("".join))
+def test_any_phrase_becomes_cues_of_two_lines_that_lose_nothing(text):
+    cues = cues_of(segment_captions([Segment(text, 1, 61)], "srt"))
+    lines = [line for _, cue_lines in cues for line in cue_lines]
+    assert all(len(cue_lines) <= 2 for _, cue_lines in cues)
+    assert all(display_width(line) <= 42 for line in lines)
+    assert "".join("".join(lines).split()) == "".join(text.split())
+    times = [time for cue_times, _ in cues for time in cue_times]
+    assert times == sorted(times)
+
+
+def test_chinese_is_wrapped_by_its_width_and_no_line_begins_with_a_stop():
+    text = "山" * 21 + "。" + "水" * 10
+    ((_, lines),) = cues_of(segment_captions([Segment(text, 0, 5)], "srt"))
+    assert lines == ["山" * 20, "山。" + "水" * 10]
+
+
+def test_a_long_phrase_is_cut_at_a_clause_and_at_its_words_time():
+    first = "When the rain had stopped and the road was dry again,"
+    second = "we walked down to the harbour to look for the boat."
+    words = [Word("When", 0, 1), Word("we", 7.5, 8), Word("boat.", 9, 10)]
+    cues = cues_of(segment_captions([Segment(f" {first} {second}", 0, 10, words=words)], "srt"))
+    assert [" ".join(lines) for _, lines in cues] == [first, second]
+    assert cues[1][0] == ["00:00:07,500", "00:00:10,000"]

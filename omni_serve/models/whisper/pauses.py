@@ -43,8 +43,10 @@ def quietest_point(samples: np.ndarray, start: int, end: int) -> int:
 
 
 def without_clicks(samples: np.ndarray) -> np.ndarray:
-    """Silences samples far louder than any sustained sound. Every level is measured from the peak,
-    so beside one such sample all the speech would count as silence."""
+    """Silences samples far louder than any sustained sound.
+
+    Every level is measured from the peak, so beside one such sample all speech would be silence.
+    """
     num_frames = len(samples) // FRAME
     if num_frames < _SUSTAINED_FRAMES:
         return samples

@@ -1,0 +1,73 @@
+import io
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+import soundfile
+
+from omni_serve.config.schema import Limits
+from omni_serve.errors import Overloaded
+from omni_serve.server.uploads import UploadSpace
+from tests.server.live import serving
+from tests.speaking import RATE, silence, speak, wav, words
+
+SAID = "There is a small house behind the mountain."
+
+
+def test_a_general_limit_that_is_set_also_bounds_transcriptions():
+    assert Limits().max_transcription_seconds >= 6 * 3600
+    limits = Limits(max_media_seconds=60, max_media_bytes=900, max_body_bytes=800)
+    assert (limits.max_transcription_seconds, limits.max_transcription_bytes) == (60, 800)
+    assert Limits(max_media_bytes=9, max_transcription_bytes=99).max_transcription_bytes == 99
+
+
+def test_large_uploads_share_their_room_and_small_ones_need_none():
+    limits = Limits(max_body_bytes=10, max_transcription_bytes=100)
+    space = UploadSpace()
+    space.grow("first", 100, limits)
+    space.grow("small", 10, limits)
+    with pytest.raises(Overloaded):
+        space.grow("second", 30, limits)
+    space.release("first")
+    space.grow("second", 100, limits)
+
+
+@pytest.fixture(scope="module")
+def post():
+    config = str(Path(__file__).with_name("voice.yaml"))
+    flags = [
+        "--set=limits.max_transcription_bytes=7000000",
+        "--set=limits.max_transcription_seconds=300",
+    ]
+    with serving(*flags, config=config) as server:
+        url = f"{server.url}/v1/audio/transcriptions"
+        yield lambda data, **form: httpx.post(url, files={"file": data}, data=form, timeout=120)
+
+
+@pytest.mark.models
+def test_a_recording_may_pass_the_limits_of_bodies_and_media_and_gives_its_room_back(post):
+    data = wav(np.concatenate([silence(205), speak(SAID)]))
+    for _ in range(6):
+        assert post(data[:44] + data[-1:] * 6_900_000, language="klingon").status_code == 400
+    assert post(data, response_format="srt").text.startswith("1\n00:03:2")
+    assert post(bytes(7_000_001)).status_code == 413
+
+
+@pytest.mark.models
+def test_damage_is_reported_with_its_place(post):
+    data = wav(np.concatenate([speak(SAID), silence(2)]))
+    reply = post(data[: -2 * RATE])
+    assert reply.json()["text"] == SAID
+    assert reply.json()["damage"] == [{"start": pytest.approx(3.5, abs=0.6), "end": None}]
+    assert "cut short at" in reply.headers["x-omni-warnings"]
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(("rate", "channels"), [(RATE, 1), (17_000, 2)])
+def test_a_few_huge_samples_hide_no_word(post, rate, channels):
+    samples = np.tile(speak(SAID)[:, None], channels)
+    samples[[500, 20_000], 0] = 10_000
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate, "FLOAT", format="WAV")
+    assert words(post(file.getvalue()).json()["text"]) == words(SAID)

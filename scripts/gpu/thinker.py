@@ -30,6 +30,7 @@ DEFAULT_THINKER = {
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
     "vocab_size": 49152,
+    "tie_word_embeddings": True,
 }
 """The sizes of SmolLM2-135M."""
 PROMPTS = [

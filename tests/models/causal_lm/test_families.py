@@ -108,6 +108,11 @@ def test_each_kind_of_expert_shapes_the_reply(experts, ernie):
     assert changed == [True, in_text, True, True, in_text]
 
 
+def test_steps_of_fixed_shapes_go_on_from_a_picture_that_has_fewer_positions_than_tokens(ernie):
+    engine = build(CausalLM, ernie[1], max_batch_tokens=16, engine_args={"graphs": True})
+    assert replies(engine, SEEING, every=2) == [generate(*ernie, prompt) for prompt in SEEING]
+
+
 def test_prompts_with_images_wait_for_a_small_pool_or_go_outside_it(ernie, monkeypatch):
     expected = replies(build(CausalLM, ernie[1]), SEEING)
     monkeypatch.setattr("omni_serve.generation.torch.runner.pool_size", lambda *_, **__: 20)

@@ -14,6 +14,8 @@ from types import ModuleType
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError
 from omni_serve.runtime.imports import without_garbage_collection
 from omni_serve.runtime.launch.spawn import spare_processes
+from omni_serve.runtime.logs import configure_logging
+from omni_serve.version import VERSION
 
 _COMMANDS = {
     "say": "Read a text aloud, to the sound device or into a file.",
@@ -110,8 +112,6 @@ def _run_command(argv: Sequence[str]) -> int:
 
 def _build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     """Build a parser with the flags of the chosen command only, so that no other is imported."""
-    from importlib.metadata import version
-
     from omni_serve.cli import pipeline_flags
 
     parser = argparse.ArgumentParser(
@@ -120,7 +120,7 @@ def _build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('omni-serve')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         # An abbreviated flag would stop working on the day that another begins in the same way.
@@ -139,11 +139,7 @@ def _import_command(name: str) -> ModuleType:
 
 
 def _configure_logging(args: argparse.Namespace) -> None:
-    line_format = "%(levelname)s %(message)s"
-    if args.command == "serve":
-        line_format = f"%(asctime)s {line_format}"
-    logging.basicConfig(format=line_format, datefmt="%Y-%m-%dT%H:%M:%S%z")
     level = logging.WARNING
     if getattr(args, "verbose", False):
         level = logging.INFO
-    logging.getLogger("omni_serve").setLevel(level)
+    configure_logging(level, timestamps=args.command == "serve")

@@ -26,6 +26,7 @@ from omni_serve.pipeline.routes import Branch, Hop, Routes
 from omni_serve.pipeline.tasks import with_spare_asr, with_tasks
 from omni_serve.runtime.front.orchestrator import Orchestrator
 from omni_serve.runtime.observe.activity import Activity
+from omni_serve.runtime.request_state import HEALTHY_STATES
 from omni_serve.text.parser import voices_outside_blocks
 from omni_serve.text.spans import ParsedText
 from omni_serve.types import prompt as prompts
@@ -34,6 +35,7 @@ from omni_serve.types.request import Request
 from omni_serve.types.results import Result, Transcript
 from omni_serve.types.verdict import Verdict
 from omni_serve.types.voice import Voice
+from omni_serve.version import VERSION
 from omni_serve.voices.loader import VoiceLoader
 from omni_serve.voices.registry import ResolvedVoice, VoiceRegistry
 from omni_serve.voices.request import GivenVoice, VoiceRequest, parse_voice
@@ -164,7 +166,7 @@ class AsyncOmni:
     async def _warm_up(self) -> None:
         orchestrator = self._running()
         replicas = orchestrator.replicas
-        ready = {stage for stage, group in replicas.items() if group[0].state == "ready"}
+        ready = {stage for stage, group in replicas.items() if group[0].state in HEALTHY_STATES}
         with orchestrator.warming_up() as admission:
             for branch in self._routes.branches:
                 if ready.issuperset(branch.stages):
@@ -210,7 +212,7 @@ class AsyncOmni:
     def health(self) -> dict[str, Any]:
         """The state of each stage's replicas, as `GET /health` returns it."""
         if self._orchestrator is None:
-            return {"status": "stopped", "stages": []}
+            return {"status": "stopped", "version": VERSION, "stages": []}
         return self._orchestrator.health()
 
     def metrics(self) -> bytes:

@@ -147,6 +147,12 @@ class Stage(Section):
         default=1,
         description="How many processes run the stage. Each request goes to the least loaded one.",
     )
+    sleep_after_seconds: Seconds | None = Field(
+        default=None,
+        description="A replica that has had no request for this long ends its process, which gives "
+        "all its memory back. The next request waits while it loads again. If it is unset, the "
+        "stage stays loaded.",
+    )
     max_batch_size: Count = Field(
         default=8,
         description="The most requests in one step. No request waits for a batch to fill.",
@@ -318,7 +324,8 @@ class Supervision(Section):
     )
     restart_seconds: Seconds = Field(
         default=120.0,
-        description="A live request fails once it has waited this long for a stage to come back.",
+        description="A live request fails once it has waited this long for a stage to come back, "
+        "from a crash or from its sleep.",
     )
     drain_seconds: float = Field(
         default=30.0,

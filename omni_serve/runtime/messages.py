@@ -79,6 +79,7 @@ class Configure(StageMessage):
     voice: str | None
     """The default voice, if it belongs to this stage's branch."""
     log_level: int
+    log_timestamps: bool
     sources: dict[str, bytes]
     """The user's Python files that the stage names, since its machine may not have them."""
 

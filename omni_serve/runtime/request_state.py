@@ -27,7 +27,9 @@ INPUT_PAUSE_SECONDS = 1.0
 """A client that streams its input has paused if it sends nothing for this long, however much audio
 it has left to play."""
 
-ReplicaStatus = Literal["starting", "ready", "restarting", "failed"]
+ReplicaStatus = Literal["starting", "ready", "asleep", "waking", "restarting", "failed"]
+HEALTHY_STATES: frozenset[ReplicaStatus] = frozenset({"ready", "asleep", "waking"})
+"""In these states nothing is wrong with a replica, though a request may wait for it to load."""
 
 
 class ReplicaHandle(Protocol):
@@ -42,6 +44,12 @@ class ReplicaHandle(Protocol):
     """Why it is down, in words that a client may see."""
 
     def send(self, message: StageMessage) -> None: ...
+
+    def sleep(self) -> None:
+        """End the process of a ready replica that has no request, and start none until `wake`."""
+
+    def wake(self) -> None:
+        """Have a replica that is asleep load again."""
 
 
 class ClientHandle(Protocol):

@@ -110,7 +110,8 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(omni.metrics(), media_type="text/plain; version=0.0.4")
+        text = omni.metrics() + service.metrics.render()
+        return Response(text, media_type="text/plain; version=0.0.4")
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

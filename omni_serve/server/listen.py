@@ -22,6 +22,7 @@ from omni_serve.server.connections import Connections
 from omni_serve.server.request_log import log
 from omni_serve.server.service import ServerOptions, Service
 from omni_serve.vad import silero
+from omni_serve.version import VERSION
 
 if TYPE_CHECKING:
     from omni_serve.server.wyoming.server import WyomingServer
@@ -36,6 +37,7 @@ async def run_server(pipeline: Pipeline, options: ServerOptions, trace: Path | N
 
     The ports are bound first, so that a wrong address is reported before any model loads.
     """
+    log.info("omni-serve %s is starting", VERSION)
     signals = _SignalHandler()
     with contextlib.ExitStack() as ports:
         http_port = ports.enter_context(_bind(options.host, options.port, "--host", "--port"))

@@ -79,6 +79,8 @@ class RequestMiddleware:
                 await failure.response()(scope, receive, send_and_record)
         finally:
             route = _route_template(scope)
+            if status:
+                self._service.metrics.count_response(route, status)
             summary = f"{request_id} {scope['method']} {route!r} {status or '-'}{outcome}"
             request_log.write(summary, began, log_entry.voice, log_entry.reason, _log_level(path))
 

@@ -9,6 +9,7 @@ from cachetools import TTLCache
 from omni_serve.client.api import AsyncOmni
 from omni_serve.errors import InvalidRequest, Unavailable
 from omni_serve.server import request_log
+from omni_serve.server.metrics import ServerMetrics
 from omni_serve.server.schemas import Id
 from omni_serve.server.turn_model import TurnModel
 from omni_serve.server.uploads import UploadSpace
@@ -60,6 +61,7 @@ class Service:
     """Set when the server begins to stop. Open sessions go on, and new clients are refused."""
     drain_expired: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when `supervision.drain_seconds` have passed. The remaining sessions are then closed."""
+    metrics: ServerMetrics = field(default_factory=ServerMetrics)
     turn_model: TurnModel = field(default_factory=TurnModel)
     upload_space: UploadSpace = field(default_factory=UploadSpace)
     granted_voices: frozenset[str] | None = None

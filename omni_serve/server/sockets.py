@@ -14,6 +14,7 @@ from omni_serve.errors import Overloaded
 from omni_serve.server import request_log
 from omni_serve.server.connections import UNDECODED_TEXT_KEY
 from omni_serve.server.errors import to_api_error
+from omni_serve.server.metrics import SessionProtocol
 from omni_serve.server.middleware import check_key, check_origin
 from omni_serve.server.service import Service
 
@@ -53,16 +54,22 @@ async def refuse_handshake(socket: WebSocket, session_id: str, error: Exception)
     failure = to_api_error(error, session_id)
     summary = f"{session_id} WebSocket {socket.scope['path']!r} {failure.status}"
     request_log.write(summary, reason=failure.reason)
+    socket.app.state.service.metrics.count_response(socket.scope["path"], failure.status)
     await socket.send_denial_response(failure.response())
 
 
 @contextlib.contextmanager
-def track_session(socket: WebSocket, session_id: str, service: Service) -> Iterator[None]:
+def track_session(
+    socket: WebSocket, session_id: str, service: Service, protocol: SessionProtocol
+) -> Iterator[None]:
     """Count the session as open during the block, and log its end. A client may leave at will."""
     began = time.monotonic()
     service.sessions.add(session_id)
     try:
-        with contextlib.suppress(WebSocketDisconnect, OSError):
+        with (
+            service.metrics.open_session(protocol),
+            contextlib.suppress(WebSocketDisconnect, OSError),
+        ):
             yield
     finally:
         service.sessions.discard(session_id)

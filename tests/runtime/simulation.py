@@ -36,8 +36,18 @@ class SimulatedReplica:
     def send(self, message):
         self.inbox.append(message)
 
+    def sleep(self):
+        assert self.state == "ready"
+        self.state = "asleep"
+        self.inbox.clear()
+        self.outbox.clear()
+
+    def wake(self):
+        assert self.state == "asleep"
+        self.state = "waking"
+
     def start(self):
-        if self.state != "restarting":
+        if self.state not in ("restarting", "waking"):
             return
         pipeline = self.simulation.pipeline
         stage = pipeline.stages[self.name]
@@ -138,7 +148,7 @@ class Simulation:
         """Every stage takes one step. Returns whether anything happened."""
         busy = False
         for replica in self.replicas:
-            busy |= replica.state == "restarting" or bool(replica.inbox)
+            busy |= replica.state in ("restarting", "waking") or bool(replica.inbox)
             replica.start()
             busy |= replica.work()
             replica.report()

@@ -26,7 +26,7 @@ def give_next_turn(replicas: Sequence[MemoryUser]) -> None:
     for replica in replicas:
         if replica.memory_costs is not None:
             waiting[replica] = replica.memory_costs
-        elif replica.state in ("starting", "restarting"):
+        elif replica.state in ("starting", "waking", "restarting"):
             return
     if not waiting:
         return

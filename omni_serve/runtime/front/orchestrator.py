@@ -22,6 +22,8 @@ from omni_serve.runtime.launch.launcher import Launcher
 from omni_serve.runtime.launch.local import LocalLauncher
 from omni_serve.runtime.launch.spawn import discard_spares
 from omni_serve.runtime.observe.monitor import Monitor
+from omni_serve.runtime.request_state import HEALTHY_STATES
+from omni_serve.version import VERSION
 from omni_serve.voices.registry import VoiceRegistry
 
 log = logging.getLogger("omni_serve")
@@ -106,7 +108,13 @@ class Orchestrator:
         return [replica for group in self.replicas.values() for replica in group]
 
     def _give_memory_turn(self) -> None:
-        give_next_turn(self._all_replicas())
+        replicas = self._all_replicas()
+        if any(replica.memory_costs is not None for replica in replicas):
+            # The cache that is about to be sized would take the memory that sleepers return to.
+            for replica in replicas:
+                if replica.state == "asleep" and replica.device not in (None, "cpu"):
+                    replica.wake()
+        give_next_turn(replicas)
 
     async def close(self) -> None:
         """Fail the running requests and end every process."""
@@ -143,13 +151,13 @@ class Orchestrator:
         stages = []
         for name, group in self.replicas.items():
             stages.append({"name": name, "replicas": [replica.health() for replica in group]})
-        return {"status": self._status(), "stages": stages}
+        return {"status": self._status(), "version": VERSION, "stages": stages}
 
     def _status(self) -> str:
         states = {}
         for name, group in self.replicas.items():
             states[name] = {replica.state for replica in group}
-        down = {name for name in states if "ready" not in states[name]}
+        down = {name for name in states if states[name].isdisjoint(HEALTHY_STATES)}
         if not down:
             return "ok"
 
@@ -176,6 +184,7 @@ class Orchestrator:
             num_open = sum(self.router.num_open(replica) for replica in group)
             monitor.open_requests.labels(name).set(num_open)
             monitor.restarts.labels(name).set(sum(replica.restarts for replica in group))
+            monitor.memory.labels(name).set(sum(replica.resident_bytes for replica in group))
             if not num_open:  # Only a step reports the depth, and an idle stage takes none.
                 monitor.queue_depth.labels(name).set(0)
         return generate_latest(monitor.registry)

@@ -1,4 +1,4 @@
-"""Keeps one stage process alive: starts it, watches it, and restarts it when it dies or hangs."""
+"""Runs one stage process: starts it, watches it, and restarts it after a death, a hang or sleep."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from omni_serve.config.schema import Pipeline
 from omni_serve.engines import Abilities
 from omni_serve.errors import ConfigError, OmniError, StageError
 from omni_serve.pipeline import plugins
+from omni_serve.runtime import logs
 from omni_serve.runtime.front.router import Router
 from omni_serve.runtime.launch.launcher import Launcher, StageProcess
 from omni_serve.runtime.messages import (
@@ -40,6 +41,8 @@ BACKOFF_SECONDS = 0.05
 BACKOFF_FACTOR = 3
 MAX_BACKOFF_SECONDS = 10.0
 """The first restart is immediate. The pauses before further ones grow, to spare the machine."""
+MEMORY_SAMPLE_SECONDS = 5.0
+"""A process's memory is sampled, since a scrape of the metrics cannot wait for a distant node."""
 
 
 class Replica:
@@ -64,6 +67,8 @@ class Replica:
         self.abilities = Abilities()
         self.device: str | None = None
         self.dtype: str | None = None
+        self.resident_bytes = 0
+        """The memory that its process and that one's children held a moment ago."""
         self.memory_costs: dict[str, int] | None = None
         """What its `MemoryRequest` said, for as long as that awaits its answer."""
         self.loaded = asyncio.Event()
@@ -85,6 +90,9 @@ class Replica:
         self._start_error: OmniError | None = None
         self._hang_cause: str | None = None
         self._has_answered = False
+        self._is_ready = asyncio.Event()
+        self._woken: asyncio.Event | None = None
+        """It exists from the moment when the process is put to sleep until the next one starts."""
 
     @property
     def pid(self) -> int | None:
@@ -112,6 +120,19 @@ class Replica:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(message)
 
+    def sleep(self) -> None:
+        assert self._process is not None
+        log.info("%s: going to sleep", self.name)
+        self.state = "asleep"
+        self._woken = asyncio.Event()
+        self._process.kill()
+
+    def wake(self) -> None:
+        assert self._woken is not None
+        log.info("%s: waking", self.name)
+        self.state = "waking"
+        self._woken.set()
+
     def take_memory_turn(self, costs: dict[str, int]) -> None:
         self.memory_costs = None
         self.send(MemoryTurn(costs))
@@ -129,6 +150,11 @@ class Replica:
             except Exception as error:  # If this task ended, its requests would wait for ever.
                 log.info("%s: could not be run", self.name, exc_info=error)
                 cause = f"could not be run ({type(error).__name__}: {error})"
+            if self._woken is not None:
+                await self._woken.wait()
+                self._woken = None
+                continue
+
             problem = f"stage {self.name!r} {cause}"
             if not self.started.done():
                 self._set_down("failed", problem)
@@ -146,9 +172,8 @@ class Replica:
             log.warning("%s; restarting it", problem)
             self._set_down("restarting", problem)
             request_was_to_blame = self._router.on_replica_lost(self)
-            if (
-                request_was_to_blame
-            ):  # That request is gone, so the stage starts with a clean slate.
+            if request_was_to_blame:
+                # That request is gone, so the stage starts with a clean slate.
                 self._deaths_in_a_row = 0
             await asyncio.sleep(self._backoff_seconds())
             self.restarts += 1
@@ -174,6 +199,7 @@ class Replica:
         self._start_error = None
         self._hang_cause = None
         self._outbox = []
+        self._is_ready = asyncio.Event()
 
         def on_data(data: bytes) -> None:
             self._has_answered = True
@@ -186,11 +212,14 @@ class Replica:
             return f"could not be launched: {error}"
         self._process = process
         watchdog = asyncio.create_task(self._watch(process))
+        sampler = asyncio.create_task(self._sample_memory(process))
         try:
             process.send(self._configure)
             exit_cause = await process.wait()
         finally:
             watchdog.cancel()
+            sampler.cancel()
+            self.resident_bytes = 0
             self._process = None
             self.memory_costs = None
             if self.state == "ready":
@@ -221,6 +250,7 @@ class Replica:
         self.dtype = message.dtype
         self.state = "ready"
         self.error = None
+        self._is_ready.set()
         details = [f"pid {self.pid}"]
         if self.device:
             details.append(f"on {self.device}")
@@ -231,6 +261,12 @@ class Replica:
             self.started.set_result(None)
         self._router.on_replica_ready(self)
         self._report_progress()
+
+    async def _sample_memory(self, process: StageProcess) -> None:
+        await self._is_ready.wait()
+        while True:
+            self.resident_bytes = await process.resident_bytes()
+            await asyncio.sleep(MEMORY_SAMPLE_SECONDS)
 
     async def _watch(self, process: StageProcess) -> None:
         """Kill the process if it stops answering, and either does nothing or takes far too long.
@@ -291,7 +327,14 @@ def configure_frame(pipeline: Pipeline, name: str, replica_index: int, voice: st
     keys = pipeline.model_dump(by_alias=True, exclude_unset=True)
     if stage.replica_devices:
         keys["stages"][name]["devices"] = stage.replica_devices[replica_index]
-    message = Configure(name, keys, voice, log.getEffectiveLevel(), plugins.sources_of(stage))
+    message = Configure(
+        name=name,
+        pipeline=keys,
+        voice=voice,
+        log_level=log.getEffectiveLevel(),
+        log_timestamps=logs.has_timestamps(),
+        sources=plugins.sources_of(stage),
+    )
     try:
         return encode_frame([message])
     except (TypeError, OverflowError, UnicodeError) as error:

@@ -73,6 +73,8 @@ class Router:
         """Those that are open at a replica, by the key of their attempt."""
         self._num_open: Counter[int] = Counter()
         """How many are open at each replica, by its slot."""
+        self._last_used_at: dict[int, float] = {}
+        """When each replica became ready or last closed a request, by its slot."""
         self._running_isolated: dict[int, int | None] = {}
         """The key of the isolated request that each replica is working on, by its slot."""
         self._is_admitting = False
@@ -197,6 +199,9 @@ class Router:
             self.end(state, error=self.admission.refusal(state))
             self.monitor.refused.inc()
 
+        if not self.admission.warming_up:
+            self._put_idle_replicas_to_sleep(now)
+
     def handle(self, replica: ReplicaHandle, message: ToRouter) -> None:
         """Act on one message from a stage."""
         if isinstance(message, RunningIsolated):
@@ -208,6 +213,7 @@ class Router:
 
     def on_replica_ready(self, replica: ReplicaHandle) -> None:
         """Open the requests that were waiting for a replica of this stage."""
+        self._last_used_at[replica.slot] = self._clock()
         for subrequest in self._unfinished_at(replica.name):
             if subrequest.replica is None:
                 self._open(subrequest)
@@ -322,6 +328,29 @@ class Router:
             reason = f"nothing was read for {read_limit:g} s (limits.slow_client_seconds)"
             self.end(state, error=Overloaded(reason))
 
+    # Sleep
+
+    def _put_idle_replicas_to_sleep(self, now: float) -> None:
+        for name, replicas in self.replicas.items():
+            limit = self._pipeline.stages[name].sleep_after_seconds
+            if limit is None:
+                continue
+            for replica in replicas:
+                is_idle = replica.state == "ready" and not self.num_open(replica)
+                if is_idle and now - self._last_used_at[replica.slot] >= limit:
+                    replica.sleep()
+
+    def _wake_if_needed(self, replicas: Sequence[ReplicaHandle]) -> None:
+        """Wake one of a stage's replicas for a new request, unless one is free or waking."""
+        for replica in replicas:
+            is_free = replica.state == "ready" and not self.num_open(replica)
+            if is_free or replica.state == "waking":
+                return
+        for replica in replicas:
+            if replica.state == "asleep":
+                replica.wake()
+                return
+
     # Attempts
 
     def _start(self, state: RequestState) -> None:
@@ -338,6 +367,7 @@ class Router:
         if state.waits_for_voice:
             return
         replicas = self.replicas[subrequest.hop.stage]
+        self._wake_if_needed(replicas)
         ready = [replica for replica in replicas if replica.state == "ready"]
         if not ready:
             if subrequest.no_replica_since is None:
@@ -370,6 +400,7 @@ class Router:
         """Close the current attempt, so that its late messages are ignored."""
         if subrequest.replica:
             self._num_open[subrequest.replica.slot] -= 1
+            self._last_used_at[subrequest.replica.slot] = self._clock()
             del self._subrequests[subrequest.key]
             subrequest.replica = None
 
@@ -390,7 +421,7 @@ class Router:
     def _why_down(self, stage: str) -> str:
         if not self.replicas[stage]:
             return f"stage {stage!r} is not running"
-        return str(self.replicas[stage][0].error)
+        return self.replicas[stage][0].error or f"stage {stage!r} is waking from its sleep"
 
     # Messages from the stages
 

@@ -85,6 +85,9 @@ class RelayActor:
     async def activity(self) -> float:
         return await self._process.activity()
 
+    async def resident_bytes(self) -> int:
+        return await self._process.resident_bytes()
+
 
 class RayProcess:
     """The front process's handle on a `RelayActor`. It is a `StageProcess`."""
@@ -107,6 +110,14 @@ class RayProcess:
             return await asyncio.wait_for(self._actor.activity.remote(), ACTIVITY_TIMEOUT_SECONDS)
         except (TimeoutError, ray.exceptions.RayError):
             return 0.0  # A node that does not answer shows no activity.
+
+    async def resident_bytes(self) -> int:
+        import ray
+
+        try:
+            return await self._actor.resident_bytes.remote()
+        except ray.exceptions.RayError:
+            return 0  # The actor is gone, which `wait` reports.
 
     async def wait(self) -> str:
         import ray

@@ -17,6 +17,9 @@ class StageProcess(Protocol):
     async def activity(self) -> float:
         """A number that grows, in rough CPU seconds, while it or its children compute or load."""
 
+    async def resident_bytes(self) -> int:
+        """The memory that it and its children hold, apart from a GPU's."""
+
     async def wait(self) -> str:
         """Wait for the process to end, and return how it did, as in "exited with status 1"."""
 

@@ -82,13 +82,24 @@ class LocalProcess(asyncio.Protocol):
     async def activity(self) -> float:
         total = 0.0
         with contextlib.suppress(psutil.Error):  # A process that has gone adds nothing.
-            root = psutil.Process(self.pid)
-            for process in (root, *root.children(recursive=True)):
+            for process in self._process_tree():
                 times = process.cpu_times()
                 total += times.user + times.system
                 if hasattr(process, "io_counters"):  # macOS has none.
                     total += process.io_counters().write_bytes / WRITTEN_BYTES_PER_CPU_SECOND
         return total
+
+    async def resident_bytes(self) -> int:
+        total = 0
+        with contextlib.suppress(psutil.Error):  # A process that has gone adds nothing.
+            # To find the children, psutil reads the state of every process on the machine.
+            for process in await asyncio.to_thread(self._process_tree):
+                total += process.memory_info().rss
+        return total
+
+    def _process_tree(self) -> list[psutil.Process]:
+        root = psutil.Process(self.pid)
+        return [root, *root.children(recursive=True)]
 
     async def wait(self) -> str:
         while not self._disconnected.is_set() and self._child.poll() is None:

@@ -10,6 +10,7 @@ from omni_serve.runtime.messages import StepStats
 from omni_serve.runtime.observe.activity import Activity
 from omni_serve.runtime.observe.trace import Trace
 from omni_serve.runtime.request_state import ReplicaHandle, RequestState
+from omni_serve.version import VERSION
 
 SECONDS_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 1, 2, 5, 15, 60)
 BATCH_SIZE_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
@@ -26,6 +27,8 @@ class Monitor:
         histogram = partial(Histogram, namespace="omni", registry=self.registry)
         by_stage = ["stage"]
 
+        build_info = gauge("build_info", "Always 1, with omni-serve's version", ["version"])
+        build_info.labels(VERSION).set(1)
         self.in_flight = gauge("requests_in_flight", "Requests that have not ended")
         self.capacity = gauge("listener_capacity", "The largest omni_branch_capacity")
         self.branch_capacity = gauge(
@@ -34,6 +37,11 @@ class Monitor:
             by_stage,
         )
         self.restarts = gauge("stage_restarts", "Restarts of the stage's replicas", by_stage)
+        self.memory = gauge(
+            "stage_memory_bytes",
+            "Resident memory of the stage's processes, apart from a GPU's, sampled every 5 s",
+            by_stage,
+        )
         self.queue_depth = gauge(
             "stage_queue_depth", "Ready requests left out of the last step", by_stage
         )

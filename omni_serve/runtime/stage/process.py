@@ -26,6 +26,7 @@ from omni_serve.pipeline import plugins
 from omni_serve.runtime.cores import SlackTable
 from omni_serve.runtime.imports import without_garbage_collection
 from omni_serve.runtime.launch.spawn import SLOT_MESSAGE
+from omni_serve.runtime.logs import configure_stage_logging
 from omni_serve.runtime.messages import (
     Configure,
     MemoryRequest,
@@ -193,8 +194,7 @@ def _serve(channel: Channel, slack_table: SlackTable, slot: int, cores: int) -> 
     configure = None
     while not isinstance(configure, Configure):
         configure = next(channel.receive(None), None)
-    logging.basicConfig(format="%(asctime)s.%(msecs)03d %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("omni_serve").setLevel(configure.log_level)
+    configure_stage_logging(configure.log_level, configure.log_timestamps)
     pipeline = Pipeline.model_validate(configure.pipeline)
     name = configure.name
     stage = pipeline.stages[name]

@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse, Response
 
 from omni_serve.config.schema import Pipeline
 from omni_serve.pipeline.plugins import load_engine
+from omni_serve.runtime.request_state import HEALTHY_STATES
 from omni_serve.server.middleware import check_host, check_key
 from omni_serve.server.service import Service
 
@@ -61,8 +62,10 @@ async def state(request: Request) -> Response:
     now = time.monotonic()
     live = {}
     for stage in service.omni.health()["stages"]:
+        states = [replica["state"] for replica in stage["replicas"]]
         live[stage["name"]] = {
-            "replicas": [replica["state"] for replica in stage["replicas"]],
+            "replicas": states,
+            "healthy": not HEALTHY_STATES.isdisjoint(states),
             "batches": activity.batches(stage["name"], now),
         }
     return JSONResponse({"pipeline": _describe_pipeline(service), "live": live}, headers=_NO_STORE)

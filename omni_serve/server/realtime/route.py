@@ -43,7 +43,10 @@ async def realtime(socket: WebSocket) -> None:
         with contextlib.suppress(RuntimeError):
             await session.outbox.send_forever(socket.send_text)
 
-    with sockets.track_session(socket, session_id, service), contextlib.closing(session):
+    with (
+        sockets.track_session(socket, session_id, service, "realtime"),
+        contextlib.closing(session),
+    ):
         await sockets.run_session(
             socket, service, receive_events, send_events, finish=session.wait_until_idle
         )

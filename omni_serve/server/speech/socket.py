@@ -58,7 +58,7 @@ async def speech_socket(socket: WebSocket) -> None:
         await sockets.refuse_handshake(socket, session_id, error)
         return
     session = _SpeechSession(socket, service, session_id)
-    with sockets.track_session(socket, session_id, service):
+    with sockets.track_session(socket, session_id, service, "speech"):
         loops = (session.receive_loop, session.handle_loop)
         await sockets.run_session(socket, service, *loops, finish=session.wait_until_idle)
 

@@ -86,10 +86,11 @@ class WyomingServer:
             if is_excess:
                 limit = self._limits.max_requests
                 raise Overloaded(f"{limit} connections are open already (limits.max_requests)")
-            while not self._service.draining.is_set():
-                event = await self._wait_for_request(connection)
-                await self._answer(event, connection, request_id)
-                request_id = new_request_id()
+            with self._service.metrics.open_session("wyoming"):
+                while not self._service.draining.is_set():
+                    event = await self._wait_for_request(connection)
+                    await self._answer(event, connection, request_id)
+                    request_id = new_request_id()
         except (EOFError, OSError):
             pass  # The client left.
         except Exception as error:

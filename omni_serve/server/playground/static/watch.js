@@ -29,7 +29,7 @@ export async function watch(page) {
         page.described(pipeline);
       }
       updatePipeline(live);
-      const down = Object.keys(live).find((name) => !live[name].replicas.includes("ready"));
+      const down = Object.values(live).some((stage) => !stage.healthy);
       if (down) showConnection("failed", "A stage is down");
       else showConnection("ready", "Connected");
       page.reached(true);

@@ -1,0 +1,3 @@
+"""omni-serve's version. The package's metadata takes it from here."""
+
+VERSION = "0.1.0"

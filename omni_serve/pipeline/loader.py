@@ -147,7 +147,9 @@ def _resolve_model(
     if not value:
         return
     path = _path_from(document, key, value)
-    if _is_explicit_path(value) or (os.path.exists(path) and not remote):
+    # `--model german --output-wav german` must mean the same model when it is run again.
+    holds_results = os.path.exists(os.path.join(path, "manifest.jsonl"))
+    if _is_explicit_path(value) or (os.path.exists(path) and not remote and not holds_results):
         section[key[-1]] = path
 
 

@@ -1,6 +1,9 @@
 # Pocket TTS reads text aloud on a CPU, in a preset voice or in one cloned from a recording.
 # Cloning needs the gated weights: accept the terms at https://huggingface.co/kyutai/pocket-tts, and
 # set HF_TOKEN. docs/voices.md lists the models, and shows how to put a thinker in front of one.
+# To try the pipeline without the weights, make a small random checkpoint:
+#   python scripts/tiny_checkpoint.py pocket-tts tiny
+# Then pass --model tiny.
 
 # The voice is a preset or a recording's path. null is a native speaker of the model's language.
 voice: null

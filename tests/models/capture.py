@@ -28,9 +28,11 @@ class _Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded} & set(op.tags) and (
-            "attention" not in str(op)
-        ):
+        # torch tags these as random, but outside training they draw nothing.
+        is_idle_dropout = op is torch.ops.aten.dropout.default and not args[2]
+        draws_nothing = is_idle_dropout or "attention" in str(op)
+        forbidden_tags = {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded}
+        if forbidden_tags & set(op.tags) and not draws_nothing:
             raise RuntimeError(f"{op}: operation not permitted when stream is capturing")
         for index, argument in enumerate(op._schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:

@@ -72,14 +72,6 @@ class PocketCheckpoint:
             f"as hf://owner/name/file.yaml, or one of: {', '.join(catalog.MODELS)}"
         )
 
-    @classmethod
-    def read_offline(cls, model: str) -> Self | None:
-        """None if that would take a download."""
-        hub_file = HubFile.parse(model)
-        if hub_file and not hub.is_cached(*hub_file):
-            return None
-        return cls.read(model)
-
     @property
     def language(self) -> str | None:
         """The code of the language that the name of the model or of its weights mentions."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,8 @@ from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.generation.frames.engine import FrameEngine
 from omni_serve.generation.frames.utterance import Utterance
 from omni_serve.generation.torch.args import TalkerArgs
-from omni_serve.models.pocket_tts.checkpoint import HOW_TO_GET_ACCESS, PocketCheckpoint
+from omni_serve.loading import hub
+from omni_serve.models.pocket_tts.checkpoint import HOW_TO_GET_ACCESS, HubFile, PocketCheckpoint
 from omni_serve.models.pocket_tts.pieces import PiecePacker, TextPiece, load_tokenizer
 from omni_serve.payload import Field, Payload, per_request
 from omni_serve.types.catalog import CatalogVoice
@@ -131,12 +133,24 @@ class PocketTalker(FrameEngine["PiecePrompt"]):
         return model
 
     @classmethod
+    def declare(cls, stage: Stage) -> Mapping[str, Field]:
+        """This also refuses a wrong name or YAML before anything is downloaded."""
+        _checkpoint_known_offline(stage)
+        return cls.outputs
+
+    @classmethod
+    def check_voice(cls, stage: Stage, voice: str) -> None:
+        presets = _presets_known_offline(stage)
+        if presets and voice.lower() not in map(str.lower, presets):
+            raise ConfigError(f"unknown voice {voice!r}; the model has {', '.join(presets)}")
+
+    @classmethod
     def has_voice(cls, stage: Stage, voice: str) -> bool:
         return voice in _presets_known_offline(stage)
 
     @classmethod
     def language_of_voice(cls, stage: Stage, voice: str) -> str | None:
-        checkpoint = PocketCheckpoint.read_offline(stage.model or DEFAULT_MODEL)
+        checkpoint = _checkpoint_known_offline(stage)
         language: str | None = stage.engine_args.get("language")
         if language is None and checkpoint is not None:
             return checkpoint.language
@@ -153,7 +167,7 @@ class PocketTalker(FrameEngine["PiecePrompt"]):
 
     @classmethod
     def voice_files(cls, stage: Stage, voice: str | None) -> list[Path]:
-        checkpoint = PocketCheckpoint.read_offline(stage.model or DEFAULT_MODEL)
+        checkpoint = _checkpoint_known_offline(stage)
         if checkpoint is None:
             return []
         presets = _presets_known_offline(stage)
@@ -240,8 +254,19 @@ class PocketTalker(FrameEngine["PiecePrompt"]):
             self.begin(id, utterance)
 
 
+def _checkpoint_known_offline(stage: Stage) -> PocketCheckpoint | None:
+    """None if the model's YAML is yet to be downloaded, or may be on another machine."""
+    model = stage.model or DEFAULT_MODEL
+    hub_file = HubFile.parse(model)
+    if hub_file and not hub.is_cached(*hub_file):
+        return None
+    if os.path.isabs(model) and not os.path.exists(model):
+        return None
+    return PocketCheckpoint.read(model)
+
+
 def _presets_known_offline(stage: Stage) -> dict[str, str]:
-    checkpoint = PocketCheckpoint.read_offline(stage.model or DEFAULT_MODEL)
+    checkpoint = _checkpoint_known_offline(stage)
     if checkpoint is None:
         return {}
     return checkpoint.presets(stage.engine_args.get("voices"))

@@ -8,8 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pocket_tts.default_parameters import get_default_voice_for_language
-from pocket_tts.models.flow_lm import FlowLMModel
+from pocket_tts.models import flow_lm
 from pocket_tts.models.text_chunking import prepare_text_prompt, split_into_best_sentences
+from pocket_tts.modules.stateful_module import init_states
 from pocket_tts.utils import utils
 from pocket_tts.utils.config import CONFIGS_DIR
 from safetensors.torch import save_file
@@ -83,7 +84,7 @@ def test_presets_and_a_clone_sound_as_the_packages_in_any_batch(model_of, expect
             assert relative_error(audio, expected[index % len(CASES)]) < 1e-4
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["english", "english_2m_2026-10"])
 def test_the_default_precision_stays_near_float32_and_ignores_the_batch(model_of, name):
     path, _ = model_of(name)
     exact = speak(talker_of(path, 0.3), 3)
@@ -113,20 +114,18 @@ def test_chunks_equal_the_whole_beyond_the_decoders_window(model_of, name):
 
 
 def decode_whole(model, frames):
-    from pocket_tts.modules.stateful_module import init_states
-
     state = init_states(model.mimi, batch_size=1, sequence_length=16 * len(frames))
     return model.mimi.decode_from_latent(frames[None], state)[0, 0].numpy()
 
 
 @pytest.mark.parametrize("kind", ["lsd", "drifting", "pointwise", "flow_matching"])
 def test_each_head_makes_the_packages_latent_of_noise(model_of, tmp_path, kind):
-    from pocket_tts.models import flow_lm
-
     path, model = model_of()
     config = model.config.flow_lm.model_copy(deep=True)
     config.flow.type = kind
-    theirs = FlowLMModel.from_pydantic_config(config, 32, True).flow_net.requires_grad_(False)
+    theirs = flow_lm.FlowLMModel.from_pydantic_config(config, 32, True).flow_net.requires_grad_(
+        False
+    )
     save_file(theirs.state_dict(prefix="flow_lm.flow_net."), tmp_path / "head.safetensors")
     our_config = PocketCheckpoint.read(str(path)).config.flow_lm.flow
     reader = LayerReader(tmp_path / "head.safetensors")

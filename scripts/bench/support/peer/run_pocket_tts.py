@@ -2,6 +2,7 @@
 
 import logging
 import time
+import warnings
 from pathlib import Path
 from threading import Event
 from typing import NamedTuple
@@ -19,6 +20,7 @@ class Timing(NamedTuple):
 
 def load(config: Path, quantize: bool, threads: int) -> None:
     logging.disable(logging.WARNING)  # With these weights, every piece runs to its limit.
+    warnings.filterwarnings("ignore", module="torch.ao")  # Its quantisation is deprecated.
     model = TTSModel.load_model(config=config, quantize=quantize)
     torch.set_num_threads(threads)
     voice = model.get_state_for_audio_prompt(config.parent / "embeddings/alba.safetensors")

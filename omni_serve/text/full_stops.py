@@ -113,6 +113,8 @@ def _ends_sentence_by_conventions(before: str, following: str, language: str) ->
         is_short = len(word) <= 2 or not word.isdigit()
         around = Surroundings(before.removesuffix(word))
         is_ordinal = is_short or around.follows(conventions.ordinal_cue)
+    if not conventions.capitalizes_nouns and re.search(r"\d ?[a-z]\Z", before):
+        return True  # It is a unit, as in "1 h.".
     is_initial = len(word) == 1 and word.isalpha()
     if is_ordinal or (is_initial and conventions.openers):
         return abbreviations.opens_sentence(following)

@@ -183,7 +183,10 @@ class DateRules:
     def _date_without_year(self, match: Match) -> str | None:
         """Tells the dates in "el 5/3" and "am 5.3." from a fraction and from a decimal."""
         around = Surroundings.of(match)
-        is_padded = len(match["first"] + match["second"]) == 4 and match["second"] < "10"
+        # No fraction or score looks like "05/03" or "25/12".
+        is_padded = len(match["first"] + match["second"]) == 4 and (
+            match["second"] < "10" or match["second"] <= "12" < match["first"]
+        )
         if match["dot"]:
             if not self._conventions.ordinal_by_full_stop:
                 return None

@@ -7,7 +7,7 @@ country. Its table `words` names patterns, which any other pattern can include a
 import re
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -92,11 +92,13 @@ class Conventions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The words for the minus sign and the decimal mark, in place of CLDR's."""
     dot: str = ""
     """The word for the full stop in a version number. By default it is the decimal mark's."""
-    decimals: str = "digits"
+    decimals: Literal["digits", "pairs", "fraction"] = "digits"
     """How 3.14 is read: "digits" as three point one four, "pairs" as three point fourteen, and
     "fraction" as three and fourteen hundredths."""
     to: str = ","
     """The word between the ends of a range."""
+    joins: str = ""
+    """A pattern for the words between two numbers that count one noun, as in "1 o 2 horas"."""
     versus: str = ","
     """The word in a score or a ratio."""
     symbols: dict[str, str] = {}

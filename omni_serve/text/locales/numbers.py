@@ -244,6 +244,9 @@ class NumberRules:
         around = Surroundings.of(match)
         if re.search(rf"{LETTER}-?\Z", around.before):  # "A1" and "COVID-19" count nothing.
             around = Surroundings()
+        elif self._conventions.joins:
+            noun = re.sub(rf"\A (?:{self._conventions.joins}) {NUMBER}", "", around.after)
+            around = Surroundings(around.before, noun)
         return self._speller.say(numeral, around)
 
     def _symbol(self, match: Match) -> str | None:

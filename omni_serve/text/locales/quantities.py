@@ -63,6 +63,9 @@ class QuantityRules:
         self._units = self._local_units() | _UNITS | self._conventions.units
         self._units |= dict.fromkeys(_MULTIPLES_OF_WATT_HOUR, "kilowatt-hour")
         self._currencies = self._currency_symbols()
+        self._currency_names = {
+            _noun(self._currency(code, Decimal(5))): code for code in self._conventions.coins
+        }
 
         self._scales = dict(self._conventions.scales)
         """The power of ten of each abbreviation, in small letters and without its full stop."""
@@ -94,6 +97,10 @@ class QuantityRules:
             rule(rf"{START}{_AMOUNT}{_NO_CENTS}{scale}{of} ?{currency}{WORD_END}{rate}")(
                 self._money
             ),
+            rule(
+                rf"{START}(?P<amount>{NUMBER})(?<=[.,]\d\d) "
+                rf"(?P<name>{any_of(self._currency_names)}){WORD_END}"
+            )(self._price_with_name),
             rule(
                 rf"{START}{_AMOUNT}(?: (?P<scale>{scale_name})\.?{of})?(?P<gap>[ -]?)"
                 rf"(?P<unit>{unit}){WORD_END}(?![²³]|(?<=\w)\d){rate}(?:(?<=\w)\.(?![.\w]))?"
@@ -149,15 +156,25 @@ class QuantityRules:
         template = self._currency(code, self._count(numeral, match))
         return self._say_quantity(match, numeral, template)
 
+    def _price_with_name(self, match: Match) -> str | None:
+        """Reads "2,50 Euro"."""
+        numeral = self._speller.parse(match["amount"])
+        if numeral is None:
+            return None
+        code = self._currency_names[match["name"]]
+        return self._say_price(numeral, code, Surroundings.of(match).before)
+
     def _say_price(self, numeral: Numeral, code: str, before: str) -> str:
         speller = self._speller
         whole = Numeral(numeral.whole, is_grouped=numeral.is_grouped)
         cents = Numeral(str(int(numeral.decimals)))
         coin = speller.inflect(self._conventions.coins[code], cents.count)
         coins = speller.say_with_noun(cents, "{} " + coin)
-        if not whole.whole.strip("0"):
-            return coins
         said = speller.say_with_noun(whole, self._currency(code, whole.count), before)
+        if cents.count == 0:
+            return said
+        if whole.count == 0:
+            return coins
         parts = {"whole": said, "coins": coins, "cents": speller.alone(int(cents.whole))}
         return speller.fill(self._conventions.price, 0, parts)
 

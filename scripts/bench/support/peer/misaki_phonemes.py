@@ -12,7 +12,7 @@ LEXICONS = {"en-us": "us", "en": "gb"}
 
 
 def from_lexicon(name: str, words: list[str]) -> dict[str, str]:
-    lexicon = {}
+    lexicon: dict[str, str] = {}
     for grade in ("silver", "gold"):
         file = resources.files("misaki.data") / f"{name}_{grade}.json"
         lexicon |= json.loads(file.read_bytes())

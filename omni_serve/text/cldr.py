@@ -57,6 +57,10 @@ class Cldr:
         numbers = re.findall(r"\d+", self._format_date("dMy", month=11))
         return numbers[0] == "11"
 
+    @cached_property
+    def puts_currency_first(self) -> bool:
+        return self._template("currency/EUR", Decimal(2)).endswith("{}")
+
     def is_singular(self, count: Decimal) -> bool:
         """Whether a noun stays singular after `count`, as in the French "1,5 litre"."""
         return self._format("plural,one {one} other {other}", float(count)) == "one"
@@ -102,14 +106,14 @@ class Cldr:
         template = re.sub(rf"{_SAMPLE_YEAR}\.?", "{year}", self._format_date(skeleton, month))
         return re.sub(rf"{_SAMPLE_DAY}\.?", "{day}", template)
 
-    def month_name(self, month: int, *, is_short: bool = False) -> str:
-        """Return the month's name in the form that it has after a day."""
-        return self._format("date,MMM" if is_short else "date,MMMM", _sample_date(month))
+    def month_name(self, month: int, pattern: str = "MMMM") -> str:
+        """Return the month's name in the form that it has after a day. "MMM" abbreviates it."""
+        return self._format(f"date,{pattern}", _sample_date(month))
 
-    def weekday_name(self, weekday: int, *, is_short: bool = False) -> str:
-        """Return the name of a day of the week, where Monday is 0."""
+    def weekday_name(self, weekday: int, pattern: str = "EEEE") -> str:
+        """Return the name of a day of the week, where Monday is 0. "EEE" abbreviates it."""
         date = datetime.fromisocalendar(_SAMPLE_YEAR, 10, weekday + 1).replace(hour=12)
-        return self._format("date,EEE" if is_short else "date,EEEE", date)
+        return self._format(f"date,{pattern}", date)
 
     def _format_date(self, skeleton: str, month: int) -> str:
         return self._format(f"date,::{skeleton}", _sample_date(month))

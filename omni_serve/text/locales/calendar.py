@@ -20,6 +20,8 @@ _HALF_OF_DAY = r"[AaPp]\.? ?[Mm]\b"
 
 
 class DateRules:
+    """Rules for dates in digits or with a month's name, and for years."""
+
     def __init__(self, speller: NumberSpeller) -> None:
         self._speller = speller
         self._cldr = speller.cldr
@@ -28,10 +30,10 @@ class DateRules:
         self._months: dict[str, int] = {}
         for month in range(1, 13):
             _add_name(self._months, self._cldr.month_name(month), month)
-            _add_name(self._months, self._cldr.month_name(month, is_short=True), month)
+            _add_name(self._months, self._cldr.month_name(month, "MMM"), month)
         self._weekdays: dict[str, int] = {}
         for weekday in range(7):
-            _add_name(self._weekdays, self._cldr.weekday_name(weekday, is_short=True), weekday)
+            _add_name(self._weekdays, self._cldr.weekday_name(weekday, "EEE"), weekday)
         self._month = rf"(?i:{any_of(self._months)}){WORD_END}"
 
     def rules(self) -> list[Rule]:
@@ -39,6 +41,7 @@ class DateRules:
         weekday = rf"(?i:{any_of(self._weekdays)}){WORD_END}"
         named_date = rf"{_DAY}\.? (?:de )?{self._month}"
         return [
+            # "Mo-Fr", and then "Mo., 3. Mai"
             rule(
                 rf"{WORD_START}(?P<first>{weekday})\.?(?:{DASH}| (?P<join>{to}|tot en met) )"
                 rf"(?P<last>{weekday})\.?"
@@ -47,6 +50,7 @@ class DateRules:
                 rf"{NUMERIC}{WORD_START}(?P<name>{weekday})\.?"
                 rf"(?=,? (?:{_SHORT_DATE}|{named_date}))"
             )(self._weekday),
+            # The dash in "3.-5. Mai" and between two dates
             substitution(
                 rf"{NUMERIC}(?<=[\d.]){DASH}(?={_FULL_DATE}|{named_date})"
                 rf"|(?<=\d\.){DASH}(?={_SHORT_DATE})",

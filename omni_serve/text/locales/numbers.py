@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from omni_serve.text.locales.conventions import LETTER, WORD_END, Reading, Surroundings
+from omni_serve.text.locales.conventions import LETTER, WORD_END, WORD_START, Reading, Surroundings
 from omni_serve.text.locales.speller import END, FRACTION, NUMBER, START, NumberSpeller
 from omni_serve.text.patterns import (
     DASH,
@@ -17,22 +17,30 @@ from omni_serve.text.patterns import (
 )
 from omni_serve.text.rewrite import NUMERIC, Rule
 
-_SIGNS_OF_OTHER_SCRIPTS = str.maketrans("٫٬٪％．，：－＋／⁄‑", ",'%%.,:-+//-")
+_SIGNS_OF_OTHER_SCRIPTS = str.maketrans("٫٬٪％．：－＋／⁄‑", ",'%%.:-+//-")
 _RAISED_DIGITS = "⁰¹²³⁴-⁹"
 _CURRENCY_SIGN = r"(?:[A-Z]{0,2}\$|[€£¥₹₽₴₺])"
 _PHONE = (
     rf"{NUMERIC}(?<![\w+])(?<!\d[-.,/ ])(?:\(?\+ ?)?\(?\d{{1,12}}"
     r"(?:(?:\)[ -]?| ?\(| ?[-/] ?|[ .–])\d{1,10}){0,8}(?![.,]?\d)"
 )
+"""Matches groups of digits, as in "+49 (30) 123-456"."""
+_MINUS = (
+    rf"(?:{WORD_START}(?<![\d)\]%°€.,–-])|(?<=\d[eE]))"  # not in "A-6" or "3-5", but in "1e-5"
+    rf"[-–](?=(?:{_CURRENCY_SIGN} ?)?\d)|−"
+)
 _PHONE_DIGITS = range(7, 17)
-_MAX_PHONE_GROUP = 4
+_SHORTEST_GROUP_IN_PAIRS = 4
 
 
-@rule(r"[^\D0-9]+|(?<=\d)[٫٬٪％．：／⁄]|[－＋](?=\d)|‑")
-def _other_digits(match: Match) -> str:
-    """Rewrites "२५" and "٢٥" as "25"."""
+@rule(rf"{NUMERIC}[－＋‑]?\d(?:[٫٬．：／⁄‑]?\d)*[٪％]?{LETTER}*")
+def _other_digits(match: Match) -> str | None:
+    """Rewrites "२५" as "25", with any marks. It takes in any suffix, to keep that attached."""
     text = match[0].translate(_SIGNS_OF_OTHER_SCRIPTS)
-    return "".join(str(unicodedata.decimal(char, char)) for char in text)
+    text = "".join(str(unicodedata.decimal(char, char)) for char in text)
+    if text == match[0]:
+        return None
+    return text
 
 
 @rule(r"[¼-¾⅐-⅞]|[₀-₉]+|[㎀-㏟]")
@@ -65,10 +73,7 @@ class NumberRules:
             rule(_PHONE)(self._phone),
             rule(rf"{START}\d+(?:-\d+){{2,}}{END}")(self._code),
             rule(rf"{START}\d++(?:\.\d++)++")(self._section),
-            rule(
-                rf"(?:(?<![^\s(\[=:/;«„“\"'≈~<>^\u2e80-\u9fff，：（])|(?<=\d[eE]))"
-                rf"[-–](?={_CURRENCY_SIGN}? ?\d)(?! \d)|−"
-            )(self._minus),
+            rule(_MINUS)(self._minus),
         ]
 
     def ordinal_rules(self) -> list[Rule]:
@@ -106,10 +111,7 @@ class NumberRules:
         around = Surroundings.of(match)
         is_cued = around.follows(rf"(?:{self._conventions.phone_cue})\W*(?: [^\W\d]+\W*){{0,3}}")
         has_prefix = re.match(r"\(?\+|\(?0\d|\(\d{2,3}\)", written) is not None
-        is_amount = written.endswith("000") or around.precedes("[%€$].*|euros?")
-        is_amount = is_amount and self._speller.parse(written.lstrip("+")) is not None
-        is_span = re.fullmatch(r"\d\d?\.\d\d ?[-–] ?\d\d?\.\d\d|[12]\d{3}[-–/][12]\d{3}", written)
-        if not (is_cued or has_prefix) or is_amount or is_span:
+        if not (is_cued or has_prefix) or self._is_amount_or_span(written, around):
             return None
         said = ", ".join(self._say_phone_group(group) for group in groups)
         if "+" in written:
@@ -118,10 +120,21 @@ class NumberRules:
             return f"({said}"
         return said
 
+    def _is_amount_or_span(self, written: str, around: Surroundings) -> bool:
+        """Tells "+1.234.567", "09.00-17.00" and "1990-1995" from telephone numbers."""
+        if re.fullmatch(r"\d\d?\.\d\d ?[-–] ?\d\d?\.\d\d|[12]\d{3}[-–/][12]\d{3}", written):
+            return True
+        unsigned = written.lstrip("(+")
+        numeral = self._speller.parse(unsigned)
+        if numeral is None or unsigned.startswith("0"):
+            return False
+        has_point = bool(numeral.decimals) or ("+" in written and "." in written)
+        return has_point or written.endswith("000") or around.precedes("[%€$].*|euros?")
+
     def _say_phone_group(self, digits: str) -> str:
         if not self._conventions.reads_phone_in_pairs:
             return self._speller.digits(digits)
-        if len(digits) < _MAX_PHONE_GROUP:
+        if len(digits) < _SHORTEST_GROUP_IN_PAIRS:
             return self._speller.part(digits)
         return ", ".join(self._speller.part(pair) for pair in re.findall(r"\d\d?", digits))
 
@@ -217,16 +230,17 @@ class NumberRules:
         return self._speller.correct(f"{said} {join}") + " "
 
     def _operator(self, match: Match) -> str | None:
-        sign = match[0].strip()
-        if sign == ":":
-            said = self._conventions.versus if match[0] != ": " else None
-        else:
-            said = self._conventions.symbols.get("/" if sign == "/" else "×")
+        """Reads the sign in "3:1", "24/7" and "4x4"."""
+        if match[0] == ": ":
+            return None
+        words = {":": self._conventions.versus, "/": self._conventions.symbols.get("/")}
+        said = words.get(match[0].strip(), self._conventions.symbols.get("×"))
         if said == ",":
             return ", "
         return said and f" {said} "
 
     def _power(self, match: Match) -> str | None:
+        """Reads "10²" and "2^n"."""
         exponent = unicodedata.normalize("NFKC", match[0]).lstrip("^")
         symbols = self._conventions.symbols
         if "^" not in symbols:

@@ -74,12 +74,18 @@ class QuantityRules:
             self._add_scale(power)
 
     def rules(self) -> list[Rule]:
-        currency = rf"(?P<currency>{any_of(self._currencies)})"
+        symbol = any_of(self._currencies)
+        currency = rf"(?P<currency>{symbol})"
+        # The sign between two numbers goes with the one that it touches, or else as is usual.
+        leads = rf"(?:(?<!\d )|(?={symbol}\d))"
+        if self._cldr.puts_currency_first:
+            leads = ""
+        unit = any_of(self._units)
         scale_name = rf"(?i:{any_of([*self._scales, *self._scale_words])}){WORD_END}"
         abbreviation = rf"(?i:{any_of(self._scales)}){WORD_END}"
+        # The "Mio." in "3 Mio. €", the "de" in "3 millones de €", and the "/kg" in "3 €/kg"
         scale = rf"(?: ?(?P<scale>{scale_name}|[kKM](?!\w))(?:(?<=\w)\.(?= ?[^\W\d]| ?[€$£]))?)?"
         of = rf"(?: (?:{self._conventions.of} |d['’]))?"
-        unit = any_of(self._units)
         rate = rf"(?: ?/ ?(?P<per>{unit}|[^\W\d]{{3,}}){WORD_END})?"
         return [
             # "10 €-20 €" and "5%-10%"
@@ -90,8 +96,9 @@ class QuantityRules:
             ),
             # "3€50" becomes "3,50€".
             substitution(rf"{START}(\d+) ?€ ?(\d\d)(?![\d.,]?\d| \w)", r"\1,\2 €"),
+            # "$5", and then "5 $"
             rule(
-                rf"{NUMERIC}{WORD_START}(?<!\d)(?<!\d ){currency} ?{_AMOUNT}{_NO_CENTS}{scale}"
+                rf"{NUMERIC}{WORD_START}(?<!\d){leads}{currency} ?{_AMOUNT}{_NO_CENTS}{scale}"
                 rf"(?: (?P<code>{any_of(_CURRENCY_CODES.split())})\b)?{rate}"
             )(self._money),
             rule(rf"{START}{_AMOUNT}{_NO_CENTS}{scale}{of} ?{currency}{WORD_END}{rate}")(
@@ -236,12 +243,16 @@ class QuantityRules:
         return self._say_quantity(match, numeral, "{}")
 
     def _unit_alone(self, match: Match) -> str:
-        is_singular = Surroundings.of(match).follows(self._conventions.each)
-        return _noun(self._unit(match[0], Decimal(1 if is_singular else 5)))
+        return _noun(self._unit(match[0], self._implied_count(match)))
 
     def _currency_alone(self, match: Match) -> str:
-        is_singular = Surroundings.of(match).follows(self._conventions.each)
-        return _noun(self._currency(self._currencies[match[0]], Decimal(1 if is_singular else 5)))
+        return _noun(self._currency(self._currencies[match[0]], self._implied_count(match)))
+
+    def _implied_count(self, match: Match) -> Decimal:
+        """A unit without a number is singular in "pro kg", and plural in "in kg"."""
+        if Surroundings.of(match).follows(self._conventions.each):
+            return Decimal(1)
+        return Decimal(5)
 
     def _count(self, numeral: Numeral, match: Match) -> Decimal:
         """Return what the noun agrees with. After a word such as "million", that is many."""

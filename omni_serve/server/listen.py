@@ -188,6 +188,15 @@ def _load_turn_detection(service: Service) -> None:
         service.turn_model.load(turn_model)
 
 
+def _log_devices(service: Service) -> None:
+    """Say where each stage runs, so that one which fell back to the CPU does not go unnoticed."""
+    for stage in service.omni.health()["stages"]:
+        for replica in stage["replicas"]:
+            if replica["device"]:
+                dtype = replica["dtype"] or "its own dtype"
+                log.info("%s runs on %s in %s", stage["name"], replica["device"], dtype)
+
+
 async def _serve(
     service: Service,
     http_port: _BoundPort,
@@ -199,6 +208,7 @@ async def _serve(
     # Without this, each full collection would walk all that was imported while streams wait.
     gc.freeze()
 
+    _log_devices(service)
     http_port.listen()
     cancellable: list[asyncio.Task[None]] = []
     if wyoming:

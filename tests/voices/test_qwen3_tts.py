@@ -29,6 +29,7 @@ def test_a_stored_recording_speaks_as_in_a_request_and_cut_speech_has_one_warnin
         assert stored != said(ref_audio=uri(tone(700, 1.5)), ref_text="Hello.").content
         assert "not warmed up" not in server.log
         assert "no default voice yet" in server.log
+        assert "talker runs on cpu in int8" in server.log
         english = said(voice="me", language="en").content
         assert english != stored and english == said(voice="me", language="English").content
 

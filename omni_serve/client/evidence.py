@@ -56,9 +56,8 @@ class Hearing:
         if any(map(difference.is_near, self.differences)):
             return True
         # Words that this hearing passed over still took their time.
-        fault = difference.fault
-        adds_words = len(fault.heard) > 2 * len(fault.expected)
-        return adds_words and any(word.is_near(fault) for word in self.overlong)
+        is_overlong = any(word.is_near(difference.fault) for word in self.overlong)
+        return difference.adds_words and is_overlong
 
 
 def judge_transcript(

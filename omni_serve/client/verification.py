@@ -88,7 +88,9 @@ class Verifier:
         if not isinstance(speech, Result):
             if text is None:
                 raise InvalidRequest("an audio file needs the text that it should say", "text")
-            audio = decode_audio(speech, SAMPLE_RATE, self._pipeline.limits.max_transcription_seconds)
+            audio = decode_audio(
+                speech, SAMPLE_RATE, self._pipeline.limits.max_transcription_seconds
+            )
             return _Reading(_at_speed(audio, 1 / speed), parsed or text, None, None)
         if speech.audio is None:
             raise InvalidRequest("this result has no audio to verify", "speech")
@@ -161,7 +163,7 @@ class Verifier:
         return [
             replace(difference.fault, start=overlong.start, end=overlong.end)
             for difference in differences
-            if difference.fault.kind == "repeated"
+            if difference.fault.kind == "repeated" and difference.adds_words
         ]
 
     async def _transcribe(

@@ -72,6 +72,11 @@ class Difference:
     first_word: int
     end_word: int
 
+    @property
+    def adds_words(self) -> bool:
+        """Whether most of what was heard is extra, and stands for no word of the text."""
+        return len(self.fault.heard) > 2 * len(self.fault.expected)
+
     def is_near(self, other: "Difference") -> bool:
         """Whether the two may be one fault. A repeat can be placed at either of its ends."""
         reach = 2 + len(self.fault.heard.split())

@@ -5,8 +5,8 @@
 Each paragraph is read once as it is, and again with a fault of three to six words, or a silence of
 three to six seconds. The voice itself reads the faulty text, so that no splice gives it away.
 
-The texts are model-written. The thresholds were chosen on the half named `tune`, so the figures to
-quote are those of the other half. With --book, it times a book with and without `--verify` instead.
+The texts are model-written. Tune on the half named `tune`, and quote the other half with a fresh
+--seed. With --book, it times a book with and without `--verify` instead.
 """
 
 import argparse

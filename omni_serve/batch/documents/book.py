@@ -61,8 +61,10 @@ def read_book(path: Path, encoding: str | None = None, spoken_form: bool = True)
     for kind, count in skipped.items():
         log.warning("%s: not read: %s (%d)", path, kind, count)
     if not paragraphs:
-        left_out = f". Not read: {', '.join(skipped)}" if skipped else ""
-        raise ConfigError(f"{path} holds no text to read{left_out}")
+        message = f"{path} holds no text to read"
+        if skipped:
+            message += f". Not read: {', '.join(skipped)}"
+        raise ConfigError(message)
     if any(paragraph.chapter for paragraph in paragraphs) and not paragraphs[0].chapter:
         paragraphs[0] = replace(paragraphs[0], new_scene=False, chapter=title)
     return Book(

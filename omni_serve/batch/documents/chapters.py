@@ -1,15 +1,13 @@
 """Finds a document's chapters among its headings, and gives each its whole name."""
 
-import re
 from collections import Counter
 from itertools import pairwise
 
 from omni_serve.batch.documents.document import TextBlock
 from omni_serve.batch.documents.paragraphs import without_tags
-from omni_serve.batch.documents.plain import CHAPTER, PART, heading_level
+from omni_serve.batch.documents.plain import CHAPTER, NUMERAL, PART, heading_level
 
 _TITLE_LINE_CHARS = 60
-_NUMERAL = re.compile(r"(?:\d{1,4}|[IVXLC]{1,8})[.:]?")
 
 
 def mark_chapters(blocks: list[TextBlock]) -> None:
@@ -76,11 +74,11 @@ def _is_only_a_number(heading: TextBlock) -> bool:
     if _words(heading) != title.casefold().rstrip("."):
         return False
     numbered = CHAPTER.fullmatch(title.rstrip(".:"))
-    return bool(_NUMERAL.fullmatch(title) or (numbered and " " in title))
+    return bool(NUMERAL.fullmatch(title) or (numbered and " " in title))
 
 
 def _is_name_after(number: TextBlock, name: TextBlock) -> bool:
-    if not name.text or heading_level(name.text) or _NUMERAL.fullmatch(name.text):
+    if not name.text or heading_level(name.text) or NUMERAL.fullmatch(name.text):
         return False
     if name.level:
         return name.level == number.level or (name.level > number.level and not name.chapter)

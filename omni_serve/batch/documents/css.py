@@ -188,7 +188,9 @@ def _computed_styles(
             matcher.add_selector(selector, declarations)
     matches: dict[Element, list[tuple[CssDeclaration, ...]]]
     matches = {element: [] for element in root.iterfind(".//*[@style]")}
-    wrappers = [cssselect2.ElementWrapper.from_html_root(root)] if matcher.order else []
+    wrappers = []
+    if matcher.order:  # It has a selector.
+        wrappers.append(cssselect2.ElementWrapper.from_html_root(root))
     for _ in range(_MAX_MATCHED_DEPTH):
         for wrapper in wrappers:
             matched = [declarations for *_, declarations in matcher.match(wrapper)]

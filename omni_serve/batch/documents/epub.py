@@ -29,6 +29,8 @@ log = logging.getLogger("omni_serve")
 
 _DRM_FILES = {"rights.xml": "Adobe's", "sinf.xml": "Apple's", "license.lcpl": "Readium's"}
 _UTF8_FLAG = 0x800
+_SENTENCE = re.compile(r"\w{2}[.!?…]$|[。！？]|\w [a-z]+ [a-z]")
+"""Part of a sentence, which the labels of a map or a chart seldom are."""
 _SVG = "image/svg+xml"
 
 
@@ -100,9 +102,13 @@ class _EpubReader:
         before_contents = bool(listed_files)
         for item_id, linear in spine.items():
             item = self._items.get(item_id, etree.Element("item"))
-            name = self._file_of(item) if item.get("href") else item_id
+            name = item_id
+            if item.get("href"):
+                name = self._file_of(item)
             media_type = item.get("media-type", "")
-            guide_type = "toc" if _is_navigation(item) else guide_types.get(name, "")
+            guide_type = guide_types.get(name, "")
+            if _is_navigation(item):
+                guide_type = "toc"
             before_contents = before_contents and name not in listed_files
             if media_type.startswith("image/") and media_type != _SVG:
                 skipped["pictures"] += 1
@@ -237,7 +243,7 @@ def _take_text_from_svg(root: Element, document: SourceDocument) -> None:
             span.text = " " + (span.text or "")
         lines = [text_of(text) for text in picture.iter("text")]
         is_heading = next(picture.iterancestors(*HEADING_TAGS), None) is not None
-        has_sentences = re.search(r"\w+ \w+[.!?…]|[。！？]", " ".join(lines))
+        has_sentences = any(map(_SENTENCE.search, lines))
         tail = picture.tail
         picture.clear()
         picture.tail = tail
@@ -245,7 +251,8 @@ def _take_text_from_svg(root: Element, document: SourceDocument) -> None:
         if is_heading:
             picture.text = " ".join(lines)
         elif is_whole_page and has_sentences:
-            for line in lines:
-                etree.SubElement(picture, "p").text = line
+            picture.tag = "p"
+            for line in filter(None, lines):
+                etree.SubElement(picture, "br").tail = line
         else:
             document.skipped["words in SVG pictures"] += 1

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 from omni_serve.batch.documents.document import is_prose
-from omni_serve.batch.documents.html_tree import BLOCK_TAGS, Element, text_of
+from omni_serve.batch.documents.html_tree import BLOCK_TAGS, HEADING_TAGS, Element, text_of
 from omni_serve.batch.documents.plain import CONTENTS, heading_level
 from omni_serve.batch.documents.typed import IMPRINT
 
@@ -45,8 +45,9 @@ _DIVISION = re.compile(
     r"bibliography|dedication|acknowledge?ments|partintro|sidebar"
 )
 """DocBook gives each of these a `titlepage` that holds only its heading."""
-_LEGAL_WORDS = re.compile(
-    r"©|\(c\) ?\d{4}|copyright\W+(?:\w+\W+){0,4}\d{4}|ISBN|rights reserved|creative commons", re.I
+_NOTICE = re.compile(
+    r"©|\([Cc]\) ?\d{4}|ISBN\W*\d|(?i:rights reserved|creative commons)"
+    r"|(?:Copyright|COPYRIGHT)\W+(?!Act|Law)(?:by )?(?:[A-Z][\w.]*\W+){0,3}\d{4}"
 )
 _CREDIT = re.compile(r"(?:\w+ ){0,4}by [A-Z]|(?:published|printed) ", re.IGNORECASE)
 _AUTHORS_OWN = {"epigraph", "dedication"}
@@ -123,23 +124,28 @@ def _looks_like(page: FrontPage, element: Element, title: str | None) -> bool:
     text = text_of(element)
     if not text:
         return True
-    if page == "legal":
-        return bool(_LEGAL_WORDS.search(text)) and len(text) < MAX_FRONT_PAGE_CHARS
     lines = [text_of(line) for line in _lines(element)]
     if page == "contents":
         linked_chars = sum(len(text_of(link)) for link in element.iterfind(".//a[@href]"))
         is_mostly_links = 2 * linked_chars > len(text) - len(lines[0])  # less its heading
-        return is_mostly_links or any(map(CONTENTS.fullmatch, lines))
+        is_typed = any(map(CONTENTS.fullmatch, lines)) and not any(map(is_prose, lines))
+        return is_mostly_links or is_typed
     if any(map(heading_level, lines)):
         return False
-    names_the_book = any(_is_title(line, title or "") for line in lines)
-    return names_the_book or bool(_LEGAL_WORDS.search(text)) or text.lower() == "cover"
+    has_notice = any(map(_is_notice, _lines(element)))
+    if page == "legal":
+        headings = map(text_of, element.iter(*HEADING_TAGS))
+        is_chapter = any(
+            not (front_page_named(each) or _is_title(each, title)) for each in headings
+        )
+        return has_notice and not is_chapter and len(text) < MAX_FRONT_PAGE_CHARS
+    return has_notice or text.lower() == "cover" or any(_is_title(each, title) for each in lines)
 
 
-def _is_title(line: str, title: str) -> bool:
+def _is_title(line: str, title: str | None) -> bool:
     """Whether a line gives the title, with or without a subtitle or the author's name."""
     line_words = " ".join(re.findall(r"\w+", line.casefold())) + " "
-    title_words = " ".join(re.findall(r"\w+", title.casefold())) + " "
+    title_words = " ".join(re.findall(r"\w+", (title or "").casefold())) + " "
     if is_prose(line) and line_words != title_words:
         return False
     return line_words.startswith(title_words) or title_words.startswith(line_words)
@@ -170,4 +176,4 @@ def _is_sentence_of_the_book(line: Element) -> bool:
 
 def _is_notice(line: Element) -> bool:
     text = text_of(line)
-    return len(text) < 1_000 and bool(IMPRINT.search(text) or _LEGAL_WORDS.search(text))
+    return len(text) < 1_000 and bool(IMPRINT.search(text) or _NOTICE.search(text))

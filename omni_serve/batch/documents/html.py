@@ -52,6 +52,7 @@ _NEEDS_AN_OBJECT = re.compile(
 """A link after such a word is part of the sentence, however much it looks like a note's mark."""
 _WAY_BACK = re.compile(r"\b(?:back|return|top|contents|toc|previous|index|home)\b", re.IGNORECASE)
 _HYPHEN_AT_LINE_END = re.compile(r"(?<=\w[-‐])[ \t]*\n\s*(?=\w)")
+_NAME_OF_A_DROP_CAP = re.compile(r"^(?i:(?:drop ?-?cap|initial|letter)\W+)+(?=[A-Z]$)")
 _GAP_AFTER_INITIAL = re.compile(r"^(\W*[B-HJ-NP-XZ])\s+")
 """The other capitals may be words, as "A" and "I" are."""
 _SUPERSCRIPTS = str.maketrans("0123456789-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁻")
@@ -60,7 +61,6 @@ _LINE_BORDER = "\1"
 """Ends a line, unless a `br` beside it does so."""
 _LINE_BORDERS = re.compile(rf"\s*+(?:{_LINE_BORDER}\s*+)++|\s++")
 _MAX_ROW_CHARS = 1_000
-"""A table's row with more text than this lays out a page."""
 _MAX_PHONEME_CHARS = 200
 _FRONT_PAGE_KINDS = {
     "title": "cover, title and copyright pages",
@@ -194,7 +194,7 @@ class HtmlWalker:
         heading_level = outer.heading_level
         if tag in HEADING_TAGS:
             heading_level = int(tag[1])
-        in_row = outer.in_row or (tag == "tr" and len(text_of(block)) < _MAX_ROW_CHARS)
+        in_row = outer.in_row or (tag == "tr" and not _lays_out_a_page(block))
         role = outer.role
         if tag in _ITEM_TAGS or in_row:
             role = "item"
@@ -265,7 +265,7 @@ class HtmlWalker:
 
     def _text_of_picture(self, picture: Element) -> str:
         """Return the letter of a drop cap that is a picture. Other pictures have no text."""
-        description = picture.get("alt", "").strip()
+        description = _NAME_OF_A_DROP_CAP.sub("", picture.get("alt", "").strip())
         letter = description.lstrip(OPENING_QUOTES)
         if len(letter) != 1:
             self._document.skipped["pictures"] += 1
@@ -412,11 +412,17 @@ class HtmlWalker:
             block.role = self._context.role
         elif block.role != "initial":
             block.role = self._context.role
-        paragraphs = [text] if block.level else re.split(r"\n\s*\n", text)
+        paragraphs = [text]
+        if not block.level:
+            paragraphs = re.split(r"\n\s*\n", text)
         for paragraph in paragraphs:
             self._document.add(replace(block, text=paragraph))
             block.note_marks = ()
             block.opening_mark = ""
+
+
+def _lays_out_a_page(row: Element) -> bool:
+    return len(text_of(row)) >= _MAX_ROW_CHARS or next(row.iter("h1", "h2"), None) is not None
 
 
 def _line_break(space: re.Match[str]) -> str:
@@ -438,7 +444,9 @@ def _stands_as_a_mark(label: str, before: str) -> bool:
 def _has_a_link_beside_it(line: Element) -> bool:
     """Whether the line before or after is also little but a link."""
     for neighbour in (line.getprevious(), line.getnext()):
-        link = None if neighbour is None else neighbour.find(".//a[@href]")
+        if neighbour is None:
+            continue
+        link = neighbour.find(".//a[@href]")
         if link is not None and text_of(link) and text_of(neighbour).startswith(text_of(link)):
             return True
     return False

@@ -104,23 +104,20 @@ class _PageBuilder:
         self._open_in_parser: list[Element] = []
 
     def start(self, tag: str, attributes: Mapping[str, str]) -> None:
-        depth_limit = _MAX_INLINE_DEPTH
-        if tag in BLOCK_TAGS:
-            depth_limit = _MAX_BLOCK_DEPTH
-            self._end_unclosed_block(tag)
-        if len(self._open) > depth_limit:
-            self._close_to(_DEPTH_AFTER_CLOSING)
-
         valid_attributes = {
             name: _NOT_XML.sub(" ", value)
             for name, value in attributes.items()
             if _NAME.fullmatch(name)
         }
-        if not _NAME.fullmatch(tag):
-            tag = "span"
-        element = self._builder.start(tag, valid_attributes)
-        self._open.append(element)
-        self._open_in_parser.append(element)
+        if tag in BLOCK_TAGS and self._open[-1].tag == "head":
+            # The parser does not know that HTML5's blocks, such as `article`, begin the body.
+            self._close_to(len(self._open) - 1)
+            self._open_element("body", {})
+        if tag == "body" and self._open[-1].tag == "body":
+            self._open[-1].attrib.update(valid_attributes)
+        else:
+            self._open_element(tag, valid_attributes)
+        self._open_in_parser.append(self._open[-1])
         self._document.check_count(len(self._open_in_parser), MAX_OPEN_TAGS, "tags left open")
 
     def end(self, tag: str) -> None:
@@ -134,6 +131,17 @@ class _PageBuilder:
     def close(self) -> Element:
         self._close_to(0)
         return self._builder.close()
+
+    def _open_element(self, tag: str, attributes: Mapping[str, str]) -> None:
+        depth_limit = _MAX_INLINE_DEPTH
+        if tag in BLOCK_TAGS:
+            depth_limit = _MAX_BLOCK_DEPTH
+            self._end_unclosed_block(tag)
+        if len(self._open) > depth_limit:
+            self._close_to(_DEPTH_AFTER_CLOSING)
+        if not _NAME.fullmatch(tag):
+            tag = "span"
+        self._open.append(self._builder.start(tag, attributes))
 
     def _end_unclosed_block(self, next_tag: str) -> None:
         depth = len(self._open) - 1

@@ -89,9 +89,8 @@ def voice_for_document(
     elif any(_is_in_voice(record, voice.display_name) for record in kept_results):
         advice = f"The folder was begun in that voice. --voice {better_voice} remakes it"
     else:
-        log.warning(
-            "the document declares the language %s, so it is read by %s", language, better_voice
-        )
+        notice = f"the document declares the language {language}, so it is read by {better_voice}"
+        log.warning("%s. To choose another voice, give --voice", notice)
         return request.model_copy(update={"name": better_voice})
     mismatch = f"the document declares the language {language}, but its voice, {name}, speaks"
     log.warning("%s %s. %s", mismatch, voice_language, advice)

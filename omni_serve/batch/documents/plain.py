@@ -31,7 +31,8 @@ CHAPTER = re.compile(
     r"|(?i:prologue|epilogue|preface|foreword|afterword|introduction)(?=\.?$|:)"
 )
 CONTENTS = re.compile(r"(?:table of )?contents[.:]?", re.IGNORECASE)
-_NUMERAL = re.compile(rf"(?:\d{{1,3}}|{_ROMAN})\.?|{_ROMAN}\. +[A-Z].{{1,60}}\w")
+NUMERAL = re.compile(rf"(?:\d{{1,4}}|{_ROMAN})[.:]?")
+_NUMBERED_LINE = re.compile(rf"(?:\d{{1,3}}|{_ROMAN})\.?|{_ROMAN}\. +[A-Z].{{1,60}}\w")
 _HASHES = re.compile(r"(#{1,6}) +(?=\S)")
 _ITEM = re.compile(r"\s*(?:[-*•]|\d{1,3}[.)]) ")
 _BULLET = re.compile(r"^[ \t]*[-*•] +(?=[^\s*•-])", re.MULTILINE)
@@ -69,7 +70,7 @@ def read_plain(text: str, document: SourceDocument) -> None:
             continue
         for paragraph in _paragraphs(lines, width):
             level = heading_level(paragraph) or _long_heading_level(paragraph)
-            if not level and len(lines) == 1 and _NUMERAL.fullmatch(paragraph):
+            if not level and len(lines) == 1 and _NUMBERED_LINE.fullmatch(paragraph):
                 level = 2
             block = TextBlock(_without_typed_markup(paragraph), level)
             if _ITEM.match(paragraph):
@@ -135,7 +136,9 @@ def _long_heading_level(text: str) -> int:
     is_one_sentence = not re.search(r"\w{3}[.!?]\s", name) and name[:1].isupper()
     if ends_sentence(name) and not name.isupper() and not is_one_sentence:
         return 0
-    return 1 if part else 2
+    if part:
+        return 1
+    return 2
 
 
 def _without_running_heads(text: str, document: SourceDocument) -> str:
@@ -168,8 +171,11 @@ def _paragraphs(lines: list[str], width: float | None) -> Iterator[str]:
         return
     if _is_one_heading(lines, width):
         first, *others = (line.strip() for line in lines)
+        line_break = "\n"
         is_wrapped = _is_full(first, others[0], width) or others[0][0].islower()
-        yield first + (" " if is_wrapped else "\n") + " ".join(others)
+        if is_wrapped and not heading_level("\n".join([first, *others])):
+            line_break = " "
+        yield first + line_break + " ".join(others)
         return
     is_verse = _is_verse(lines, width)
     parts = [lines[0].strip()]

@@ -19,6 +19,7 @@ _NO_WORD_BEGINS_SO = re.compile(
     r"[^aeiouy]+$|[lmnr][^aeiouy]|[bcdfgpt][^aeiouyhlrws]|(?:bout|bove|mong|gain|nother|magine)$"
 )
 """The rest of a word that begins with A, I or O, which could also be words of their own."""
+_NEEDS_A_SEQUEL = re.compile(r" (?:the|an|of|Mr\.|Mrs\.|Ms\.|Dr\.)$")
 _LIST_MARK = re.compile(r"\(?[a-z]{1,4}\)|[a-z]\.\s")
 _MIN_WRAPPED_CHARS = 30
 _MIN_PAGE_END_CHARS = 45
@@ -117,7 +118,9 @@ def _join_stanzas(blocks: list[TextBlock]) -> list[TextBlock]:
 
 def _stanza_key(block: TextBlock) -> object:
     """Return a value that neighbours share only if they could be lines of one stanza."""
-    max_chars = _MAX_VERSE_CHARS if block.role == "verse" else _MAX_UNMARKED_VERSE_CHARS
+    max_chars = _MAX_UNMARKED_VERSE_CHARS
+    if block.role == "verse":
+        max_chars = _MAX_VERSE_CHARS
     is_line = 0 < len(block.text) <= max_chars and "\n" not in block.text
     if not is_line or not block.group or block.level or block.chapter or block.role == "item":
         return id(block)
@@ -163,10 +166,12 @@ def _may_run_on(line: TextBlock, following: TextBlock) -> bool:
         return False
     if line.has_gap or following.has_gap:
         return False
-    # A sentence may cross from one page's element to the next, but so it does after an example.
-    min_chars = _MIN_WRAPPED_CHARS if line.group == following.group else _MIN_PAGE_END_CHARS
+    min_chars = _MIN_WRAPPED_CHARS
+    if line.group != following.group:  # It may end a page, but a short one is rather an example.
+        min_chars = _MIN_PAGE_END_CHARS
     is_long = len(line.text) >= min_chars or _ends_in_hyphen(line.text)
-    return is_long and not ends_sentence(line.text) and not line.text.endswith(":")
+    has_stop = ends_sentence(line.text) and not _NEEDS_A_SEQUEL.search(line.text[-10:])
+    return is_long and not has_stop and not line.text.endswith(":")
 
 
 def _join_sentence(lines: list[TextBlock]) -> list[TextBlock]:
@@ -174,25 +179,32 @@ def _join_sentence(lines: list[TextBlock]) -> list[TextBlock]:
     if len(lines) < 2 or not (ends_sentence(lines[-1].text) or lines[-1].text.endswith(":")):
         return lines
     breaks = list(pairwise(line.text for line in lines))
-    num_lower_case = sum(following[0].islower() for _, following in breaks)
-    if 3 * num_lower_case < len(breaks) or all(line[-1] == ";" for line, _ in breaks):
+    num_plain = sum(_plainly_goes_on(line, following) for line, following in breaks)
+    if 3 * num_plain < len(breaks) or all(line[-1] == ";" for line, _ in breaks):
         return lines
 
     width = max(len(line.text) for line in lines)
     paragraphs = [[lines[0]]]
     for line, following in pairwise(lines):
         is_full = len(line.text) + len(following.text.split()[0]) >= 0.85 * width
-        if following.text[0].islower() or is_full:
+        if is_full or _plainly_goes_on(line.text, following.text):
             paragraphs[-1].append(following)
         else:
             paragraphs.append([following])
     return [_as_one_block(paragraph) for paragraph in paragraphs]
 
 
+def _plainly_goes_on(line: str, following: str) -> bool:
+    return following[0].islower() or bool(_NEEDS_A_SEQUEL.search(line[-10:]))
+
+
 def _as_one_block(lines: list[TextBlock]) -> TextBlock:
     parts = []
     for line in lines[:-1]:
-        parts += [line.text, WRAP if _ends_in_hyphen(line.text) else " "]
+        if _ends_in_hyphen(line.text):
+            parts.append(line.text + WRAP)
+        else:
+            parts.append(line.text + " ")
     return replace(lines[0], text="".join(parts) + lines[-1].text)
 
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from itertools import pairwise
 
 from omni_serve.batch.documents.document import SourceDocument, TextBlock, is_prose
-from omni_serve.batch.documents.plain import CHAPTER, CONTENTS, PART, heading_level
+from omni_serve.batch.documents.plain import CHAPTER, CONTENTS, NUMERAL, PART, heading_level
 
 _GUTENBERG_START = re.compile(
     r"\*{3} ?START OF TH(?:E|IS) PROJECT GUTENBERG|\*END\*THE SMALL PRINT"
@@ -138,7 +138,8 @@ def _end_of_contents(blocks: list[TextBlock], heading_index: int) -> int:
             and (_gives_page(line) or heading_level(after.text))
         )
         is_column_heads = _COLUMN_HEADS.fullmatch(line.text) and not line.level
-        if not (later_labels[label] or is_new_entry or is_named_entry or is_column_heads):
+        is_entry = later_labels[label] or is_new_entry or is_named_entry
+        if not (is_entry or is_column_heads or _is_list_of_pages(line, after)):
             break
         listed_labels |= {label, _PAGE_NUMBER.sub("", label)}
         end += 1
@@ -149,9 +150,18 @@ def _is_only_a_number(block: TextBlock) -> bool:
     """Whether a line is such as "CHAPTER IV.", with at most the heads of columns after it."""
     numbered = PART.match(block.text) or CHAPTER.match(block.text)
     if not numbered:
-        return False
+        return bool(NUMERAL.fullmatch(block.text))
     rest = block.text[numbered.end() :].strip(" .:\n")
     return not rest or bool(_COLUMN_HEADS.fullmatch(rest))
+
+
+def _is_list_of_pages(block: TextBlock, following: TextBlock) -> bool:
+    """Whether a block is several lines with their pages, or the number of such a line."""
+    if NUMERAL.fullmatch(block.text):
+        return _is_title_line(following) and _gives_page(following)
+    lines = block.text.split("\n")
+    num_with_pages = sum(1 for line in lines if _PAGE_NUMBER.search(line))
+    return num_with_pages > 1 and 2 * num_with_pages >= len(lines)
 
 
 def _is_title_line(block: TextBlock) -> bool:
@@ -160,7 +170,7 @@ def _is_title_line(block: TextBlock) -> bool:
 
 def _gives_page(block: TextBlock) -> bool:
     without_chapter_number = PART.sub("", CHAPTER.sub("", block.text))
-    return bool(_PAGE_NUMBER.search(without_chapter_number))
+    return bool(_PAGE_NUMBER.search(without_chapter_number[-220:]))
 
 
 def _chapter_label(block: TextBlock) -> str:

@@ -51,6 +51,7 @@ _MAX_CHARS = {"page numbers": 20, "line numbers": 20, "pictures' captions": 1_00
 _MATH_LAYOUT_TAGS = ("mfrac", "msup", "msubsup", "msqrt", "mroot", "mtable")
 """Without its layout, such MathML says something else: a half is "12"."""
 _NUMBER = re.compile(r"\[?\d{1,5}\]?")
+_FIFTH_NUMBER = re.compile(r"\d{0,2}[05]")
 _PERMALINK = re.compile(r"[#¶🔗⚓↩↑∞]\ufe0e?\ufe0f?")
 _SKIP = re.compile(r"(?:Skip|Jump) to (?:the )?(?:main|content|navigation|search)", re.IGNORECASE)
 _HEADING_LINK = re.compile(r"§|permalink|link|anchor|\[?edit\]?", re.IGNORECASE)
@@ -65,8 +66,7 @@ def unread_kind(element: Element, in_heading: bool = False, in_verse: bool = Fal
             return kind
         if "hidden" in element.attrib and tag not in ("br", "hr"):  # These still part the words.
             return "hidden passages"
-        is_in_margin = element.get(LAYOUT) in ("left", "margin")
-        if in_verse and is_in_margin and not in_heading and _NUMBER.fullmatch(text_of(element)):
+        if in_verse and not in_heading and _is_line_number(element):
             return "line numbers"
     if tag == "button" and in_heading:
         return None  # It folds the section away, and its label is the heading.
@@ -115,6 +115,15 @@ def _has_the_size_of(kind: str, element: Element) -> bool:
 def _has_unlinked_prose(element: Element) -> bool:
     paragraphs = element.xpath("descendant-or-self::p[not(.//a[@href] | ancestor::li)]")
     return any(is_prose(text_of(paragraph)) for paragraph in paragraphs)
+
+
+def _is_line_number(element: Element) -> bool:
+    """Whether an element in verse is a number in the margin, or one of five that is set apart."""
+    if element.get(LAYOUT) in ("left", "margin"):
+        return bool(_NUMBER.fullmatch(text_of(element)))
+    is_set_apart = element.tag == "span" and "class" in element.attrib
+    is_at_an_end = not (element.tail or "").strip() or not (element.getparent().text or "").strip()
+    return is_set_apart and is_at_an_end and bool(_FIFTH_NUMBER.fullmatch(text_of(element)))
 
 
 def _is_permalink(link: Element, in_heading: bool) -> bool:

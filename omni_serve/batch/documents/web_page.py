@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import groupby
 
 from lxml import etree
 
@@ -42,6 +43,7 @@ _WORD_IN_A_NAME = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _INDEX = "data-omni-index"
 _FRAMES = ".//*[self::article or self::main or @role = 'main' or @itemprop = 'articleBody']"
 _MAX_LABEL_CHARS = 40
+_MAX_SITE_NAME_WORDS = 4
 _FEW_CHARS = 200
 _MIN_PASSAGE_CHARS = 400
 """Unnamed prose of this length is read even outside `main`, as a book's preface may stand."""
@@ -51,8 +53,9 @@ def mark_furniture(body: Element, document: SourceDocument) -> None:
     """Set `FURNITURE` on the elements that are not read."""
     headline = _headline(body, document.title or "")
     _mark_landmarks(body, headline)
-    if not body.xpath(_FRAMES) and sum(map(_leaves_the_page, body.iter("a"))) < 2:
+    if not body.xpath(_FRAMES) and not any(map(_leaves_the_page, body.iter("a"))):
         return
+    _wrap_loose_links(body)
     page = _WebPage(body, headline)
     if page.has_furniture():
         document.is_web_page = True
@@ -63,18 +66,24 @@ def _headline(body: Element, title: str) -> Element | None:
     """Return the heading that gives most of the page's title, or else its only `h1`."""
     title = title.casefold()
     shown = body.xpath("(.//h1 | .//h2 | .//h3)[not(ancestor-or-self::*[@hidden or self::nav])]")
-    lengths = {}
-    for heading in shown:
-        text = text_of(heading).casefold()
-        if text and text in title:
-            lengths[heading] = (len(text), heading.tag == "h1")
-    best = max(lengths, key=lengths.__getitem__, default=None)
-    if best is not None and not _links_home(best):
-        return best
-    top_headings = [each for each in shown if each.tag == "h1" and not _links_home(each)]
+    headings = [heading for heading in shown if text_of(heading) and not _links_home(heading)]
+    frames = set(body.xpath(_FRAMES))
+    framed = {heading for heading in headings if not frames.isdisjoint(heading.iterancestors())}
+    if framed:
+        headings = [each for each in headings if each in framed or not _may_name_the_site(each)]
+
+    in_title = [heading for heading in headings if text_of(heading).casefold() in title]
+    if in_title:
+        return max(in_title, key=lambda heading: (len(text_of(heading)), heading.tag == "h1"))
+    top_headings = [heading for heading in headings if heading.tag == "h1"]
     if len(top_headings) == 1:
         return top_headings[0]
     return None
+
+
+def _may_name_the_site(heading: Element) -> bool:
+    is_short = len(text_of(heading).split()) <= _MAX_SITE_NAME_WORDS
+    return is_short and bool(heading.xpath("ancestor::header"))
 
 
 def _links_home(heading: Element) -> bool:
@@ -94,19 +103,20 @@ def _mark_landmarks(body: Element, headline: Element | None) -> None:
     if len(headers) == 1 and headline not in headers[0].iter():
         margins += headers
     sidebars = body.xpath(f".//aside{of_the_page}")
-    # Where the book's own paragraphs stand beside them, they are its boxes and signatures.
     for kind, elements in ((_MARGINS, margins), (_MENUS, sidebars)):
         for element in elements:
-            if not _is_amid_prose(element):
+            if not _may_be_the_books(element):
                 element.set(FURNITURE, kind)
     for element in body.xpath(".//div[@title = 'header' or @title = 'footer']"):  # LibreOffice's
         element.set(FURNITURE, _MARGINS)
 
 
-def _is_amid_prose(element: Element) -> bool:
-    """Whether an element with no links has the text's own blocks before and after it."""
+def _may_be_the_books(element: Element) -> bool:
+    """Whether a landmark may be an epigraph, a box or a signature: prose, or amid paragraphs."""
     if any(map(_leaves_the_page, element.iter("a"))):
         return False
+    if element.tag != "footer" and any(is_prose(text_of(each)) for each in element.iter()):
+        return True
     before = element.getprevious()
     after = element.getnext()
     text_tags = ("p", "blockquote", *HEADING_TAGS)
@@ -114,6 +124,20 @@ def _is_amid_prose(element: Element) -> bool:
     if after is None:
         return follows_text and element.getparent().tag != "body"
     return follows_text and after.tag in text_tags
+
+
+def _wrap_loose_links(body: Element) -> None:
+    """Give a block of its own to a row of links that stands between blocks, as in "Home | Shop"."""
+    for parent in {link.getparent() for link in body.iter("a")}:
+        has_words = any(re.search(r"\w", text) for text in parent.xpath("text()"))
+        if has_words or not any(child.tag in BLOCK_TAGS for child in parent):
+            continue
+        for is_link, run in groupby(list(parent), lambda child: child.tag in ("a", "br")):
+            links = list(run)
+            if is_link and sum(link.tag == "a" for link in links) > 1:
+                row = parent.makeelement("div")
+                links[0].addprevious(row)
+                row.extend(links)
 
 
 def _leaves_the_page(link: Element) -> bool:
@@ -208,7 +232,8 @@ class _WebPage:
         for frame in self._frames:
             framed.update(frame.iter())
         for element, measure in self._measures.items():
-            if measure.num_links > 1 and measure.is_mostly_links and not measure.prose_chars:
+            is_links = measure.is_mostly_links and not measure.prose_chars
+            if is_links and (measure.num_links > 1 or _is_named_furniture(element)):
                 return True
             if self._frames and element not in framed and _is_named_furniture(element):
                 return True
@@ -276,7 +301,8 @@ class _WebPage:
             if measure.chars >= _FEW_CHARS or self._headline in holder.iter(*HEADING_TAGS):
                 return False
             is_menu = measure.is_mostly_links and not measure.prose_chars
-            if is_menu or _is_named_furniture(holder):
+            is_site_header = holder.tag == "header" and holder.getparent() is self._body
+            if is_menu or is_site_header or _is_named_furniture(holder):
                 return True
         return False
 

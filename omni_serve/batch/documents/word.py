@@ -233,6 +233,8 @@ class _DocxConverter:
 
         if tag == "nav" or "Contents" in gallery:
             self._skipped["lines of contents"] += len(list(element.iter("{*}p")))
+        elif tag == "hr":
+            etree.SubElement(parent, "hr")
         elif tag == "listing":
             self._skipped["code blocks"] += 1
         elif gallery == "Cover Pages":

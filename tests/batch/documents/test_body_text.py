@@ -115,6 +115,16 @@ SAID = ["One.", "The boats were out."]
             "<h1>Salt</h1><p>It was a wet day.</p><p>No</p>",
             ["It was a wet day.", "No."],
         ),
+        (
+            "copyright.xhtml",
+            "<h1>The Law</h1><p>The sign © came with the Copyright Act of 1909.</p>",
+            ["The Law.", "The sign © came with the Copyright Act of 1909."],
+        ),
+        (
+            "contents.xhtml",
+            "<h1>Contents</h1><p>It held a key.</p>",
+            ["Contents.", "It held a key."],
+        ),
         ("under_cover.xhtml", "<h1>Under Cover</h1>", ["Under Cover."]),
         (
             "a.xhtml",

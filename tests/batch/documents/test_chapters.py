@@ -39,6 +39,14 @@ def test_contents_whose_names_have_lines_of_their_own_are_not_read(read, page):
     assert len(texts(book)) == 4
 
 
+@pytest.mark.parametrize(
+    "contents", ["I. Salt ..... 1\nII. The Ford ..... 14", "I\n\nSalt   1\n\nII\n\nThe Ford   14"]
+)
+def test_contents_with_bare_numbers_are_not_read(read, contents):
+    book = read("a.txt", "\n\n".join(["CONTENTS", contents, "I", PROSE, "II", PROSE]))
+    assert (chapters(book), len(texts(book))) == (["I", "II"], 4)
+
+
 def test_header_lines_give_the_title_and_author(read):
     book = read("a.txt", "Title: The Barn\nAuthor: A. Writer\n\nRain fell.\n")
     assert (book.title, book.author, texts(book)) == ("The Barn", "A. Writer", ["Rain fell."])

@@ -94,3 +94,22 @@ def test_chapters_that_a_script_would_show_are_read(read):
 def test_a_selector_that_looks_at_every_sibling_is_no_burden(read):
     page = "<style>h1 ~ p {float: left}</style>" + "<p>So.</p>" * 1_500
     assert len(texts(read("a.html", page))) == 1_500
+
+
+@pytest.mark.parametrize(
+    "menu",
+    ['<a href="/">Home</a> | <a href="/a">Sport</a>', '<p class="navbar"><a href="/">Home</a></p>'],
+)
+def test_a_menu_needs_no_list(read, menu):
+    assert texts(read("a.html", menu + ARTICLE)) == ["Bridge shut.", *PARAGRAPHS]
+
+
+def test_a_books_header_and_boxes_are_read(read):
+    page = "<header><p>All is salt in the end.</p></header><div>{0}</div><aside>{0}</aside>"
+    assert len(texts(read("a.html", page.format("<p>It rained all day.</p>")))) == 3
+
+
+def test_the_sites_name_is_no_headline(read):
+    header = "<title>News</title><header><h1>News</h1><p>We tell it as it is.</p></header>"
+    page = f"{header}{BEFORE}<article>{ARTICLE}</article>"
+    assert texts(read("a.html", page)) == ["Bridge shut.", *PARAGRAPHS]

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import soundfile
 import torch
 import transformers
 import yaml
@@ -89,9 +90,11 @@ async def _transcribe(trial: Trial, folder: Path) -> None:
         requests = [omni.transcribe(SPEECH.read_bytes(), words=True) for _ in range(count)]
         transcripts = await asyncio.wait_for(asyncio.gather(*requests), PATIENCE_SECONDS)
         wall = time.perf_counter() - started
-    languages = {transcript.language for transcript in transcripts}
-    trial.check("A batch is transcribed", languages <= {"en", "de"}, f"as {languages}")
+    # What random weights write is mostly thrown away as nonsense, so only its extent is known.
     seconds = sum(transcript.seconds for transcript in transcripts)
+    expected = count * soundfile.info(SPEECH).duration
+    found = f"{seconds:.1f} of {expected:.1f} s"
+    trial.check("A batch is transcribed", abs(seconds - expected) < 0.1 * count, found)
     trial.figure(f"Seconds of audio a second, {count} at once", f"{seconds / wall:.0f}")
 
 

@@ -14,6 +14,9 @@ from omni_serve.loading import disk_cache
 
 CACHE_LINE_BYTES = 64
 
+_AT_HWCAP = 16
+_HWCAP_ASIMDDP = 1 << 20
+
 
 @dataclass(frozen=True)
 class Processor:
@@ -25,9 +28,13 @@ class Processor:
     def host(cls) -> Self:
         triple = llvm.get_process_triple()
         name = llvm.get_host_cpu_name()
-        if triple.startswith("arm64-apple"):  # LLVM may list no features there.
+        is_arm = triple.startswith(("aarch64", "arm64"))
+        if is_arm and "apple" in triple:  # LLVM may list no features there.
             return cls(triple, name, ("+dotprod",))
-        return cls(triple, name, tuple(llvm.get_host_cpu_features().flatten().split(",")))
+        features = llvm.get_host_cpu_features()
+        if is_arm:
+            features["dotprod"] = _linux_reports_dot_product()  # LLVM does not list it.
+        return cls(triple, name, tuple(features.flatten().split(",")))
 
     def compile(self, source: str) -> bytes:
         """Returns the object code for a module of LLVM source."""
@@ -73,6 +80,12 @@ class Processor:
         llvm.initialize_all_asmprinters()
         target = llvm.Target.from_triple(self.triple)
         return target.create_target_machine(self.name, ",".join(self.features), opt=3, jit=True)
+
+
+def _linux_reports_dot_product() -> bool:
+    """Whether every core of this ARM machine has the instructions for 8-bit dot products."""
+    capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
+    return bool(capabilities & _HWCAP_ASIMDDP)
 
 
 def aligned_zeros(num_bytes: int) -> np.ndarray:

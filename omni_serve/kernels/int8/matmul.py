@@ -286,20 +286,23 @@ def dot(
             total = _per_register(intrinsic, num_registers, result, total, *operands)
         return total
 
+    # The bounds in `quantize` keep a group's sum within 16 bits, so widening can wait until then.
+    sums = total.code.zeros(I16, _VECTOR_BYTES)
     for weight, activation in pairs:
-        products = weight.convert(I32, "sext") * activation.convert(I32, "sext")
-        for offset in range(4):
-            total += products.shuffle(range(offset, _VECTOR_BYTES, 4))
-    return total
+        sums += weight.convert(I16, "sext") * activation.convert(I16, "sext")
+    return total + _add_neighbours(_add_neighbours(sums).convert(I32, "sext"))
+
+
+def _add_neighbours(x: Value) -> Value:
+    """Returns half as many lanes, each the sum of two adjacent ones."""
+    return x.shuffle(range(0, x.lanes, 2)) + x.shuffle(range(1, x.lanes, 2))
 
 
 def dot_pairs(cpu: Int8Target, total: Value, first: Value, second: Value) -> Value:
     """Adds two products to each lane of `total`, from two vectors of 16-bit integers."""
     intrinsic = int16.instruction(cpu)
     if intrinsic is None:
-        products = first.convert(I32, "sext") * second.convert(I32, "sext")
-        even = products.shuffle(range(0, 2 * LANES, 2))
-        return total + (even + products.shuffle(range(1, 2 * LANES, 2)))
+        return total + _add_neighbours(first.convert(I32, "sext") * second.convert(I32, "sext"))
     if "+avx512f" in cpu.features:
         return int16.dot_accumulate(intrinsic, first, second, total)
     halves = []

@@ -15,7 +15,8 @@ HADAMARD_SIZE = 64
 """This many inputs are rotated together. Rows are padded with zeros to a multiple of it."""
 
 # AVX2 multiplies unsigned weights by signed activations into 16 bits, and widening the results
-# costs as much again. The bounds below let it first add up a group of eight products, exactly.
+# costs as much again. The same holds for ARM without dot products. The bounds below let both
+# first add up a group of eight products, exactly.
 # Of each 16 inputs, those at 0, 1, 4, 5, 8, 9, 12 and 13 are one group, and the rest another.
 MAX_WEIGHT = 100
 MAX_ACTIVATION_PAIR = (2**15 - 1) // (2 * MAX_WEIGHT)

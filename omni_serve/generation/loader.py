@@ -5,7 +5,6 @@ Each runner's libraries are imported only once it is chosen, because torch takes
 
 import logging
 import shutil
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -157,8 +156,7 @@ def warn_of_unused_args(backend: Backend, args: CacheArgs) -> None:
 def runs_on_cpu(stage: Stage) -> bool:
     """torch takes seconds to import, so it is asked only where it might find a GPU."""
     has_driver = any(Path(driver).exists() for driver in _GPU_DRIVERS) or shutil.which("nvidia-smi")
-    no_gpu = sys.platform == "linux" and not has_driver
-    if stage.devices == "cpu" or (stage.devices == "auto" and no_gpu):
+    if stage.devices == "cpu" or (stage.devices == "auto" and not has_driver):
         return True
     from omni_serve.generation.torch.placement import Placement
 

@@ -17,10 +17,15 @@ class FileBytes:
     """
 
     def __init__(self, descriptor: int) -> None:
-        """The descriptor is closed once nothing refers to this object."""
-        weakref.finalize(self, os.close, descriptor)
+        """The descriptor is closed by `close`, or else once nothing refers to this object."""
+        self._close_descriptor = weakref.finalize(self, os.close, descriptor)
         self._descriptor = descriptor
         self._size = os.fstat(descriptor).st_size
+
+    def close(self) -> None:
+        """A deleted upload takes its room on the disk for as long as anyone has it open."""
+        self._close_descriptor()
+        self._descriptor = -1  # The number may soon mean another file.
 
     def __len__(self) -> int:
         return self._size
@@ -50,6 +55,7 @@ class SharedFile(msgspec.Struct, frozen=True):
         file = FileBytes(descriptor)
         status = os.fstat(descriptor)
         if (status.st_dev, status.st_ino) != (self.device, self.inode):
+            file.close()
             raise InvalidRequest("the file was replaced before it could be read", "file")
         return file
 

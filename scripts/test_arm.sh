@@ -42,14 +42,14 @@ install_wheels() {
         --target "$system/usr/lib/python3/dist-packages" "$@"
 }
 
-# Leaves out torch. The libraries that decide the results get the versions that they have on x86.
+# Installs this clone without torch. The libraries that decide results get their versions on x86.
 install_dependencies() {
     "$python" -m venv --without-pip "$ARM_ROOT/tools"
     "$python" -m pip --python "$ARM_ROOT/tools" install --quiet --root-user-action=ignore uv
     "$python" -m pip list --format freeze |
         grep -E '^(llvmlite|numpy|onnxruntime|piper-tts|soxr|transformers)==' >"$ARM_ROOT/versions.txt"
-    install_wheels --editable . --constraints "$ARM_ROOT/versions.txt" \
-        --excludes <(echo torch)
+    install_wheels --editable . --no-binary omni-serve --excludes <(echo torch) \
+        --constraints "$ARM_ROOT/versions.txt"
 }
 
 # Makes $ARM_ROOT/NAME/usr/bin/python. That script gives Python its own path as `sys.executable`,

@@ -1,6 +1,6 @@
 """The default pipeline, Kokoro and Whisper on ARM, with real weights and through the command.
 
-The texts are short, because emulation is about a hundred times slower than a real core.
+The texts are short, because emulation is slow.
 """
 
 import json
@@ -9,6 +9,7 @@ from functools import cache
 import pytest
 import soundfile
 
+from scripts.bench.support.kokoro_quality import log_mel_distance, through_opus
 from tests.arm.machines import ARM_CPUS, ROOT, needs_arm, relative_error, run_python
 from tests.models.kokoro.voice_files import fetch_voices
 
@@ -53,7 +54,7 @@ def read_with_kokoro(cpu, folder, voices):
     output = folder / f"kokoro-{cpu}.wav"
     flags = ["--config=kokoro", f"--set=talker.engine_args.voices={voices}", "--seed=1"]
     omni_serve(cpu, "say", "Hello.", f"--output={output}", *flags)
-    return soundfile.read(output)[0]
+    return soundfile.read(output, dtype="float32")[0]
 
 
 @cache
@@ -71,10 +72,15 @@ def test_the_default_pipeline_gives_the_same_answer_and_sound(cpu, folder):
     assert relative_error(audio, expected_audio) < 0.01
 
 
-def test_kokoro_makes_the_same_sound(cpu, folder, kokoro_voices):
+def test_kokoro_sounds_nearer_to_x86_than_opus_does(cpu, folder, kokoro_voices):
+    """The model reads the phase of rounding errors in its source signal, which ONNX Runtime makes.
+
+    Even on x86, changing that signal's last bit moves the samples by 2%, so spectra are compared.
+    """
     expected = read_with_kokoro("x86", folder, kokoro_voices)
     audio = read_with_kokoro(cpu, folder, kokoro_voices)
-    assert relative_error(audio, expected) < 0.01
+    assert len(audio) == len(expected)
+    assert log_mel_distance(audio, expected) < log_mel_distance(through_opus(expected), expected)
 
 
 def test_whisper_hears_the_same_words(cpu):

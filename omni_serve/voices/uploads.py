@@ -1,8 +1,11 @@
 """Adds clients' voices to the store, once they have proved usable, and deletes them."""
 
 import asyncio
+import secrets
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
+from cachetools import FIFOCache
 from msgspec.structs import replace
 
 from omni_serve.errors import InvalidRequest
@@ -10,6 +13,18 @@ from omni_serve.types.voice import Voice
 from omni_serve.voices.registry import ResolvedVoice, VoiceRegistry, spelt_as
 from omni_serve.voices.request import VoiceRequest
 from omni_serve.voices.store import StoredVoice, VoiceMetadata, VoiceStore, normalize_name
+
+_MAX_DRAFTS = 16
+_DRAFT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class CheckedVoice:
+    """An upload that the pipeline can speak with, and that is not stored yet."""
+
+    metadata: VoiceMetadata
+    data: bytes | None
+    overwrite: bool
 
 
 class VoiceUploads:
@@ -25,6 +40,7 @@ class VoiceUploads:
         self._registry = registry
         self._load_voice = load_voice
         self._try_voice = try_voice
+        self._drafts: FIFOCache[str, CheckedVoice] = FIFOCache(_MAX_DRAFTS)
 
     def require_store(self) -> VoiceStore:
         """Return the store, or raise InvalidRequest if the pipeline has none."""
@@ -32,10 +48,10 @@ class VoiceUploads:
             raise InvalidRequest("this server stores no voices; start it with --voices-dir DIR")
         return self._registry.store
 
-    async def add(
+    async def check(
         self, metadata: VoiceMetadata, data: bytes | None, *, overwrite: bool = False
-    ) -> StoredVoice:
-        """Check and store a voice. Raises VoiceExists for a taken name, unless `overwrite`."""
+    ) -> CheckedVoice:
+        """Check an upload. Raises VoiceExists for a taken name, unless `overwrite`."""
         store = self.require_store()
         max_voices = self._registry.pipeline.limits.max_voices
         name = metadata.name
@@ -44,9 +60,32 @@ class VoiceUploads:
             raise InvalidRequest(message, "name")
         store.check_put(name, max_voices=max_voices, overwrite=overwrite)
         metadata = await self._verify(metadata, data)
+        return CheckedVoice(metadata, data, overwrite)
+
+    async def put(self, voice: CheckedVoice) -> StoredVoice:
+        """Store a voice. Raises VoiceExists if its name has been taken since it was checked."""
         return await asyncio.to_thread(
-            store.put, metadata, data, max_voices=max_voices, overwrite=overwrite
+            self.require_store().put,
+            voice.metadata,
+            voice.data,
+            max_voices=self._registry.pipeline.limits.max_voices,
+            overwrite=voice.overwrite,
         )
+
+    def hold_draft(self, voice: CheckedVoice) -> str:
+        """Keep a voice in memory for a minute, and return the id by which `take_draft` finds it.
+
+        A client that breaks off an upload cannot know whether all of it had arrived. If the upload
+        is a draft, that does not matter: the store changes only when the client confirms it.
+        """
+        draft_id = secrets.token_hex(16)
+        self._drafts[draft_id] = voice
+        asyncio.get_running_loop().call_later(_DRAFT_SECONDS, self.take_draft, draft_id)
+        return draft_id
+
+    def take_draft(self, draft_id: str) -> CheckedVoice | None:
+        """Return a draft and forget it. None if it is not held, or no longer."""
+        return self._drafts.pop(draft_id, None)
 
     async def delete(self, name: str) -> StoredVoice | None:
         """Delete a stored voice, and return it if there was one."""

@@ -151,6 +151,10 @@ class Tab:
         seen = json.loads(words.text_content().replace(" (not heard:) ", ""))
         return [(message["role"], message["content"]) for message in seen["messages"][:-1]]
 
+    def wait_until(self, condition):
+        """Playwright delivers its events only during one of its calls."""
+        eventually(lambda: self.page.evaluate("true") and condition())
+
     def wait_until_played(self, seconds):
         """In all, since the page was opened."""
         eventually(lambda: self.page.evaluate("speakers.played") > seconds - 1e-6, 120)

@@ -67,6 +67,19 @@ def test_nothing_to_send_gets_a_hint_and_an_emoji_is_one_character(visit, server
     expect(tab.replies).to_have_count(0)
 
 
+def test_sending_twice_in_a_row_gives_no_hint(visit, server):
+    tab = visit(server.url).connected()
+    tab.page.clock.set_fixed_time(0)  # On a busy machine, the two clicks may be far apart.
+    tab.text.fill("hello")
+    tab.button("Send").dblclick()
+    tab.text.press("Enter")
+    expect(tab.asked).to_have_text(["hello"])
+    expect(tab.problem).to_be_hidden()
+    tab.page.clock.set_fixed_time(60)
+    tab.text.press("Enter")
+    expect(tab.problem).to_contain_text("Type a message first")
+
+
 def test_text_read_aloud_comes_into_view_and_what_was_not_heard_is_dimmed(visit, server):
     tab = visit(server.url, viewport={"width": 900, "height": 500})
     tab.ask("long\n" + "\n" * 40 + "message")

@@ -16,6 +16,22 @@ from tests.server.live import serving
 
 ENDLESS = "sleep@vocoder " * 500 + "end"
 
+LAST_SOCKET = """window.WebSocket = class extends WebSocket {
+  constructor(...args) {
+    super(...args);
+    window.lastSocket = this;
+  }
+}"""
+CLOSE_LAST_SOCKET = """() => new Promise((resolve) => {
+  lastSocket.addEventListener("close", () => resolve());
+  lastSocket.close();
+})"""
+SILENT_MICROPHONE = """() => {
+  const { stream } = new AudioContext().createMediaStreamDestination();
+  navigator.mediaDevices.getUserMedia = async () => stream;
+}"""
+HIDE_TAB = "Object.defineProperty(document, 'hidden', { value: true }) && null"
+
 
 def stop_at_once(server):
     """After a second signal, it does not wait for its clients."""
@@ -50,6 +66,48 @@ def test_a_reply_downloads_in_the_chosen_voice_and_has_a_timeline(visit, server,
     expect(tab.page.locator("#first-audio")).to_have_text(re.compile(r"First audio [\d.]+ m?s"))
     tab.replies.first.get_by_role("button", name="Play").click()
     tab.wait_until_played(3 * 3 * WORD_SECONDS)
+
+
+def test_voices_are_grouped_by_language_and_the_choice_outlasts_a_reload(visit, server):
+    listing = {"voices": [{"name": "low", "language": "en-us"}, {"name": "high", "language": "de"}]}
+
+    def give_languages(page):
+        page.route("**/v1/audio/voices", lambda route: route.fulfill(json=listing))
+
+    tab = visit(server.url, prepare=give_languages).connected()
+    voice = tab.page.get_by_role("combobox", name="Voice")
+    expect(voice.locator("optgroup[label='American English']")).to_have_text("low")
+    expect(voice.locator("optgroup[label='German']")).to_have_text("high")
+    voice.select_option("high")
+    tab.page.get_by_role("radio", name="Read aloud").check()
+    tab.page.reload()
+    expect(voice).to_have_value("high")
+    expect(tab.page.get_by_role("radio", name="Read aloud")).to_be_checked()
+
+
+@pytest.mark.parametrize("when", ["before the stop", "unnoticed", "and replaced"])
+def test_stopping_cuts_the_history_though_the_socket_is_lost(visit, server, when):
+    tab = visit(server.url, prepare=lambda page: page.add_init_script(LAST_SOCKET))
+    tab.stall_speakers(after=3 * WORD_SECONDS)
+    said = " ".join(["word"] * 30)
+    reply = tab.type(said)
+    expect(reply.get_by_role("button", name="Download")).to_be_visible()
+    tab.wait_until_played(3 * WORD_SECONDS)
+    if when == "unnoticed":
+        tab.page.evaluate("lastSocket.send = () => {}")
+        tab.button("Stop").click()
+    tab.page.evaluate(CLOSE_LAST_SOCKET)
+    if when == "and replaced":
+        tab.page.evaluate(SILENT_MICROPHONE)
+        tab.button("Talk").click()
+        tab.wait_until(lambda: len(tab.events("session.updated")) == 2)
+    tab.page.keyboard.press("Escape")
+
+    heard = said.removesuffix(reply.locator(".unheard").text_content())
+    seconds = tab.page.evaluate("speakers.context.currentTime - speakers.began")
+    assert 2 <= len(heard.split()) <= seconds / WORD_SECONDS + 1
+    assert tab.history() == [("user", said), ("assistant", heard)]
+    expect(tab.problem).to_be_hidden()
 
 
 def test_stopping_cuts_the_history_to_what_was_played(visit, server):
@@ -152,6 +210,7 @@ def test_the_pipeline_shows_other_clients_batches_and_a_stage_that_is_down(visit
         tab.type("one crash@vocoder")
         expect(vocoder.locator(".state")).to_have_text("failed")
         expect(tab.problem).to_contain_text(re.compile("broke off|'vocoder'"))
+        expect(tab.text).to_have_value("one crash@vocoder")
         expect(tab.page.locator("#connection")).to_have_text("A stage is down")
         tab.page.set_viewport_size({"width": 320, "height": 640})
         assert tab.page.locator("html").evaluate("box => box.scrollWidth <= box.clientWidth")
@@ -164,8 +223,10 @@ def test_the_conversation_outlives_the_server_and_a_key_is_asked_for(visit):
         tab.ask("hello")
         reply = tab.type(ENDLESS)
         expect(reply.locator(".words")).to_contain_text("sleep")
+        expect(tab.page.locator("#timeline")).to_contain_text("Running for")
         stop_at_once(server)
     expect(reply).to_contain_text("Cut off")
+    expect(tab.page.locator("#timeline")).to_contain_text(re.compile("(Cut off|Stopped) after"))
     expect(tab.problem).to_contain_text("The connection was lost")
     expect(tab.page.locator("#connection")).to_have_text("Reconnecting")
     tab.text.fill("anyone there?")
@@ -191,6 +252,39 @@ def test_the_conversation_outlives_the_server_and_a_key_is_asked_for(visit):
         tab.page.reload()
         assert tab.ask("again") == "again"
         assert not any("like" in url for url in tab.requested)
+
+
+def test_a_request_ends_on_the_page_when_the_server_is_out_of_reach(visit, server):
+    tab = visit(server.url)
+    tab.type("ponder")
+    expect(tab.page.locator("#timeline")).to_contain_text("Running for")
+    tab.page.route("**/playground/state", lambda route: route.abort())
+    expect(tab.page.locator("#timeline")).to_contain_text("Cut off after")
+
+
+def test_a_stage_may_sleep_and_an_idle_tab_does_not_hold_up_a_drain(visit):
+    flags = ["--set=vocoder.sleep_after_seconds=1", "--set=supervision.drain_seconds=600"]
+    with serving(*flags) as server:
+        tab = visit(server.url)
+        expect(tab.page.locator(".stage .state").last).to_have_text("asleep")
+        tab.stall_speakers(after=WORD_SECONDS)
+        reply = tab.connected().type("one two three")
+        tab.wait_until_played(WORD_SECONDS)
+
+        # Whoever presses Ctrl-C looks at a terminal, which hides the tab.
+        tab.page.evaluate(HIDE_TAB)
+        server.process.terminate()
+        expect(tab.page.locator("#connection")).to_have_text("Server stopping")
+        assert server.metric('omni_sessions_open{protocol="realtime"}') == 1
+        tab.page.get_by_role("radio", name="Read aloud").check()
+        tab.text.fill("late")
+        tab.text.press("Enter")
+        expect(tab.problem).to_contain_text("The server is stopping")
+        expect(tab.text).to_have_value("late")
+
+        tab.stall_speakers(after=None)
+        assert server.process.wait(60) == 0
+        expect(reply.locator(".remark")).to_have_count(0)
 
 
 def test_a_denied_microphone_is_explained(visit, server):

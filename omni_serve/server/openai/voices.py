@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from fastapi import Request
 from pydantic import ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
@@ -45,6 +46,8 @@ class NewVoice(Body):
     speaker_description: VoiceText | None = Field(default=None, description="A note for people.")
     overwrite: bool = Field(default=False, description="Replace a stored voice of this name.")
     model: str = Field(default="", description="Any name: the server has one pipeline.")
+    draft: SkipJsonSchema[bool] = False
+    """The playground's own field, which is not public: only `confirm_draft` stores the voice."""
 
     def kind(self) -> VoiceKind:
         """The kind of voice that the form gives. Raises InvalidRequest if its fields disagree."""
@@ -101,7 +104,10 @@ async def create_voice(request: Request) -> JSONResponse:
     )
     data = form.voice_file if form.audio_sample is None else form.audio_sample
     try:
-        stored = await omni.voice_uploads.add(metadata, data, overwrite=form.overwrite)
+        checked = await omni.voice_uploads.check(metadata, data, overwrite=form.overwrite)
+        if form.draft:
+            return JSONResponse({"draft": omni.voice_uploads.hold_draft(checked)})
+        stored = await omni.voice_uploads.put(checked)
     except VoiceExists as error:
         # OpenAI's SDKs would otherwise send the recording twice more.
         return ApiError(409, str(error), error.param, {"x-should-retry": "false"}).response()
@@ -116,6 +122,16 @@ async def create_voice(request: Request) -> JSONResponse:
         if key in details:
             reply[key] = details[key]
     return JSONResponse(reply | {"success": True, "voice": details})
+
+
+async def confirm_draft(draft_id: str, request: Request) -> JSONResponse:
+    """Store the voice that the playground has uploaded as a draft."""
+    uploads = _authorize_change(request).omni.voice_uploads
+    checked = uploads.take_draft(draft_id)
+    if checked is None:
+        raise HTTPException(404, "the server no longer holds the recording; save it again")
+    stored = await uploads.put(checked)
+    return JSONResponse({"name": stored.metadata.name})
 
 
 async def delete_voice(name: str, request: Request) -> JSONResponse:

@@ -1,4 +1,4 @@
-"""The page at `/`: its files, and the two internal routes that it draws the pipeline from."""
+"""The page at `/`: its files, and the internal routes that only it uses."""
 
 import time
 from pathlib import Path
@@ -11,6 +11,7 @@ from omni_serve.config.schema import Pipeline
 from omni_serve.pipeline.plugins import load_engine
 from omni_serve.runtime.request_state import HEALTHY_STATES
 from omni_serve.server.middleware import check_host, check_key
+from omni_serve.server.openai.voices import confirm_draft
 from omni_serve.server.service import Service
 
 STATIC = Path(__file__).with_name("static")
@@ -37,6 +38,7 @@ _HEADERS = {
 _NO_STORE = {"cache-control": "no-store"}
 
 router = APIRouter(include_in_schema=False)
+router.add_api_route("/playground/drafts/{draft_id}", confirm_draft, methods=["POST"])
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
@@ -65,10 +67,15 @@ async def state(request: Request) -> Response:
         states = [replica["state"] for replica in stage["replicas"]]
         live[stage["name"]] = {
             "replicas": states,
-            "healthy": not HEALTHY_STATES.isdisjoint(states),
+            "healthy": sum(state in HEALTHY_STATES for state in states),
             "batches": activity.batches(stage["name"], now),
         }
-    return JSONResponse({"pipeline": _describe_pipeline(service), "live": live}, headers=_NO_STORE)
+    report = {
+        "pipeline": _describe_pipeline(service),
+        "live": live,
+        "draining": service.draining.is_set(),
+    }
+    return JSONResponse(report, headers=_NO_STORE)
 
 
 @router.get("/playground/timeline")
@@ -100,11 +107,18 @@ def _describe_pipeline(service: Service) -> dict[str, object]:
     ]
     audio_stages = [pipeline.stages[name] for name in pipeline.stages_with_output("audio")]
     times_words = all("words" in load_engine(stage.engine).declare(stage) for stage in audio_stages)
+    registry = omni.voice_registry
+    needs_voice = not registry.can_speak(None)
+    offered = omni.voices
+    if needs_voice:  # The YAML may name a voice that is yet to be stored.
+        offered = [name for name in offered if registry.can_speak(name)]
     return {
         "model": service.model_name,
         "stages": stages,
-        "voices": _distinct_voices(pipeline, omni.voices),
-        "clones": "recording" in omni.voice_registry.kinds,
+        "voices": _distinct_voices(pipeline, offered),
+        "deletable_voices": [voice.metadata.name for voice in registry.stored if voice.uploaded],
+        "needs_voice": needs_voice,
+        "clones": "recording" in registry.kinds,
         "stores": pipeline.voices_dir is not None,
         "hears": "audio" in omni.prompts,
         "transcribes": "transcript" in omni.outputs,

@@ -19,6 +19,7 @@ export class Conversation {
   #running = new Map(); // response id -> reply
   #cut = new Map(); // item id -> the reply, until the server says what is left of it
   #spoken = new Map(); // item id -> a user's turn that awaits its transcript
+  #restored = new Map(); // a turn from an earlier socket -> its item id on this one
   #heard = null;
   #speaking = false;
 
@@ -32,19 +33,29 @@ export class Conversation {
     return this.#speaking;
   }
 
+  get connected() {
+    return this.#socket !== null;
+  }
+
+  /** Whether the server owes a reply or a transcript. */
+  get waiting() {
+    return this.#asked.size + this.#running.size + this.#spoken.size > 0;
+  }
+
   set voice(voice) {
+    if (voice === this.#voice) return;
     this.#voice = voice;
     if (voice)
       this.#socket?.send("session.update", {
         session: { type: "realtime", audio: { output: { voice } } },
       });
+    else this.disconnect(); // The session's voice is gone, and a new session has the default.
   }
 
   ask(text) {
     this.#replies.stop();
     this.connect();
-    this.#count += 1;
-    const turn = new Turn("user", { id: `ask-${this.#count}` });
+    const turn = new Turn("user", { id: this.#newItemId() });
     turn.remembered = text;
     turn.write(text);
     turn.finish();
@@ -71,10 +82,23 @@ export class Conversation {
     if (this.#voice) audio.output = { voice: this.#voice };
     const session = { type: "realtime", output_modalities: [speaks ? "audio" : "text"], audio };
     this.#socket.send("session.update", { session });
-    for (const turn of turns) {
-      if (turn.remembered?.trim())
-        this.#socket?.send("conversation.item.create", { item: message(turn) });
-    }
+    for (const turn of turns) this.#restore(turn);
+  }
+
+  #newItemId() {
+    this.#count += 1;
+    return `page-${this.#count}`;
+  }
+
+  /** Gives the server what is remembered of a turn, after the item `previous` or at the end. */
+  #restore(turn, previous) {
+    if (!turn.remembered?.trim()) return;
+    const id = turn.id ?? this.#newItemId();
+    this.#restored.set(turn, id);
+    this.#socket?.send("conversation.item.create", {
+      previous_item_id: previous,
+      item: { ...message(turn), id },
+    });
   }
 
   disconnect() {
@@ -82,14 +106,16 @@ export class Conversation {
     this.#socket = null;
     this.#heard = null;
     this.#speaking = false;
+    this.#restored.clear();
     for (const turn of this.#spoken.values()) turn.remove();
+    for (const reply of this.#cut.values()) this.#cutUnaided(reply);
     for (const reply of [...this.#asked.values(), ...this.#running.values()])
       this.#failed(reply, "Cut off");
     for (const held of [this.#asked, this.#running, this.#cut, this.#spoken]) held.clear();
   }
 
   #lost(reason, opened) {
-    const interrupted = this.#asked.size + this.#running.size + this.#spoken.size > 0;
+    const interrupted = this.waiting;
     this.disconnect();
     if (!opened) {
       this.#page.unreachable();
@@ -106,13 +132,13 @@ export class Conversation {
     const reply = this.#replies.begin();
     const socket = this.#socket;
     reply.onStop = (seconds) => {
-      if (socket !== this.#socket) return;
-      if (!reply.done)
-        socket.send("response.cancel", { event_id: IF_THERE, response_id: reply.id ?? undefined });
-      reply.playedMs = Math.floor(1000 * seconds);
-      this.#truncate(reply);
+      reply.playedSeconds = seconds;
       // Whoever speaks before the reply's first word may only be finishing the question.
       reply.unwanted = !this.#speaking;
+      if (!socket || socket !== this.#socket) return this.#cutUnaided(reply);
+      if (!reply.done)
+        socket.send("response.cancel", { event_id: IF_THERE, response_id: reply.id ?? undefined });
+      this.#truncate(reply);
       const begun = this.pipeline.speaks ? seconds > 0 : reply.turn.text.trim() !== "";
       if (reply.unwanted && !begun) this.#withdraw(reply);
     };
@@ -146,15 +172,29 @@ export class Conversation {
 
   /** Only the page knows how much was really played. The server knows which words those were. */
   #truncate(reply) {
-    const { item: item_id, playedMs } = reply;
-    if (!this.pipeline.speaks || !item_id || playedMs === undefined) return;
+    const { item: item_id, playedSeconds } = reply;
+    if (!this.pipeline.speaks || !item_id || playedSeconds === undefined) return;
     this.#cut.set(item_id, reply);
     this.#socket?.send("conversation.item.truncate", {
       item_id,
       content_index: 0,
-      audio_end_ms: playedMs,
+      audio_end_ms: Math.floor(1000 * playedSeconds),
     });
     this.#socket?.send("conversation.item.retrieve", { item_id });
+  }
+
+  /** The session that knew the reply's word times has ended, so the page judges what was heard. */
+  #cutUnaided(reply) {
+    this.#keepHeard(reply, reply.textUntil(reply.playedSeconds));
+    const uncut = this.#restored.get(reply.turn);
+    if (!uncut) return;
+    this.#restore(reply.turn, uncut);
+    this.#socket?.send("conversation.item.delete", { event_id: IF_THERE, item_id: uncut });
+  }
+
+  #keepHeard(reply, heard) {
+    reply.turn.cut(heard);
+    if (reply.unwanted && reply.turn.text && !heard.trim()) this.#withdraw(reply);
   }
 
   #handle(event) {
@@ -214,10 +254,7 @@ export class Conversation {
 
   #retrieved({ id, content }) {
     const reply = this.#cut.get(id);
-    const heard = content[0]?.transcript ?? "";
-    if (!this.#cut.delete(id)) return;
-    reply.turn.cut(heard);
-    if (reply.unwanted && reply.turn.text && !heard.trim()) this.#withdraw(reply);
+    if (this.#cut.delete(id)) this.#keepHeard(reply, content[0]?.transcript ?? "");
   }
 
   #created({ id, metadata }) {
@@ -231,6 +268,7 @@ export class Conversation {
 
   #done(reply, { id, status, status_details: details, usage, warnings = [] }) {
     this.#running.delete(id);
+    reply.whole = status === "completed" || status === "incomplete";
     const remarks = {
       cancelled: "Interrupted",
       incomplete: "Cut at the token limit",

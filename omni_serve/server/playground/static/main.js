@@ -4,13 +4,18 @@ import { Conversation } from "./conversation.js";
 import { byId, element, setText, styled } from "./dom.js";
 import { microphoneProblem, openMicrophone } from "./microphone.js";
 import { Replies } from "./replies.js";
+import { StoredValue } from "./storage.js";
 import { clearTimeline } from "./timeline.js";
 import { following, turns } from "./turns.js";
-import { askForVoice } from "./voice.js";
+import { askForVoice } from "./voice_dialog.js";
+import { VoiceList } from "./voice_list.js";
 import { wake, watch } from "./watch.js";
 
 /** The page holds a reply's audio in memory, and this is about ten minutes of it. */
 const MAX_CHARACTERS = 10_000;
+/** An empty message so soon after another is the second half of a double click. */
+const DOUBLE_CLICK_MS = 1000;
+const STOPPING = "The server is stopping, and takes no new work.";
 const EXAMPLES = {
   chat: ["Why is the sky blue?", "Tell me a very short story.", "How do I make tea?"],
   read: ["Dr. Lee paid $42.50 on March 3rd.", "The quick brown fox jumps over the lazy dog."],
@@ -18,10 +23,13 @@ const EXAMPLES = {
 
 const form = byId("composer");
 const text = byId("text");
-const voice = byId("voice");
 const [chatMode, readMode] = form.elements.mode;
+const preferredMode = new StoredValue("localStorage", "mode");
 let pipeline = null;
 let online = false;
+/** Whether the server is stopping. It then serves only the sockets that are open. */
+let draining = false;
+let sentAt = -Infinity;
 /** The reason why the server refuses this page, if it does. */
 let refusal = "";
 /** Null, or an object that has `close` once the browser has granted it. */
@@ -34,12 +42,7 @@ const replies = new Replies(() => {
 const conversation = new Conversation(replies, {
   changed: refresh,
   problem,
-  edit(message, asked) {
-    if (!asked && text.value) return;
-    text.value = message;
-    if (asked) text.focus();
-    refresh();
-  },
+  edit,
   unreachable() {
     stopTalking();
     problem(
@@ -47,6 +50,22 @@ const conversation = new Conversation(replies, {
     );
   },
 });
+
+const voices = new VoiceList({
+  problem,
+  changed() {
+    conversation.voice = voices.chosen;
+    if (whyNoVoice()) stopTalking();
+  },
+});
+
+/** Puts a message back in the box. Unless the user `asked` for that, it replaces no other text. */
+function edit(message, asked) {
+  if (!asked && text.value) return;
+  text.value = message;
+  if (asked) text.focus();
+  refresh();
+}
 
 /** Shows a message with its commands as code, so that no line breaks inside one. */
 function showAdvice(target, message) {
@@ -72,7 +91,17 @@ function whyCannotTalk() {
   return microphoneProblem();
 }
 
-function showPipeline(description) {
+/** Why the model has no voice to speak with, if that is so. */
+function whyNoVoice() {
+  if (!pipeline.needs_voice || voices.chosen) return null;
+  if (!pipeline.stores)
+    return "Add a voice first. This model has none of its own, and to store one the server needs --voices-dir DIR.";
+  if (!pipeline.clones)
+    return "Add a voice first. This model makes one from a description, which you can post as the prompt to /v1/audio/voices.";
+  return "Add a voice first. This model has none of its own.";
+}
+
+function showPipeline(description, languages) {
   // A server that comes back as another pipeline needs a session that suits it.
   const changed = ["speaks", "hears", "transcribes"].some(
     (key) => pipeline?.[key] !== description[key],
@@ -81,11 +110,8 @@ function showPipeline(description) {
   pipeline = description;
   conversation.pipeline = description;
   if (whyCannotTalk()) stopTalking();
-  const { thinks, speaks, voices } = pipeline;
-  const chosen = voice.value;
-  voice.replaceChildren(...voices.map((name) => new Option(name, name, false, name === chosen)));
-  conversation.voice = voice.value || undefined;
-  byId("voice-field").hidden = !voices.length;
+  const { thinks, speaks } = pipeline;
+  voices.show(pipeline.voices, pipeline.deletable_voices, languages);
   byId("add-voice").hidden = !pipeline.clones;
   chatMode.disabled = !thinks;
   readMode.disabled = !speaks;
@@ -130,7 +156,7 @@ function refresh() {
   byId("talk").setAttribute("aria-pressed", String(Boolean(microphone?.close)));
   const states = [
     [microphone && !microphone.close, "Waiting for the microphone"],
-    [microphone && !online, "Waiting for the server"],
+    [microphone && (!online || (draining && !conversation.connected)), "Waiting for the server"],
     [conversation.userIsSpeaking, "Hearing you"],
     [replies.playing, microphone ? "Speaking. Talk to interrupt" : "Speaking"],
     [replies.busy, "Thinking"],
@@ -151,8 +177,12 @@ function submit(message) {
       refusal ||
         "The server does not answer. Your text is kept: send it again when the page has reconnected.",
     );
+  } else if (draining && !(chatMode.checked && conversation.connected)) {
+    problem(`${STOPPING} Your text is kept.`);
   } else if (!pipeline.thinks && !pipeline.speaks) {
     problem(whyCannotTalk());
+  } else if (whyNoVoice()) {
+    problem(whyNoVoice());
   } else if (length > MAX_CHARACTERS) {
     problem(
       `That is ${length} characters, and this page takes ${MAX_CHARACTERS}. For long texts, use omni-serve run --verbatim.`,
@@ -161,13 +191,28 @@ function submit(message) {
     problem("");
     replies.unlock();
     if (chatMode.checked) conversation.ask(message);
-    else
-      replies
-        .readAloud(message, voice.value || undefined, pipeline.times_words)
-        .catch((error) => problem(error.message));
+    else readAloud(message);
     return true;
   }
   return false;
+}
+
+async function readAloud(message) {
+  try {
+    await replies.readAloud(message, voices.chosen, pipeline.times_words);
+  } catch (error) {
+    problem(error.message);
+    edit(message, false);
+  }
+}
+
+/** An open microphone needs a socket, and a server that is stopping waits for every socket. */
+function adjustSocket() {
+  if (!draining) {
+    if (online && microphone?.close) conversation.connect();
+  } else if (!microphone && !replies.busy && !conversation.waiting) {
+    conversation.disconnect();
+  }
 }
 
 async function startTalking() {
@@ -190,7 +235,7 @@ async function startTalking() {
     // Talk was pressed again while the browser asked for permission.
     if (microphone !== mine) return close();
     mine.close = close;
-    if (online) conversation.connect();
+    adjustSocket();
   } catch (error) {
     if (microphone === mine) microphone = null;
     problem(error.message);
@@ -209,20 +254,26 @@ function stopTalking() {
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  if (submit(text.value.trim())) text.value = "";
+  if (!text.value && Date.now() - sentAt < DOUBLE_CLICK_MS) return;
+  if (submit(text.value.trim())) {
+    text.value = "";
+    sentAt = Date.now();
+  }
   refresh();
 });
 text.addEventListener("input", refresh);
 text.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  form.requestSubmit();
+  if (!event.repeat) form.requestSubmit();
 });
-for (const mode of form.elements.mode)
-  mode.addEventListener("change", () => pipeline && modeChanged());
-voice.addEventListener("change", () => {
-  conversation.voice = voice.value;
-});
+form.elements.mode.value = preferredMode.value;
+for (const mode of form.elements.mode) {
+  mode.addEventListener("change", () => {
+    preferredMode.value = mode.value;
+    if (pipeline) modeChanged();
+  });
+}
 byId("add-voice").addEventListener("click", () => {
   if (!pipeline.stores)
     return problem("This server stores no voices. To add one, start it with --voices-dir DIR.");
@@ -230,19 +281,19 @@ byId("add-voice").addEventListener("click", () => {
   replies.stop();
   problem("");
   askForVoice((name) => {
-    // The next poll brings the whole list, and keeps what is chosen.
-    if (!pipeline.voices.includes(name)) voice.add(new Option(name));
-    voice.value = name;
-    conversation.voice = name;
+    voices.add(name);
     wake();
   });
 });
 byId("stop").addEventListener("click", () => replies.stop());
 document.addEventListener("keydown", (event) => event.key === "Escape" && replies.stop());
 byId("talk").addEventListener("click", () => {
-  if (microphone) stopTalking();
-  else if (pipeline && whyCannotTalk()) problem(whyCannotTalk());
-  else if (pipeline) startTalking();
+  if (microphone) return stopTalking();
+  if (!pipeline) return;
+  const obstacle = whyCannotTalk() ?? whyNoVoice();
+  if (obstacle) problem(obstacle);
+  else if (draining && !conversation.connected) problem(STOPPING);
+  else startTalking();
 });
 byId("dismiss").addEventListener("click", () => {
   problem("");
@@ -253,7 +304,7 @@ byId("new").addEventListener("click", () => {
   replies.last = null;
   conversation.disconnect();
   for (const turn of [...turns]) turn.remove();
-  if (online && microphone?.close) conversation.connect();
+  adjustSocket();
   clearTimeline();
   problem("");
   byId("announcer").textContent = "Started a new conversation.";
@@ -263,14 +314,17 @@ byId("new").addEventListener("click", () => {
 
 watch({
   described: showPipeline,
-  reached(reached, why = "") {
+  reached(server) {
+    const why = server.refusal ?? "";
+    const isBack = server.online && !server.draining && (!online || draining);
     // What went wrong while the server was away is over when it is back.
-    if (why !== refusal || (reached && !online)) problem(why);
+    if (why !== refusal || isBack) problem(why);
     refusal = why;
-    online = reached;
-    if (online && microphone?.close) conversation.connect();
+    online = server.online;
+    draining = server.draining ?? false;
+    adjustSocket();
     refresh();
   },
   lastReply: () => replies.last,
-  listening: () => microphone !== null,
+  inCall: () => microphone !== null || conversation.connected,
 });

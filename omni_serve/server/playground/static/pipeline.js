@@ -2,6 +2,9 @@
 
 import { byId, element, setText, stageColour, styled, unseen } from "./dom.js";
 
+/** A stage shows the first of these states that one of its replicas has. */
+const STATES = ["ready", "waking", "asleep", "starting", "restarting", "failed", "unknown"];
+
 const rows = new Map();
 
 export function drawPipeline(stages) {
@@ -38,15 +41,14 @@ export function updatePipeline(live) {
   // One scale for all stages, with room above a lone request.
   const top = Math.max(2, ...Object.values(live ?? {}).flatMap((stage) => stage.batches));
   for (const [name, row] of rows) {
-    const { replicas = ["unknown"], batches = [] } = live?.[name] ?? {};
+    const { replicas = ["unknown"], healthy = 0, batches = [] } = live?.[name] ?? {};
     // The newest tick has only just begun, so the one before it counts too.
     const size = Math.max(0, ...batches.slice(-2));
-    const ready = replicas.filter((state) => state === "ready").length;
-    const coming = replicas.find((state) => state !== "failed");
-    let state = coming ?? "failed";
-    if (ready) state = size ? "working" : "ready";
+    let state = STATES.find((candidate) => replicas.includes(candidate));
+    if (state === "ready" && size) state = "working";
+    const count = replicas.length > 1 ? `, ${healthy} of ${replicas.length} healthy` : "";
     row.state.dataset.state = state;
-    setText(row.state, replicas.length > 1 ? `${state}, ${ready} of ${replicas.length} up` : state);
+    setText(row.state, state + count);
     setText(row.size, live ? String(size) : "–");
     row.item.classList.toggle("working", state === "working");
     if (row.history.children.length !== batches.length) {

@@ -8,10 +8,15 @@ import { Turn } from "./turns.js";
 
 /** The pace that is assumed of speech that has no word times, and no end yet. */
 const CHARACTERS_PER_SECOND = 15;
+const wordSegmenter = new Intl.Segmenter(undefined, { granularity: "word" });
 
 class Reply {
   recording = new Recording();
   done = false;
+  /** Whether its audio says all of its text, which that of a reply that broke off does not. */
+  whole = false;
+  /** The times of its words. Only a text that is read aloud gets them, and not from every model. */
+  words = [];
   /** The pipeline's request, and for a spoken turn the item that was transcribed for it. */
   id = null;
   heard = null;
@@ -20,6 +25,32 @@ class Reply {
 
   constructor(options) {
     this.turn = new Turn("assistant", options);
+  }
+
+  /** The part of its text that the first `seconds` of its audio say. */
+  textUntil(seconds) {
+    const { text } = this.turn;
+    if (this.whole && seconds >= this.recording.seconds) return text;
+    const length = this.words.length ? this.#timedLength(seconds) : this.#guessedLength(seconds);
+    return text.slice(0, length).trimEnd();
+  }
+
+  #timedLength(seconds) {
+    let length = 0;
+    for (const { word } of this.words.filter(({ start, end }) => start + end < 2 * seconds)) {
+      // A word comes without its Markdown, so it may not be found.
+      const at = this.turn.text.indexOf(word, length);
+      if (at >= 0) length = at + word.length;
+    }
+    return length;
+  }
+
+  #guessedLength(seconds) {
+    const { text } = this.turn;
+    let total = this.recording.seconds;
+    if (!this.whole) total = Math.max(total, text.length / CHARACTERS_PER_SECOND);
+    const word = wordSegmenter.segment(text).containing((text.length * seconds) / total);
+    return word?.index ?? text.length;
   }
 }
 
@@ -98,25 +129,25 @@ export class Replies {
   async readAloud(text, voice, timed) {
     const reply = this.begin({ verbatim: true });
     const abort = new AbortController();
-    const words = [];
     reply.turn.write(text);
     reply.onStop = (seconds) => {
       abort.abort();
-      reply.turn.cut(text.slice(0, heardLength(reply, words, seconds)));
+      reply.turn.cut(reply.textUntil(seconds));
     };
     try {
-      const body = {
+      const json = {
         input: text,
         voice,
         response_format: "pcm",
         stream_format: "sse",
         word_timings: timed,
       };
-      const response = await request("v1/audio/speech", { body, signal: abort.signal });
+      const response = await request("POST", "v1/audio/speech", { json, signal: abort.signal });
       reply.id = response.headers.get("x-request-id");
       for await (const event of events(response)) {
-        words.push(...(event.words ?? []));
-        if (event.type === "speech.audio.done") return this.end(reply, event.warnings.join("; "));
+        reply.words.push(...(event.words ?? []));
+        reply.whole = event.type === "speech.audio.done";
+        if (reply.whole) return this.end(reply, event.warnings.join("; "));
         this.hear(reply, fromBase64(event.audio));
       }
     } catch (error) {
@@ -148,20 +179,4 @@ export class Replies {
     this.#sounding?.item.classList.toggle("playing", this.playing);
     this.#onChange();
   }
-}
-
-/** How much of a text that is read aloud lies in its first `seconds`. */
-function heardLength({ turn: { text }, recording, done }, words, seconds) {
-  if (done && seconds >= recording.seconds) return text.length;
-  if (!words.length) {
-    const whole = Math.max(recording.seconds, done ? 0 : text.length / CHARACTERS_PER_SECOND);
-    return Math.max(0, text.lastIndexOf(" ", (text.length * seconds) / whole));
-  }
-  let length = 0;
-  for (const { word } of words.filter(({ start, end }) => start + end < 2 * seconds)) {
-    // A word comes without its Markdown, so it may not be found.
-    const at = text.indexOf(word, length);
-    if (at >= 0) length = at + word.length;
-  }
-  return length;
 }

@@ -1,6 +1,11 @@
 // The way to the server: its address, the API key, and errors in words.
 
-const KEY = "omni-serve-key";
+import { StoredValue } from "./storage.js";
+
+const NO_ANSWER = "The server does not answer. Check that it is running.";
+const PATIENCE_MS = 10_000;
+
+export const apiKey = new StoredValue("sessionStorage", "key");
 
 export class ServerError extends Error {
   /** `status` is 0 if no answer came. */
@@ -10,52 +15,62 @@ export class ServerError extends Error {
   }
 }
 
-let key = "";
-try {
-  key = sessionStorage.getItem(KEY) ?? "";
-} catch (error) {
-  console.info("The API key will not outlast a reload:", error);
-}
-
-export const hasKey = () => key !== "";
-
-export function setKey(value) {
-  key = value;
-  try {
-    sessionStorage.setItem(KEY, value);
-  } catch (error) {
-    console.info("The API key will not outlast a reload:", error);
-  }
-}
-
-/** A GET, or a POST of `body`: a form as it is, anything else as JSON. */
-export async function request(path, { body, signal } = {}) {
-  const headers = {};
+function keyHeaders() {
+  if (!apiKey.value) return {};
   // A header is bytes, and the server compares the key's UTF-8.
-  if (key)
-    headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-  if (body && !(body instanceof FormData)) {
-    headers["content-type"] = "application/json";
-    body = JSON.stringify(body);
+  const bytes = String.fromCharCode(...new TextEncoder().encode(apiKey.value));
+  return { authorization: `Bearer ${bytes}` };
+}
+
+/** `body` is null if the answer is not JSON, as a proxy's error page is not. */
+function refusal(status, body) {
+  return new ServerError(body?.error?.message ?? `The server answered ${status}.`, status);
+}
+
+/** Sends `json`, if it is given. Without a `signal`, the server has ten seconds to answer. */
+export async function request(method, path, { json, signal } = {}) {
+  const options = {
+    method,
+    headers: keyHeaders(),
+    signal: signal ?? AbortSignal.timeout(PATIENCE_MS),
+  };
+  if (json) {
+    options.headers["content-type"] = "application/json";
+    options.body = JSON.stringify(json);
   }
   let response;
   try {
-    response = await fetch(path, { method: body ? "POST" : "GET", headers, body, signal });
+    response = await fetch(path, options);
   } catch (error) {
     if (error.name === "AbortError") throw error;
-    throw new ServerError("The server does not answer. Check that it is running.");
+    throw new ServerError(NO_ANSWER);
   }
   if (response.ok) return response;
-  // A proxy's error page is not JSON.
-  const refusal = await response.json().catch(() => null);
-  throw new ServerError(
-    refusal?.error?.message ?? `The server answered ${response.status}.`,
-    response.status,
-  );
+  throw refusal(response.status, await response.json().catch(() => null));
+}
+
+/** Posts a form and resolves to the answer's JSON. Unlike `fetch`, it tells how much has left. */
+export function upload(path, form, { signal, onProgress }) {
+  return new Promise((resolve, reject) => {
+    signal.throwIfAborted();
+    const post = new XMLHttpRequest();
+    post.open("POST", path);
+    post.responseType = "json";
+    for (const [name, value] of Object.entries(keyHeaders())) post.setRequestHeader(name, value);
+    post.upload.onprogress = ({ loaded, total }) => onProgress(loaded / total);
+    post.onabort = () => reject(signal.reason);
+    post.onerror = () => reject(new ServerError(NO_ANSWER));
+    post.onload = () => {
+      if (post.status === 200 && post.response) resolve(post.response);
+      else reject(refusal(post.status, post.response));
+    };
+    signal.addEventListener("abort", () => post.abort());
+    post.send(form);
+  });
 }
 
 export async function get(path) {
-  const response = await request(path, { signal: AbortSignal.timeout(10_000) });
+  const response = await request("GET", path);
   return response.json().catch(() => {
     throw new ServerError("The server's answer broke off.");
   });
@@ -79,6 +94,7 @@ export async function* events(response) {
 export function openSocket() {
   const url = new URL("v1/realtime", document.baseURI);
   url.protocol = url.protocol.replace("http", "ws");
+  const key = apiKey.value;
   // A browser cannot set a socket's headers, and a subprotocol has no room for "/" or "=".
   const token = encodeURIComponent(key).replaceAll("(", "%28").replaceAll(")", "%29");
   return new WebSocket(url, key ? ["realtime", `openai-insecure-api-key.${token}`] : ["realtime"]);

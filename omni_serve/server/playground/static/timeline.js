@@ -2,13 +2,26 @@
 
 import { byId, duration, element, stageColour, styled, unseen } from "./dom.js";
 
+/** The arguments of the last drawing, if its request was still running. */
+let running = null;
+
 export function clearTimeline(reason = "Send a message to see when each stage worked on it.") {
+  running = null;
   byId("first-audio").replaceChildren();
   byId("timeline").replaceChildren(element("p", "note", reason));
 }
 
+/** The server is out of reach, so a request that was running will report no end. */
+export function cutOffTimeline() {
+  if (!running) return;
+  const { timeline, names, spoken } = running;
+  drawTimeline({ ...timeline, outcome: "lost" }, names, spoken);
+}
+
 /** `names` are the pipeline's stages, in order. */
-export function drawTimeline({ outcome, seconds, first_audio: first, stages }, names, spoken) {
+export function drawTimeline(timeline, names, spoken) {
+  const { outcome, seconds, first_audio: first, stages } = timeline;
+  running = outcome === "running" ? { timeline, names, spoken } : null;
   const total = Math.max(seconds, 0.01);
   const at = (moment, className, ...children) =>
     styled(element("span", className, ...children), { at: moment / total });
@@ -42,6 +55,7 @@ export function drawTimeline({ outcome, seconds, first_audio: first, stages }, n
     done: "Done in",
     cancelled: "Stopped after",
     failed: "Failed after",
+    lost: "Cut off after",
   }[outcome];
   byId("first-audio").replaceChildren(
     ...(first === null ? [] : ["First audio ", element("b", "", duration(first))]),

@@ -1,10 +1,10 @@
 // Polls the server for the pipeline and the last request. It is also how the page notices that
-// the server has gone, has come back, or wants a key.
+// the server is stopping, has gone, has come back, or wants a key.
 
 import { byId, setText } from "./dom.js";
 import { drawPipeline, updatePipeline } from "./pipeline.js";
-import { get, hasKey, setKey } from "./server.js";
-import { clearTimeline, drawTimeline } from "./timeline.js";
+import { apiKey, get } from "./server.js";
+import { clearTimeline, cutOffTimeline, drawTimeline } from "./timeline.js";
 
 const BUSY_MS = 250;
 const IDLE_MS = 1000;
@@ -12,7 +12,8 @@ const IDLE_MS = 1000;
 /** Ends the pause between two polls. */
 export let wake = () => {};
 
-/** `page` has `described(pipeline)`, `reached(online, refusal)`, `lastReply()` and `listening()`. */
+/** `page` has `described(pipeline, languages)`, `reached({online, draining, refusal})`,
+ *  `lastReply()` and `inCall()`. */
 export async function watch(page) {
   let drawnPipeline;
   let settled;
@@ -20,19 +21,21 @@ export async function watch(page) {
   for (;;) {
     let busy = false;
     try {
-      const { pipeline, live } = await get("playground/state");
+      const { pipeline, live, draining } = await get("playground/state");
       byId("key-dialog").close();
       const description = JSON.stringify(pipeline);
       if (description !== drawnPipeline) {
+        const languages = await voiceLanguages();
         drawnPipeline = description;
         drawPipeline(pipeline.stages);
-        page.described(pipeline);
+        page.described(pipeline, languages);
       }
       updatePipeline(live);
       const down = Object.values(live).some((stage) => !stage.healthy);
-      if (down) showConnection("failed", "A stage is down");
+      if (draining) showConnection("stopping", "Server stopping");
+      else if (down) showConnection("failed", "A stage is down");
       else showConnection("ready", "Connected");
-      page.reached(true);
+      page.reached({ online: true, draining });
 
       const reply = page.lastReply();
       if (reply && reply !== settled && (await follow(reply, pipeline, page))) settled = reply;
@@ -40,8 +43,9 @@ export async function watch(page) {
       busy = working || (reply && reply !== settled);
     } catch (error) {
       updatePipeline(null);
+      cutOffTimeline();
       const refusal = error.status === 403 ? `The server refuses this page: ${error.message}.` : "";
-      page.reached(false, refusal);
+      page.reached({ online: false, refusal });
       if (error.status === 401) {
         showConnection("starting", "Needs a key");
         await askForKey();
@@ -54,12 +58,18 @@ export async function watch(page) {
       wake = busy ? () => {} : resolve;
       setTimeout(resolve, busy ? BUSY_MS : IDLE_MS);
     });
-    if (document.hidden && !page.listening()) {
+    // A hidden tab's socket holds up a server that is stopping, so that tab must learn of it too.
+    if (document.hidden && !page.inCall()) {
       await new Promise((resolve) =>
         document.addEventListener("visibilitychange", resolve, { once: true }),
       );
     }
   }
+}
+
+async function voiceLanguages() {
+  const { voices } = await get("v1/audio/voices");
+  return new Map(voices.map(({ name, language }) => [name, language]));
 }
 
 /** Draws the reply's timeline, and says whether that is the last of it. */
@@ -88,7 +98,7 @@ function showConnection(state, text) {
 function askForKey() {
   const dialog = byId("key-dialog");
   const field = byId("key");
-  byId("key-problem").textContent = hasKey() ? "The server refused that key." : "";
+  byId("key-problem").textContent = apiKey.value ? "The server refused that key." : "";
   if (!dialog.open) dialog.showModal();
   field.select();
   return new Promise((resolve) => {
@@ -100,7 +110,7 @@ function askForKey() {
         return setText(byId("key-problem"), "Type the key: spaces alone are not one.");
       dialog.onclose = null;
       byId("key-problem").textContent = "";
-      setKey(field.value.trim());
+      apiKey.value = field.value.trim();
       resolve();
     };
   });

@@ -332,8 +332,11 @@ def test_a_pipeline_without_a_thinker_reads_aloud(visit, tmp_path):
         "input": {"processor": "tests.engines_for_tests:split_words"},
         "output": "audio",
     }
-    with serving(config=pipeline(tmp_path, vocoder=vocoder)) as server:
+    config = pipeline(tmp_path, vocoder=vocoder)
+    with serving("--set=voices={onyx: high}", config=config) as server:
         tab = visit(server.url)
+        # Where the YAML names no default voice, that is the engine's first, not an alias's target.
+        expect(tab.page.locator("#voice")).to_have_value("low")
         assert tab.ask("one two") == "one two"
         assert len(tab.download(tab.replies)) == 2 * WORD_SECONDS * 24_000
         expect(tab.page.locator("#missing")).to_contain_text("has no thinker")

@@ -7,12 +7,12 @@ from fastapi import APIRouter, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from omni_serve.config.schema import Pipeline
 from omni_serve.pipeline.plugins import load_engine
 from omni_serve.runtime.request_state import HEALTHY_STATES
 from omni_serve.server.middleware import check_host, check_key
 from omni_serve.server.openai.voices import confirm_draft
 from omni_serve.server.service import Service
+from omni_serve.voices.registry import VoiceRegistry
 
 STATIC = Path(__file__).with_name("static")
 
@@ -108,16 +108,12 @@ def _describe_pipeline(service: Service) -> dict[str, object]:
     audio_stages = [pipeline.stages[name] for name in pipeline.stages_with_output("audio")]
     times_words = all("words" in load_engine(stage.engine).declare(stage) for stage in audio_stages)
     registry = omni.voice_registry
-    needs_voice = not registry.can_speak(None)
-    offered = omni.voices
-    if needs_voice:  # The YAML may name a voice that is yet to be stored.
-        offered = [name for name in offered if registry.can_speak(name)]
     return {
         "model": service.model_name,
         "stages": stages,
-        "voices": _distinct_voices(pipeline, offered),
+        "voices": _distinct_voices(registry),
         "deletable_voices": [voice.metadata.name for voice in registry.stored if voice.uploaded],
-        "needs_voice": needs_voice,
+        "needs_voice": not registry.can_speak(None),
         "clones": "recording" in registry.kinds,
         "stores": pipeline.voices_dir is not None,
         "hears": "audio" in omni.prompts,
@@ -135,10 +131,15 @@ def _without_folder(name: str) -> str:
     return name
 
 
-def _distinct_voices(pipeline: Pipeline, offered: list[str]) -> list[str]:
+def _distinct_voices(registry: VoiceRegistry) -> list[str]:
     """One name for each voice, with the default first. The engine's name wins over an alias."""
+    pipeline = registry.pipeline
+    offered = registry.names
+    if not registry.can_speak(None):  # The YAML may name a voice that is yet to be stored.
+        offered = [name for name in offered if registry.can_speak(name)]
     engine_names = [name for name in offered if name not in pipeline.voices]
-    default = pipeline.default_voice or next(iter(engine_names), None)
+    presets = registry.abilities(registry.default_branch).voices
+    default = pipeline.default_voice or next(iter(presets or engine_names), None)
     name_by_voice: dict[str | None, str] = {}
     for name in [*engine_names, *offered]:
         voice = pipeline.voices.get(name, name) or default

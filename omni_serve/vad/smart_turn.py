@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from omni_serve.audio.mel import mel_filters, power_spectrogram
 from omni_serve.errors import ConfigError
 from omni_serve.loading import hub
 from omni_serve.loading.onnx.session import open_session
@@ -13,38 +14,16 @@ FILE = "smart-turn-v3.2-cpu.onnx"
 WINDOW_MS = 8_000
 """The model gets this much of the end of a turn."""
 _NUM_SAMPLES = WINDOW_MS * RATE // 1000
-_FFT_SIZE = 400
-_HOP_LENGTH = 160
 _NUM_MELS = 80
-_HANN_WINDOW = np.hanning(_FFT_SIZE + 1)[:-1].astype(np.float32)
-
-
-def _mel_filters() -> np.ndarray:
-    """Returns Slaney's mel filters: linear up to 1 kHz, which is mel 15, and each of area 1."""
-    log_step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(RATE / 2000) / log_step, _NUM_MELS + 2)
-    edges_hz = 1000 * np.where(mels < 15, mels / 15, np.exp(log_step * (mels - 15)))
-    bins_hz = np.fft.rfftfreq(_FFT_SIZE, 1 / RATE)
-    filters = []
-    for band in range(_NUM_MELS):
-        low, centre, high = edges_hz[band : band + 3]
-        filters.append(np.interp(bins_hz, [low, centre, high], [0, 2 / (high - low), 0]))
-    return np.array(filters, np.float32)
-
-
-_MEL_FILTERS = _mel_filters()
 
 
 def features(samples: np.ndarray) -> np.ndarray:
-    """Returns Whisper's log-mel spectrogram, for which transformers would have to load torch."""
+    """Returns Whisper's log-mel spectrogram of the end of a turn, as [bands, frames]."""
     audio = samples[-_NUM_SAMPLES:].astype(np.float32) / 32768
     audio = np.pad(audio, (_NUM_SAMPLES - len(audio), 0))
     audio = (audio - audio.mean()) / np.sqrt(audio.var() + 1e-7)
-    audio = np.pad(audio, _FFT_SIZE // 2, "reflect")
-    frames = np.lib.stride_tricks.sliding_window_view(audio, _FFT_SIZE)[::_HOP_LENGTH][:-1]
-    power = np.abs(np.fft.rfft(frames * _HANN_WINDOW)) ** 2
     # With `@`, BLAS would wake a thread for every core, and those would spin beside the stages.
-    mel_power = np.einsum("bf,tf->bt", _MEL_FILTERS, power)
+    mel_power = np.einsum("bf,tf->bt", mel_filters(_NUM_MELS), power_spectrogram(audio))
     log_mel = np.log10(mel_power.clip(min=1e-10))
     return (log_mel.clip(min=log_mel.max() - 8) + 4) / 4
 

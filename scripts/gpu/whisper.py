@@ -13,8 +13,10 @@ from tokenizers import pre_tokenizers
 
 from omni_serve.config.schema import Stage
 from omni_serve.generation.torch.placement import Placement
-from omni_serve.models.whisper.model import MEL_PEAK, DecoderCall, DecoderState, TorchWhisper
+from omni_serve.models.whisper.checkpoint import WhisperCheckpoint
+from omni_serve.models.whisper.model import MEL_PEAK, DecoderCall, DecoderState
 from omni_serve.models.whisper.pauses import RATE
+from omni_serve.models.whisper.torch_model import TorchWhisper
 from scripts.gpu.trial import PATIENCE_SECONDS, Trial
 
 CONTROL_TOKENS = (
@@ -113,8 +115,7 @@ def _error_of_logits(
     mel = mel - mel.max() + (MEL_PEAK + 4) / 4
     expected = model(mel, decoder_input_ids=torch.tensor([tokens])).logits[0, -1].numpy()
 
-    weights = placement.load(transformers.WhisperForConditionalGeneration, str(folder))
-    backend = TorchWhisper(weights, extractor.mel_filters)
+    backend = TorchWhisper(WhisperCheckpoint.read(str(folder)), placement, torch.get_num_threads())
     backend.precompute_padding()
     windows = [backend.make_window(samples, backend.max_rows), backend.make_window(sound(2), 140)]
     while not windows[0].done:

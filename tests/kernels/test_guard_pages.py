@@ -16,7 +16,8 @@ from omni_serve.kernels.int8 import kv_cache, launcher
 from omni_serve.kernels.int8.target import Int8Target
 from omni_serve.kernels.llama import decoder as llama_decoder
 from omni_serve.kernels.llama.decoder import DecoderInput
-from omni_serve.models.whisper import int8 as whisper_int8
+from omni_serve.models.whisper import int8_weights
+from omni_serve.models.whisper.int8 import Int8Whisper
 from omni_serve.models.whisper.model import DecoderCall, DecoderState
 from tests.kernels.tiny_models import load, random_model
 from tests.models.whisper import test_backends as whisper
@@ -33,7 +34,7 @@ class GuardedMemory:
 
     def __init__(self, monkeypatch, at_end):
         self.at_end = at_end
-        for module in (launcher, kv_cache, llama_decoder, whisper_int8):
+        for module in (launcher, kv_cache, llama_decoder, int8_weights):
             monkeypatch.setattr(module, "aligned_zeros", self.zeros)
         run = launcher.KernelLauncher.run
         add = kv_cache.SlotMapping.add
@@ -137,10 +138,11 @@ def test_whisper_stays_within_its_arrays(target, tmp_path):
         decoder_layers=draw.randint(1, 3),
         max_target_positions=draw.randint(100, 130),
     )
+    checkpoint = whisper.saved(model, tmp_path)
     rows = [3, draw.randint(8, 400), 1498]
 
     def encode_and_fill_the_context():
-        backend = whisper_int8.Int8Whisper(model, whisper.EXTRACTOR.mel_filters, tmp_path)
+        backend = Int8Whisper(checkpoint, threads=2)
         backend.precompute_padding()
         states = [DecoderState(window) for window in whisper.encoded(backend, *rows)]
         logits = []

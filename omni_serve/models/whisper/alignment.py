@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from omni_serve.models.whisper.pauses import split_at_gaps
 
@@ -13,19 +11,34 @@ _MAX_GAP_IN_WORD = 8
 
 
 def alignment_matrix(
-    cross_attention: Sequence[torch.Tensor], num_tokens: int, num_frames: int
+    cross_attention: Sequence[np.ndarray], num_tokens: int, num_frames: int
 ) -> np.ndarray:
     """Returns [tokens, frames]: how much each frame belongs to each of the last `num_tokens`.
 
     `cross_attention` has the scores of each alignment head.
     """
-    scores = torch.stack(list(cross_attention))[:, -num_tokens:, :num_frames]
-    weights = scores.float().cpu().softmax(-1)
-    weights = (weights - weights.mean(1, keepdim=True)) / (weights.std(1, keepdim=True) + 1e-9)
+    total = np.zeros((num_tokens, num_frames), np.float32)
+    for head_scores in cross_attention:
+        scores = head_scores[-num_tokens:, :num_frames]
+        weights = np.exp(scores - scores.max(1, keepdims=True))
+        weights /= weights.sum(1, keepdims=True)
+        total += median_filter((weights - weights.mean(0)) / (weights.std(0, ddof=1) + 1e-9))
+    return total / len(cross_attention)
+
+
+def median_filter(rows: np.ndarray) -> np.ndarray:
+    """Replaces each value with the median of those around it in its row."""
     reach = _MEDIAN_FILTER_WIDTH // 2
-    padded = F.pad(weights, (reach, reach), "replicate")
-    filtered = padded.unfold(-1, _MEDIAN_FILTER_WIDTH, 1).median(-1).values
-    return filtered.mean(0).numpy()
+    padded = np.pad(rows, [(0, 0), (reach, reach)], "edge")
+    shifted = [padded[:, shift : shift + rows.shape[1]] for shift in range(_MEDIAN_FILTER_WIDTH)]
+    # np.median sorts each few values alone, which is slow. Here each round drops the largest of
+    # the values that are left, for all places at once.
+    for _ in range(reach):
+        largest = shifted.pop()
+        for index, values in enumerate(shifted):
+            shifted[index] = np.minimum(values, largest)
+            largest = np.maximum(values, largest)
+    return np.maximum.reduce(shifted)
 
 
 def token_starts(matrix: np.ndarray) -> list[int]:

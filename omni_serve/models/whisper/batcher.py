@@ -1,44 +1,24 @@
 """Loads Whisper, and in each step does one kind of model work for all requests that need it."""
 
-import logging
 import time
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-import transformers
 from cachetools import LRUCache
-from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from omni_serve.config.schema import Stage
 from omni_serve.engines.base import Job, Output, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.generation.torch.placement import Placement, use_threads
+from omni_serve.generation.loader import choose_runner
 from omni_serve.kernels.convolution import parallel_for_each
-from omni_serve.kernels.int8.checks import UnsupportedModel
 from omni_serve.loading import hub
-from omni_serve.loading.checkpoint import checkpoint_folder, read_json
+from omni_serve.models.whisper.checkpoint import WhisperCheckpoint
 from omni_serve.models.whisper.decoding import WhisperVocabulary
-from omni_serve.models.whisper.int8 import Int8Whisper, read_sizes
-from omni_serve.models.whisper.model import (
-    HOP_LENGTH,
-    N_FFT,
-    AudioWindow,
-    DecoderCall,
-    TorchWhisper,
-    WhisperBackend,
-)
-from omni_serve.models.whisper.pauses import FRAMES_PER_SECOND, RATE
+from omni_serve.models.whisper.int8 import Int8Whisper
+from omni_serve.models.whisper.model import AudioWindow, DecoderCall, WhisperBackend
+from omni_serve.models.whisper.pauses import RATE
 from omni_serve.models.whisper.request import ASRRequest, CachedTranscript
 from omni_serve.models.whisper.transcriber import VoiceSearch, WhisperTranscriber
 from omni_serve.payload import Payload
 from omni_serve.vad.silero import Vad
-
-if TYPE_CHECKING:
-    from transformers import WhisperConfig
-
-log = logging.getLogger("omni_serve")
 
 MAX_PREPARATION_SECONDS = 0.02
 """After this long on decoding files and finding pauses, a step leaves the rest to the next step."""
@@ -49,9 +29,12 @@ class WhisperBatcher:
     """The model and its open requests. Each `ASRRequest` yields calls, which are batched here."""
 
     def __init__(self, setup: Setup, model: str, language: str | None, short_windows: bool) -> None:
-        use_threads(setup.threads)
-        self._model, self.vocabulary, self.dtype = _load(setup.stage, model)
-        self.device = str(self._model.device)
+        checkpoint = WhisperCheckpoint.read(model)
+        self._model = _load_backend(setup, checkpoint)
+        with hub.reading(checkpoint.folder):
+            self.vocabulary = WhisperVocabulary(checkpoint)
+        self.device = self._model.device
+        self.dtype = self._model.dtype
         Vad().feed(np.zeros(RATE))  # This loads Silero, or says at the start that it cannot.
         self._short_windows = short_windows
         if short_windows:
@@ -67,7 +50,7 @@ class WhisperBatcher:
         # A long file has several windows under way, and without a limit on its decoder calls it
         # would make a step as many times longer.
         batch_size = setup.stage.max_batch_size
-        if self._model.device.type == "cpu":
+        if self.device == "cpu":
             # A row is one encoder position in one layer. A step does at most the work of one layer
             # on a 30 s window, so that no other request waits for longer than that.
             self._encoder_rows_per_step = self._model.max_rows
@@ -109,7 +92,7 @@ class WhisperBatcher:
 
     def select(self, ids: list[str], threads: int) -> list[str]:
         """An urgent request shares its step only with other urgent ones."""
-        use_threads(threads)
+        self._model.use_threads(threads)
         if self.requests[ids[0]].urgent:
             return [id for id in ids if self.requests[id].urgent]
         return ids
@@ -155,7 +138,7 @@ class WhisperBatcher:
 
     def _find_voices(self, searches: list[VoiceSearch]) -> None:
         """Each thread takes one window, so that the step stays short."""
-        threads = min(torch.get_num_threads(), len(searches))
+        threads = min(self._model.threads, len(searches))
         parallel_for_each(VoiceSearch.run, searches[:threads], threads)
 
     def _encode(self, windows: list[AudioWindow]) -> None:
@@ -186,53 +169,14 @@ class WhisperBatcher:
             output.finished[id] = "stop"
 
 
-def _load(stage: Stage, model: str) -> tuple[WhisperBackend, WhisperVocabulary, str]:
-    """Returns the model, its vocabulary and the name of its dtype."""
-    placement = Placement.of(stage, float16_is_safe=True)
-    if len(placement.devices) > 1:
-        raise ConfigError("whisper runs on one device; for more, use replicas")
-    on_cpu = placement.devices[0].type == "cpu"
-    if stage.dtype == "int8" and not on_cpu:
-        raise ConfigError("dtype int8 runs only with devices: cpu")
+def _load_backend(setup: Setup, checkpoint: WhisperCheckpoint) -> WhisperBackend:
+    def load_int8() -> WhisperBackend:
+        return Int8Whisper(checkpoint, setup.threads)
 
-    folder = checkpoint_folder(model)
-    with hub.reading(folder):
-        config = transformers.AutoConfig.from_pretrained(folder)
-        _check_is_whisper(model, folder, config)
-        in_int8 = False
-        if on_cpu and stage.dtype in ("auto", "int8"):
-            placement = Placement(placement.devices, torch.float32)
-            in_int8 = _fits_int8(model, config, stage.dtype)
-        weights = placement.load(transformers.WhisperForConditionalGeneration, folder)
-        mel_filters = transformers.WhisperFeatureExtractor(config.num_mel_bins).mel_filters
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        vocabulary = WhisperVocabulary(tokenizer, weights.generation_config, LANGUAGES)
-    if in_int8:
-        return Int8Whisper(weights, mel_filters, Path(folder)), vocabulary, "int8"
-    return TorchWhisper(weights, mel_filters), vocabulary, placement.dtype_name
+    def load_torch() -> WhisperBackend:
+        from omni_serve.models.whisper.torch_model import TorchWhisper, place
 
+        with hub.reading(checkpoint.folder):
+            return TorchWhisper(checkpoint, place(setup.stage), setup.threads)
 
-def _check_is_whisper(model: str, folder: str, config: "WhisperConfig") -> None:
-    """Refuses a checkpoint that departs from Whisper in a way that neither backend follows."""
-    if config.model_type != "whisper":
-        raise ConfigError(f"{model} is a {config.model_type} model, not a Whisper")
-    if not getattr(config, "is_causal", True):
-        raise ConfigError(f"{model} has is_causal: false, and Whisper's decoder must be causal")
-    if config.max_source_positions < 30 * FRAMES_PER_SECOND:
-        seconds = config.max_source_positions / FRAMES_PER_SECOND
-        raise ConfigError(f"{model} takes windows of {seconds:g} s, and this engine needs 30 s")
-    preprocessor = read_json(folder, "preprocessor_config.json")
-    for key, value in {"sampling_rate": RATE, "n_fft": N_FFT, "hop_length": HOP_LENGTH}.items():
-        if preprocessor.get(key, value) != value:
-            raise ConfigError(f"{model} has the {key} {preprocessor[key]}, not Whisper's {value}")
-
-
-def _fits_int8(model: str, config: "WhisperConfig", dtype: str) -> bool:
-    try:
-        read_sizes(config)
-    except UnsupportedModel as reason:
-        if dtype == "int8":
-            raise ConfigError(f"{model} cannot run in int8: {reason}") from None
-        log.info("%s runs in torch and not in int8: %s", model, reason)
-        return False
-    return True
+    return choose_runner(setup, load_int8=load_int8, load_torch=load_torch)

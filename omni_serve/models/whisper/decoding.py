@@ -6,19 +6,17 @@ Whisper writes phrases, each as a timestamp, some text and another timestamp.
 import math
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from omni_serve.config.schema import Sampling
-from omni_serve.errors import InvalidRequest
+from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.generation.sampling import Sampler
-
-if TYPE_CHECKING:
-    from transformers import GenerationConfig, WhisperTokenizer
+from omni_serve.models.whisper.checkpoint import WhisperCheckpoint
+from omni_serve.models.whisper.languages import LANGUAGE_NAMES
 
 _WHISPER_CODES = {"nb": "no", "jv": "jw", "fil": "tl"}
 """Where Whisper departs from the language codes that browsers and phones send."""
@@ -34,27 +32,28 @@ _CHANCE_MATCH_LETTERS = 3
 
 
 class WhisperVocabulary:
-    def __init__(
-        self,
-        tokenizer: "WhisperTokenizer",
-        generation_config: "GenerationConfig",
-        language_names: Mapping[str, str],
-    ) -> None:
-        self._tokenizer = tokenizer
-        self.language_names = language_names
-        token_id = tokenizer.convert_tokens_to_ids
-        self.start_of_transcript: int = token_id("<|startoftranscript|>")
-        self.end_of_text: int = token_id("<|endoftext|>")
-        self.no_timestamps: int = token_id("<|notimestamps|>")
+    def __init__(self, checkpoint: WhisperCheckpoint) -> None:
+        self._tokenizer = checkpoint.tokenizer()
+
+        def token_id(token: str) -> int:
+            found = self._tokenizer.token_to_id(token)
+            if found is None:
+                raise ConfigError(f"the tokenizer in {checkpoint.folder} lacks Whisper's {token}")
+            return found
+
+        self.start_of_transcript = token_id("<|startoftranscript|>")
+        self.end_of_text = token_id("<|endoftext|>")
+        self.no_timestamps = token_id("<|notimestamps|>")
         self.timestamp_begin = self.no_timestamps + 1
         self._no_speech = self.no_timestamps - 1
-        self._start_of_previous: int = token_id("<|startofprev|>")
-        self._transcribe: int = token_id("<|transcribe|>")
-        self._translate: int = token_id("<|translate|>")
+        self._start_of_previous = token_id("<|startofprev|>")
+        self._transcribe = token_id("<|transcribe|>")
+        self._translate = token_id("<|translate|>")
 
         special_tokens = range(self.end_of_text + 1, self.timestamp_begin)
-        self.suppressed = np.array([*(generation_config.suppress_tokens or ()), *special_tokens])
-        lang_to_id = getattr(generation_config, "lang_to_id", None) or {}
+        suppress_tokens = checkpoint.generation_config.get("suppress_tokens") or ()
+        self.suppressed = np.array([*suppress_tokens, *special_tokens])
+        lang_to_id = checkpoint.generation_config.get("lang_to_id") or {}
         self._language_tokens = {name.strip("<|>"): token for name, token in lang_to_id.items()}
         """Empty for a model that knows only English."""
         self.languages = tuple(self._language_tokens) or ("en",)
@@ -65,7 +64,7 @@ class WhisperVocabulary:
         primary_tag = name.replace("_", "-").partition("-")[0]
         wanted = _WHISPER_CODES.get(primary_tag, primary_tag)
         for code in self.languages:
-            if code == wanted or self.language_names.get(code) == name:
+            if code == wanted or LANGUAGE_NAMES.get(code) == name:
                 return code
         known = ", ".join(sorted(self.languages))
         raise InvalidRequest(
@@ -97,7 +96,7 @@ class WhisperVocabulary:
             return []
         # The space in "< |" keeps a user's text from becoming a special token.
         text = " " + prompt[-20 * max_tokens :].replace("<|", "< |")
-        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
         return [self._start_of_previous, *tokens[-max_tokens:]]
 
     def task_tokens(self, language: str, translate: bool = False) -> list[int]:
@@ -108,7 +107,7 @@ class WhisperVocabulary:
         return [self._language_tokens[language], task]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.backend_tokenizer.decode(list(tokens))
+        return self._tokenizer.decode(list(tokens))
 
     def split_words(self, tokens: Sequence[int], language: str) -> list[list[int]]:
         """Returns each word's tokens, with its punctuation. Without spaces, a token is a word."""

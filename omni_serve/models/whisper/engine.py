@@ -1,6 +1,6 @@
 """The `whisper` engine's declarations.
 
-The front process imports this module and must not import torch, so the model is in `batcher`.
+The front process imports this module and has no use for the kernels, so the model is in `batcher`.
 """
 
 from collections.abc import Mapping

@@ -6,15 +6,11 @@ padding. The window's attention bias masks the unused positions of both.
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import nn
 
-from omni_serve.kernels.code import LANES
-from omni_serve.kernels.int8.checks import UnsupportedModel, check_config
 from omni_serve.kernels.int8.kv_cache import (
     BLOCK_POSITIONS,
     BlockKVCache,
@@ -24,101 +20,43 @@ from omni_serve.kernels.int8.kv_cache import (
     zeroed_blocks,
 )
 from omni_serve.kernels.int8.launcher import KernelArgument, KernelLauncher, compile_kernel
-from omni_serve.kernels.int8.quantize import HADAMARD_SIZE, pack_matrix, padded
+from omni_serve.kernels.int8.quantize import HADAMARD_SIZE, padded
 from omni_serve.kernels.int8.target import Int8Target
-from omni_serve.kernels.int8.window_attention import MAX_TERMS, dequantize_keys, empty_window_blocks
-from omni_serve.kernels.processor import aligned_zeros
-from omni_serve.loading import disk_cache
+from omni_serve.kernels.int8.window_attention import dequantize_keys, empty_window_blocks
+from omni_serve.models.whisper.checkpoint import WhisperCheckpoint
 from omni_serve.models.whisper.int8_kernel import (
     ARGUMENTS,
     CONVOLUTION_STAGE,
     WhisperKernel,
-    WhisperSizes,
 )
+from omni_serve.models.whisper.int8_weights import load_weights, read_sizes
 from omni_serve.models.whisper.model import (
     PADDING_STRIDE,
     AudioWindow,
     DecoderCall,
     WhisperBackend,
-    cross_kv_projections,
     tokens_and_positions,
 )
 
-if TYPE_CHECKING:
-    from transformers import WhisperConfig, WhisperForConditionalGeneration
-
 _SOURCE_FOLDER = Path(__file__).parent
-_SIZE_KEYS = """
-    vocab_size num_mel_bins d_model max_source_positions max_target_positions num_hidden_layers
-    encoder_layers encoder_attention_heads encoder_ffn_dim tie_word_embeddings
-    decoder_layers decoder_attention_heads decoder_ffn_dim
-"""
-_UNUSED_KEYS = """
-    dropout activation_dropout encoder_layerdrop decoder_layerdrop init_std apply_spec_augment
-    mask_time_prob mask_time_length mask_time_min_masks mask_feature_prob mask_feature_length
-    mask_feature_min_masks use_weighted_layer_sum classifier_proj_size median_filter_width
-"""
-"""These are for training, for classification and for transformers' own word times."""
-_KNOWN_KEYS = frozenset(f"{_SIZE_KEYS} {_UNUSED_KEYS}".split())
-_FIXED_VALUES = {
-    "activation_function": "gelu",
-    "scale_embedding": False,
-    "is_encoder_decoder": True,
-}
 
-_Window = AudioWindow[np.ndarray]
-_Call = DecoderCall[np.ndarray, BlockKVCache]
+_Window = AudioWindow[np.ndarray, np.ndarray]
+_Call = DecoderCall[np.ndarray, np.ndarray, BlockKVCache]
 
 
-def read_sizes(config: "WhisperConfig") -> WhisperSizes:
-    """Raises UnsupportedModel, with the reason, unless the kernel computes this model.
+class Int8Whisper(WhisperBackend[np.ndarray, np.ndarray, BlockKVCache]):
+    device = "cpu"
+    dtype = "int8"
 
-    The tensors need no check, because they are taken from the modules that transformers loaded.
-    """
-    check_config(config.to_dict(), _KNOWN_KEYS, _FIXED_VALUES)
-    if config.encoder_attention_heads != config.decoder_attention_heads:
-        raise UnsupportedModel("its encoder and its decoder have different numbers of heads")
-    if config.encoder_ffn_dim != config.decoder_ffn_dim:
-        raise UnsupportedModel("its encoder and its decoder have MLPs of different sizes")
-    if config.d_model % HADAMARD_SIZE or config.encoder_ffn_dim % HADAMARD_SIZE:
-        raise UnsupportedModel(f"its widths are not multiples of {HADAMARD_SIZE}")
-    if config.d_model % (config.encoder_attention_heads * LANES):
-        raise UnsupportedModel(f"the size of its heads is not a multiple of {LANES}")
-    if config.d_model > config.encoder_attention_heads * MAX_TERMS:
-        raise UnsupportedModel(f"its heads are larger than {MAX_TERMS}")
-    return WhisperSizes(
-        hidden_size=config.d_model,
-        intermediate_size=config.encoder_ffn_dim,
-        num_heads=config.encoder_attention_heads,
-        encoder_layers=config.encoder_layers,
-        decoder_layers=config.decoder_layers,
-        vocab_size=config.vocab_size,
-        num_mel_bins=config.num_mel_bins,
-    )
-
-
-class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
-    def __init__(
-        self, model: "WhisperForConditionalGeneration", mel_filters: np.ndarray, folder: Path
-    ) -> None:
-        """Quantises `model`, which was loaded from `folder`, or finds its weights cached."""
-        super().__init__(model, mel_filters)
-        sizes = read_sizes(model.config)
+    def __init__(self, checkpoint: WhisperCheckpoint, threads: int) -> None:
+        """Raises UnsupportedModel, with the reason, unless the kernel computes this model."""
+        super().__init__(checkpoint, threads)
+        sizes = read_sizes(checkpoint.config)
         self._sizes = sizes
-        # A decoder's step is so short that torch's cost for each operation would show.
-        self._token_embeddings = model.model.decoder.embed_tokens.weight.numpy()
-        self._text_positions = model.model.decoder.embed_positions.weight.numpy()
         cpu = Int8Target.host()
+        self._weights = load_weights(checkpoint, sizes, cpu.zero_point)
         kernel = compile_kernel(
             str(sizes), _SOURCE_FOLDER, cpu, lambda: WhisperKernel(sizes, cpu).source()
-        )
-        # transformers chooses among a folder's formats, so every file there counts.
-        files = sorted(path for path in folder.iterdir() if path.is_file())
-        packed = aligned_zeros(sizes.weights_dtype().itemsize)
-        disk_cache.read_into_or_fill(
-            disk_cache.key(f"weights of {sizes} {cpu.zero_point}", files, _SOURCE_FOLDER),
-            packed.data,
-            lambda: _pack_weights(model, sizes, cpu.zero_point, packed),
         )
         # A short window has at most two blocks to spare, and padding takes fewer rows than speech.
         max_positions = max(self.max_rows + 3 * BLOCK_POSITIONS, self.max_tokens)
@@ -126,8 +64,8 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
             kernel,
             ARGUMENTS,
             cpu,
-            packed,
-            max_threads=torch.get_num_threads(),
+            self._weights.packed,
+            max_threads=threads,
             head_dim=sizes.head_dim,
             max_positions=max_positions,
             min_scratch_bytes=sizes.scratch_dtype().itemsize,
@@ -143,6 +81,12 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
         self._padding_rows = np.arange(PADDING_STRIDE // 2, self.max_rows, PADDING_STRIDE)
         """The rows of silence that are kept."""
         self.window_bytes = len(cross_blocks) * count_blocks(self.max_rows) * cross_blocks.shape[2]
+
+    def masked(self, window: _Window, start: int, end: int) -> _Window:
+        bias = _bias(window).copy()
+        bias[:, :start] = -math.inf
+        bias[:, end : window.num_rows] = -math.inf
+        return replace(window, bias=bias)
 
     def precompute_padding(self) -> None:
         silence = self.make_window(np.zeros(0, np.float32), self.max_rows)
@@ -177,10 +121,10 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
             window_slots.add(blocks, positions[: window.num_rows], _bias(window))
 
         counts = [window.num_rows for window in windows]
-        x = torch.cat([window.hidden_states for window in windows])
-        residual = x.numpy()
+        residual = np.concatenate([window.hidden_states for window in windows])
         residual += self._run(residual, counts, {"stage": stage, "window_slots": window_slots})
-        for window, hidden_states in zip(windows, x.split(counts), strict=True):
+        by_window = np.split(residual, np.cumsum(counts)[:-1])
+        for window, hidden_states in zip(windows, by_window, strict=True):
             window.hidden_states = hidden_states
             window.next_layer = stage + 1
         return caches
@@ -189,7 +133,7 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
         sizes = self._sizes
         tokens, positions = tokens_and_positions(calls)
         # This comes first because it refuses a position past the context. The kernel would not.
-        x = self._token_embeddings[tokens] + self._text_positions[positions]
+        x = self._weights.token_embeddings[tokens] + self._weights.text_positions[positions]
         counts = [len(call.tokens) for call in calls]
         slots = SlotMapping()
         window_slots = SlotMapping()
@@ -222,24 +166,24 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
         for call, count in zip(calls, counts, strict=True):
             call.state.length += count
             if call.state.cross_attention is not None:
-                queries = torch.from_numpy(cross_queries[:, :, start : start + count])
+                queries = cross_queries[:, :, start : start + count]
                 call.state.cross_attention += self._alignment_scores(call.state.window, queries)
             start += count
         return logits[:, : sizes.vocab_size]
 
-    def _convolve(self, mel: torch.Tensor) -> torch.Tensor:
-        num_bins, num_frames = mel.shape
+    def _embed(self, mel: np.ndarray, num_rows: int) -> np.ndarray:
+        num_frames, num_bins = mel.shape
         # The kernel reads a row of inputs up to the next multiple of HADAMARD_SIZE.
         rows_after = 1 + math.ceil(HADAMARD_SIZE / num_bins)
         hidden_size = self._sizes.hidden_size
         rows = np.empty((num_frames // 2, hidden_size), np.float32)
         arguments: dict[str, KernelArgument] = {
             "stage": CONVOLUTION_STAGE,
-            "mel": np.pad(mel.T.contiguous().numpy(), [(1, rows_after), (0, 0)]),
+            "mel": np.pad(mel, [(1, rows_after), (0, 0)]),
             "convolved": np.zeros((num_frames + 2, hidden_size), np.float32),
         }
         self._run(rows, [], arguments)
-        return torch.from_numpy(rows)
+        return rows[:num_rows] + self._weights.audio_positions[:num_rows]
 
     def _run(
         self, residual: np.ndarray, counts: list[int], arguments: Mapping[str, KernelArgument]
@@ -254,24 +198,24 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
             "residual": residual,
             "block_output": block_output,
         }
-        self._launcher.run(all_arguments, counts, torch.get_num_threads())
+        self._launcher.run(all_arguments, counts, self.threads)
         return block_output
 
-    def _alignment_scores(self, window: _Window, queries: torch.Tensor) -> list[torch.Tensor]:
+    def _alignment_scores(self, window: _Window, queries: np.ndarray) -> list[np.ndarray]:
         """Returns each alignment head's cross-attention scores, [tokens, rows]."""
         assert window.cross_kv is not None
         scores = []
         for layer, head in self._alignment_heads:
             blocks = window.cross_kv[2 * (layer * self._sizes.num_heads + head)]
-            keys = torch.from_numpy(dequantize_keys(blocks, self._sizes.head_dim))
+            keys = dequantize_keys(blocks, self._sizes.head_dim)
             # The kernel's queries are scaled for a softmax in base 2.
             scores.append(queries[layer, head] @ keys[:, : window.num_rows] * math.log(2))
         return scores
 
-    def _attention_bias(self, num_rows: int) -> torch.Tensor:
+    def _attention_bias(self, num_rows: int) -> np.ndarray:
         own_positions = count_blocks(num_rows) * BLOCK_POSITIONS
         padding_blocks = self._padding_after(num_rows, self._padding[0]).shape[1]
-        bias = torch.full((1, own_positions + padding_blocks * BLOCK_POSITIONS), -math.inf)
+        bias = np.full((1, own_positions + padding_blocks * BLOCK_POSITIONS), -math.inf, np.float32)
         bias[:, :num_rows] = 0
         first_padding_row = num_rows // PADDING_STRIDE
         offset = own_positions - first_padding_row // BLOCK_POSITIONS * BLOCK_POSITIONS
@@ -297,56 +241,4 @@ class Int8Whisper(WhisperBackend[np.ndarray, BlockKVCache]):
 
 def _bias(window: _Window) -> np.ndarray:
     assert window.bias is not None
-    return window.bias.numpy()
-
-
-def _pack_weights(
-    model: "WhisperForConditionalGeneration",
-    sizes: WhisperSizes,
-    zero_point: int,
-    memory: np.ndarray,
-) -> None:
-    """Quantises the weights into the bytes of `memory`."""
-
-    def pack_linear(panels: np.ndarray, *modules: nn.Linear) -> None:
-        weight, bias = _fuse(modules)
-        pack_matrix(panels, weight.numpy(), bias.numpy(), zero_point)
-
-    def pack_normed(struct: np.void, norm: nn.LayerNorm, *modules: nn.Linear) -> None:
-        struct["norm"] = torch.cat([norm.weight, norm.bias]).numpy()
-        pack_linear(struct["matrix"], *modules)
-
-    memory[:] = 0
-    (packed,) = memory.view(sizes.weights_dtype())
-    encoder = model.model.encoder
-    decoder = model.model.decoder
-    for name, convolution in (("conv1", encoder.conv1), ("conv2", encoder.conv2)):
-        by_frame = convolution.weight.mT.flatten(1)
-        pack_matrix(packed[name], by_frame.numpy(), convolution.bias.numpy(), zero_point)
-    structs = [*packed["encoder"], *packed["decoder"]]
-    for struct, layer in zip(structs, [*encoder.layers, *decoder.layers], strict=True):
-        attention = layer.self_attn
-        qkv = (attention.q_proj, attention.k_proj, attention.v_proj)
-        pack_normed(struct["qkv_proj"], layer.self_attn_layer_norm, *qkv)
-        pack_linear(struct["out_proj"], attention.out_proj)
-        pack_normed(struct["fc1"], layer.final_layer_norm, layer.fc1)
-        pack_linear(struct["fc2"], layer.fc2)
-    for struct, layer in zip(packed["decoder"], decoder.layers, strict=True):
-        cross = layer.encoder_attn
-        pack_normed(struct["cross_q_proj"], layer.encoder_attn_layer_norm, cross.q_proj)
-        pack_linear(struct["cross_out_proj"], cross.out_proj)
-    pack_normed(packed["cross_kv_proj"], encoder.layer_norm, *cross_kv_projections(decoder))
-    pack_normed(packed["lm_head"], decoder.layer_norm, model.proj_out)
-
-
-def _fuse(modules: Sequence[nn.Linear]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns one weight and one bias for linear layers that read the same input."""
-    biases = []
-    for module in modules:
-        if module.bias is None:
-            biases.append(module.weight.new_zeros(module.out_features))
-        else:
-            biases.append(module.bias)
-    if len(modules) == 1:  # The output head is too large to copy for nothing.
-        return modules[0].weight, biases[0]
-    return torch.cat([module.weight for module in modules]), torch.cat(biases)
+    return window.bias

@@ -13,6 +13,7 @@ from omni_serve.audio.decode import decode_in_time
 from omni_serve.config.schema import Limits
 from omni_serve.engines.base import Job
 from omni_serve.errors import InvalidRequest
+from omni_serve.models.whisper.languages import LANGUAGE_NAMES
 from omni_serve.models.whisper.pauses import RATE
 from omni_serve.models.whisper.transcriber import ModelCall, PartialTranscript, WhisperTranscriber
 from omni_serve.payload import Payload
@@ -242,9 +243,8 @@ class ASRRequest:
         payload["transcribed_seconds"] = clip_start_seconds + transcript.end / RATE
         language = self._transcriber.language or transcript.first_language
         if language:
-            names = self._transcriber.vocabulary.language_names
             payload.setdefault("language", language)
-            payload.setdefault("language_name", names.get(language, language))
+            payload.setdefault("language_name", LANGUAGE_NAMES.get(language, language))
 
     def _report_damage(self, payload: Payload, clip: _AudioClip, clip_start_seconds: float) -> None:
         for place in clip.damage:

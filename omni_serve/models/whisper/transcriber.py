@@ -11,7 +11,6 @@ from itertools import pairwise
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-import torch
 
 from omni_serve.models.whisper import alignment, pauses
 from omni_serve.models.whisper.decoding import (
@@ -287,7 +286,7 @@ class WhisperTranscriber:
         prefill = self._prefill(window, expected)
         probe = self._language_probe(window)
         spans = self._spans_to_probe(speech.voiced_frames)
-        span_probes = [self._language_probe(window.masked_to(*span)) for span in spans]
+        span_probes = [self._language_probe(self.model.masked(window, *span)) for span in spans]
         yield [prefill, probe, *span_probes]
 
         language = self.language or self.vocabulary.detect_language(
@@ -491,7 +490,7 @@ class WhisperTranscriber:
             vocabulary.no_timestamps,
             *text_tokens,
         ]
-        cross_attention: list[torch.Tensor] = []
+        cross_attention: list[np.ndarray] = []
         yield [DecoderCall(DecoderState(window, cross_attention=cross_attention), tokens)]
         # The decoder attends to a token's sound while it chooses that token: one position earlier.
         matrix = alignment.alignment_matrix(cross_attention, len(text_tokens) + 1, num_frames)

@@ -2,10 +2,11 @@ from itertools import combinations_with_replacement, pairwise
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_serve.models.whisper.alignment import token_starts, trim_to_sound
+from omni_serve.models.whisper.alignment import alignment_matrix, token_starts, trim_to_sound
 from omni_serve.models.whisper.decoding import has_repetition, repetition_confirmed
 from omni_serve.models.whisper.transcriber import PartialTranscript
 from omni_serve.types.results import Segment
@@ -54,6 +55,16 @@ def test_no_path_through_the_frames_gains_more(tokens, frames, seed):
     paths = [[0, *rest] for rest in combinations_with_replacement(range(frames + 1), tokens - 1)]
     assert token_starts(gains) in paths
     assert gain(token_starts(gains)) == pytest.approx(max(map(gain, paths)))
+
+
+@pytest.mark.parametrize("frames", [1, 5, 40])
+def test_the_alignment_is_the_mean_of_each_heads_normalised_and_filtered_weights(frames):
+    scores = np.random.default_rng(frames).normal(size=(3, 6, 50)).astype(np.float32)
+    weights = torch.from_numpy(scores)[:, -4:, :frames].softmax(-1)
+    weights = (weights - weights.mean(1, keepdim=True)) / (weights.std(1, keepdim=True) + 1e-9)
+    windows = torch.nn.functional.pad(weights, (3, 3), "replicate").unfold(-1, 7, 1)
+    expected = windows.median(-1).values.mean(0)
+    np.testing.assert_allclose(alignment_matrix(list(scores), 4, frames), expected, atol=1e-4)
 
 
 def test_a_word_leaves_out_the_pause_before_it_and_the_end_of_the_last_word():

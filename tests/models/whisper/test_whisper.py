@@ -150,7 +150,7 @@ def test_words_have_the_times_at_which_they_are_said_and_cost_nothing_unasked(en
 )
 def test_a_word_keeps_its_punctuation_and_whole_characters(engine, language, text, expected):
     vocabulary = engine._batcher.vocabulary
-    tokens = vocabulary._tokenizer.encode(text, add_special_tokens=False)
+    tokens = vocabulary._tokenizer.encode(text, add_special_tokens=False).ids
     assert [
         vocabulary.decode(w).strip() for w in vocabulary.split_words(tokens, language)
     ] == expected

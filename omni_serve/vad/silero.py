@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from omni_serve.errors import ConfigError
+from omni_serve.loading import disk_cache
 from omni_serve.loading.onnx.session import open_session
 
 if TYPE_CHECKING:
@@ -36,12 +37,25 @@ _PRIMING_FRAMES = 8
 @functools.cache
 def model() -> "InferenceSession":
     """Loads the model, which all streams in the process share."""
+    path = model_path()
+
+    def rewrite() -> bytes:
+        from omni_serve.vad.batched_convolutions import with_batched_convolutions
+
+        return with_batched_convolutions(path)
+
+    # The rewriting is quick, but it needs the onnx package, which is slow to import.
+    key = disk_cache.key("silero", [path], Path(__file__).parent)
+    return open_session(disk_cache.get_or_build(key, rewrite, however_small=True))
+
+
+def model_path() -> Path:
     # The package is found but not imported, because importing it would load torch.
     package = importlib.util.find_spec("silero_vad")
     if package and package.origin:
         path = Path(package.origin).parent / "data" / "silero_vad_16k_sequence.onnx"
         if path.is_file():
-            return open_session(str(path))
+            return path
     raise ConfigError("turn detection needs its model: pip install 'silero-vad>=6.3,<7'")
 
 

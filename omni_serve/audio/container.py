@@ -20,6 +20,9 @@ MAX_BYTES_PER_PACKET = 256 << 20
 
 # These formats hold their own data. Playlists (hls, concat, dash, sdp) name other files and URLs.
 _CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,amr,mov,matroska,avi,mpeg"
+# By default FFmpeg cuts a wav into very small packets, and spends milliseconds on searching 32 of
+# them for compressed audio that poses as samples. That would show in the first.
+_WAV_OPTIONS = {"max_size": "16384", "max_probe_packets": "1"}
 _OGG_HEADER_BYTES = 32 << 20
 _FLAC_LAST_BLOCK = 0x80
 _FLAC_COMMENT_BLOCK = 4
@@ -69,8 +72,10 @@ def open_container(source: MediaBytes | LimitedReader) -> av.container.InputCont
     if _count_vorbis_comments(file.data) > MAX_COMMENTS:
         raise InvalidRequest(f"the file has more than {MAX_COMMENTS} tags", "messages")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-    if _is_wav_longer_than_declared(file.data):
-        options["ignore_length"] = "1"
+    if file.data[:4] == b"RIFF" and file.data[8:12] == b"WAVE":
+        options |= _WAV_OPTIONS
+        if _is_wav_longer_than_declared(file.data):
+            options["ignore_length"] = "1"
     file.deadline = time.thread_time() + OPENING_SECONDS
     try:
         return av.open(
@@ -139,8 +144,6 @@ def _comment_list_offsets(data: MediaBytes) -> Iterator[int]:
 
 def _is_wav_longer_than_declared(data: MediaBytes) -> bool:
     """Detects wavs that were concatenated, or whose recorder died before it set the length."""
-    if data[:4] != b"RIFF" or data[8:12] != b"WAVE":
-        return False
     declared_end = 8 + uint32(data, 4)
     tags_follow = b"ID3" in data[declared_end : declared_end + 12].upper()
     return len(data) > declared_end + 4096 and not tags_follow

@@ -86,4 +86,6 @@ class Whisper(Engine):
 
     def drop(self, id: str) -> None:
         self._jobs.pop(id, None)
-        self._batcher.requests.pop(id, None)
+        request = self._batcher.requests.pop(id, None)
+        if request:
+            request.close()

@@ -17,7 +17,7 @@ from omni_serve.models.whisper.languages import LANGUAGE_NAMES
 from omni_serve.models.whisper.pauses import RATE
 from omni_serve.models.whisper.transcriber import ModelCall, PartialTranscript, WhisperTranscriber
 from omni_serve.payload import Payload
-from omni_serve.types.media import Damage, MediaBytes, SharedFile
+from omni_serve.types.media import Damage, FileBytes, MediaBytes, SharedFile
 from omni_serve.types.prompt import CHAT_OPTIONS
 from omni_serve.types.query import Message, Query, flattened
 
@@ -137,6 +137,12 @@ class ASRRequest:
             return result
         self.calls = result
         return None
+
+    def close(self) -> None:
+        """Closes its file now. The garbage collector may not come for hours."""
+        for clip in self._clips:
+            if isinstance(clip.data, FileBytes):
+                clip.data.close()
 
     def _run(self) -> Iterator[list[ModelCall] | ASRChunk]:
         """Yields an empty list of calls where it has done enough for one step."""

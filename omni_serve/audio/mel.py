@@ -14,7 +14,9 @@ def power_spectrogram(samples: np.ndarray) -> np.ndarray:
     """Returns [frames, frequencies], with a frame for each whole hop."""
     padded = np.pad(samples, FFT_SIZE // 2, "reflect")
     frames = np.lib.stride_tricks.sliding_window_view(padded, FFT_SIZE)[::HOP_LENGTH][:-1]
-    return np.abs(np.fft.rfft(frames * _HANN_WINDOW)) ** 2
+    # NumPy works in float32 only if it has to scale the result, and that takes half as long.
+    spectra = np.fft.rfft(frames * _HANN_WINDOW, norm="ortho")
+    return np.abs(spectra) ** 2 * FFT_SIZE
 
 
 @cache

@@ -2,6 +2,8 @@
 
 A window's keys and values are whole blocks of its own rows, and then blocks of the precomputed
 padding. The window's attention bias masks the unused positions of both.
+
+Hidden states are [2, rows, hidden size]: the residual stream, and what the kernel is to add to it.
 """
 
 import math
@@ -121,11 +123,13 @@ class Int8Whisper(WhisperBackend[np.ndarray, np.ndarray, BlockKVCache]):
             window_slots.add(blocks, positions[: window.num_rows], _bias(window))
 
         counts = [window.num_rows for window in windows]
-        residual = np.concatenate([window.hidden_states for window in windows])
-        residual += self._run(residual, counts, {"stage": stage, "window_slots": window_slots})
-        by_window = np.split(residual, np.cumsum(counts)[:-1])
-        for window, hidden_states in zip(windows, by_window, strict=True):
-            window.hidden_states = hidden_states
+        hidden_states = windows[0].hidden_states
+        if len(windows) > 1:
+            hidden_states = np.concatenate([window.hidden_states for window in windows], axis=1)
+        self._run(hidden_states, counts, {"stage": stage, "window_slots": window_slots})
+        by_window = np.split(hidden_states, np.cumsum(counts)[:-1], axis=1)
+        for window, own_states in zip(windows, by_window, strict=True):
+            window.hidden_states = own_states
             window.next_layer = stage + 1
         return caches
 
@@ -160,7 +164,7 @@ class Int8Whisper(WhisperBackend[np.ndarray, np.ndarray, BlockKVCache]):
             "logits": logits,
         }
         self._launcher.reserve_linear(len(x), sizes.widest_input, sizes.widest_output)
-        self._run(x, counts, arguments)
+        self._run(np.stack([x, np.zeros_like(x)]), counts, arguments)
 
         start = 0
         for call, count in zip(calls, counts, strict=True):
@@ -176,21 +180,22 @@ class Int8Whisper(WhisperBackend[np.ndarray, np.ndarray, BlockKVCache]):
         # The kernel reads a row of inputs up to the next multiple of HADAMARD_SIZE.
         rows_after = 1 + math.ceil(HADAMARD_SIZE / num_bins)
         hidden_size = self._sizes.hidden_size
-        rows = np.empty((num_frames // 2, hidden_size), np.float32)
+        hidden_states = np.zeros((2, num_frames // 2, hidden_size), np.float32)
         arguments: dict[str, KernelArgument] = {
             "stage": CONVOLUTION_STAGE,
             "mel": np.pad(mel, [(1, rows_after), (0, 0)]),
             "convolved": np.zeros((num_frames + 2, hidden_size), np.float32),
         }
-        self._run(rows, [], arguments)
-        return rows[:num_rows] + self._weights.audio_positions[:num_rows]
+        self._run(hidden_states, [], arguments)
+        hidden_states[1, :num_rows] = self._weights.audio_positions[:num_rows]
+        return hidden_states[:, :num_rows]
 
     def _run(
-        self, residual: np.ndarray, counts: list[int], arguments: Mapping[str, KernelArgument]
-    ) -> np.ndarray:
-        """Runs a pass, and returns the last block's output, which is not yet in `residual`."""
+        self, hidden_states: np.ndarray, counts: list[int], arguments: Mapping[str, KernelArgument]
+    ) -> None:
+        """Runs a pass, which changes `hidden_states` in place."""
+        residual, block_output = hidden_states
         self._launcher.reserve_attention(len(residual), self._sizes.hidden_size)
-        block_output = np.zeros(residual.shape, np.float32)
         all_arguments: dict[str, KernelArgument] = {
             **dict.fromkeys(ARGUMENTS, 0),  # A stage does not read the other stages' arguments.
             **arguments,
@@ -199,7 +204,6 @@ class Int8Whisper(WhisperBackend[np.ndarray, np.ndarray, BlockKVCache]):
             "block_output": block_output,
         }
         self._launcher.run(all_arguments, counts, self.threads)
-        return block_output
 
     def _alignment_scores(self, window: _Window, queries: np.ndarray) -> list[np.ndarray]:
         """Returns each alignment head's cross-attention scores, [tokens, rows]."""

@@ -238,12 +238,14 @@ def _reveal_body(root: Element) -> None:
     for element in root.xpath(always_shown):
         del element.attrib["hidden"]
 
+    # An accordion's or a tab's panel is folded away as the text of `details` is.
+    opened_ids = set(root.xpath("//*[@aria-expanded or @role = 'tab']/@aria-controls"))
+    for element in root.xpath("//*[@hidden][@id]"):
+        if element.get("id") in opened_ids and _has_prose(element):
+            del element.attrib["hidden"]
+
     outermost = root.xpath("//*[@hidden][not(ancestor::*[@hidden])]")
-    passages = [
-        element
-        for element in outermost
-        if any(is_prose(text_of(paragraph)) for paragraph in element.iter("p"))
-    ]
+    passages = list(filter(_has_prose, outermost))
     if not passages:
         return
     hidden_chars = sum(len(text_of(passage)) for passage in passages)
@@ -252,3 +254,7 @@ def _reveal_body(root: Element) -> None:
     if is_substantial and 2 * hidden_chars > len(text_of(root)):
         for passage in passages:
             del passage.attrib["hidden"]
+
+
+def _has_prose(element: Element) -> bool:
+    return any(is_prose(text_of(paragraph)) for paragraph in element.iter("p"))

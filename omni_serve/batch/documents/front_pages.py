@@ -6,6 +6,7 @@ may be called "Under Cover", so the page must also look the part.
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from omni_serve.batch.documents.document import is_prose
@@ -50,7 +51,9 @@ _NOTICE = re.compile(
     r"|(?:Copyright|COPYRIGHT)\W+(?!Act|Law)(?:by )?(?:[A-Z][\w.]*\W+){0,3}\d{4}"
 )
 _CREDIT = re.compile(r"(?:\w+ ){0,4}by [A-Z]|(?:published|printed) ", re.IGNORECASE)
-_AUTHORS_OWN = {"epigraph", "dedication"}
+_AUTHORS_OWN = re.compile(r"epigraph|dedication|\bmotto")
+_QUOTATION = re.compile(r"[\"“‘«„].+ .+ .+[\"”’»“]")
+_ATTRIBUTION = re.compile(r"(?:[—–―]|--) ?\w")
 
 
 def types_of(element: Element) -> list[str]:
@@ -66,7 +69,7 @@ def classes_of(element: Element) -> list[str]:
 def is_authors_own(element: Element) -> bool:
     """Whether an element is an epigraph or a dedication, which is read wherever it stands."""
     names = types_of(element) + classes_of(element)
-    return not _AUTHORS_OWN.isdisjoint(names) or element.tag == "blockquote"
+    return any(map(_AUTHORS_OWN.search, names)) or element.tag == "blockquote"
 
 
 def front_page_named(name: str) -> FrontPage | None:
@@ -112,12 +115,29 @@ def front_page_of_element(element: Element, title: str | None) -> FrontPage | No
 def parts_to_read(element: Element, page: FrontPage) -> Iterator[Element]:
     """Yield a front page's epigraphs and dedications, and any text of the book that follows."""
     in_book = False
-    for line in _lines(element):
+    lines = list(_lines(element))
+    unmarked_epigraphs = set()
+    if page == "title":
+        unmarked_epigraphs = set(_unmarked_epigraphs(lines))
+    for line in lines:
+        if line in unmarked_epigraphs:
+            yield line
+            continue
         if page != "legal" and not is_authors_own(line):
             in_book = in_book or _is_sentence_of_the_book(line)
         is_quoted_notice = line.tag == "blockquote" and (page == "legal" or _is_notice(line))
         if (is_authors_own(line) and not is_quoted_notice) or (in_book and not _is_notice(line)):
             yield line
+
+
+def _unmarked_epigraphs(lines: list[Element]) -> Iterator[Element]:
+    """Yield each line that is in quotation marks, or is followed by a dash and its source."""
+    for line in lines:
+        if _QUOTATION.fullmatch(text_of(line)):
+            yield line
+    for line, following in pairwise(lines):
+        if line.tag not in HEADING_TAGS and _ATTRIBUTION.match(text_of(following)):
+            yield from (line, following)
 
 
 def _looks_like(page: FrontPage, element: Element, title: str | None) -> bool:

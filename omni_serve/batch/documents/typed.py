@@ -11,7 +11,11 @@ _GUTENBERG_START = re.compile(
     r"\*{3} ?START OF TH(?:E|IS) PROJECT GUTENBERG|\*END\*THE SMALL PRINT"
 )
 _GUTENBERG_CREDIT = re.compile(r"Produced by |E-?text prepared by ")
-_GUTENBERG_END = re.compile(r"(?:\*{3} ?)?End of (?:the |this )?Project Gutenberg", re.IGNORECASE)
+_GUTENBERG_END = re.compile(
+    r"\*{3} ?End of (?:the |this )?Project Gutenberg"
+    r"|End of (?:the |this )?Project Gutenberg(?:['’]s|\W+E-?(?:book|text))",
+    re.IGNORECASE,
+)
 _NOTES_HEADING = re.compile(
     r"(?:(?:foot ?|end ?)?notes?(?: (?:to|on|for) chapter \w+)?"
     r"|anmerkungen|fußnoten|notas|noten)[.:]?",

@@ -68,8 +68,8 @@ def unread_kind(element: Element, in_heading: bool = False, in_verse: bool = Fal
             return "hidden passages"
         if in_verse and not in_heading and _is_line_number(element):
             return "line numbers"
-    if tag == "button" and in_heading:
-        return None  # It folds the section away, and its label is the heading.
+    if tag == "button" and (in_heading or text_of(element).endswith("?")):
+        return None  # It folds a section or an answer away, and its label is their heading.
     if tag == "pre" and element.find("code") is not None:
         return "code blocks"
     if tag == "math" and next(element.iter(*_MATH_LAYOUT_TAGS), None) is not None:
@@ -102,7 +102,7 @@ def _kind_by_class(element: Element) -> str | None:
             continue
         if kind == "line numbers" and re.search(r"[^\W\d]{2}", text_of(element)):
             continue
-        if kind in _MAX_CHARS and next(element.iter("h1", "h2", "h3"), None) is not None:
+        if kind in _MAX_CHARS and next(element.iter(*HEADING_TAGS), None) is not None:
             continue
         return kind
     return None

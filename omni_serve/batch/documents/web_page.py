@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import groupby
+from itertools import chain, groupby
 
 from lxml import etree
 
@@ -36,15 +36,19 @@ _FURNITURE_WORDS = re.compile(
     r"catlinks|navbox|noprint|printfooter"
 )
 _FURNITURE_TAGS = {"aside", "footer", "form", "dialog"}
+_SEPARATORS = " \t\r\n\xa0|·•»›>/-"
 _ITEM_TAGS = {"li", "dt", "dd", "tr", "td", "th"}
 """A list or a table in the article is kept whole or not at all."""
+_ENTRY_TAGS = {"li", "dd", "tr"}
 _CONTROL_TAGS = {"input", "button", "select", "textarea"}
 _WORD_IN_A_NAME = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _INDEX = "data-omni-index"
+_MAINS = ".//*[self::main or @role = 'main']"
 _FRAMES = ".//*[self::article or self::main or @role = 'main' or @itemprop = 'articleBody']"
 _MAX_LABEL_CHARS = 40
 _MAX_SITE_NAME_WORDS = 4
 _FEW_CHARS = 200
+_MIN_ENTRIES = 2
 _MIN_PASSAGE_CHARS = 400
 """Unnamed prose of this length is read even outside `main`, as a book's preface may stand."""
 
@@ -53,7 +57,9 @@ def mark_furniture(body: Element, document: SourceDocument) -> None:
     """Set `FURNITURE` on the elements that are not read."""
     headline = _headline(body, document.title or "")
     _mark_landmarks(body, headline)
-    if not body.xpath(_FRAMES) and not any(map(_leaves_the_page, body.iter("a"))):
+    has_links = any(map(_leaves_the_page, body.iter("a")))
+    has_controls = next(body.iter(*_CONTROL_TAGS), None) is not None
+    if not (has_links or has_controls or body.xpath(_FRAMES)):
         return
     _wrap_loose_links(body)
     page = _WebPage(body, headline)
@@ -113,16 +119,18 @@ def _mark_landmarks(body: Element, headline: Element | None) -> None:
 
 def _may_be_the_books(element: Element) -> bool:
     """Whether a landmark may be an epigraph, a box or a signature: prose, or amid paragraphs."""
-    if any(map(_leaves_the_page, element.iter("a"))):
-        return False
-    if element.tag != "footer" and any(is_prose(text_of(each)) for each in element.iter()):
+    has_links = any(map(_leaves_the_page, element.iter("a")))
+    has_prose = any(is_prose(text_of(each)) for each in element.iter())
+    if has_prose and not has_links and element.tag != "footer":
         return True
+    if has_links and not has_prose:
+        return False
     before = element.getprevious()
     after = element.getnext()
     text_tags = ("p", "blockquote", *HEADING_TAGS)
     follows_text = before is not None and before.tag in text_tags
     if after is None:
-        return follows_text and element.getparent().tag != "body"
+        return follows_text and not has_links and element.getparent().tag != "body"
     return follows_text and after.tag in text_tags
 
 
@@ -144,24 +152,24 @@ def _leaves_the_page(link: Element) -> bool:
     return not link.get("href", "#").startswith("#") or link.get("href") == "#"
 
 
-def _extract_article(body: Element, document: SourceDocument) -> set[Element] | None:
-    """Return the elements with text that readability takes for the article, if it can tell."""
+def _extract_article(body: Element, document: SourceDocument) -> set[Element]:
+    """Return the elements with text that readability takes for the article. It may take none."""
     from readability.readability import Document, Unparseable  # slow to import
 
-    if body.xpath("count(.//*)") > MAX_EXTRACTED_ELEMENTS:
-        return None
     elements = list(body.iter())
     for index, element in enumerate(elements):
         element.set(_INDEX, str(index))
+    if len(elements) > MAX_EXTRACTED_ELEMENTS:
+        return set()
     try:
         summary = Document(etree.tostring(body, encoding="unicode", method="html")).summary()
     except Unparseable as error:
-        log.warning("%s: no article was found, so all its text is read: %s", document.path, error)
-        return None
+        log.warning("%s: no article was found, so all its prose is read: %s", document.path, error)
+        return set()
     article = etree.fromstring(summary.encode(), etree.HTMLParser(encoding="utf-8"))
     # Readability wraps loose text in paragraphs of its own, which have no index.
     indices = article.xpath(f"//text()[normalize-space()]/ancestor::*[@{_INDEX}][1]/@{_INDEX}")
-    return {elements[int(index)] for index in indices} or None
+    return {elements[int(index)] for index in indices}
 
 
 @dataclass(slots=True)
@@ -173,7 +181,22 @@ class _TextMeasure:
     num_links: int = 0
     """The links that lead to other pages."""
     prose_chars: int = 0
+    num_entries: int = 0
+    """The items and rows that have words outside their links, as a menu's have not."""
     has_control: bool = False
+
+    @property
+    def has_content(self) -> bool:
+        """Whether it holds sentences, or a list or a table such as a recipe's."""
+        return self.prose_chars > 0 or self.num_entries >= _MIN_ENTRIES
+
+    @property
+    def is_widget(self) -> bool:
+        return self.is_mostly_links or self.has_control
+
+    @property
+    def is_teasers(self) -> bool:
+        return self.num_links > 2 and 4 * self.link_chars > self.chars
 
     @property
     def is_mostly_links(self) -> bool:
@@ -196,6 +219,7 @@ class _TextMeasure:
         self.link_chars += other.link_chars
         self.num_links += other.num_links
         self.prose_chars += other.prose_chars
+        self.num_entries += other.num_entries
         self.has_control |= other.has_control
 
 
@@ -203,6 +227,8 @@ class _Zone(Enum):
     """Where an element stands. The nearer to the text, the more it takes to call it furniture."""
 
     OUTSIDE = auto()
+    BESIDE = auto()
+    """After the article's element, in the same parent or in the same `main`."""
     EDGE = auto()
     """In the article's element, or after its headline, but before or after its text."""
     TEXT = auto()
@@ -214,9 +240,11 @@ class _WebPage:
         self._headline = headline
         self._measures: dict[Element, _TextMeasure] = {}
         """The measure of each block, and of each element that holds a block."""
+        self._prose_blocks: list[Element] = []
         self._measure(body)
         self._frames = {each for each in body.xpath(_FRAMES) if each in self._measures}
         """The elements that declare themselves the page's article or its main content."""
+        self._mains = set(body.xpath(_MAINS))
         self._frame = body
         self._article: set[Element] = set()
         """The elements of the article, with their ancestors."""
@@ -235,13 +263,16 @@ class _WebPage:
             is_links = measure.is_mostly_links and not measure.prose_chars
             if is_links and (measure.num_links > 1 or _is_named_furniture(element)):
                 return True
-            if self._frames and element not in framed and _is_named_furniture(element):
+            is_outside = self._frames and element not in framed
+            if (is_outside or measure.has_control) and _is_named_furniture(element):
                 return True
         return False
 
-    def mark(self, extracted: set[Element] | None) -> None:
-        """Mark the furniture. Without an `extracted` article, only menus that say so are marked."""
-        text = {each for each in extracted or () if not self._is_in_a_notice(each)}
+    def mark(self, extracted: set[Element]) -> None:
+        """Mark the furniture. If no article was `extracted`, all the page's prose counts as one."""
+        text = {each for each in extracted if not self._is_in_a_notice(each)}
+        if not text:
+            text = {each for each in self._prose_blocks if not self._is_in_a_notice(each)}
         if not text:
             for element, measure in self._measures.items():
                 if measure.is_mostly_links and _is_named_furniture(element):
@@ -272,7 +303,7 @@ class _WebPage:
             in_link = True
             measure.num_links = 1
         own_texts = [element.text, *(child.tail for child in element)]
-        measure.chars = sum(len(text.strip()) for text in own_texts if text)
+        measure.chars = sum(len(text.strip(_SEPARATORS)) for text in own_texts if text)
         own_chars = measure.chars
         if in_link:
             measure.link_chars = measure.chars
@@ -283,11 +314,16 @@ class _WebPage:
 
         if holds_blocks and own_chars > 200 and not in_link:
             measure.prose_chars += own_chars
+            self._prose_blocks.append(element)
         elif element.tag in BLOCK_TAGS and not holds_blocks:
             is_all_links = measure.link_chars > 0.9 * measure.chars
             is_list_of_links = measure.is_mostly_links and measure.num_links > 4
             if not is_all_links and not is_list_of_links and is_prose(text_of(element)):
                 measure.prose_chars = measure.chars
+                self._prose_blocks.append(element)
+        is_entry = element.tag in _ENTRY_TAGS and measure.chars > measure.link_chars
+        if is_entry and not measure.num_entries and not _has_linked_heading(element):
+            measure.num_entries = 1
         if holds_blocks or element.tag in BLOCK_TAGS:
             self._measures[element] = measure
         return measure
@@ -333,6 +369,8 @@ class _WebPage:
                 own_zone = _Zone.TEXT
             elif zone is _Zone.OUTSIDE and _position(element) in self._span_of_lead:
                 own_zone = _Zone.EDGE
+            elif zone is _Zone.OUTSIDE and self._is_beside_the_frame(element):
+                own_zone = _Zone.BESIDE
 
             if element in self._article:
                 self._visit(element, zone)
@@ -340,35 +378,67 @@ class _WebPage:
                 self._visit(element, _Zone.TEXT)
             elif self._is_furniture(element, measure, own_zone):
                 element.set(FURNITURE, _MENUS)
-            elif own_zone is _Zone.OUTSIDE and measure.is_passage:
+            elif own_zone in (_Zone.OUTSIDE, _Zone.BESIDE) and measure.has_content:
                 self._visit(element, _Zone.EDGE)
             else:
                 self._visit(element, own_zone)
 
+    def _is_beside_the_frame(self, element: Element) -> bool:
+        if self._frame in self._mains or _position(element) < _position(self._frame):
+            return False
+        is_in_main = not self._mains.isdisjoint(element.iterancestors())
+        return is_in_main or element.getparent() is self._frame.getparent()
+
     def _is_furniture(self, element: Element, measure: _TextMeasure, zone: _Zone) -> bool:
         """Judge an element that readability left out."""
-        is_heading = element.tag in HEADING_TAGS
-        if is_heading and (zone is not _Zone.OUTSIDE or heading_level(text_of(element))):
+        is_inside = zone in (_Zone.EDGE, _Zone.TEXT)
+        if element.tag in HEADING_TAGS and (is_inside or heading_level(text_of(element))):
             return False
-        is_named = _is_named_furniture(element)
-        is_widget = measure.is_mostly_links or measure.has_control
         if zone is _Zone.TEXT:
-            has_content = measure.prose_chars or measure.chars > _MAX_LABEL_CHARS
-            return is_named and (is_widget or not has_content)
+            return _is_furniture_amid_text(element, measure)
         if zone is _Zone.EDGE:
-            is_sentence = element.tag == "p" and ends_sentence(text_of(element))
-            if is_sentence or (element.tag in _ITEM_TAGS and not is_named):
-                return False
-            if is_named:
-                return measure.is_interactive or not measure.prose_chars
-            return is_widget and not measure.prose_chars
+            return _is_furniture_at_the_edge(element, measure)
 
-        if is_named:
+        if _is_named_furniture(element):
             return True
+        is_declared = self._frame in self._frames
+        may_be_text = zone is _Zone.BESIDE or not is_declared
+        if may_be_text and measure.has_content and not _has_linked_heading(element):
+            return measure.is_teasers
         if not measure.prose_chars:
-            return measure.is_interactive or self._frame in self._frames
-        is_teasers = measure.num_links > 2 and 4 * measure.link_chars > measure.chars
-        return not measure.is_passage and (self._frame in self._frames or is_teasers)
+            return measure.is_interactive or is_declared
+        return not measure.is_passage and (is_declared or measure.is_teasers)
+
+
+def _is_furniture_amid_text(element: Element, measure: _TextMeasure) -> bool:
+    if not _is_named_furniture(element):
+        return False
+    if measure.is_widget:
+        return True
+    if measure.prose_chars or measure.chars > _MAX_LABEL_CHARS:
+        return False
+    # A page builder calls each of the article's headings and lists a widget.
+    has_heading = next(element.iter(*HEADING_TAGS), None) is not None
+    return measure.is_interactive or not (has_heading or measure.has_content)
+
+
+def _is_furniture_at_the_edge(element: Element, measure: _TextMeasure) -> bool:
+    if element.tag == "p" and ends_sentence(text_of(element)):
+        return False
+    if not _is_named_furniture(element):
+        return measure.is_widget and not measure.has_content and element.tag not in _ITEM_TAGS
+    if not measure.prose_chars:
+        return True
+    is_box = element.tag == "aside" and not _has_furniture_name(element)
+    if is_box and not _has_linked_heading(element):
+        return measure.is_widget or measure.is_teasers
+    return measure.is_interactive
+
+
+def _has_linked_heading(element: Element) -> bool:
+    """Whether an element has a heading that leads to another page, as a teaser has."""
+    links = (each.xpath(".//a | ancestor::a") for each in element.iter(*HEADING_TAGS))
+    return any(map(_leaves_the_page, chain.from_iterable(links)))
 
 
 def _markup_of_section(element: Element) -> tuple[str, str, str] | None:
@@ -396,9 +466,13 @@ def _position(element: Element) -> int:
 def _is_named_furniture(element: Element) -> bool:
     if element.tag in _FURNITURE_TAGS or element.get("role") in ("dialog", "alertdialog"):
         return True
+    return _has_furniture_name(element)
+
+
+def _has_furniture_name(element: Element) -> bool:
     names = element.get("class", "")
     # A section's id is made from its heading, which may well be "Related work".
-    if element.tag != "section" and element.tag not in HEADING_TAGS:
+    if element.tag not in ("section", *HEADING_TAGS) and "section" not in names.split():
         names += " " + element.get("id", "")
     words = _WORD_IN_A_NAME.findall(names)
     return any(_FURNITURE_WORDS.fullmatch(word.lower()) for word in words)

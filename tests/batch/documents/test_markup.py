@@ -181,3 +181,15 @@ def test_a_page_from_a_word_processor_is_read_without_its_furniture(read):
 
 def test_pandocs_attributes_are_not_read(read):
     assert outline(read("a.md", "See [the gate](a.html){.big}.")) == ["See the gate."]
+
+
+@pytest.mark.parametrize(
+    ("epigraph", "said"),
+    [
+        ('<p class="book-epigraph">Salt of the Earth</p>', ["Salt of the Earth."]),
+        ("<p>All is salt</p><p>— Bo Chen</p>", ["All is salt.", "— Bo Chen."]),
+    ],
+)
+def test_an_epigraph_on_the_title_page_needs_no_type(read_epub, epigraph, said):
+    page = f'<section epub:type="titlepage"><h1>Salt</h1><p>Ann Lee</p>{epigraph}</section>'
+    assert texts(read_epub(page, "<p>It rained.</p>")) == [*said, "It rained."]

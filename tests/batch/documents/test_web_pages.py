@@ -113,3 +113,55 @@ def test_the_sites_name_is_no_headline(read):
     header = "<title>News</title><header><h1>News</h1><p>We tell it as it is.</p></header>"
     page = f"{header}{BEFORE}<article>{ARTICLE}</article>"
     assert texts(read("a.html", page)) == ["Bridge shut.", *PARAGRAPHS]
+
+
+STEPS = "<h2>Method</h2><ul><li><input type=checkbox> Two eggs<li>Some <a href=/salt>salt</a></ul>"
+SEQUEL = "<h2>Later</h2><p>It opened in May, as <a href=/plan>the plan</a> had said.</p>"
+SAID_STEPS = ["Method.", "Two eggs.", "Some salt."]
+SAID_SEQUEL = ["Later.", "It opened in May, as the plan had said."]
+
+
+@pytest.mark.parametrize(("part", "said"), [(STEPS, SAID_STEPS), (SEQUEL, SAID_SEQUEL)])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "<main><article>{article}</article><section>{part}</section></main>",
+        "<main><div>{article}</div><div class=card>{part}</div></main>",
+        "<div><div>{article}</div></div><div class=card>{part}</div>",
+        "<article>{article}</article><article>{part}</article>",
+        "<main><div>{article}</div><div class=section id=related-work>{part}</div></main>",
+    ],
+)
+def test_a_short_part_after_the_longest_is_read(read, layout, part, said):
+    page = BEFORE + layout.format(article=ARTICLE + f"<p>{PARAGRAPHS[2]}</p>" * 9, part=part)
+    assert texts(read("a.html", page + AFTER))[-len(said) :] == said
+
+
+def test_teasers_beside_the_article_are_not_read(read):
+    teaser = "<div><h3><a href=/leeks>Leeks</a></h3><p>There are ten ways to cook them.</p></div>"
+    page = f"{BEFORE}<main><article>{ARTICLE}</article><section>{teaser * 2}</section></main>"
+    assert texts(read("a.html", page)) == ["Bridge shut.", *PARAGRAPHS]
+
+
+def test_a_table_of_linked_names_is_read(read):
+    rows = "<tr><td><a href=/a>Ashford</a><td>12<tr><td><a href=/b>Brill</a><td>9"
+    page = f"{BEFORE}<article>{ARTICLE}<table>{rows}</table></article>"
+    assert texts(read("a.html", page))[-2:] == ["Ashford, 12.", "Brill, 9."]
+
+
+def test_an_article_may_be_made_of_widgets(read):
+    parts = [ARTICLE, "<h2>Later</h2>", "<p>It opened in May as planned.</p>"]
+    page = BEFORE + "".join(f"<div class=widget>{part}</div>" for part in parts)
+    said = ["Bridge shut.", *PARAGRAPHS, "Later.", "It opened in May as planned."]
+    assert texts(read("a.html", page)) == said
+
+
+def test_a_question_and_its_folded_answer_are_read(read):
+    question = "<button aria-expanded=false aria-controls=a>Is it safe?</button>"
+    page = f"{ARTICLE}{question}<div id=a hidden><p>It is safe for walkers.</p></div>"
+    assert texts(read("a.html", page))[-2:] == ["Is it safe?", "It is safe for walkers."]
+
+
+def test_a_notice_with_a_button_needs_no_links(read):
+    notice = "<div class=cookies><p>This site stores some cookies.</p><button>OK</button></div>"
+    assert texts(read("a.html", notice + ARTICLE)) == ["Bridge shut.", *PARAGRAPHS]

@@ -63,7 +63,7 @@ def _replace_emoji(match: re.Match[str]) -> str:
 def _mend_broken_word(match: re.Match[str]) -> str:
     """A hyphen at the end of a line is the typesetter's, unless the word looks like a compound."""
     head, tail = match.groups()
-    if tail in ("and", "or"):  # "pre- and post-war"
+    if tail in ("and", "or", "und", "oder"):  # "pre- and post-war"
         return match[0]
     joined = head + tail
     is_compound = (

@@ -50,6 +50,8 @@ _OPENERS = _words(
     "Those Today Was We What When Where Which While Who Why Yes Yet You Your"
 )
 _MAY_BE_ORDINAL = re.compile(r"\d{1,3}|\d\d?\.\d\d?|[IVX]{1,6}")
+_UNIT_LETTER = re.compile(r"(?:[°º] ?[CF]|(?<!\d)\d{1,3} ?[WVL]|\d ?[mh])\Z")
+"""The letter of "20 °C" is no initial. After a year, as in "1815 W. Müller", it may be."""
 _LAST_WORD = re.compile(r"[^\W_][\w.:]*\Z")
 _DOTTED = re.compile(r"(?:[^\W\d_]\.)+[^\W\d_]|[\d:]+[ap]\.m", re.IGNORECASE)
 
@@ -93,6 +95,8 @@ def ends_sentence(before: str, following: str, language: str) -> bool:
         return False
     if following[0].isdigit() and word.lower() in _BEFORE_NUMBER | _TRAILING:
         return language == "en" and _PLAIN_WORD.search(before) is not None
+    if before.endswith(("°C", "°F")):
+        return True
     if word in _AMBIGUOUS or (len(word) == 1 and word.isalpha()) or _DOTTED.fullmatch(word):
         return opens_sentence(following)
     return True
@@ -115,6 +119,8 @@ def _ends_sentence_by_conventions(before: str, following: str, language: str) ->
         is_ordinal = is_short or around.follows(conventions.ordinal_cue)
     if not conventions.capitalizes_nouns and re.search(r"\d ?[a-z]\Z", before):
         return True  # It is a unit, as in "1 h.".
+    if _UNIT_LETTER.search(before[-10:]):
+        return True
     is_initial = len(word) == 1 and word.isalpha()
     if is_ordinal or (is_initial and conventions.openers):
         return abbreviations.opens_sentence(following)

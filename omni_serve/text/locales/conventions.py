@@ -63,6 +63,8 @@ class Reading(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A pattern for what is attached to the number, such as the "e" of "3e"."""
     up_to: int | None = None
     """The largest number that is read so."""
+    corrections: dict[str, str] = {}
+    """Patterns in this reading's words, and what to say instead."""
 
     def fits(self, value: int, written: str, suffix: str, around: Surroundings) -> bool:
         return (
@@ -90,6 +92,8 @@ class Conventions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     minus: str = ""
     point: str = ""
     """The words for the minus sign and the decimal mark, in place of CLDR's."""
+    sign_cue: str = ""
+    """A pattern for the words after which the dash of "– 3 °C" is a minus, despite the space."""
     dot: str = ""
     """The word for the full stop in a version number. By default it is the decimal mark's."""
     decimals: Literal["digits", "pairs", "fraction"] = "digits"

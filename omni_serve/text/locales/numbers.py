@@ -29,6 +29,8 @@ _MINUS = (
     rf"(?:{WORD_START}(?<![\d)\]%°€.,–-])|(?<=\d[eE]))"  # not in "A-6" or "3-5", but in "1e-5"
     rf"[-–](?=(?:{_CURRENCY_SIGN} ?)?\d)|−"
 )
+_SPACED_MINUS = r"(?<= )[-–] (?=\d[\d.,]*+ ?(?:[°%]|(?i:gra[dau]|degr)))"
+"""Newspapers set a space after the sign of a temperature or a percentage."""
 _PHONE_DIGITS = range(7, 17)
 _SHORTEST_GROUP_IN_PAIRS = 4
 
@@ -74,6 +76,7 @@ class NumberRules:
             rule(rf"{START}\d+(?:-\d+){{2,}}{END}")(self._code),
             rule(rf"{START}\d++(?:\.\d++)++")(self._section),
             rule(_MINUS)(self._minus),
+            rule(_SPACED_MINUS)(self._spaced_minus),
         ]
 
     def ordinal_rules(self) -> list[Rule]:
@@ -170,6 +173,11 @@ class NumberRules:
 
     def _minus(self, match: Match) -> str:
         return f"{self._speller.minus} "
+
+    def _spaced_minus(self, match: Match) -> str | None:
+        if Surroundings.of(match).follows(self._conventions.sign_cue):
+            return self._minus(match)
+        return None
 
     def _ordinal(self, match: Match) -> str | None:
         digits = match["digits"]

@@ -128,7 +128,10 @@ class NumberSpeller:
         """Say a number by the first of `readings` that fits, or return None if none does."""
         for reading in readings:
             if reading.fits(value, written or str(value), suffix, around):
-                return self.fill(reading.say, value, parts)
+                words = self.fill(reading.say, value, parts)
+                for pattern, said in reading.corrections.items():
+                    words = re.sub(pattern, said, words)
+                return words
         return None
 
     def fill(self, say: str, value: int, parts: dict[str, str] | None = None) -> str:

@@ -116,7 +116,9 @@ class _EpubReader:
                 skipped["pages outside the reading order"] += 1
             elif self._find(name):
                 pages[name] = guide_type
-            elif before_contents or any(map(front_page_named, (guide_type, _stem(name), item_id))):
+            elif before_contents or any(
+                map(_names_a_front_page, (guide_type, _stem(name), item_id))
+            ):
                 log.warning("%s: the front page %s is missing", self._document.path, name)
             else:
                 raise self._missing(name)
@@ -213,6 +215,11 @@ class _EpubReader:
 
 def _is_navigation(item: Element) -> bool:
     return "nav" in item.get("properties", "").split()
+
+
+def _names_a_front_page(name: str) -> bool:
+    """Whether any word of a name such as "front_cover1" suggests one."""
+    return any(map(front_page_named, re.findall(r"[A-Za-z]+", name)))
 
 
 def _stem(name: str) -> str:

@@ -30,7 +30,11 @@ CHAPTER = re.compile(
     rf" {_NUMBER}){_THEN_A_TITLE}|第\w{{1,6}}[章回]"
     r"|(?i:prologue|epilogue|preface|foreword|afterword|introduction)(?=\.?$|:)"
 )
-CONTENTS = re.compile(r"(?:table of )?contents[.:]?", re.IGNORECASE)
+CONTENTS = re.compile(
+    r"(?:(?:table of )?contents|inhalt(?:sverzeichnis)?|table des matières|sommaire|[ií]ndice"
+    r"|sum[aá]rio|inhoud(?:sopgave)?)[.:]?",
+    re.IGNORECASE,
+)
 NUMERAL = re.compile(rf"(?:\d{{1,4}}|{_ROMAN})[.:]?")
 _NUMBERED_LINE = re.compile(rf"(?:\d{{1,3}}|{_ROMAN})\.?|{_ROMAN}\. +[A-Z].{{1,60}}\w")
 _HASHES = re.compile(r"(#{1,6}) +(?=\S)")

@@ -292,7 +292,16 @@ class _WebPage:
         if self._headline is not None:
             self._article |= _with_ancestors([self._headline])
             self._span_of_lead = range(_position(self._headline), _position(self._frame))
+        self._forget_shared_names()
         self._visit(self._body, _Zone.OUTSIDE)
+
+    def _forget_shared_names(self) -> None:
+        """Remove each class that the article has too, as where a builder calls all a "widget"."""
+        classes = {each.get("class", "") for each in self._article}
+        shared = set(filter(_has_furniture_word, classes))
+        for element in self._measures:
+            if element.get("class", "") in shared and element not in self._article:
+                element.attrib.pop("class", None)
 
     def _measure(self, element: Element, in_link: bool = False) -> _TextMeasure:
         measure = _TextMeasure(has_control=element.tag in _CONTROL_TAGS)
@@ -474,6 +483,10 @@ def _has_furniture_name(element: Element) -> bool:
     # A section's id is made from its heading, which may well be "Related work".
     if element.tag not in ("section", *HEADING_TAGS) and "section" not in names.split():
         names += " " + element.get("id", "")
+    return _has_furniture_word(names)
+
+
+def _has_furniture_word(names: str) -> bool:
     words = _WORD_IN_A_NAME.findall(names)
     return any(_FURNITURE_WORDS.fullmatch(word.lower()) for word in words)
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from omni_serve.errors import ConfigError
-from tests.batch.documents.books import outline, spoken
+from tests.batch.documents.books import outline, spoken, texts
 
 MARKDOWN = """\
 ---
@@ -192,4 +192,4 @@ def test_pandocs_attributes_are_not_read(read):
 )
 def test_an_epigraph_on_the_title_page_needs_no_type(read_epub, epigraph, said):
     page = f'<section epub:type="titlepage"><h1>Salt</h1><p>Ann Lee</p>{epigraph}</section>'
-    assert texts(read_epub(page, "<p>It rained.</p>")) == [*said, "It rained."]
+    assert texts(read_epub(page + "<p>It rained.</p>")) == [*said, "It rained."]

@@ -42,8 +42,9 @@ from omni_serve.voices.request import GivenVoice, VoiceRequest, parse_voice
 from omni_serve.voices.uploads import VoiceUploads
 
 Priority = Literal["live", "batch"]
-AllowVoiceTags = bool | Literal["listed"] | None
-"""Whether tags in the text may change the voice. With "listed", only to the voices on offer.
+AllowVoiceTags = bool | Literal["listed", "presets"] | None
+"""Whether tags in the text may change the voice. With "listed", only to the voices on offer, and
+with "presets" only to those of them that are not stored, or back to the request's own.
 
 None, the default, allows what True does, except that `[word](/plain/)` stays a link and is not IPA.
 """
@@ -399,16 +400,18 @@ class AsyncOmni:
         text: str | ParsedText | None,
     ) -> Request:
         """Tell a request which voices its tags may name. `text` is the prompt, if it is whole."""
-        if allow not in (None, False, True, "listed"):
-            message = f"allow_voice_tags is True, False or 'listed', not {allow!r:.60}"
+        if allow not in (None, False, True, "listed", "presets"):
+            message = f"allow_voice_tags is True, False, 'listed' or 'presets', not {allow!r:.60}"
             raise InvalidRequest(message, "allow_voice_tags")
         if allow is False or not request.spoken or not request.spoken_form:
             return request
         if not self.voice_registry.abilities(voice.branch).changes_voice:
             return request
         # Only the caller's own text may name a path, and never what a thinker has written.
-        is_trusted = request.verbatim and allow != "listed"
-        allowed = self.voice_registry.allowed_voices(voice, open=is_trusted)
+        is_trusted = request.verbatim and allow in (None, True)
+        allowed = self.voice_registry.allowed_voices(
+            voice, open=is_trusted, with_stored=allow != "presets"
+        )
         if request.verbatim and text and not is_trusted:
             # Refuse an unknown voice now: once audio has left, it is too late for an HTTP status.
             names = text.voices if isinstance(text, ParsedText) else voices_outside_blocks(text)

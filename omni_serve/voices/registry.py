@@ -240,10 +240,13 @@ class VoiceRegistry:
             raise InvalidRequest("a blend's voices must be those of one model", param)
         return "+".join(terms)
 
-    def allowed_voices(self, voice: ResolvedVoice, *, open: bool) -> AllowedVoices:
+    def allowed_voices(
+        self, voice: ResolvedVoice, *, open: bool, with_stored: bool = True
+    ) -> AllowedVoices:
         """The voices that tags may change to, in a request that begins in `voice`."""
+        visible = {*self.presets, voice.label}
+        names = tuple(name for name in self.names if with_stored or name in visible)
         # The stored voices are in the key because a stored name can come to mean another voice.
-        names = tuple(self.names)
         stored = tuple((one.metadata.kind, one.metadata.voice) for one in self.stored)
         key = (voice.branch, names, stored)
         if key not in self._tag_voices:

@@ -61,6 +61,8 @@ def request_arguments(
         "speed": settings.audio.output.speed,
         **settings.reading_arguments(),
     }
+    if settings.allow_voice_tags and service.granted_voices is not None:
+        arguments["allow_voice_tags"] = "presets"
     if is_speech_only(settings, service):
         arguments["prompt"] = text_to_read(items)
         arguments["verbatim"] = True

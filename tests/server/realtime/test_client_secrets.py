@@ -6,6 +6,7 @@ import json
 import random
 import string
 import time
+from dataclasses import replace
 
 import httpx
 import numpy as np
@@ -18,6 +19,7 @@ from websockets.sync.client import connect
 
 from omni_serve.audio.encode import wav
 from omni_serve.server.client_secrets import ClientSecret, SecretSealer
+from tests.server.engines import Mimic
 from tests.server.live import ROOT, serving
 from tests.server.realtime.client import audio, joined, session
 
@@ -26,11 +28,16 @@ ROUTE = "/v1/realtime/client_secrets"
 SETTINGS = {"type": "realtime", "instructions": "Sell bread.", "output_modalities": ["text"]}
 
 
+class TaggedMimic(Mimic):
+    abilities = replace(Mimic.abilities, changes_voice=True)
+
+
 @pytest.fixture(scope="module")
 def keyed(tmp_path_factory):
     """A server whose model clones, with two stored voices and a folder of media."""
     folder = tmp_path_factory.mktemp("voices")
     flags = ["--api-key", API_KEY, "--voices-dir", str(folder), "--allow-media-folder", str(ROOT)]
+    flags.append(f"--set=vocoder.engine={__name__}:TaggedMimic")
     tone = wav((8000 * np.sin(np.arange(96_000) / 10)).astype("<i2").tobytes(), 24_000)
     with (
         serving(*flags, config=str(ROOT / "tests/server/cloning.yaml")) as server,
@@ -159,6 +166,14 @@ def test_the_holder_gets_no_stored_voice_but_the_secrets_own_and_none_of_the_ser
     with session(keyed, **as_a_page(mint(keyed))) as client:
         client.send("response.create")
         assert client.receive("error")["error"]["message"].endswith("secret names none")
+
+
+def test_a_tag_reaches_no_stored_voice_but_the_secrets_own(keyed):
+    secret = mint(keyed, audio={"output": {"voice": "bernard"}}, allow_voice_tags=True)
+    with session(keyed, "tts-1", **as_a_page(secret)) as client:
+        assert audio(client.ask("[voice:bernard] Hello"))
+        failed = client.ask("[voice:annabel] Hello")[-1]["response"]["status_details"]
+        assert failed["error"]["message"] == "a tag names the unknown voice 'annabel'"
 
 
 def test_long_instructions_fit_in_a_secret_up_to_a_stated_limit(keyed):

@@ -14,8 +14,10 @@ from types import ModuleType
 from omni_serve.errors import ConfigError, InvalidRequest, OmniError
 from omni_serve.runtime.imports import without_garbage_collection
 from omni_serve.runtime.launch.spawn import spare_processes
-from omni_serve.runtime.logs import configure_logging
+from omni_serve.runtime.logs import capture_library_logs, configure_logging
 from omni_serve.version import VERSION
+
+_server_log = logging.getLogger("omni_serve.server")
 
 _COMMANDS = {
     "say": "Read a text aloud, to the sound device or into a file.",
@@ -94,7 +96,9 @@ def _run_command(argv: Sequence[str]) -> int:
     if hasattr(command, "choose_pipeline"):
         command.choose_pipeline(args)
     loaded = pipeline_flags.load_from(args)
-    if args.verbose or args.command not in _EVERYDAY_COMMANDS:
+    if args.command == "serve":
+        _server_log.info("%s", loaded.describe_files())
+    elif args.verbose or args.command not in _EVERYDAY_COMMANDS:
         print(loaded.describe_files(), file=sys.stderr, flush=True)
     try:
         return command.main(args, loaded.pipeline)
@@ -142,4 +146,8 @@ def _configure_logging(args: argparse.Namespace) -> None:
     level = logging.WARNING
     if getattr(args, "verbose", False):
         level = logging.INFO
-    configure_logging(level, timestamps=args.command == "serve")
+    is_server = args.command == "serve"
+    configure_logging(level, timestamps=is_server)
+    if is_server:
+        _server_log.setLevel(logging.INFO)  # The log of requests is on without -v.
+        capture_library_logs()  # The server itself downloads the models that detect turns.

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import logging
 import os
 from pathlib import Path
 
@@ -108,7 +107,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     # Imported here so that --help does not wait for FastAPI.
     from omni_serve.server.listen import run_server
-    from omni_serve.server.request_log import log
     from omni_serve.server.service import ServerOptions
 
     _check_flags(args)
@@ -125,8 +123,6 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
         wyoming_port=args.wyoming_port,
         wyoming_discovery=args.wyoming_discovery,
     )
-    # The log of requests is on without -v.
-    log.setLevel(min(logging.INFO, log.getEffectiveLevel()))
     # A signal that stops the server at once does so by cancelling it.
     with contextlib.suppress(asyncio.CancelledError):
         asyncio.run(run_server(pipeline, options, args.trace))

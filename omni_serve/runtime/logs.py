@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 
 _LIBRARIES_WITH_HANDLERS = ("transformers", "huggingface_hub")
 _DATE_FORMAT = "%Y-%m-%dT%H:%M:%S%z"
@@ -41,9 +42,9 @@ def has_timestamps() -> bool:
     return _has_timestamps
 
 
-def configure_stage_logging(level: int, timestamps: bool) -> None:
-    """Like `configure_logging`, and also for what the models' libraries write."""
-    configure_logging(level, timestamps)
+def capture_library_logs() -> None:
+    """After `configure_logging`, give what libraries write the same format, and hide their bars."""
+    warnings.formatwarning = _warning_in_one_line
     logging.captureWarnings(True)
     logging.setLoggerClass(_LibraryLogger)
     for name in _LIBRARIES_WITH_HANDLERS:
@@ -51,6 +52,17 @@ def configure_stage_logging(level: int, timestamps: bool) -> None:
     logging.setLoggerClass(logging.Logger)
 
     # Only someone who waits at a terminal for a command's download has a use for a bar.
-    if timestamps or not sys.stderr.isatty():
+    if _has_timestamps or not sys.stderr.isatty():
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         os.environ["TQDM_DISABLE"] = "1"
+
+
+def _warning_in_one_line(
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    line: str | None = None,
+) -> str:
+    """Python's own format adds a line of source and an empty one, neither with a timestamp."""
+    return " ".join(f"{filename}:{lineno}: {category.__name__}: {message}".split())

@@ -50,6 +50,7 @@ def test_stages_log_once_in_the_fronts_format_and_draw_no_bar(watched):
     assert re.search(start + "WARNING .*a warning of Python's", watched.log)
     assert watched.log.count("the hub's line") == 1
     assert "a bar" not in watched.log
+    assert [line for line in watched.log.splitlines() if not re.match(start, line)] == []
 
 
 def test_responses_are_counted_by_status_under_no_path_of_a_clients(watched):

@@ -26,7 +26,7 @@ from omni_serve.pipeline import plugins
 from omni_serve.runtime.cores import SlackTable
 from omni_serve.runtime.imports import without_garbage_collection
 from omni_serve.runtime.launch.spawn import SLOT_MESSAGE
-from omni_serve.runtime.logs import configure_stage_logging
+from omni_serve.runtime.logs import capture_library_logs, configure_logging
 from omni_serve.runtime.messages import (
     Configure,
     MemoryRequest,
@@ -194,7 +194,8 @@ def _serve(channel: Channel, slack_table: SlackTable, slot: int, cores: int) -> 
     configure = None
     while not isinstance(configure, Configure):
         configure = next(channel.receive(None), None)
-    configure_stage_logging(configure.log_level, configure.log_timestamps)
+    configure_logging(configure.log_level, configure.log_timestamps)
+    capture_library_logs()
     pipeline = Pipeline.model_validate(configure.pipeline)
     name = configure.name
     stage = pipeline.stages[name]

@@ -20,6 +20,7 @@ from omni_serve.cli.pipeline_flags import load_from
 from omni_serve.cli.run_report import print_forecast, print_summary
 from omni_serve.client.api import AsyncOmni
 from omni_serve.config.schema import Pipeline
+from omni_serve.engines.reading import model_tags_of
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.loading.text_file import NAME_ENCODING
 from omni_serve.pipeline.routes import Routes
@@ -198,7 +199,8 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     settings = _settings(args, pipeline)
     book = None
     if args.document:
-        book = read_book(args.document, args.encoding, args.spoken_form)
+        model_tags = model_tags_of(pipeline.stages.values())
+        book = read_book(args.document, args.encoding, args.spoken_form, model_tags)
         settings = replace(settings, voice=_voice_for_book(book, args, settings, pipeline))
     job = BatchJob(
         prompts=_prompts(args, settings, pipeline, book),

@@ -1,14 +1,14 @@
 """Reads a request's text for a talker, given what the request allows and the model can do."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, partial
 from typing import Annotated
 
 import msgspec
 from pydantic import Field
 
-from omni_serve.config.schema import Count, Section
+from omni_serve.config.schema import Count, Section, Stage
 from omni_serve.engines import Context
 from omni_serve.errors import InvalidRequest
 from omni_serve.payload import Chunk, Payload
@@ -41,6 +41,11 @@ class ReadingArgs(Section):
         description="The tags that the talker's model knows, such as `<laugh>` or `[sigh]`. They "
         "reach it exactly as they are written, where other markup is taken out.",
     )
+
+
+def model_tags_of(stages: Iterable[Stage]) -> list[str]:
+    """The `model_tags` of these stages, for whoever parses text before their processors do."""
+    return [tag for stage in stages for tag in stage.input.processor_args.get("model_tags", ())]
 
 
 def pause_payload(seconds: float) -> Payload:

@@ -1,6 +1,7 @@
 """From a file to a book: the paragraphs to say, with its scenes and chapters."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -45,7 +46,12 @@ class Book:
     """How many of each kind of thing are not read."""
 
 
-def read_book(path: Path, encoding: str | None = None, spoken_form: bool = True) -> Book:
+def read_book(
+    path: Path,
+    encoding: str | None = None,
+    spoken_form: bool = True,
+    model_tags: Collection[str] = (),
+) -> Book:
     """Read a document of any kind, and log a warning for each kind of thing that is left out."""
     document = SourceDocument(path, obeys_tags=spoken_form)
     _read_document(document, encoding)
@@ -55,7 +61,7 @@ def read_book(path: Path, encoding: str | None = None, spoken_form: bool = True)
     drop_typed_furniture(document)
     document.blocks = reflow(document.blocks)
     mark_chapters(document.blocks)
-    paragraphs = paragraphs_of(document.blocks, spoken_form)
+    paragraphs = paragraphs_of(document.blocks, spoken_form, model_tags)
 
     skipped = {kind: count for kind, count in document.skipped.items() if count}
     for kind, count in skipped.items():

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from omni_serve.batch.documents.document import TextBlock
@@ -34,9 +34,11 @@ class Paragraph:
     """The blocks since the paragraph before that hold nothing but tags, such as `<speak>`."""
 
 
-def paragraphs_of(blocks: list[TextBlock], spoken_form: bool) -> list[Paragraph]:
+def paragraphs_of(
+    blocks: list[TextBlock], spoken_form: bool, model_tags: Collection[str]
+) -> list[Paragraph]:
     """Parse the blocks in order. Without `spoken_form`, tags are text like any other."""
-    parser = _DocumentParser(blocks) if spoken_form else None
+    parser = _DocumentParser(blocks, model_tags) if spoken_form else None
     paragraphs: list[Paragraph] = []
     tags_before: list[str] = []
     new_scene = False
@@ -80,9 +82,9 @@ def is_direction(tag: Tag) -> bool:
 class _DocumentParser:
     """One parser for all paragraphs, so that a voice or `<speak>` lasts from one to the next."""
 
-    def __init__(self, blocks: list[TextBlock]) -> None:
+    def __init__(self, blocks: list[TextBlock], model_tags: Collection[str]) -> None:
         self._warnings: list[str] = []
-        self._parser = SpanParser(self._warnings.append, is_markdown=False)
+        self._parser = SpanParser(self._warnings.append, is_markdown=False, model_tags=model_tags)
         words_by_script: Counter[str] = Counter()
         for block in blocks:
             words_by_script.update(count_words_by_script(block.text))

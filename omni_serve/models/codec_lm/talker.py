@@ -7,6 +7,7 @@ import numpy as np
 
 from omni_serve.config.schema import Stage
 from omni_serve.engines.base import Abilities, Job, Setup
+from omni_serve.engines.reading import model_tags_of
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.generation.token_engine import TokenEngine
 from omni_serve.loading import hub
@@ -42,8 +43,7 @@ class CodecLMTalker(TokenEngine):
         self.abilities = Abilities(open_voices=args.takes_voice)
         self._slot_order = _slots_by_frame(args)
         super().__init__(setup)
-        model_tags = stage.input.processor_args.get("model_tags", ())
-        self._prompts = PromptBuilder(self.tokenizer, args, model_tags)
+        self._prompts = PromptBuilder(self.tokenizer, args, model_tags_of([stage]))
 
         # Reading a codec imports torch, which vLLM must be the first to do.
         self._token_seconds = 0.0

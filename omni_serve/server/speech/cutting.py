@@ -1,7 +1,7 @@
 """Divides the text of one utterance into segments that are each spoken by a request."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from omni_serve.client.streaming_input import TEXT_CHUNK_CHARS
@@ -37,14 +37,22 @@ class UtteranceSplitter:
     """Parses and segments an utterance as its text arrives."""
 
     def __init__(
-        self, language: str, *, spoken_form: bool, allows_plain_ipa: bool, at_clauses: bool
+        self,
+        language: str,
+        *,
+        spoken_form: bool,
+        allows_plain_ipa: bool,
+        at_clauses: bool,
+        model_tags: Collection[str] = (),
     ) -> None:
         self._warnings: dict[str, None] = {}
         """The parser's warnings since the last segment, each once."""
         self._parser: SpanParser | None = None
         if spoken_form:
             # It accepts every voice: whether one may speak is for each request to say.
-            self._parser = SpanParser(self._warnings.setdefault, allows_plain_ipa=allows_plain_ipa)
+            self._parser = SpanParser(
+                self._warnings.setdefault, allows_plain_ipa=allows_plain_ipa, model_tags=model_tags
+            )
         clause_words = CLAUSE_WORDS if at_clauses else None
         self._segmenter = Segmenter(language, first_clause_words=clause_words, every_clause=True)
         self._voice: str | None = None

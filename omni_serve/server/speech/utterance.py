@@ -10,6 +10,7 @@ from pydantic import model_validator
 from starlette.websockets import WebSocketDisconnect
 
 from omni_serve.client.streaming_input import TEXT_CHUNK_CHARS
+from omni_serve.engines.reading import model_tags_of
 from omni_serve.errors import InvalidRequest
 from omni_serve.server.errors import to_api_error
 from omni_serve.server.openai.speech import SpeechJob
@@ -76,6 +77,7 @@ class SocketUtterance:
             spoken_form=config.spoken_form,
             allows_plain_ipa=bool(config.allow_voice_tags),
             at_clauses=config.split_granularity == "clause",
+            model_tags=model_tags_of(service.omni.pipeline.stages.values()),
         )
         self._unsplit_pieces: list[str] = []
         self._num_chars = 0

@@ -26,6 +26,7 @@ from omni_serve.loading import hub
 from omni_serve.loading.checkpoint import checkpoint_folder, load_text_tokenizer
 from omni_serve.payload import Payload
 from omni_serve.types.request import Request
+from omni_serve.types.results import SPEECH_CUT_WARNING
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -183,6 +184,8 @@ class TokenEngine(BackendEngine[SampledToken]):
         last = self._append(state, result.token)
         if last:
             self.backend.drop(id)
+        if last and state.finish_reason == "length" and self.setup.stage.output != "text":
+            self.jobs[id].warn(SPEECH_CUT_WARNING)
         fields = dict(self.chunk(state.payload, state.tokens, last))
         output.seconds[id] = fields.pop("seconds", 0.0)
         output.marks[id] = result.token

@@ -31,13 +31,21 @@ class PromptBuilder:
                 reserved[id] = token
         reserved = {id: token for id, token in reserved.items() if token not in model_tags}
         self._escaper = install_escaper(tokenizer, reserved.values())
-        self._reserved_ids = (reserved.keys() & added.keys()) - {tokenizer.unk_token_id}
+        self._reserved_ids = reserved.keys() - {tokenizer.unk_token_id}
+        self._layout_ids = self._reserved_ids & own_ids
 
     def build(self, text: str, voice: str) -> list[int]:
         voice = self._escaper.escape_text(voice)
+        without_text = self._encode(" ", voice)
+        # A voice may complete a speaker's token, as in `<|{voice}|>`, but none of the layout's.
+        voice_ids = self._tokenizer.encode(voice, add_special_tokens=False)
+        adds_own_token = _differ_in(self._layout_ids, without_text, self._encode(" ", " "))
+        if adds_own_token or not self._reserved_ids.isdisjoint(voice_ids):
+            raise InvalidRequest("the voice spells one of the model's control tokens", "voice")
+
         prompt = self._encode(self._escaper.escape_text(text), voice)
         # A normaliser, or the template's own characters, can make a token of text that was none.
-        if self._reserved_in(prompt) != self._reserved_in(self._encode(" ", voice)):
+        if _differ_in(self._reserved_ids, prompt, without_text):
             raise InvalidRequest("the text spells one of the model's control tokens", "input")
         return prompt
 
@@ -52,5 +60,7 @@ class PromptBuilder:
                 ids += self._tokenizer.encode(filled, add_special_tokens=False)
         return ids
 
-    def _reserved_in(self, ids: list[int]) -> list[int]:
-        return [id for id in ids if id in self._reserved_ids]
+
+def _differ_in(ids: Collection[int], one: list[int], other: list[int]) -> bool:
+    """Whether two prompts differ once every token but those of `ids` is taken out."""
+    return [id for id in one if id in ids] != [id for id in other if id in ids]

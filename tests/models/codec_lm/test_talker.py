@@ -12,7 +12,7 @@ import yaml
 from tokenizers import normalizers
 
 from omni_serve.config.schema import Stage
-from omni_serve.engines import Setup
+from omni_serve.engines import Job, Setup
 from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.generation.int8.runner import Int8Runner
 from omni_serve.models.codec_lm.talker import CodecLMTalker
@@ -116,6 +116,16 @@ def test_even_wild_sampling_keeps_to_the_slots_and_resumes_in_mid_frame(saved, d
     np.testing.assert_array_equal(rest.joined("codes"), runs[0].joined("codes"))
 
 
+def test_a_sentence_that_is_cut_at_the_limit_is_warned_of(saved):
+    engine = talker(saved[0], dtype="int8")
+    warnings = []
+    request = Request(id="a", talker_sampling={"max_tokens": 1})
+    engine.open(Job(request, frozenset(engine.outputs), warn=warnings.append))
+    engine.add("a", {"text": "Hi."})
+    engine.step(engine.select(["a"], 1))
+    assert warnings == ["the speech was cut at the model's token limit"]
+
+
 def test_slots_that_repeat_every_codebook_hold_several_frames(saved):
     (run,) = drive(talker(saved[0], args={"slots": [0, 0, 1, 1]}), [[{"text": "Hi."}]])
     first, second, third, fourth = (np.array(run.marks[:4]) - 300) % 16
@@ -139,13 +149,27 @@ def test_text_and_voice_can_spell_only_the_tags_that_the_pipeline_lists(saved):
         drive(engine, [[{"text": "Hi."}]])
 
 
+def test_no_control_token_is_spelt_across_a_placeholders_edge(saved):
+    engine = talker(saved[0], args={"prompt": ["<{voice}>{voice}{text}>"]}, dtype="int8")
+
+    def prompt(voice, text):
+        return engine.prompt({"text": text}, Request(id="a", voice=voice))
+
+    assert prompt("unused_3", "Hi.")[0] == engine.tokenizer.convert_tokens_to_ids("<unused_3>")
+    for voice, text in [("end", "Hi."), ("|s_5|", "Hi."), ("<en", "d> Hi."), ("ann", "Hi <end")]:
+        with pytest.raises(InvalidRequest, match="control tokens"):
+            prompt(voice, text)
+
+
 def test_text_that_only_the_normaliser_makes_a_control_token_is_refused(tmp_path):
     save_model(tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.save_pretrained(tmp_path)
-    with pytest.raises(InvalidRequest, match="control tokens"):
-        drive(talker(tmp_path, dtype="int8"), [[{"text": "<|S_5|>"}]])
+    engine = talker(tmp_path, args={"prompt": ["{voice}: {text}"]}, dtype="int8")
+    for voice, text in [("ann", "<|S_5|>"), ("<|GASP|>", "Hi.")]:
+        with pytest.raises(InvalidRequest, match="control tokens"):
+            engine.prompt({"text": text}, Request(id="a", voice=voice))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Convolutions of float32 [time, channels] arrays, fused with their activations and residuals."""
 
+import ctypes
 import logging
 import math
 import sys
@@ -42,6 +43,16 @@ class Signal(NamedTuple):
     variance: np.ndarray
 
 
+class Addresses(NamedTuple):
+    """Where a convolution's machine code and its own arrays are."""
+
+    function: int
+    activation: int
+    weights: int
+    bias: int
+    zero_row: int
+
+
 def padded_channels(channels: int) -> int:
     """Returns the channels that a convolution reads or writes. Extra ones meet zero weights."""
     return math.ceil(channels / PANEL) * PANEL
@@ -63,6 +74,10 @@ def parallel_for_each(
     Each thread takes the next item, so a thread that starts late, or never, holds up no other.
     However this function ends, no item is started afterwards.
     """
+    if threads == 1:
+        for item in items:
+            work(item)
+        return
     remaining = deque(partial(work, item) for item in items)
 
     def take_items() -> None:
@@ -152,8 +167,10 @@ class Convolution:
             self.block = DirectKernel(*channels, activation, instruction, tiling)
         else:
             self.block = TiledKernel(*channels, activation, instruction, tiling)
-        self._pad = pad
-        self._dilation = dilation
+        self.pad = pad
+        self.dilation = dilation
+        self.added_rows = 2 * pad - dilation * (taps - 1)
+        """How much longer the output is than the input."""
         self._weights = _pack_weights(kernel, self.block)
         self._bias = pad_channels(bias)
         self._zero_row = np.zeros(self.block.out_channels, np.float32)
@@ -164,16 +181,26 @@ class Convolution:
         else:
             self._activation[2, :in_channels] = alpha / np.pi
             self._activation[3, :in_channels] = 1 / (alpha if beta is None else beta)
+        self._bind()
+
+    def _bind(self) -> None:
+        """Looks up what holds only in this process: the machine code and the arrays' addresses.
+
+        NumPy is slow to give an address, and a streaming vocoder makes many short calls.
+        """
         self._run_block = compiled(self.block)
+        constants = (self._activation, self._weights, self._bias, self._zero_row)
+        function = ctypes.cast(self._run_block, ctypes.c_void_p)  # type: ignore[arg-type]
+        self.addresses = Addresses(function.value or 0, *(array.ctypes.data for array in constants))
 
     def __getstate__(self) -> dict[str, object]:
         """A pickled convolution holds its packed weights, and suits only this processor."""
-        return {name: value for name, value in vars(self).items() if name != "_run_block"}
+        return {**vars(self), "_run_block": None, "addresses": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._weights = _aligned_copy(self._weights)
-        self._run_block = compiled(self.block)
+        self._bind()
 
     def __call__(
         self,
@@ -190,22 +217,24 @@ class Convolution:
         # The moments are summed block by block, so the blocks must not depend on the threads.
         row_bounds = self._row_bounds(len(x), max_blocks=sys.maxsize)
         moments = np.zeros((len(row_bounds) - 1, 2, self.block.out_channels), np.float32)
-        y = self._run(x, threads, activation, plus, row_bounds, moments)
+        y = self._run(x, threads, plus, row_bounds, activation, moments)
         return _with_statistics(y, np.array(row_bounds), moments)
 
     def apply(self, x: np.ndarray, threads: int = 1, plus: Sequence[np.ndarray] = ()) -> np.ndarray:
         """Returns the rows that a call would, sooner, since it does not measure them."""
-        return self._run(x, threads, self._activation, plus, self._row_bounds(len(x), threads))
+        return self._run(x, threads, plus, self._row_bounds(len(x), threads))
 
     def _row_bounds(self, input_length: int, max_blocks: int) -> list[int]:
         """Cuts the output into blocks of about equal size."""
         block = self.block
-        length = input_length + 2 * self._pad - self._dilation * (block.tiling.taps - 1)
+        length = input_length + self.added_rows
         if length < 1:
             raise ValueError(f"{input_length} rows are too few for this convolution")
-        group_rows = block.group_rows(self._dilation)
+        if max_blocks == 1:
+            return [0, length]
+        group_rows = block.group_rows(self.dilation)
         num_groups = math.ceil(length / group_rows)
-        num_blocks = min(block.num_blocks(num_groups, self._dilation), max_blocks)
+        num_blocks = min(block.num_blocks(num_groups, self.dilation), max_blocks)
         starts = [num_groups * index // num_blocks * group_rows for index in range(num_blocks)]
         return [*starts, length]
 
@@ -213,47 +242,53 @@ class Convolution:
         self,
         x: np.ndarray,
         threads: int,
-        activation: np.ndarray,
         plus: Sequence[np.ndarray],
         row_bounds: list[int],
+        activation: np.ndarray | None = None,
         moments: np.ndarray | None = None,
     ) -> np.ndarray:
         """Each of `plus` has the output's shape, or is one row that is added to every row."""
         block = self.block
         channels = block.out_channels
         length = row_bounds[-1]
-        _check_array(x, (len(x), block.x_channels))
-        residual_a, residual_b = list(plus) + [self._zero_row] * (2 - len(plus))
-        stride_a = _residual_stride(residual_a, length, channels)
-        stride_b = _residual_stride(residual_b, length, channels)
+        check_array(x, (len(x), block.x_channels))
+        _, activation_at, weights_at, bias_at, zero_row_at = self.addresses
+        residuals = [locate(residual, length, channels, may_be_row=True) for residual in plus]
+        residuals += [(zero_row_at, 0)] * (2 - len(plus))
+        (a_at, stride_a), (b_at, stride_b) = residuals
         y = aligned_empty_floats(length, channels)
 
         # With too few blocks to go round, threads share a block's output channels.
         num_blocks = len(row_bounds) - 1
         num_panels = channels // PANEL
         num_parts = min(math.ceil(threads / num_blocks), num_panels)
-        group_rows = block.group_rows(self._dilation)
+        group_rows = block.group_rows(self.dilation)
 
-        arrays = (x, activation, self._weights, self._bias, y, residual_a, residual_b)
-        *inputs, y_at, a_at, b_at = [array.ctypes.data for array in arrays]
+        x_at = x.ctypes.data
+        y_at = y.ctypes.data
+        if activation is not None:
+            activation_at = activation.ctypes.data
         moments_at = 0 if moments is None else moments.ctypes.data
 
         # The default argument keeps the arrays alive while a thread may use their addresses.
-        def run(item: int, owned: object = (arrays, moments)) -> None:
+        def run(item: int, owned: object = (x, y, plus, activation, moments)) -> None:
             index, part = divmod(item, num_parts)
             row = row_bounds[index]
             self._run_block(
-                *inputs,
+                x_at,
+                activation_at,
+                weights_at,
+                bias_at,
                 y_at + _FLOAT_BYTES * row * channels,
                 a_at + _FLOAT_BYTES * row * stride_a,
                 b_at + _FLOAT_BYTES * row * stride_b,
                 moments_at + _FLOAT_BYTES * index * 2 * channels,
-                _thread_scratch_address(block.scratch_floats),
-                row - self._pad,
+                thread_scratch_address(block.scratch_floats),
+                row - self.pad,
                 len(x),
                 length - row,
                 math.ceil((row_bounds[index + 1] - row) / group_rows),
-                self._dilation,
+                self.dilation,
                 stride_a,
                 stride_b,
                 num_panels * part // num_parts * PANEL,
@@ -298,13 +333,13 @@ def _aligned_copy(matrix: np.ndarray) -> np.ndarray:
     return copy
 
 
-def _residual_stride(residual: np.ndarray, length: int, channels: int) -> int:
-    """Checks a residual, and returns the floats from each of its rows to the next."""
-    if residual.ndim == 1:
-        _check_array(residual, (channels,))
-        return 0
-    _check_array(residual, (length, channels))
-    return channels
+def locate(signal: np.ndarray, length: int, channels: int, may_be_row: bool) -> tuple[int, int]:
+    """Checks a signal, and returns its address and the floats from each row to the next."""
+    if may_be_row and signal.ndim == 1:
+        check_array(signal, (channels,))
+        return signal.ctypes.data, 0
+    check_array(signal, (length, channels))
+    return signal.ctypes.data, channels
 
 
 def _with_statistics(y: np.ndarray, row_bounds: np.ndarray, moments: np.ndarray) -> Signal:
@@ -319,12 +354,13 @@ def _with_statistics(y: np.ndarray, row_bounds: np.ndarray, moments: np.ndarray)
     return Signal(y, mean, variance)
 
 
-def _check_array(array: np.ndarray, shape: tuple[int, ...]) -> None:
+def check_array(array: np.ndarray, shape: tuple[int, ...]) -> None:
+    """Refuses an array that a kernel would misread."""
     if array.shape != shape or array.dtype != np.float32 or not array.flags.c_contiguous:
         raise ValueError(f"expected contiguous float32 of {shape}, not {array.dtype} {array.shape}")
 
 
-def _thread_scratch_address(num_floats: int) -> int:
+def thread_scratch_address(num_floats: int) -> int:
     """Each thread keeps its scratch memory, because fresh memory is slow to touch."""
     if getattr(_thread_local, "num_floats", 0) < num_floats:
         scratch = aligned_zeros(_FLOAT_BYTES * num_floats)

@@ -18,6 +18,7 @@ from llvmlite import ir
 
 from omni_serve.kernels.code import I8, I32, LANES, POINTER, Array, Code, Variable
 from omni_serve.kernels.convolution import Convolution
+from omni_serve.kernels.convolution_chain import ConvolutionChain
 from omni_serve.kernels.convolution_kernel import TiledKernel
 from omni_serve.kernels.int8 import matmul
 from omni_serve.kernels.int8.target import Int8Target
@@ -82,11 +83,18 @@ def talker_flops(graph: VoiceGraph) -> float:
 
 def convolution_flops(work: Callable[[], object]) -> float:
     """The products that the compiled convolutions take for `work`."""
-    with patch.object(Convolution, "_run", autospec=True, side_effect=Convolution._run) as spy:
+    run_chain = ConvolutionChain.apply
+    with (
+        patch.object(Convolution, "_run", autospec=True, side_effect=Convolution._run) as alone,
+        patch.object(ConvolutionChain, "apply", autospec=True, side_effect=run_chain) as chained,
+    ):
         work()
+    runs = [call.args[:2] for call in alone.call_args_list]
+    for call in chained.call_args_list:
+        chain, inputs, *_ = call.args
+        runs += [(step.convolution, inputs[chain.steps[0].source]) for step in chain.steps]
     flops = 0.0
-    for call in spy.call_args_list:
-        convolution, x, *_ = call.args
+    for convolution, x in runs:
         block = convolution.block
         products = block.tiling.taps
         if isinstance(block, TiledKernel):

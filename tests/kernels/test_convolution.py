@@ -13,8 +13,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_serve.kernels import convolution, convolution_kernel, int16
+from omni_serve.kernels import (
+    convolution,
+    convolution_chain,
+    convolution_kernel,
+    int16,
+    mono_convolution,
+)
 from omni_serve.kernels.convolution import Convolution, padded_channels
+from omni_serve.kernels.convolution_chain import ConvolutionChain, Step
+from omni_serve.kernels.mono_convolution import MonoConvolution
 from omni_serve.kernels.processor import Processor
 from omni_serve.kernels.tiles import Direct, Fourier, Winograd
 
@@ -180,14 +188,94 @@ def test_no_shape_reaches_beyond_its_arrays(tiling, gated, exact, monkeypatch):
 
         for name in "_weights", "_bias", "_activation", "_zero_row":
             setattr(convolve, name, guarded_copy(getattr(convolve, name)))
+        convolve._bind()
         scratch = guarded((convolve.block.scratch_floats,), at_end)
         y = guarded(wanted.shape, at_end)
         with monkeypatch.context() as patch:
             patch.setattr(convolution, "aligned_empty_floats", Mock(return_value=y))
             address = Mock(return_value=scratch.ctypes.data)
-            patch.setattr(convolution, "_thread_scratch_address", address)
+            patch.setattr(convolution, "thread_scratch_address", address)
             np.testing.assert_array_equal(convolve.apply(x, plus=plus), wanted)
             np.testing.assert_array_equal(convolve(x, plus=plus).rows, wanted)
+
+
+def chain_of_three(random):
+    def draw(outputs, inputs, tiling, dilation):
+        kernel = random.standard_normal((outputs, inputs, tiling.taps), np.float32) / 20
+        pad = dilation * (tiling.taps // 2)
+        return Convolution(kernel, kernel[:, 0, 0], tiling, pad, dilation, slope=0.1, exact=False)
+
+    return [
+        Step(draw(40, 20, Direct(5), 3), "x", "total", ("row",)),
+        Step(draw(40, 20, Fourier(16, 7), 12), "x", "total", ("total",)),
+        Step(draw(20, 40, Winograd(8, 3), 1), "total", "x", ("x", "x")),
+    ]
+
+
+@pytest.mark.parametrize("length", [1, 2, 119, 121, 192, 193, 2999])
+@pytest.mark.parametrize("at_end", [True, False])
+def test_a_chain_gives_what_its_steps_give_and_stays_in_its_arrays(length, at_end, monkeypatch):
+    random = np.random.default_rng(length)
+    steps = chain_of_three(random)
+    chain = pickle.loads(pickle.dumps(ConvolutionChain(steps)))
+    inputs = {
+        "x": guarded((length, padded_channels(20)), at_end),
+        "row": guarded((padded_channels(40),), at_end),
+    }
+    for signal in inputs.values():
+        signal[:] = random.standard_normal(signal.shape)
+    wanted = {name: signal.copy() for name, signal in inputs.items()}
+    for convolve, source, target, plus in steps:
+        wanted[target] = convolve(wanted[source], plus=[wanted[name] for name in plus]).rows
+
+    np.testing.assert_equal(chain.apply(inputs, threads=2), wanted)
+    scratch = guarded((chain._scratch_floats,), at_end)
+    monkeypatch.setattr(convolution_chain, "thread_scratch_address", lambda _: scratch.ctypes.data)
+    monkeypatch.setattr(
+        convolution_chain, "aligned_empty_floats", lambda *shape: guarded(shape, at_end)
+    )
+    np.testing.assert_equal(chain.apply(inputs), wanted)
+
+
+def test_a_chain_refuses_steps_and_signals_that_the_code_would_misread():
+    first, second, third = chain_of_three(np.random.default_rng(0))
+    shortening = Convolution(np.ones((40, 20, 5), np.float32), np.zeros(40), Direct(5))
+    for wrong in (
+        first._replace(convolution=shortening),
+        second._replace(source="total"),
+        third._replace(plus=("x", "x", "x")),
+        third._replace(plus=("total",)),
+    ):
+        with pytest.raises(ValueError, match="signal"):
+            ConvolutionChain([first, wrong])
+
+    x = np.ones((50, padded_channels(20)), np.float32)
+    wide = np.ones((50, padded_channels(40)), np.float32)
+    with pytest.raises(ValueError, match="expected the signals"):
+        ConvolutionChain([second]).apply({"x": x})
+    for total in wide[0], wide[1:], x:
+        with pytest.raises(ValueError, match="contiguous float32"):
+            ConvolutionChain([second]).apply({"x": x, "total": total})
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(32, 7), (40, 1), (8, 3)])
+def test_a_convolution_to_one_channel_gives_the_plain_sum_and_stays_in_its_input(channels, taps):
+    random = np.random.default_rng(0)
+    kernel = random.standard_normal((channels, taps), np.float32)
+    convolve = MonoConvolution(kernel, bias=0.5, slope=0.01)
+    for length in 1, 2, 6, 7, 8, 1001:
+        x = guarded((length, padded_channels(channels)), at_end=length % 2)
+        x[:] = random.standard_normal(x.shape)
+        z = np.pad(np.maximum(x, x / 100)[:, :channels], [(taps // 2, taps // 2), (0, 0)])
+        plain = 0.5 + sum(z[n:][:length] @ tap for n, tap in enumerate(kernel.T.astype(float)))
+        np.testing.assert_allclose(convolve.apply(x), plain, atol=5e-5)
+
+
+def test_the_chain_and_the_convolution_to_one_channel_compile_for_arm(monkeypatch):
+    monkeypatch.setattr(mono_convolution, "LANES", 8)
+    processor = Processor("aarch64-unknown-linux-gnu", "neoverse-n1", ("+neon",))
+    for source in convolution_chain.source(), mono_convolution.source(7, 32, 0.01):
+        assert processor.compile(source).startswith(b"\x7fELF")
 
 
 def test_a_small_variance_survives_a_large_mean():

@@ -16,7 +16,9 @@ from omni_serve.kernels.convolution import (
     padded_channels,
     transposed_as_plain,
 )
+from omni_serve.kernels.convolution_chain import ConvolutionChain, Step
 from omni_serve.kernels.convolution_kernel import PANEL, PROCESSOR
+from omni_serve.kernels.mono_convolution import MonoConvolution
 from omni_serve.kernels.tiles import Direct, Fourier, Tiling, Winograd
 from omni_serve.models.piper.streaming import Block
 
@@ -76,7 +78,7 @@ def _fastest_tiling(channels: int, taps: int, float32: bool) -> Tiling | Direct:
         return Direct(taps)
     if taps <= 5:
         return Winograd(8, taps)
-    if taps <= 7:
+    if taps <= 7 and channels > 64:  # Wide layers have few rows, which long tiles would overhang.
         return Fourier(16, taps)
     return Fourier(32, taps)
 
@@ -93,69 +95,83 @@ class SpeakerBias:
         return self.projection.kernel[:, :, 0] @ embedding + self.projection.bias
 
 
+@dataclass(frozen=True)
 class Coupling:
     """Subtracts from half of the channels what a WaveNet makes of the other half."""
 
-    def __init__(self, layers: Sequence[Layer], speaker: SpeakerBias | None, float32: bool) -> None:
-        first, *wavenet, last = layers
-        hidden = len(first.kernel)
-        self.reach = sum(layer.reach for layer in wavenet)
-        self._speaker = speaker
-        self._first = first.compile(float32)
-        self._dilated = [layer.padded_in_parts(2).compile(float32) for layer in wavenet[::2]]
-        self._speaker_rows: list[list[np.ndarray]] = [[] for _ in self._dilated]
-        mixers = wavenet[1::2]
-        self._residuals = [
-            mixer.outputs(slice(hidden)).compile(float32, gated=True) for mixer in mixers[:-1]
-        ]
+    layers: Sequence[Layer]
+    speaker: SpeakerBias | None
 
+    def mirrored(self) -> "Coupling":
+        """The same coupling for halves whose channels are in reverse order."""
+        first, *wavenet, last = self.layers
+        first = replace(first, kernel=first.kernel[:, ::-1])
+        return replace(self, layers=[first, *wavenet, last.outputs(slice(None, None, -1))])
+
+    def steps(self, kept: str, changed: str, name: str, float32: bool) -> list[Step]:
+        """With a speaker, each gate's input also gets a row, named by `name` and its number."""
+        first, *wavenet, last = self.layers
+        hidden = len(first.kernel)
+        mixers = wavenet[1::2]
         # The last layer is linear in the sum of the skip connections, so it is folded into each.
         projection = -last.kernel[:, :, 0]
-        self._skips = []
-        for mixer in mixers:
+        steps = [Step(first.compile(float32), kept, "hidden")]
+        for index, (dilated, mixer) in enumerate(zip(wavenet[::2], mixers, strict=True)):
+            speaker_rows = (f"{name} {index}",) if self.speaker else ()
+            gates = dilated.padded_in_parts(2).compile(float32)
+            steps.append(Step(gates, "hidden", "gates", speaker_rows))
+
             skip = mixer.outputs(slice(-hidden, None))
             kernel = np.tensordot(projection, skip.kernel, 1)
             bias = projection @ skip.bias - last.bias / len(mixers)
-            self._skips.append(Layer(kernel, bias).compile(float32, gated=True))
-
-    def prepare(self, speaker_input: Mapping[str, np.ndarray]) -> None:
-        if self._speaker:
-            halves = self._speaker.of(speaker_input).reshape(len(self._dilated), 2, -1)
-            self._speaker_rows = [[row.ravel()] for row in pad_channels(halves)]
-
-    def __call__(self, kept: np.ndarray, changed: np.ndarray) -> np.ndarray:
-        hidden = self._first.apply(kept)
-        for index, dilated in enumerate(self._dilated):
-            gates = dilated.apply(hidden, plus=self._speaker_rows[index])
-            changed = self._skips[index].apply(gates, plus=[changed])
-            if index < len(self._residuals):
-                hidden = self._residuals[index].apply(gates, plus=[hidden])
-        return changed
+            folded = Layer(kernel, bias).compile(float32, gated=True)
+            steps.append(Step(folded, "gates", changed, (changed,)))
+            if mixer is not mixers[-1]:
+                residual = mixer.outputs(slice(hidden)).compile(float32, gated=True)
+                steps.append(Step(residual, "gates", "hidden", ("hidden",)))
+        return steps
 
 
 class Flow(Block):
-    """The couplings in the order in which they run. The channels are reversed before each."""
+    """The couplings in the order in which they run.
+
+    The model reverses the channels before each. Here every other coupling is mirrored instead.
+    """
 
     min_window = 384
 
-    def __init__(self, couplings: Sequence[Coupling]) -> None:
-        self._couplings = couplings
-        self.margin = sum(coupling.reach for coupling in couplings)
+    def __init__(self, couplings: Sequence[Coupling], float32: bool) -> None:
+        self.margin = sum(layer.reach for coupling in couplings for layer in coupling.layers)
+        self._ends_reversed = len(couplings) % 2 == 1
+        self._num_gates = len(couplings[0].layers) // 2 - 1
+        self._speakers: dict[str, SpeakerBias] = {}
+        self._speaker_rows: dict[str, np.ndarray] = {}
+        steps = []
+        for index, coupling in enumerate(couplings):
+            name = f"speaker {index}"
+            if index % 2:
+                steps += coupling.steps("first", "second", name, float32)
+            else:
+                steps += coupling.mirrored().steps("second", "first", name, float32)
+            if coupling.speaker:
+                self._speakers[name] = coupling.speaker
+        self._chain = ConvolutionChain(steps)
 
     def prepare(self, speaker_input: Mapping[str, np.ndarray]) -> None:
-        for coupling in self._couplings:
-            coupling.prepare(speaker_input)
+        for name, speaker in self._speakers.items():
+            halves = speaker.of(speaker_input).reshape(self._num_gates, 2, -1)
+            for index, row in enumerate(pad_channels(halves)):
+                self._speaker_rows[f"{name} {index}"] = row.ravel()
 
     def __call__(self, x: np.ndarray, threads: int) -> np.ndarray:
         """Its layers are too small to share among threads."""
         half = x.shape[1] // 2
-        first = x[:, :half]
-        second = x[:, half:]
-        for coupling in self._couplings:
-            kept = pad_channels(second[:, ::-1])
-            second = coupling(kept, pad_channels(first[:, ::-1]))[:, :half]
-            first = kept[:, :half]
-        return pad_channels(np.hstack([first, second]))
+        halves = {"first": pad_channels(x[:, :half]), "second": pad_channels(x[:, half:])}
+        signals = self._chain.apply(halves | self._speaker_rows)
+        y = np.hstack([signals["first"][:, :half], signals["second"][:, :half]])
+        if self._ends_reversed:
+            y = y[:, ::-1]
+        return pad_channels(y)
 
 
 class PreConvolution(Block):
@@ -177,23 +193,30 @@ class PreConvolution(Block):
         return self._convolution.apply(x, plus=self._speaker_rows)
 
 
+@dataclass(frozen=True)
 class ResBlock:
     """Units of one or two convolutions, each unit with a residual connection."""
 
-    def __init__(self, units: Sequence[Sequence[Layer]], float32: bool) -> None:
-        self.reach = sum(layer.reach for unit in units for layer in unit)
-        self._units = [[layer.compile(float32, _SLOPE) for layer in unit] for unit in units]
+    units: Sequence[Sequence[Layer]]
 
-    def __call__(self, x: np.ndarray, threads: int, addends: Sequence[np.ndarray]) -> np.ndarray:
-        """The last convolution adds `addends` to the result, which saves a pass over memory."""
-        for unit in self._units:
-            plus = [x]
-            if unit is self._units[-1]:
-                plus += addends
-            for convolution in unit[:-1]:
-                x = convolution.apply(x, threads)
-            x = unit[-1].apply(x, threads, plus)
-        return x
+    @property
+    def reach(self) -> int:
+        return sum(layer.reach for unit in self.units for layer in unit)
+
+    def steps(self, adds_to_total: bool, float32: bool) -> list[Step]:
+        """From "x" to "total". The last convolution adds, which saves a pass over memory."""
+        steps = []
+        unit_input = "x"
+        for index, (*inner, last) in enumerate(self.units):
+            source = unit_input
+            for depth, layer in enumerate(inner):
+                steps.append(Step(layer.compile(float32, _SLOPE), source, f"inner {depth}"))
+                source = steps[-1].target
+            step = Step(last.compile(float32, _SLOPE), source, f"unit {index % 2}", (unit_input,))
+            steps.append(step)
+            unit_input = step.target
+        plus = (*step.plus, "total") if adds_to_total else step.plus
+        return [*steps[:-1], step._replace(target="total", plus=plus)]
 
 
 class UpsamplingStage(Block):
@@ -206,7 +229,8 @@ class UpsamplingStage(Block):
 
     def __init__(self, layer: Layer, blocks: Sequence[ResBlock], float32: bool) -> None:
         self.upsampling = layer.stride
-        self._blocks = blocks
+        steps = [step for block in blocks for step in block.steps(block is not blocks[0], float32)]
+        self._res_blocks = ConvolutionChain(steps)
         self._channels = padded_channels(layer.kernel.shape[1])
         self._overhang = (layer.taps - layer.stride) // 2
         reach = self._overhang + max(block.reach for block in blocks)
@@ -228,10 +252,7 @@ class UpsamplingStage(Block):
             threads = 1
         x = self._upsample.apply(x, threads).reshape(-1, self._channels)
         x = x[self._overhang : self._overhang + length]
-        total = self._blocks[0](x, threads, [])
-        for block in self._blocks[1:]:
-            total = block(x, threads, [total])
-        return total
+        return self._res_blocks.apply({"x": x}, threads)["total"]
 
 
 class PostConvolution(Block):
@@ -241,21 +262,7 @@ class PostConvolution(Block):
         self._stage = stage
         self.upsampling = stage.upsampling
         self.margin = stage.margin + math.ceil(layer.reach / stage.upsampling)
-        self._taps = layer.taps
-        self._bias = np.float32(layer.bias.item())
-        # A whole panel of channels is computed anyway, so each tap is given a channel of its own.
-        self._tap_products = Convolution(
-            layer.kernel.transpose(2, 1, 0),
-            np.zeros(layer.taps),
-            Direct(1),
-            pad=layer.reach,
-            slope=_LAST_SLOPE,
-        )
+        self._convolution = MonoConvolution(layer.kernel[0], layer.bias.item(), _LAST_SLOPE)
 
     def __call__(self, x: np.ndarray, threads: int) -> np.ndarray:
-        x = self._stage(x, threads)
-        products = self._tap_products.apply(x)
-        samples = np.full(len(x), self._bias)
-        for tap in range(self._taps):
-            samples += products[tap : tap + len(x), tap]
-        return np.tanh(samples)
+        return np.tanh(self._convolution.apply(self._stage(x, threads)))

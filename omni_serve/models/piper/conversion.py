@@ -112,10 +112,10 @@ class _BlockReader:
             raise ValueError("its flow is not made of WaveNet couplings")
         size = len(layers) // num_couplings
         couplings = [
-            Coupling(layers[start : start + size], next(self._speaker_biases, None), self._float32)
+            Coupling(layers[start : start + size], next(self._speaker_biases, None))
             for start in range(0, len(layers), size)
         ]
-        return Flow(couplings)
+        return Flow(couplings, self._float32)
 
     def _res_blocks(self, nodes: Sequence[NodeProto]) -> list[ResBlock]:
         """Each block has its own width of kernel. A unit ends where a layer's output is summed."""
@@ -126,7 +126,9 @@ class _BlockReader:
                 units[-1].append(self._layer(node))
                 if node.output[0] in self._summed:
                     units.append([])
-            blocks.append(ResBlock(units[:-1], self._float32))
+            if len(units) == 1:
+                raise ValueError("a block has no residual connection")
+            blocks.append(ResBlock(units[:-1]))
         if not blocks:
             raise ValueError("an upsampling has no residual blocks")
         return blocks

@@ -8,7 +8,8 @@ import numpy as np
 
 from omni_serve.audio.container import audio_track, open_container
 from omni_serve.audio.mixing import Mixer
-from omni_serve.audio.timeline import Silence, Timeline, ZeroedStretches
+from omni_serve.audio.timeline import Silence, Timeline
+from omni_serve.audio.zeroed import ZeroedStretches
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.media import Damage, MediaBytes
 
@@ -49,11 +50,13 @@ def decode_in_time(
     the damaged places are added to `damage`.
     """
     timeline = Timeline(data, max_seconds)
-    zeroed = ZeroedStretches(timeline, sample_rate)
+    zeroed = ZeroedStretches(sample_rate)
     for piece in _to_pieces(timeline, sample_rate, max_seconds, limit_name):
         if timeline.is_plain_samples:
             zeroed.feed(piece)
         yield piece
+    for start, end in zeroed.damaged():
+        timeline.add_damage(start, end)
     damage += sorted(timeline.damage, key=lambda place: place.start)
 
 

@@ -35,9 +35,10 @@ def missing_wav_bytes(data: MediaBytes, audio_start: int) -> int:
     if data[audio_start - 8 : audio_start - 4] != b"data":
         return 0
     declared = uint32(data, audio_start - 4)
-    # A program that writes to a pipe declares about 2 or 4 GiB, since it cannot know.
-    if abs(declared - 2**31) < 2**17 or declared > 2**32 - 2**17:
-        return 0
+    if data[:4] == b"RF64":  # This is the wav for 4 GiB and more, whose first chunk has the sizes.
+        declared = int.from_bytes(data[28:36], "little")
+    elif abs(declared - 2**31) < 2**17 or declared > 2**32 - 2**17:
+        return 0  # A program that writes to a pipe declares about 2 or 4 GiB, since it cannot know.
     return max(0, audio_start + declared - len(data))
 
 
@@ -48,15 +49,18 @@ def next_ogg_page(data: MediaBytes, page: int) -> int:
     return table_start + num_segments + sum(data[table_start : table_start + num_segments])
 
 
-def ogg_has_its_end(data: MediaBytes, page: int) -> bool:
-    """Whether the page at `page`, or one that soon follows it, is whole and marked as the last."""
+def is_ogg_torn(data: MediaBytes, page: int) -> bool:
+    """Whether the pages from `page` on break off before the file's end, and before a last page.
+
+    Some recorders mark no page as the last, so a file that ends with a whole page is sound.
+    """
     limit = page + _TAIL_BYTES
     while page < limit and data[page : page + 4] == b"OggS":
         flags = sum(data[page + 5 : page + 6])
         page = next_ogg_page(data, page)
-        if flags & _OGG_LAST_PAGE and page <= len(data):
-            return True
-    return False
+        if page == len(data) or (flags & _OGG_LAST_PAGE and page < len(data)):
+            return False
+    return True
 
 
 def declared_mp3_end(data: MediaBytes, audio_start: int) -> int | None:

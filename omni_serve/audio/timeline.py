@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import av
-import numpy as np
 
 from omni_serve.audio import framing
 from omni_serve.audio.container import (
@@ -279,7 +278,7 @@ class Timeline:
             byte_rate = (track.bit_rate or 0) / 8
             return framing.missing_wav_bytes(self._data, audio_start) > byte_rate * _MIN_GAP_SECONDS
         if reader.format == "ogg":
-            return not framing.ogg_has_its_end(self._data, reader.last_offset or 0)
+            return framing.is_ogg_torn(self._data, reader.last_offset or 0)
         if reader.format == "matroska":
             # This length is that of the longest track, and may be an estimate from the bit rate.
             declared = (container.duration or 0) / av.time_base
@@ -299,6 +298,8 @@ class Timeline:
         byte_rate = reader.audio_end / max(self._seconds, _MIN_GAP_SECONDS)
         missing_bytes = max(declared_end - len(self._data), 0)
         unread_bytes = reader.lost_bytes_before(len(self._data))
+        if declared_end and abs(declared_end - reader.audio_end) < _MAX_FRAMING_BYTES:
+            unread_bytes = 0  # All the audio is there, and what follows it is padding.
         if missing_bytes + unread_bytes > byte_rate * _MIN_MISSING_END_SECONDS:
             return True
         if reader.format == "aac":
@@ -306,50 +307,5 @@ class Timeline:
         return framing.is_torn_mp3_frame(bytes(reader.last_packet))
 
 
-class ZeroedStretches:
-    """Finds where plain samples were overwritten with zeros.
-
-    A pause may be all zeros too, but sound fades before and after it. Damage cuts into the sound.
-    """
-
-    MIN_SECONDS = 1.0
-    EDGE_SECONDS = 0.005
-    MIN_EDGE_LEVEL = 1 / 40
-    """The least RMS, as a share of the loudest sample so far, of sound that counts as cut."""
-
-    def __init__(self, timeline: Timeline, sample_rate: int) -> None:
-        self._timeline = timeline
-        self._rate = sample_rate
-        self._edge_samples = int(self.EDGE_SECONDS * sample_rate)
-        self._num_samples = 0
-        self._peak = 0.0
-        self._sound_end: int | None = None
-        """The sample after the last one that was not zero."""
-        self._last_edge = 0.0
-
-    def feed(self, samples: np.ndarray) -> None:
-        offset = self._num_samples
-        self._num_samples += len(samples)
-        sound = np.flatnonzero(samples)
-        if len(sound) == 0:
-            return
-        self._peak = max(self._peak, float(np.abs(samples).max()))
-        min_samples = self.MIN_SECONDS * self._rate
-        for run in np.split(sound, np.flatnonzero(np.diff(sound) > min_samples) + 1):
-            start = int(run[0])
-            end = int(run[-1]) + 1
-            if self._sound_end is not None and offset + start - self._sound_end >= min_samples:
-                edge = max(self._last_edge, _rms(samples[start : start + self._edge_samples]))
-                if edge > self.MIN_EDGE_LEVEL * self._peak:
-                    zeros_start = self._sound_end / self._rate
-                    self._timeline.add_damage(zeros_start, (offset + start) / self._rate)
-            self._sound_end = offset + end
-            self._last_edge = _rms(samples[max(0, end - self._edge_samples) : end])
-
-
 def _duration(frames: list[av.AudioFrame]) -> float:
     return sum(frame.samples / (frame.sample_rate or 1) for frame in frames)
-
-
-def _rms(samples: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(samples, dtype=np.float64))))

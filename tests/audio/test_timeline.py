@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from omni_serve.audio.decode import decode_in_time
 from omni_serve.audio.encode import Encoder
 from omni_serve.errors import InvalidRequest
-from omni_serve.types.media import FileBytes, SharedFile
+from omni_serve.types.media import Damage, FileBytes, SharedFile
 
 RATE = 16_000
 SECONDS = 24
@@ -81,7 +81,7 @@ def test_times_hold_after_a_zeroed_third_and_its_place_is_told(kind):
     assert 6 < place.start < 9 and 15 < place.end < 20.5
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "RF64"])
 def test_a_file_that_is_cut_short_says_where(kind):
     data = recording(kind)
     samples, (place,) = decoded(data[: len(data) // 2 + 1])
@@ -99,6 +99,25 @@ def test_joined_files_are_not_damaged(kind):
 @pytest.mark.parametrize("format", ["wav", "flac", "mp3", "opus", "aac"])
 def test_a_stream_that_never_knew_its_length_is_not_damaged(format):
     assert decoded(Encoder(format).feed(sound()[:48_000], last=True))[1] == []
+
+
+def test_an_ogg_file_whose_last_page_is_not_marked_is_not_damaged():
+    data = recording("ogg:libopus")
+    assert decoded(data[: data.rindex(b"OggS")])[1] == []
+
+
+def test_padding_after_an_mp3_is_no_damage():
+    assert decoded(recording("mp3:mp3") + bytes(20_000))[1] == []
+
+
+def test_a_noise_gates_pause_is_no_damage_but_a_cut_through_its_words_is():
+    fade = np.hanning(RATE)
+    word = np.sin(np.arange(RATE) / 5) / 2 * fade * (fade > 0.1)
+    samples = np.concatenate([*[word] * 8, np.zeros(3 * RATE), *[word] * 4])
+    samples[RATE * 5 // 2 : RATE * 9 // 2] = 0
+    file = io.BytesIO()
+    soundfile.write(file, samples, RATE, format="WAV")
+    assert decoded(file.getvalue())[1] == [Damage(2.5, 4.5)]
 
 
 def test_a_pause_of_zeros_between_sounds_that_fade_is_no_damage():
@@ -142,6 +161,14 @@ def test_a_file_on_disk_decodes_as_its_bytes_do(tmp_path):
     (tmp_path / "a").write_bytes(recording("MP3"))
     on_disk = FileBytes(os.open(tmp_path / "a", os.O_RDONLY))
     np.testing.assert_array_equal(decoded(on_disk)[0], decoded(recording("MP3"))[0])
+
+
+def test_a_closed_file_never_reads_the_next_one_that_is_opened(tmp_path):
+    (tmp_path / "a").write_bytes(b"mine")
+    closed = FileBytes(os.open(tmp_path / "a", os.O_RDONLY))
+    closed.close()
+    with (tmp_path / "a").open(), pytest.raises(OSError, match="Bad file"):
+        closed[:4]
 
 
 def test_a_shared_path_that_has_become_another_file_is_refused(tmp_path):

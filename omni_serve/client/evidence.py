@@ -52,6 +52,12 @@ class Hearing:
     def wordless(self) -> list[OverlongWord]:
         return [word for word in self.overlong if word.excess_seconds > MAX_WORDLESS_SECONDS]
 
+    @property
+    def omissions(self) -> list[Fault]:
+        """Words that were said and passed over make their neighbours overlong, with no repeat."""
+        faults = [difference.fault for difference in self.differences]
+        return [fault for fault in faults if fault.kind == "missing"]
+
     def confirms(self, difference: Difference) -> bool:
         if any(map(difference.is_near, self.differences)):
             return True

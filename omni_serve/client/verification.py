@@ -133,7 +133,7 @@ class Verifier:
             again = await self._transcribe(audio, languages, prompt, _SECOND_HEARING_SPEED)
             faults = confirmed_faults(first, await asyncio.to_thread(judge, again))
         for word in first.overlong:
-            if not any(map(word.is_near, faults)):
+            if not any(map(word.is_near, [*faults, *first.omissions])):
                 faults += await self._hidden_repeats(audio, envelope, language, first.words, word)
         faults += long_silences(envelope, pauses, _usual_pause(self._pipeline))
         return Verdict(sorted(faults, key=lambda fault: fault.start), transcript.text)

@@ -30,6 +30,8 @@ MIN_ENDING_LETTERS = 4
 MAX_SPELLING_LIKENESS = 0.35
 MAX_SOUND_LIKENESS = 0.55
 """Words that are more alike than this, in either way, were misheard and not replaced."""
+MIN_MISHEARD_LIKENESS = 0.7
+"""A whole gap that sounds this alike was misheard, however its words were divided."""
 MAX_CHANCE_LETTERS = 5
 """Between two differences, a match this short may be chance, as of one "the" with another."""
 LETTERS_PER_DIGIT = 10
@@ -216,6 +218,8 @@ def _is_replaced(unsaid: list[_Token], added: list[_Token]) -> bool:
     """Whether some words are quite other ones. A mishearing beside them must not hide that."""
     if _num_digits(unsaid) or _num_digits(added):
         return False
+    if _sound_likeness(unsaid, added) >= MIN_MISHEARD_LIKENESS:
+        return False
     for num_dropped in range(_MAX_MISHEARD_NEIGHBOURS + 1):
         if _are_unalike(unsaid[num_dropped:], added[num_dropped:]):
             return True
@@ -230,8 +234,11 @@ def _are_unalike(unsaid: list[_Token], added: list[_Token]) -> bool:
     if _num_words([token for token in unsaid if not token.is_name]) < MIN_RUN_WORDS:
         return False
     spelling = Levenshtein.normalized_similarity(_letters(unsaid), _letters(added))
-    sound = Levenshtein.normalized_similarity(_rough_sound(unsaid), _rough_sound(added))
-    return spelling < MAX_SPELLING_LIKENESS and sound < MAX_SOUND_LIKENESS
+    return spelling < MAX_SPELLING_LIKENESS and _sound_likeness(unsaid, added) < MAX_SOUND_LIKENESS
+
+
+def _sound_likeness(unsaid: list[_Token], added: list[_Token]) -> float:
+    return Levenshtein.normalized_similarity(_rough_sound(unsaid), _rough_sound(added))
 
 
 def _is_exact_repeat(heard: list[_Token], got: slice) -> bool:

@@ -32,6 +32,7 @@ def faults(text, heard, language="en"):
         ("They met Khazrund in Thiruvananthapuram.", "They met cars or in in Tim Ruvon Interporum"),
         ("I do not think it is a well-known colour.", "I don't think it's a wellknown color."),
         ("Mitochondria make adenosine triphosphate.", "My Takondria make adornous on trifusate"),
+        ("The monkey said a harpooneer was near.", "The malky set a harpoon year was near."),
         ("Her brother mowed the lawn.", "Her brother mode belonged."),
         ("It was cold. It was cold. It was colder.", "It was called. It was cold, it was colder."),
     ],

@@ -1,15 +1,18 @@
 import io
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 import soundfile
 
+from omni_serve.client.recordings import recording_fields
 from omni_serve.config.schema import Limits
-from omni_serve.errors import Overloaded
+from omni_serve.errors import InvalidRequest, Overloaded
 from omni_serve.server.uploads import UploadSpace
-from tests.server.live import serving
+from tests.server.live import eventually, serving
 from tests.speaking import RATE, silence, speak, wav, words
 
 SAID = "There is a small house behind the mountain."
@@ -33,16 +36,47 @@ def test_large_uploads_share_their_room_and_small_ones_need_none():
     space.grow("second", 100, limits)
 
 
+def test_a_stage_that_opens_no_files_gets_the_bytes_within_the_limit_of_media(tmp_path):
+    limits = Limits(max_media_bytes=5, max_transcription_bytes=99)
+    (tmp_path / "short").write_bytes(b"12345")
+    (tmp_path / "long").write_bytes(b"123456")
+    with (tmp_path / "short").open("rb") as file:
+        assert recording_fields(file, limits, stage_opens_files=False) == {"file": b"12345"}
+    with pytest.raises(InvalidRequest, match=r"the limit is 5 \(limits.max_media_bytes\)"):
+        recording_fields(tmp_path / "long", limits, stage_opens_files=False)
+
+
 @pytest.fixture(scope="module")
-def post():
+def server():
     config = str(Path(__file__).with_name("voice.yaml"))
     flags = [
         "--set=limits.max_transcription_bytes=7000000",
         "--set=limits.max_transcription_seconds=300",
     ]
     with serving(*flags, config=config) as server:
-        url = f"{server.url}/v1/audio/transcriptions"
-        yield lambda data, **form: httpx.post(url, files={"file": data}, data=form, timeout=120)
+        yield server
+
+
+@pytest.fixture
+def post(server):
+    url = f"{server.url}/v1/audio/transcriptions"
+    return lambda data, **form: httpx.post(url, files={"file": data}, data=form, timeout=120)
+
+
+def open_file_sizes(server):
+    front = psutil.Process(server.process.pid)
+    for process in [front, *front.children(recursive=True)]:
+        for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                yield descriptor.stat().st_size
+
+
+@pytest.mark.models
+def test_no_process_keeps_an_upload_open_after_its_request(server, post):
+    uploads = {wav(silence(34)): 200, b"x" * 1_234_567: 400}
+    for data, status in uploads.items():
+        assert post(data).status_code == status
+        eventually(lambda data=data: len(data) not in open_file_sizes(server))
 
 
 @pytest.mark.models

@@ -17,14 +17,28 @@ _SINGLE_COLUMN = "\0"
 """A separator that no text has, with which `csv` reads each row as one cell."""
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _MAX_TITLE_LINES = 3
+_SEPARATORS = "\t;,|"
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 
 
-def read_delimited(text: str, path: Path) -> Table | None:
-    """The table, with the separator that its header has. None if the file has a prompt a line."""
-    is_named_table = path.suffix.lower() in (".csv", ".tsv", ".tab")
+def begins_with_a_header(text: str) -> bool:
+    """Whether the first line is a table's header, and no sentence with "text" between commas."""
+    first_line = text.lstrip().partition("\n")[0].rstrip()
+    if first_line.endswith((".", "!", "?")):
+        return False
+    rows = (_first_rows(first_line, separator) for separator in _SEPARATORS)
+    return any(find_header(top) == 0 and len(top[0].cells) > 1 for top in rows)
+
+
+def read_delimited(text: str, path: Path, is_named_table: bool = False) -> Table | None:
+    """The table, with the separator that its header has. None if the file has a prompt a line.
+
+    With `is_named_table`, the text is read as if its file's name ended in .csv.
+    """
+    is_named_table |= path.suffix.lower() in _TABLE_SUFFIXES
     separators = "\t"  # Excel saves tab-separated "Unicode text" as .txt.
     if is_named_table:
-        separators = "\t;,|"
+        separators = _SEPARATORS
     declared = _DECLARED_SEPARATOR.match(text)
     if declared:
         is_named_table = True

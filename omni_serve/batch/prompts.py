@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from omni_serve.batch import keys
-from omni_serve.batch.delimited import read_delimited
+from omni_serve.batch.delimited import begins_with_a_header, read_delimited
 from omni_serve.batch.documents.book import KINDS, Book
 from omni_serve.batch.documents.plain import looks_like_document
 from omni_serve.batch.manifest import short_digest
@@ -31,6 +31,7 @@ from omni_serve.voices.request import VoiceRequest, parse_voice
 log = logging.getLogger("omni_serve")
 
 STANDARD_INPUT = Path("-")
+_MAX_PIPED_BYTES = 1 << 30
 _TYPE_NAMES = {str: "text", int: "a whole number", list: "a list"}
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files joined with `cat` have byte-order marks inside.
 _JSON_PROMPT = re.compile(rf'\s*\{{(?:[^\n]*,)?\s*"(?:{"|".join(keys.FORMS)})"\s*:')
@@ -127,20 +128,23 @@ def paragraph_ids(texts: Iterable[str]) -> list[str]:
 
 
 def _from_standard_input(name: Path, encoding: str | None, advice: str) -> list[BatchPrompt]:
-    """No suffix tells the format here, so it is JSON if it begins like that."""
+    """No suffix tells the format here, so it is JSON or a table if it begins like one."""
     if sys.stdin is None:
         raise ConfigError(f"{name} is closed")
-    text = decode(sys.stdin.buffer.read(), name, encoding, advice)
+    data = sys.stdin.buffer.read(_MAX_PIPED_BYTES + 1)
+    if len(data) > _MAX_PIPED_BYTES:
+        raise ConfigError(f"{name} has more than {_MAX_PIPED_BYTES >> 30} GiB of prompts")
+    text = decode(data, name, encoding, advice)
     if _JSON_OBJECTS.match(text):
         return _from_records(_json_records(text, name), name)
-    return _from_text(text, name)
+    return _from_text(text, name, is_named_table=begins_with_a_header(text))
 
 
-def _from_text(text: str, path: Path) -> list[BatchPrompt]:
+def _from_text(text: str, path: Path, is_named_table: bool = False) -> list[BatchPrompt]:
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json") or _JSON_PROMPT.match(text):
         return _from_records(_json_records(text, path), path)
-    table = read_delimited(text, path)
+    table = read_delimited(text, path, is_named_table)
     if table:
         return _from_records(table_records(table, path), path)
     if KINDS.get(suffix) in ("Markdown", "HTML") or looks_like_document(text):

@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import os
-import shutil
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -30,6 +29,8 @@ log = logging.getLogger("omni_serve")
 _SUFFIX_OF_FORMAT = {"text": ".txt", "srt": ".srt", "vtt": ".vtt", "json": ".json"}
 _PROGRESS_FORMAT = "{desc}: {percentage:3.0f}% of {total:.0f} s, {remaining} to go"
 _SECONDS_BETWEEN_LOG_LINES = 10.0
+_COPY_BYTES = 1 << 20
+_MAX_PIPED_BYTES = 8 << 30
 
 
 @dataclass(frozen=True)
@@ -218,7 +219,11 @@ def _recording(source: str, cleanup: ExitStack) -> Recording:
         if source != output.STANDARD_STREAM:
             pipe = cleanup.enter_context(open(source, "rb"))  # noqa: SIM115 (the stack closes it)
         copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
-        shutil.copyfileobj(pipe, copy)
+        while piece := pipe.read(_COPY_BYTES):
+            copy.write(piece)
+            if copy.tell() > _MAX_PIPED_BYTES:  # An endless stream would fill the disk.
+                limit = f"{_MAX_PIPED_BYTES >> 30} GiB"
+                raise InvalidRequest(f"a pipe may bring {limit}; name a file instead", "file")
     except OSError as error:
         raise InvalidRequest(f"cannot copy it to disk: {error.strerror}", "file") from error
     return copy

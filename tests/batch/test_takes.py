@@ -150,6 +150,8 @@ def test_a_dry_run_foresees_the_resume_and_writes_nothing(workspace, capsys):
     [
         "Één\r\n\r\nTwee\r\n".encode("utf-16"),
         '{"text": "Één"}\n{"text": "Twee"}'.encode(),
+        'id,text\r\na,"Één"\r\nb,Twee'.encode("utf-8-sig"),
+        "Prompt;speed\nÉén;1,5\nTwee;".encode(),
         json.dumps([{"prompt": "Één"}, {"prompt": "Twee"}], indent=1).encode(),
     ],
 )
@@ -157,3 +159,17 @@ def test_prompts_come_from_standard_input(workspace, monkeypatch, data):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
     assert main(["run", "--txt-prompts", "-", "--verbatim"]) == 0
     assert workspace.made == ["Één", "Twee"]
+
+
+def test_piped_sentences_with_commas_are_no_table(workspace, monkeypatch):
+    lines = ["Call, text, or write.", "Sound, text, and pictures"]
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
+    assert main(["run", "--txt-prompts", "-", "--verbatim"]) == 0
+    assert workspace.made == lines
+
+
+def test_standard_input_has_a_limit(workspace, monkeypatch, capsys):
+    monkeypatch.setattr("omni_serve.batch.prompts._MAX_PIPED_BYTES", 10)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"yes\n" * 3)))
+    assert main(["run", "--txt-prompts", "-", "--verbatim"]) == 2
+    assert "standard input has more than" in capsys.readouterr().err

@@ -6,15 +6,16 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 import soundfile
 from huggingface_hub import constants
 
-from omni_serve.cli import main
+from omni_serve.cli import main, transcribe
 from omni_serve.cli.families import shipped_pipeline_with
-from omni_serve.errors import ConfigError
+from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.loading.text_file import decode_stream
 from tests.server.live import eventually
 from tests.speaking import MAN, silence, speak, wav
@@ -168,6 +169,12 @@ def test_transcribe_goes_on_past_a_bad_file_and_its_status_shows_damage(
     assert main(["transcribe", "cut.wav", "-o", "cut.vtt", "--model", "openai/whisper-tiny"]) == 1
     assert "mountain" in (folder / "cut.vtt").read_text()
     assert (folder / "cut.vtt").read_text().startswith("WEBVTT\n\n00:00:0")
+
+
+def test_an_endless_pipe_fills_no_disk(monkeypatch):
+    monkeypatch.setattr(transcribe, "_MAX_PIPED_BYTES", 1_000)
+    with ExitStack() as cleanup, pytest.raises(InvalidRequest, match="a pipe may bring"):
+        transcribe._recording("/dev/zero", cleanup)
 
 
 def test_voices_lists_a_language_with_no_network(folder, capsys, monkeypatch):

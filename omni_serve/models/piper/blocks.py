@@ -215,8 +215,9 @@ class ResBlock:
             step = Step(last.compile(float32, _SLOPE), source, f"unit {index % 2}", (unit_input,))
             steps.append(step)
             unit_input = step.target
-        plus = (*step.plus, "total") if adds_to_total else step.plus
-        return [*steps[:-1], step._replace(target="total", plus=plus)]
+        if adds_to_total:
+            step = step._replace(plus=(*step.plus, "total"))
+        return [*steps[:-1], step._replace(target="total")]
 
 
 class UpsamplingStage(Block):

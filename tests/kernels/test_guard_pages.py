@@ -138,11 +138,11 @@ def test_whisper_stays_within_its_arrays(target, tmp_path):
         decoder_layers=draw.randint(1, 3),
         max_target_positions=draw.randint(100, 130),
     )
-    checkpoint = whisper.saved(model, tmp_path)
     rows = [3, draw.randint(8, 400), 1498]
 
     def encode_and_fill_the_context():
-        backend = Int8Whisper(checkpoint, threads=2)
+        # With the files saved anew, the padding is encoded and not read from the disk cache.
+        backend = Int8Whisper(whisper.saved(model, tmp_path), threads=2)
         backend.precompute_padding()
         states = [DecoderState(window) for window in whisper.encoded(backend, *rows)]
         logits = []

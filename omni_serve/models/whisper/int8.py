@@ -25,13 +25,14 @@ from omni_serve.kernels.int8.launcher import KernelArgument, KernelLauncher, com
 from omni_serve.kernels.int8.quantize import HADAMARD_SIZE, padded
 from omni_serve.kernels.int8.target import Int8Target
 from omni_serve.kernels.int8.window_attention import dequantize_keys, empty_window_blocks
+from omni_serve.loading import disk_cache
 from omni_serve.models.whisper.checkpoint import WhisperCheckpoint
 from omni_serve.models.whisper.int8_kernel import (
     ARGUMENTS,
     CONVOLUTION_STAGE,
     WhisperKernel,
 )
-from omni_serve.models.whisper.int8_weights import load_weights, read_sizes
+from omni_serve.models.whisper.int8_weights import cache_key, load_weights, read_sizes
 from omni_serve.models.whisper.model import (
     PADDING_STRIDE,
     AudioWindow,
@@ -57,6 +58,7 @@ class Int8Whisper(WhisperBackend[np.ndarray, np.ndarray, BlockKVCache]):
         self._sizes = sizes
         cpu = Int8Target.host()
         self._weights = load_weights(checkpoint, sizes, cpu.zero_point)
+        self._padding_key = cache_key(f"padding on {cpu}", checkpoint)
         kernel = compile_kernel(
             str(sizes), _SOURCE_FOLDER, cpu, lambda: WhisperKernel(sizes, cpu).source()
         )
@@ -91,6 +93,17 @@ class Int8Whisper(WhisperBackend[np.ndarray, np.ndarray, BlockKVCache]):
         return replace(window, bias=bias)
 
     def precompute_padding(self) -> None:
+        stored = disk_cache.get_or_build(
+            self._padding_key, self._encode_silence, however_small=True
+        )
+        block_bytes = self._padding[0].shape[2]
+        kept_blocks = count_blocks(len(self._padding_rows))
+        all_stages = np.frombuffer(stored, np.uint8).reshape(-1, kept_blocks, block_bytes)
+        stage_ends = np.cumsum([len(blocks) for blocks in self._padding])
+        self._padding = np.split(all_stages, stage_ends[:-1])
+
+    def _encode_silence(self) -> bytes:
+        """Returns the blocks of the kept rows' keys and values, for one stage after another."""
         silence = self.make_window(np.zeros(0, np.float32), self.max_rows)
         # Attention does not mind the order of its keys, so the rows that are kept go first.
         other_rows = np.setdiff1d(np.arange(self.max_rows), self._padding_rows)
@@ -99,8 +112,8 @@ class Int8Whisper(WhisperBackend[np.ndarray, np.ndarray, BlockKVCache]):
         padding = []
         for _ in self._padding:
             (blocks,) = self._run_encoder_stage([silence], positions)
-            padding.append(blocks[:, :kept_blocks].copy())
-        self._padding = padding
+            padding.append(blocks[:, :kept_blocks].tobytes())
+        return b"".join(padding)
 
     def encode(self, windows: Sequence[_Window]) -> None:
         positions = range(self.max_rows)

@@ -99,11 +99,15 @@ def load_weights(
         with hub.reading(checkpoint.folder):
             _pack_weights(_open_tensors(checkpoint, sizes), sizes, zero_point, weights)
 
-    # transformers chooses among a folder's formats, so every file there counts.
-    files = sorted(path for path in Path(checkpoint.folder).iterdir() if path.is_file())
-    key = disk_cache.key(f"weights of {sizes} {zero_point}", files, Path(__file__).parent)
+    key = cache_key(f"weights of {sizes} {zero_point}", checkpoint)
     disk_cache.read_into_or_fill(key, memory.data, fill)
     return weights
+
+
+def cache_key(description: str, checkpoint: WhisperCheckpoint) -> str:
+    # transformers chooses among a folder's formats, so every file there counts.
+    files = sorted(path for path in Path(checkpoint.folder).iterdir() if path.is_file())
+    return disk_cache.key(description, files, Path(__file__).parent)
 
 
 def _open_tensors(checkpoint: WhisperCheckpoint, sizes: WhisperSizes) -> _ReadTensor:

@@ -180,7 +180,8 @@ def test_a_checkpoint_is_quantised_once_and_again_when_it_changes(tmp_path, monk
 
     def logits():
         backend = Int8Whisper(WhisperCheckpoint.read(str(folder)), 2)
-        return read(backend, encoded(backend, 1500))
+        backend.precompute_padding()
+        return read(backend, encoded(backend, 70))
 
     model.save_pretrained(folder)
     first = logits()

@@ -8,7 +8,7 @@ from omni_serve.batch.manifest import Record
 from omni_serve.types.catalog import split_language_tag
 from omni_serve.types.voice import LANGUAGE_CODES
 from omni_serve.voices.catalog import voice_for_language
-from omni_serve.voices.registry import VoiceRegistry
+from omni_serve.voices.registry import ResolvedVoice, VoiceRegistry
 from omni_serve.voices.request import VoiceRequest
 
 log = logging.getLogger("omni_serve")
@@ -80,7 +80,7 @@ def voice_for_document(
     if voice_language is None or _same_language(voice_language, language):
         return request
 
-    name = voice.display_name or "the model's own"
+    name = _name_of(voice, registry)
     better_voice = voice_for_language(registry, language)
     if better_voice is None:
         advice = "This pipeline has no voice for it"
@@ -90,11 +90,17 @@ def voice_for_document(
         advice = f"The folder was begun in that voice. --voice {better_voice} remakes it"
     else:
         notice = f"the document declares the language {language}, so it is read by {better_voice}"
-        log.warning("%s. To choose another voice, give --voice", notice)
+        way_back = f"If that cannot be downloaded, or is not wanted, give --voice {name}"
+        log.warning("%s. %s", notice, way_back)
         return request.model_copy(update={"name": better_voice})
     mismatch = f"the document declares the language {language}, but its voice, {name}, speaks"
     log.warning("%s %s. %s", mismatch, voice_language, advice)
     return request
+
+
+def _name_of(voice: ResolvedVoice, registry: VoiceRegistry) -> str:
+    """Return what `--voice` calls a voice. The model's own is the first that it offers."""
+    return voice.display_name or next(iter(registry.abilities(voice.branch).voices), "NAME")
 
 
 def _same_language(first_tag: str, second_tag: str) -> bool:

@@ -77,3 +77,10 @@ def test_a_folder_that_was_begun_in_another_voice_is_not_remade(voice_of_run, wo
     assert workspace.made == []
     assert "begun in that voice" in caplog.text
     assert voice_of_run("de", "--overwrite").startswith("de_DE-")
+
+
+def test_the_notice_names_the_flag_that_keeps_the_usual_voice(voice_of_run, caplog):
+    voice_of_run("de")
+    usual_voice = caplog.text.partition("give --voice ")[2].split()[0]
+    assert usual_voice.startswith("en_US-")
+    assert voice_of_run("de", f"--voice={usual_voice}", "--overwrite") == usual_voice

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from omni_serve.audio import encode
 from omni_serve.batch.documents.book import Book, read_book
-from omni_serve.batch.documents.language import voice_for_document
+from omni_serve.batch.documents.language import explaining_chosen_voice, voice_for_document
 from omni_serve.batch.job import BatchJob, forecast_job, run_job
 from omni_serve.batch.manifest import MANIFEST, ManifestReader, Record
 from omni_serve.batch.prompts import BatchPrompt, book_prompts, read_prompts
@@ -197,6 +197,7 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     media.refuse_subtitles_of_a_recording(args)
     _check_flags(args)
     settings = _settings(args, pipeline)
+    asked_voice = settings.voice
     book = None
     if args.document:
         model_tags = model_tags_of(pipeline.stages.values())
@@ -222,7 +223,8 @@ def main(args: argparse.Namespace, pipeline: Pipeline) -> int:
     if args.dry_run:
         print_forecast(forecast_job(job, omni, _print_notice), job)
         return 0
-    summary = run_job(job, omni, _print_notice)
+    with explaining_chosen_voice(asked_voice, settings.voice):
+        summary = run_job(job, omni, _print_notice)
     print_summary(summary, job)
     if summary.stopped_by and summary.num_left:
         return 128 + summary.stopped_by

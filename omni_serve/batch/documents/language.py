@@ -2,9 +2,11 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from omni_serve.batch.manifest import Record
+from omni_serve.errors import ConfigError, InvalidRequest
 from omni_serve.types.catalog import split_language_tag
 from omni_serve.types.voice import LANGUAGE_CODES
 from omni_serve.voices.catalog import voice_for_language
@@ -96,6 +98,23 @@ def voice_for_document(
     mismatch = f"the document declares the language {language}, but its voice, {name}, speaks"
     log.warning("%s %s. %s", mismatch, voice_language, advice)
     return request
+
+
+@contextmanager
+def explaining_chosen_voice(asked: VoiceRequest, chosen: VoiceRequest) -> Iterator[None]:
+    """Reword the failure of a voice that the document chose, which would blame `--voice`."""
+    try:
+        yield
+    except ConfigError as error:
+        cause = error.__cause__
+        is_of_voice = isinstance(cause, InvalidRequest) and cause.param == "voice"
+        if chosen.name == asked.name or not is_of_voice:
+            raise
+        raise ConfigError(
+            f"the voice for the document's language, {chosen.name}, cannot be loaded. Choose "
+            f"another with --voice, or fetch it with `omni-serve download --set "
+            f"voice={chosen.name}`. The cause: {str(cause).removeprefix('voice: ')}"
+        ) from error
 
 
 def _name_of(voice: ResolvedVoice, registry: VoiceRegistry) -> str:

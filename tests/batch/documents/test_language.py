@@ -5,7 +5,11 @@ import pytest
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
 
+from omni_serve.batch.documents.language import explaining_chosen_voice
+from omni_serve.batch.runner import voice_flag_error
 from omni_serve.cli import main
+from omni_serve.errors import ConfigError, InvalidRequest
+from omni_serve.voices.request import VoiceRequest
 
 
 @pytest.mark.parametrize(
@@ -84,3 +88,13 @@ def test_the_notice_names_the_flag_that_keeps_the_usual_voice(voice_of_run, capl
     usual_voice = caplog.text.partition("give --voice ")[2].split()[0]
     assert usual_voice.startswith("en_US-")
     assert voice_of_run("de", f"--voice={usual_voice}", "--overwrite") == usual_voice
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"), [(None, "download --set voice=anna.*no network"), ("anna", "^--voice")]
+)
+def test_a_voice_that_cannot_be_fetched_blames_the_flag_only_if_it_was_given(asked, message):
+    cause = InvalidRequest("no network", "voice")
+    explaining = explaining_chosen_voice(VoiceRequest(name=asked), VoiceRequest(name="anna"))
+    with pytest.raises(ConfigError, match=message), explaining:
+        raise voice_flag_error(cause) from cause

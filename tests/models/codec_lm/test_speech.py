@@ -57,7 +57,9 @@ def served(tmp_path_factory):
     torch.set_num_threads(threads)
     (folder / "speech.yaml").write_text(PIPELINE)
 
-    with serving(config=str(folder / "speech.yaml")) as server:
+    # The requests only read aloud, so the thinker need neither load nor warm up.
+    no_thinker = ["--set=thinker=null", "--set=talker.input.from=null"]
+    with serving(*no_thinker, config=str(folder / "speech.yaml")) as server:
 
         def post(text, **talker_sampling):
             body = {"input": text, "response_format": "pcm", "talker_sampling": talker_sampling}

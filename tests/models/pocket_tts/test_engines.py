@@ -157,7 +157,9 @@ def test_a_model_without_presets_starts_and_clones(path, tmp_path):
 
 def test_weights_with_a_blank_encoder_refuse_to_clone(path, tmp_path):
     def blank(tensors):
+        """As in the released open files, which are in bfloat16."""
         for name in tensors:
+            tensors[name] = tensors[name].bfloat16()
             if name.startswith("mimi.encoder"):
                 tensors[name].zero_()
 

@@ -21,7 +21,7 @@ from omni_serve.models.pocket_tts.head import FlowHead
 from omni_serve.models.pocket_tts.pieces import PiecePacker, load_tokenizer
 from omni_serve.models.pocket_tts.weights import LayerReader
 from scripts.tiny_pocket_tts import SENTENCES
-from tests.models.driving import drive
+from tests.models.driving import Run, drive
 from tests.models.pocket_tts.speaking import (
     latents,
     recording,
@@ -59,6 +59,18 @@ def expected_of(model_of):
     return speak
 
 
+@pytest.fixture(scope="module")
+def float32_engines_of(model_of):
+    """The full size takes long to load, so the tests share each model's talker and vocoder."""
+
+    @functools.cache
+    def load(name):
+        path, _ = model_of(name)
+        return talker_of(path), vocoder_of(path)
+
+    return load
+
+
 def speak(talker, count, **options):
     cases = [CASES[index % len(CASES)] for index in range(count)]
     return drive(
@@ -71,11 +83,11 @@ def speak(talker, count, **options):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_presets_and_a_clone_sound_as_the_packages_in_any_batch(model_of, expected_of, name):
-    path, _ = model_of(name)
+def test_presets_and_a_clone_sound_as_the_packages_in_any_batch(
+    float32_engines_of, expected_of, name
+):
     expected = expected_of(name)
-    talker = talker_of(path)
-    vocoder = vocoder_of(path)
+    talker, vocoder = float32_engines_of(name)
     for batch in (1, 3, 8):
         batches = []
         runs = speak(talker, max(batch, len(CASES)), batch=batch, batches=batches)
@@ -85,9 +97,12 @@ def test_presets_and_a_clone_sound_as_the_packages_in_any_batch(model_of, expect
 
 
 @pytest.mark.parametrize("name", ["english", "english_2m_2026-10"])
-def test_the_default_precision_stays_near_float32_and_ignores_the_batch(model_of, name):
+def test_the_default_precision_stays_near_float32_and_ignores_the_batch(
+    model_of, float32_engines_of, name
+):
     path, _ = model_of(name)
-    exact = speak(talker_of(path, 0.3), 3)
+    exact_talker, exact_vocoder = float32_engines_of(name)
+    exact = speak(exact_talker, 3, talker_sampling={"temperature": 0.3})
     talker = talker_of(path, 0.3, dtype="auto", devices="cpu")
     alone = speak(talker, 3, batch=1)
     together = speak(talker, 8, every=1)
@@ -96,18 +111,17 @@ def test_the_default_precision_stays_near_float32_and_ignores_the_batch(model_of
         assert 0 < relative_error(latents(one)[:9], latents(float32)[:9]) < 0.03
 
     (audio,) = vocode(vocoder_of(path, dtype="auto", devices="cpu"), exact[:1])
-    assert 0 < relative_error(audio, *vocode(vocoder_of(path), exact[:1])) < 0.01
+    assert 0 < relative_error(audio, *vocode(exact_vocoder, exact[:1])) < 0.01
 
 
 @pytest.mark.parametrize("name", ["english", "english_2m_2026-10"])
-def test_chunks_equal_the_whole_beyond_the_decoders_window(model_of, name):
-    path, model = model_of(name)
-    (run,) = drive(talker_of(path, 0.3), [sentences("Hello.")])
+def test_chunks_equal_the_whole_beyond_the_decoders_window(model_of, float32_engines_of, name):
+    _, model = model_of(name)
+    _, vocoder = float32_engines_of(name)
     frames = np.random.default_rng(0).normal(size=(20, 32)).astype(np.float32)
-    run.chunks = [{"codes": frames, "begins": True}]
+    run = Run(chunks=[{"codes": frames, "begins": True}])
     denormalized = torch.tensor(frames) * model.flow_lm.emb_std + model.flow_lm.emb_mean
     whole = decode_whole(model, denormalized)
-    vocoder = vocoder_of(path)
     for chunking in ({"max_frames": 1}, {"max_frames": 7}, {"live": False}):
         (audio,) = vocode(vocoder, [run], **chunking)
         assert relative_error(audio[120:], whole[120:]) < 1e-4

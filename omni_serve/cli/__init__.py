@@ -38,7 +38,8 @@ _EPILOG = """\
 explains the keys of a pipeline's YAML.
 
 exit status:
-  0         All is done. A reply that was cut at its token limit is done, with a warning.
+  0         All is done. A reply that was cut at its token limit is done, with a warning,
+            and so is a take in which --verify still finds a fault.
   1         Some prompts or requests failed, a recording is damaged, or the command could
             not go on, as when the disk is full or a stage is gone for good.
   2         The flags, the pipeline or an input file are wrong.

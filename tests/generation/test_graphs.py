@@ -63,6 +63,25 @@ def test_a_failed_capture_is_explained_once_and_steps_go_on_eagerly(monkeypatch,
 
 
 @pytest.mark.parametrize(
+    "step",
+    [
+        lambda values: values[[0, 1]],
+        lambda values: values[values > 0],
+        lambda values: values.nonzero(),
+        lambda values: {}["a kernel that the model lacks"],
+    ],
+)
+def test_after_any_failed_capture_no_earlier_graph_is_replayed(monkeypatch, step):
+    cuda, counters = FakeCuda(monkeypatch), Counters()
+    graphs = Graphs(cuda.device, True)
+    assert counters.capture(graphs, 1)
+    assert not graphs.capture(step, torch.ones(3))
+    calls = counters.calls
+    assert counters.add(graphs, {0: 2}) == [2]
+    assert counters.calls == calls + 1 and not graphs.enabled
+
+
+@pytest.mark.parametrize(
     ("kind", "setting", "fixed"),
     [("cpu", "auto", False), ("cpu", True, True), ("cpu", False, False), ("cuda", False, False)],
 )

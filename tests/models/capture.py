@@ -19,6 +19,15 @@ class Operations(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def _needs_the_host(op, args):
+    """On a GPU, these copy a list of Python's to the device, or wait for their result's shape."""
+    if op is torch.ops.aten.lift_fresh.default:
+        return args[0].ndim > 0
+    if op is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
 class _Graph(TorchDispatchMode):
     """Like a CUDA graph: capture changes nothing, and a replay runs no Python of the step's."""
 
@@ -32,7 +41,7 @@ class _Graph(TorchDispatchMode):
         is_idle_dropout = op is torch.ops.aten.dropout.default and not args[2]
         draws_nothing = is_idle_dropout or "attention" in str(op)
         forbidden_tags = {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded}
-        if forbidden_tags & set(op.tags) and not draws_nothing:
+        if (forbidden_tags & set(op.tags) and not draws_nothing) or _needs_the_host(op, args):
             raise RuntimeError(f"{op}: operation not permitted when stream is capturing")
         for index, argument in enumerate(op._schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:

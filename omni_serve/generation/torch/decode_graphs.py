@@ -41,7 +41,6 @@ class DecodeGraphs(Generic[ResultT]):
             log.warning("a CUDA graph cannot span the stage's devices, so its steps run eagerly")
             setting = False
         self.graphs = Graphs(decoder.device, setting)
-        self.enabled = self.graphs.enabled
         self.pool = pool
         self._step = step
         self._max_rows = stage.max_batch_size
@@ -55,6 +54,10 @@ class DecodeGraphs(Generic[ResultT]):
         self.max_length = max(_MIN_LENGTH, min(_MAX_LENGTH, gathered, context_length))
         self.lengths = buckets(self.max_length, _MIN_LENGTH)
 
+    @property
+    def enabled(self) -> bool:
+        return self.graphs.enabled
+
     def capture(self, padding: Callable[[int], list[StepInput]]) -> None:
         """Capture every bucket now, so that no listener waits for it.
 
@@ -65,7 +68,6 @@ class DecodeGraphs(Generic[ResultT]):
         for rows, length in reversed(list(product(buckets(self._max_rows), self.lengths))):
             extents = torch.from_numpy(self.pool.advance_together([], rows))
             if not self.graphs.capture(self._attending_step, extents, length, *padding(rows)):
-                self.enabled = False
                 return
 
     def fits(self, id: str, count: int) -> bool:

@@ -61,6 +61,8 @@ class Graphs:
     def capture(self, step: Callable[..., object], *inputs: StepInput) -> bool:
         """Record the graph for inputs like these, and return whether there now is one.
 
+        After a failure there are no graphs at all, and `enabled` is False.
+
         This also runs the step, so the inputs must be all padding. Capture every bucket at the
         start, and the largest first, so that the others fit in its memory.
 
@@ -83,9 +85,12 @@ class Graphs:
                 # The stage's other threads may use CUDA meanwhile.
                 with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                     result = step(*buffers)
-        except RuntimeError:
-            # A failure can leave torch's allocator unfit for another capture.
+        except Exception:
+            # A failure can leave torch's allocator unfit for another capture. And when torch
+            # destroys the failed graph, it frees the cuBLAS workspace that the earlier ones use.
             self.capturing = False
+            self.enabled = False
+            self._captured.clear()
             log.warning("no CUDA graph could be captured, so steps run eagerly", exc_info=True)
             return False
         graph.replay()  # A graph's first launch uploads it to the device, which is slow.

@@ -29,7 +29,6 @@ class PrefillGraphs(Generic[ResultT]):
         self._step = step
         self._decode = decode
         self._pool = decode.pool
-        self._enabled = decode.enabled
         self._max_tokens = min(max_tokens, _MAX_TOKENS, decode.max_length)
         if decode.copies_experts:
             self._max_tokens = min(self._max_tokens, _MAX_TOKENS_WITH_COPIED_EXPERTS)
@@ -44,12 +43,11 @@ class PrefillGraphs(Generic[ResultT]):
                 continue
             inputs = [*self._advance([], [], tokens, num_keys), *padding(tokens)]
             if not self._decode.graphs.capture(self._attending_step, *inputs):
-                self._enabled = False
                 return
 
     def fits(self, ids: Sequence[str], counts: Sequence[int]) -> bool:
         """Whether a graph can compute so many more positions of each of these sequences."""
-        if not self._enabled or sum(counts) > self._max_tokens:
+        if not self._decode.enabled or sum(counts) > self._max_tokens:
             return False
         if not all(map(self._decode.fits, ids, counts)):
             return False

@@ -5,6 +5,7 @@ the activation before a convolution and the residual after it. The layers keep t
 those that they replace. Unlike those, they read their `FrameBatch` on the host.
 """
 
+from contextvars import ContextVar
 from functools import partial
 
 import numpy as np
@@ -23,6 +24,7 @@ from omni_serve.generation.codec.layers import (
     StreamingSequential,
     WindowedAttention,
 )
+from omni_serve.generation.torch.placement import use_threads
 from omni_serve.kernels.convolution import Convolution, pad_channels, padded_channels
 from omni_serve.kernels.convolution_kernel import MAX_DILATION
 from omni_serve.kernels.tiles import Direct, Fourier
@@ -30,6 +32,16 @@ from omni_serve.kernels.tiles import Direct, Fourier
 _MAX_TAPS = 8
 _MAX_CHANNELS_FOR_LONG_TILES = 192
 """Wider layers have few steps a frame, and long tiles would double the weights that they read."""
+_kernel_threads = ContextVar("kernel_threads", default=1)
+
+
+def use_kernel_threads(threads: int) -> None:
+    """Give a step's cores to the kernel, whose results do not depend on how many there are.
+
+    torch's do, and a step's cores depend on the load. So the layers that stay on torch get one.
+    """
+    _kernel_threads.set(threads)
+    use_threads(1)
 
 
 def compile_layers(network: StreamingSequential, exact: bool = False) -> None:
@@ -70,7 +82,7 @@ class CompiledConv(StatefulLayer):
 
     def forward(self, hidden: Tensor, batch: FrameBatch, residual: Tensor | None = None) -> Tensor:
         frames, steps, _ = hidden.shape
-        threads = torch.get_num_threads()
+        threads = _kernel_threads.get()
         outputs = []
         # Each stream has a call of its own, so that no tile mixes the rounding errors of two.
         for chunk in batch.chunks:
@@ -208,7 +220,7 @@ def _linear(convolution: Convolution, out_features: int, hidden: Tensor) -> Tens
     rows = _as_rows(hidden)
     if not _fills_panels(rows.shape[1]):
         rows = pad_channels(rows)
-    output = convolution.apply(rows, torch.get_num_threads())
+    output = convolution.apply(rows, _kernel_threads.get())
     return torch.from_numpy(output[:, :out_features]).unflatten(0, hidden.shape[:-1])
 
 

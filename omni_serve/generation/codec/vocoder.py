@@ -54,10 +54,14 @@ class TorchVocoder(Engine):
     def next_chunk_frames(self, ids: list[str]) -> dict[str, int]:
         """Return those of `ids` that may share a batch with the first, with their frame counts."""
 
-    def select(self, ids: list[str], threads: int) -> list[str]:
+    def use_threads(self, threads: int) -> None:
+        """Set how many cores the next step may use."""
         from omni_serve.generation.torch.placement import use_threads
 
         use_threads(threads)
+
+    def select(self, ids: list[str], threads: int) -> list[str]:
+        self.use_threads(threads)
         chosen: list[str] = []
         frames_left = self.max_batch_frames
         for id, num_frames in self.next_chunk_frames(ids).items():
@@ -116,7 +120,9 @@ class CodecVocoder(TorchVocoder):
             setup = replace(setup, stage=stage.model_copy(update={"dtype": "float32"}))
         super().__init__(setup)
         self.decoder = self.load_decoder()
+        self._is_compiled = is_compiled
         if is_compiled:
+            self.use_threads(setup.threads)
             compile_layers(self.decoder.to_latents, self.exact)
             compile_layers(self.decoder.to_samples, self.exact)
             if int16.instruction(PROCESSOR) and not self.exact:
@@ -135,6 +141,14 @@ class CodecVocoder(TorchVocoder):
     @abstractmethod
     def load_decoder(self) -> "StreamingDecoder":
         """Load the weights onto their device, and build the decoder from streaming layers."""
+
+    def use_threads(self, threads: int) -> None:
+        from omni_serve.generation.codec.compiled import use_kernel_threads
+
+        if self._is_compiled:
+            use_kernel_threads(threads)
+        else:
+            super().use_threads(threads)
 
     def open(self, job: Job) -> None:
         from omni_serve.generation.codec.decoder import CodecStream

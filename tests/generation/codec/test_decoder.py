@@ -185,6 +185,18 @@ def test_the_default_on_a_cpu_is_compiled_and_far_nearer_than_opus():
         assert np.abs(ours - exact).max() < exact.std() / 100
 
 
+def test_compiled_samples_do_not_depend_on_how_many_cores_the_load_leaves():
+    engine = vocoder(Untrimmed, graphs="auto", dtype="auto", devices="cpu")
+    select = engine.select
+    takes = []
+    for threads in (1, 2, 3):
+        engine.select = lambda ids, _, threads=threads: select(ids, threads)
+        (run,) = drive(engine, [chunks(CODES[0], [1, 3, 9])])
+        takes.append(audio(run).tobytes())
+        assert torch.get_num_threads() == 1
+    assert len(set(takes)) == 1
+
+
 @pytest.mark.parametrize("graphs", [False, True])
 def test_compiled_layers_go_on_from_a_reference_whatever_their_slot_held(graphs):
     engine = vocoder(Untrimmed, graphs, dtype="auto", devices="cpu")

@@ -51,11 +51,21 @@ TRIALS = {
 """Each trial's module in scripts/gpu, which is imported only if the trial runs."""
 
 
+def device_name(text: str) -> str:
+    """Spell `cuda` or a GPU's number in the one way that both torch and a stage take."""
+    if text == "cpu":
+        return text
+    number = text.removeprefix("cuda").removeprefix(":") or "0"
+    return f"cuda:{int(number)}"
+
+
 def parse_flags(flags: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--device", default="cuda:0", help="a GPU such as cuda:0, or cpu")
+    parser.add_argument(
+        "--device", type=device_name, default="cuda:0", help="a GPU such as cuda:0, or cpu"
+    )
     parser.add_argument("--json", type=Path, help="save the figures and the machine's description")
     parser.add_argument("--tiny", action="store_true", help="tiny sizes and loads, to try it out")
     parser.add_argument("--only", choices=TRIALS, action="append", help="default: all the trials")
@@ -75,7 +85,7 @@ def parse_flags(flags: Sequence[str] | None) -> argparse.Namespace:
     if args.voice and not (args.model or args.config):
         parser.error("--voice goes with --model or --config")
     if args.device != "cpu":
-        cause = why_unusable(torch.device(args.device).index or 0)
+        cause = why_unusable(torch.device(args.device).index)
         if cause or not torch.cuda.is_available():
             parser.error(f"{cause or 'torch sees no GPU'}. To try it without: --device cpu --tiny")
     return args

@@ -35,6 +35,7 @@ async def run(trial: Trial) -> None:
     config = args.config or _pipeline_for(args.model)
     sentences = SENTENCES.read_text().splitlines()[: 4 if trial.tiny else 24]
     args.output.mkdir(parents=True, exist_ok=True)
+    judge = Judge(args.whisper)  # If it cannot be had, say so before the large download.
     clips = []
     answer = None
     async with trial.pipeline(config, args.model, {}, start_seconds=None) as omni:
@@ -52,7 +53,6 @@ async def run(trial: Trial) -> None:
         await Load(trial, omni, config, sentences, voice).time_all()
     trial.figure("The speech is in", str(args.output))
 
-    judge = Judge(args.whisper)
     if clips:
         _score(trial, "Whisper hears the sentences", judge, clips)
     if answer:

@@ -79,3 +79,8 @@ def test_audio_that_differs_is_cut_short_or_is_silent_is_not_alike():
     for wrong in (sound + 1e-3, sound[:-1], sound * np.nan):
         assert alike([wrong], [sound]) == 0
     assert alike([sound * 0], [sound * 0]) == 0
+
+
+def test_a_device_is_spelt_as_both_torch_and_a_stage_take_it():
+    names = [gpu_check.device_name(text) for text in ("cuda", "1", "cuda:2", "cpu")]
+    assert names == ["cuda:0", "cuda:1", "cuda:2", "cpu"]

@@ -161,7 +161,17 @@ class RecipeBuilder:
 
     def _describe_voice(self, request: VoiceRequest) -> dict[str, JsonValue]:
         """What the voice stands for, so that giving it another name changes nothing."""
-        voice = self._registry.resolve(request)
+        described = self._describe_resolved(request, self._registry.resolve(request))
+        stand_ins = self._registry.stand_ins(request)
+        if stand_ins:
+            described["stand_ins"] = [
+                self._describe_resolved(VoiceRequest(), voice) for voice in stand_ins
+            ]
+        return described
+
+    def _describe_resolved(
+        self, request: VoiceRequest, voice: ResolvedVoice
+    ) -> dict[str, JsonValue]:
         described: dict[str, JsonValue] = {
             "name": voice.name and _without_folder(voice.name),
             "file_sha256": self._voice_file_digest(request, voice),

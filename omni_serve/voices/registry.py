@@ -3,6 +3,7 @@
 A branch is one chain of stages that ends in audio. A name is looked up in this order: the YAML's
 `voices` map, the engines' own voices, the stored voices, and last as a path or as a name that an
 engine may be able to load. Among several branches, `STAGE:VOICE` names the branch outright.
+Only where the map has one of OpenAI's names does a stored voice of that name come first.
 """
 
 import logging
@@ -11,6 +12,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeGuard
 
 from cachetools import LRUCache, cachedmethod
 from msgspec import structs
@@ -137,9 +139,11 @@ class VoiceRegistry:
     def _aliases_on_offer(self) -> dict[str, str | None]:
         aliases = {}
         for name, target in self.pipeline.voices.items():
+            if self._yields_to_stored(name):
+                continue
             if not self._lacks_preset_for(name):
                 aliases[name] = target
-            elif self.can_speak(None) and not self._find_stored(name):
+            elif self.can_speak(None):
                 aliases[name] = None
         return aliases
 
@@ -372,6 +376,26 @@ class VoiceRegistry:
         )
         return replace(voice, value=value)
 
+    def stand_ins(self, request: VoiceRequest) -> list[ResolvedVoice]:
+        """The other voices that one of OpenAI's names may turn out to mean once the engines load.
+
+        Only they know whether they can speak a stored voice of that name, and have any presets.
+        """
+        name = request.name or self.pipeline.voice or ""
+        name = spelt_as(name, list(self.pipeline.voices))
+        if request.ref_audio is not None or not self._maps_openai_name(name):
+            return []
+        voices = []
+        for mapped in filter(self._maps_openai_name, dict.fromkeys([name, self.pipeline.voice])):
+            namesakes = self._find_stored(mapped)
+            if namesakes:
+                voices.append(self._resolve_stored(namesakes))
+        default = self._resolve_name(None)
+        if default.kind in _HOW_TO_GIVE_KIND:  # A model without presets has no other default.
+            voices.append(default)
+        resolved = self._resolve_name(name)
+        return [voice for voice in voices if voice != resolved]
+
     def validate(self, request: VoiceRequest, *, speaks: bool = True) -> ResolvedVoice:
         """Resolve a request's voice for a running pipeline, and refuse what it cannot honour.
 
@@ -440,24 +464,34 @@ class VoiceRegistry:
         return replace(voice, branch=next(iter(able), None), name=None)
 
     def _resolve_name(self, name: str | None) -> ResolvedVoice:
-        if name and not self._lacks_preset_for(name):
-            name = self.pipeline.voices.get(name, name)
-        elif name and not self._find_stored(name):
-            name = None
-        name = name or self.pipeline.default_voice
+        if name and not self._yields_to_stored(name):
+            name = None if self._lacks_preset_for(name) else self.pipeline.voices.get(name, name)
+        if not name:
+            name = self.pipeline.default_voice
+            if self._yields_to_stored(self.pipeline.voice):
+                name = self.pipeline.voice
         if name:
             stored = self._find_stored(name)
             if stored and name not in self._engine_voices():
                 return self._resolve_stored(stored)
         return self._resolve_engine_voice(name)
 
+    def _maps_openai_name(self, name: str | None) -> TypeGuard[str]:
+        return name in OPENAI_VOICES and name in self.pipeline.voices
+
+    def _yields_to_stored(self, name: str | None) -> bool:
+        """Whether this is one of OpenAI's names, and a stored voice that can be spoken has it."""
+        if not self._maps_openai_name(name):
+            return False
+        return any(self._can_use(stored, self.kinds) for stored in self._find_stored(name))
+
     def _lacks_preset_for(self, name: str) -> bool:
         """Whether one of OpenAI's names leads to a model that has no presets at all.
 
         One pipeline may serve checkpoints with presets and without. With the latter, the name
-        stands for the stored voice that has it, or else for the default voice.
+        stands for the default voice.
         """
-        if name not in OPENAI_VOICES or name not in self.pipeline.voices:
+        if not self._maps_openai_name(name):
             return False
         branch = self.default_branch
         if not self.abilities(branch).needs_voice:

@@ -85,6 +85,28 @@ def test_a_result_follows_the_voice_behind_a_name_also_in_a_tag(workspace):
     assert workspace.resume(prompts, "--set=voices.mine=en_US-john-medium") == ["a", prompts[1]]
 
 
+def test_an_openai_name_follows_the_voices_that_may_stand_in_for_its_preset(workspace):
+    flags = ["--config=qwen3-tts", "--voices-dir=voices", "--set=voice=./me.wav"]
+    prompts = [{"prompt": name, "voice": name} for name in ("ash", "nova", "ann")]
+    (workspace.path / "voices").mkdir()
+    (workspace.path / "voices/ann.wav").write_text("Ann")
+    for file, content, made in [
+        ("me.wav", "one", ["ash", "nova", "ann"]),
+        ("me.wav", "one", []),
+        ("me.wav", "two", ["ash", "nova"]),
+        ("voices/nova.wav", "one", ["nova"]),
+        ("voices/nova.wav", "longer", ["nova"]),
+    ]:
+        (workspace.path / file).write_text(content)
+        assert workspace.resume(prompts, *flags) == made
+
+
+def test_an_openai_name_does_not_follow_a_default_that_is_a_preset(workspace):
+    prompts = [{"prompt": "a", "voice": "ash"}]
+    workspace.resume(prompts, "--config=qwen3-tts", "--set=voice=vivian")
+    assert workspace.resume(prompts, "--config=qwen3-tts", "--set=voice=aiden") == []
+
+
 def test_raising_a_limit_remakes_only_what_it_had_cut(workspace):
     workspace.cut = {"long"}
     workspace.resume(["short", "long"], "--chat", "--set=thinker.sampling.max_tokens=8")

@@ -9,6 +9,7 @@ from omni_serve.engines import Abilities
 from omni_serve.errors import InvalidRequest
 from omni_serve.types.voice import MAX_BLENDED_VOICES, OPENAI_VOICES, find_language, parse_blend
 from omni_serve.voices.request import VoiceRequest, parse_voice
+from omni_serve.voices.store import VoiceMetadata, store_at
 from tests.voices.recordings import CLONING
 
 
@@ -137,6 +138,27 @@ def test_without_presets_openai_names_are_the_default_voice_or_a_stored_namesake
     for name in OPENAI_VOICES:
         expected = "echo" if name in ("echo", "nova") else "ann"
         assert asked_for(registry, name).label == expected
+
+
+def test_a_stored_voice_keeps_one_of_openais_names_if_the_model_can_speak_it(tmp_path):
+    store = store_at(str(tmp_path))
+    store.put(
+        VoiceMetadata(name="nova", kind="alias", voice="ryan", created_at=0), None, max_voices=9
+    )
+    (tmp_path / "ash.wav").write_bytes(b"recording")
+    registry = qwen_registry(Abilities(voices=("vivian", "ryan")), tmp_path)
+    nova = asked_for(registry, "nova")
+    assert (nova.label, nova.name) == ("nova", "ryan")
+    assert "nova" not in registry.presets  # Or it could not be replaced.
+    ash = asked_for(registry, "ash")
+    assert (ash.label, ash.name) == (None, "ryan")
+
+
+def test_the_default_voice_may_be_a_stored_one_that_has_one_of_openais_names(tmp_path):
+    (tmp_path / "nova.wav").write_bytes(b"recording")
+    registry = qwen_registry(BASE, tmp_path, voice="nova")
+    assert registry.validate(VoiceRequest()).label == "nova"
+    assert asked_for(registry, "ash").label == "nova"
 
 
 def test_a_model_with_no_voice_yet_offers_none_and_says_so(caplog):

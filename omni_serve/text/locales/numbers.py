@@ -26,9 +26,10 @@ _PHONE = (
 )
 """Matches groups of digits, as in "+49 (30) 123-456"."""
 _MINUS = (
-    rf"(?:{WORD_START}(?<![\d)\]%°€.,–-])|(?<=\d[eE]))"  # not in "A-6" or "3-5", but in "1e-5"
+    rf"(?:{WORD_START}(?<![\d)\]%°€.,–-])(?<!\d\$)|(?<=\d[eE]))"
     rf"[-–](?=(?:{_CURRENCY_SIGN} ?)?\d)|−"
 )
+"""Matches a minus sign. The dash is one in "1e-5", but not in "A-6" or "3-5"."""
 _SPACED_MINUS = r"(?<= )[-–] (?=\d[\d.,]*+ ?(?:[°%]|(?i:gra[dau]|degr)))"
 """Newspapers set a space after the sign of a temperature or a percentage."""
 _PHONE_DIGITS = range(7, 17)

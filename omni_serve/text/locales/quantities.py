@@ -90,8 +90,8 @@ class QuantityRules:
         return [
             # "10 €-20 €" and "5%-10%"
             substitution(
-                rf"{NUMERIC}(?:(?<=[%€°])|(?<=°[CF])|(?<=\d[kcm][mgl])){DASH}(?=\d)"
-                rf"|(?<=\d){DASH}(?=[$€£₹]\d)",
+                rf"{NUMERIC}(?:(?<=[%€°])|(?<=\d\$)|(?<=°[CF])|(?<=\d[kcm][mgl])){DASH}(?=\d)"
+                rf"|(?<=\d){DASH}(?=(?:R\$ ?|[$€£₹])\d)",
                 f" {self._conventions.to} ",
             ),
             # "3€50" becomes "3,50€".

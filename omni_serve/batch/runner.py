@@ -128,7 +128,8 @@ class BatchRunner:
                     for _ in range(window):
                         group.create_task(self._work(omni, queue, progress))
             except* OmniError as errors:
-                raise errors.exceptions[0] from None
+                first_error = errors.exceptions[0]
+                raise first_error from first_error.__cause__
 
     async def _work(
         self, omni: AsyncOmni, queue: Iterator[BatchRequest], progress: Progress

@@ -5,11 +5,8 @@ import pytest
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
 
-from omni_serve.batch.documents.language import explaining_chosen_voice
-from omni_serve.batch.runner import voice_flag_error
 from omni_serve.cli import main
-from omni_serve.errors import ConfigError, InvalidRequest
-from omni_serve.voices.request import VoiceRequest
+from omni_serve.errors import InvalidRequest
 
 
 @pytest.mark.parametrize(
@@ -91,10 +88,16 @@ def test_the_notice_names_the_flag_that_keeps_the_usual_voice(voice_of_run, capl
 
 
 @pytest.mark.parametrize(
-    ("asked", "message"), [(None, "download --set voice=anna.*no network"), ("anna", "^--voice")]
+    ("flags", "message"),
+    [([], "download --set voice=de_DE-"), (["--voice=fable"], "error: --voice: no network")],
 )
-def test_a_voice_that_cannot_be_fetched_blames_the_flag_only_if_it_was_given(asked, message):
-    cause = InvalidRequest("no network", "voice")
-    explaining = explaining_chosen_voice(VoiceRequest(name=asked), VoiceRequest(name="anna"))
-    with pytest.raises(ConfigError, match=message), explaining:
-        raise voice_flag_error(cause) from cause
+def test_a_voice_that_cannot_be_fetched_blames_the_flag_only_if_it_was_given(
+    workspace, monkeypatch, capsys, flags, message
+):
+    def stream(*args, **options):
+        raise InvalidRequest("no network", "voice")
+
+    monkeypatch.setattr("tests.batch.tones.ToneClient.stream", stream)
+    (workspace.path / "a.html").write_text('<html lang="de"><p>Ja.')
+    assert main(["run", "--document=a.html", "--output-wav=out", *flags]) != 0
+    assert message in capsys.readouterr().err

@@ -258,8 +258,11 @@ def _stage_settings(stage: Stage) -> Iterator[tuple[str, _Setting]]:
         if key in engine.settings:
             yield key, _Setting(getattr(stage, key))
     if "sampling" in engine.settings:
+        left_to_model = engine.sampling_from_model - stage.sampling.model_fields_set
         for key, setting in _section_settings("sampling", stage.sampling):
-            if key != "sampling.seed":  # A result records the seed that it had.
+            if key.removeprefix("sampling.") in left_to_model:
+                yield key, _Setting(None, is_default=True)
+            elif key != "sampling.seed":  # A result records the seed that it had.
                 yield key, setting
     yield from _section_settings("engine_args", engine.Args.model_validate(stage.engine_args))
     if stage.input.processor:

@@ -160,6 +160,8 @@ class Engine(ABC):
     settings: ClassVar[frozenset[str]] = frozenset({"model", "devices", "dtype", "sampling"})
     """Which of `model`, `devices`, `dtype`, `sampling`, `system_prompt`, `chat_template_kwargs` and
     `max_batch_tokens` it honours. The YAML may set no other."""
+    sampling_from_model: ClassVar[frozenset[str]] = frozenset()
+    """The keys of `sampling` whose default is the model's own, and not the schema's."""
     takes_talker_sampling: ClassVar[bool] = False
     """Whether it honours `Request.talker_sampling`."""
     dtypes: ClassVar[tuple[str, ...]] = ("auto", "float32", "bfloat16", "float16")

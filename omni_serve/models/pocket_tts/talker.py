@@ -80,6 +80,7 @@ class PocketTalker(FrameEngine["PiecePrompt"]):
     dtypes = (*FrameEngine.dtypes, "int8")
     default_model = DEFAULT_MODEL
     sampling_keys = ("temperature", "max_tokens", "seed")
+    sampling_from_model = frozenset({"temperature"})
 
     def __init__(self, setup: Setup) -> None:
         self._checkpoint = PocketCheckpoint.read(setup.stage.model or DEFAULT_MODEL)

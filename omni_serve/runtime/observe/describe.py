@@ -104,6 +104,8 @@ def _stage_keys(stage: Stage, pipeline: Pipeline) -> dict[str, Any]:
     if engine.model_from_source and source is not None and source.model == stage.model:
         left_out.add("model")  # In a saved copy, `--model` must still reach this stage.
     keys = stage.model_dump(by_alias=True, exclude=left_out, exclude_none=True)
+    for key in engine.sampling_from_model - stage.sampling.model_fields_set:
+        del keys["sampling"][key]  # The schema's default would replace the model's in a saved copy.
     keys["engine_args"] = engine.Args.model_validate(stage.engine_args).model_dump(by_alias=True)
     if stage.input.processor is not None:
         schema = declaration_of(load_processor(stage.input.processor)).args

@@ -16,6 +16,8 @@ _FORMULA = re.compile(
 _PROSE = re.compile(
     r"(?<!\S)(?:[A-Za-z]{3,}|or|to|is|of|in|vs)\b|[€£¥]|(?:[-/(,;:] ?|\b(?:US|AU|NZ|HK))\Z"
 )
+_TWO_PRICES = re.compile(r"\d[\d.,]* (?:[^\W\d]{1,2} [^=^+<>*/_]+|\(?(?:[ACRS]|CA|MX|NT))")
+"""An amount, and then any language's short word and no operator, or a currency such as R$."""
 _DISPLAYED = re.compile(r"\s*(?:\$\$[^$]*|\\\[\s(?:(?!\\\]).)*)", re.DOTALL)
 _BEGUN = re.compile(r"(?:(?<![^\s(*])\$\$?(?:[a-zA-Z\\(-]|\d+(?:[a-z^]| [-+=]))|\\\()[^$]*\Z")
 
@@ -98,6 +100,8 @@ def _is_prose(between_dollars: str) -> bool:
     """Whether two dollar signs are those of two prices or two shell variables."""
     if "\\" in between_dollars:
         return False
+    if _TWO_PRICES.fullmatch(between_dollars):
+        return True
     is_padded = between_dollars != between_dollars.strip()
     if is_padded and not re.fullmatch(r" .*[=^+<>].* | \w ", between_dollars):
         return True

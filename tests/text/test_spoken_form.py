@@ -188,3 +188,16 @@ def test_other_languages_get_formulas_and_styled_letters_in_plain_form():
 
 def test_a_round_year_does_not_run_into_the_price_after_it():
     assert spoken_form("In 1990 $5 was a lot.") == "In nineteen ninety, five dollars was a lot."
+
+
+@pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("Custa $4 ou R$ 5.", "Custa quatro dólares ou cinco reais."),
+        ("Custa $4 (R$ 5).", "Custa quatro dólares (cinco reais)."),
+        ("Entre $4 e 5$.", "Entre quatro dólares e cinco dólares."),
+        ("Vale $4 + R$ ou $2 x$.", "Vale quatro mais R ou dois x."),
+    ],
+)
+def test_two_prices_in_any_language_are_no_formula(written, spoken):
+    assert spoken_form(written, "pt") == spoken

@@ -38,7 +38,7 @@ def _without_standard_error() -> Iterator[None]:
         os.close(original)
 
 
-class Player:
+class SoundDevice:
     """Takes mono float32 at 24 kHz. The device's own thread draws it from a short queue."""
 
     def __init__(self) -> None:

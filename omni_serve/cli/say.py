@@ -101,10 +101,10 @@ def _print_phonemes(args: argparse.Namespace, pipeline: Pipeline) -> None:
 
 
 def _play(args: argparse.Namespace, pipeline: Pipeline) -> None:
-    from omni_serve.audio.player import NoSoundDevice, Player
+    from omni_serve.audio.player import NoSoundDevice, SoundDevice
 
     try:
-        with closing(Player()) as player:
+        with closing(SoundDevice()) as player:
             _speak(args, pipeline, player.play)
             player.finish()
     except NoSoundDevice as error:

@@ -42,7 +42,7 @@ _Timed = TypeVar("_Timed", Word, Segment, Fault)
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _SpeechAndText:
     """Some speech, and what is known of what it should be."""
 
     audio: np.ndarray
@@ -84,22 +84,22 @@ class Verifier:
 
     def _reading(
         self, speech: Result | bytes, text: str | None, parsed: ParsedText | None, speed: float
-    ) -> _Reading:
+    ) -> _SpeechAndText:
         if not isinstance(speech, Result):
             if text is None:
                 raise InvalidRequest("an audio file needs the text that it should say", "text")
             audio = decode_audio(
                 speech, SAMPLE_RATE, self._pipeline.limits.max_transcription_seconds
             )
-            return _Reading(_at_speed(audio, 1 / speed), parsed or text, None, None)
+            return _SpeechAndText(_at_speed(audio, 1 / speed), parsed or text, None, None)
         if speech.audio is None:
             raise InvalidRequest("this result has no audio to verify", "speech")
         audio = _at_speed(speech.audio, 1 / speed)
         if text is not None:
-            return _Reading(audio, parsed or text, None, speech.voice)
-        return _Reading(audio, parsed or speech.text, speech.spoken_text, speech.voice)
+            return _SpeechAndText(audio, parsed or text, None, speech.voice)
+        return _SpeechAndText(audio, parsed or speech.text, speech.spoken_text, speech.voice)
 
-    def _languages(self, reading: _Reading) -> list[str]:
+    def _languages(self, reading: _SpeechAndText) -> list[str]:
         """The languages of the text's voices, or none if one of them is not known."""
         if isinstance(reading.text, ParsedText):
             tagged_voices = reading.text.voices
@@ -113,7 +113,7 @@ class Verifier:
             languages.append(language)
         return list(dict.fromkeys(languages))
 
-    async def _check(self, reading: _Reading, languages: list[str]) -> Verdict:
+    async def _check(self, reading: _SpeechAndText, languages: list[str]) -> Verdict:
         """A fault needs two pieces of evidence, since ASR has lapses of its own."""
         audio = reading.audio
         transcript = await self._transcribe(audio, languages)
@@ -228,7 +228,7 @@ def _as_wav(audio: np.ndarray) -> bytes:
     return encode.wav((padded * 32767).astype("<i2").tobytes(), SAMPLE_RATE)
 
 
-def _words_and_pauses(reading: _Reading, language: str) -> tuple[str, list[float]]:
+def _words_and_pauses(reading: _SpeechAndText, language: str) -> tuple[str, list[float]]:
     """Return the words to be said, and the length of each pause that a tag asks for."""
     pieces = list(TextFrontend(language).read(reading.text, last=True))
     pauses = [0.0]

@@ -141,7 +141,7 @@ class VoiceRegistry:
         for name, target in self.pipeline.voices.items():
             if self._yields_to_stored(name):
                 continue
-            if not self._lacks_preset_for(name):
+            if not self.lacks_preset_for(name):
                 aliases[name] = target
             elif self.can_speak(None):
                 aliases[name] = None
@@ -198,7 +198,7 @@ class VoiceRegistry:
         cause = "unknown voice"
         if stored:
             cause = "this pipeline's model cannot use the stored voice"
-        elif self._lacks_preset_for(name):
+        elif self.lacks_preset_for(name):
             cause = "the model has no voice of its own, and no default `voice` is set to speak as"
         raise InvalidRequest(f"{cause} {name[:100]!r}; {self.advice}", param)
 
@@ -465,7 +465,7 @@ class VoiceRegistry:
 
     def _resolve_name(self, name: str | None) -> ResolvedVoice:
         if name and not self._yields_to_stored(name):
-            name = None if self._lacks_preset_for(name) else self.pipeline.voices.get(name, name)
+            name = None if self.lacks_preset_for(name) else self.pipeline.voices.get(name, name)
         if not name:
             name = self.pipeline.default_voice
             if self._yields_to_stored(self.pipeline.voice):
@@ -485,7 +485,7 @@ class VoiceRegistry:
             return False
         return any(self._can_use(stored, self.kinds) for stored in self._find_stored(name))
 
-    def _lacks_preset_for(self, name: str) -> bool:
+    def lacks_preset_for(self, name: str) -> bool:
         """Whether one of OpenAI's names leads to a model that has no presets at all.
 
         One pipeline may serve checkpoints with presets and without. With the latter, the name

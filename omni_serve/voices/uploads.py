@@ -55,7 +55,8 @@ class VoiceUploads:
         store = self.require_store()
         max_voices = self._registry.pipeline.limits.max_voices
         name = metadata.name
-        if self._is_preset(name) and not self._is_awaited_by_yaml(name):
+        is_free = self._registry.lacks_preset_for(name.lower()) or not self._is_preset(name)
+        if not is_free and not self._is_awaited_by_yaml(name):
             message = f"{name!r} is one of the pipeline's own voices; choose another name"
             raise InvalidRequest(message, "name")
         store.check_put(name, max_voices=max_voices, overwrite=overwrite)

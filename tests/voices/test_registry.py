@@ -1,5 +1,7 @@
 """Resolving voices, with abilities in place of running engines."""
 
+import asyncio
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from omni_serve.errors import InvalidRequest
 from omni_serve.types.voice import MAX_BLENDED_VOICES, OPENAI_VOICES, find_language, parse_blend
 from omni_serve.voices.request import VoiceRequest, parse_voice
 from omni_serve.voices.store import VoiceMetadata, store_at
+from omni_serve.voices.uploads import VoiceUploads
 from tests.voices.recordings import CLONING
 
 
@@ -188,3 +191,14 @@ def test_a_model_with_no_voice_yet_offers_none_and_says_so(caplog):
 def test_a_language_is_found_by_its_name_or_its_code(asked, found):
     known = ("english", "british english", "chinese", "sichuan_dialect", "nl")
     assert find_language(asked, known) == found
+
+
+def test_a_model_without_presets_takes_an_upload_under_one_of_openais_names(tmp_path):
+    async def load_voice(voice, param):
+        return voice.value
+
+    registry = qwen_registry(BASE, tmp_path, voice="./me.wav")
+    assert "alloy" in registry.presets
+    uploads = VoiceUploads(registry, load_voice, try_voice=None)
+    metadata = VoiceMetadata(name="Alloy", kind="recording", created_at=0)
+    assert asyncio.run(uploads.check(metadata, b"recording")).metadata.name == "Alloy"

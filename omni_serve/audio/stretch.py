@@ -4,6 +4,7 @@ from fractions import Fraction
 from functools import cached_property
 
 import av
+import av.filter
 import numpy as np
 
 

@@ -95,7 +95,7 @@ def _frames_with_end_times(data: bytes) -> Iterator[tuple[av.VideoFrame, float]]
         time = 0.0
         for frame in container.decode(stream):
             _check_size(frame.width, frame.height)
-            if frame.pts is None:
+            if frame.time is None:
                 time += frame_seconds
             else:
                 time = frame.time

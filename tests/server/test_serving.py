@@ -260,11 +260,7 @@ def test_a_port_in_use_is_reported_before_a_model_loads(server):
 
 
 def test_sighup_stops_the_server_in_order_and_says_so():
-    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
-    try:
-        with serving() as server:
-            server.process.send_signal(signal.SIGHUP)
-            assert server.process.wait(30) == 0
-            assert "SIGHUP" in server.log
-    finally:
-        signal.signal(signal.SIGHUP, inherited)
+    with serving() as server:
+        server.process.send_signal(signal.SIGHUP)
+        assert server.process.wait(30) == 0
+        assert "SIGHUP" in server.log

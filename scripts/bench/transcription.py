@@ -1,6 +1,7 @@
 """Our Whisper against faster-whisper and OpenVINO GenAI: time and word errors on recordings.
 
-    python -m venv .venv-faster-whisper && .venv-faster-whisper/bin/pip install faster-whisper
+    python -m venv .venv-faster-whisper
+    .venv-faster-whisper/bin/pip install faster-whisper 'av<19'  # It fails with PyAV 19.
     python -m venv .venv-openvino
     .venv-openvino/bin/pip install openvino-genai optimum-intel nncf
     python scripts/bench transcription FOLDER

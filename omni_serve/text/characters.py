@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-_TERMINAL_COLOUR = re.compile("\x1b\\[[0-9;]*m")
+TERMINAL_COLOUR = re.compile("\x1b\\[[0-9;]*m")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 _INVISIBLE = re.compile("\u00ad\\s*|[\u200b\u200e\u200f\u2060\ufe0e\ufe0f\ufeff®™]")
 _EMOJI = re.compile(
@@ -33,7 +33,7 @@ _ENDS_WORD = re.compile(r"(?i:ing|ings|e[drn]|est|ly|ness|ish|ow|ows|owed|ments?
 
 def plain_characters(text: str, warn: Callable[[str], None]) -> str:
     """Return the text in plain letters, with no emoji, control character or word broken in two."""
-    text = _CONTROL.sub(" ", _TERMINAL_COLOUR.sub("", text))
+    text = _CONTROL.sub(" ", TERMINAL_COLOUR.sub("", text))
     text = unicodedata.normalize("NFC", text)
     if not text.isascii():
         text = _STYLED.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)

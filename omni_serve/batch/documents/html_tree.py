@@ -10,6 +10,7 @@ from lxml import etree
 
 from omni_serve.batch.documents.document import MAX_HTML_TAGS, SourceDocument
 from omni_serve.errors import ConfigError
+from omni_serve.text.characters import TERMINAL_COLOUR
 
 Element: TypeAlias = etree._Element
 
@@ -126,6 +127,8 @@ class _PageBuilder:
             self._close_to(len(self._open) - 1)
 
     def data(self, text: str) -> None:
+        # Without its escape character, the rest of a colour code would be read aloud.
+        text = TERMINAL_COLOUR.sub("", text)
         self._builder.data(_NOT_XML.sub(" ", text))
 
     def close(self) -> Element:

@@ -172,3 +172,9 @@ def test_a_typed_title_page_and_contents_with_pages_are_not_read(read, skipped):
 def test_a_story_that_opens_with_by_keeps_its_first_line(read):
     lines = ["By Monday Ann had gone.", "Nobody followed."]
     assert outline(read("a.txt", "\n\n".join(lines))) == lines
+
+
+@pytest.mark.parametrize("name", ["a.md", "a.html"])
+def test_a_terminals_colour_codes_are_not_read(read, name):
+    text = "All \x1b[1;32mtests\x1b[0m have passed."
+    assert outline(read(name, text)) == ["All tests have passed."]
